@@ -1,0 +1,1 @@
+"""Finding, decoding and resizing images, and reading lists of them."""

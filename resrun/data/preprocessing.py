@@ -1,0 +1,57 @@
+"""How a picture becomes a network's input. These settings travel with the weights."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.errors import UsageError
+
+FITS = ("crop", "squash", "pad")
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
+MAX_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The defaults are torchvision's.
+
+    `crop` scales the shorter side to `resize` and keeps the central `size` x `size`. `squash` scales
+    each side to `size`. `pad` scales the longer side to `size` and fills the rest with the mean colour.
+    """
+
+    size: int = 224
+    resize: int = 256
+    fit: str = "crop"
+    interpolation: str = "bilinear"
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+
+    def __post_init__(self) -> None:
+        if type(self.size) is not int or not 1 <= self.size <= MAX_SIZE:
+            raise UsageError(f"the image size must be an integer from 1 to {MAX_SIZE}, not {self.size!r}")
+        if type(self.resize) is not int or not self.size <= self.resize <= 4 * self.size:
+            raise UsageError(f"resize must be 1 to 4 times the image size ({self.size}), not {self.resize!r}")
+        if self.fit not in FITS:
+            raise UsageError(f"fit must be one of {', '.join(FITS)}, not {self.fit!r}")
+        if self.interpolation not in INTERPOLATIONS:
+            raise UsageError(f"interpolation must be one of {', '.join(INTERPOLATIONS)}, not {self.interpolation!r}")
+        numbers = (*self.mean, *self.std)
+        if not (len(self.mean) == len(self.std) == 3 and all(map(math.isfinite, numbers)) and min(self.std) > 0):
+            raise UsageError(f"mean and std must be 3 finite numbers each, with std above 0: {self.mean}, {self.std}")
+
+    def adjusted(self, size: int | None = None, fit: str | None = None) -> "Preprocessing":
+        """The same settings with a user's choices applied. A new size keeps the share that is cropped."""
+        size = self.size if size is None else size
+        resize = size * self.resize // self.size if isinstance(size, int) else 0
+        return replace(self, size=size, resize=resize, fit=self.fit if fit is None else fit)
+
+    def normalize(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """(N, H, W, 3) bytes -> normalised (N, 3, H, W), as a view of channels-last memory."""
+        count, height, width, _ = pixels.shape
+        mean, std = np.tile(self.mean, width), np.tile(self.std, width)  # NumPy is slow along an axis of 3
+        rows = pixels.reshape(count, height, width * 3).astype(np.float32)
+        rows *= (1 / (255 * std)).astype(np.float32)
+        rows -= (mean / std).astype(np.float32)
+        return rows.reshape(pixels.shape).transpose(0, 3, 1, 2)

@@ -1,0 +1,1 @@
+"""The network as data: ops, their shape rules, and passes that rewrite a graph."""

@@ -1,0 +1,78 @@
+"""A network as a list of nodes over named values."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from resrun.errors import ShapeError
+from resrun.graph.ops import Op, Shape
+
+
+@dataclass(frozen=True)
+class Node:
+    """One use of an op. `inputs` maps the op's roles to the names of values."""
+
+    name: str
+    op: Op
+    inputs: Mapping[str, str]
+    outputs: tuple[str, ...]
+
+    @property
+    def output(self) -> str:
+        return self.outputs[0]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes in running order. A value is an input, a parameter, or the output of one node."""
+
+    inputs: tuple[str, ...]
+    parameters: Mapping[str, Shape]
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+
+    def shapes(self, inputs: Mapping[str, Shape]) -> dict[str, Shape]:
+        """The shape of every value. Raises ShapeError, naming the layer, where a rule is broken."""
+        shapes = {**self.parameters, **inputs}
+        for name, shape in shapes.items():
+            if not all(size > 0 for size in shape):
+                raise ShapeError(f"{name} has shape {shape}: every size must be at least 1")
+        for node in self.nodes:
+            given = {role: shapes[value] for role, value in node.inputs.items()}
+            try:
+                shapes.update(zip(node.outputs, node.op.shapes(**given), strict=True))
+            except ShapeError as error:
+                listed = ", ".join(f"{role} {shape}" for role, shape in given.items())
+                raise ShapeError(f"layer {node.name} ({type(node.op).__name__}) got {listed}: {error}") from None
+        return shapes
+
+    def with_outputs(self, outputs: Iterable[str]) -> "Graph":
+        """The part of the graph that computes `outputs`."""
+        outputs = tuple(outputs)
+        needed, kept = set(outputs), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                kept.append(node)
+                needed.update(node.inputs.values())
+        parameters = {name: shape for name, shape in self.parameters.items() if name in needed}
+        return replace(self, parameters=parameters, nodes=tuple(reversed(kept)), outputs=outputs)
+
+
+@dataclass
+class Builder:
+    """Collects nodes and parameters into a graph."""
+
+    inputs: tuple[str, ...] = ("x",)
+    parameters: dict[str, Shape] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+
+    def parameter(self, name: str, *shape: int) -> str:
+        self.parameters[name] = shape
+        return name
+
+    def add(self, name: str, op: Op, **inputs: str) -> str:
+        """Append a node with one output, which takes the node's name."""
+        self.nodes.append(Node(name, op, inputs, (name,)))
+        return name
+
+    def finish(self, *outputs: str) -> Graph:
+        return Graph(self.inputs, dict(self.parameters), tuple(self.nodes), outputs)

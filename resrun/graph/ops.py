@@ -1,0 +1,208 @@
+"""The ops that a network is made of, with their shape rules.
+
+Shapes are PyTorch's: (N, C, H, W) for images. An op's inputs go by role, and its roles are the
+parameters of its `shapes` method. Kernels check no bounds, so these rules are what keeps them safe.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from resrun.errors import ShapeError
+
+Shape = tuple[int, ...]
+Shapes = tuple[Shape, ...]
+Pair = tuple[int, int]
+
+MAX_WINDOW = 1 << 16  # far above any real layer, and keeps offsets inside 64 bits
+
+
+def require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise ShapeError(rule)
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a filter slides over an image. Pairs are (height, width); padding is (top, left, bottom, right)."""
+
+    kernel: Pair
+    stride: Pair = (1, 1)
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)
+    dilation: Pair = (1, 1)
+
+    def __post_init__(self) -> None:
+        for name, count, least in ("kernel", 2, 1), ("stride", 2, 1), ("padding", 4, 0), ("dilation", 2, 1):
+            values = getattr(self, name)
+            require(
+                len(values) == count and all(type(value) is int and least <= value <= MAX_WINDOW for value in values),
+                f"{name} must be {count} integers from {least} to {MAX_WINDOW}, not {values}",
+            )
+
+    @classmethod
+    def square(cls, kernel: int, stride: int = 1, padding: int = 0, dilation: int = 1) -> "Window":
+        return cls((kernel, kernel), (stride, stride), (padding, padding, padding, padding), (dilation, dilation))
+
+    def output_size(self, x: Shape) -> Pair:
+        require(len(x) == 4, "the input must be (N, C, H, W)")
+        sizes = []
+        for axis in 0, 1:
+            padded = x[2 + axis] + self.padding[axis] + self.padding[2 + axis]
+            reach = (self.kernel[axis] - 1) * self.dilation[axis] + 1
+            require(reach <= padded, f"the kernel reaches over {reach} pixels, but the padded input has {padded}")
+            sizes.append((padded - reach) // self.stride[axis] + 1)
+        return sizes[0], sizes[1]
+
+
+@dataclass(frozen=True)
+class Op:
+    """One kind of computation and its settings. It holds no tensors."""
+
+    shapes: ClassVar[Callable[..., Shapes]]
+    """Input shapes by role -> output shapes. Raises ShapeError with the rule that was broken."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fusable(Op):
+    """An op that ends in `relu(result * scale + bias + residual)`, where each part is optional."""
+
+    relu: bool = False
+
+    @staticmethod
+    def _finish(y: Shape, scale: Shape | None, bias: Shape | None, residual: Shape | None) -> Shapes:
+        require(scale in (None, y[1:2]), f"the scale must have one value for each of the {y[1]} channels")
+        require(bias in (None, y[1:2]), f"the bias must have one value for each of the {y[1]} channels")
+        require(residual in (None, y), f"the residual must have the result's shape, {y}")
+        return (y,)
+
+
+@dataclass(frozen=True)
+class Conv(Fusable):
+    window: Window
+    groups: int = 1
+
+    def shapes(
+        self,
+        x: Shape,
+        weight: Shape,
+        scale: Shape | None = None,
+        bias: Shape | None = None,
+        residual: Shape | None = None,
+    ) -> Shapes:
+        size = self.window.output_size(x)
+        require(type(self.groups) is int and self.groups >= 1, "groups must be a positive integer")
+        require(weight[2:] == self.window.kernel, f"the weight must be (out, in / groups, *{self.window.kernel})")
+        require(weight[0] % self.groups == 0, f"the {weight[0]} filters must divide into {self.groups} groups")
+        require(x[1] == weight[1] * self.groups, f"the input must have {weight[1] * self.groups} channels")
+        return self._finish((x[0], weight[0], *size), scale, bias, residual)
+
+
+@dataclass(frozen=True)
+class Dense(Fusable):
+    def shapes(
+        self,
+        x: Shape,
+        weight: Shape,
+        scale: Shape | None = None,
+        bias: Shape | None = None,
+        residual: Shape | None = None,
+    ) -> Shapes:
+        require(len(x) == len(weight) == 2, "the input must be (N, features) and the weight (out, features)")
+        require(x[1] == weight[1], f"the input must have {weight[1]} features")
+        return self._finish((x[0], weight[0]), scale, bias, residual)
+
+
+@dataclass(frozen=True)
+class Affine(Fusable):
+    """The fusable ending alone. BatchNorm, Add and Relu all become this."""
+
+    def shapes(
+        self, x: Shape, scale: Shape | None = None, bias: Shape | None = None, residual: Shape | None = None
+    ) -> Shapes:
+        require_channels(x)
+        return self._finish(x, scale, bias, residual)
+
+
+@dataclass(frozen=True)
+class BatchNorm(Op):
+    eps: float = 1e-5
+    momentum: float = 0.1
+
+    def shapes(self, x: Shape, weight: Shape, bias: Shape, mean: Shape, variance: Shape) -> Shapes:
+        require_channels(x)
+        require(weight == bias == mean == variance == x[1:2], f"each parameter must have {x[1]} values")
+        return (x,)
+
+
+@dataclass(frozen=True)
+class FoldBatchNorm(Op):
+    """BatchNorm's parameters as one (scale, bias) per channel. `offset` is a bias added before the BatchNorm."""
+
+    eps: float
+
+    def shapes(self, weight: Shape, bias: Shape, mean: Shape, variance: Shape, offset: Shape | None = None) -> Shapes:
+        require(len(weight) == 1, "the parameters must be vectors")
+        require(weight == bias == mean == variance == (offset or weight), "the parameters must have one length")
+        return weight, weight
+
+
+@dataclass(frozen=True)
+class Relu(Op):
+    def shapes(self, x: Shape) -> Shapes:
+        require_channels(x)
+        return (x,)
+
+
+@dataclass(frozen=True)
+class Add(Op):
+    def shapes(self, x: Shape, other: Shape) -> Shapes:
+        require_channels(x)
+        require(x == other, "both inputs must have one shape")
+        return (x,)
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    window: Window
+
+    def shapes(self, x: Shape) -> Shapes:
+        size = self.window.output_size(x)
+        require(
+            all(2 * pad <= self.window.kernel[side % 2] for side, pad in enumerate(self.window.padding)),
+            "the padding must be at most half the kernel",
+        )
+        return ((*x[:2], *size),)
+
+
+@dataclass(frozen=True)
+class MaxPool(Pool):
+    pass
+
+
+@dataclass(frozen=True)
+class AvgPool(Pool):
+    count_padding: bool = True
+
+    def shapes(self, x: Shape) -> Shapes:
+        require(self.window.dilation == (1, 1), "average pooling has no dilation")
+        return super().shapes(x)
+
+
+@dataclass(frozen=True)
+class GlobalAvgPool(Op):
+    """(N, C, H, W) -> (N, C)."""
+
+    def shapes(self, x: Shape) -> Shapes:
+        require(len(x) == 4, "the input must be (N, C, H, W)")
+        return (x[:2],)
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    def shapes(self, x: Shape) -> Shapes:
+        require(len(x) == 2, "the input must be (N, classes)")
+        return (x,)
+
+
+def require_channels(x: Shape) -> None:
+    require(len(x) in (2, 4), "the input must be (N, C, H, W) or (N, features)")

@@ -1,0 +1,1 @@
+"""Arithmetic on buffers that the caller owns. Kernels check no bounds and allocate nothing."""

@@ -1,0 +1,1 @@
+"""The known networks, where their weights come from, and the `Model` that runs them."""
