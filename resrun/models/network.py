@@ -1,0 +1,33 @@
+"""A graph together with everything that travels with its weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from resrun.data.preprocessing import Preprocessing
+from resrun.graph.graph import Graph
+from resrun.graph.ops import BatchNorm
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A classifier as data, in no engine's layout.
+
+    `weights` holds the graph's parameters as C-contiguous float32, and an int64 scalar for each of
+    `batch_counters(graph)`. It may read a file on every look-up, so keep a tensor that is needed twice.
+    `integer_labels` says that the class names are the integers that a user's list had as labels.
+    """
+
+    name: str
+    graph: Graph = field(repr=False)
+    weights: Mapping[str, NDArray[Any]] = field(repr=False)
+    classes: tuple[str, ...] = field(repr=False)
+    preprocessing: Preprocessing
+    integer_labels: bool = False
+
+
+def batch_counters(graph: Graph) -> tuple[str, ...]:
+    """The names of PyTorch's step counters, one per BatchNorm. No op reads them, but its state dicts hold them."""
+    return tuple(f"{node.name}.num_batches_tracked" for node in graph.nodes if isinstance(node.op, BatchNorm))
