@@ -1,0 +1,72 @@
+"""Working around Pillow's process-wide state from many threads, without disturbing the caller's own use of it."""
+
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from PIL import Image
+
+MAX_PIXELS = 200_000_000
+
+T = TypeVar("T")
+
+_thread = threading.local()
+
+
+class _MatchesQuietThreads(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return getattr(_thread, "quiet", False)
+
+
+class WarningWhileDecoding(Warning, metaclass=_MatchesQuietThreads):
+    """In a filter, this matches every warning of a thread inside `quietly`, and nothing else."""
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Ignore this thread's warnings. `warnings.catch_warnings` would race with other threads, and silence them."""
+    if not warnings.filters or warnings.filters[0][2] is not WarningWhileDecoding:
+        warnings.simplefilter("ignore", WarningWhileDecoding)
+    was_quiet, _thread.quiet = getattr(_thread, "quiet", False), True
+    try:
+        yield
+    finally:
+        _thread.quiet = was_quiet
+
+
+class _Locks:
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
+        self.pixel_limit = threading.RLock()
+        self.images = [threading.Lock() for _ in range(61)]  # a prime, so that aligned addresses spread evenly
+
+
+_locks = _Locks()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_locks.renew)  # the thread that held one does not exist in the child
+
+
+def lock_for(image: Image.Image) -> threading.Lock:
+    """Pillow decodes on first use, which goes wrong if two threads are handed the same image."""
+    return _locks.images[id(image) % len(_locks.images)]
+
+
+def under_our_pixel_limit(step: Callable[[], T]) -> T:
+    """Run `step`; if Pillow refuses the image's size, run it again with Pillow's limit at ours for that long."""
+    try:
+        return step()
+    except Image.DecompressionBombError:
+        pass
+    with _locks.pixel_limit:
+        callers_limit = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses at twice its setting
+        try:
+            return step()
+        finally:
+            Image.MAX_IMAGE_PIXELS = callers_limit
