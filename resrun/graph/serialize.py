@@ -1,0 +1,172 @@
+"""A graph as JSON values, for the model file.
+
+Files outlive the code, so the stored names are listed here and never taken from class names.
+Files are also untrusted, so reading admits nothing that is not listed.
+"""
+
+import reprlib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from resrun.errors import ModelError, ShapeError
+from resrun.graph import ops
+from resrun.graph.graph import Graph, Node
+
+T = TypeVar("T")
+
+_JSON_TYPES: dict[type, str] = {
+    bool: "true or false",
+    int: "an integer",
+    str: "text",
+    list: "a list",
+    dict: "an object",
+}
+
+
+def typed(value: object, kind: type[T], what: str) -> T:
+    if type(value) is not kind:  # not isinstance, to which True is an integer
+        raise ModelError(f"{what} must be {_JSON_TYPES[kind]}, not {reprlib.repr(value)}")
+    return value
+
+
+def listed(value: object, kind: type[T], what: str) -> tuple[T, ...]:
+    return tuple(typed(item, kind, f"each of {what}") for item in typed(value, list, what))
+
+
+def number(value: Any, what: str, least: float = -1e30, most: float = 1e30) -> float:
+    """A real number. The default bounds keep it finite in float32."""
+    if type(value) not in (int, float) or not least <= value <= most:
+        raise ModelError(f"{what} must be a number from {least:g} to {most:g}, not {reprlib.repr(value)}")
+    return float(value)
+
+
+def record(value: object, what: str, required: Collection[str], optional: Collection[str] = ()) -> dict[str, Any]:
+    """An object with every required key, and no key that is not listed."""
+    entries = typed(value, dict, what)
+    if missing := [key for key in required if key not in entries]:
+        raise ModelError(f"{what} lacks {missing[0]!r}")
+    if unknown := [key for key in entries if key not in required and key not in optional]:
+        raise ModelError(f"{what} has the unknown entry {reprlib.repr(unknown[0])}")
+    return entries
+
+
+_WINDOW_FIELDS = ("kernel", "stride", "padding", "dilation")
+
+
+def _window(value: object, what: str) -> ops.Window:
+    sizes: dict[str, Any] = {
+        name: listed(entry, int, f"the {name} in {what}") for name, entry in record(value, what, _WINDOW_FIELDS).items()
+    }
+    try:
+        return ops.Window(**sizes)
+    except ShapeError as error:
+        raise ModelError(f"in {what}, {error}") from None
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """What a file may say about one op: a reader for each setting, and its roles by what they may name."""
+
+    op: type[ops.Op]
+    settings: Mapping[str, Callable[[object, str], object]] = field(default_factory=dict)
+    parameters: tuple[str, ...] = ()
+    optional_parameters: tuple[str, ...] = ()
+    activations: tuple[str, ...] = ("x",)
+
+
+# Fused ops are absent on purpose: they are one engine's choice, made again on every load.
+_OPS = {
+    "add": _Stored(ops.Add, activations=("x", "other")),
+    "avg_pool": _Stored(
+        ops.AvgPool, {"window": _window, "count_padding": lambda value, what: typed(value, bool, what)}
+    ),
+    "batch_norm": _Stored(
+        ops.BatchNorm,
+        {
+            "eps": lambda value, what: number(value, what, 1e-30, 1),
+            "momentum": lambda value, what: number(value, what, 0, 1),
+        },
+        ("weight", "bias", "mean", "variance"),
+    ),
+    "conv": _Stored(
+        ops.Conv, {"window": _window, "groups": lambda value, what: typed(value, int, what)}, ("weight",), ("bias",)
+    ),
+    "dense": _Stored(ops.Dense, {}, ("weight",), ("bias",)),
+    "global_avg_pool": _Stored(ops.GlobalAvgPool),
+    "max_pool": _Stored(ops.MaxPool, {"window": _window}),
+    "relu": _Stored(ops.Relu),
+}
+_OP_NAMES = {stored.op: name for name, stored in _OPS.items()}
+
+
+def graph_to_json(graph: Graph) -> dict[str, Any]:
+    """Raises ModelError for a graph that would not read back the same."""
+    document = {
+        "inputs": list(graph.inputs),
+        "parameters": {name: list(shape) for name, shape in graph.parameters.items()},
+        "nodes": [_node_to_json(node) for node in graph.nodes],
+        "outputs": list(graph.outputs),
+    }
+    for node, read_back in zip(graph.nodes, graph_from_json(document).nodes, strict=True):
+        if node != read_back:
+            raise ModelError(f"layer {node.name} has a setting or an output that a model file cannot hold")
+    return document
+
+
+def _node_to_json(node: Node) -> dict[str, Any]:
+    if (op_name := _OP_NAMES.get(type(node.op))) is None:
+        raise ModelError(f"layer {node.name} is a {type(node.op).__name__}, which a model file cannot hold")
+    entry: dict[str, Any] = {"name": node.name, "op": op_name, "inputs": dict(node.inputs)}
+    for setting in _OPS[op_name].settings:
+        value = getattr(node.op, setting)
+        is_window = isinstance(value, ops.Window)
+        entry[setting] = {name: list(getattr(value, name)) for name in _WINDOW_FIELDS} if is_window else value
+    return entry
+
+
+def graph_from_json(value: object) -> Graph:
+    """Checks types and wiring, and raises ModelError. Shapes depend on the input: `Graph.shapes` checks those."""
+    document = record(value, "the graph", ("inputs", "parameters", "nodes", "outputs"))
+    inputs = listed(document["inputs"], str, "the graph's inputs")
+    outputs = listed(document["outputs"], str, "the graph's outputs")
+    parameters = {
+        name: listed(shape, int, f"the sizes of {name}")
+        for name, shape in typed(document["parameters"], dict, "the graph's parameters").items()
+    }
+    activations: set[str] = set()
+
+    def define(name: str) -> None:
+        if name in activations or name in parameters:
+            raise ModelError(f"two values are named {name!r}")
+        activations.add(name)
+
+    for name in inputs:
+        define(name)
+    nodes = []
+    for entry in listed(document["nodes"], dict, "the graph's nodes"):
+        nodes.append(_node_from_json(entry, activations, parameters))
+        define(nodes[-1].output)
+    if not outputs:
+        raise ModelError("the graph has no output")
+    for name in outputs:
+        if name not in activations or name in inputs:
+            raise ModelError(f"no layer computes the output {name!r}")
+    return Graph(inputs, parameters, tuple(nodes), outputs)
+
+
+def _node_from_json(entry: dict[str, Any], activations: Collection[str], parameters: Collection[str]) -> Node:
+    name = typed(entry.get("name"), str, "a layer's name")
+    layer = f"layer {name!r}"
+    op_name = typed(entry.get("op"), str, f"the op of {layer}")
+    if (stored := _OPS.get(op_name)) is None:
+        raise ModelError(f"{layer} has the unknown op {reprlib.repr(op_name)}")
+    record(entry, layer, ("name", "op", "inputs", *stored.settings))
+    required = stored.activations + stored.parameters
+    inputs = record(entry["inputs"], f"the input list of {layer}", required, stored.optional_parameters)
+    for role, source in inputs.items():
+        known, kind = (activations, "an earlier value") if role in stored.activations else (parameters, "a parameter")
+        if typed(source, str, f"the {role} of {layer}") not in known:
+            raise ModelError(f"the {role} of {layer} is {source!r}, which is not {kind}")
+    settings = {key: read(entry[key], f"the {key} of {layer}") for key, read in stored.settings.items()}
+    return Node(name, stored.op(**settings), dict(inputs), (name,))

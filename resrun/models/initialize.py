@@ -1,0 +1,33 @@
+"""Weights for a network that has not been trained."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.graph.graph import Graph
+from resrun.graph.ops import BatchNorm, Conv, Dense
+from resrun.models.network import batch_counters
+
+
+def fresh_weights(graph: Graph, seed: int) -> dict[str, NDArray[Any]]:
+    """Draw from the distributions that torchvision's ResNet starts with."""
+    random = np.random.default_rng(seed)
+    weights: dict[str, NDArray[Any]] = {name: np.zeros(shape, np.float32) for name, shape in graph.parameters.items()}
+    for node in graph.nodes:
+        own = {role: weights[name] for role, name in node.inputs.items() if name in weights}
+        if isinstance(node.op, Conv):  # He's normal, by fan-out
+            filters, _, height, width = own["weight"].shape
+            random.standard_normal(dtype=np.float32, out=own["weight"])
+            own["weight"] *= math.sqrt(2 / (filters * height * width))
+        elif isinstance(node.op, Dense):
+            bound = 1 / math.sqrt(own["weight"].shape[1])
+            for tensor in own.values():
+                random.random(dtype=np.float32, out=tensor)
+                tensor *= 2 * bound
+                tensor -= bound
+        elif isinstance(node.op, BatchNorm):
+            own["weight"].fill(1)
+            own["variance"].fill(1)
+    return weights | {name: np.zeros((), np.int64) for name in batch_counters(graph)}

@@ -1,0 +1,175 @@
+"""From whatever a user calls a model to a `Network`."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from resrun.data.preprocessing import Preprocessing
+from resrun.errors import ModelError, UsageError
+from resrun.models import hub
+from resrun.models.architecture import infer_resnet, torchvision_names
+from resrun.models.configs import Config, Json, read_config
+from resrun.models.imagenet import default_classes
+from resrun.models.initialize import fresh_weights
+from resrun.models.model_file import METADATA_KEY, read_network
+from resrun.models.network import Network
+from resrun.models.resnet import resnet_graph
+from resrun.models.table import CC_BY_NC, MODELS, find_entry, is_non_commercial
+from resrun.models.tensor_file import COPY_AGAIN, TensorFile
+from resrun.models.weights import StateDict, Tensors, Weights, some_of
+
+log = logging.getLogger("resrun")
+
+WEIGHTS_FILE = "model.safetensors"
+
+_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".onnx")
+# Facebook's weakly and semi-supervised weights, whose configs on the hub need not state their licence.
+_NON_COMMERCIAL_IDS = re.compile(r"timm/.*\.fb_(wsl|ssl|swsl)_", re.IGNORECASE)
+
+
+def open_network(source: str | os.PathLike[str] | Mapping[str, Any], *, progress: bool = True) -> Network:
+    """Open a name from the table, a local file or folder, a Hugging Face id, or a state dict, tried in that order."""
+    if isinstance(source, Mapping):
+        return _open_state_dict(source)
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"a model is a name, a Hugging Face id, a path or a state dict, not {type(source).__name__}")
+    text = os.fspath(source)
+    path = Path(os.path.expanduser(text))
+    is_name = isinstance(source, str) and not text.lower().endswith(_FILE_SUFFIXES)
+    if is_name and (text in MODELS or not text or not os.path.lexists(path)):
+        if hub.is_hub_id(text):
+            return _open_hub(text, text, progress)
+        if not os.path.dirname(text):
+            return _open_hub(find_entry(text).hub_id, text, progress)
+    return _open_local(path)
+
+
+def fresh_network(name: str, *, classes: int | Sequence[str] = 1000, seed: int = 0) -> Network:
+    """A network from the table, with random weights. `classes` is their number or their names."""
+    if not isinstance(name, str):
+        raise UsageError(f"a model's name is text, not {type(name).__name__}")
+    spec = find_entry(name).spec
+    if not isinstance(seed, Integral) or seed < 0:
+        raise UsageError(f"the seed must be an integer from 0 up, not {seed!r}")
+    names = _class_names(classes)
+    graph = resnet_graph(spec, len(names))
+    return Network(name, graph, fresh_weights(graph, seed), names, Preprocessing())
+
+
+def _class_names(classes: Any) -> tuple[str, ...]:
+    names: tuple[str, ...] = ()
+    if isinstance(classes, Integral) and not isinstance(classes, bool):
+        names = default_classes(int(classes))
+    elif isinstance(classes, Sequence) and not isinstance(classes, str):
+        names = tuple(classes)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise UsageError(f"classes must be a number from 1 up or a list of names, not {classes!r}")
+    return names
+
+
+@contextmanager
+def _loading(label: object) -> Iterator[None]:
+    """Put the model's name in front of a refusal. A bad value inside a file is the file's fault, not the caller's."""
+    try:
+        yield
+    except (ModelError, UsageError) as error:
+        raise ModelError(f"cannot load {label}: {error}") from None
+
+
+def _open_state_dict(state: Mapping[str, Any]) -> Network:
+    with _loading("the state dict"):
+        network = _from_checkpoint(StateDict(state), Config(), "The state dict")
+        return replace(network, weights=dict(network.weights))
+
+
+def _open_local(path: Path) -> Network:
+    if os.path.isdir(path):
+        path = _weights_in(path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ModelError(f"cannot read {path}: it is not a regular file")
+    file = TensorFile(path)
+
+    def load(filename: str) -> Json | None:
+        beside = path.with_name(filename)
+        return _read_json(beside, COPY_AGAIN) if os.path.exists(beside) else None
+
+    with _loading(path):
+        if METADATA_KEY in file.metadata:
+            return read_network(file)
+        # A config describes the folder's model.safetensors, and need not fit other files there.
+        config = read_config(load) if path.name == WEIGHTS_FILE else Config()
+        network = _from_checkpoint(file, config, str(path))
+    _warn_of_licence(str(path), config.licence)
+    return network
+
+
+def _weights_in(folder: Path) -> Path:
+    if os.path.lexists(folder / WEIGHTS_FILE):
+        return folder / WEIGHTS_FILE
+    try:
+        found = [name for name in os.listdir(folder) if name.lower().endswith(_FILE_SUFFIXES)]
+    except OSError as error:
+        raise ModelError(f"cannot read {folder}: {error.strerror}") from None
+    advice = f". Name the file that you mean: it holds {some_of(found)}" if found else ""
+    raise ModelError(f"the folder {folder} has no {WEIGHTS_FILE}{advice}")
+
+
+def _open_hub(repo: str, name: str, progress: bool) -> Network:
+    def load(filename: str) -> Json | None:
+        path = hub.fetch(repo, filename, progress=progress, optional=True)
+        return None if path is None else _read_json(path, hub.remedy(path))
+
+    with _loading(repo):
+        config = read_config(load)  # first, so that a refusal comes before the long download
+        _warn_of_licence(repo, CC_BY_NC if _NON_COMMERCIAL_IDS.match(repo) else config.licence)
+        path = hub.fetch(repo, WEIGHTS_FILE, progress=progress)
+        if path is None:
+            raise ModelError(f"the repository has no {WEIGHTS_FILE}")
+        if not path.with_name("config.json").exists():  # the weights may be of a newer commit than the config
+            config = read_config(load)
+        file = TensorFile(path, hub.remedy(path))
+        network = read_network(file) if METADATA_KEY in file.metadata else _from_checkpoint(file, config, repo)
+    return replace(network, name=name)
+
+
+def _read_json(path: Path, remedy: str) -> Json:
+    try:
+        contents = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        contents = None
+    if not isinstance(contents, dict):
+        raise ModelError(f"{path} is damaged: it is not a JSON object. {remedy}")
+    return contents
+
+
+def _warn_of_licence(label: str, licence: str | None) -> None:
+    if licence and is_non_commercial(licence):
+        log.warning("The weights of %s are for non-commercial use only (%s).", label, licence.upper())
+
+
+def _from_checkpoint(tensors: Tensors, config: Config, label: str) -> Network:
+    """A network from tensors that do not describe their own graph."""
+    stored_names = torchvision_names(tensors.layouts)
+    spec, count = infer_resnet({name: tensors.layouts[stored].shape for name, stored in stored_names.items()})
+    graph = resnet_graph(spec, count)
+    weights = Weights(tensors, graph, stored_names)
+    classes = config.classes or default_classes(count)
+    if len(classes) != count:
+        raise ModelError(f"its config names {len(classes)} classes, but its classifier has {count}")
+    if config.preprocessing is None:
+        log.info(
+            "%s carries no preprocessing, so it gets torchvision's: "
+            "bilinear to 256, crop 224, ImageNet's mean and deviation.",
+            label,
+        )
+    name = next((entry.name for entry in MODELS.values() if entry.spec == spec), "resnet")
+    return Network(name, graph, weights, classes, config.preprocessing or Preprocessing())

@@ -1,0 +1,70 @@
+"""The models that resrun knows by name."""
+
+import difflib
+from dataclasses import dataclass
+
+from resrun.errors import ModelError
+from resrun.models.resnet import ResNetSpec
+
+DEFAULT_MODEL = "resnet50"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One name: its network, and its pretrained weights on the Hugging Face hub."""
+
+    name: str
+    spec: ResNetSpec
+    hub_id: str
+    licence: str
+
+    @property
+    def non_commercial(self) -> bool:
+        return is_non_commercial(self.licence)
+
+
+def is_non_commercial(licence: str) -> bool:
+    return "nc" in licence.lower().split("-")
+
+
+_APACHE, _BSD = "Apache-2.0", "BSD-3-Clause"
+CC_BY_NC = "CC-BY-NC-4.0"
+
+_18, _50, _101, _152 = (2, 2, 2, 2), (3, 4, 6, 3), (3, 4, 23, 3), (3, 8, 36, 3)
+
+
+def _bottleneck(depths: tuple[int, ...], groups: int = 1, width_per_group: int = 64) -> ResNetSpec:
+    return ResNetSpec("bottleneck", depths, groups, width_per_group)
+
+
+# Repository names and licences are those of timm's models/resnet.py.
+_ENTRIES = (
+    Entry("resnet18", ResNetSpec("basic", _18), "timm/resnet18.a1_in1k", _APACHE),
+    Entry("resnet34", ResNetSpec("basic", _50), "timm/resnet34.a1_in1k", _APACHE),
+    Entry("resnet50", _bottleneck(_50), "timm/resnet50.a1_in1k", _APACHE),
+    Entry("resnet101", _bottleneck(_101), "timm/resnet101.a1h_in1k", _APACHE),
+    Entry("resnet152", _bottleneck(_152), "timm/resnet152.a1h_in1k", _APACHE),
+    Entry("wide_resnet50_2", _bottleneck(_50, 1, 128), "timm/wide_resnet50_2.racm_in1k", _APACHE),
+    Entry("wide_resnet101_2", _bottleneck(_101, 1, 128), "timm/wide_resnet101_2.tv_in1k", _BSD),
+    Entry("resnext50_32x4d", _bottleneck(_50, 32, 4), "timm/resnext50_32x4d.a1h_in1k", _APACHE),
+    Entry("resnext101_32x4d", _bottleneck(_101, 32, 4), "timm/resnext101_32x4d.gluon_in1k", _APACHE),
+    Entry("resnext101_32x8d", _bottleneck(_101, 32, 8), "timm/resnext101_32x8d.tv_in1k", _BSD),
+    Entry("resnext101_64x4d", _bottleneck(_101, 64, 4), "timm/resnext101_64x4d.c1_in1k", _APACHE),
+    Entry("resnext101_32x8d_wsl", _bottleneck(_101, 32, 8), "timm/resnext101_32x8d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
+    Entry("resnext101_32x16d", _bottleneck(_101, 32, 16), "timm/resnext101_32x16d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
+    Entry("resnext101_32x32d", _bottleneck(_101, 32, 32), "timm/resnext101_32x32d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
+    Entry("resnext101_32x48d", _bottleneck(_101, 32, 48), "timm/resnext101_32x48d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
+)
+MODELS = {entry.name: entry for entry in _ENTRIES}
+
+
+def find_entry(name: str) -> Entry:
+    """The row for `name`, or a ModelError that suggests the nearest names."""
+    if name in MODELS:
+        return MODELS[name]
+    if name.partition(".")[0] in MODELS:  # timm's own spelling, as in resnet50.tv2_in1k
+        near = [f"timm/{name}"]
+    else:
+        near = difflib.get_close_matches(name.lower(), MODELS, cutoff=0.7)
+    advice = f"Did you mean {' or '.join(near)}?" if near else f"The names are {', '.join(MODELS)}."
+    raise ModelError(f"no model is named {name!r}. {advice}")

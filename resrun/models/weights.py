@@ -1,0 +1,126 @@
+"""A checkpoint's tensors, checked against a graph and served as float32."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.errors import ModelError
+from resrun.graph.graph import Graph
+from resrun.graph.ops import BatchNorm, Shape
+from resrun.models.network import batch_counters
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_COUNTS = ("int32", "int64", *_FLOATS)  # a cast of a whole state dict casts its counters too
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: Shape
+    dtype: str
+
+
+class Tensors(Protocol):
+    """Named tensors whose layouts are known without reading them."""
+
+    layouts: Mapping[str, Layout]
+
+    def read(self, name: str) -> NDArray[Any]:
+        """A C-contiguous array of any type."""
+
+    def damaged(self, cause: str) -> ModelError:
+        """The error for contents that make no sense."""
+
+
+class StateDict:
+    """NumPy arrays or PyTorch tensors, seen as `Tensors`. Without `copy`, reading may give the array itself."""
+
+    def __init__(self, state: Mapping[str, Any], *, copy: bool = True) -> None:
+        self._state, self._copy = state, copy
+        self.layouts: Mapping[str, Layout] = {name: self._layout(name, value) for name, value in state.items()}
+
+    @staticmethod
+    def _layout(name: object, value: Any) -> Layout:
+        if not (isinstance(name, str) and hasattr(value, "shape") and hasattr(value, "dtype")):
+            raise ModelError(
+                f"a state dict maps names to tensors, but this one maps {name!r} to {type(value).__name__}. "
+                "If it is a training checkpoint, pass the state dict inside it"
+            )
+        dtype = value.dtype.name if isinstance(value.dtype, np.dtype) else str(value.dtype).removeprefix("torch.")
+        return Layout(tuple(value.shape), dtype)
+
+    def read(self, name: str) -> NDArray[Any]:
+        value = self._state[name]
+        if hasattr(value, "detach"):  # PyTorch hands NumPy no bfloat16, and nothing that tracks gradients
+            value = value.detach().cpu()
+            value = (value.float() if value.is_floating_point() else value).numpy()
+        return np.array(value, order="C", copy=self._copy or None)
+
+    def damaged(self, cause: str) -> ModelError:
+        return ModelError(cause)
+
+
+class Weights(Mapping[str, NDArray[Any]]):
+    """What `Network.weights` promises. Layouts are checked at once; each look-up reads and checks one tensor.
+
+    `stored_names` maps our names to the checkpoint's, where they differ.
+    """
+
+    def __init__(self, tensors: Tensors, graph: Graph, stored_names: Mapping[str, str] | None = None) -> None:
+        self._tensors = tensors
+        self._counters = frozenset(batch_counters(graph))
+        self._variances = {node.inputs["variance"] for node in graph.nodes if isinstance(node.op, BatchNorm)}
+        self._stored = {
+            name: (stored_names or {}).get(name, name) for name in (*graph.parameters, *batch_counters(graph))
+        }
+        self._check_layouts(graph.parameters)
+
+    def _check_layouts(self, parameters: Mapping[str, Shape]) -> None:
+        layouts = self._tensors.layouts
+        if extra := layouts.keys() - self._stored.values():
+            raise ModelError(f"it has tensors that no layer uses: {some_of(extra)}")
+        if missing := [self._stored[name] for name in parameters if self._stored[name] not in layouts]:
+            raise ModelError(f"it lacks {some_of(missing)}")
+        if clashes := self._counters.intersection(parameters):
+            raise ModelError(f"{some_of(clashes)} is the name of a counter, not of a parameter")
+        for name, stored in self._stored.items():
+            if (layout := layouts.get(stored)) is None:
+                continue
+            shapes, dtypes = ([(), (1,)], _COUNTS) if name in self._counters else ([parameters[name]], _FLOATS)
+            if layout.shape not in shapes:
+                raise ModelError(f"{stored} has shape {layout.shape}, where the network needs {shapes[0]}")
+            if layout.dtype not in dtypes:
+                raise ModelError(f"{stored} holds {layout.dtype}, which is none of {', '.join(dtypes)}")
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        stored = self._stored[name]
+        if stored not in self._tensors.layouts:  # a counter: older PyTorch wrote none
+            return np.zeros((), np.int64)
+        with np.errstate(over="ignore", invalid="ignore"):
+            tensor = self._tensors.read(stored)
+            if name in self._counters:
+                return np.nan_to_num(tensor.astype(np.float64), posinf=0, neginf=0).astype(np.int64).reshape(())
+            tensor = tensor.astype(np.float32, copy=False)
+            least, most = tensor.min(), tensor.max()  # these carry a NaN through, and need no mask of the full size
+        if not (np.isfinite(least) and np.isfinite(most)):
+            raise self._tensors.damaged(f"{stored} holds NaN or infinity")
+        if least < 0 and name in self._variances:
+            raise self._tensors.damaged(f"{stored} holds a negative variance")
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored  # Mapping's own would read the tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+
+def some_of(names: Collection[str], shown: int = 3) -> str:
+    """The first few names, for a message."""
+    listed = ", ".join(sorted(names)[:shown])
+    return listed if len(names) <= shown else f"{listed} and {len(names) - shown} more"
