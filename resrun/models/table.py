@@ -65,6 +65,7 @@ def find_entry(name: str) -> Entry:
     if name.partition(".")[0] in MODELS:  # timm's own spelling, as in resnet50.tv2_in1k
         near = [f"timm/{name}"]
     else:
-        near = difflib.get_close_matches(name.lower(), MODELS, cutoff=0.7)
+        completions = [known for known in MODELS if name and known.startswith(name.lower())]
+        near = completions or difflib.get_close_matches(name.lower(), MODELS, cutoff=0.7)
     advice = f"Did you mean {' or '.join(near)}?" if near else f"The names are {', '.join(MODELS)}."
     raise ModelError(f"no model is named {name!r}. {advice}")

@@ -101,7 +101,7 @@ class Weights(Mapping[str, NDArray[Any]]):
         with np.errstate(over="ignore", invalid="ignore"):
             tensor = self._tensors.read(stored)
             if name in self._counters:
-                return np.nan_to_num(tensor.astype(np.float64), posinf=0, neginf=0).astype(np.int64).reshape(())
+                return np.array(np.nan_to_num(float(tensor.item()), posinf=0, neginf=0)).astype(np.int64)
             tensor = tensor.astype(np.float32, copy=False)
             least, most = tensor.min(), tensor.max()  # these carry a NaN through, and need no mask of the full size
         if not (np.isfinite(least) and np.isfinite(most)):

@@ -1,0 +1,97 @@
+import logging
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from resrun.data.preprocessing import Preprocessing
+from resrun.errors import ModelError, UsageError
+from resrun.models import hub
+from resrun.models.model_file import save_network
+from resrun.models.resnet import resnet_graph
+from resrun.models.sources import open_network
+from resrun.models.table import MODELS
+from tests.hub_models import pretrained
+from tests.models.tiny import TIMM_CONFIG, assert_same_weights, seeded_state, tiny_network, write_folder
+
+
+def test_a_bare_state_dict_gets_torchvisions_preprocessing(caplog):
+    caplog.set_level(logging.INFO, "resrun")
+    network = open_network(seeded_state())
+    assert (network.classes, network.preprocessing) == (("0", "1", "2"), Preprocessing())
+    assert "torchvision's" in caplog.text
+    assert open_network(seeded_state(classes=1000)).classes[892] == "wall clock"
+
+
+def test_a_config_applies_to_model_safetensors_only(tmp_path):
+    write_folder(tmp_path, seeded_state(), config=TIMM_CONFIG)
+    save_file(seeded_state(), tmp_path / "other.safetensors")
+    sizes = [
+        open_network(tmp_path / name).preprocessing.size for name in ("", "model.safetensors", "other.safetensors")
+    ]
+    assert sizes == [160, 160, 224]
+    save_network(tiny_network(), tmp_path / "model.safetensors")
+    assert open_network(tmp_path).preprocessing.size == 32
+
+
+def test_a_local_folder_comes_before_a_hub_id(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    write_folder(tmp_path / "runs/best", seeded_state())
+    assert_same_weights(open_network("runs/best").weights, seeded_state())
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("resnet51", "Did you mean"),
+        ("", "no model is named"),
+        ("model.safetensors", "No such file"),
+        ("runs/model.safetensors", "No such file"),
+        ("./resnet50", "No such file"),
+        (".", "has no model.safetensors.*it holds pytorch_model.bin"),
+        ({"state_dict": {}, "epoch": 3}, "pass the state dict inside it"),
+    ],
+)
+def test_a_wrong_source_needs_no_network(tmp_path, monkeypatch, source, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(hub, "fetch")
+    (tmp_path / "pytorch_model.bin").touch()
+    with pytest.raises(ModelError, match=message):
+        open_network(source)
+
+
+def test_a_wrong_type_is_the_callers_mistake():
+    with pytest.raises(UsageError, match="not int"):
+        open_network(50)
+
+
+def test_a_local_model_imports_no_hub_client(tmp_path):
+    script = """
+import sys
+from resrun.models.sources import open_network
+open_network(sys.argv[1])
+assert not {"huggingface_hub", "ml_dtypes", "torch"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script, write_folder(tmp_path, seeded_state())], check=True)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+def test_timm_weights(name):
+    network = pretrained(name)
+    assert (network.name, network.classes[892]) == (name, "wall clock")
+    assert network.preprocessing == Preprocessing(224, 235, "crop", "bicubic")
+    assert network.graph == resnet_graph(MODELS[name].spec, 1000)
+    assert_same_weights(network.weights, load_file(hub.fetch(MODELS[name].hub_id, "model.safetensors")))
+
+
+def test_transformers_weights():
+    network = pretrained("microsoft/resnet-50")
+    assert network.classes[0] == "tench, Tinca tinca"
+    assert network.preprocessing == Preprocessing(224, 256, "crop", "bicubic")
+    assert network.graph == resnet_graph(MODELS["resnet50"].spec, 1000)
+    stored = load_file(hub.fetch("microsoft/resnet-50", "model.safetensors"))
+    expected = stored["resnet.encoder.stages.2.layers.4.layer.1.convolution.weight"]
+    np.testing.assert_array_equal(network.weights["layer3.4.conv2.weight"], expected)
