@@ -1,5 +1,7 @@
 """Every error that resrun raises on purpose."""
 
+from numbers import Integral
+
 
 class Error(Exception):
     """The base of resrun's errors. Its message is written for the user."""
@@ -39,3 +41,10 @@ class OutputError(Error):
 
 class BudgetError(Error):
     """The job does not fit in the memory allowed."""
+
+
+def checked_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    """`value` as an int, or a UsageError that names the argument."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= (most or int(value)):
+        return int(value)
+    raise UsageError(f"{name} must be an integer from {least} {f'to {most}' if most else 'up'}, not {value!r}")

@@ -136,13 +136,13 @@ class BatchNorm(Op):
 
 @dataclass(frozen=True)
 class FoldBatchNorm(Op):
-    """BatchNorm's parameters as one (scale, bias) per channel. `offset` is a bias added before the BatchNorm."""
+    """BatchNorm's parameters as one (scale, bias) per channel."""
 
     eps: float
 
-    def shapes(self, weight: Shape, bias: Shape, mean: Shape, variance: Shape, offset: Shape | None = None) -> Shapes:
+    def shapes(self, weight: Shape, bias: Shape, mean: Shape, variance: Shape) -> Shapes:
         require(len(weight) == 1, "the parameters must be vectors")
-        require(weight == bias == mean == variance == (offset or weight), "the parameters must have one length")
+        require(weight == bias == mean == variance, "the parameters must have one length")
         return weight, weight
 
 

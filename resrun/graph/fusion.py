@@ -1,0 +1,77 @@
+"""Folding BatchNorm, and merging each bias, residual add and ReLU into the op before it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from resrun.graph.graph import Graph, Node
+from resrun.graph.ops import Add, Affine, BatchNorm, FoldBatchNorm, Fusable, Relu
+
+
+def for_inference(graph: Graph) -> Graph:
+    """The same function in fewer nodes, with no BatchNorm, Add or Relu left."""
+    return fuse(replace(graph, nodes=tuple(_fold(graph))))
+
+
+def _fold(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield from folded(node, node.inputs["mean"], node.inputs["variance"]) if type(node.op) is BatchNorm else [node]
+
+
+def folded(node: Node, mean: str, variance: str) -> list[Node]:
+    """A BatchNorm that uses the given statistics, as a scale and a bias per channel."""
+    assert isinstance(node.op, BatchNorm)
+    scale, bias = f"{node.name}:scale", f"{node.name}:bias"
+    sources = {"weight": node.inputs["weight"], "bias": node.inputs["bias"], "mean": mean, "variance": variance}
+    return [
+        Node(f"{node.name}:fold", FoldBatchNorm(node.op.eps), sources, (scale, bias)),
+        Node(node.name, Affine(), {"x": node.inputs["x"], "scale": scale, "bias": bias}, node.outputs),
+    ]
+
+
+def fuse(graph: Graph) -> Graph:
+    """Merge each Affine into its input's producer, where nothing else reads the value between them."""
+    readers = Counter(graph.outputs) + Counter(value for node in graph.nodes for value in node.inputs.values())
+    kept: dict[str, Node] = {}  # by first output, in running order
+    for node in map(_as_affine, graph.nodes):
+        if type(node.op) is Affine:
+            for candidate in _operand_orders(node):
+                producer = kept.get(candidate.inputs["x"])
+                if producer and readers[producer.output] == 1 and _can_absorb(producer, candidate):
+                    del kept[producer.output]  # it moves to the later place, where the residual is ready
+                    node = _merge(producer, candidate)
+                    break
+        kept[node.output] = node
+    return replace(graph, nodes=tuple(kept.values()))
+
+
+def _as_affine(node: Node) -> Node:
+    if type(node.op) is Relu:
+        return replace(node, op=Affine(relu=True))
+    if type(node.op) is Add:
+        return replace(node, op=Affine(), inputs={"x": node.inputs["x"], "residual": node.inputs["other"]})
+    return node
+
+
+def _operand_orders(node: Node) -> Iterator[Node]:
+    yield node
+    if node.inputs.keys() == {"x", "residual"}:
+        yield replace(node, inputs={"x": node.inputs["residual"], "residual": node.inputs["x"]})
+
+
+def _stages(node: Node) -> list[int]:
+    """Which parts of the fusable ending a node has, numbered in the order that they apply."""
+    assert isinstance(node.op, Fusable)
+    parts = "scale" in node.inputs, "bias" in node.inputs, "residual" in node.inputs, node.op.relu
+    return [stage for stage, present in enumerate(parts) if present]
+
+
+def _can_absorb(producer: Node, node: Node) -> bool:
+    return isinstance(producer.op, Fusable) and max(_stages(producer), default=-1) < min(_stages(node), default=4)
+
+
+def _merge(producer: Node, node: Node) -> Node:
+    assert isinstance(producer.op, Fusable)
+    assert isinstance(node.op, Fusable)
+    op = replace(producer.op, relu=producer.op.relu or node.op.relu)
+    return Node(producer.name, op, {**node.inputs, **producer.inputs}, node.outputs)

@@ -1,0 +1,154 @@
+"""What each kernel is told. This module needs no Numba, so that plans can be made without it.
+
+A kernel is `kernel(arguments, task, scratch)`. Its tasks write disjoint outputs, and may run in any
+order on any thread. Images are channels-last: x[image, row, column, channel].
+"""
+
+from typing import NamedTuple
+
+from resrun.kernels.pointer import Floats
+
+Arguments = tuple[object, ...]
+
+
+class Sliding(NamedTuple):
+    """A window's walk over a batch of images."""
+
+    images: int
+    channels: int
+    in_height: int
+    in_width: int
+    out_height: int
+    out_width: int
+    kernel_height: int
+    kernel_width: int
+    stride_y: int
+    stride_x: int
+    dilation_y: int
+    dilation_x: int
+    pad_top: int
+    pad_left: int
+
+
+class Grouping(NamedTuple):
+    """Which input channels feed which outputs.
+
+    Each run of `span` outputs reads the same `depth` consecutive inputs. Where a run covers several
+    groups, the packed weights hold zeros between channels that are not connected.
+    """
+
+    groups: int
+    group_inputs: int
+    group_outputs: int
+    span: int
+    depth: int
+
+
+class ConvArgs(NamedTuple):
+    x: Floats
+    weights: Floats  # as `pack` writes them
+    bias: Floats
+    residual: Floats  # optional; laid out as y, and may be y
+    y: Floats
+    zeros: Floats  # one input pixel's worth, read in place of the padding
+    window: Sliding
+    grouping: Grouping
+    y_image_step: int
+    y_row_step: int
+    y_pixel_step: int
+    relu: int
+    block_taps: int  # a cache block is this many taps ...
+    block_depth: int  # ... of this many input channels
+    row_tasks: int
+    column_tasks: int
+
+
+class PackArgs(NamedTuple):
+    """Weights in any strided layout -> packed[panel, tap, input, output in panel]. One task per panel."""
+
+    weight: Floats
+    scale: Floats  # optional, per output
+    packed: Floats
+    grouping: Grouping
+    kernel_height: int
+    kernel_width: int
+    group_step: int
+    output_step: int
+    input_step: int
+    row_step: int
+    column_step: int
+
+
+class PadArgs(NamedTuple):
+    """Copies rows of floats, with zeros before and after each."""
+
+    x: Floats
+    y: Floats
+    rows: int
+    before: int
+    length: int
+    after: int
+    tasks: int
+
+
+class MaxPoolArgs(NamedTuple):
+    x: Floats
+    y: Floats
+    window: Sliding
+    tasks: int
+
+
+class AvgPoolArgs(NamedTuple):
+    x: Floats
+    y: Floats
+    window: Sliding
+    count_padding: int
+    tasks: int
+
+
+class AffineArgs(NamedTuple):
+    """y = relu(x * scale + bias + residual), where each part is optional."""
+
+    x: Floats
+    scale: Floats
+    bias: Floats
+    residual: Floats
+    y: Floats
+    pixels: int
+    channels: int
+    relu: int
+    tasks: int
+
+
+class FoldArgs(NamedTuple):
+    weight: Floats
+    bias: Floats
+    mean: Floats
+    variance: Floats
+    out_scale: Floats
+    out_bias: Floats
+    channels: int
+    eps: float
+
+
+class SoftmaxArgs(NamedTuple):
+    """One task per row."""
+
+    x: Floats
+    y: Floats
+    classes: int
+
+
+# Kernels compile in sets, so that one first run serves every model. Values are "module.function".
+KERNEL_SETS: dict[str, dict[type[Arguments], str]] = {
+    "inference": {
+        ConvArgs: "conv.conv",
+        PackArgs: "pack.pack",
+        PadArgs: "elementwise.pad",
+        AffineArgs: "elementwise.affine",
+        MaxPoolArgs: "pool.max_pool",
+        AvgPoolArgs: "pool.avg_pool",
+        FoldArgs: "batch_norm.fold",
+        SoftmaxArgs: "softmax.softmax",
+    },
+}

@@ -1,0 +1,52 @@
+"""Compiles one set of kernels to an object file on standard output: `python -m resrun.kernels.compiler SET`.
+
+The object needs neither Numba nor Python, so the process that runs it never imports Numba.
+"""
+
+import sys
+from importlib import import_module
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from resrun.kernels import runner
+from resrun.kernels.arguments import KERNEL_SETS
+from resrun.kernels.intrinsics.entry import c_function, kernel_entry
+from resrun.kernels.library import RUNNER, symbol_name, target_machine
+
+C_MATH = "expf", "logf", "sqrtf"  # every process has these
+
+
+def link_set(name: str) -> Any:
+    """One LLVM module that exports the runner and the set's kernels."""
+    entries = {RUNNER: c_function(runner.run)}
+    for arguments, place in KERNEL_SETS[name].items():
+        module, function = place.split(".")
+        kernel = getattr(import_module(f"resrun.kernels.{module}"), function)
+        entries[symbol_name(arguments)] = kernel_entry(kernel, arguments)
+    linked, *others = (_exporting(entry, symbol) for symbol, entry in entries.items())
+    for other in others:
+        linked.link_in(other)
+    return linked
+
+
+def _exporting(entry: Any, symbol: str) -> Any:
+    """The entry's module, cut down to that one function."""
+    module = llvm.parse_assembly(entry.inspect_llvm())
+    for value in (*module.functions, *module.global_variables):
+        if value.name == entry.native_name:
+            value.name = symbol
+        elif not value.is_declaration:
+            value.linkage = "internal"
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.add_strip_dead_prototype_pass()
+    passes.run(module, llvm.create_pass_builder(target_machine(), llvm.create_pipeline_tuning_options()))
+    needed = [function.name for function in module.functions if function.is_declaration]
+    if foreign := [name for name in needed if not name.startswith("llvm.") and name not in C_MATH]:
+        raise RuntimeError(f"{symbol} can raise or allocate, for it calls {', '.join(foreign)}")
+    return module
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(target_machine().emit_object(link_set(sys.argv[1])))

@@ -1,0 +1,125 @@
+"""Convolution as a matrix product whose rows are found through a table of offsets.
+
+Rows are output pixels and columns are output channels. The sum runs over the window's taps and each
+tap's input channels. A task takes a run of rows by a run of column panels. Dense layers are the 1x1 case.
+"""
+
+from resrun.kernels.arguments import ConvArgs
+from resrun.kernels.indexing import ceil_div, first_input, share
+from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
+from resrun.kernels.intrinsics.simd import LANES
+from resrun.kernels.intrinsics.tile import (
+    PANEL,
+    ROWS,
+    VECTORS,
+    Rows,
+    Tile,
+    add_grouped_product,
+    add_product,
+    load_tile,
+    prefetch_tile,
+    read_columns,
+    read_rows,
+    relu_tile,
+    spaced_rows,
+    store_tile,
+)
+from resrun.kernels.pointer import Floats, Ints
+
+UNROLL = 4
+
+
+@jit
+def _fill_tables(a: ConvArgs, first_tile: int, tiles: int, targets: Ints, sources: Ints) -> None:
+    """targets[tile, row] is a pixel's offset in y. sources[tile, tap, row] is the offset in x that it reads."""
+    w = a.window
+    taps, last = w.kernel_height * w.kernel_width, w.images * w.out_height * w.out_width - 1
+    line, column = divmod(first_tile * ROWS, w.out_width)
+    image, line = divmod(line, w.out_height)
+    for tile in range(tiles):
+        for row in range(ROWS):
+            targets[tile * ROWS + row] = image * a.y_image_step + line * a.y_row_step + column * a.y_pixel_step
+            at = tile * taps * ROWS + row
+            for tap_y in range(w.kernel_height):
+                y = line * w.stride_y + tap_y * w.dilation_y - w.pad_top
+                for tap_x in range(w.kernel_width):
+                    x = column * w.stride_x + tap_x * w.dilation_x - w.pad_left
+                    inside = (y >= 0) & (y < w.in_height) & (x >= 0) & (x < w.in_width)
+                    sources[at] = ((image * w.in_height + y) * w.in_width + x) * w.channels if inside else a.zeros - a.x
+                    at += ROWS
+            # Rows past the end repeat the last pixel, so that every tile is whole.
+            if (first_tile + tile) * ROWS + row < last:
+                column += 1
+                if column == w.out_width:
+                    column, line = 0, line + 1
+                    if line == w.out_height:
+                        line, image = 0, image + 1
+
+
+@jit
+def accumulate(sums: Tile, x: Floats, rows: Rows, weights: Floats, depth: int, ahead: Floats, pace: int) -> Tile:
+    """Add `depth` rank-1 products. Meanwhile fetch from `ahead`, which moves `pace` floats per product."""
+    k = 0
+    while k + UNROLL <= depth:
+        prefetch(ahead + k * pace)
+        for step in range(UNROLL):
+            sums = add_product(sums, x + (k + step), rows, weights + (k + step) * PANEL)
+        k += UNROLL
+    while k < depth:
+        sums = add_product(sums, x + k, rows, weights + k * PANEL)
+        k += 1
+    return sums
+
+
+@jit
+def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
+    w, g = a.window, a.grouping
+    taps, outputs = w.kernel_height * w.kernel_width, g.groups * g.group_outputs
+    row_task, column_task = divmod(task, a.column_tasks)
+    first_tile, end_tile = share(ceil_div(w.images * w.out_height * w.out_width, ROWS), row_task, a.row_tasks)
+    first_panel, end_panel = share(ceil_div(outputs, PANEL), column_task, a.column_tasks)
+    tiles = end_tile - first_tile
+    inputs = as_ints(scratch)
+    targets = inputs + VECTORS
+    sources = targets + tiles * ROWS
+    _fill_tables(a, first_tile, tiles, targets, sources)
+
+    depth_blocks = ceil_div(g.depth, a.block_depth)
+    blocks = max(1, ceil_div(taps, a.block_taps) * depth_blocks)  # with no taps, y is still written
+    panel_size = taps * g.depth * PANEL
+    pace = ceil_div(PANEL, tiles)  # so that the tiles together fetch one block of weights
+    for block in range(blocks):
+        first_tap, first_k = block // depth_blocks * a.block_taps, block % depth_blocks * a.block_depth
+        end_tap, depth = min(taps, first_tap + a.block_taps), min(a.block_depth, g.depth - first_k)
+        block_start, block_rows = (first_tap * g.depth + first_k) * PANEL, (end_tap - first_tap) * depth
+        for panel in range(first_panel, end_panel):
+            column = panel * PANEL
+            y, count = a.y + column, outputs - column
+            for vector in range(VECTORS):
+                inputs[vector] = first_k + (first_input(g, column + vector * LANES) if g.groups > 1 else 0)
+            columns, x = read_columns(inputs), a.x + inputs[0]
+            block_weights = a.weights + (panel * panel_size + block_start)
+            # Late layers stream their weights from memory, so fetch the next block during this one.
+            ahead = block_weights + panel_size
+            if panel == end_panel - 1 and block < blocks - 1:
+                ahead = a.weights + (first_panel * panel_size + block_start + block_rows * PANEL)
+            adds_residual = block == 0 and present(a.residual)
+            for tile in range(tiles):
+                prefetch_tile(a.residual + column if adds_residual else y, read_rows(targets + tile * ROWS))
+                sums = load_tile(a.bias + column if block == 0 else a.zeros, spaced_rows(0), count)
+                weights = block_weights
+                for tap in range(first_tap, end_tap):
+                    rows = read_rows(sources + (tile * taps + tap) * ROWS)
+                    if g.span == PANEL:
+                        sums = accumulate(sums, x, rows, weights, depth, ahead, pace)
+                    else:
+                        for k in range(depth):
+                            sums = add_grouped_product(sums, a.x + k, rows, columns, weights + k * PANEL)
+                    weights = weights + depth * PANEL
+                    ahead = ahead + depth * pace
+                rows = read_rows(targets + tile * ROWS)
+                if adds_residual or block > 0:
+                    sums = sums + load_tile(a.residual + column if adds_residual else y, rows, count)
+                if a.relu and block == blocks - 1:
+                    sums = relu_tile(sums)
+                store_tile(y, rows, sums, count)

@@ -1,0 +1,42 @@
+"""Kernels that touch each value once."""
+
+from resrun.kernels.arguments import AffineArgs, PadArgs
+from resrun.kernels.indexing import share
+from resrun.kernels.intrinsics.primitive import jit, present
+from resrun.kernels.intrinsics.simd import LANES, fma, load, relu, splat, store
+from resrun.kernels.pointer import Floats
+
+
+@jit
+def fill_zeros(y: Floats, length: int) -> None:
+    for at in range(0, length, LANES):
+        store(y + at, splat(0), length - at)
+
+
+@jit
+def copy(x: Floats, y: Floats, length: int) -> None:
+    for at in range(0, length, LANES):
+        store(y + at, load(x + at, length - at), length - at)
+
+
+@jit
+def pad(a: PadArgs, task: int, scratch: Floats) -> None:
+    first, end = share(a.rows, task, a.tasks)
+    for row in range(first, end):
+        y = a.y + row * (a.before + a.length + a.after)
+        fill_zeros(y, a.before)
+        copy(a.x + row * a.length, y + a.before, a.length)
+        fill_zeros(y + (a.before + a.length), a.after)
+
+
+@jit
+def affine(a: AffineArgs, task: int, scratch: Floats) -> None:
+    first, end = share(a.pixels, task, a.tasks)
+    for pixel in range(first, end):
+        for c in range(0, a.channels, LANES):
+            at, left = pixel * a.channels + c, a.channels - c
+            scale = load(a.scale + c, left) if present(a.scale) else splat(1)
+            y = fma(load(a.x + at, left), scale, load(a.bias + c, left) if present(a.bias) else splat(0))
+            if present(a.residual):
+                y = y + load(a.residual + at, left)
+            store(a.y + at, relu(y) if a.relu else y, left)

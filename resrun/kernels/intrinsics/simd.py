@@ -1,0 +1,131 @@
+"""SIMD vectors as Numba values, as wide as the instruction set's."""
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self, cast
+
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from resrun.kernels.intrinsics.primitive import F32, I32, I64, NUMBA_TYPES, Builder, Value, call, primitive
+from resrun.kernels.isa import current_isa
+from resrun.kernels.pointer import Floats
+
+ISA = current_isa()
+LANES = ISA.lanes
+VECTOR = ir.VectorType(F32, LANES)
+ZEROS = ir.Constant(VECTOR, None)
+
+
+class Vector:
+    """LANES floats in a register."""
+
+    if TYPE_CHECKING:
+
+        def __add__(self, other: Self) -> Self: ...
+        def __sub__(self, other: Self) -> Self: ...
+        def __mul__(self, other: Self) -> Self: ...
+
+
+def declare_value_type(annotation: type, llvm_type: Any) -> None:
+    numba_class = type(annotation.__name__, (types.Type,), {})
+    register_model(numba_class)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, llvm_type))
+    NUMBA_TYPES[annotation] = numba_class(annotation.__name__)
+
+
+declare_value_type(Vector, VECTOR)
+
+
+def emit_splat(b: Builder, scalar: Value) -> Value:
+    first = b.insert_element(ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined), scalar, I32(0))
+    return b.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, LANES), None))
+
+
+def _first_lanes(b: Builder, count: Value) -> Value:
+    lanes = ir.Constant(ir.VectorType(I32, LANES), list(range(LANES)))
+    return b.icmp_signed("<", lanes, emit_splat(b, b.trunc(count, I32)))
+
+
+def emit_load(b: Builder, pointer: Value, count: Value = None) -> Value:
+    """A whole vector, or its first `count` lanes and then zeros."""
+    pointer = b.bitcast(pointer, VECTOR.as_pointer())
+    if count is None:
+        return b.load(pointer, align=4)
+    return call(b, f"llvm.masked.load.v{LANES}f32.p0", VECTOR, pointer, I32(4), _first_lanes(b, count), ZEROS)
+
+
+def emit_store(b: Builder, pointer: Value, vector: Value, count: Value = None) -> None:
+    pointer = b.bitcast(pointer, VECTOR.as_pointer())
+    if count is None:
+        b.store(vector, pointer, align=4)
+    else:
+        call(b, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, pointer, I32(4), _first_lanes(b, count))
+
+
+def whole_or_part(b: Builder, count: Value, whole: int, emit: Callable[[Value], Value]) -> Value:
+    """Branch to `emit(None)` where `count` reaches `whole`, else to `emit(count)`: masks are slow on some CPUs."""
+    results = []
+    with b.if_else(b.icmp_signed(">=", count, I64(whole)), likely=True) as branches:
+        for branch, limit in zip(branches, (None, count), strict=True):
+            with branch:
+                results.append((emit(limit), b.block))
+    if results[0][0] is None:
+        return None
+    merged = b.phi(results[0][0].type)
+    for result in results:
+        merged.add_incoming(*result)
+    return merged
+
+
+def emit_fma(b: Builder, x: Value, y: Value, addend: Value) -> Value:
+    return call(b, f"llvm.fmuladd.v{LANES}f32", VECTOR, x, y, addend)
+
+
+def emit_relu(b: Builder, x: Value) -> Value:
+    return b.select(b.fcmp_ordered("<", x, ZEROS), ZEROS, x)  # in this order NaN survives, as in PyTorch
+
+
+@primitive
+def splat(b: Builder, scalar: float) -> Vector:
+    return cast(Vector, emit_splat(b, scalar))
+
+
+@primitive
+def load(b: Builder, pointer: Floats, count: int) -> Vector:
+    """Read at most `count` floats. The other lanes are zero."""
+    return cast(Vector, whole_or_part(b, count, LANES, lambda limit: emit_load(b, pointer, limit)))
+
+
+@primitive
+def store(b: Builder, pointer: Floats, vector: Vector, count: int) -> None:
+    """Write at most `count` floats."""
+    whole_or_part(b, count, LANES, lambda limit: emit_store(b, pointer, vector, limit))
+
+
+@primitive
+def fma(b: Builder, x: Vector, y: Vector, addend: Vector) -> Vector:
+    return cast(Vector, emit_fma(b, x, y, addend))
+
+
+@primitive
+def relu(b: Builder, x: Vector) -> Vector:
+    return cast(Vector, emit_relu(b, x))
+
+
+@primitive
+def maximum(b: Builder, best: Vector, x: Vector) -> Vector:
+    """The larger of each pair, or NaN where either is."""
+    return cast(Vector, b.select(b.or_(b.fcmp_ordered(">", x, best), b.fcmp_unordered("uno", x, x)), x, best))
+
+
+def _define_operator(spelled: object, instruction: str) -> None:
+    def apply(b: Builder, x: Vector, y: Vector) -> Vector:
+        return cast(Vector, getattr(b, instruction)(x, y))
+
+    primitive(apply, spelled)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")

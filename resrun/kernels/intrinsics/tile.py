@@ -1,0 +1,155 @@
+"""The register tile: ROWS x PANEL sums that stay in registers while a product is accumulated."""
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self, cast
+
+from llvmlite import ir
+
+from resrun.kernels.intrinsics.primitive import I64, Builder, Value, advance, emit_prefetch, primitive
+from resrun.kernels.intrinsics.simd import (
+    ISA,
+    LANES,
+    VECTOR,
+    declare_value_type,
+    emit_fma,
+    emit_load,
+    emit_relu,
+    emit_splat,
+    emit_store,
+    whole_or_part,
+)
+from resrun.kernels.pointer import Floats, Ints
+
+ROWS, VECTORS, PANEL = ISA.tile_rows, ISA.tile_vectors, ISA.panel
+TILE = ir.ArrayType(VECTOR, ROWS * VECTORS)
+CELLS = [(row, column) for row in range(ROWS) for column in range(VECTORS)]
+LINE = 16  # floats in a cache line
+
+
+class Tile:
+    """ROWS x VECTORS vectors."""
+
+    if TYPE_CHECKING:
+
+        def __add__(self, other: Self) -> Self: ...
+
+
+class Rows:
+    """One offset for each of a tile's rows, held in registers."""
+
+
+class Columns:
+    """One offset for each of a tile's vectors, held in registers."""
+
+
+declare_value_type(Tile, TILE)
+declare_value_type(Rows, ir.ArrayType(I64, ROWS))
+declare_value_type(Columns, ir.ArrayType(I64, VECTORS))
+
+
+def _gather(b: Builder, values: list[Value]) -> Value:
+    array = ir.Constant(ir.ArrayType(values[0].type, len(values)), ir.Undefined)
+    for index, value in enumerate(values):
+        array = b.insert_value(array, value, index)
+    return array
+
+
+def _tile(b: Builder, cell: Callable[[int, int], Value]) -> Tile:
+    return cast(Tile, _gather(b, [cell(row, column) for row, column in CELLS]))
+
+
+def _cell(b: Builder, tile: Tile, row: int, column: int) -> Value:
+    return b.extract_value(tile, row * VECTORS + column)
+
+
+def _row(b: Builder, base: Floats, rows: Rows, row: int) -> Value:
+    return advance(b, base, b.extract_value(rows, row))
+
+
+def _place(b: Builder, row: Value, column: int, count: Value) -> tuple[Value, Value]:
+    """Where a row's vector is, and how many of the row's `count` floats are left for it."""
+    return advance(b, row, column * LANES), None if count is None else b.sub(count, I64(column * LANES))
+
+
+@primitive
+def read_rows(b: Builder, offsets: Ints) -> Rows:
+    return cast(Rows, _gather(b, [b.load(advance(b, offsets, row)) for row in range(ROWS)]))
+
+
+@primitive
+def spaced_rows(b: Builder, step: int) -> Rows:
+    return cast(Rows, _gather(b, [b.mul(step, I64(row)) for row in range(ROWS)]))
+
+
+@primitive
+def read_columns(b: Builder, offsets: Ints) -> Columns:
+    return cast(Columns, _gather(b, [b.load(advance(b, offsets, column)) for column in range(VECTORS)]))
+
+
+@primitive
+def zero_tile(b: Builder) -> Tile:
+    return cast(Tile, ir.Constant(TILE, None))
+
+
+@primitive
+def load_tile(b: Builder, base: Floats, rows: Rows, count: int) -> Tile:
+    """Read at most `count` floats of each row."""
+
+    def emit(limit: Value) -> Tile:
+        return _tile(b, lambda row, column: emit_load(b, *_place(b, _row(b, base, rows, row), column, limit)))
+
+    return cast(Tile, whole_or_part(b, count, PANEL, emit))
+
+
+@primitive
+def store_tile(b: Builder, base: Floats, rows: Rows, tile: Tile, count: int) -> None:
+    """Write at most `count` floats of each row."""
+
+    def emit(limit: Value) -> None:
+        for row, column in CELLS:
+            pointer, left = _place(b, _row(b, base, rows, row), column, limit)
+            emit_store(b, pointer, _cell(b, tile, row, column), left)
+
+    whole_or_part(b, count, PANEL, emit)
+
+
+@primitive
+def prefetch_tile(b: Builder, base: Floats, rows: Rows) -> None:
+    for row in range(ROWS):
+        for start in range(0, PANEL, LINE):
+            emit_prefetch(b, advance(b, _row(b, base, rows, row), start), locality=3)
+
+
+@primitive
+def relu_tile(b: Builder, tile: Tile) -> Tile:
+    return _tile(b, lambda row, column: emit_relu(b, _cell(b, tile, row, column)))
+
+
+def _add_tiles(b: Builder, x: Tile, y: Tile) -> Tile:
+    return _tile(b, lambda row, column: b.fadd(_cell(b, x, row, column), _cell(b, y, row, column)))
+
+
+primitive(_add_tiles, operator.add)
+
+
+def _update(b: Builder, sums: Tile, weights: Floats, factor: Callable[[int, int], Value]) -> Tile:
+    vectors = [emit_load(b, advance(b, weights, column * LANES)) for column in range(VECTORS)]
+
+    def cell(row: int, column: int) -> Value:
+        return emit_fma(b, emit_splat(b, b.load(factor(row, column))), vectors[column], _cell(b, sums, row, column))
+
+    return _tile(b, cell)
+
+
+@primitive
+def add_product(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
+    """sums[r, :] += x[rows[r]] * weights[:PANEL]"""
+    return _update(b, sums, weights, lambda row, _: _row(b, x, rows, row))
+
+
+@primitive
+def add_grouped_product(b: Builder, sums: Tile, x: Floats, rows: Rows, columns: Columns, weights: Floats) -> Tile:
+    """As `add_product`, but vector v takes its factor from x[rows[r] + columns[v]]."""
+    starts = [advance(b, x, b.extract_value(columns, column)) for column in range(VECTORS)]
+    return _update(b, sums, weights, lambda row, column: _row(b, starts[column], rows, row))

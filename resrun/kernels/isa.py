@@ -1,0 +1,58 @@
+"""Instruction sets, each as the few numbers that the kernels are specialised on."""
+
+import os
+from dataclasses import dataclass
+
+from resrun.errors import UsageError
+
+OVERRIDE = "RESRUN_ISA"
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    lanes: int  # floats in a vector
+    tile_rows: int  # pixels in the register tile
+    tile_vectors: int  # vectors of output channels in the register tile
+    block_depth: int  # rows of a weight panel that stay in cache while the pixels pass
+
+    @property
+    def panel(self) -> int:
+        """Output channels in the register tile."""
+        return self.lanes * self.tile_vectors
+
+
+# A tile takes rows * vectors registers, and leaves vectors + 1 for its operands: 15 of 16, or 29 of 32.
+INSTRUCTION_SETS = {
+    isa.name: isa
+    for isa in (
+        InstructionSet("avx512", lanes=16, tile_rows=6, tile_vectors=4, block_depth=512),
+        InstructionSet("avx2", lanes=8, tile_rows=6, tile_vectors=2, block_depth=512),
+        InstructionSet("neon", lanes=4, tile_rows=6, tile_vectors=4, block_depth=512),
+        InstructionSet("generic", lanes=4, tile_rows=4, tile_vectors=2, block_depth=512),
+    )
+}
+
+
+def current_isa() -> InstructionSet:
+    """The best record for this CPU. LLVM fits any vector to any CPU, so an override is only slower."""
+    if name := os.environ.get(OVERRIDE):
+        if name not in INSTRUCTION_SETS:
+            raise UsageError(f"{OVERRIDE} must be one of {', '.join(INSTRUCTION_SETS)}, not {name!r}")
+        return INSTRUCTION_SETS[name]
+    import llvmlite.binding as llvm
+
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
+        return INSTRUCTION_SETS["neon"]
+    features = host_features()
+    return INSTRUCTION_SETS["avx512" if "+avx512f" in features else "avx2" if "+avx2" in features else "generic"]
+
+
+def host_features() -> list[str]:
+    """LLVM's feature flags for this CPU, such as `+avx2`."""
+    import llvmlite.binding as llvm
+
+    try:
+        return sorted(llvm.get_host_cpu_features().flatten().split(","))
+    except RuntimeError:  # LLVM lists none on some systems, where the CPU's name implies them
+        return []

@@ -1,0 +1,130 @@
+"""Compiled kernels: built once for this CPU in a child process, kept on disk, and loaded without Numba."""
+
+import hashlib
+import logging
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import platformdirs
+
+from resrun.atomic import replacing
+from resrun.errors import Error
+from resrun.kernels.arguments import KERNEL_SETS, Arguments
+from resrun.kernels.isa import OVERRIDE, InstructionSet, host_features
+
+log = logging.getLogger("resrun")
+
+RUNNER = "resrun_run"
+SOURCES = Path(__file__).parent
+COMPILER_BYTES = 230_000_000  # the child process at its peak
+DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class Library:
+    """One set of kernels in executable memory."""
+
+    def __init__(self, code: bytes, kernel_set: str) -> None:
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        self.runner: int = self._engine.get_function_address(RUNNER)
+        self.addresses: dict[type[Arguments], int] = {
+            kernel: self._engine.get_function_address(symbol_name(kernel)) for kernel in KERNEL_SETS[kernel_set]
+        }
+        self._engine.detach()  # never unloaded: a thread may be inside a kernel when Python exits
+
+
+@cache
+def load_library(kernel_set: str, isa: InstructionSet) -> Library:
+    return Library(_object_code(kernel_set, isa), kernel_set)
+
+
+def is_compiled(kernel_set: str, isa: InstructionSet) -> bool:
+    return _read(cache_file(kernel_set, isa)) is not None
+
+
+def symbol_name(kernel: type[Arguments]) -> str:
+    return f"resrun_{kernel.__name__}"
+
+
+def target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    relocation = "static" if target.name.startswith("x86") else "default"  # as LLVM's JIT linker expects
+    cpu, features = llvm.get_host_cpu_name(), ",".join(host_features())
+    return target.create_target_machine(cpu, features, opt=3, reloc=relocation, codemodel="jitdefault", jit=True)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("RESRUN_CACHE") or platformdirs.user_cache_dir("resrun", appauthor=False))
+
+
+def cache_file(kernel_set: str, isa: InstructionSet) -> Path:
+    """Named for everything that the code depends on, so that machines and versions can share a home."""
+    target = llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name(), host_features()
+    key = hashlib.sha256(repr(target).encode())
+    for source in sorted(SOURCES.rglob("*.py")):
+        key.update(source.read_bytes())
+    return cache_folder() / f"{kernel_set}-{isa.name}-{key.hexdigest()[:20]}.kernels"
+
+
+def _object_code(kernel_set: str, isa: InstructionSet) -> bytes:
+    path = cache_file(kernel_set, isa)
+    if code := _read(path):
+        return code
+    from filelock import FileLock
+
+    with ExitStack() as held:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(path.with_suffix(".lock")))
+        except OSError:
+            pass  # the lock only saves doubled work, and the write below reports the folder
+        if code := _read(path):
+            return code
+        log.info("Compiling the %s kernels for this CPU (%s). Only the first run does this.", kernel_set, isa.name)
+        code = _compile(kernel_set, isa)
+        try:
+            with replacing(path) as draft:
+                draft.write_bytes(hashlib.sha256(code).digest() + code)
+        except OSError as error:
+            log.warning(
+                "Cannot keep the kernels in %s (%s), so every run will compile them. "
+                "Set RESRUN_CACHE to a writable folder.",
+                path.parent,
+                error.strerror,
+            )
+        return code
+
+
+def _read(path: Path) -> bytes | None:
+    """The cached code, if it is there and whole. Damaged machine code would crash the process."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = content[:DIGEST_BYTES], content[DIGEST_BYTES:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def _compile(kernel_set: str, isa: InstructionSet) -> bytes:
+    # The caller's Numba settings are meant for the caller's code.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    environment |= {OVERRIDE: isa.name, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    # The kernels vectorise themselves; LLVM's attempts only add code and time.
+    environment |= {"NUMBA_LOOP_VECTORIZE": "0", "NUMBA_SLP_VECTORIZE": "0"}
+    command = [sys.executable, "-P", "-m", "resrun.kernels.compiler", kernel_set]
+    child = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if child.returncode:
+        detail = child.stderr.decode(errors="replace").strip()[-2000:]
+        status = child.returncode
+        raise Error(f"the kernels did not compile (status {status}); -backend=Interpreter needs none\n{detail}")
+    return child.stdout

@@ -1,0 +1,67 @@
+"""Max and average pooling. A task takes a run of output pixels."""
+
+import math
+
+from resrun.kernels.arguments import AvgPoolArgs, MaxPoolArgs, Sliding
+from resrun.kernels.indexing import ceil_div, share
+from resrun.kernels.intrinsics.primitive import jit
+from resrun.kernels.intrinsics.simd import LANES, load, maximum, splat, store
+from resrun.kernels.pointer import Floats
+
+
+@jit
+def _clip(start: int, taps: int, dilation: int, size: int) -> tuple[int, int]:
+    """The first position inside the image along one axis, and the number of taps inside."""
+    if start >= 0 and start + (taps - 1) * dilation < size:
+        return start, taps
+    skipped = max(0, ceil_div(-start, dilation))
+    return start + skipped * dilation, min(taps, ceil_div(size - start, dilation)) - skipped
+
+
+@jit
+def _window_at(w: Sliding, pixel: int) -> tuple[int, int, int]:
+    """The part of an output pixel's window that is inside the image: its offset in x, its rows and its columns."""
+    line, column = divmod(pixel, w.out_width)
+    image, line = divmod(line, w.out_height)
+    y, rows = _clip(line * w.stride_y - w.pad_top, w.kernel_height, w.dilation_y, w.in_height)
+    x, columns = _clip(column * w.stride_x - w.pad_left, w.kernel_width, w.dilation_x, w.in_width)
+    return ((image * w.in_height + y) * w.in_width + x) * w.channels, rows, columns
+
+
+@jit
+def _tap(w: Sliding, row: int, column: int) -> int:
+    return (row * w.dilation_y * w.in_width + column * w.dilation_x) * w.channels
+
+
+@jit
+def max_pool(a: MaxPoolArgs, task: int, scratch: Floats) -> None:
+    w = a.window
+    first, end = share(w.images * w.out_height * w.out_width, task, a.tasks)
+    for pixel in range(first, end):
+        corner, rows, columns = _window_at(w, pixel)
+        y = a.y + pixel * w.channels
+        for c in range(0, w.channels, LANES):
+            store(y + c, splat(-math.inf), w.channels - c)
+        for row in range(rows):
+            for column in range(columns):
+                x = a.x + (corner + _tap(w, row, column))
+                for c in range(0, w.channels, LANES):
+                    left = w.channels - c
+                    store(y + c, maximum(load(y + c, left), load(x + c, left)), left)
+
+
+@jit
+def avg_pool(a: AvgPoolArgs, task: int, scratch: Floats) -> None:
+    w = a.window
+    first, end = share(w.images * w.out_height * w.out_width, task, a.tasks)
+    for pixel in range(first, end):
+        corner, rows, columns = _window_at(w, pixel)
+        weight = splat(1 / (w.kernel_height * w.kernel_width if a.count_padding else rows * columns))
+        for c in range(0, w.channels, LANES):
+            left, total = w.channels - c, splat(0)
+            for row in range(rows):
+                line = splat(0)  # a sum per row keeps the rounding small on large images
+                for column in range(columns):
+                    line = line + load(a.x + (corner + _tap(w, row, column) + c), left)
+                total = total + line
+            store(a.y + (pixel * w.channels + c), total * weight, left)
