@@ -1,0 +1,78 @@
+"""What the fast backend and the reference backend have in common."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.engine.partitions import MemoryPlan
+from resrun.engine.trace import Trace
+from resrun.errors import UsageError
+from resrun.graph.ops import Shape
+
+Array = NDArray[np.float32]
+Weights = Mapping[str, NDArray[Any]]
+
+BACKENDS = "CPU", "Interpreter"
+
+
+@dataclass(frozen=True)
+class Job:
+    """Images to run, and the caller's limits on how."""
+
+    image: Shape  # (C, H, W)
+    output: str
+    count: int
+    most_workers: int | None = None
+    batch: int | None = None
+    bytes_per_image: int = 0  # what the caller holds for each image in a running batch
+    spare_bytes: int = 0  # what the caller may need besides
+    usual_bytes: int = 0  # what it is likely to use of that
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a job shares the cores: `workers` run a batch each, and each splits its layers over `threads`."""
+
+    workers: int = 1
+    threads: int = 1
+    batch: int = 1
+    streamed: frozenset[str] = frozenset()  # weights that are read from the file for each batch
+
+
+class Backend(Protocol):
+    def schedule(self, job: Job) -> Schedule:
+        """The fastest way that fits in memory. Raises BudgetError if none does."""
+        ...
+
+    def memory_plan(self, job: Job, schedule: Schedule) -> MemoryPlan | None:
+        """None if the backend plans no memory."""
+        ...
+
+    def spare_room(self, job: Job, schedule: Schedule) -> float:
+        """The most bytes that `reserve` can hold while this job runs."""
+        ...
+
+    def reserve(self, size: int) -> AbstractContextManager[object]:
+        """Hold `size` bytes of the budget for the caller's own use, waiting until they are free."""
+        ...
+
+    def prepare(self) -> None:
+        """Do the slow work of a first run now, on this thread, where Ctrl-C can stop it."""
+        ...
+
+    def run(
+        self, inputs: Mapping[str, Array], outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None
+    ) -> list[Array]:
+        """Compute the named values, in PyTorch's layouts. With `trace`, record an event for each layer."""
+        ...
+
+
+def backend_name(name: str) -> str:
+    for known in BACKENDS:
+        if str(name).lower() == known.lower():
+            return known
+    raise UsageError(f"there is no backend {name!r}: use CPU (the fast kernels) or Interpreter (the NumPy reference)")

@@ -1,0 +1,30 @@
+"""Spreading one array of images over a backend's workers."""
+
+from functools import partial
+
+from resrun.concurrency import ordered_map
+from resrun.engine.backend import Array, Backend, Job, Schedule
+from resrun.graph.graph import Graph
+
+BATCHES_AHEAD = 4  # for each worker, so that none runs dry while an earlier batch is awaited
+
+
+def run_batch(backend: Backend, graph: Graph, x: Array, out: Array) -> None:
+    """Fill `out` with the graph's output for each image of `x`."""
+
+    def run(schedule: Schedule, start: int) -> None:
+        part = slice(start, start + schedule.batch)
+        out[part] = backend.run({graph.inputs[0]: x[part]}, graph.outputs, schedule)[0]
+
+    done = 0
+    while done < len(x):
+        schedule = backend.schedule(Job(x.shape[1:], graph.outputs[0], len(x) - done))
+        backend.prepare()
+        # What does not divide among the workers is scheduled again, so that no core idles through the last batch.
+        end = len(x) - (len(x) - done) % (schedule.workers * schedule.batch)
+        starts, workers = range(done, end, schedule.batch), schedule.workers
+        if workers == 1:
+            list(map(partial(run, schedule), starts))
+        else:
+            list(ordered_map(partial(run, schedule), starts, workers, BATCHES_AHEAD * workers))
+        done = end

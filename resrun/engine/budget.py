@@ -1,0 +1,58 @@
+"""A memory limit, and what is left of it once the process's fixed costs are paid."""
+
+from dataclasses import dataclass, replace
+
+from resrun import machine
+from resrun.errors import BudgetError
+from resrun.kernels.isa import InstructionSet
+from resrun.kernels.library import COMPILER_BYTES, is_compiled, target_machine
+from resrun.machine import format_bytes
+
+DEFAULT_SHARE = 0.85  # of the usable memory; the rest is for the page cache and for neighbours
+# Memory that no plan lists: code that has yet to be touched, plans as Python objects, and stacks.
+UNLISTED_BYTES = 12_000_000
+THREAD_BYTES = 400_000
+# Kept free on top of what is predicted, for the allocator's moods and huge pages' rounding.
+MARGIN_BYTES = 10_000_000
+MARGIN_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Budget:
+    limit: int
+    chosen: bool  # by the user, not from the machine
+    fixed: int = 0  # the part of the limit that is spent before any plan
+
+    @classmethod
+    def measure(cls, memory: int | str | None, threads: int, since: int) -> "Budget":
+        """The budget for `memory`, which counts all that the process has grown past `since` bytes."""
+        if memory is None:
+            limit = int(DEFAULT_SHARE * (machine.usable_memory() - since))
+        else:
+            limit = machine.parse_bytes(memory)
+            machine.return_freed_memory()
+        target_machine()  # touches LLVM, whose size differs between systems, so that it is measured
+        fixed = max(0, machine.resident_memory() - since) + UNLISTED_BYTES + threads * THREAD_BYTES
+        return cls(limit, memory is not None, fixed)
+
+    @property
+    def room(self) -> int:
+        return int(self.limit * (1 - MARGIN_SHARE)) - MARGIN_BYTES - self.fixed
+
+    def spending(self, size: int) -> "Budget":
+        return replace(self, fixed=self.fixed + size)
+
+    def require(self, size: int, work: str, advice: str) -> None:
+        """Refuse work that needs `size` bytes of room, if there is less, and name the smallest limit that would do."""
+        if size > self.room:
+            # One step up, since the fixed part is measured and varies a little from run to run.
+            least = (int((size + self.fixed + MARGIN_BYTES) / (1 - MARGIN_SHARE)) // 10**6 + 3) * 10**6
+            has = "the budget is" if self.chosen else "this machine can spare"
+            raise BudgetError(
+                f"{work} needs at least {least // 10**6}MB of memory, but {has} {format_bytes(self.limit)}. {advice}"
+            )
+
+    def require_compiler(self, kernel_set: str, isa: InstructionSet) -> None:
+        if self.room < COMPILER_BYTES and not is_compiled(kernel_set, isa):
+            advice = "That happens once: run with more memory the first time, and later runs need less."
+            self.require(COMPILER_BYTES, "compiling the kernels", advice)

@@ -1,0 +1,143 @@
+"""The fast backend: plans a graph for each input shape, packs its weights once, and runs the kernels."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+
+import numpy as np
+
+from resrun.concurrency import PerProcess
+from resrun.engine import scheduling
+from resrun.engine.backend import Array, Job, Schedule, Weights
+from resrun.engine.budget import Budget
+from resrun.engine.ledger import Ledger
+from resrun.engine.lowering import lower
+from resrun.engine.partitions import MemoryPlan
+from resrun.engine.plan import FLOAT_BYTES, Buffer, Home, Plan
+from resrun.engine.program import Memory, Program, allocate
+from resrun.engine.trace import Trace
+from resrun.engine.workspace import Workspace
+from resrun.graph.blocks import blocks
+from resrun.graph.fusion import for_inference
+from resrun.graph.graph import Graph
+from resrun.graph.ops import Shape
+from resrun.kernels.isa import InstructionSet
+from resrun.kernels.library import Library, load_library
+
+KEPT_PLANS = 16
+
+
+@dataclass
+class _Process:
+    helpers: ThreadPoolExecutor
+    ledger: Ledger
+    setup: threading.Lock = field(default_factory=threading.Lock)
+
+
+def _start(threads: int, room: int) -> _Process:
+    return _Process(ThreadPoolExecutor(threads, "resrun"), Ledger(room, most_idle=threads + 2))
+
+
+def _plan(
+    graph: Graph,
+    isa: InstructionSet,
+    shapes: tuple[tuple[str, Shape], ...],
+    outputs: tuple[str, ...],
+    threads: int,
+    streamed: frozenset[str],
+) -> Plan:
+    graph = graph.with_outputs(outputs)
+    graph.shapes(dict(shapes))  # so that errors name the user's layers, not the fused ones
+    return lower(for_inference(graph), dict(shapes), isa, threads, dict.fromkeys(streamed, Home.STREAMED))
+
+
+class CpuBackend:
+    """Safe to call from several threads: they share the packed weights, and each run has its own arena."""
+
+    def __init__(self, graph: Graph, weights: Weights, threads: int, budget: Budget, isa: InstructionSet) -> None:
+        self._graph, self._weights, self._threads, self._budget, self._isa = graph, weights, threads, budget, isa
+        self._kept: dict[Buffer, Memory] = {}
+        self._libraries: list[Library] = []
+        # Neither holds `self`, so that dropping a model frees its memory at once.
+        self._process = PerProcess(partial(_start, threads, budget.room))
+        self._plan = lru_cache(KEPT_PLANS)(partial(_plan, graph, isa))
+        self._block_weights = [
+            frozenset(
+                name for node in block for name in node.inputs.values() if len(graph.parameters.get(name, ())) > 1
+            )
+            for block in blocks(graph)
+        ]
+
+    def plan(self, job: Job, schedule: Schedule) -> Plan:
+        shapes = ((self._graph.inputs[0], (schedule.batch, *job.image)),)
+        return self._plan(shapes, (job.output,), schedule.threads, schedule.streamed)
+
+    def schedule(self, job: Job) -> Schedule:
+        return scheduling.choose(job, self._threads, self._budget, partial(self.plan, job), self._block_weights)
+
+    def run(
+        self, inputs: Mapping[str, Array], outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None
+    ) -> list[Array]:
+        shapes = tuple((name, x.shape) for name, x in inputs.items())
+        plan = self._plan(shapes, tuple(outputs), schedule.threads, schedule.streamed)
+        process = self._process.get()
+        with self._workspace(plan, process) as workspace:
+            for name, tensor in plan.inputs.items():
+                np.copyto(workspace.view(tensor), inputs[name])
+            workspace.run(process.helpers, trace)
+            return [workspace.view(plan.outputs[name]).copy() for name in outputs]
+
+    def memory_plan(self, job: Job, schedule: Schedule) -> MemoryPlan:
+        return scheduling.explain(self._graph, job, schedule, self.plan(job, schedule), self._budget)
+
+    def spare_room(self, job: Job, schedule: Schedule) -> float:
+        return self._budget.room - scheduling.needed_bytes(job, schedule, self.plan(job, schedule)) + job.spare_bytes
+
+    def reserve(self, size: int) -> AbstractContextManager[object]:
+        return self._process.get().ledger.borrow(size)
+
+    def prepare(self) -> None:
+        if not self._libraries:
+            self._budget.require_compiler("inference", self._isa)
+            self._libraries = [load_library("inference", self._isa)]
+
+    @contextmanager
+    def _workspace(self, plan: Plan, process: _Process) -> Iterator[Workspace]:
+        missing = sum(buffer.nbytes for buffer in plan.kept if buffer not in self._kept)
+        size = missing + max(plan.arena_bytes + plan.streamed_bytes, plan.read_bytes if missing else 0)
+        with process.ledger.borrow(size, plan) as held:
+            if held:
+                workspace = held.pop()
+            else:
+                with process.setup:
+                    self.prepare()
+                    self._keep(plan, process)
+                    workspace = Workspace(plan, self._kept, self._weights, self._libraries)
+            yield workspace
+            held.append(workspace)  # not after an interrupt, when a helper may still be writing to it
+
+    def _keep(self, plan: Plan, process: _Process) -> None:
+        """Make what the plan keeps between runs, where no earlier plan has."""
+        wanted = sum(buffer.nbytes for buffer in {*self._kept, *plan.kept})
+        if wanted + max(plan.arena_bytes + plan.streamed_bytes, plan.read_bytes) > process.ledger.total:
+            process.ledger.drop_idle()  # this run is alone, and needs the room of other plans' weights
+            self._kept = {} if wanted > plan.kept_bytes else self._kept
+        missing = [buffer for buffer in plan.kept if buffer not in self._kept]
+        kept = self._kept | {buffer: self._weights[buffer.name] for buffer in missing if buffer.home is Home.PARAMETER}
+        constants = {buffer for buffer in missing if buffer.home is Home.CONSTANT}
+        block = allocate(sum(buffer.nbytes for buffer in constants))
+        for buffer in constants:
+            kept[buffer], block = block[: buffer.floats], block[buffer.nbytes // FLOAT_BYTES :]
+        steps = [step for step in plan.setup if constants.intersection(step.buffers())]
+        scratch = [allocate(max((step.scratch_bytes for step in steps), default=0)) for _ in range(self._threads)]
+
+        def memory(buffer: Buffer) -> Memory:
+            return kept[buffer] if buffer in kept else self._weights[buffer.name]
+
+        for step in steps:  # one at a time, so that one layer's unpacked weights are in memory at most
+            Program([step], memory, scratch, self._libraries).run(process.helpers)
+        self._kept = kept
+        process.ledger.kept = sum(buffer.nbytes for buffer in kept)

@@ -1,0 +1,55 @@
+"""Ops that are one kernel call each."""
+
+import math
+
+from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
+from resrun.graph.ops import Affine, AvgPool, FoldBatchNorm, GlobalAvgPool, MaxPool, Softmax, Window
+from resrun.kernels.arguments import AffineArgs, AvgPoolArgs, FoldArgs, MaxPoolArgs, Sliding, SoftmaxArgs
+
+
+@rule
+def affine(op: Affine, c: Context) -> None:
+    pixels, channels = pixels_and_channels(c.shape("x"))
+    tasks = c.tasks(pixels, channels)
+    y = c.output(overwriting=("x", "residual"))
+    x, scale, bias, residual = map(c.input, ("x", "scale", "bias", "residual"))
+    c.emit(AffineArgs(x, scale, bias, residual, y, pixels, channels, op.relu, tasks), tasks)
+
+
+@rule
+def fold_batch_norm(op: FoldBatchNorm, c: Context) -> None:
+    roles = "weight", "bias", "mean", "variance"
+    constant = c.is_constant(*roles)
+    weight, bias, mean, variance = map(c.input, roles)
+    outputs = c.output(0, constant=constant), c.output(1, constant=constant)
+    c.emit(FoldArgs(weight, bias, mean, variance, *outputs, c.shape("weight")[0], op.eps), 1, constant=constant)
+
+
+def pool_tasks(c: Context, w: Sliding) -> int:
+    return c.tasks(w.images * w.out_height * w.out_width, math.prod((w.channels, w.kernel_height, w.kernel_width)))
+
+
+@rule
+def max_pool(op: MaxPool, c: Context) -> None:
+    window = sliding(op.window, c.shape("x"))
+    tasks = pool_tasks(c, window)
+    c.emit(MaxPoolArgs(c.input("x"), c.output(), window, tasks), tasks)
+
+
+@rule
+def avg_pool(op: AvgPool, c: Context) -> None:
+    window = sliding(op.window, c.shape("x"))
+    tasks = pool_tasks(c, window)
+    c.emit(AvgPoolArgs(c.input("x"), c.output(), window, op.count_padding, tasks), tasks)
+
+
+@rule
+def global_avg_pool(op: GlobalAvgPool, c: Context) -> None:
+    *_, height, width = c.shape("x")
+    avg_pool(AvgPool(Window((height, width))), c)
+
+
+@rule
+def softmax(op: Softmax, c: Context) -> None:
+    rows, classes = c.shape("x")
+    c.emit(SoftmaxArgs(c.input("x"), c.output(), classes), rows)

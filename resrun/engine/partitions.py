@@ -1,0 +1,73 @@
+"""A plan's memory, described as partitions for people to read."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from math import prod
+
+from resrun.engine.plan import FLOAT_BYTES, Buffer, Home, Plan
+from resrun.graph.blocks import Block
+from resrun.graph.graph import Graph
+from resrun.graph.ops import Shape
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A run of consecutive layers. Sizes are in bytes."""
+
+    name: str
+    layers: tuple[str, ...]
+    inputs: int
+    outputs: int
+    weights: int
+    activations: int  # the most that is alive in the arena while these layers run
+    treatment: str
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    summary: str  # how the work is spread
+    partitions: tuple[Partition, ...]
+    peak: int  # predicted, in bytes
+    limit: int
+    cost: str  # of fitting in the limit
+
+
+def describe(
+    graph: Graph, shapes: Mapping[str, Shape], plan: Plan, runs: Sequence[tuple[Block, str]]
+) -> tuple[Partition, ...]:
+    """One partition for each run of the graph's nodes, given with the words for its treatment."""
+
+    def size(values: Iterable[str]) -> int:
+        return FLOAT_BYTES * sum(prod(shapes[value]) for value in values)
+
+    alive = _alive_bytes(plan)
+    partitions = []
+    for nodes, treatment in runs:
+        layers = tuple(node.name for node in nodes)
+        read = {value for node in nodes for value in node.inputs.values()}
+        made = {value for node in nodes for value in node.outputs}
+        weights = read.intersection(graph.parameters)
+        sizes = size(read - made - weights), size(made - read), size(weights)
+        activations = max(alive.get(layer, 0) for layer in layers)
+        partitions.append(Partition(_name(layers), layers, *sizes, activations, treatment))
+    return tuple(partitions)
+
+
+def _alive_bytes(plan: Plan) -> dict[str, int]:
+    """For each layer, the most arena bytes in use during one of its steps."""
+    last_use = {buffer: step for step in plan.steps for buffer in step.buffers()}
+    alive: set[Buffer] = set()
+    most: dict[str, int] = {}
+    for step in plan.steps:
+        alive |= {buffer for buffer in step.buffers() if buffer.home is Home.ARENA}
+        layer = step.layer.partition(":")[0]
+        most[layer] = max(most.get(layer, 0), sum(buffer.nbytes for buffer in alive))
+        alive -= {buffer for buffer in step.buffers() if last_use[buffer] is step}
+    return most
+
+
+def _name(layers: Sequence[str]) -> str:
+    levels = zip(*(layer.split(".") for layer in layers), strict=False)
+    shared = ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+    return shared or f"{layers[0]}..{layers[-1]}"

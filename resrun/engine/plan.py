@@ -1,0 +1,108 @@
+"""A plan: kernel calls in order, over buffers that have places but no addresses yet."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from resrun.graph.ops import Shape
+from resrun.kernels.arguments import Arguments
+from resrun.kernels.pointer import Pointer
+
+FLOAT_BYTES = 4
+ALIGNMENT = 64
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class Home(Enum):
+    """Where a buffer lives."""
+
+    ARENA = "arena"  # from its first use to its last, within one run
+    PARAMETER = "parameter"  # an array of the model's, by name
+    STREAMED = "streamed"  # a parameter that is read from the model's file each time a step needs it
+    CONSTANT = "constant"  # starts as zeros, is written once by set-up, and is shared by every plan of the model
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    floats: int
+    home: Home
+
+    @property
+    def nbytes(self) -> int:
+        return aligned(self.floats * FLOAT_BYTES)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel call. The type of `arguments` names the kernel."""
+
+    layer: str
+    arguments: Arguments
+    tasks: int
+    scratch_bytes: int = 0
+
+    @property
+    def kernel(self) -> str:
+        return type(self.arguments).__name__.removesuffix("Args")
+
+    def buffers(self) -> Iterator[Buffer]:
+        for field in self.arguments:
+            if isinstance(field, Pointer) and isinstance(field.buffer, Buffer):
+                yield field.buffer
+
+    def bytes_in(self, home: Home) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers() if buffer.home is home)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A value that enters or leaves a plan. Images are stored channels-last."""
+
+    buffer: Buffer
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Plan:
+    setup: tuple[Step, ...]  # these write the constants
+    steps: tuple[Step, ...]
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    offsets: Mapping[Buffer, int]  # in the arena, in bytes
+    activation_bytes: int
+    threads: int
+
+    @cached_property
+    def scratch_bytes(self) -> int:
+        """For each thread, after the activations."""
+        return aligned(max((step.scratch_bytes for step in self.steps), default=0))
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.activation_bytes + self.threads * self.scratch_bytes
+
+    @cached_property
+    def kept(self) -> tuple[Buffer, ...]:
+        """What stays in memory between runs: the constants, and parameters that the kernels read as they are."""
+        constants = (buffer for step in self.setup for buffer in step.buffers() if buffer.home is Home.CONSTANT)
+        used = (buffer for step in self.steps for buffer in step.buffers())
+        return tuple({*constants, *(buffer for buffer in used if buffer.home in (Home.CONSTANT, Home.PARAMETER))})
+
+    @cached_property
+    def kept_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.kept)
+
+    @cached_property
+    def read_bytes(self) -> int:
+        """The most that one step holds of parameters that are read, packed and dropped."""
+        once = [step.bytes_in(Home.PARAMETER) for step in self.setup]
+        return max([0, *once, self.streamed_bytes])
+
+    @cached_property
+    def streamed_bytes(self) -> int:
+        return max((step.bytes_in(Home.STREAMED) for step in self.steps), default=0)

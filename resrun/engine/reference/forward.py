@@ -1,0 +1,114 @@
+"""What each forward op means."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from resrun.engine.reference.interpreter import Exact, defines
+from resrun.graph import ops
+
+
+def padded(window: ops.Window, x: Exact, fill: float = 0) -> Exact:
+    top, left, bottom, right = window.padding
+    return np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)), constant_values=fill)
+
+
+def taps(window: ops.Window, padded_x: Exact) -> Iterator[tuple[int, int, Exact]]:
+    """For each position in the window, a view of the input that it meets at every output pixel."""
+    height, width = ops.Window(window.kernel, window.stride, dilation=window.dilation).output_size(padded_x.shape)
+    for i, j in np.ndindex(window.kernel):
+        shifted = padded_x[:, :, i * window.dilation[0] :: window.stride[0], j * window.dilation[1] :: window.stride[1]]
+        yield i, j, shifted[:, :, :height, :width]
+
+
+def per_channel(vector: Exact, like: Exact) -> Exact:
+    return vector.reshape(-1, *[1] * (like.ndim - 2))
+
+
+def finish(
+    op: ops.Fusable, y: Exact, scale: Exact | None = None, bias: Exact | None = None, residual: Exact | None = None
+) -> Exact:
+    if scale is not None:
+        y = y * per_channel(scale, y)
+    if bias is not None:
+        y = y + per_channel(bias, y)
+    if residual is not None:
+        y = y + residual
+    return np.maximum(y, 0) if op.relu else y
+
+
+@defines
+def conv(op: ops.Conv, x: Exact, weight: Exact, **ending: Exact) -> Exact:
+    (shape,) = op.shapes(x.shape, weight.shape)
+    filters = weight.reshape(op.groups, -1, *weight.shape[1:])
+    y = np.zeros((len(x), op.groups, filters.shape[1], shape[2] * shape[3]))
+    for i, j, seen in taps(op.window, padded(op.window, x)):
+        y += np.ascontiguousarray(filters[..., i, j]) @ seen.reshape(len(x), op.groups, weight.shape[1], -1)
+    return finish(op, y.reshape(shape), **ending)
+
+
+@defines
+def dense(op: ops.Dense, x: Exact, weight: Exact, **ending: Exact) -> Exact:
+    return finish(op, x @ weight.T, **ending)
+
+
+@defines
+def affine(op: ops.Affine, x: Exact, **ending: Exact) -> Exact:
+    return finish(op, x, **ending)
+
+
+@defines
+def batch_norm(op: ops.BatchNorm, x: Exact, weight: Exact, bias: Exact, mean: Exact, variance: Exact) -> Exact:
+    normalised = (x - per_channel(mean, x)) / np.sqrt(per_channel(variance, x) + op.eps)
+    return normalised * per_channel(weight, x) + per_channel(bias, x)
+
+
+@defines
+def fold_batch_norm(
+    op: ops.FoldBatchNorm, weight: Exact, bias: Exact, mean: Exact, variance: Exact
+) -> tuple[Exact, Exact]:
+    scale = weight / np.sqrt(variance + op.eps)
+    return scale, bias - mean * scale
+
+
+@defines
+def relu(op: ops.Relu, x: Exact) -> Exact:
+    return np.maximum(x, 0)
+
+
+@defines
+def add(op: ops.Add, x: Exact, other: Exact) -> Exact:
+    return x + other
+
+
+@defines
+def max_pool(op: ops.MaxPool, x: Exact) -> Exact:
+    y = np.full(op.shapes(x.shape)[0], -np.inf)
+    for _, _, seen in taps(op.window, padded(op.window, x, -np.inf)):
+        y = np.maximum(y, seen)
+    return y
+
+
+def window_sum(window: ops.Window, padded_x: Exact) -> Exact:
+    return np.asarray(sum(seen for _, _, seen in taps(window, padded_x)))
+
+
+def window_count(op: ops.AvgPool, x: ops.Shape) -> Exact:
+    """What each average is divided by."""
+    return window_sum(op.window, padded(op.window, np.ones((1, 1, *x[2:])), op.count_padding))
+
+
+@defines
+def avg_pool(op: ops.AvgPool, x: Exact) -> Exact:
+    return window_sum(op.window, padded(op.window, x)) / window_count(op, x.shape)
+
+
+@defines
+def global_avg_pool(op: ops.GlobalAvgPool, x: Exact) -> Exact:
+    return np.asarray(x.mean((2, 3)))
+
+
+@defines
+def softmax(op: ops.Softmax, x: Exact) -> Exact:
+    powers = np.exp(x - x.max(1, keepdims=True))
+    return np.asarray(powers / powers.sum(1, keepdims=True))

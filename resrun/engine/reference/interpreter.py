@@ -1,0 +1,71 @@
+"""Runs a graph node by node, as it was written: nothing is fused, folded or packed."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar, get_type_hints
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.engine.backend import Array, Job, Schedule, Weights
+from resrun.engine.trace import Trace, span
+from resrun.graph.graph import Graph, Node
+from resrun.graph.ops import Op
+
+Exact = NDArray[np.float64]
+Definition = TypeVar("Definition", bound=Callable[..., Exact | tuple[Exact, ...]])
+
+_DEFINITIONS: dict[type[Op], Callable[..., Exact | tuple[Exact, ...]]] = {}
+
+
+def defines(function: Definition) -> Definition:
+    """Register `function` for the op that its first parameter is annotated with."""
+    _DEFINITIONS[get_type_hints(function)["op"]] = function
+    return function
+
+
+def compute(node: Node, values: Mapping[str, NDArray[Any]]) -> dict[str, Exact]:
+    """One node's outputs, by name."""
+    inputs = {role: np.asarray(values[name], np.float64) for role, name in node.inputs.items()}
+    with np.errstate(all="ignore"):  # as in the kernels, infinities and NaN flow on
+        result = _DEFINITIONS[type(node.op)](node.op, **inputs)
+    return dict(zip(node.outputs, result if isinstance(result, tuple) else (result,), strict=True))
+
+
+class Interpreter:
+    """A backend that compiles nothing and keeps to no budget."""
+
+    def __init__(self, graph: Graph, weights: Weights) -> None:
+        self._graph, self._weights = graph, weights
+
+    def schedule(self, job: Job) -> Schedule:
+        return Schedule(batch=job.batch or 1)
+
+    def memory_plan(self, job: Job, schedule: Schedule) -> None:
+        return None
+
+    def spare_room(self, job: Job, schedule: Schedule) -> float:
+        return math.inf
+
+    def reserve(self, size: int) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def prepare(self) -> None:
+        pass
+
+    def run(
+        self, inputs: Mapping[str, Array], outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None
+    ) -> list[Array]:
+        graph = self._graph.with_outputs(outputs)
+        graph.shapes({name: x.shape for name, x in inputs.items()})
+        last_reader = {value: node for node in graph.nodes for value in node.inputs.values()}
+        values: dict[str, NDArray[Any]] = dict(inputs)
+        for node in graph.nodes:
+            values |= {name: self._weights[name] for name in node.inputs.values() if name not in values}
+            with span(trace, node.name, "layer", kernel="reference"):
+                values |= compute(node, values)
+            for name in set(node.inputs.values()).difference(outputs):
+                if last_reader[name] is node:
+                    del values[name]
+        return [np.array(values[name], np.float32, order="C") for name in outputs]

@@ -1,0 +1,88 @@
+"""Choosing the fastest way to run a job inside a memory budget."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from resrun.engine.backend import Job, Schedule
+from resrun.engine.budget import Budget
+from resrun.engine.partitions import MemoryPlan, describe
+from resrun.engine.plan import FLOAT_BYTES, Plan
+from resrun.graph.blocks import Block, blocks
+from resrun.graph.graph import Graph
+from resrun.machine import format_bytes
+
+# Two images fill the tiles of a ResNet's last stage and halve the traffic in weights. More overflow the cache.
+BATCH = 2
+STREAMING_BATCHES = 8, 4, 2, 1  # weights that are read for each batch should serve many images
+STREAMING_ARENA_SHARE = 0.3  # of the room; the rest keeps weights
+
+Planner = Callable[[Schedule], Plan]
+
+
+def needed_bytes(job: Job, schedule: Schedule, plan: Plan) -> int:
+    running = schedule.workers * (plan.arena_bytes + schedule.batch * job.bytes_per_image)
+    # Weights are packed before the first arena is made, unless they are streamed.
+    return plan.kept_bytes + max(plan.read_bytes, running + plan.streamed_bytes) + job.spare_bytes
+
+
+def choose(job: Job, threads: int, budget: Budget, plan: Planner, weights: Sequence[frozenset[str]]) -> Schedule:
+    """Give up speed in steps: smaller batches, fewer workers, then streaming the last of the blocks' `weights`."""
+
+    def need(schedule: Schedule) -> int:
+        return needed_bytes(job, schedule, plan(schedule))
+
+    for schedule in _resident(job, threads):
+        if need(schedule) <= budget.room:
+            return schedule
+
+    def streaming(batch: int, block_count: int) -> Schedule:
+        return Schedule(1, threads, batch, frozenset().union(*weights[len(weights) - block_count :]))
+
+    smallest = streaming(min(job.batch or 1, job.count), len(weights))
+    advice = "A smaller model, image size or batch size needs less."
+    budget.require(min(need(smallest), need(replace(smallest, streamed=frozenset()))), "running this model", advice)
+    for batch in [] if job.batch else STREAMING_BATCHES:
+        larger = replace(smallest, batch=min(batch, job.count))
+        if need(larger) <= budget.room and plan(larger).arena_bytes <= STREAMING_ARENA_SHARE * budget.room:
+            smallest = larger
+            break
+    fewest = bisect_left(range(len(weights)), True, key=lambda n: need(streaming(smallest.batch, n)) <= budget.room)
+    return streaming(smallest.batch, fewest)
+
+
+def _resident(job: Job, threads: int) -> Iterator[Schedule]:
+    """With enough images each thread takes its own, and waits for no other. With few, threads share each layer."""
+    workers = min(threads, job.most_workers or threads, -(-job.count // (job.batch or 1)))
+    batch = min(job.batch, job.count) if job.batch else max(1, min(BATCH, job.count // workers))
+    while workers:
+        yield Schedule(workers, threads // workers, batch)
+        batch = batch if job.batch else 1
+        yield Schedule(workers, threads // workers, batch)
+        workers //= 2
+
+
+def explain(graph: Graph, job: Job, schedule: Schedule, plan: Plan, budget: Budget) -> MemoryPlan:
+    """The layers whose weights stay in memory are one partition, and each block that streams is another."""
+    graph = graph.with_outputs([job.output])
+    runs: list[tuple[Block, str]] = []
+    for block in blocks(graph):
+        streams = any(schedule.streamed.intersection(node.inputs.values()) for node in block)
+        if streams or not runs:
+            runs.append((block, "weights read for each batch" if streams else "weights kept in memory"))
+        else:
+            runs[-1] = runs[-1][0] + block, runs[-1][1]
+    shapes = graph.shapes({graph.inputs[0]: (schedule.batch, *job.image)})
+    streamed = FLOAT_BYTES * sum(math.prod(shapes.get(name, (0,))) for name in schedule.streamed)
+    return MemoryPlan(
+        f"{_counted(schedule.workers, 'worker')} of {_counted(schedule.threads, 'thread')}, batch {schedule.batch}",
+        describe(graph, shapes, plan, runs),
+        budget.fixed + needed_bytes(replace(job, spare_bytes=job.usual_bytes), schedule, plan),
+        budget.limit,
+        f"{format_bytes(streamed)} of weights read again for each batch" if streamed else "nothing read twice",
+    )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,40 @@
+"""Timed events in Chrome's trace format, for chrome://tracing or Perfetto."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TextIO
+
+
+class Trace:
+    """Writes each event as it ends, so that a long run holds none in memory."""
+
+    def __init__(self, file: TextIO, *, layers: bool) -> None:
+        self.layers = layers
+        self._file, self._lock, self._closed = file, threading.Lock(), False
+        file.write(
+            "[" + json.dumps({"name": "process_name", "ph": "M", "pid": os.getpid(), "args": {"name": "resrun"}})
+        )
+
+    @contextmanager
+    def span(self, name: str, category: str, **details: object) -> Iterator[None]:
+        start = time.perf_counter_ns()
+        yield
+        times = {"ts": start / 1e3, "dur": (time.perf_counter_ns() - start) / 1e3}
+        place = {"pid": os.getpid(), "tid": threading.get_native_id()}
+        event = json.dumps({"name": name, "cat": category, "ph": "X", **times, **place, "args": details})
+        with self._lock:
+            if not self._closed:
+                self._file.write(f",\n{event}")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._file.write("]\n")
+
+
+def span(trace: Trace | None, name: str, category: str, **details: object) -> AbstractContextManager[None]:
+    return trace.span(name, category, **details) if trace else nullcontext()

@@ -1,0 +1,50 @@
+"""An arena with a plan bound to it."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from itertools import groupby
+
+from resrun.engine.backend import Weights
+from resrun.engine.plan import FLOAT_BYTES, Buffer, Home, Plan, Step, Tensor
+from resrun.engine.program import Memory, Program, allocate
+from resrun.engine.trace import Trace
+from resrun.kernels.library import Library
+
+
+class Workspace:
+    """The memory of one run at a time. `kept` holds the plan's kept buffers, and `weights` its streamed ones."""
+
+    def __init__(
+        self, plan: Plan, kept: Mapping[Buffer, Memory], weights: Weights, libraries: Sequence[Library]
+    ) -> None:
+        self.plan, self._kept, self._weights, self._libraries = plan, kept, weights, libraries
+        self._arena = allocate(plan.arena_bytes)
+        starts = (plan.activation_bytes + thread * plan.scratch_bytes for thread in range(plan.threads))
+        self._scratch = [self._slice(start, plan.scratch_bytes // FLOAT_BYTES) for start in starts]
+        # A step that streams is bound only while it runs, since its weights have no address before.
+        self._stretches: list[Program | Step] = []
+        for streams, group in groupby(plan.steps, lambda step: step.bytes_in(Home.STREAMED) > 0):
+            steps = list(group)
+            self._stretches += steps if streams else [self._bind(steps)]
+
+    def view(self, tensor: Tensor) -> Memory:
+        """A tensor's memory, indexed as PyTorch would."""
+        if len(tensor.shape) != 4:
+            return self._memory(tensor.buffer).reshape(tensor.shape)
+        images, channels, height, width = tensor.shape
+        return self._memory(tensor.buffer).reshape(images, height, width, channels).transpose(0, 3, 1, 2)
+
+    def run(self, helpers: Executor, trace: Trace | None = None) -> None:
+        for stretch in self._stretches:
+            (self._bind([stretch]) if isinstance(stretch, Step) else stretch).run(helpers, trace)
+
+    def _bind(self, steps: Sequence[Step]) -> Program:
+        return Program(steps, self._memory, self._scratch, self._libraries)
+
+    def _slice(self, offset: int, floats: int) -> Memory:
+        return self._arena[offset // FLOAT_BYTES : offset // FLOAT_BYTES + floats]
+
+    def _memory(self, buffer: Buffer) -> Memory:
+        if buffer.home is Home.ARENA:
+            return self._slice(self.plan.offsets[buffer], buffer.floats)
+        return self._weights[buffer.name] if buffer.home is Home.STREAMED else self._kept[buffer]

@@ -1,0 +1,92 @@
+"""What this process may use of the machine: cores and memory, within its container's limits."""
+
+import ctypes
+import math
+import os
+import platform
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from resrun.errors import UsageError, checked_count
+
+MAX_THREADS = 1024
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def usable_threads() -> int:
+    """The cores that CPU affinity and the cgroup quota allow."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroups("cpu"):
+        quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0] > 0:
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return cores
+
+
+def checked_threads(threads: int | None) -> int:
+    return usable_threads() if threads is None else checked_count("threads", threads, most=MAX_THREADS)
+
+
+def usable_memory() -> int:
+    """The bytes that this process could grow to: what it holds and what is free, within the cgroup's limit."""
+    import psutil
+
+    limits = [psutil.virtual_memory().available + resident_memory()]
+    for folder in _cgroups("memory"):
+        limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
+    return int(min(limits))
+
+
+def resident_memory() -> int:
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
+def return_freed_memory() -> None:
+    """Have glibc hand large freed blocks back at once. By default it keeps up to 64 MB of them for each thread."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold = -3  # M_MMAP_THRESHOLD
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 19)
+
+
+def parse_bytes(size: int | str) -> int:
+    """A number of bytes, or text such as `2GB` (10^9 bytes each) or `1500MiB`."""
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d*)?|\.\d+)\s*((?:[kmgt]i?)?)b?\s*", str(size).lower())
+    if not match or not float(match[1]):
+        raise UsageError(f"memory must be a size such as 2GB or 1500MiB, not {size!r}")
+    return round(float(match[1]) * _UNITS[match[2]])
+
+
+def format_bytes(size: float) -> str:
+    for unit, name in (1e9, "GB"), (1e6, "MB"), (1e3, "kB"):
+        if size >= (10 * unit if name == "GB" else unit):
+            return f"{size / unit:.{int(size < 100 * unit)}f} {name}"
+    return f"{size:.0f} B"
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of those above it, in either version's layout."""
+    for line in _text(OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for level in group, *group.parents:
+                yield CGROUP_ROOT / controllers / level
+
+
+def _numbers(*files: Path) -> list[int]:
+    """The integers in these files. None if one is missing or says `max`."""
+    words = [word for file in files for word in _text(file).split() or ["max"]]
+    return [] if "max" in words else [int(word) for word in words]
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""
