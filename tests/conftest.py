@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+# Keeps the kernels of instruction sets that only the tests use out of the user's cache.
+os.environ.setdefault("RESRUN_CACHE", str(Path(__file__).resolve().parents[1] / ".pytest_cache" / "kernels"))
 
 
 def skip_or_fail(reason):

@@ -1,0 +1,3 @@
+from resrun.cli.main import resrun
+
+resrun()

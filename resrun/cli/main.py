@@ -1,0 +1,65 @@
+"""The commands' entry points, and how each kind of ending becomes an exit status."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated, NoReturn
+
+import typer
+
+from resrun.cli import console
+from resrun.cli.classify import classify
+from resrun.cli.glow import normalised
+from resrun.cli.info import info
+from resrun.cli.options import Version
+from resrun.cli.verify import verify
+from resrun.errors import Error, UsageError
+
+FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
+
+
+def _app(*commands: Callable[..., None]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for command in commands:
+        app.command(no_args_is_help=False)(command)
+    return app
+
+
+def _top_level(version: Annotated[bool, Version] = False) -> None:
+    """Classify images and train ResNet and ResNeXt models on ordinary CPUs."""
+
+
+def resrun() -> NoReturn:
+    app = _app(classify, verify, info)
+    app.callback()(_top_level)
+    _run(app, "resrun")
+
+
+def resnet_runtime() -> NoReturn:
+    _run(_app(classify), "resnet-runtime")
+
+
+def _run(app: typer.Typer, name: str) -> NoReturn:
+    # The kernels bring their own threads. OpenBLAS's would only spin beside them, and take memory.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    console.start()
+    try:
+        app(normalised(sys.argv[1:]), prog_name=name)  # typer itself exits quietly on a closed pipe
+    except Error as error:
+        console.error(str(error))
+        sys.exit(WRONG_CALL if isinstance(error, UsageError) else FAILED)
+    except MemoryError:
+        console.error("out of memory. Give --memory a size that this machine can spare")
+        sys.exit(FAILED)
+    except OSError as error:
+        console.error(str(error))
+        sys.exit(FAILED)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    sys.exit(0)

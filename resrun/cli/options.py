@@ -1,0 +1,65 @@
+"""Options that several commands share."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+from typer import Option
+
+from resrun import __version__
+from resrun.errors import UsageError
+
+if TYPE_CHECKING:
+    from resrun.models.model import Model
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"resrun {__version__}")
+        raise typer.Exit
+
+
+Version = Option("--version", is_eager=True, callback=_print_version, help="Show the version and exit.")
+
+ModelName = Annotated[str, Option("--model", metavar="MODEL", help="A name, a Hugging Face id, a file or a folder.")]
+Threads = Annotated[int | None, Option(min=1, help="Default: the cores that this process may use.")]
+Memory = Annotated[
+    str | None, Option(metavar="SIZE", help="A cap on peak resident memory, such as 2GB. Default: what can be spared.")
+]
+Fit = Annotated[
+    Literal["crop", "squash", "pad"] | None, Option(help="How an image becomes square. Default: as the model's.")
+]
+ImageSize = Annotated[int | None, Option(min=1, help="The side of that square. Default: as the model's.")]
+ExactJpeg = Annotated[bool, Option("--exact-jpeg", help="Decode large JPEG files at full size: slower.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Log only warnings and errors.")]
+
+Root = Annotated[str | None, Option(metavar="DIR", help="The folder that a list's paths are relative to.")]
+PathColumn = Annotated[str | None, Option(metavar="COLUMN", help="A list's column of paths: a name, or 1, 2...")]
+
+GlowBackend = Annotated[
+    str | None, Option("--backend", metavar="NAME", help="Glow: CPU (the default), or Interpreter (plain NumPy).")
+]
+GlowMemory = Annotated[int | None, Option("--cpu-memory", min=0, metavar="KIB", help="Glow: --memory, in KiB.")]
+LogPartition = Annotated[
+    bool | None,
+    Option("--log-partition/--no-log-partition", help="Glow: log each partition. Default: one line on the plan."),
+]
+DumpPartition = Annotated[
+    bool | None, Option("--dump-partition/--no-dump-partition", help="Glow: write the partitions to partitions.dot.")
+]
+
+
+def memory_limit(memory: str | None, kibibytes: int | None) -> str | int | None:
+    if memory is not None and kibibytes:
+        raise UsageError("--memory and -cpu-memory set the same limit: give one")
+    return kibibytes * 1024 if kibibytes else memory  # to Glow, 0 is no limit
+
+
+def open_model(
+    source: str, threads: int | None, memory: str | int | None, backend: str | None = None, quiet: bool = False
+) -> "Model":
+    from resrun.models.model import Model, Runtime
+    from resrun.models.sources import open_network
+
+    runtime = Runtime(threads, memory, backend or "CPU", whole_process=True)
+    return Model(open_network(source, progress=not quiet), runtime)

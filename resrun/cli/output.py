@@ -1,0 +1,38 @@
+"""Where results go: standard output, or a file that is never replaced unasked."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from resrun.cli import console
+from resrun.errors import OutputError, UsageError
+
+
+def check_writable(path: Path | None, overwrite: bool) -> None:
+    """Fail before the work, not after it."""
+    if path is None:
+        return
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder; the output must be a file")
+    if path.is_file() and not overwrite:
+        raise UsageError(f"{path} exists; give --overwrite to replace it")
+    if not path.parent.is_dir():
+        raise OutputError(f"cannot write {path}: there is no folder {path.parent}")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise OutputError(f"cannot write {path}: permission denied")
+
+
+@contextmanager
+def lines_to(path: Path | None) -> Iterator[Callable[[str], None]]:
+    """A function that writes a line at once, so that an interrupted run keeps what it has done."""
+    if path is None:
+        yield partial(console.write, results=True) if sys.stdout.isatty() else partial(print, flush=True)
+        return
+    try:
+        with path.open("w", encoding="utf-8", newline="") as file:
+            yield partial(print, file=file, flush=True)
+    except OSError as error:
+        raise OutputError(f"cannot write {path}: {error.strerror}") from None

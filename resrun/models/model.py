@@ -1,0 +1,208 @@
+"""`Model`: a network, ready to run on this machine."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image
+
+from resrun import machine
+from resrun.data.discovery import find_images
+from resrun.data.loader import ImageSource, load_pixels
+from resrun.engine.backend import Array, Backend, backend_name
+from resrun.engine.batching import run_batch
+from resrun.engine.budget import Budget
+from resrun.engine.cpu import CpuBackend
+from resrun.engine.reference import Interpreter
+from resrun.engine.verify import Comparison, compare
+from resrun.errors import ImageError, ModelError, ShapeError, UsageError, checked_count
+from resrun.graph.graph import Node
+from resrun.graph.ops import Softmax
+from resrun.kernels.isa import current_isa
+from resrun.models.model_file import save_network
+from resrun.models.network import Network
+from resrun.models.pipeline import Options, Pipeline
+from resrun.models.results import Prediction, Result
+from resrun.models.sources import fresh_network, open_network
+from resrun.models.table import DEFAULT_MODEL
+
+log = logging.getLogger("resrun")
+
+PROBABILITIES = ":probabilities"
+
+ModelSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class Runtime:
+    """How a model runs. Made before the model is opened, so that the budget counts what opening it takes."""
+
+    def __init__(
+        self, threads: int | None, memory: int | str | None, backend: str, *, whole_process: bool = False
+    ) -> None:
+        self.threads, self.backend, self.isa = machine.checked_threads(threads), backend_name(backend), current_isa()
+        self._memory = None if memory is None else machine.parse_bytes(memory)
+        self._since = 0 if whole_process else machine.resident_memory()
+        if memory is not None and self.backend == "Interpreter":
+            log.warning("The Interpreter backend is a plain reference, and does not keep to a memory budget.")
+
+    def budget(self) -> Budget:
+        return Budget.measure(self._memory, self.threads, self._since)
+
+
+class Model:
+    """An image classifier. Make one with `resrun.load` or `resrun.create`. Any number of threads may call it."""
+
+    def __init__(self, network: Network, runtime: Runtime) -> None:
+        self._runtime, self._budget = runtime, runtime.budget()
+        self._adopt(network)
+
+    def _adopt(self, network: Network) -> None:
+        graph, runtime = network.graph, self._runtime
+        softmax = Node("softmax", Softmax(), {"x": graph.outputs[0]}, (PROBABILITIES,))
+        graph = replace(graph, nodes=(*graph.nodes, softmax), outputs=(PROBABILITIES,))
+        self._network = network
+        self._backend: Backend = (
+            CpuBackend(graph, network.weights, runtime.threads, self._budget, runtime.isa)
+            if runtime.backend == "CPU"
+            else Interpreter(graph, network.weights)
+        )
+
+    def __repr__(self) -> str:
+        return f"<resrun.Model {self.name}, {len(self.classes)} classes, {self._runtime.backend} backend>"
+
+    @property
+    def name(self) -> str:
+        return self._network.name
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The class names, in the order of the logits."""
+        return self._network.classes
+
+    def __call__(self, x: ArrayLike) -> Array:
+        """Normalised float images (N, C, H, W), of any size and strides -> logits (N, classes)."""
+        x = checked_images(x)
+        logits = np.empty((len(x), len(self.classes)), np.float32)
+        run_batch(self._backend, self._network.graph, x, logits)
+        return logits
+
+    def classify(
+        self,
+        images: ImageSource | Iterable[ImageSource],
+        topk: int = 5,
+        *,
+        errors: Literal["raise", "keep"] = "raise",
+        fit: str | None = None,
+        image_size: int | None = None,
+        batch_size: int | None = None,
+        exact_jpeg: bool = False,
+    ) -> list[Result]:
+        """The likeliest classes of each image: a path, a folder, a PIL image or an (H, W, C) uint8 array.
+
+        An image that cannot be read raises ImageError, or with `errors="keep"` fills its result's `error`.
+        """
+        settings = {"fit": fit, "image_size": image_size, "batch_size": batch_size, "exact_jpeg": exact_jpeg}
+        return list(self.classify_stream(images, topk, errors=errors, **settings))  # type: ignore[arg-type]
+
+    def classify_stream(
+        self,
+        images: ImageSource | Iterable[ImageSource],
+        topk: int = 5,
+        *,
+        errors: Literal["raise", "keep"] = "raise",
+        fit: str | None = None,
+        image_size: int | None = None,
+        batch_size: int | None = None,
+        exact_jpeg: bool = False,
+    ) -> Iterator[Result]:
+        """As `classify`, but yields each result as it is ready. Memory stays flat however many images there are."""
+        if errors not in ("raise", "keep"):
+            raise UsageError(f'errors must be "raise" or "keep", not {errors!r}')
+        batch_size = None if batch_size is None else checked_count("batch_size", batch_size)
+        options = Options(self._network.preprocessing.adjusted(image_size, fit), exact_jpeg, batch_size)
+        return self._classify(_each_image(images), checked_count("topk", topk), options, keep_errors=errors == "keep")
+
+    def _pipeline(self, options: Options, output: str = PROBABILITIES) -> Pipeline:
+        names = self._network.graph.inputs[0], output
+        return Pipeline(self._backend, self._budget, self._runtime.threads, names, options)
+
+    def _classify(
+        self, images: Iterable[ImageSource], topk: int, options: Options, *, keep_errors: bool
+    ) -> Iterator[Result]:
+        for image, outcome in self._pipeline(options).run(images):
+            path = os.fspath(image) if isinstance(image, str | os.PathLike) else None
+            if isinstance(outcome, ImageError):
+                if not keep_errors:
+                    raise outcome
+                yield Result(path, error=outcome.cause)
+            elif not np.isfinite(outcome).all():
+                raise ModelError(f"{self.name} gives outputs that are not finite: its weights are damaged or diverged")
+            else:
+                best = np.argsort(-outcome, kind="stable")[:topk].tolist()
+                yield Result(
+                    path, tuple(Prediction(index, self.classes[index], float(outcome[index])) for index in best)
+                )
+
+    def _verify(self, image: ImageSource | None, image_size: int | None) -> list[Comparison]:
+        preprocessing = self._network.preprocessing.adjusted(image_size)
+        if image is None:
+            image = np.random.default_rng(0).integers(0, 256, (preprocessing.resize, preprocessing.resize, 3), np.uint8)
+        x = preprocessing.normalize(load_pixels(image, preprocessing)[None])
+        return list(compare(self._network.graph, self._network.weights, self._backend, x, self._runtime.threads))
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """A copy of every tensor, with torchvision's names and layouts."""
+        return {name: np.array(tensor) for name, tensor in self._network.weights.items()}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one .safetensors file with the network, its weights, class names and preprocessing."""
+        save_network(self._network, Path(path))
+
+
+def load(
+    source: ModelSource = DEFAULT_MODEL,
+    threads: int | None = None,
+    memory: int | str | None = None,
+    *,
+    backend: str = "CPU",
+) -> Model:
+    """Open a model by its name, Hugging Face id, file or folder, or from a state dict.
+
+    `memory` bounds what the model adds to this process: bytes, or text such as "2GB".
+    """
+    runtime = Runtime(threads, memory, backend)
+    return Model(open_network(source), runtime)
+
+
+def create(
+    name: str,
+    classes: int | Sequence[str] = 1000,
+    seed: int = 0,
+    *,
+    threads: int | None = None,
+    memory: int | str | None = None,
+    backend: str = "CPU",
+) -> Model:
+    """A named network with fresh random weights. `classes` is their number or their names."""
+    runtime = Runtime(threads, memory, backend)
+    return Model(fresh_network(name, classes=classes, seed=seed), runtime)
+
+
+def checked_images(x: ArrayLike) -> Array:
+    x = np.asarray(x)
+    if x.dtype.kind != "f":
+        raise UsageError(f"the input must be normalised floats, not {x.dtype}; `classify` takes plain pictures")
+    if x.ndim != 4:
+        raise ShapeError(f"the input must be (N, C, H, W), not {x.shape}")
+    return x
+
+
+def _each_image(images: Any) -> Iterator[ImageSource]:
+    alone = isinstance(images, str | bytes | os.PathLike | Image.Image) or not isinstance(images, Iterable)
+    for image in [images] if alone or (isinstance(images, np.ndarray) and images.ndim < 4) else images:
+        yield from find_images([os.fspath(image)]) if isinstance(image, str | os.PathLike) else [image]

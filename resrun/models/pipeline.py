@@ -1,0 +1,106 @@
+"""Images through a network, in order: some threads decode while others compute."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from itertools import chain, islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.concurrency import ordered_map
+from resrun.data.loader import ImageSource, load_pixels, source_name
+from resrun.data.preprocessing import Preprocessing
+from resrun.engine.backend import Array, Backend, Job, Schedule
+from resrun.engine.budget import Budget
+from resrun.engine.partitions import MemoryPlan
+from resrun.engine.scheduling import BATCH, STREAMING_BATCHES
+from resrun.engine.trace import Trace, span
+from resrun.errors import BudgetError, ImageError
+from resrun.machine import format_bytes
+
+LEAST_DECODE_BYTES = 24_000_000  # room for a camera's JPEG, whatever else must give way
+USUAL_DECODE_BYTES = 4_000_000  # for each thread, with photos of about a megapixel
+DECODE_SHARE = 0.08  # of a larger budget
+BATCHES_AHEAD = 2  # for each worker: one that runs and one that waits
+
+
+@dataclass(frozen=True)
+class Options:
+    preprocessing: Preprocessing
+    exact_jpeg: bool = False
+    batch_size: int | None = None
+    most_workers: int | None = None
+    trace: Trace | None = None
+
+
+def decode_bytes(budget: Budget) -> int:
+    """What plans leave free for decoding."""
+    return max(LEAST_DECODE_BYTES, int(DECODE_SHARE * budget.room))
+
+
+class Pipeline:
+    """Computes one of a graph's values for each image."""
+
+    def __init__(self, backend: Backend, budget: Budget, threads: int, names: tuple[str, str], options: Options):
+        self._backend, self._budget, self._threads, self._options = backend, budget, threads, options
+        self._input, self._output = names
+
+    def job(self, count: int) -> Job:
+        size, options = self._options.preprocessing.size, self._options
+        # Each image of a batch is held as floats and stacked, and as bytes in this batch and those that wait.
+        held = 3 * size * size * (4 + 1 + 2 * BATCHES_AHEAD)
+        usual = min(count, self._threads) * USUAL_DECODE_BYTES
+        limits = options.most_workers, options.batch_size
+        return Job((3, size, size), self._output, count, *limits, held, decode_bytes(self._budget), usual)
+
+    def memory_plan(self, count: int) -> MemoryPlan | None:
+        job = self.job(count)
+        return self._backend.memory_plan(job, self._backend.schedule(job))
+
+    def run(self, images: Iterable[ImageSource]) -> Iterator[tuple[ImageSource, Array | ImageError]]:
+        images = iter(images)
+        # Enough to tell a short job, whose threads must share each image, from a long one.
+        first = list(islice(images, max(*STREAMING_BATCHES, self._threads * (self._options.batch_size or BATCH))))
+        if not first:
+            return
+        job = self.job(len(first))
+        schedule = self._backend.schedule(job)
+        self._backend.prepare()
+        decode_room = self._backend.spare_room(job, schedule)
+
+        def decode(image: ImageSource) -> tuple[ImageSource, NDArray[np.uint8] | ImageError]:
+            return image, self._decode(image, decode_room)
+
+        ahead = BATCHES_AHEAD * schedule.workers
+        with closing(ordered_map(decode, chain(first, images), self._threads, ahead * schedule.batch)) as decoded:
+            batches = iter(lambda: list(islice(decoded, schedule.batch)), [])
+            with closing(ordered_map(lambda b: self._compute(b, schedule), batches, schedule.workers, ahead)) as done:
+                yield from chain.from_iterable(done)
+
+    def _decode(self, image: ImageSource, room: float) -> NDArray[np.uint8] | ImageError:
+        def reserve(size: int) -> AbstractContextManager[object]:
+            if size > room:
+                raise BudgetError(f"decoding takes {format_bytes(size)}, and the budget leaves {format_bytes(room)}")
+            return self._backend.reserve(size)
+
+        options = self._options
+        with span(options.trace, "decode", "image", path=source_name(image)):
+            try:
+                return load_pixels(image, options.preprocessing, fast_jpeg=not options.exact_jpeg, reserve=reserve)
+            except ImageError as error:
+                return type(error)(error.name, error.cause)  # without the traceback, which holds the pixels
+
+    def _compute(
+        self, batch: list[tuple[ImageSource, NDArray[np.uint8] | ImageError]], schedule: Schedule
+    ) -> list[tuple[ImageSource, Array | ImageError]]:
+        good = [pixels for _, pixels in batch if not isinstance(pixels, ImageError)]
+        rows: Iterator[Array] = iter(())
+        if good:
+            trace = self._options.trace
+            with span(trace, "infer", "batch", images=len(good)):
+                inputs = {self._input: self._options.preprocessing.normalize(np.stack(good))}
+                rows = iter(
+                    self._backend.run(inputs, [self._output], schedule, trace if trace and trace.layers else None)[0]
+                )
+        return [(image, pixels if isinstance(pixels, ImageError) else next(rows)) for image, pixels in batch]
