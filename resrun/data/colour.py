@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from resrun.data.guards import under_our_pixel_limit
+
 Box = tuple[int, int, int, int]
 TileConverter = Callable[[Image.Image], Image.Image]
 
@@ -28,21 +30,21 @@ def to_rgb(image: Image.Image) -> Image.Image:
     convert = _tile_converter(image)
     rgb = Image.new("RGB", image.size, "white")
     for box in _tiles(image):
-        tile = convert(image.crop(box))
+        tile = convert(_cut(image, box))
         rgb.paste(tile, box, tile if tile.mode == "RGBA" else None)
     return rgb
 
 
 def needs_low_bytes(high_bytes: Image.Image) -> bool:
     """Pillow keeps the high byte of 16-bit colour, which is nearly black if only 12 bits or fewer are in use."""
-    return all(np.asarray(high_bytes.crop(box)).max() < 16 for box in _tiles(high_bytes))
+    return all(np.asarray(_cut(high_bytes, box)).max() < 16 for box in _tiles(high_bytes))
 
 
 def merge_low_bytes(high_bytes: Image.Image, low_bytes: Image.Image) -> None:
     """Overwrite `high_bytes` with the whole samples, scaled as gray ones are."""
 
     def samples(box: Box) -> NDArray[np.int32]:
-        return np.asarray(high_bytes.crop(box), np.int32) * 256 + np.asarray(low_bytes.crop(box), np.int32)
+        return np.asarray(_cut(high_bytes, box), np.int32) * 256 + np.asarray(_cut(low_bytes, box), np.int32)
 
     black, white = _black_and_white(map(samples, _tiles(high_bytes)), is_float=False)
     for box in _tiles(high_bytes):
@@ -56,6 +58,10 @@ def _tiles(image: Image.Image) -> Iterator[Box]:
     for top in range(0, height, rows):
         for left in range(0, width, columns):
             yield left, top, min(left + columns, width), min(top + rows, height)
+
+
+def _cut(image: Image.Image, box: Box) -> Image.Image:
+    return under_our_pixel_limit(lambda: image.crop(box))
 
 
 def _tile_converter(image: Image.Image) -> TileConverter:
@@ -89,7 +95,7 @@ def _deep_converter(image: Image.Image) -> TileConverter:
         values = np.asarray(tile)
         return values.view(np.uint32) if image.mode == "I" and image.info.get("unsigned") else values
 
-    black, white = _black_and_white((samples(image.crop(box)) for box in _tiles(image)), is_float=image.mode == "F")
+    black, white = _black_and_white((samples(_cut(image, box)) for box in _tiles(image)), is_float=image.mode == "F")
     if image.info.get("white_is_zero"):
         black, white = white, black
     key = image.info.get("transparency")

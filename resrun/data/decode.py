@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 from PIL import Image
 
 from resrun.data.colour import to_rgb
-from resrun.data.footprint import FIXED_BYTES, stored_bytes
+from resrun.data.footprint import BLOCK_BYTES, FIXED_BYTES, stored_bytes
 from resrun.data.formats import TOO_MANY_PIXELS, UnreadableError
 from resrun.data.guards import quietly
 from resrun.data.sources import Header, ImageSource, read_header, source_name
@@ -80,7 +80,8 @@ def _peak_bytes(header: Header, working_bytes: Callable[[tuple[int, int]], int])
     rgb = stored_bytes("RGB", header.size)
     decoding = header.pixel_bytes + header.decoder_bytes
     # A caller's image costs nothing itself, but is not freed either: it may be copied twice.
-    converting = header.pixel_bytes if header.is_final else (header.pixel_bytes or rgb) + rgb
+    two_copies = (header.pixel_bytes or rgb) + rgb
+    converting = 0 if header.is_final else two_copies + min(decoding, BLOCK_BYTES)
     # The allocator may not hand freed memory back before the block runs, so its needs come on top.
     return FIXED_BYTES + max(decoding, converting) + max(working_bytes(header.size), working_bytes(header.size[::-1]))
 

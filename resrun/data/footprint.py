@@ -11,6 +11,8 @@ from PIL import ExifTags, Image
 
 # Plugins imported on first use, tables, read buffers, and the tiles that colours are converted in.
 FIXED_BYTES = 6 << 20
+# Pillow allocates in blocks of this size. A freed one can stay resident while the next image is allocated.
+BLOCK_BYTES = 16 << 20
 # A video codec's code, threads and contexts.
 _CODEC_BYTES = 16 << 20
 
@@ -30,7 +32,7 @@ def decoder_bytes(image: Image.Image, file_bytes: int) -> int:
 def _streaming(image: Any, file_bytes: int) -> float:
     # Run-length BMP, and PPM in text or at odd depths, are decoded in Python: into a growing buffer, then a copy.
     if any(tile.codec_name in Image.DECODERS for tile in image.tile):
-        return 2.25 * stored_bytes(image.mode, image.size) + _CODEC_BYTES
+        return 2.25 * stored_bytes(image.mode, image.size) + BLOCK_BYTES
     # An animation keeps a canvas with which to erase its first frame.
     return stored_bytes(image.mode, image.size) if getattr(image, "dispose", None) else 0
 
@@ -76,7 +78,7 @@ def _tiff(image: Any, file_bytes: int) -> float:
     strip = float(columns * rows * pixel)
     if not image.use_load_libtiff:
         # Pillow reads from one strip's start to the next in one piece, while it still holds the last.
-        return 0 if len(image.tile) == 1 else 2 * strip
+        return 0 if len(image.tile) == 1 else min(2 * strip, file_bytes)
     if tags.get(tag.PhotometricInterpretation) == 6:  # YCbCr goes through RGBA, a full row of tiles at a time
         strip += 4 * width * rows
     return strip + file_bytes  # libtiff maps the file

@@ -73,7 +73,7 @@ class Format:
 
     def explain(self, error: Exception, file: IO[bytes]) -> str:
         """Why this file failed, in plain words."""
-        said_so = re.search(r"(?i)truncated|not enough image data|reached EOF", str(error))
+        said_so = re.search(r"(?i)truncated|not enough image data|reached EOF|no more images", str(error))
         if said_so or (self.is_cut_short and self.is_cut_short(file)):
             return TRUNCATED
         return f"a damaged or unsupported {self.name} file ({' '.join(str(error).split()) or type(error).__name__})"

@@ -118,6 +118,8 @@ def _image_header(image: Image.Image) -> Header:
 
     def decode() -> tuple[Image.Image, int]:
         with lock_for(image):
+            if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
+                raise UnreadableError("its file was closed before its pixels were loaded")
             pixels = _loaded(image)
             pixels.readonly = 1  # Pillow then copies before any write
             return pixels, _orientation(image)  # only now: loading a TIFF applies its orientation and drops the tag
@@ -165,7 +167,8 @@ def _raw_mode(tile: ImageFile._Tile) -> str:
 
 
 def _has_low_bytes(image: ImageFile.ImageFile) -> bool:
-    return any(re.fullmatch(r"RGBX?;16[BLN]", _raw_mode(tile)) for tile in image.tile[:1])
+    is_16_bit = any(re.fullmatch(r"RGBX?;16[BLN]", _raw_mode(tile)) for tile in image.tile[:1])
+    return is_16_bit and colour.is_plain_rgb(image)  # rescaling would move a transparent colour
 
 
 def _low_bytes(form: Format, file: IO[bytes]) -> Image.Image:
