@@ -1,7 +1,13 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
+
+from resrun.kernels.isa import INSTRUCTION_SETS
+from resrun.models.model_file import save_network
+from tests.models.tiny import tiny_network
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 # Keeps the kernels of instruction sets that only the tests use out of the user's cache.
@@ -20,3 +26,27 @@ def shared_data():
     if not (SHARED / "data").is_dir():
         skip_or_fail("needs the sample images in ../shared/data")
     return SHARED / "data"
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def isa(request):
+    return INSTRUCTION_SETS[request.param]
+
+
+@pytest.fixture(scope="session")
+def tiny_file(tmp_path_factory):
+    """A saved three-class ResNeXt that runs in a millisecond."""
+    path = tmp_path_factory.mktemp("model") / "tiny.safetensors"
+    save_network(tiny_network(), path)
+    return path
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    """A folder of five different pictures, of different sizes."""
+    folder = tmp_path / "pictures"
+    (folder / "sub").mkdir(parents=True)
+    rng = np.random.default_rng(0)
+    for name, size in {"a.png": 300, "b.jpg": 41, "c.png": 1, "sub/d.png": 64, "sub/e.bmp": 20}.items():
+        Image.fromarray(rng.integers(0, 256, (3, 4, 3), np.uint8)).resize((size, size + size // 3)).save(folder / name)
+    return folder

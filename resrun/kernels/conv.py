@@ -115,7 +115,7 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
                     else:
                         for k in range(depth):
                             sums = add_grouped_product(sums, a.x + k, rows, columns, weights + k * PANEL)
-                    weights = weights + depth * PANEL
+                    weights = weights + g.depth * PANEL
                     ahead = ahead + depth * pace
                 rows = read_rows(targets + tile * ROWS)
                 if adds_residual or block > 0:

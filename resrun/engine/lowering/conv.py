@@ -109,7 +109,8 @@ def emit_conv(
     isa, taps, outputs = c.isa, w.kernel_height * w.kernel_width, g.groups * g.group_outputs
     # Blocks depend on the layer alone, so a sum's order and its rounding are the same for any batch or threads.
     block_depth = ceil_div(g.depth, ceil_div(g.depth, isa.block_depth))
-    block_taps = max(1, ceil_div(taps, max(1, round(taps * block_depth / isa.block_depth))))
+    tap_blocks = max(1, round(taps * g.depth / isa.block_depth))
+    block_taps = max(1, ceil_div(taps, tap_blocks))
 
     tiles, panels = ceil_div(w.images * w.out_height * w.out_width, isa.tile_rows), ceil_div(outputs, isa.panel)
     wanted = max(c.wanted_tasks, tiles * isa.tile_rows * outputs * taps * g.depth // TASK_PRODUCTS)

@@ -3,7 +3,7 @@
 import math
 
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
-from resrun.graph.ops import Affine, AvgPool, FoldBatchNorm, GlobalAvgPool, MaxPool, Softmax, Window
+from resrun.graph.ops import Affine, AvgPool, FoldBatchNorm, GlobalAvgPool, MaxPool, Shape, Softmax, Window
 from resrun.kernels.arguments import AffineArgs, AvgPoolArgs, FoldArgs, MaxPoolArgs, Sliding, SoftmaxArgs
 
 
@@ -45,8 +45,13 @@ def avg_pool(op: AvgPool, c: Context) -> None:
 
 @rule
 def global_avg_pool(op: GlobalAvgPool, c: Context) -> None:
-    *_, height, width = c.shape("x")
-    avg_pool(AvgPool(Window((height, width))), c)
+    window = whole_image(c.shape("x"))
+    tasks = pool_tasks(c, window)
+    c.emit(AvgPoolArgs(c.input("x"), c.output(), window, True, tasks), tasks)
+
+
+def whole_image(x: Shape) -> Sliding:
+    return sliding(Window((1, 1)), x)._replace(out_height=1, out_width=1, kernel_height=x[2], kernel_width=x[3])
 
 
 @rule

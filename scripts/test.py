@@ -1,0 +1,9 @@
+"""Set everything up and run the tests, which need no PyTorch: python3 scripts/test.py [pytest's options]"""
+
+import sys
+
+import environment
+
+if __name__ == "__main__":
+    environment.prepare("test")
+    sys.exit(environment.run(environment.PYTHON, "-m", "pytest", *sys.argv[1:], folder=environment.ROOT))

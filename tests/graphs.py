@@ -1,0 +1,105 @@
+"""Small graphs with seeded values, and running them with a guard zone around every buffer."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from resrun.engine.backend import Schedule
+from resrun.engine.lowering import lower
+from resrun.engine.plan import Home
+from resrun.engine.program import Program
+from resrun.engine.reference import Interpreter
+from resrun.engine.verify import relative_error
+from resrun.graph.fusion import for_inference
+from resrun.graph.graph import Builder
+from resrun.graph.ops import BatchNorm, Conv
+from resrun.kernels.arguments import KERNEL_SETS
+from resrun.kernels.library import load_library
+
+GUARD = 256
+HELPERS = ThreadPoolExecutor(3)
+
+
+def seeded(shapes, seed=0):
+    rng = np.random.default_rng(seed)
+    return {
+        name: (rng.uniform(0.5, 2, shape) if "variance" in name else rng.standard_normal(shape)).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+
+
+def add_conv(b, name, x, inputs, outputs, window, groups=1, bias=False):
+    operands = {"weight": b.parameter(f"{name}.weight", outputs, inputs // groups, *window.kernel)}
+    if bias:
+        operands["bias"] = b.parameter(f"{name}.bias", outputs)
+    return b.add(name, Conv(window, groups), x=x, **operands)
+
+
+def add_batch_norm(b, name, x, channels):
+    roles = "weight", "bias", "mean", "variance"
+    return b.add(name, BatchNorm(), x=x, **{role: b.parameter(f"{name}.{role}", channels) for role in roles})
+
+
+def single(op, **parameters):
+    b = Builder()
+    return b.finish(b.add("y", op, x="x", **{role: b.parameter(role, *shape) for role, shape in parameters.items()}))
+
+
+class Guarded:
+    """Buffers full of NaN, between zones of NaN: a stray read spoils the result, and a stray write is seen."""
+
+    def __init__(self):
+        self._blocks = {}
+
+    def get(self, key, floats):
+        if key not in self._blocks:
+            self._blocks[key] = np.full(floats + 2 * GUARD, np.nan, np.float32)
+        return self._blocks[key][GUARD:-GUARD]
+
+    def check(self):
+        for key, block in self._blocks.items():
+            assert np.isnan(block[:GUARD]).all(), f"written before {key}"
+            assert np.isnan(block[-GUARD:]).all(), f"written after {key}"
+
+
+def run_guarded(graph, inputs, weights, isa, threads=1):
+    """The outputs of a graph that is ready to lower, and its parameters afterwards."""
+    plan = lower(graph, {name: x.shape for name, x in inputs.items()}, isa, threads, {})
+    steps, guarded = (*plan.setup, *plan.steps), Guarded()
+
+    def memory(buffer):
+        return guarded.get(buffer, buffer.floats)
+
+    def view(tensor):
+        flat, shape = memory(tensor.buffer), tensor.shape
+        return flat.reshape(shape[0], *shape[2:], -1).transpose(0, 3, 1, 2) if len(shape) == 4 else flat.reshape(shape)
+
+    used = {buffer for step in steps for buffer in step.buffers()}
+    for buffer in used:
+        if buffer.home is Home.PARAMETER:
+            memory(buffer)[:] = weights[buffer.name].ravel()
+        elif buffer.name == ":zeros":
+            memory(buffer)[:] = 0
+    for name, tensor in plan.inputs.items():
+        view(tensor)[...] = inputs[name]
+    kernels = {type(step.arguments) for step in steps}
+    libraries = [load_library(name, isa) for name, members in KERNEL_SETS.items() if kernels.intersection(members)]
+    for index, step in enumerate(steps):
+        scratch = [guarded.get((index, thread), -(-step.scratch_bytes // 4)) for thread in range(threads)]
+        Program([step], memory, scratch, libraries).run(HELPERS)
+    guarded.check()
+    after = {b.name: memory(b).reshape(graph.parameters[b.name]) for b in used if b.home is Home.PARAMETER}
+    return {name: view(tensor) for name, tensor in plan.outputs.items()} | after
+
+
+def assert_close(got, expected, tolerance=1e-5, label=""):
+    assert got.shape == expected.shape, label
+    assert relative_error(got, expected) <= tolerance, label
+
+
+def assert_matches_reference(graph, isa, threads=1, seed=0, **shapes):
+    inputs, weights = seeded(shapes, seed), seeded(graph.parameters, seed + 1)
+    got = run_guarded(for_inference(graph), inputs, weights, isa, threads)
+    expected = Interpreter(graph, weights).run(inputs, graph.outputs, Schedule())
+    for name, value in zip(graph.outputs, expected, strict=True):
+        assert_close(got[name], value, label=f"{graph.nodes} on {shapes}")

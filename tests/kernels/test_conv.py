@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+from resrun.graph.graph import Builder
+from resrun.graph.ops import Add, Conv, Dense, Relu, Window
+from tests.graphs import add_batch_norm, add_conv, assert_matches_reference, run_guarded, seeded, single
+from tests.shapes import random_conv
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_shape(isa, seed):
+    op, x, weight = random_conv(seed)
+    assert_matches_reference(single(op, weight=weight, bias=weight[:1]), isa, threads=1 + seed % 3, seed=seed, x=x)
+
+
+@pytest.mark.parametrize("offset", [-1, 0, 1])
+def test_sizes_around_every_block_boundary(isa, offset):
+    for pixels, inputs, outputs in [
+        (isa.tile_rows, 4, isa.lanes),
+        (36 * isa.tile_rows, 8, isa.panel),
+        (7, isa.block_depth, 2 * isa.panel),
+        (2, 2 * isa.block_depth, 2),
+    ]:
+        graph = single(Dense(relu=True), weight=(outputs + offset, inputs + offset), bias=(outputs + offset,))
+        assert_matches_reference(graph, isa, x=(pixels + offset, inputs + offset))
+
+
+@pytest.mark.parametrize("width", [1, 4, 8, 16, 24, 64])
+def test_resnext_group_widths(isa, width):
+    graph = single(Conv(Window.square(3, 2, 1), groups=8), weight=(8 * width, width, 3, 3))
+    assert_matches_reference(graph, isa, threads=2, x=(2, 8 * width, 7, 6))
+
+
+@pytest.mark.parametrize("channels", [5, 70, 600])
+def test_fused_block_writes_over_its_residual(isa, channels):
+    b = Builder()
+    y = b.add("relu1", Relu(), x=add_conv(b, "conv1", "x", channels, channels, Window((1, 1))))
+    y = add_batch_norm(b, "bn", add_conv(b, "conv2", y, channels, channels, Window.square(3, 1, 1)), channels)
+    graph = b.finish(b.add("relu2", Relu(), x=b.add("add", Add(), x=y, other="x")))
+    assert_matches_reference(graph, isa, threads=2, x=(1, channels, 5, 4))
+
+
+def test_residual_that_is_also_the_input_is_not_overwritten(isa):
+    b = Builder()
+    graph = b.finish(b.add("add", Add(), x="x", other=add_conv(b, "conv", "x", 20, 20, Window.square(3, 1, 1))))
+    assert_matches_reference(graph, isa, x=(1, 20, 9, 9))
+
+
+def test_bits_do_not_depend_on_threads_or_batch(isa):
+    graph = single(Conv(Window.square(3, 1, 1)), weight=(40, 130, 3, 3))
+    inputs, weights = seeded({"x": (3, 130, 9, 11)}), seeded(graph.parameters)
+    together = run_guarded(graph, inputs, weights, isa, threads=4)["y"]
+    np.testing.assert_array_equal(run_guarded(graph, {"x": inputs["x"][2:]}, weights, isa)["y"], together[2:])
+
+
+def test_nan_passes_through_relu(isa):
+    x = np.array([[np.nan], [-1]], np.float32)
+    y = run_guarded(single(Dense(relu=True), weight=(1, 1)), {"x": x}, {"weight": np.ones((1, 1))}, isa)["y"]
+    np.testing.assert_array_equal(y, [[np.nan], [0]])

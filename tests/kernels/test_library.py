@@ -1,0 +1,57 @@
+import logging
+import shutil
+
+import pytest
+
+from resrun.errors import UsageError
+from resrun.kernels import library
+from resrun.kernels.isa import INSTRUCTION_SETS, current_isa
+
+ISA = current_isa()
+
+
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    """An empty cache, with a compiler that only counts its calls."""
+    calls = []
+    monkeypatch.setenv("RESRUN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(library, "_compile", lambda *request: calls.append(request) or b"object code")
+    return calls
+
+
+def test_compiles_once_and_says_why(compilations, caplog):
+    caplog.set_level(logging.INFO, "resrun")
+    assert [library._object_code("inference", ISA) for _ in range(2)] == [b"object code"] * 2
+    assert len(compilations) == caplog.text.count("Only the first run") == 1
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: data[:-1] + b"!"])
+def test_damaged_code_is_compiled_again(compilations, damage):
+    library._object_code("inference", ISA)
+    path = library.cache_file("inference", ISA)
+    path.write_bytes(damage(path.read_bytes()))
+    assert library._object_code("inference", ISA) == b"object code"
+    assert library.is_compiled("inference", ISA)
+
+
+def test_unwritable_cache_only_warns(compilations, tmp_path, caplog):
+    (tmp_path / "cache").touch()
+    assert library._object_code("inference", ISA) == b"object code"
+    assert "RESRUN_CACHE" in caplog.text
+
+
+def test_key_covers_every_source_the_cpu_and_the_record(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "SOURCES", shutil.copytree(library.SOURCES, tmp_path / "kernels"))
+    names = [library.cache_file("inference", isa) for isa in INSTRUCTION_SETS.values()]
+    with (library.SOURCES / "intrinsics" / "simd.py").open("a") as source:
+        source.write("\n")
+    names.append(library.cache_file("inference", ISA))
+    monkeypatch.setattr(library, "host_features", lambda: ["+other"])
+    names.append(library.cache_file("inference", ISA))
+    assert len(set(names)) == len(names)
+
+
+def test_unknown_instruction_set_names_the_known_ones(monkeypatch):
+    monkeypatch.setenv("RESRUN_ISA", "avx9")
+    with pytest.raises(UsageError, match="avx512, avx2, neon"):
+        current_isa()

@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+
+from resrun.graph.ops import GlobalAvgPool, MaxPool, Window
+from tests.graphs import assert_matches_reference, run_guarded, single
+from tests.shapes import random_pool
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_shape(isa, seed):
+    op, x = random_pool(seed)
+    assert_matches_reference(single(op), isa, threads=1 + seed % 3, seed=seed, x=x)
+
+
+@pytest.mark.parametrize("x", [(1, 1, 1, 1), (3, 37, 7, 5), (2, 16, 90, 80)])
+def test_global_average(isa, x):
+    assert_matches_reference(single(GlobalAvgPool()), isa, threads=2, x=x)
+
+
+def test_maximum_ignores_padding_and_keeps_nan(isa):
+    x = np.array([-3, -2, -5, np.nan, -1], np.float32).reshape(1, 1, 1, 5)
+    y = run_guarded(single(MaxPool(Window((1, 3), padding=(0, 1, 0, 1)))), {"x": x}, {}, isa)["y"]
+    np.testing.assert_array_equal(y.ravel(), [-2, -2, np.nan, np.nan, np.nan])
