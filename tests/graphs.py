@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from resrun.engine.backend import Schedule
-from resrun.engine.lowering import lower
+from resrun.engine.lowering import Target, lower
 from resrun.engine.plan import Home
 from resrun.engine.program import Program
 from resrun.engine.reference import Interpreter
@@ -64,7 +64,7 @@ class Guarded:
 
 def run_guarded(graph, inputs, weights, isa, threads=1):
     """The outputs of a graph that is ready to lower, and its parameters afterwards."""
-    plan = lower(graph, {name: x.shape for name, x in inputs.items()}, isa, threads, {})
+    plan = lower(graph, {name: x.shape for name, x in inputs.items()}, Target(isa, threads))
     steps, guarded = (*plan.setup, *plan.steps), Guarded()
 
     def memory(buffer):
@@ -74,7 +74,7 @@ def run_guarded(graph, inputs, weights, isa, threads=1):
         flat, shape = memory(tensor.buffer), tensor.shape
         return flat.reshape(shape[0], *shape[2:], -1).transpose(0, 3, 1, 2) if len(shape) == 4 else flat.reshape(shape)
 
-    used = {buffer for step in steps for buffer in step.buffers()}
+    used = {buffer for step in steps for buffer in step.buffers}
     for buffer in used:
         if buffer.home is Home.PARAMETER:
             memory(buffer)[:] = weights[buffer.name].ravel()
@@ -97,9 +97,9 @@ def assert_close(got, expected, tolerance=1e-5, label=""):
     assert relative_error(got, expected) <= tolerance, label
 
 
-def assert_matches_reference(graph, isa, threads=1, seed=0, **shapes):
+def assert_matches_reference(graph, isa, threads=1, seed=0, tolerance=1e-5, **shapes):
     inputs, weights = seeded(shapes, seed), seeded(graph.parameters, seed + 1)
     got = run_guarded(for_inference(graph), inputs, weights, isa, threads)
     expected = Interpreter(graph, weights).run(inputs, graph.outputs, Schedule())
     for name, value in zip(graph.outputs, expected, strict=True):
-        assert_close(got[name], value, label=f"{graph.nodes} on {shapes}")
+        assert_close(got[name], value, tolerance, label=f"{graph.nodes} on {shapes}")

@@ -12,7 +12,7 @@ Lifetimes = Mapping[Buffer, tuple[int, int]]
 def lifetimes(steps: Sequence[Step], inputs: Iterable[Buffer], outputs: Iterable[Buffer]) -> Lifetimes:
     """The first and last step that needs each arena buffer."""
     uses = [(buffer, 0) for buffer in inputs]
-    uses += [(buffer, index) for index, step in enumerate(steps) for buffer in step.buffers()]
+    uses += [(buffer, index) for index, step in enumerate(steps) for buffer in step.buffers]
     uses += [(buffer, len(steps)) for buffer in outputs]
     spans: dict[Buffer, tuple[int, int]] = {}
     for buffer, index in uses:

@@ -14,7 +14,7 @@ from resrun.engine import scheduling
 from resrun.engine.backend import Array, Job, Schedule, Weights
 from resrun.engine.budget import Budget
 from resrun.engine.ledger import Ledger
-from resrun.engine.lowering import lower
+from resrun.engine.lowering import Target, lower
 from resrun.engine.partitions import MemoryPlan
 from resrun.engine.plan import FLOAT_BYTES, Buffer, Home, Plan
 from resrun.engine.program import Memory, Program, allocate
@@ -41,17 +41,10 @@ def _start(threads: int, room: int) -> _Process:
     return _Process(ThreadPoolExecutor(threads, "resrun"), Ledger(room, most_idle=threads + 2))
 
 
-def _plan(
-    graph: Graph,
-    isa: InstructionSet,
-    shapes: tuple[tuple[str, Shape], ...],
-    outputs: tuple[str, ...],
-    threads: int,
-    streamed: frozenset[str],
-) -> Plan:
+def _plan(graph: Graph, shapes: tuple[tuple[str, Shape], ...], outputs: tuple[str, ...], target: Target) -> Plan:
     graph = graph.with_outputs(outputs)
     graph.shapes(dict(shapes))  # so that errors name the user's layers, not the fused ones
-    return lower(for_inference(graph), dict(shapes), isa, threads, dict.fromkeys(streamed, Home.STREAMED))
+    return lower(for_inference(graph), dict(shapes), target)
 
 
 class CpuBackend:
@@ -63,7 +56,7 @@ class CpuBackend:
         self._libraries: list[Library] = []
         # Neither holds `self`, so that dropping a model frees its memory at once.
         self._process = PerProcess(partial(_start, threads, budget.room))
-        self._plan = lru_cache(KEPT_PLANS)(partial(_plan, graph, isa))
+        self._plan = lru_cache(KEPT_PLANS)(partial(_plan, graph))
         self._block_weights = [
             frozenset(
                 name for node in block for name in node.inputs.values() if len(graph.parameters.get(name, ())) > 1
@@ -73,7 +66,10 @@ class CpuBackend:
 
     def plan(self, job: Job, schedule: Schedule) -> Plan:
         shapes = ((self._graph.inputs[0], (schedule.batch, *job.image)),)
-        return self._plan(shapes, (job.output,), schedule.threads, schedule.streamed)
+        return self._plan(shapes, (job.output,), self._target(schedule))
+
+    def _target(self, schedule: Schedule) -> Target:
+        return Target(self._isa, schedule.threads, schedule.winograd, schedule.streamed)
 
     def schedule(self, job: Job) -> Schedule:
         return scheduling.choose(job, self._threads, self._budget, partial(self.plan, job), self._block_weights)
@@ -82,7 +78,7 @@ class CpuBackend:
         self, inputs: Mapping[str, Array], outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None
     ) -> list[Array]:
         shapes = tuple((name, x.shape) for name, x in inputs.items())
-        plan = self._plan(shapes, tuple(outputs), schedule.threads, schedule.streamed)
+        plan = self._plan(shapes, tuple(outputs), self._target(schedule))
         process = self._process.get()
         with self._workspace(plan, process) as workspace:
             for name, tensor in plan.inputs.items():
@@ -131,7 +127,7 @@ class CpuBackend:
         block = allocate(sum(buffer.nbytes for buffer in constants))
         for buffer in constants:
             kept[buffer], block = block[: buffer.floats], block[buffer.nbytes // FLOAT_BYTES :]
-        steps = [step for step in plan.setup if constants.intersection(step.buffers())]
+        steps = [step for step in plan.setup if constants.intersection(step.buffers)]
         scratch = [allocate(max((step.scratch_bytes for step in steps), default=0)) for _ in range(self._threads)]
 
         def memory(buffer: Buffer) -> Memory:

@@ -56,14 +56,14 @@ def describe(
 
 def _alive_bytes(plan: Plan) -> dict[str, int]:
     """For each layer, the most arena bytes in use during one of its steps."""
-    last_use = {buffer: step for step in plan.steps for buffer in step.buffers()}
+    last_use = {buffer: step for step in plan.steps for buffer in step.buffers}
     alive: set[Buffer] = set()
     most: dict[str, int] = {}
     for step in plan.steps:
-        alive |= {buffer for buffer in step.buffers() if buffer.home is Home.ARENA}
+        alive |= {buffer for buffer in step.buffers if buffer.home is Home.ARENA}
         layer = step.layer.partition(":")[0]
         most[layer] = max(most.get(layer, 0), sum(buffer.nbytes for buffer in alive))
-        alive -= {buffer for buffer in step.buffers() if last_use[buffer] is step}
+        alive -= {buffer for buffer in step.buffers if last_use[buffer] is step}
     return most
 
 

@@ -50,13 +50,20 @@ class Step:
     def kernel(self) -> str:
         return type(self.arguments).__name__.removesuffix("Args")
 
-    def buffers(self) -> Iterator[Buffer]:
-        for field in self.arguments:
-            if isinstance(field, Pointer) and isinstance(field.buffer, Buffer):
-                yield field.buffer
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(_buffers(self.arguments))
 
     def bytes_in(self, home: Home) -> int:
-        return sum(buffer.nbytes for buffer in self.buffers() if buffer.home is home)
+        return sum(buffer.nbytes for buffer in self.buffers if buffer.home is home)
+
+
+def _buffers(arguments: Arguments) -> Iterator[Buffer]:
+    for field in arguments:
+        if isinstance(field, tuple):
+            yield from _buffers(field)
+        elif isinstance(field, Pointer) and isinstance(field.buffer, Buffer):
+            yield field.buffer
 
 
 @dataclass(frozen=True)
@@ -89,8 +96,8 @@ class Plan:
     @cached_property
     def kept(self) -> tuple[Buffer, ...]:
         """What stays in memory between runs: the constants, and parameters that the kernels read as they are."""
-        constants = (buffer for step in self.setup for buffer in step.buffers() if buffer.home is Home.CONSTANT)
-        used = (buffer for step in self.steps for buffer in step.buffers())
+        constants = (buffer for step in self.setup for buffer in step.buffers if buffer.home is Home.CONSTANT)
+        used = (buffer for step in self.steps for buffer in step.buffers)
         return tuple({*constants, *(buffer for buffer in used if buffer.home in (Home.CONSTANT, Home.PARAMETER))})
 
     @cached_property

@@ -48,7 +48,7 @@ class Program:
         libraries: Sequence[Library],
     ) -> None:
         self._steps, self._scratch = steps, scratch
-        self._memory = {buffer: memory(buffer) for step in steps for buffer in step.buffers()}
+        self._memory = {buffer: memory(buffer) for step in steps for buffer in step.buffers}
         for buffer, array in self._memory.items():
             if array.size != buffer.floats or array.dtype != np.float32 or not array.flags.c_contiguous:
                 raise AssertionError(f"{buffer} is bound to {array.dtype} {array.shape}")

@@ -28,7 +28,7 @@ def needed_bytes(job: Job, schedule: Schedule, plan: Plan) -> int:
 
 
 def choose(job: Job, threads: int, budget: Budget, plan: Planner, weights: Sequence[frozenset[str]]) -> Schedule:
-    """Give up speed in steps: smaller batches, fewer workers, then streaming the last of the blocks' `weights`."""
+    """Give up speed in steps: smaller batches, fewer workers, no Winograd, then streaming the last `weights`."""
 
     def need(schedule: Schedule) -> int:
         return needed_bytes(job, schedule, plan(schedule))
@@ -38,7 +38,7 @@ def choose(job: Job, threads: int, budget: Budget, plan: Planner, weights: Seque
             return schedule
 
     def streaming(batch: int, block_count: int) -> Schedule:
-        return Schedule(1, threads, batch, frozenset().union(*weights[len(weights) - block_count :]))
+        return Schedule(1, threads, batch, False, frozenset().union(*weights[len(weights) - block_count :]))
 
     smallest = streaming(min(job.batch or 1, job.count), len(weights))
     advice = "A smaller model, image size or batch size needs less."
@@ -61,6 +61,7 @@ def _resident(job: Job, threads: int) -> Iterator[Schedule]:
         batch = batch if job.batch else 1
         yield Schedule(workers, threads // workers, batch)
         workers //= 2
+    yield Schedule(1, threads, batch, winograd=False)
 
 
 def explain(graph: Graph, job: Job, schedule: Schedule, plan: Plan, budget: Budget) -> MemoryPlan:

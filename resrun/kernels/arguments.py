@@ -79,6 +79,28 @@ class PackArgs(NamedTuple):
     column_step: int
 
 
+class WinogradArgs(NamedTuple):
+    """As ConvArgs. Channels must fill whole vectors, and outputs whole panels."""
+
+    x: Floats
+    weights: Floats  # as `pack_winograd` writes them
+    bias: Floats
+    residual: Floats
+    y: Floats
+    zeros: Floats
+    window: Sliding
+    outputs: int
+    relu: int
+    row_tasks: int
+    column_tasks: int
+
+
+class WinogradPackArgs(NamedTuple):
+    """3x3 weights -> packed[point, panel, input, output in panel]. One task per panel."""
+
+    layout: PackArgs
+
+
 class PadArgs(NamedTuple):
     """Copies rows of floats, with zeros before and after each."""
 
@@ -144,6 +166,8 @@ KERNEL_SETS: dict[str, dict[type[Arguments], str]] = {
     "inference": {
         ConvArgs: "conv.conv",
         PackArgs: "pack.pack",
+        WinogradArgs: "winograd.winograd",
+        WinogradPackArgs: "winograd.pack_winograd",
         PadArgs: "elementwise.pad",
         AffineArgs: "elementwise.affine",
         MaxPoolArgs: "pool.max_pool",

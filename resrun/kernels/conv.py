@@ -57,16 +57,18 @@ def _fill_tables(a: ConvArgs, first_tile: int, tiles: int, targets: Ints, source
 
 
 @jit
-def accumulate(sums: Tile, x: Floats, rows: Rows, weights: Floats, depth: int, ahead: Floats, pace: int) -> Tile:
-    """Add `depth` rank-1 products. Meanwhile fetch from `ahead`, which moves `pace` floats per product."""
+def accumulate(
+    sums: Tile, x: Floats, rows: Rows, step: int, weights: Floats, depth: int, ahead: Floats, pace: int
+) -> Tile:
+    """Add `depth` rank-1 products, moving `step` along x for each. Meanwhile prefetch `ahead`, moving `pace`."""
     k = 0
     while k + UNROLL <= depth:
         prefetch(ahead + k * pace)
-        for step in range(UNROLL):
-            sums = add_product(sums, x + (k + step), rows, weights + (k + step) * PANEL)
+        for i in range(UNROLL):
+            sums = add_product(sums, x + (k + i) * step, rows, weights + (k + i) * PANEL)
         k += UNROLL
     while k < depth:
-        sums = add_product(sums, x + k, rows, weights + k * PANEL)
+        sums = add_product(sums, x + k * step, rows, weights + k * PANEL)
         k += 1
     return sums
 
@@ -111,7 +113,7 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
                 for tap in range(first_tap, end_tap):
                     rows = read_rows(sources + (tile * taps + tap) * ROWS)
                     if g.span == PANEL:
-                        sums = accumulate(sums, x, rows, weights, depth, ahead, pace)
+                        sums = accumulate(sums, x, rows, 1, weights, depth, ahead, pace)
                     else:
                         for k in range(depth):
                             sums = add_grouped_product(sums, a.x + k, rows, columns, weights + k * PANEL)

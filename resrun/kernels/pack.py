@@ -6,13 +6,14 @@ from resrun.kernels.intrinsics.primitive import as_ints, jit, present
 from resrun.kernels.intrinsics.tile import PANEL
 from resrun.kernels.pointer import Floats
 
+COLUMN_FLOATS = 5 * PANEL  # the scratch that `locate_columns` fills
+
 
 @jit
-def pack(a: PackArgs, panel: int, scratch: Floats) -> None:
+def locate_columns(a: PackArgs, panel: int, scratch: Floats) -> None:
+    """For each of the panel's outputs: its scale, its filter's offset, and the packed row of its first input."""
     g = a.grouping
-    # For each of the panel's outputs: its scale, its filter's offset, and the packed row of its first input.
-    scales, filters = scratch, as_ints(scratch + PANEL)
-    first_rows = filters + PANEL
+    scales, filters, first_rows = scratch, as_ints(scratch + PANEL), as_ints(scratch + 3 * PANEL)
     for column in range(PANEL):
         output = panel * PANEL + column
         first_rows[column] = g.depth  # past the last output, every row is zero
@@ -22,16 +23,27 @@ def pack(a: PackArgs, panel: int, scratch: Floats) -> None:
             filters[column] = group * a.group_step + member * a.output_step
             first_rows[column] = group * g.group_inputs - first_input(g, output)
 
-    tap_size = g.depth * PANEL
+
+@jit
+def pack_row(a: PackArgs, row: int, scratch: Floats, packed: Floats, tap_size: int) -> None:
+    """One input's weights: PANEL for each tap."""
+    scales, filters, first_rows = scratch, as_ints(scratch + PANEL), as_ints(scratch + 3 * PANEL)
+    for tap_y in range(a.kernel_height):
+        for tap_x in range(a.kernel_width):
+            source = a.weight + (tap_y * a.row_step + tap_x * a.column_step)
+            target = packed + (tap_y * a.kernel_width + tap_x) * tap_size
+            for column in range(PANEL):
+                member = row - first_rows[column]
+                if 0 <= member < a.grouping.group_inputs:
+                    target[column] = source[filters[column] + member * a.input_step] * scales[column]
+                else:
+                    target[column] = 0
+
+
+@jit
+def pack(a: PackArgs, panel: int, scratch: Floats) -> None:
+    locate_columns(a, panel, scratch)
+    tap_size = a.grouping.depth * PANEL
     packed = a.packed + panel * a.kernel_height * a.kernel_width * tap_size
-    for row in range(g.depth):
-        for tap_y in range(a.kernel_height):
-            for tap_x in range(a.kernel_width):
-                source = a.weight + (tap_y * a.row_step + tap_x * a.column_step)
-                target = packed + ((tap_y * a.kernel_width + tap_x) * tap_size + row * PANEL)
-                for column in range(PANEL):
-                    member = row - first_rows[column]
-                    if 0 <= member < g.group_inputs:
-                        target[column] = source[filters[column] + member * a.input_step] * scales[column]
-                    else:
-                        target[column] = 0
+    for row in range(a.grouping.depth):
+        pack_row(a, row, scratch, packed + row * PANEL, tap_size)

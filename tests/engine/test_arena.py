@@ -4,7 +4,7 @@ from itertools import combinations
 import pytest
 
 from resrun.engine.arena import place
-from resrun.engine.lowering import lower
+from resrun.engine.lowering import Target, lower
 from resrun.engine.plan import Buffer, Home
 from resrun.graph.fusion import for_inference
 from resrun.kernels.isa import current_isa
@@ -27,5 +27,5 @@ def test_buffers_alive_together_never_overlap(seed):
 
 def test_depth_costs_no_activation_memory():
     graphs = (for_inference(resnet_graph(MODELS[name].spec, 10)) for name in ("resnet50", "resnet152"))
-    small, deep = (lower(graph, {"x": (1, 3, 224, 224)}, current_isa(), 1, {}).activation_bytes for graph in graphs)
+    small, deep = (lower(graph, {"x": (1, 3, 224, 224)}, Target(current_isa())).activation_bytes for graph in graphs)
     assert small == deep < 2 * 4 * 256 * 56 * 56

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, get_type_hints
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_args, get_type_hints
 
 from resrun.engine import arena
 from resrun.engine.plan import Buffer, Home, Plan, Step, Tensor
@@ -17,18 +18,34 @@ LEAST_TASK_FLOATS = 1 << 13  # below this, handing a task to another core costs 
 MOST_TASK_FLOATS = 1 << 21  # a few milliseconds, so that Ctrl-C is heard
 
 
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a plan is made for."""
+
+    isa: InstructionSet
+    threads: int = 1
+    winograd: bool = True
+    streamed: frozenset[str] = frozenset()  # parameters that stay in their file
+    training: bool = False  # parameters change between runs, so nothing made from them is kept
+
+
 class Context:
-    def __init__(
-        self, graph: Graph, shapes: Mapping[str, Shape], isa: InstructionSet, threads: int, changing: Mapping[str, Home]
-    ) -> None:
-        self.isa, self.threads = isa, threads
+    def __init__(self, graph: Graph, shapes: Mapping[str, Shape], target: Target) -> None:
+        self.isa, self.threads, self.winograd = target.isa, target.threads, target.winograd
         self.shapes = graph.shapes(shapes)
         self.setup: list[Step] = []
         self.steps: list[Step] = []
-        self.buffers = {name: self._buffer(name, changing.get(name, Home.PARAMETER)) for name in graph.parameters}
+        self.buffers = {
+            name: self._buffer(name, Home.STREAMED if name in target.streamed else Home.PARAMETER)
+            for name in graph.parameters
+        }
         self.buffers |= {name: self._buffer(name, Home.ARENA) for name in graph.inputs}
         self._last_reader = {value: node for node in graph.nodes for value in node.inputs.values()}
-        self._changing = changing
+        self._training = target.training
         self._outputs = set(graph.outputs)
         self.node: Node
 
@@ -44,7 +61,7 @@ class Context:
     def is_constant(self, *roles: str) -> bool:
         """Whether these inputs are the same in every run."""
         values = (self.node.inputs[role] for role in roles if role in self.node.inputs)
-        return all(self.buffers[value].home is not Home.ARENA and value not in self._changing for value in values)
+        return not self._training and all(self.buffers[v].home in (Home.PARAMETER, Home.CONSTANT) for v in values)
 
     def output(self, index: int = 0, *, constant: bool = False, overwriting: tuple[str, ...] = ()) -> Floats:
         """A buffer for an output. It takes over that of a role in `overwriting`, if nothing else needs it."""
@@ -66,7 +83,9 @@ class Context:
 
     def temporary(self, purpose: str, floats: int, *, constant: bool = False) -> Floats:
         """A buffer of the node's own. Plans share a constant by name, so `purpose` must tell its layouts apart."""
-        return Pointer(Buffer(f"{self.node.name}:{purpose}", floats, Home.CONSTANT if constant else Home.ARENA))
+        if constant:
+            return Pointer(Buffer(f"{self.node.name}:{purpose}", floats, Home.CONSTANT))
+        return Pointer(Buffer(f"{self.node.name}:{purpose} at {len(self.steps)}", floats, Home.ARENA))
 
     def zeros(self, floats: int) -> Floats:
         return Pointer(Buffer(":zeros", 1 << (floats - 1).bit_length(), Home.CONSTANT))
@@ -90,18 +109,14 @@ _RULES: dict[type[Op], Callable[[Any, Context], None]] = {}
 
 def rule(function: Callable[[OpT, Context], None]) -> Callable[[OpT, Context], None]:
     """Register how to lower the op that `function`'s first parameter is annotated with."""
-    _RULES[get_type_hints(function)["op"]] = function
+    annotation = get_type_hints(function)["op"]
+    _RULES.update(dict.fromkeys(get_args(annotation) or [annotation], function))
     return function
 
 
-def lower(
-    graph: Graph, shapes: Mapping[str, Shape], isa: InstructionSet, threads: int, changing: Mapping[str, Home]
-) -> Plan:
-    """Plan a fused graph for inputs of these shapes. Raises ShapeError before any kernel can see a bad one.
-
-    Nothing made from a parameter in `changing` is kept between runs.
-    """
-    context = Context(graph, shapes, isa, threads, changing)
+def lower(graph: Graph, shapes: Mapping[str, Shape], target: Target) -> Plan:
+    """Plan a fused graph for inputs of these shapes. Raises ShapeError before any kernel can see a bad one."""
+    context = Context(graph, shapes, target)
     for node in graph.nodes:
         context.node = node
         _RULES[type(node.op)](node.op, context)
@@ -111,7 +126,7 @@ def lower(
     )
     edges = ([tensor.buffer for tensor in tensors.values()] for tensors in (inputs, outputs))
     offsets, size = arena.place(arena.lifetimes(context.steps, *edges))
-    return Plan(tuple(context.setup), tuple(context.steps), inputs, outputs, offsets, size, threads)
+    return Plan(tuple(context.setup), tuple(context.steps), inputs, outputs, offsets, size, target.threads)
 
 
 def sliding(window: Window, x: Shape) -> Sliding:

@@ -1,8 +1,10 @@
-"""Convolution and dense layers: how to group, pack, block and split them."""
+"""Convolution and dense layers: which kernel to use, and how to group, pack, block and split them."""
 
-from resrun.engine.lowering.context import Context, rule, sliding
-from resrun.graph.ops import Conv, Dense, Window
-from resrun.kernels.arguments import ConvArgs, Grouping, PackArgs, PadArgs, Sliding
+from dataclasses import dataclass
+
+from resrun.engine.lowering.context import Context, ceil_div, rule, sliding
+from resrun.graph.ops import Conv, Dense, Shape, Window
+from resrun.kernels.arguments import ConvArgs, Grouping, PackArgs, PadArgs, Sliding, WinogradArgs, WinogradPackArgs
 from resrun.kernels.isa import InstructionSet
 from resrun.kernels.pointer import ABSENT, Floats
 
@@ -11,46 +13,56 @@ TASK_TILES = 36  # with a block's depth, this keeps a task's inputs in the secon
 TABLE_ENTRIES = 1 << 14  # bounds a task's table of offsets when the window is large
 TASK_PRODUCTS = 1 << 28  # some milliseconds, so that Ctrl-C is heard
 
+# Winograd's weights are four times the size, so they pay only where many patches use each.
+WINOGRAD_LEAST_CHANNELS = 32
+WINOGRAD_MOST_FILTERS = 256 * 256
+WINOGRAD_LEAST_PATCHES = 9
 
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
+
+@dataclass(frozen=True)
+class Product:
+    """y = relu(conv(x, weights) + bias + residual), where `weights` says how they lie before packing."""
+
+    x: Floats
+    window: Sliding
+    weights: PackArgs
+    y: Floats
+    y_steps: tuple[int, int, int]  # between images, rows and pixels
+    bias: Floats = ABSENT
+    residual: Floats = ABSENT
+    relu: bool = False
+
+    @property
+    def outputs(self) -> int:
+        return self.weights.grouping.groups * self.weights.grouping.group_outputs
+
+
+def geometry(op: Conv | Dense, x: Shape) -> tuple[Sliding, int]:
+    """A layer's window and groups. A dense layer is a convolution of one pixel."""
+    return (sliding(op.window, x), op.groups) if isinstance(op, Conv) else (sliding(Window((1, 1)), (*x, 1, 1)), 1)
 
 
 @rule
-def conv(op: Conv, c: Context) -> None:
-    _forward(c, sliding(op.window, c.shape("x")), op.groups, op.relu)
-
-
-@rule
-def dense(op: Dense, c: Context) -> None:
-    _forward(c, sliding(Window((1, 1)), (*c.shape("x"), 1, 1)), 1, op.relu)
-
-
-def _forward(c: Context, w: Sliding, groups: int, relu: bool) -> None:
+def conv(op: Conv | Dense, c: Context) -> None:
+    w, groups = geometry(op, c.shape("x"))
     outputs, group_inputs = c.shape("weight")[:2]
-    grouping = choose_grouping(c.isa, groups, group_inputs, outputs // groups)
     taps = w.kernel_height * w.kernel_width
-    layout = PackArgs(
+    weights = PackArgs(
         c.input("weight"),
         c.input("scale"),
         ABSENT,
-        grouping,
+        choose_grouping(c.isa, groups, group_inputs, outputs // groups),
         w.kernel_height,
         w.kernel_width,
-        group_step=grouping.group_outputs * group_inputs * taps,
+        group_step=outputs // groups * group_inputs * taps,
         output_step=group_inputs * taps,
         input_step=taps,
         row_step=w.kernel_width,
         column_step=1,
     )
-    weights = emit_pack(c, layout, "packed")
-    x = c.input("x")
-    if merges_rows(w, groups):
-        x, w = merge_window_rows(c, x, w)
-        grouping = choose_grouping(c.isa, 1, layout.kernel_width * group_inputs, outputs)
-    y_steps = w.out_height * w.out_width * outputs, w.out_width * outputs, outputs
     y = c.output(overwriting=("residual",))
-    emit_conv(c, x, weights, y, w, grouping, y_steps, bias=c.input("bias"), residual=c.input("residual"), relu=relu)
+    y_steps = w.out_height * w.out_width * outputs, w.out_width * outputs, outputs
+    emit_product(c, Product(c.input("x"), w, weights, y, y_steps, c.input("bias"), c.input("residual"), op.relu))
 
 
 def choose_grouping(isa: InstructionSet, groups: int, group_inputs: int, group_outputs: int) -> Grouping:
@@ -66,7 +78,7 @@ def choose_grouping(isa: InstructionSet, groups: int, group_inputs: int, group_o
 
 
 def merges_rows(w: Sliding, groups: int) -> bool:
-    return groups == 1 and w.channels < FEW_CHANNELS and w.kernel_width > 1 and w.dilation_x == 1
+    return groups == 1 and w.channels < FEW_CHANNELS and w.kernel_width > 1 and w.dilation_x == 1 and w.pad_left >= 0
 
 
 def merge_window_rows(c: Context, x: Floats, w: Sliding) -> tuple[Floats, Sliding]:
@@ -83,44 +95,82 @@ def merge_window_rows(c: Context, x: Floats, w: Sliding) -> tuple[Floats, Slidin
     return x, w._replace(in_width=width, kernel_width=1, pad_left=0)
 
 
-def emit_pack(c: Context, layout: PackArgs, purpose: str) -> Floats:
-    """Pack the node's weights: once, or in every run if they can change."""
-    g, constant = layout.grouping, c.is_constant("weight", "scale")
-    panels = ceil_div(g.groups * g.group_outputs, c.isa.panel)
-    floats = panels * layout.kernel_height * layout.kernel_width * g.depth * c.isa.panel
-    packed = c.temporary(f"{purpose}*{c.node.inputs.get('scale', 1)}", floats, constant=constant)
-    c.emit(layout._replace(packed=packed), panels, scratch_bytes=20 * c.isa.panel, constant=constant)
-    return packed
+def emit_product(c: Context, p: Product) -> None:
+    (_emit_winograd if c.winograd and _suits_winograd(c.isa, p) else _emit_direct)(c, p)
 
 
-def emit_conv(
-    c: Context,
-    x: Floats,
-    weights: Floats,
-    y: Floats,
-    w: Sliding,
-    g: Grouping,
-    y_steps: tuple[int, int, int],
-    *,
-    bias: Floats = ABSENT,
-    residual: Floats = ABSENT,
-    relu: bool = False,
-) -> None:
-    isa, taps, outputs = c.isa, w.kernel_height * w.kernel_width, g.groups * g.group_outputs
+def _packed(c: Context, p: Product, points: int) -> tuple[PackArgs, int, bool]:
+    """A place for the packed weights, its number of panels, and whether it is written once or in every run."""
+    panels, constant = ceil_div(p.outputs, c.isa.panel), c.is_constant("weight", "scale")
+    floats = panels * points * p.weights.grouping.depth * c.isa.panel
+    packed = c.temporary(f"packed {points} by {c.node.inputs.get('scale')}", floats, constant=constant)
+    return p.weights._replace(packed=packed), panels, constant
+
+
+def _emit_direct(c: Context, p: Product) -> None:
+    isa, x, w, g = c.isa, p.x, p.window, p.weights.grouping
+    weights, panels, constant = _packed(c, p, w.kernel_height * w.kernel_width)
+    c.emit(weights, panels, scratch_bytes=20 * isa.panel, constant=constant)
+    if merges_rows(w, g.groups):
+        g = choose_grouping(isa, 1, w.kernel_width * w.channels, p.outputs)
+        x, w = merge_window_rows(c, x, w)
+
     # Blocks depend on the layer alone, so a sum's order and its rounding are the same for any batch or threads.
+    taps = w.kernel_height * w.kernel_width
     block_depth = ceil_div(g.depth, ceil_div(g.depth, isa.block_depth))
-    tap_blocks = max(1, round(taps * g.depth / isa.block_depth))
-    block_taps = max(1, ceil_div(taps, tap_blocks))
+    block_taps = max(1, ceil_div(taps, max(1, round(taps * g.depth / isa.block_depth))))
 
-    tiles, panels = ceil_div(w.images * w.out_height * w.out_width, isa.tile_rows), ceil_div(outputs, isa.panel)
-    wanted = max(c.wanted_tasks, tiles * isa.tile_rows * outputs * taps * g.depth // TASK_PRODUCTS)
-    row_tasks = ceil_div(tiles, max(1, min(TASK_TILES, TABLE_ENTRIES // (isa.tile_rows * (taps + 1)))))
-    column_tasks = min(panels, ceil_div(wanted, row_tasks))
-    row_tasks = min(tiles, max(row_tasks, ceil_div(wanted, column_tasks)))
+    tiles = ceil_div(w.images * w.out_height * w.out_width, isa.tile_rows)
+    wanted = max(c.wanted_tasks, tiles * isa.tile_rows * p.outputs * taps * g.depth // TASK_PRODUCTS)
+    most_tiles = max(1, min(TASK_TILES, TABLE_ENTRIES // (isa.tile_rows * (taps + 1))))
+    row_tasks, column_tasks = _split(tiles, most_tiles, panels, wanted)
 
-    zeros = c.zeros(max(w.channels, g.depth, outputs, isa.panel))
-    bias = zeros if bias is ABSENT else bias
-    blocking = block_taps, block_depth, row_tasks, column_tasks
+    zeros = c.zeros(max(w.channels, g.depth, p.outputs, isa.panel))
+    buffers = x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
     table_entries = isa.tile_vectors + ceil_div(tiles, row_tasks) * isa.tile_rows * (taps + 1)
-    arguments = ConvArgs(x, weights, bias, residual, y, zeros, w, g, *y_steps, relu, *blocking)
+    arguments = ConvArgs(*buffers, w, g, *p.y_steps, p.relu, block_taps, block_depth, row_tasks, column_tasks)
     c.emit(arguments, row_tasks * column_tasks, scratch_bytes=8 * table_entries)
+
+
+def _split(tiles: int, most_tiles: int, panels: int, wanted: int) -> tuple[int, int]:
+    """Tasks along rows and along columns. Columns go first, since tasks that differ in them share no weights."""
+    row_tasks = ceil_div(tiles, most_tiles)
+    column_tasks = min(panels, ceil_div(wanted, row_tasks))
+    return min(tiles, max(row_tasks, ceil_div(wanted, column_tasks))), column_tasks
+
+
+def _patches(w: Sliding) -> int:
+    return ceil_div(w.out_height, 4) * ceil_div(w.out_width, 4)
+
+
+def _suits_winograd(isa: InstructionSet, p: Product) -> bool:
+    w = p.window
+    return (
+        (w.kernel_height, w.kernel_width, w.stride_y, w.stride_x, w.dilation_y, w.dilation_x) == (3, 3, 1, 1, 1, 1)
+        and p.weights.grouping.groups == 1
+        and p.y_steps == (w.out_height * w.out_width * p.outputs, w.out_width * p.outputs, p.outputs)
+        and w.channels % isa.lanes == p.outputs % isa.panel == 0
+        and min(w.channels, p.outputs) >= WINOGRAD_LEAST_CHANNELS
+        and w.channels * p.outputs <= WINOGRAD_MOST_FILTERS
+        and min(w.out_height, w.out_width) >= 4
+        and _patches(w) >= WINOGRAD_LEAST_PATCHES
+    )
+
+
+def _emit_winograd(c: Context, p: Product) -> None:
+    isa, w = c.isa, p.window
+    weights, panels, constant = _packed(c, p, 36)
+    c.emit(WinogradPackArgs(weights), panels, scratch_bytes=4 * (14 * isa.panel + 18 * isa.lanes), constant=constant)
+
+    # A task reads all of its weights once, so wider layers need more patches to pay for them.
+    tiles, most_tiles = ceil_div(w.images * _patches(w), isa.tile_rows), max(2, w.channels // 42)
+    # Tasks that differ in columns each transform the same input, so there are no more of them than threads.
+    row_tasks, column_tasks = _split(tiles, most_tiles, panels, c.threads)
+    rows, columns = ceil_div(tiles, row_tasks) * isa.tile_rows, ceil_div(panels, column_tasks) * isa.panel
+    zeros = c.zeros(max(w.channels, p.outputs))
+    buffers = p.x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
+    c.emit(
+        WinogradArgs(*buffers, w, p.outputs, p.relu, row_tasks, column_tasks),
+        row_tasks * column_tasks,
+        scratch_bytes=4 * (80 + 36 * (48 + rows * (w.channels + columns))),
+    )

@@ -1,0 +1,160 @@
+"""3x3 convolution at stride 1 by Winograd's F(4x4, 3x3): 36 products for a patch of 16 pixels, not 144.
+
+Each 6x6 patch of input and each filter is transformed. At each of the 36 points, the sum over channels is
+then a matrix product on the register tile. Lavin and Gray give the matrices (arXiv:1509.09308).
+"""
+
+from resrun.kernels.arguments import Sliding, WinogradArgs, WinogradPackArgs
+from resrun.kernels.conv import accumulate
+from resrun.kernels.indexing import ceil_div, share
+from resrun.kernels.intrinsics.primitive import as_ints, jit, present
+from resrun.kernels.intrinsics.simd import LANES, Vector, fma, load, relu, splat, store
+from resrun.kernels.intrinsics.tile import PANEL, ROWS, spaced_rows, store_tile, zero_tile
+from resrun.kernels.pack import COLUMN_FLOATS, locate_columns, pack_row
+from resrun.kernels.pointer import Floats, Ints
+
+Six = tuple[Vector, Vector, Vector, Vector, Vector, Vector]
+POINTS = 36
+
+
+@jit
+def _load_six(source: Floats, step: int) -> Six:
+    return (
+        load(source, LANES),
+        load(source + step, LANES),
+        load(source + 2 * step, LANES),
+        load(source + 3 * step, LANES),
+        load(source + 4 * step, LANES),
+        load(source + 5 * step, LANES),
+    )
+
+
+@jit
+def _store_six(target: Floats, step: int, values: Six) -> None:
+    store(target, values[0], LANES)
+    store(target + step, values[1], LANES)
+    store(target + 2 * step, values[2], LANES)
+    store(target + 3 * step, values[3], LANES)
+    store(target + 4 * step, values[4], LANES)
+    store(target + 5 * step, values[5], LANES)
+
+
+@jit
+def _spread_filter(source: Floats, step: int) -> Six:
+    g0, g1, g2 = load(source, LANES), load(source + step, LANES), load(source + 2 * step, LANES)
+    inner, inner_odd = splat(-1 / 6) * (g0 + g2), splat(-1 / 6) * g1
+    outer, outer_odd = fma(splat(1 / 24), g0, splat(1 / 6) * g2), splat(1 / 12) * g1
+    return splat(1 / 4) * g0, inner + inner_odd, inner - inner_odd, outer + outer_odd, outer - outer_odd, g2
+
+
+@jit
+def _spread_input(d: Six) -> Six:
+    inner, inner_odd = fma(splat(-4), d[2], d[4]), fma(splat(-4), d[1], d[3])
+    outer, outer_odd = d[4] - d[2], splat(2) * (d[3] - d[1])
+    first, last = fma(splat(4), d[0] - d[2], outer), fma(splat(4), d[1] - d[3], d[5] - d[3])
+    return first, inner + inner_odd, inner - inner_odd, outer + outer_odd, outer - outer_odd, last
+
+
+@jit
+def _collect(m: Six, target: Floats, step: int) -> None:
+    inner, inner_odd, outer, outer_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    store(target, m[0] + inner + outer, LANES)
+    store(target + step, fma(splat(2), outer_odd, inner_odd), LANES)
+    store(target + 2 * step, fma(splat(4), outer, inner), LANES)
+    store(target + 3 * step, fma(splat(8), outer_odd, inner_odd) + m[5], LANES)
+
+
+@jit
+def pack_winograd(a: WinogradPackArgs, panel: int, scratch: Floats) -> None:
+    g = a.layout.grouping
+    taps, halfway = scratch + COLUMN_FLOATS, scratch + (COLUMN_FLOATS + 9 * PANEL)
+    point_size = g.depth * g.group_outputs
+    locate_columns(a.layout, panel, scratch)
+    for row in range(g.depth):
+        pack_row(a.layout, row, scratch, taps, PANEL)
+        for lane in range(0, PANEL, LANES):
+            target = a.layout.packed + ((panel * g.depth + row) * PANEL + lane)
+            for j in range(3):
+                _store_six(halfway + j * LANES, 3 * LANES, _spread_filter(taps + (j * PANEL + lane), 3 * PANEL))
+            for i in range(6):
+                _store_six(target + 6 * i * point_size, point_size, _spread_filter(halfway + 3 * i * LANES, LANES))
+
+
+@jit
+def _corner(w: Sliding, patch: int) -> tuple[int, int, int]:
+    """A patch's image, and the row and column of its first output."""
+    line, column = divmod(patch, ceil_div(w.out_width, 4))
+    image, line = divmod(line, ceil_div(w.out_height, 4))
+    return image, 4 * line, 4 * column
+
+
+@jit
+def _transform_input(a: WinogradArgs, patch: int, target: Floats, point_size: int, table: Ints, work: Floats) -> None:
+    w = a.window
+    image, top, left = _corner(w, patch)
+    for i in range(6):
+        for j in range(6):
+            y, x = top + i - w.pad_top, left + j - w.pad_left
+            inside = (y >= 0) & (y < w.in_height) & (x >= 0) & (x < w.in_width)
+            table[6 * i + j] = ((image * w.in_height + y) * w.in_width + x) * w.channels if inside else a.zeros - a.x
+    for c in range(0, w.channels, LANES):
+        for point in range(POINTS):
+            store(work + point * LANES, load(a.x + (table[point] + c), LANES), LANES)
+        for j in range(6):
+            _store_six(work + j * LANES, 6 * LANES, _spread_input(_load_six(work + j * LANES, 6 * LANES)))
+        for i in range(6):
+            row = _spread_input(_load_six(work + 6 * i * LANES, LANES))
+            _store_six(target + (6 * i * point_size + c), point_size, row)
+
+
+@jit
+def _transform_output(
+    a: WinogradArgs, patch: int, sums: Floats, point_size: int, first: int, end: int, work: Floats
+) -> None:
+    w = a.window
+    image, top, left = _corner(w, patch)
+    pixels = work + 24 * LANES
+    for c in range(0, end - first, LANES):
+        for j in range(6):
+            _collect(_load_six(sums + (j * point_size + c), 6 * point_size), work + j * LANES, 6 * LANES)
+        bias = load(a.bias + (first + c), LANES)
+        for i in range(min(4, w.out_height - top)):
+            _collect(_load_six(work + 6 * i * LANES, LANES), pixels, LANES)
+            for j in range(min(4, w.out_width - left)):
+                at = ((image * w.out_height + top + i) * w.out_width + left + j) * a.outputs + first + c
+                y = load(pixels + j * LANES, LANES) + bias
+                if present(a.residual):
+                    y = y + load(a.residual + at, LANES)
+                store(a.y + at, relu(y) if a.relu else y, LANES)
+
+
+@jit
+def winograd(a: WinogradArgs, task: int, scratch: Floats) -> None:
+    w = a.window
+    total = w.images * ceil_div(w.out_height, 4) * ceil_div(w.out_width, 4)
+    row_task, column_task = divmod(task, a.column_tasks)
+    first_tile, end_tile = share(ceil_div(total, ROWS), row_task, a.row_tasks)
+    first_panel, end_panel = share(a.outputs // PANEL, column_task, a.column_tasks)
+    rows, columns = (end_tile - first_tile) * ROWS, (end_panel - first_panel) * PANEL
+    first_patch, patches = first_tile * ROWS, min(rows, total - first_tile * ROWS)
+    # One more line keeps the 36 points off the same cache sets.
+    input_size, sum_size = rows * w.channels + 16, rows * columns + 16
+    table, work, inputs = as_ints(scratch), scratch + 80, scratch + (80 + POINTS * 16)
+    sums = inputs + POINTS * input_size
+
+    for row in range(rows):  # rows past the end repeat the last patch, so that every tile is whole
+        _transform_input(a, first_patch + min(row, patches - 1), inputs + row * w.channels, input_size, table, work)
+    block, pace = w.channels * PANEL, ceil_div(PANEL, end_tile - first_tile)
+    for point in range(POINTS):
+        first_block = a.weights + (point * w.channels * a.outputs + first_panel * block)
+        for panel in range(end_panel - first_panel):
+            weights = first_block + panel * block
+            ahead = weights + block if first_panel + panel + 1 < end_panel else first_block + w.channels * a.outputs
+            for row in range(0, rows, ROWS):
+                x = inputs + (point * input_size + row * w.channels)
+                tile = accumulate(zero_tile(), x, spaced_rows(w.channels), 1, weights, w.channels, ahead, pace)
+                store_tile(sums + (point * sum_size + row * columns + panel * PANEL), spaced_rows(columns), tile, PANEL)
+                ahead = ahead + w.channels * pace
+    for row in range(patches):
+        first, end = first_panel * PANEL, end_panel * PANEL
+        _transform_output(a, first_patch + row, sums + row * columns, sum_size, first, end, work)
