@@ -1,0 +1,60 @@
+"""Sequences of strings that stay small at millions of rows, where a list would add 60 bytes to each."""
+
+import os
+from abc import abstractmethod
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import overload
+
+
+class _Strings(Sequence[str]):
+    @abstractmethod
+    def _item(self, index: int) -> str: ...
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[str]: ...
+    def __getitem__(self, index: int | slice) -> str | Sequence[str]:
+        positions = range(len(self))
+        return Picked(self, positions[index]) if isinstance(index, slice) else self._item(positions[index])
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self._item, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"[{', '.join(map(repr, self[:3]))}{f', ... {len(self):,} in all' if len(self) > 3 else ''}]"
+
+
+class PackedPaths(_Strings):
+    """Paths end to end in one buffer. Those that are relative come out joined to a base that is stored once."""
+
+    def __init__(self, base: str = "") -> None:
+        self._base = base
+        self._bytes = bytearray()
+        self._offsets = array("q", [0])
+
+    def append(self, path: str) -> None:
+        self._bytes += path.encode("utf-8", "surrogatepass")
+        self._offsets.append(len(self._bytes))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def _item(self, index: int) -> str:
+        path = self._bytes[self._offsets[index] : self._offsets[index + 1]].decode("utf-8", "surrogatepass")
+        return os.path.join(self._base, path)
+
+
+class Picked(_Strings):
+    """`[items[i] for i in indices]`, without the copy."""
+
+    def __init__(self, items: Sequence[str], indices: Sequence[int]) -> None:
+        self._items = items
+        self._indices = indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def _item(self, index: int) -> str:
+        return self._items[self._indices[index]]
