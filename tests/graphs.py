@@ -8,13 +8,14 @@ from resrun.engine.backend import Schedule
 from resrun.engine.lowering import Target, lower
 from resrun.engine.plan import Home
 from resrun.engine.program import Program
-from resrun.engine.reference import Interpreter
+from resrun.engine.reference import Interpreter, compute
 from resrun.engine.verify import relative_error
 from resrun.graph.fusion import for_inference
-from resrun.graph.graph import Builder
+from resrun.graph.graph import Builder, Graph, Node
 from resrun.graph.ops import BatchNorm, Conv
-from resrun.kernels.arguments import KERNEL_SETS
+from resrun.graph.training_ops import ScaleGrad, WeightGrad
 from resrun.kernels.library import load_library
+from resrun.kernels.sets import KERNEL_SETS
 
 GUARD = 256
 HELPERS = ThreadPoolExecutor(3)
@@ -62,9 +63,9 @@ class Guarded:
             assert np.isnan(block[-GUARD:]).all(), f"written after {key}"
 
 
-def run_guarded(graph, inputs, weights, isa, threads=1):
+def run_guarded(graph, inputs, weights, isa, threads=1, training=False):
     """The outputs of a graph that is ready to lower, and its parameters afterwards."""
-    plan = lower(graph, {name: x.shape for name, x in inputs.items()}, Target(isa, threads))
+    plan = lower(graph, {name: x.shape for name, x in inputs.items()}, Target(isa, threads, training=training))
     steps, guarded = (*plan.setup, *plan.steps), Guarded()
 
     def memory(buffer):
@@ -103,3 +104,17 @@ def assert_matches_reference(graph, isa, threads=1, seed=0, tolerance=1e-5, **sh
     expected = Interpreter(graph, weights).run(inputs, graph.outputs, Schedule())
     for name, value in zip(graph.outputs, expected, strict=True):
         assert_close(got[name], value, tolerance, label=f"{graph.nodes} on {shapes}")
+
+
+def assert_op_matches_reference(op, isa, outputs=1, threads=1, tolerance=1e-5, **inputs):
+    """One training op. Each input is an array, or a shape to fill with seeded values."""
+    values = seeded({role: x for role, x in inputs.items() if isinstance(x, tuple)})
+    values |= {role: x for role, x in inputs.items() if not isinstance(x, tuple)}
+    weights = {role: values.pop(role) for role in ("weight", "gradient") if role in values}
+    node = Node("op", op, {role: role for role in inputs}, tuple(f"out{index}" for index in range(outputs)))
+    graph = Graph(tuple(values), {role: x.shape for role, x in weights.items()}, (node,), node.outputs)
+    got = run_guarded(graph, values, weights, isa, threads, training=True)
+    for name, expected in compute(node, values | weights).items():
+        if isinstance(op, WeightGrad | ScaleGrad) and expected.ndim == 4:  # stored as weights are, not channels-last
+            got[name] = got[name].transpose(0, 2, 3, 1).reshape(expected.shape)
+        assert_close(got[name], expected, tolerance, f"{name} of {op} on {inputs}")

@@ -13,9 +13,9 @@ def info(version: Annotated[bool, options.Version] = False) -> None:
     import llvmlite.binding as llvm
     from huggingface_hub import constants, try_to_load_from_cache
 
-    from resrun.kernels.arguments import KERNEL_SETS
     from resrun.kernels.isa import current_isa
     from resrun.kernels.library import cache_folder, is_compiled
+    from resrun.kernels.sets import KERNEL_SETS
     from resrun.models.sources import WEIGHTS_FILE
 
     isa = current_isa()

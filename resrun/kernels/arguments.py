@@ -68,6 +68,7 @@ class PackArgs(NamedTuple):
 
     weight: Floats
     scale: Floats  # optional, per output
+    input_scale: Floats  # optional, per input
     packed: Floats
     grouping: Grouping
     kernel_height: int
@@ -159,20 +160,3 @@ class SoftmaxArgs(NamedTuple):
     x: Floats
     y: Floats
     classes: int
-
-
-# Kernels compile in sets, so that one first run serves every model. Values are "module.function".
-KERNEL_SETS: dict[str, dict[type[Arguments], str]] = {
-    "inference": {
-        ConvArgs: "conv.conv",
-        PackArgs: "pack.pack",
-        WinogradArgs: "winograd.winograd",
-        WinogradPackArgs: "winograd.pack_winograd",
-        PadArgs: "elementwise.pad",
-        AffineArgs: "elementwise.affine",
-        MaxPoolArgs: "pool.max_pool",
-        AvgPoolArgs: "pool.avg_pool",
-        FoldArgs: "batch_norm.fold",
-        SoftmaxArgs: "softmax.softmax",
-    },
-}

@@ -3,8 +3,11 @@
 import math
 
 from resrun.kernels.arguments import FoldArgs
-from resrun.kernels.intrinsics.primitive import jit
+from resrun.kernels.indexing import share
+from resrun.kernels.intrinsics.primitive import jit, present
+from resrun.kernels.intrinsics.simd import LANES, fma, load, store
 from resrun.kernels.pointer import Floats
+from resrun.kernels.training_arguments import BatchNormGradArgs, FoldGradArgs, StatisticsUpdateArgs
 
 
 @jit
@@ -13,3 +16,33 @@ def fold(a: FoldArgs, task: int, scratch: Floats) -> None:
         scale = a.weight[c] / math.sqrt(a.variance[c] + a.eps)
         a.out_scale[c] = scale
         a.out_bias[c] = a.bias[c] - a.mean[c] * scale
+
+
+@jit
+def fold_grad(a: FoldGradArgs, task: int, scratch: Floats) -> None:
+    for c in range(a.channels):
+        centred = a.dot[c] - a.mean[c] * a.total[c] if present(a.mean) else a.dot[c]
+        a.gradient[c] = centred / math.sqrt(a.variance[c] + a.eps)
+
+
+@jit
+def batch_norm_grad(a: BatchNormGradArgs, task: int, scratch: Floats) -> None:
+    """dx = scale * dy + slope * (x - mean) + shift"""
+    slopes, shifts = scratch, scratch + a.channels
+    for c in range(a.channels):
+        slopes[c] = -a.scale[c] * a.dot[c] / ((a.variance[c] + a.eps) * a.pixels)
+        shifts[c] = -a.scale[c] * a.total[c] / a.pixels
+    first, end = share(a.pixels, task, a.tasks)
+    for pixel in range(first, end):
+        for c in range(0, a.channels, LANES):
+            at, left = pixel * a.channels + c, a.channels - c
+            rest = fma(load(slopes + c, left), load(a.x + at, left) - load(a.mean + c, left), load(shifts + c, left))
+            store(a.dx + at, fma(load(a.scale + c, left), load(a.dy + at, left), rest), left)
+
+
+@jit
+def update_statistics(a: StatisticsUpdateArgs, task: int, scratch: Floats) -> None:
+    if math.isfinite(a.loss[0]):
+        for c in range(a.channels):
+            a.running_mean[c] += a.momentum * (a.mean[c] - a.running_mean[c])
+            a.running_variance[c] += a.momentum * (a.variance[c] * a.correction - a.running_variance[c])

@@ -10,11 +10,11 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from resrun.kernels import runner
-from resrun.kernels.arguments import KERNEL_SETS
 from resrun.kernels.intrinsics.entry import c_function, kernel_entry
 from resrun.kernels.library import RUNNER, symbol_name, target_machine
+from resrun.kernels.sets import KERNEL_SETS
 
-C_MATH = "expf", "logf", "sqrtf"  # every process has these
+C_MATH = "exp", "expf", "log", "sqrt", "sqrtf"  # every process has these
 
 
 def link_set(name: str) -> Any:

@@ -16,8 +16,9 @@ import platformdirs
 
 from resrun.atomic import replacing
 from resrun.errors import Error
-from resrun.kernels.arguments import KERNEL_SETS, Arguments
+from resrun.kernels.arguments import Arguments
 from resrun.kernels.isa import OVERRIDE, InstructionSet, host_features
+from resrun.kernels.sets import KERNEL_SETS
 
 log = logging.getLogger("resrun")
 

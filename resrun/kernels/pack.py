@@ -2,7 +2,8 @@
 
 from resrun.kernels.arguments import PackArgs
 from resrun.kernels.indexing import first_input
-from resrun.kernels.intrinsics.primitive import as_ints, jit, present
+from resrun.kernels.intrinsics.primitive import as_ints, float32, jit, present
+from resrun.kernels.intrinsics.simd import LANES
 from resrun.kernels.intrinsics.tile import PANEL
 from resrun.kernels.pointer import Floats
 
@@ -25,19 +26,23 @@ def locate_columns(a: PackArgs, panel: int, scratch: Floats) -> None:
 
 
 @jit
-def pack_row(a: PackArgs, row: int, scratch: Floats, packed: Floats, tap_size: int) -> None:
+def pack_row(a: PackArgs, panel: int, row: int, scratch: Floats, packed: Floats, tap_size: int) -> None:
     """One input's weights: PANEL for each tap."""
     scales, filters, first_rows = scratch, as_ints(scratch + PANEL), as_ints(scratch + 3 * PANEL)
-    for tap_y in range(a.kernel_height):
-        for tap_x in range(a.kernel_width):
-            source = a.weight + (tap_y * a.row_step + tap_x * a.column_step)
-            target = packed + (tap_y * a.kernel_width + tap_x) * tap_size
-            for column in range(PANEL):
-                member = row - first_rows[column]
-                if 0 <= member < a.grouping.group_inputs:
-                    target[column] = source[filters[column] + member * a.input_step] * scales[column]
-                else:
-                    target[column] = 0
+    for start in range(0, PANEL, LANES):
+        scale = float32(1)
+        if present(a.input_scale):
+            scale = a.input_scale[first_input(a.grouping, panel * PANEL + start) + row]
+        for tap_y in range(a.kernel_height):
+            for tap_x in range(a.kernel_width):
+                source = a.weight + (tap_y * a.row_step + tap_x * a.column_step)
+                target = packed + (tap_y * a.kernel_width + tap_x) * tap_size
+                for column in range(start, start + LANES):
+                    member = row - first_rows[column]
+                    if 0 <= member < a.grouping.group_inputs:
+                        target[column] = source[filters[column] + member * a.input_step] * scales[column] * scale
+                    else:
+                        target[column] = 0
 
 
 @jit
@@ -46,4 +51,4 @@ def pack(a: PackArgs, panel: int, scratch: Floats) -> None:
     tap_size = a.grouping.depth * PANEL
     packed = a.packed + panel * a.kernel_height * a.kernel_width * tap_size
     for row in range(a.grouping.depth):
-        pack_row(a, row, scratch, packed + row * PANEL, tap_size)
+        pack_row(a, panel, row, scratch, packed + row * PANEL, tap_size)

@@ -1,12 +1,14 @@
-"""Max and average pooling. A task takes a run of output pixels."""
+"""Max and average pooling, and their gradients."""
 
 import math
 
 from resrun.kernels.arguments import AvgPoolArgs, MaxPoolArgs, Sliding
+from resrun.kernels.elementwise import fill_zeros
 from resrun.kernels.indexing import ceil_div, share
-from resrun.kernels.intrinsics.primitive import jit
-from resrun.kernels.intrinsics.simd import LANES, load, maximum, splat, store
+from resrun.kernels.intrinsics.primitive import jit, present
+from resrun.kernels.intrinsics.simd import LANES, load, maximum, splat, store, where_equal
 from resrun.kernels.pointer import Floats
+from resrun.kernels.training_arguments import PoolGradArgs
 
 
 @jit
@@ -65,3 +67,25 @@ def avg_pool(a: AvgPoolArgs, task: int, scratch: Floats) -> None:
                     line = line + load(a.x + (corner + _tap(w, row, column) + c), left)
                 total = total + line
             store(a.y + (pixel * w.channels + c), total * weight, left)
+
+
+@jit
+def pool_grad(a: PoolGradArgs, image: int, scratch: Floats) -> None:
+    w = a.window
+    image_size, pixels = w.in_height * w.in_width * w.channels, w.out_height * w.out_width
+    fill_zeros(a.dx + image * image_size, image_size)
+    for pixel in range(image * pixels, (image + 1) * pixels):
+        corner, rows, columns = _window_at(w, pixel)
+        weight = splat(1 / (w.kernel_height * w.kernel_width if a.count_padding else rows * columns))
+        for c in range(0, w.channels, LANES):
+            out, left = pixel * w.channels + c, w.channels - c
+            unclaimed = load(a.dy + out, left)
+            for row in range(rows):
+                for column in range(columns):
+                    at = corner + _tap(w, row, column) + c
+                    if present(a.x):
+                        part = where_equal(load(a.x + at, left), load(a.y + out, left), unclaimed)
+                        unclaimed = unclaimed - part
+                    else:
+                        part = unclaimed * weight
+                    store(a.dx + at, load(a.dx + at, left) + part, left)

@@ -71,7 +71,7 @@ def pack_winograd(a: WinogradPackArgs, panel: int, scratch: Floats) -> None:
     point_size = g.depth * g.group_outputs
     locate_columns(a.layout, panel, scratch)
     for row in range(g.depth):
-        pack_row(a.layout, row, scratch, taps, PANEL)
+        pack_row(a.layout, panel, row, scratch, taps, PANEL)
         for lane in range(0, PANEL, LANES):
             target = a.layout.packed + ((panel * g.depth + row) * PANEL + lane)
             for j in range(3):

@@ -3,7 +3,16 @@ import pytest
 
 from resrun.graph.graph import Builder
 from resrun.graph.ops import Add, Conv, Dense, Relu, Window
-from tests.graphs import add_batch_norm, add_conv, assert_matches_reference, run_guarded, seeded, single
+from resrun.graph.training_ops import InputGrad
+from tests.graphs import (
+    add_batch_norm,
+    add_conv,
+    assert_matches_reference,
+    assert_op_matches_reference,
+    run_guarded,
+    seeded,
+    single,
+)
 from tests.shapes import random_conv
 
 
@@ -57,3 +66,11 @@ def test_nan_passes_through_relu(isa):
     x = np.array([[np.nan], [-1]], np.float32)
     y = run_guarded(single(Dense(relu=True), weight=(1, 1)), {"x": x}, {"weight": np.ones((1, 1))}, isa)["y"]
     np.testing.assert_array_equal(y, [[np.nan], [0]])
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_input_gradient_at_any_shape(isa, seed):
+    op, x, weight = random_conv(seed)
+    optional = {"scale": weight[:1], "residual": x} if seed % 2 else {}
+    dy = op.shapes(x, weight)[0]
+    assert_op_matches_reference(InputGrad(op, x), isa, threads=1 + seed % 3, dy=dy, weight=weight, **optional)

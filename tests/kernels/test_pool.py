@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from resrun.graph.ops import GlobalAvgPool, MaxPool, Window
-from tests.graphs import assert_matches_reference, run_guarded, single
+from resrun.graph.training_ops import AvgPoolGrad, MaxPoolGrad
+from tests.graphs import assert_matches_reference, assert_op_matches_reference, run_guarded, seeded, single
 from tests.shapes import random_pool
 
 
@@ -21,3 +22,15 @@ def test_maximum_ignores_padding_and_keeps_nan(isa):
     x = np.array([-3, -2, -5, np.nan, -1], np.float32).reshape(1, 1, 1, 5)
     y = run_guarded(single(MaxPool(Window((1, 3), padding=(0, 1, 0, 1)))), {"x": x}, {}, isa)["y"]
     np.testing.assert_array_equal(y.ravel(), [-2, -2, np.nan, np.nan, np.nan])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_gradient_at_any_shape_and_with_ties(isa, seed):
+    op, shape = random_pool(seed)
+    (dy,) = op.shapes(shape)
+    if isinstance(op, MaxPool):
+        x = seeded({"x": shape}, seed)["x"].round()
+        y = run_guarded(single(op), {"x": x}, {}, isa)["y"]
+        assert_op_matches_reference(MaxPoolGrad(op), isa, threads=2, dy=dy, x=x, y=y)
+    else:
+        assert_op_matches_reference(AvgPoolGrad(op, shape), isa, threads=2, dy=dy)

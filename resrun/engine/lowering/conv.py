@@ -51,6 +51,7 @@ def conv(op: Conv | Dense, c: Context) -> None:
         c.input("weight"),
         c.input("scale"),
         ABSENT,
+        ABSENT,
         choose_grouping(c.isa, groups, group_inputs, outputs // groups),
         w.kernel_height,
         w.kernel_width,
@@ -102,7 +103,7 @@ def emit_product(c: Context, p: Product) -> None:
 def _packed(c: Context, p: Product, points: int) -> tuple[PackArgs, int, bool]:
     """A place for the packed weights, its number of panels, and whether it is written once or in every run."""
     panels, constant = ceil_div(p.outputs, c.isa.panel), c.is_constant("weight", "scale")
-    floats = panels * points * p.weights.grouping.depth * c.isa.panel
+    floats = max(1, panels * points * p.weights.grouping.depth * c.isa.panel)
     packed = c.temporary(f"packed {points} by {c.node.inputs.get('scale')}", floats, constant=constant)
     return p.weights._replace(packed=packed), panels, constant
 
@@ -123,7 +124,7 @@ def _emit_direct(c: Context, p: Product) -> None:
     tiles = ceil_div(w.images * w.out_height * w.out_width, isa.tile_rows)
     wanted = max(c.wanted_tasks, tiles * isa.tile_rows * p.outputs * taps * g.depth // TASK_PRODUCTS)
     most_tiles = max(1, min(TASK_TILES, TABLE_ENTRIES // (isa.tile_rows * (taps + 1))))
-    row_tasks, column_tasks = _split(tiles, most_tiles, panels, wanted)
+    row_tasks, column_tasks = split(tiles, most_tiles, panels, wanted)
 
     zeros = c.zeros(max(w.channels, g.depth, p.outputs, isa.panel))
     buffers = x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
@@ -132,7 +133,7 @@ def _emit_direct(c: Context, p: Product) -> None:
     c.emit(arguments, row_tasks * column_tasks, scratch_bytes=8 * table_entries)
 
 
-def _split(tiles: int, most_tiles: int, panels: int, wanted: int) -> tuple[int, int]:
+def split(tiles: int, most_tiles: int, panels: int, wanted: int) -> tuple[int, int]:
     """Tasks along rows and along columns. Columns go first, since tasks that differ in them share no weights."""
     row_tasks = ceil_div(tiles, most_tiles)
     column_tasks = min(panels, ceil_div(wanted, row_tasks))
@@ -165,7 +166,7 @@ def _emit_winograd(c: Context, p: Product) -> None:
     # A task reads all of its weights once, so wider layers need more patches to pay for them.
     tiles, most_tiles = ceil_div(w.images * _patches(w), isa.tile_rows), max(2, w.channels // 42)
     # Tasks that differ in columns each transform the same input, so there are no more of them than threads.
-    row_tasks, column_tasks = _split(tiles, most_tiles, panels, c.threads)
+    row_tasks, column_tasks = split(tiles, most_tiles, panels, c.threads)
     rows, columns = ceil_div(tiles, row_tasks) * isa.tile_rows, ceil_div(panels, column_tasks) * isa.panel
     zeros = c.zeros(max(w.channels, p.outputs))
     buffers = p.x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros

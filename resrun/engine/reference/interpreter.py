@@ -12,6 +12,7 @@ from resrun.engine.backend import Array, Job, Schedule, Weights
 from resrun.engine.trace import Trace, span
 from resrun.graph.graph import Graph, Node
 from resrun.graph.ops import Op
+from resrun.graph.training_ops import Update
 
 Exact = NDArray[np.float64]
 Definition = TypeVar("Definition", bound=Callable[..., Exact | tuple[Exact, ...]])
@@ -26,10 +27,12 @@ def defines(function: Definition) -> Definition:
 
 
 def compute(node: Node, values: Mapping[str, NDArray[Any]]) -> dict[str, Exact]:
-    """One node's outputs, by name."""
+    """One node's outputs by name, or the new values of the parameters that it updates."""
     inputs = {role: np.asarray(values[name], np.float64) for role, name in node.inputs.items()}
-    with np.errstate(all="ignore"):  # as in the kernels, infinities and NaN flow on
-        result = _DEFINITIONS[type(node.op)](node.op, **inputs)
+    result = _DEFINITIONS[type(node.op)](node.op, **inputs)
+    if isinstance(node.op, Update):
+        changed = zip(node.op.updates, result, strict=True) if np.isfinite(inputs["loss"]) else ()
+        return {node.inputs[role]: value for role, value in changed if role in inputs}
     return dict(zip(node.outputs, result if isinstance(result, tuple) else (result,), strict=True))
 
 
@@ -57,15 +60,24 @@ class Interpreter:
     def run(
         self, inputs: Mapping[str, Array], outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None
     ) -> list[Array]:
-        graph = self._graph.with_outputs(outputs)
-        graph.shapes({name: x.shape for name, x in inputs.items()})
-        last_reader = {value: node for node in graph.nodes for value in node.inputs.values()}
-        values: dict[str, NDArray[Any]] = dict(inputs)
-        for node in graph.nodes:
-            values |= {name: self._weights[name] for name in node.inputs.values() if name not in values}
-            with span(trace, node.name, "layer", kernel="reference"):
-                values |= compute(node, values)
-            for name in set(node.inputs.values()).difference(outputs):
-                if last_reader[name] is node:
-                    del values[name]
-        return [np.array(values[name], np.float32, order="C") for name in outputs]
+        return interpret(self._graph.with_outputs(outputs), inputs, self._weights, trace)
+
+
+def interpret(graph: Graph, inputs: Mapping[str, Array], weights: Weights, trace: Trace | None = None) -> list[Array]:
+    """Run every node. Updates are written into the arrays of `weights`."""
+    graph.shapes({name: x.shape for name, x in inputs.items()})
+    last_reader = {value: node for node in graph.nodes for value in node.inputs.values()}
+    values: dict[str, NDArray[Any]] = dict(inputs)
+    for node in graph.nodes:
+        values |= {name: weights[name] for name in node.inputs.values() if name not in values}
+        with span(trace, node.name, "layer", kernel="reference"), np.errstate(all="ignore"):  # NaN flows on
+            for name, value in compute(node, values).items():
+                if name in graph.parameters:
+                    weights[name][...] = value
+                else:
+                    values[name] = value
+        for name in set(node.inputs.values()).difference(graph.outputs):
+            if last_reader[name] is node:
+                del values[name]
+    with np.errstate(over="ignore"):
+        return [np.array(values[name], np.float32, order="C") for name in graph.outputs]

@@ -83,6 +83,12 @@ primitive(_distance, operator.sub)
 
 
 @primitive
+def float32(b: Builder, value: float) -> float:
+    """Numba takes a literal as float64, which would widen all that it touches."""
+    return value
+
+
+@primitive
 def present(b: Builder, pointer: Floats) -> bool:
     return cast(bool, cgutils.is_not_null(b, pointer))
 

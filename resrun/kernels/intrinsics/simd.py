@@ -119,6 +119,17 @@ def maximum(b: Builder, best: Vector, x: Vector) -> Vector:
     return cast(Vector, b.select(b.or_(b.fcmp_ordered(">", x, best), b.fcmp_unordered("uno", x, x)), x, best))
 
 
+@primitive
+def where_positive(b: Builder, test: Vector, x: Vector) -> Vector:
+    """x in the lanes where `test` is above zero, else zero."""
+    return cast(Vector, b.select(b.fcmp_ordered(">", test, ZEROS), x, ZEROS))
+
+
+@primitive
+def where_equal(b: Builder, first: Vector, second: Vector, x: Vector) -> Vector:
+    return cast(Vector, b.select(b.fcmp_ordered("==", first, second), x, ZEROS))
+
+
 def _define_operator(spelled: object, instruction: str) -> None:
     def apply(b: Builder, x: Vector, y: Vector) -> Vector:
         return cast(Vector, getattr(b, instruction)(x, y))

@@ -1,0 +1,136 @@
+"""What each training op means."""
+
+import numpy as np
+
+from resrun.engine.reference.forward import padded, per_channel, taps, window_count
+from resrun.engine.reference.interpreter import Exact, defines
+from resrun.graph import training_ops as ops
+from resrun.graph.ops import Dense, GlobalAvgPool, Shape, Window
+
+
+def channel_sum(x: Exact) -> Exact:
+    return np.asarray(x.sum((0, *range(2, x.ndim))))
+
+
+def unpadded(window: Window, padded_x: Exact, x: Shape) -> Exact:
+    top, left = window.padding[:2]
+    return padded_x[:, :, top : top + x[2], left : left + x[3]]
+
+
+@defines
+def batch_statistics(op: ops.BatchStatistics, x: Exact) -> tuple[Exact, Exact]:
+    pixels = 0, *range(2, x.ndim)
+    return x.mean(pixels), x.var(pixels)
+
+
+@defines
+def cross_entropy(op: ops.CrossEntropy, x: Exact, targets: Exact) -> tuple[Exact, Exact]:
+    logs = x - np.logaddexp.reduce(x, axis=1, keepdims=True)
+    return np.array([-(targets * logs).sum()]), np.exp(logs) * targets.sum(1, keepdims=True) - targets
+
+
+@defines
+def ending_grad(
+    op: ops.EndingGrad, dy: Exact, y: Exact | None = None, x: Exact | None = None, mean: Exact | None = None
+) -> tuple[Exact, ...]:
+    g = dy if y is None else np.where(y > 0, dy, 0)
+    if x is None or mean is None:
+        return g, channel_sum(g)
+    return g, channel_sum(g), channel_sum(g * (x - per_channel(mean, x)))
+
+
+@defines
+def batch_norm_grad(
+    op: ops.BatchNormGrad, dy: Exact, x: Exact, mean: Exact, variance: Exact, scale: Exact, total: Exact, dot: Exact
+) -> Exact:
+    through_statistics = per_channel(total, x) + (x - per_channel(mean, x)) * per_channel(dot / (variance + op.eps), x)
+    return per_channel(scale, x) * (dy - through_statistics / (x.size // len(mean)))
+
+
+@defines
+def fold_grad(op: ops.FoldGrad, dot: Exact, total: Exact, variance: Exact, mean: Exact | None = None) -> Exact:
+    return (dot if mean is None else dot - mean * total) / np.sqrt(variance + op.eps)
+
+
+@defines
+def input_grad(
+    op: ops.InputGrad, dy: Exact, weight: Exact, scale: Exact | None = None, residual: Exact | None = None
+) -> Exact:
+    dy = dy if scale is None else dy * per_channel(scale, dy)
+    if isinstance(op.forward, Dense):
+        dx = dy @ weight
+    else:
+        window, groups = op.forward.window, op.forward.groups
+        filters, dx = weight.reshape(groups, -1, *weight.shape[1:]), padded(window, np.zeros(op.x))
+        for i, j, seen in taps(window, dx):
+            transposed = np.ascontiguousarray(filters[..., i, j].swapaxes(1, 2))
+            seen += (transposed @ dy.reshape(len(dy), groups, filters.shape[1], -1)).reshape(seen.shape)
+        dx = unpadded(window, dx, op.x)
+    return dx if residual is None else dx + residual
+
+
+@defines
+def weight_grad(op: ops.WeightGrad, dy: Exact, x: Exact) -> Exact:
+    if isinstance(op.forward, Dense):
+        return dy.T @ x
+    window, groups, gradient = op.forward.window, op.forward.groups, np.zeros(op.weight)
+    grouped = dy.reshape(len(x), groups, op.weight[0] // groups, -1)
+    for i, j, seen in taps(window, padded(window, x)):
+        products = grouped @ seen.reshape(len(x), groups, op.weight[1], -1).swapaxes(2, 3)
+        gradient[..., i, j] = products.sum(0).reshape(op.weight[:2])
+    return gradient
+
+
+@defines
+def scale_grad(op: ops.ScaleGrad, gradient: Exact, weight: Exact, scale: Exact) -> tuple[Exact, Exact]:
+    return (gradient.T * scale).T, (gradient * weight).reshape(len(scale), -1).sum(1)
+
+
+@defines
+def max_pool_grad(op: ops.MaxPoolGrad, dy: Exact, x: Exact, y: Exact) -> Exact:
+    window = op.forward.window
+    dx = padded(window, np.zeros(x.shape))
+    for (_, _, seen), (_, _, gradient) in zip(taps(window, padded(window, x, np.nan)), taps(window, dx), strict=True):
+        gradient += np.where(seen == y, dy, 0)
+        dy = np.where(seen == y, 0, dy)
+    return unpadded(window, dx, x.shape)
+
+
+@defines
+def avg_pool_grad(op: ops.AvgPoolGrad, dy: Exact) -> Exact:
+    if isinstance(op.forward, GlobalAvgPool):
+        return np.zeros(op.x) + dy[:, :, None, None] / (op.x[2] * op.x[3])
+    dx = padded(op.forward.window, np.zeros(op.x))
+    for _, _, gradient in taps(op.forward.window, dx):
+        gradient += dy / window_count(op.forward, op.x)
+    return unpadded(op.forward.window, dx, op.x)
+
+
+@defines
+def statistics_update(
+    op: ops.StatisticsUpdate, running_mean: Exact, running_variance: Exact, mean: Exact, variance: Exact, loss: Exact
+) -> tuple[Exact, Exact]:
+    return (
+        running_mean + op.momentum * (mean - running_mean),
+        running_variance + op.momentum * (variance * op.correction - running_variance),
+    )
+
+
+@defines
+def sgd_update(
+    op: ops.SgdUpdate,
+    parameter: Exact,
+    gradient: Exact,
+    velocity: Exact,
+    settings: Exact,
+    loss: Exact,
+    pending: Exact | None = None,
+) -> tuple[Exact, Exact, Exact]:
+    lr, momentum, weight_decay, nesterov, apply = settings
+    gradient = gradient if pending is None else gradient + pending
+    if not apply:
+        return parameter, velocity, gradient
+    gradient = gradient + weight_decay * parameter
+    velocity = momentum * velocity + gradient
+    direction = gradient + momentum * velocity if nesterov else velocity
+    return parameter - lr * op.rate * direction, velocity, np.zeros_like(gradient)

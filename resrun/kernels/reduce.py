@@ -1,0 +1,91 @@
+"""Sums over all pixels, for each channel.
+
+Each task sums its own pixels, and a second kernel adds the tasks' results in float64 and in a fixed order.
+So the result does not depend on which thread ran what.
+"""
+
+from resrun.kernels.elementwise import fill_zeros
+from resrun.kernels.indexing import share
+from resrun.kernels.intrinsics.primitive import jit, present
+from resrun.kernels.intrinsics.simd import LANES, fma, load, splat, store, where_positive
+from resrun.kernels.pointer import Floats
+from resrun.kernels.training_arguments import AddPartialsArgs, ChannelSumsArgs, MergeMomentsArgs, MomentsArgs
+
+STRETCH = 64  # pixels that are summed apart before they join the task's total, to keep rounding small
+
+
+@jit
+def _move_into(totals: Floats, recent: Floats, length: int) -> None:
+    for at in range(0, length, LANES):
+        left = length - at
+        store(totals + at, load(totals + at, left) + load(recent + at, left), left)
+        store(recent + at, splat(0), left)
+
+
+@jit
+def channel_sums(a: ChannelSumsArgs, task: int, scratch: Floats) -> None:
+    first, end = share(a.pixels, task, a.tasks)
+    partials, totals, dots = a.partials + 2 * task * a.channels, scratch, scratch + a.channels
+    fill_zeros(partials, 2 * a.channels)
+    fill_zeros(scratch, 2 * a.channels)
+    for start in range(first, end, STRETCH):
+        for pixel in range(start, min(end, start + STRETCH)):
+            for c in range(0, a.channels, LANES):
+                at, left = pixel * a.channels + c, a.channels - c
+                g = load(a.dy + at, left)
+                if present(a.y):
+                    g = where_positive(load(a.y + at, left), g)
+                if present(a.g):
+                    store(a.g + at, g, left)
+                store(totals + c, load(totals + c, left) + g, left)
+                if present(a.x):
+                    centred = load(a.x + at, left) - load(a.centre + c, left)
+                    store(dots + c, fma(g, centred, load(dots + c, left)), left)
+        _move_into(partials, scratch, 2 * a.channels)
+
+
+@jit
+def add_partials(a: AddPartialsArgs, task: int, scratch: Floats) -> None:
+    for c in range(a.channels):
+        total = dot = 0.0
+        for part in range(a.parts):
+            total += a.partials[2 * part * a.channels + c]
+            dot += a.partials[(2 * part + 1) * a.channels + c]
+        a.total[c] = total
+        if present(a.dot):
+            a.dot[c] = dot
+
+
+@jit
+def moments(a: MomentsArgs, task: int, scratch: Floats) -> None:
+    first, end = share(a.pixels, task, a.tasks)
+    partials, sums, squares = a.partials + 2 * task * a.channels, scratch, scratch + a.channels
+    centre = a.x + (first + end) // 2 * a.channels  # sums about one of the pixels keep a large mean from cancelling
+    fill_zeros(partials, 2 * a.channels)
+    fill_zeros(scratch, 2 * a.channels)
+    for start in range(first, end, STRETCH):
+        for pixel in range(start, min(end, start + STRETCH)):
+            for c in range(0, a.channels, LANES):
+                left = a.channels - c
+                centred = load(a.x + (pixel * a.channels + c), left) - load(centre + c, left)
+                store(sums + c, load(sums + c, left) + centred, left)
+                store(squares + c, fma(centred, centred, load(squares + c, left)), left)
+        _move_into(partials, scratch, 2 * a.channels)
+    for c in range(a.channels):
+        shift = partials[c] / (end - first)
+        partials[a.channels + c] -= shift * partials[c]
+        partials[c] = centre[c] + shift
+
+
+@jit
+def merge_moments(a: MergeMomentsArgs, task: int, scratch: Floats) -> None:
+    """Chan's rule for the variance of a union."""
+    for c in range(a.channels):
+        mean = squares = 0.0
+        for part in range(a.parts):
+            seen, end = share(a.pixels, part, a.parts)
+            gap, weight = a.partials[2 * part * a.channels + c] - mean, (end - seen) / end
+            mean += gap * weight
+            squares += a.partials[(2 * part + 1) * a.channels + c] + gap * gap * seen * weight
+        a.mean[c] = mean
+        a.variance[c] = 0.0 if squares < 0 else squares / a.pixels

@@ -1,0 +1,34 @@
+"""Every kernel, as "module.function". They compile in sets, so that one first run serves every model."""
+
+from resrun.kernels import arguments as forward
+from resrun.kernels import training_arguments as training
+
+KERNEL_SETS: dict[str, dict[type[forward.Arguments], str]] = {
+    "inference": {
+        forward.ConvArgs: "conv.conv",
+        forward.PackArgs: "pack.pack",
+        forward.WinogradArgs: "winograd.winograd",
+        forward.WinogradPackArgs: "winograd.pack_winograd",
+        forward.PadArgs: "elementwise.pad",
+        forward.AffineArgs: "elementwise.affine",
+        forward.MaxPoolArgs: "pool.max_pool",
+        forward.AvgPoolArgs: "pool.avg_pool",
+        forward.FoldArgs: "batch_norm.fold",
+        forward.SoftmaxArgs: "softmax.softmax",
+    },
+    "training": {
+        training.WeightGradArgs: "weight_grad.weight_grad",
+        training.UnpackArgs: "weight_grad.unpack",
+        training.ScaleGradArgs: "weight_grad.scale_grad",
+        training.ChannelSumsArgs: "reduce.channel_sums",
+        training.AddPartialsArgs: "reduce.add_partials",
+        training.MomentsArgs: "reduce.moments",
+        training.MergeMomentsArgs: "reduce.merge_moments",
+        training.BatchNormGradArgs: "batch_norm.batch_norm_grad",
+        training.FoldGradArgs: "batch_norm.fold_grad",
+        training.StatisticsUpdateArgs: "batch_norm.update_statistics",
+        training.PoolGradArgs: "pool.pool_grad",
+        training.CrossEntropyArgs: "softmax.cross_entropy",
+        training.SgdArgs: "sgd.sgd",
+    },
+}

@@ -1,0 +1,167 @@
+"""What each training kernel is told. See `arguments` for the conventions."""
+
+from typing import NamedTuple
+
+from resrun.kernels.arguments import Sliding
+from resrun.kernels.pointer import Floats
+
+
+class Columns(NamedTuple):
+    """How a weight gradient is laid out while it is summed: sums[part, run, row, column].
+
+    A run is `run_groups` groups, taken together so that narrow ones fill a vector. Its rows are its outputs.
+    Its columns are its inputs for each tap, in `tap_vectors` whole vectors. A part is a share of the pixels.
+    """
+
+    groups: int
+    group_inputs: int
+    group_outputs: int
+    run_groups: int
+    runs: int
+    tap_vectors: int
+    tiles: int  # along a run's rows
+    panels: int  # along its columns
+    parts: int
+
+
+class WeightGradArgs(NamedTuple):
+    x: Floats
+    dy: Floats
+    sums: Floats
+    zeros: Floats
+    window: Sliding
+    layout: Columns
+    block_pixels: int
+    row_tasks: int
+    column_tasks: int
+
+
+class UnpackArgs(NamedTuple):
+    """Adds the parts' sums into PyTorch's layout. Each tap of the sums may hold `merged_taps` of the kernel's."""
+
+    sums: Floats
+    gradient: Floats
+    layout: Columns
+    taps: int
+    merged_taps: int
+    tasks: int
+
+
+class ScaleGradArgs(NamedTuple):
+    gradient: Floats
+    weight: Floats
+    scale: Floats
+    out_gradient: Floats
+    out_dot: Floats
+    filters: int
+    length: int
+    tasks: int
+
+
+class ChannelSumsArgs(NamedTuple):
+    """partials[task] = sum(g), sum(g * (x - centre)), where g is dy at each y > 0. y, x and g are optional."""
+
+    dy: Floats
+    y: Floats
+    x: Floats
+    centre: Floats
+    g: Floats
+    partials: Floats
+    pixels: int
+    channels: int
+    tasks: int
+
+
+class AddPartialsArgs(NamedTuple):
+    partials: Floats
+    total: Floats
+    dot: Floats  # optional
+    channels: int
+    parts: int
+
+
+class MomentsArgs(NamedTuple):
+    """partials[task] = the mean of the task's pixels, and their sum of squares about it."""
+
+    x: Floats
+    partials: Floats
+    pixels: int
+    channels: int
+    tasks: int
+
+
+class MergeMomentsArgs(NamedTuple):
+    partials: Floats
+    mean: Floats
+    variance: Floats
+    pixels: int
+    channels: int
+    parts: int
+
+
+class BatchNormGradArgs(NamedTuple):
+    dy: Floats
+    x: Floats
+    mean: Floats
+    variance: Floats
+    scale: Floats
+    total: Floats
+    dot: Floats
+    dx: Floats
+    eps: float
+    pixels: int
+    channels: int
+    tasks: int
+
+
+class FoldGradArgs(NamedTuple):
+    dot: Floats
+    total: Floats
+    variance: Floats
+    mean: Floats  # optional
+    gradient: Floats
+    eps: float
+    channels: int
+
+
+class StatisticsUpdateArgs(NamedTuple):
+    running_mean: Floats
+    running_variance: Floats
+    mean: Floats
+    variance: Floats
+    loss: Floats
+    momentum: float
+    correction: float
+    channels: int
+
+
+class PoolGradArgs(NamedTuple):
+    """Max pooling if x and y are present, else average pooling. One task per image."""
+
+    dy: Floats
+    x: Floats
+    y: Floats
+    dx: Floats
+    window: Sliding
+    count_padding: int
+
+
+class CrossEntropyArgs(NamedTuple):
+    x: Floats
+    targets: Floats
+    loss: Floats
+    dx: Floats
+    rows: int
+    classes: int
+
+
+class SgdArgs(NamedTuple):
+    parameter: Floats
+    gradient: Floats
+    velocity: Floats
+    pending: Floats  # optional
+    settings: Floats  # learning rate, momentum, weight decay, Nesterov, apply
+    loss: Floats
+    rate: float
+    size: int
+    tasks: int

@@ -1,0 +1,143 @@
+"""A convolution's weight gradient: sums[output, (tap, input)] = the sum over pixels of dy * x.
+
+It runs on the same register tile as the forward pass, with pixels as the depth. Both operands are strided
+along that depth, so each block of pixels is first copied into the order that the tile reads.
+"""
+
+from resrun.kernels.arguments import Sliding
+from resrun.kernels.conv import accumulate
+from resrun.kernels.indexing import share
+from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch
+from resrun.kernels.intrinsics.simd import LANES, fma, load, splat, store
+from resrun.kernels.intrinsics.tile import (
+    PANEL,
+    ROWS,
+    VECTORS,
+    load_tile,
+    prefetch_tile,
+    spaced_rows,
+    store_tile,
+    zero_tile,
+)
+from resrun.kernels.pointer import Floats, Ints
+from resrun.kernels.training_arguments import ScaleGradArgs, UnpackArgs, WeightGradArgs
+
+PIXELS_AHEAD = 6  # how far the copies prefetch; the hardware does not follow strides this long
+
+
+@jit
+def _locate_pixels(w: Sliding, first: int, count: int, corners: Ints) -> None:
+    """corners[pixel] = the offset, row and column of the window's corner in x."""
+    line, column = divmod(first, w.out_width)
+    image, line = divmod(line, w.out_height)
+    for pixel in range(count):
+        y, x = line * w.stride_y - w.pad_top, column * w.stride_x - w.pad_left
+        corners[3 * pixel] = ((image * w.in_height + y) * w.in_width + x) * w.channels
+        corners[3 * pixel + 1] = y
+        corners[3 * pixel + 2] = x
+        column += 1
+        if column == w.out_width:
+            column, line = 0, line + 1
+            if line == w.out_height:
+                line, image = 0, image + 1
+
+
+@jit
+def _copy_gradients(dy: Floats, outputs: int, left: int, pixels: int, tiles: int, packed: Floats, size: int) -> None:
+    """packed[tile, pixel, row]. A store may spill into the next pixel's place, which is written after it."""
+    for pixel in range(pixels):
+        source = dy + pixel * outputs
+        for line in range(0, tiles * ROWS, 16):
+            prefetch(source + (2 * outputs + line))
+        for tile in range(tiles):
+            for row in range(0, ROWS, LANES):
+                at = tile * ROWS + row
+                store(packed + (tile * size + pixel * ROWS + row), load(source + at, left - at), LANES)
+
+
+@jit
+def _copy_inputs(a: WeightGradArgs, run: int, vector: int, pixels: int, corners: Ints, packed: Floats) -> None:
+    """One vector of columns for each pixel: packed[pixel, :LANES]."""
+    w, c = a.window, a.layout
+    tap, k = divmod(vector, c.tap_vectors)
+    tap_y, tap_x = divmod(min(tap, w.kernel_height * w.kernel_width - 1), w.kernel_width)
+    down, across = tap_y * w.dilation_y, tap_x * w.dilation_x
+    channel = run * c.run_groups * c.group_inputs + k * LANES
+    source, left = a.x + ((down * w.in_width + across) * w.channels + channel), c.groups * c.group_inputs - channel
+    ahead = PIXELS_AHEAD * w.stride_x * w.channels
+    for pixel in range(pixels):
+        y, x = corners[3 * pixel + 1] + down, corners[3 * pixel + 2] + across
+        inside = (y >= 0) & (y < w.in_height) & (x >= 0) & (x < w.in_width)
+        prefetch(source + (corners[3 * pixel] + ahead))
+        store(packed + pixel * PANEL, load(source + corners[3 * pixel] if inside else a.zeros, left), LANES)
+
+
+@jit
+def weight_grad(a: WeightGradArgs, task: int, scratch: Floats) -> None:
+    w, c = a.window, a.layout
+    rest, column_task = divmod(task, a.column_tasks)
+    rest, row_task = divmod(rest, a.row_tasks)
+    part, run = divmod(rest, c.runs)
+    first_tile, end_tile = share(c.tiles, row_task, a.row_tasks)
+    first_panel, end_panel = share(c.panels, column_task, a.column_tasks)
+    first, end = share(w.images * w.out_height * w.out_width, part, c.parts)
+    tiles, outputs, width = end_tile - first_tile, c.groups * c.group_outputs, c.panels * PANEL
+    output = run * c.run_groups * c.group_outputs + first_tile * ROWS
+    sums, rows = a.sums + ((part * c.runs + run) * c.tiles + first_tile) * ROWS * width, spaced_rows(width)
+
+    inputs, tile_size = scratch, a.block_pixels * ROWS + 16
+    gradients = inputs + a.block_pixels * PANEL
+    corners = as_ints(gradients + tiles * tile_size)
+    start = first
+    while start < end:
+        pixels = min(a.block_pixels, end - start)
+        _locate_pixels(w, start, pixels, corners)
+        dy = a.dy + (start * outputs + output)
+        _copy_gradients(dy, outputs, outputs - output, pixels, tiles, gradients, tile_size)
+        for panel in range(first_panel, end_panel):
+            for vector in range(VECTORS):
+                _copy_inputs(a, run, panel * VECTORS + vector, pixels, corners, inputs + vector * LANES)
+            for tile in range(tiles):
+                target, factors = sums + (tile * ROWS * width + panel * PANEL), gradients + tile * tile_size
+                prefetch_tile(target, rows)
+                block = accumulate(zero_tile(), factors, spaced_rows(1), ROWS, inputs, pixels, factors, 0)
+                store_tile(target, rows, block if start == first else block + load_tile(target, rows, PANEL), PANEL)
+        start += pixels
+
+
+@jit
+def unpack(a: UnpackArgs, task: int, scratch: Floats) -> None:
+    c = a.layout
+    width, inputs = c.panels * PANEL, c.group_inputs // a.merged_taps
+    first, end = share(c.groups * c.group_outputs, task, a.tasks)
+    for output in range(first, end):
+        run, row = divmod(output, c.run_groups * c.group_outputs)
+        sums = a.sums + (run * c.tiles * ROWS + row) * width
+        for column in range(0, width, LANES):
+            total = load(sums + column, LANES)
+            for part in range(1, c.parts):
+                total = total + load(sums + (part * c.runs * c.tiles * ROWS * width + column), LANES)
+            store(scratch + column, total, LANES)
+        own = scratch + row // c.group_outputs * c.group_inputs
+        for tap in range(a.taps):
+            source = own + (tap // a.merged_taps * c.tap_vectors * LANES + tap % a.merged_taps * inputs)
+            target = a.gradient + (output * inputs * a.taps + tap)
+            for k in range(inputs):
+                target[k * a.taps] = source[k]
+
+
+@jit
+def scale_grad(a: ScaleGradArgs, task: int, scratch: Floats) -> None:
+    first, end = share(a.filters, task, a.tasks)
+    for output in range(first, end):
+        dot, scale = splat(0), splat(a.scale[output])
+        for k in range(0, a.length, LANES):
+            at, left = output * a.length + k, a.length - k
+            gradient = load(a.gradient + at, left)
+            dot = fma(gradient, load(a.weight + at, left), dot)
+            store(a.out_gradient + at, gradient * scale, left)
+        store(scratch, dot, LANES)
+        total = 0.0
+        for lane in range(LANES):
+            total += scratch[lane]
+        a.out_dot[output] = total
