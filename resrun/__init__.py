@@ -6,18 +6,35 @@ The names in `__all__` are the public interface. Every submodule is private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from resrun.errors import BudgetError, DataError, Error, ImageError, ModelError, OutputError, ShapeError, UsageError
+from resrun.errors import (
+    BudgetError,
+    DataError,
+    Error,
+    ImageError,
+    ModelError,
+    OutputError,
+    ShapeError,
+    TrainingError,
+    UsageError,
+)
 
 if TYPE_CHECKING:
     from resrun.models.model import Model, create, load
     from resrun.models.results import Prediction, Result
+    from resrun.training.history import Epoch
+    from resrun.training.metrics import ClassScore, Evaluation, evaluate
+    from resrun.training.start import TrainingResult, train
+    from resrun.training.trainer import Trainer
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BudgetError",
+    "ClassScore",
     "DataError",
+    "Epoch",
     "Error",
+    "Evaluation",
     "ImageError",
     "Model",
     "ModelError",
@@ -25,9 +42,14 @@ __all__ = [
     "Prediction",
     "Result",
     "ShapeError",
+    "Trainer",
+    "TrainingError",
+    "TrainingResult",
     "UsageError",
     "create",
+    "evaluate",
     "load",
+    "train",
 ]
 
 # Imported on first use, so that `--help` does not wait for NumPy.
@@ -37,6 +59,13 @@ _HOMES = {
     "load": "models.model",
     "Prediction": "models.results",
     "Result": "models.results",
+    "Epoch": "training.history",
+    "ClassScore": "training.metrics",
+    "Evaluation": "training.metrics",
+    "evaluate": "training.metrics",
+    "TrainingResult": "training.start",
+    "train": "training.start",
+    "Trainer": "training.trainer",
 }
 
 

@@ -1,25 +1,39 @@
 """Writing a file so that readers see the old one or the whole new one."""
 
 import os
-import secrets
+import shutil
+import tempfile
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield an empty file beside `path`, which takes its place if the block ends well."""
+    """Yield an empty file, which takes the place of `path` if the block ends well."""
     path = Path(os.path.realpath(path))  # write through a symbolic link, as open() does
-    draft = path.with_name(f".resrun-{secrets.token_hex(6)}.part")
-    draft.touch(exist_ok=False)
+    # A folder, since some writers make temporary files of their own beside the one that they are given.
+    folder = Path(tempfile.mkdtemp(prefix=_draft_prefix(path), dir=path.parent))
+    draft = folder / "draft"
     try:
+        draft.touch()
         mode = (path if path.is_file() else draft).stat().st_mode
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
-        draft.chmod(mode)  # some writers swap in a private temporary file of their own
+        draft.chmod(mode)
         draft.replace(path)
     finally:
-        with suppress(OSError):
-            draft.unlink()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Clear away what killed writers of `path` left. The caller must know that none is alive."""
+    path = Path(os.path.realpath(path))
+    for folder in path.parent.glob(f"{_draft_prefix(path)}*"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _draft_prefix(path: Path) -> str:
+    return f".resrun-{zlib.crc32(os.fsencode(path.name)):08x}-"

@@ -1,10 +1,13 @@
-"""Threads that survive a fork, and ordered parallel work with bounded memory."""
+"""Threads that survive a fork, ordered parallel work with bounded memory, and signals at safe moments."""
 
 import os
+import signal
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -35,3 +38,32 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], workers: int, ah
             yield pending.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+@contextmanager
+def _handling(signals: Iterable[int], handler: Callable[[int, Any], object]) -> Iterator[None]:
+    ours = threading.current_thread() is threading.main_thread()  # no other thread receives signals
+    before = {number: signal.getsignal(number) for number in signals if ours}
+    before = {number: earlier for number, earlier in before.items() if earlier not in (None, signal.SIG_IGN)}
+    try:
+        for number in before:
+            signal.signal(number, handler)
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C and SIGTERM until the block ends."""
+    received: list[int] = []
+    with _handling((signal.SIGINT, signal.SIGTERM), lambda number, _: received.append(number)):
+        yield
+    if received:
+        signal.raise_signal(received[0])
+
+
+def terminate_as_interrupt() -> AbstractContextManager[None]:
+    """Let SIGTERM raise KeyboardInterrupt, so that one piece of code saves the work for both."""
+    return _handling([signal.SIGTERM], signal.default_int_handler)

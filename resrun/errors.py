@@ -1,6 +1,7 @@
 """Every error that resrun raises on purpose."""
 
-from numbers import Integral
+import math
+from numbers import Integral, Real
 
 
 class Error(Exception):
@@ -39,6 +40,10 @@ class OutputError(Error):
     """A result cannot be written."""
 
 
+class TrainingError(Error):
+    """Training cannot go on."""
+
+
 class BudgetError(Error):
     """The job does not fit in the memory allowed."""
 
@@ -48,3 +53,10 @@ def checked_count(name: str, value: object, least: int = 1, most: int | None = N
     if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= (most or int(value)):
         return int(value)
     raise UsageError(f"{name} must be an integer from {least} {f'to {most}' if most else 'up'}, not {value!r}")
+
+
+def checked_number(name: str, value: object, most: float = math.inf) -> float:
+    """`value` as a finite float from zero up, or a UsageError that names the argument."""
+    if isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= most:
+        return float(value)
+    raise UsageError(f"{name} must be a number from 0 {'up' if most == math.inf else f'to {most}'}, not {value!r}")

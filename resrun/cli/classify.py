@@ -38,7 +38,7 @@ def classify(
     fit: options.Fit = None,
     image_size: options.ImageSize = None,
     exact_jpeg: options.ExactJpeg = False,
-    batch_size: Annotated[int | None, Option(min=1, help="Images that a worker runs at once.")] = None,
+    batch_size: options.WorkerBatch = None,
     threads: options.Threads = None,
     memory: options.Memory = None,
     root: options.Root = None,

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import re
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -50,8 +51,16 @@ def start() -> None:
     log.setLevel(logging.INFO)
 
 
-def set_quiet(quiet: bool) -> None:
-    log.setLevel(logging.WARNING if quiet else logging.INFO)
+def set_quiet(quiet: bool, verbose: bool = False) -> None:
+    log.setLevel(logging.WARNING if quiet else logging.DEBUG if verbose else logging.INFO)
+
+
+def announce(line: str) -> None:
+    """Print a line on standard output. If its reader has gone, hours of training are no reason to stop."""
+    try:
+        write(line, results=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def error(message: str) -> None:

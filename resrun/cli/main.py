@@ -9,9 +9,12 @@ import typer
 
 from resrun.cli import console
 from resrun.cli.classify import classify
+from resrun.cli.evaluate import evaluate
 from resrun.cli.glow import normalised
 from resrun.cli.info import info
 from resrun.cli.options import Version
+from resrun.cli.plan import plan
+from resrun.cli.train import train
 from resrun.cli.verify import verify
 from resrun.errors import Error, UsageError
 
@@ -36,13 +39,17 @@ def _top_level(version: Annotated[bool, Version] = False) -> None:
 
 
 def resrun() -> NoReturn:
-    app = _app(classify, verify, info)
+    app = _app(classify, train, evaluate, plan, verify, info)
     app.callback()(_top_level)
     _run(app, "resrun")
 
 
 def resnet_runtime() -> NoReturn:
     _run(_app(classify), "resnet-runtime")
+
+
+def resnet_training() -> NoReturn:
+    _run(_app(train), "resnet-training")
 
 
 def _run(app: typer.Typer, name: str) -> NoReturn:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from resrun import __version__
 from resrun.errors import UsageError
@@ -29,12 +29,25 @@ Fit = Annotated[
     Literal["crop", "squash", "pad"] | None, Option(help="How an image becomes square. Default: as the model's.")
 ]
 ImageSize = Annotated[int | None, Option(min=1, help="The side of that square. Default: as the model's.")]
+WorkerBatch = Annotated[int | None, Option(min=1, help="Images that a worker runs at once.")]
 ExactJpeg = Annotated[bool, Option("--exact-jpeg", help="Decode large JPEG files at full size: slower.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Log only warnings and errors.")]
 
 Root = Annotated[str | None, Option(metavar="DIR", help="The folder that a list's paths are relative to.")]
 PathColumn = Annotated[str | None, Option(metavar="COLUMN", help="A list's column of paths: a name, or 1, 2...")]
+LabelColumn = Annotated[str | None, Option(metavar="COLUMN", help="A list's column of labels.")]
+Data = Annotated[str, Argument(metavar="DATA", help="An image list, or a folder with a subfolder for each class.")]
+
+Accumulate = Annotated[int | None, Option(help="Batches whose gradients make one update. Default: 1.")]
+Freeze = Annotated[
+    Literal["stem", "layer1", "layer2", "layer3", "layer4"] | None, Option(help="Fix every layer up to this stage.")
+]
+FreezeBn = Annotated[
+    bool | None,
+    Option("--freeze-bn/--no-freeze-bn", help="Keep BatchNorm's statistics. Default: on, unless from scratch."),
+]
+FromScratch = Annotated[bool | None, Option("--from-scratch", help="Start from random weights.")]
 
 GlowBackend = Annotated[
     str | None, Option("--backend", metavar="NAME", help="Glow: CPU (the default), or Interpreter (plain NumPy).")

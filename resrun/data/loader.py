@@ -11,10 +11,15 @@ from resrun.data.preprocessing import Preprocessing
 from resrun.data.resize import make_square, working_bytes
 from resrun.data.sources import ImageSource, source_name
 
-__all__ = ["ImageSource", "ImageTooLargeError", "Reserve", "load_pixels", "source_name"]
+__all__ = ["ImageSource", "ImageTooLargeError", "Reserve", "least_side", "load_pixels", "source_name"]
 
 # libjpeg's own downscaling is crude. Stopping it at twice the target leaves the last word to the real filter.
 _DRAFT_MARGIN = 2
+
+
+def least_side(preprocessing: Preprocessing) -> int:
+    """The size below which a JPEG file is not decoded."""
+    return _DRAFT_MARGIN * (preprocessing.resize if preprocessing.fit == "crop" else preprocessing.size)
 
 
 def load_pixels(
@@ -25,11 +30,10 @@ def load_pixels(
     `fast_jpeg` decodes large JPEG files at a reduced size. `reserve` is entered with the most bytes that the work
     can take, after the header is read and until the full picture is freed.
     """
-    target = preprocessing.resize if preprocessing.fit == "crop" else preprocessing.size
     with (
         open_picture(
             source,
-            least_side=_DRAFT_MARGIN * target if fast_jpeg else None,
+            least_side=least_side(preprocessing) if fast_jpeg else None,
             reserve=reserve,
             working_bytes=partial(working_bytes, preprocessing=preprocessing),
         ) as picture,

@@ -42,15 +42,16 @@ class Budget:
     def spending(self, size: int) -> "Budget":
         return replace(self, fixed=self.fixed + size)
 
+    def refusal(self, size: int, work: str, advice: str) -> BudgetError:
+        """The error for work that needs `size` bytes of room. It names the smallest limit that would do."""
+        # A little more, since the fixed part is measured and varies from run to run.
+        least = int((size + self.fixed + MARGIN_BYTES) / (1 - MARGIN_SHARE)) // 10**6 + 4
+        has = "the budget is" if self.chosen else "this machine can spare"
+        return BudgetError(f"{work} needs at least {least}MB of memory, but {has} {format_bytes(self.limit)}. {advice}")
+
     def require(self, size: int, work: str, advice: str) -> None:
-        """Refuse work that needs `size` bytes of room, if there is less, and name the smallest limit that would do."""
         if size > self.room:
-            # One step up, since the fixed part is measured and varies a little from run to run.
-            least = (int((size + self.fixed + MARGIN_BYTES) / (1 - MARGIN_SHARE)) // 10**6 + 3) * 10**6
-            has = "the budget is" if self.chosen else "this machine can spare"
-            raise BudgetError(
-                f"{work} needs at least {least // 10**6}MB of memory, but {has} {format_bytes(self.limit)}. {advice}"
-            )
+            raise self.refusal(size, work, advice)
 
     def require_compiler(self, kernel_set: str, isa: InstructionSet) -> None:
         if self.room < COMPILER_BYTES and not is_compiled(kernel_set, isa):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from math import prod
 
 from resrun.engine.plan import FLOAT_BYTES, Buffer, Home, Plan
@@ -44,7 +43,7 @@ def describe(
     alive = _alive_bytes(plan)
     partitions = []
     for nodes, treatment in runs:
-        layers = tuple(node.name for node in nodes)
+        layers = tuple(dict.fromkeys(node.name.partition(":")[0] for node in nodes))
         read = {value for node in nodes for value in node.inputs.values()}
         made = {value for node in nodes for value in node.outputs}
         weights = read.intersection(graph.parameters)
@@ -68,6 +67,6 @@ def _alive_bytes(plan: Plan) -> dict[str, int]:
 
 
 def _name(layers: Sequence[str]) -> str:
-    levels = zip(*(layer.split(".") for layer in layers), strict=False)
-    shared = ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
-    return shared or f"{layers[0]}..{layers[-1]}"
+    """By its first and last block, as in layer1.0..layer2.1."""
+    first, last = (".".join(layer.split(".")[:2]) for layer in (layers[0], layers[-1]))
+    return first if first == last else f"{first}..{last}"

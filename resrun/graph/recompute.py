@@ -84,6 +84,16 @@ class Partitioner:
                     fronts[-1].append(plan)
         return fronts[-1][-1][2] if fronts[-1] else None
 
+    def smallest(self) -> tuple[Partition, ...]:
+        """The partitions with the lowest peak, to within 1%."""
+        best, too_few = self.cheapest(math.inf), 0.0
+        assert best
+        while peak_of(best) > 1.01 * too_few:
+            floats = (too_few + peak_of(best)) / 2
+            found = self.cheapest(floats)
+            best, too_few = (found, too_few) if found else (best, floats)
+        return best
+
     def _choices(self, runs: Sequence[Block]) -> Iterator[Partition]:
         nodes = tuple(chain(*runs))
         inner = [node for node in nodes[:-1] if len(self._shapes[node.output]) == 4]

@@ -1,11 +1,13 @@
 """`Model`: a network, ready to run on this machine."""
 
 import logging
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,8 +20,10 @@ from resrun.engine.backend import Array, Backend, backend_name
 from resrun.engine.batching import run_batch
 from resrun.engine.budget import Budget
 from resrun.engine.cpu import CpuBackend
+from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.reference import Interpreter
 from resrun.engine.verify import Comparison, compare
+from resrun.engine.workspace import Workspace
 from resrun.errors import ImageError, ModelError, ShapeError, UsageError, checked_count
 from resrun.graph.graph import Node
 from resrun.graph.ops import Softmax
@@ -59,18 +63,53 @@ class Model:
 
     def __init__(self, network: Network, runtime: Runtime) -> None:
         self._runtime, self._budget = runtime, runtime.budget()
+        self._held: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # the bytes of each optimiser's state
+        self._training_memory: list[Workspace] = []  # the last step's, until inference wants the room
         self._adopt(network)
 
     def _adopt(self, network: Network) -> None:
-        graph, runtime = network.graph, self._runtime
+        """Take another network, or new values of this one's weights."""
+        self._network = network
+        self._backends: dict[None, Backend] = {}
+
+    @property
+    def _backend(self) -> Backend:
+        if not self._backends:
+            self._training_memory.clear()
+            backend = self._new_backend(self._budget.spending(sum(self._held.values())))
+            self._backends.setdefault(None, backend)  # if threads race to here, all use the first
+        return self._backends[None]
+
+    def _new_backend(self, budget: Budget) -> Backend:
+        graph, weights, runtime = self._network.graph, self._network.weights, self._runtime
         softmax = Node("softmax", Softmax(), {"x": graph.outputs[0]}, (PROBABILITIES,))
         graph = replace(graph, nodes=(*graph.nodes, softmax), outputs=(PROBABILITIES,))
-        self._network = network
-        self._backend: Backend = (
-            CpuBackend(graph, network.weights, runtime.threads, self._budget, runtime.isa)
-            if runtime.backend == "CPU"
-            else Interpreter(graph, network.weights)
-        )
+        if runtime.backend == "CPU":
+            return CpuBackend(graph, weights, runtime.threads, budget, runtime.isa)
+        return Interpreter(graph, weights)
+
+    def _reopen(self, path: Path) -> None:
+        """Become the model that training saved, and let go of the memory that training took."""
+        self._training_memory.clear()
+        self._adopt(open_network(path))
+        self._budget = self._budget.spending(-self._unread_bytes())
+
+    def _unread_bytes(self) -> int:
+        """The size of the weights, while they are still in their file."""
+        sizes = map(math.prod, self._network.graph.parameters.values())
+        return 0 if isinstance(self._network.weights, dict) else FLOAT_BYTES * sum(sizes)
+
+    def _training_budget(self, optimiser: object) -> Budget:
+        others = sum(size for holder, size in self._held.items() if holder is not optimiser)
+        return self._budget.spending(self._unread_bytes() + others)
+
+    def _weights_to_change(self) -> dict[str, NDArray[Any]]:
+        """The weights, read into memory if need be. All that was packed from them is dropped."""
+        self._backends.clear()
+        if not isinstance(weights := self._network.weights, dict):
+            weights, self._budget = dict(weights), self._budget.spending(self._unread_bytes())
+            self._adopt(replace(self._network, weights=weights))
+        return weights
 
     def __repr__(self) -> str:
         return f"<resrun.Model {self.name}, {len(self.classes)} classes, {self._runtime.backend} backend>"
@@ -127,9 +166,10 @@ class Model:
         options = Options(self._network.preprocessing.adjusted(image_size, fit), exact_jpeg, batch_size)
         return self._classify(_each_image(images), checked_count("topk", topk), options, keep_errors=errors == "keep")
 
-    def _pipeline(self, options: Options, output: str = PROBABILITIES) -> Pipeline:
-        names = self._network.graph.inputs[0], output
-        return Pipeline(self._backend, self._budget, self._runtime.threads, names, options)
+    def _pipeline(self, options: Options, output: str = PROBABILITIES, budget: Budget | None = None) -> Pipeline:
+        """With a `budget`, one that plans for a later time when only that much will be free."""
+        backend, names = self._new_backend(budget) if budget else self._backend, (self._network.graph.inputs[0], output)
+        return Pipeline(backend, budget or self._budget, self._runtime.threads, names, options)
 
     def _classify(
         self, images: Iterable[ImageSource], topk: int, options: Options, *, keep_errors: bool
@@ -161,7 +201,9 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one .safetensors file with the network, its weights, class names and preprocessing."""
-        save_network(self._network, Path(path))
+        if Path(path).suffix.lower() in (".onnx", ".pt", ".pth"):
+            raise UsageError(f"cannot write {path}: resrun saves .safetensors files")
+        save_network(self._network, path)
 
 
 def load(

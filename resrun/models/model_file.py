@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from safetensors.numpy import save_file
 from resrun.atomic import replacing
 from resrun.data.preprocessing import Preprocessing
 from resrun.errors import ModelError, OutputError, UsageError
+from resrun.graph.graph import Graph
 from resrun.graph.serialize import graph_from_json, graph_to_json, listed, number, record, typed
 from resrun.models.network import Network
 from resrun.models.tensor_file import TensorFile
@@ -19,6 +21,7 @@ from resrun.models.weights import StateDict, Weights
 
 FORMAT_VERSION = 1
 METADATA_KEY = "resrun"  # the only key: safetensors orders several at random, and equal models should be equal files
+CHECKPOINT_KEY = "resrun-checkpoint"
 
 _FIELDS = ("version", "name", "graph", "classes", "integer_labels", "preprocessing")
 _PREPROCESSING_FIELDS = ("size", "resize", "fit", "interpolation", "mean", "std")
@@ -26,16 +29,27 @@ _PREPROCESSING_FIELDS = ("size", "resize", "fit", "interpolation", "mean", "std"
 
 def save_network(network: Network, path: str | os.PathLike[str]) -> None:
     """Replace `path` with the whole file, or raise OutputError and leave it as it was."""
+    write_described(network, path, METADATA_KEY, lambda description: description, {})
+
+
+def write_described(
+    network: Network,
+    path: str | os.PathLike[str],
+    key: str,
+    wrap: Callable[[dict[str, Any]], dict[str, Any]],
+    more_tensors: Mapping[str, Any],
+) -> None:
+    """Write the weights and `more_tensors`, with the network's description wrapped and stored under `key`."""
     try:
-        description = _describe(network)
-        tensors = _checked_tensors(network)
+        description = wrap(_describe(network))
+        tensors = _checked_tensors(network) | dict(more_tensors)
     except (ModelError, UsageError) as error:
         raise OutputError(f"cannot write {path}: {error}") from None
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             raise OutputError(f"cannot write {path}: it is a folder or a device, not a file")
         with replacing(Path(path)) as draft:
-            save_file(tensors, draft, {METADATA_KEY: json.dumps(description, separators=(",", ":"))})
+            save_file(tensors, draft, {key: json.dumps(description, separators=(",", ":"))})
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror or error}") from None
     except SafetensorError as error:
@@ -65,6 +79,10 @@ def read_network(file: TensorFile) -> Network:
         description = typed(json.loads(file.metadata[METADATA_KEY]), dict, "its description")
     except (ValueError, RecursionError):
         raise ModelError("its description is not JSON, so the file is damaged") from None
+    return network_from(description, lambda graph: Weights(file, graph))
+
+
+def network_from(description: dict[str, Any], weights: Callable[[Graph], Mapping[str, Any]]) -> Network:
     version = typed(description.get("version"), int, "the format version")
     if version > FORMAT_VERSION:
         raise ModelError(
@@ -77,7 +95,7 @@ def read_network(file: TensorFile) -> Network:
     network = Network(
         name=typed(description["name"], str, "the name"),
         graph=graph,
-        weights=Weights(file, graph),
+        weights=weights(graph),
         classes=listed(description["classes"], str, "the class names"),
         preprocessing=_read_preprocessing(description["preprocessing"]),
         integer_labels=typed(description["integer_labels"], bool, "integer_labels"),

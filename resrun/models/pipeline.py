@@ -32,11 +32,7 @@ class Options:
     batch_size: int | None = None
     most_workers: int | None = None
     trace: Trace | None = None
-
-
-def decode_bytes(budget: Budget) -> int:
-    """What plans leave free for decoding."""
-    return max(LEAST_DECODE_BYTES, int(DECODE_SHARE * budget.room))
+    least_decode_bytes: int = 0
 
 
 class Pipeline:
@@ -51,8 +47,9 @@ class Pipeline:
         # Each image of a batch is held as floats and stacked, and as bytes in this batch and those that wait.
         held = 3 * size * size * (4 + 1 + 2 * BATCHES_AHEAD)
         usual = min(count, self._threads) * USUAL_DECODE_BYTES
+        spare = max(options.least_decode_bytes, LEAST_DECODE_BYTES, int(DECODE_SHARE * self._budget.room))
         limits = options.most_workers, options.batch_size
-        return Job((3, size, size), self._output, count, *limits, held, decode_bytes(self._budget), usual)
+        return Job((3, size, size), self._output, count, *limits, held, spare, usual)
 
     def memory_plan(self, count: int) -> MemoryPlan | None:
         job = self.job(count)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from resrun.data.preprocessing import Preprocessing
@@ -18,7 +19,7 @@ from resrun.models.architecture import infer_resnet, torchvision_names
 from resrun.models.configs import Config, Json, read_config
 from resrun.models.imagenet import default_classes
 from resrun.models.initialize import fresh_weights
-from resrun.models.model_file import METADATA_KEY, read_network
+from resrun.models.model_file import CHECKPOINT_KEY, METADATA_KEY, read_network
 from resrun.models.network import Network
 from resrun.models.resnet import resnet_graph
 from resrun.models.table import CC_BY_NC, MODELS, find_entry, is_non_commercial
@@ -49,6 +50,16 @@ def open_network(source: str | os.PathLike[str] | Mapping[str, Any], *, progress
         if not os.path.dirname(text):
             return _open_hub(find_entry(text).hub_id, text, progress)
     return _open_local(path)
+
+
+def unread_network(source: str | os.PathLike[str] | Mapping[str, Any], *, progress: bool = True) -> Network:
+    """As `open_network`, for a caller that needs no weights. A name from the table downloads nothing."""
+    if not (isinstance(source, str) and source in MODELS):
+        return open_network(source, progress=progress)
+    classes = default_classes(1000)
+    return Network(
+        source, resnet_graph(MODELS[source].spec, len(classes)), MappingProxyType({}), classes, Preprocessing()
+    )
 
 
 def fresh_network(name: str, *, classes: int | Sequence[str] = 1000, seed: int = 0) -> Network:
@@ -103,6 +114,8 @@ def _open_local(path: Path) -> Network:
     with _loading(path):
         if METADATA_KEY in file.metadata:
             return read_network(file)
+        if CHECKPOINT_KEY in file.metadata:
+            raise ModelError("it is a training checkpoint, which --resume reads. The model is the file beside it")
         # A config describes the folder's model.safetensors, and need not fit other files there.
         config = read_config(load) if path.name == WEIGHTS_FILE else Config()
         network = _from_checkpoint(file, config, str(path))

@@ -1,0 +1,124 @@
+"""Choosing the fastest way to take a training step inside a memory budget."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from resrun.engine.budget import Budget
+from resrun.engine.lowering import Target, lower
+from resrun.engine.partitions import MemoryPlan, describe
+from resrun.engine.plan import FLOAT_BYTES, Plan
+from resrun.graph.backward import Learning, TrainingStep, training_step
+from resrun.graph.blocks import Block
+from resrun.graph.graph import Graph
+from resrun.graph.ops import Shape
+from resrun.graph.recompute import Keep, Partition, Partitioner, backward_of, peak_of
+
+LEAST_FULL_SPEED_PART = 4  # images; with fewer, packing and updating the weights outweighs recomputing
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """`part` images run at once. That is fewer than the batch only where no BatchNorm could tell."""
+
+    plan: Plan
+    part: int
+    step: TrainingStep
+    partitions: tuple[Partition, ...]
+    extra_work: float  # as a share of the step
+
+    @property
+    def nbytes(self) -> int:
+        return self.plan.arena_bytes + _bytes(self.step.state)
+
+
+def _bytes(shapes: Mapping[str, Shape]) -> int:
+    return FLOAT_BYTES * sum(map(math.prod, shapes.values()))
+
+
+class _Planner:
+    """For one number of images at once."""
+
+    def __init__(self, graph: Graph, x: Shape, learning: Learning, target: Target) -> None:
+        self._step, self._target, self._part = training_step(graph, x, learning), target, x[0]
+        self._partitioner = Partitioner(self._step)
+
+    def _lower(self, partitions: tuple[Partition, ...]) -> StepPlan:
+        plan = lower(self._step.graph(backward_of(partitions)), self._step.inputs, self._target)
+        extra_work = sum(partition.cost for partition in partitions) / self._partitioner.step_cost
+        return StepPlan(plan, self._part, self._step, partitions, extra_work)
+
+    def keeping_all(self, room: int) -> StepPlan | None:
+        partitions = self._partitioner.cheapest(math.inf)
+        assert partitions
+        if FLOAT_BYTES * peak_of(partitions) > 2 * room:  # too far off to be worth placing
+            return None
+        plan = self._lower(partitions)
+        return plan if plan.nbytes <= room else None
+
+    def recomputing(self, room: int) -> StepPlan:
+        """The cheapest plan that fits or, if none does, the smallest.
+
+        The partitioner only estimates: temporaries and gaps add to the arena, and writing in place takes from it.
+        So each choice is placed for real, and the allowance shrinks by what was over.
+        """
+        floats = 1.25 * (room - _bytes(self._step.state)) / FLOAT_BYTES
+        while partitions := self._partitioner.cheapest(floats):
+            plan = self._lower(partitions)
+            if plan.nbytes <= room:
+                return plan
+            floats = peak_of(partitions) - max(0.02 * floats, (plan.nbytes - room) / FLOAT_BYTES)
+        return self._lower(self._partitioner.smallest())
+
+
+def plan_step(
+    graph: Graph, x: Shape, learning: Learning, target: Target, budget: Budget, part: int | None = None
+) -> StepPlan:
+    """Raises BudgetError if no plan fits. `part` repeats an earlier plan's way of splitting the batch."""
+
+    @cache
+    def planner(images: int) -> _Planner:
+        accumulates = learning.accumulates or images < x[0]
+        return _Planner(graph, (images, *x[1:]), replace(learning, accumulates=accumulates), target)
+
+    parts = [part] if part else [x[0]] if learning.batch_statistics else list(_halves(x[0]))
+    quick = [images for images in parts if images >= LEAST_FULL_SPEED_PART] or parts[:1]
+    for images in quick:
+        if plan := planner(images).keeping_all(budget.room):
+            return plan
+    sizes = []
+    for images in parts:
+        plan = planner(images).recomputing(budget.room)
+        if plan.nbytes <= budget.room:
+            return plan
+        sizes.append(plan.nbytes)
+    advice = "A smaller model or image size needs less, as does --freeze."
+    if learning.batch_statistics:
+        advice += " So do --freeze-bn, and a smaller batch with --accumulate; both change BatchNorm's statistics."
+    raise budget.refusal(min(sizes), f"training at batch {x[0]}", advice)
+
+
+def _halves(images: int) -> Iterator[int]:
+    yield images
+    if images > 1:
+        yield from _halves(-(-images // 2))
+
+
+def explain_step(chosen: StepPlan, batch: int, fixed: int, limit: int) -> MemoryPlan:
+    graph = chosen.step.forward
+    summary = f"training at batch {batch}" + (f", {chosen.part} at a time" if chosen.part < batch else "")
+    shapes = graph.shapes(chosen.step.inputs)
+    cost = f"recomputing adds about {chosen.extra_work:.0%} more work" if chosen.extra_work else "nothing recomputed"
+    return MemoryPlan(
+        summary, describe(graph, shapes, chosen.plan, _runs(chosen.partitions)), fixed + chosen.nbytes, limit, cost
+    )
+
+
+def _runs(partitions: Sequence[Partition]) -> list[tuple[Block, str]]:
+    """Neighbours that keep everything have no border between them."""
+    runs: list[tuple[Block, str]] = []
+    for partition in partitions:
+        joins = partition.keep is Keep.ALL and runs and runs[-1][1] == Keep.ALL.value
+        runs.append(((runs.pop()[0] if joins else ()) + partition.nodes, partition.keep.value))
+    return runs

@@ -1,0 +1,1 @@
+"""Fitting a model to labelled images, and scoring it."""

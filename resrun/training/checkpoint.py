@@ -1,0 +1,100 @@
+"""The checkpoint file: a model, its optimiser's state, and how far its run has come."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from resrun.errors import ModelError, UsageError
+from resrun.graph.backward import pending_of, velocity_of
+from resrun.graph.graph import Graph
+from resrun.graph.ops import Shape
+from resrun.models.model_file import CHECKPOINT_KEY, network_from, write_described
+from resrun.models.network import Network
+from resrun.models.tensor_file import TensorFile
+from resrun.models.weights import Weights
+from resrun.training.history import Epoch
+from resrun.training.recipe import Recipe
+
+FORMAT_VERSION = 1
+REMEDY = "Start the run again with --overwrite"
+
+
+@dataclass
+class Progress:
+    """Sums are over the steps of the epoch in hand."""
+
+    epoch: int = 0
+    step: int = 0
+    scored: bool = False  # whether `history` ends with the weights as they are now
+    lr: float | None = None
+    images: int = 0
+    loss_sum: float = 0.0
+    right: int = 0
+    seconds: float = 0.0
+    history: list[Epoch] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    network: Network
+    state: Mapping[str, NDArray[Any]]
+    recipe: Recipe
+    progress: Progress
+    data: str  # the images' fingerprint
+    threads: int
+    part: int | None  # of a batch, run at once
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    """Replace `path` with the whole file, or raise OutputError and leave it as it was."""
+    run = {"version": FORMAT_VERSION, "recipe": asdict(checkpoint.recipe), "progress": asdict(checkpoint.progress)}
+    run |= {"data": checkpoint.data, "threads": checkpoint.threads, "part": checkpoint.part}
+    write_described(checkpoint.network, path, CHECKPOINT_KEY, lambda model: run | {"model": model}, checkpoint.state)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Tensors are read when they are looked up."""
+    file = TensorFile(path, REMEDY)
+    try:
+        run = json.loads(file.metadata[CHECKPOINT_KEY])
+        if run["version"] != FORMAT_VERSION:
+            raise ModelError(f"it has version {run['version']}, and this resrun reads {FORMAT_VERSION}. Upgrade resrun")
+        network = network_from(run["model"], lambda graph: Weights(file, _with_state(graph, file)))
+        progress = Progress(**run["progress"] | {"history": [Epoch(**row) for row in run["progress"]["history"]]})
+        names = set(_state_shapes(network.graph))
+        state, weights = _Part(network.weights, names, True), _Part(network.weights, names, False)
+        rest = Recipe(**run["recipe"]), progress, run["data"], run["threads"], run["part"]
+        return Checkpoint(replace(network, weights=weights), state, *rest)
+    except (ModelError, UsageError) as error:
+        raise ModelError(f"cannot resume from {path}: {error}") from None
+    except (KeyError, TypeError, ValueError):
+        raise file.damaged("it does not describe a training run") from None
+
+
+def _state_shapes(graph: Graph) -> dict[str, Shape]:
+    return {kind(name): shape for name, shape in graph.parameters.items() for kind in (velocity_of, pending_of)}
+
+
+def _with_state(graph: Graph, file: TensorFile) -> Graph:
+    shapes = {name: shape for name, shape in _state_shapes(graph).items() if name in file.layouts}
+    return replace(graph, parameters={**graph.parameters, **shapes})
+
+
+class _Part(Mapping[str, NDArray[Any]]):
+    """The tensors that are, or are not, among `names`."""
+
+    def __init__(self, tensors: Mapping[str, NDArray[Any]], names: set[str], among: bool) -> None:
+        self._tensors, self._names = tensors, [name for name in tensors if (name in names) == among]
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

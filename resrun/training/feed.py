@@ -1,0 +1,116 @@
+"""Checking training images, and turning them into batches."""
+
+import logging
+from collections.abc import Generator
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.concurrency import ordered_map
+from resrun.data.augment import Augmentation, augmented_pixels
+from resrun.data.decode import ImageTooLargeError
+from resrun.data.preprocessing import Preprocessing
+from resrun.engine.budget import Budget
+from resrun.engine.ledger import Ledger
+from resrun.errors import BudgetError, DataError, ImageError
+from resrun.training.observer import Observer
+from resrun.training.recipe import Stream, random_for
+from resrun.training.samples import Samples
+from resrun.training.targets import Labels
+
+log = logging.getLogger("resrun")
+
+MOST_NAMED = 50
+# A batch is held as bytes while it is decoded ahead, gathered and stacked, and as floats.
+BYTES_PER_VALUE = 3 + 4
+
+
+@dataclass(frozen=True)
+class Checked:
+    samples: Samples
+    unreadable: int
+    decode_bytes: int  # the most that one image takes
+    hungriest: str  # that image
+
+
+def check_images(
+    samples: Samples, preprocessing: Preprocessing, threads: int, budget: Budget, observer: Observer
+) -> Checked:
+    """Decode every image once, so that a bad one is named now and not hours into training.
+
+    One that the budget cannot decode refuses the run: memory must never change the data set.
+    """
+    ledger, plain = Ledger(budget.room, 1), Augmentation(None, False)
+
+    def check(path: str) -> int | ImageError:
+        sizes = []
+
+        def reserve(size: int) -> AbstractContextManager[object]:
+            sizes.append(size)
+            budget.require(size, "that", "Give more memory, or make the image smaller.")
+            return ledger.borrow(size)
+
+        try:
+            augmented_pixels(path, preprocessing, plain, np.random.default_rng(0), reserve)
+        except ImageTooLargeError as error:
+            raise BudgetError(str(error)) from None
+        except ImageError as error:
+            return ImageError(error.name, error.cause)
+        return max(sizes)
+
+    readable, unreadable, hungriest = np.ones(len(samples), bool), 0, (0, "")
+    with observer.working("checking images", len(samples)) as advance:
+        for row, outcome in enumerate(ordered_map(check, samples.paths, threads, 4 * threads)):
+            if isinstance(outcome, ImageError):
+                readable[row], unreadable = False, unreadable + 1
+                if unreadable <= MOST_NAMED:
+                    log.warning("leaving out %s", outcome)
+            elif outcome > hungriest[0]:
+                hungriest = outcome, samples.paths[row]
+            advance(1)
+    if unreadable == len(samples):
+        raise DataError(f"none of the {unreadable:,} images can be read")
+    if unreadable:
+        log.warning("%s of %s images cannot be read, and are left out.", f"{unreadable:,}", f"{len(samples):,}")
+    return Checked(samples.take(np.flatnonzero(readable)) if unreadable else samples, unreadable, *hungriest)
+
+
+@dataclass(frozen=True)
+class Feed:
+    """An epoch's batches. Each depends on the seed and its place alone, so a resumed run sees the same ones."""
+
+    samples: Samples
+    preprocessing: Preprocessing
+    augmentation: Augmentation
+    batch_size: int
+    seed: int
+    threads: int
+    decode_bytes: int
+
+    @property
+    def steps(self) -> int:
+        return -(-len(self.samples) // self.batch_size)
+
+    def batches(self, epoch: int, first_step: int) -> Generator[tuple[NDArray[np.uint8], Labels], None, None]:
+        # The last batch is filled from the start of the shuffle: BatchNorm's statistics of a few images are wild.
+        order = np.resize(
+            random_for(self.seed, Stream.ORDER, epoch).permutation(len(self.samples)), (self.steps, self.batch_size)
+        )
+        ledger = Ledger(self.decode_bytes, 1)
+
+        def load(place: int) -> NDArray[np.uint8]:
+            path, random = self.samples.paths[int(order.flat[place])], random_for(self.seed, Stream.VIEW, epoch, place)
+            return augmented_pixels(path, self.preprocessing, self.augmentation, random, ledger.borrow)
+
+        places = range(first_step * self.batch_size, order.size)
+        with closing(ordered_map(load, places, self.threads, self.batch_size)) as images:
+            for rows in order[first_step:]:
+                yield np.stack(list(islice(images, self.batch_size))), self.samples.labels[rows]
+
+
+def even_batch_size(images: int, most: int) -> int:
+    """The size that gives as many steps as `most` does, with the fewest images repeated to fill the last."""
+    return -(-images // -(-images // most))

@@ -1,0 +1,149 @@
+"""A new classifier, fitted to the features of the network beneath it before anything else moves.
+
+A random head would send large, meaningless gradients into the pretrained layers.
+"""
+
+import tempfile
+from collections import ChainMap
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.data.labels import are_integers
+from resrun.engine.backend import Array
+from resrun.errors import ImageError, ModelError, OutputError
+from resrun.graph.graph import Graph, Node
+from resrun.graph.ops import Dense
+from resrun.models.model import Model
+from resrun.models.network import Network
+from resrun.models.pipeline import Options
+from resrun.training.observer import Observer
+from resrun.training.samples import Samples
+from resrun.training.targets import soft_targets
+
+MOST_IMAGES = 50_000
+CHUNK_FLOATS = 1 << 20  # features are read back in pieces, so that memory does not grow with the images
+MOST_ITERATIONS = 500
+CONVERGED = 1e-3  # the gradient's length, as a share of the first
+PENALTY = 1.0
+
+
+def head_of(graph: Graph) -> Node:
+    head = graph.nodes[-1]
+    if not isinstance(head.op, Dense) or head.inputs.keys() != {"x", "weight", "bias"}:
+        raise ModelError("this network does not end in a dense layer with a bias, so it needs --keep-head")
+    return head
+
+
+def with_classes(network: Network, classes: tuple[str, ...]) -> Network:
+    """The network with a head of zeros for these classes. Its other weights are still read when they are needed."""
+    head = head_of(network.graph).inputs
+    features = network.graph.parameters[head["weight"]][1]
+    shapes = {head["weight"]: (len(classes), features), head["bias"]: (len(classes),)}
+    graph = replace(network.graph, parameters={**network.graph.parameters, **shapes})
+    zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    weights = network.weights | zeros if isinstance(network.weights, dict) else ChainMap(zeros, network.weights)  # type: ignore[arg-type]
+    return replace(network, graph=graph, weights=weights, classes=classes, integer_labels=are_integers(classes))
+
+
+def fitting_bytes(graph: Graph) -> int:
+    classes, features = graph.parameters[head_of(graph).inputs["weight"]]
+    return 4 * (7 * classes * features + 5 * CHUNK_FLOATS)
+
+
+def fit_head(
+    model: Model,
+    samples: Samples,
+    class_weights: NDArray[np.float64],
+    smoothing: float,
+    options: Options,
+    folder: Path,
+    observer: Observer,
+) -> None:
+    """Replace the model's head by regularised logistic regression on its features, which are cached in `folder`."""
+    head = head_of(model._network.graph).inputs
+    classes, width = model._network.graph.parameters[head["weight"]]
+    try:
+        with tempfile.TemporaryFile(dir=folder) as cache:
+            with observer.working("fitting the head", len(samples)) as advance:
+                for _, features in model._pipeline(options, head["x"]).run(samples.paths):
+                    if isinstance(features, ImageError):
+                        raise features
+                    cache.write(features.tobytes())
+                    advance(1)
+            weights = model._weights_to_change()
+            problem = _Regression(cache, width, classes, samples, class_weights[samples.labels], smoothing)
+            weights[head["weight"]][...], weights[head["bias"]][...] = problem.solve()
+    except OSError as error:
+        raise OutputError(f"cannot cache features in {folder}: {error.strerror}") from None
+
+
+class _Regression:
+    """Features are centred and share one scale. A scale each would blow up the weights of nearly dead ones."""
+
+    def __init__(
+        self,
+        cache: IO[bytes],
+        width: int,
+        classes: int,
+        samples: Samples,
+        weights: NDArray[np.float64],
+        smoothing: float,
+    ) -> None:
+        self._cache, self._width, self._classes, self._smoothing = cache, width, classes, smoothing
+        self._labels, self._weights = samples.labels, weights / max(weights.sum(), 1e-30)
+        self._mean, self._scale = np.zeros(width, np.float32), 1.0
+        self._mean = sum((x[:, :-1].sum(0) / len(samples) for _, x in self._chunks()), self._mean)
+        variance = sum(float(np.square(x[:, :-1]).sum()) for _, x in self._chunks()) / (len(samples) * width)
+        self._scale = variance**-0.5 if variance > 1e-12 else 0.0
+        self._penalty = PENALTY * width / len(samples) / 100
+
+    def _chunks(self) -> Iterator[tuple[slice, Array]]:
+        """Standardised features, with a last column of ones for the bias."""
+        rows = max(1, CHUNK_FLOATS // max(self._width, self._classes))
+        self._cache.seek(0)
+        for start in range(0, len(self._labels), rows):
+            features = np.frombuffer(self._cache.read(4 * rows * self._width), np.float32).reshape(-1, self._width)
+            x = np.ones((len(features), self._width + 1), np.float32)
+            x[:, :-1] = (features - self._mean) * self._scale
+            yield slice(start, start + rows), x
+
+    def _gradient(self, w: Array) -> Array:
+        gradient = self._penalty * w
+        gradient[:, -1] = 0
+        for rows, x in self._chunks():
+            logits = x @ w.T
+            powers = np.exp(logits - logits.max(1, keepdims=True))
+            targets = soft_targets(self._labels[rows], self._classes, self._smoothing, self._weights[rows])
+            gradient += (powers * (targets.sum(1) / powers.sum(1))[:, None] - targets).T @ x
+        return gradient
+
+    def _curvature(self) -> float:
+        """A bound on the loss's: half the features' largest eigenvalue, found by power iteration."""
+        direction = np.random.default_rng(0).standard_normal(self._width + 1, np.float32)
+        for _ in range(12):
+            direction /= max(float(np.linalg.norm(direction)), 1e-30)
+            parts = ((self._weights[rows] * (x @ direction)).astype(np.float32) @ x for rows, x in self._chunks())
+            direction = sum(parts, np.zeros_like(direction))
+        return 0.5 * float(np.linalg.norm(direction)) + self._penalty
+
+    def solve(self) -> tuple[Array, Array]:
+        """Nesterov's method, restarted whenever it overshoots. Returns the weight and bias for raw features."""
+        w = ahead = np.zeros((self._classes, self._width + 1), np.float32)
+        step, run, first = 1 / self._curvature(), 0, 0.0
+        for _ in range(MOST_ITERATIONS):
+            gradient = self._gradient(ahead)
+            length = float(np.linalg.norm(gradient))
+            first = first or length
+            move = ahead - step * gradient - w
+            run = 0 if np.vdot(gradient, move) > 0 else run + 1
+            w = w + move
+            ahead = w + run / (run + 3) * move
+            if length <= CONVERGED * first:
+                break
+        weight = w[:, :-1] * self._scale
+        return weight, w[:, -1] - weight @ self._mean

@@ -1,0 +1,43 @@
+"""The record of a run, one row for each time that it was scored."""
+
+import csv
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, fields
+from pathlib import Path
+
+from resrun.atomic import replacing
+from resrun.errors import OutputError
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """Epoch 0 is the model before fine-tuning. A fraction is an epoch that the time limit cut short."""
+
+    epoch: float
+    lr: float | None
+    train_loss: float | None  # on augmented images with smoothed labels, while the weights were moving
+    train_top1: float | None
+    val_loss: float
+    val_top1: float
+    val_top5: float
+    seconds: float  # of training
+    kept: bool  # whether these weights were written to the model file
+
+
+def write_history(path: Path, history: Sequence[Epoch]) -> None:
+    try:
+        with replacing(path) as draft, draft.open("w", newline="") as file:
+            rows = csv.writer(file)
+            rows.writerow(column.name for column in fields(Epoch))
+            rows.writerows([f"{v:.6g}" if isinstance(v, float) else v for v in astuple(epoch)] for epoch in history)
+    except OSError as error:
+        raise OutputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def is_worth_keeping(top1: float, history: Sequence[Epoch]) -> bool:
+    """Whether a score is the best so far. A tie goes to the later epoch, which has seen more."""
+    return all(top1 >= epoch.val_top1 for epoch in history if epoch.kept)
+
+
+def epochs_since_best(history: Sequence[Epoch]) -> float:
+    return history[-1].epoch - max(history, key=lambda epoch: epoch.val_top1).epoch

@@ -1,0 +1,165 @@
+"""The epochs of a run: train, score, keep the best, and be ready to stop at any moment."""
+
+import logging
+import time
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.concurrency import uninterrupted
+from resrun.errors import DataError, ImageError
+from resrun.graph.backward import velocity_of
+from resrun.models.model import Model
+from resrun.models.pipeline import Options
+from resrun.training.checkpoint import Checkpoint, Progress, save_checkpoint
+from resrun.training.feed import Feed
+from resrun.training.history import Epoch, epochs_since_best, is_worth_keeping, write_history
+from resrun.training.metrics import NotFiniteError, score
+from resrun.training.observer import Observer
+from resrun.training.outputs import Outputs
+from resrun.training.recipe import Recipe
+from resrun.training.samples import Samples
+from resrun.training.stepper import Stepper, diverged
+from resrun.training.targets import Labels, soft_targets
+
+log = logging.getLogger("resrun")
+
+CHECKPOINT_SECONDS = 300  # within a long epoch
+
+
+@dataclass
+class Loop:
+    model: Model
+    stepper: Stepper
+    recipe: Recipe
+    feed: Feed
+    validation: Samples
+    unseen: bool  # whether `validation` is kept out of training, so that its score can choose an epoch
+    class_weights: NDArray[np.float64]
+    options: Options
+    outputs: Outputs
+    observer: Observer
+    fingerprint: str
+    part: int | None
+    deadline: float  # on the monotonic clock
+    progress: Progress = field(default_factory=Progress)
+    _saved_at: float = 0.0
+
+    def run(self) -> bool:
+        """Returns whether the run finished. If not, as after any interrupt, its checkpoint remains."""
+        try:
+            self._save()
+            while True:
+                if not self.progress.scored and not self.progress.step:
+                    self._score()
+                if self._is_finished():
+                    self.outputs.checkpoint.unlink()
+                    return True
+                if not self._train_epoch():
+                    if not self.progress.scored:
+                        self._score()
+                    log.warning("Stopped at the time limit. The same command with --resume carries on.")
+                    return False
+        except KeyboardInterrupt:
+            self._save()
+            log.warning("Interrupted, and saved in %s. Add --resume to carry on.", self.outputs.checkpoint)
+            raise
+        except ImageError as error:
+            self._save()
+            raise DataError(f"{error}. It could be read when training began: put it back, and add --resume") from None
+
+    def _is_finished(self) -> bool:
+        progress, patience = self.progress, self.recipe.patience
+        if progress.epoch >= self.recipe.epochs:
+            return True
+        if self.unseen and patience and not progress.step and epochs_since_best(progress.history) >= patience:
+            log.info("Stopping early: the accuracy has not risen for %d epochs.", patience)
+            return True
+        return False
+
+    def _train_epoch(self) -> bool:
+        """Returns False if the time ran out first."""
+        progress, feed = self.progress, self.feed
+        if time.monotonic() > self.deadline:
+            return False
+        self.observer.epoch_started(progress.epoch, self.recipe.epochs)
+        per_epoch = feed.steps * feed.batch_size
+        done = progress.epoch * per_epoch + progress.step * feed.batch_size
+        task = f"epoch {progress.epoch + 1}/{self.recipe.epochs}"
+        with (
+            closing(feed.batches(progress.epoch, progress.step)) as batches,
+            self.observer.working(task, self.recipe.epochs * per_epoch, done) as advance,
+        ):
+            clock = time.monotonic()
+            for pixels, labels in batches:
+                with uninterrupted():
+                    self._step(pixels, labels)
+                    progress.seconds += time.monotonic() - clock
+                clock = time.monotonic()
+                advance(len(labels), progress.loss_sum / progress.images)
+                if progress.step and clock > self.deadline:
+                    return False
+                if progress.step and clock > self._saved_at + CHECKPOINT_SECONDS:
+                    self._save()
+        return True
+
+    def _step(self, pixels: NDArray[np.uint8], labels: Labels) -> None:
+        progress, recipe, steps = self.progress, self.recipe, self.feed.steps
+        if not progress.step:
+            progress.images, progress.right, progress.loss_sum, progress.seconds = 0, 0, 0.0, 0.0
+        # Batches that share an update: an epoch's last update may have fewer.
+        update, place = divmod(progress.step, recipe.accumulate)
+        sharing, updates = min(recipe.accumulate, steps - update * recipe.accumulate), -(-steps // recipe.accumulate)
+        sgd = recipe.sgd(progress.epoch * updates + update, recipe.epochs * updates)
+        weights = self.class_weights[labels] / (sharing * len(labels))
+        targets = soft_targets(labels, len(self.model.classes), recipe.label_smoothing, weights)
+        x = self.feed.preprocessing.normalize(pixels)
+        loss, logits = self.stepper.step(x, targets, sgd, apply=place == sharing - 1)
+        progress.lr, progress.scored = sgd.lr, False
+        progress.images += len(labels)
+        progress.loss_sum += loss * sharing * len(labels)
+        progress.right += int((logits.argmax(1) == labels).sum())
+        progress.epoch, progress.step = divmod(progress.epoch * steps + progress.step + 1, steps)
+
+    def _score(self) -> None:
+        progress = self.progress
+        try:
+            result = score(self.model, self.validation, self.options, self.observer)
+        except NotFiniteError:
+            raise diverged(self.recipe.lr) from None
+        if result.errors:
+            raise ImageError(str(result.errors[0].path), str(result.errors[0].error))
+        kept = not self.unseen or is_worth_keeping(result.top1, progress.history)
+        loss = progress.loss_sum / progress.images if progress.images else None
+        top1 = progress.right / progress.images if progress.images else None
+        number = progress.epoch + progress.step / self.feed.steps if progress.step else progress.epoch
+        epoch = Epoch(number, progress.lr, loss, top1, result.loss, result.top1, result.top5, progress.seconds, kept)
+        # The model goes first: after a kill between the two, the resumed run makes and writes it again.
+        with uninterrupted():
+            if kept:
+                self.model.save(self.outputs.model)
+            write_history(self.outputs.history, [*progress.history, epoch])
+            self.progress = replace(progress, scored=True, history=[*progress.history, epoch])
+            self._save()
+        log.info("%s", _described(epoch, progress.images, "validation" if self.unseen else "training images"))
+
+    def _save(self) -> None:
+        with uninterrupted():
+            network, state = self.model._network, self.stepper.state
+            # Between updates nothing is pending, and so nothing of that needs saving.
+            mid_update = self.progress.step % self.recipe.accumulate
+            velocities = set(map(velocity_of, network.graph.parameters))
+            saved = {name: tensor for name, tensor in state.items() if mid_update or name in velocities}
+            threads = self.model._runtime.threads
+            checkpoint = Checkpoint(network, saved, self.recipe, self.progress, self.fingerprint, threads, self.part)
+            save_checkpoint(checkpoint, self.outputs.checkpoint)
+            self._saved_at = time.monotonic()
+
+
+def _described(epoch: Epoch, images: int, scored_on: str) -> str:
+    line = f"{scored_on}: loss {epoch.val_loss:.3f}, top-1 {epoch.val_top1:.1%}{' (kept)' * epoch.kept}"
+    if epoch.train_loss is None:
+        return f"Before the first epoch, {line}"
+    return f"After epoch {epoch.epoch:.4g}: loss {epoch.train_loss:.3f}, {images / epoch.seconds:.1f} images/s; {line}"

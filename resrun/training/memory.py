@@ -1,0 +1,47 @@
+"""Planning the memory of a whole run: its steps, the images in flight, and the scoring between epochs."""
+
+from dataclasses import dataclass, replace
+
+from resrun.engine.partitions import MemoryPlan
+from resrun.models.model import Model
+from resrun.models.pipeline import LEAST_DECODE_BYTES, USUAL_DECODE_BYTES, Options
+from resrun.training.feed import BYTES_PER_VALUE
+from resrun.training.freezing import what_learns
+from resrun.training.head import fitting_bytes
+from resrun.training.recipe import Recipe
+from resrun.training.stepper import Stepper
+
+ROW_BYTES = 48  # for each image: its label and places in the split and the shuffle
+DECODE_SHARE = 0.03  # of a large budget, so that several threads can decode at once
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    stepper: Stepper
+    part: int | None
+    decode_bytes: int
+    memory: MemoryPlan | None  # None on the Interpreter backend
+
+
+def plan_run(
+    model: Model, recipe: Recipe, batch: int, images: int, hungriest: int = 0, part: int | None = None
+) -> RunPlan:
+    """Raises BudgetError if any stage cannot fit. `hungriest` is the most bytes that decoding one image takes."""
+    network, threads = model._network, model._runtime.threads
+    x = batch, 3, network.preprocessing.size, network.preprocessing.size
+    decode_bytes = max(hungriest, LEAST_DECODE_BYTES, int(DECODE_SHARE * model._budget.room))
+    held = BYTES_PER_VALUE * x[0] * x[1] * x[2] * x[3] + ROW_BYTES * images
+    learning = what_learns(network.graph, recipe.freeze, recipe.freeze_bn, accumulates=recipe.accumulate > 1)
+    stepper = Stepper(model, learning, held + decode_bytes, part)
+    steps = stepper.memory_plan(x, held + min(threads, batch) * USUAL_DECODE_BYTES) if recipe.epochs else None
+    chosen = stepper.plan(x) if recipe.epochs else None
+
+    # Scoring runs while the weights and the optimiser's state are in memory, but not the step's arena.
+    budget = model._training_budget(stepper).spending(chosen.nbytes - chosen.plan.arena_bytes if chosen else 0)
+    options = Options(network.preprocessing, least_decode_bytes=hungriest)
+    scoring = model._pipeline(options, budget=budget).memory_plan(images)
+    if scoring and not (recipe.keep_head or recipe.from_scratch):
+        advice = "Fewer classes or a smaller model need less."
+        model._training_budget(stepper).require(fitting_bytes(network.graph), "fitting the new head", advice)
+    memory = replace(steps, peak=max(steps.peak, scoring.peak)) if steps and scoring else scoring
+    return RunPlan(stepper, chosen.part if chosen else None, decode_bytes, memory)

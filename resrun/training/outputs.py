@@ -1,0 +1,110 @@
+"""The files of a run, claimed before it starts so that it can neither clobber another's nor fail at its end."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from resrun.atomic import remove_drafts
+from resrun.errors import OutputError, UsageError
+from resrun.machine import format_bytes
+
+SUFFIX = ".safetensors"
+
+
+@dataclass(frozen=True)
+class Outputs:
+    model: Path
+
+    def _beside(self, ending: str) -> Path:
+        return self.model.with_name(self.model.name.removesuffix(SUFFIX) + ending)
+
+    @property
+    def checkpoint(self) -> Path:
+        return self._beside(f".checkpoint{SUFFIX}")
+
+    @property
+    def history(self) -> Path:
+        return self._beside(".history.csv")
+
+    @property
+    def lock(self) -> Path:
+        return self._beside(".lock")
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.checkpoint, self.model, self.history
+
+    def require_space(self, weight_bytes: int) -> None:
+        """A checkpoint is twice the weights, and the old one stays until the new one is whole."""
+        needed = 5 * weight_bytes - sum(path.stat().st_size for path in self.files if path.exists())
+        if (free := shutil.disk_usage(self.model.parent).free) < needed:
+            raise OutputError(
+                f"the model and its checkpoint need {format_bytes(needed)} in {self.model.parent}, "
+                f"which has {format_bytes(free)} free"
+            )
+
+
+@contextmanager
+def claim(output: str | os.PathLike[str] | None, overwrite: bool, resume: bool) -> Iterator[Outputs]:
+    """Lock the named output or, with none, the first default name that is free."""
+    for outputs in _default_outputs(overwrite, resume) if output is None else [_checked(Path(output))]:
+        lock = FileLock(outputs.lock, blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            if output is None and not (overwrite or resume):
+                continue
+            raise OutputError(f"another run is writing {outputs.model}") from None
+        except OSError as error:
+            raise OutputError(f"cannot write {outputs.model}: {error.strerror}") from None
+        try:
+            _refuse_to_clobber(outputs, overwrite, resume)
+            for path in outputs.files:
+                remove_drafts(path)
+            yield outputs
+        finally:
+            with suppress(OSError):
+                outputs.lock.unlink()
+            lock.release()
+        return
+
+
+def _checked(model: Path) -> Outputs:
+    if model.is_dir():
+        raise UsageError(f"{model} is a folder; the output is a file, such as {model / 'model.safetensors'}")
+    if model.suffix != SUFFIX:
+        raise UsageError(f"the output's name must end in {SUFFIX}, unlike {model}")
+    if not model.parent.is_dir():
+        raise OutputError(f"cannot write {model}: there is no folder {model.parent}")
+    return Outputs(model)
+
+
+def _default_outputs(overwrite: bool, resume: bool) -> Iterator[Outputs]:
+    if resume:
+        unfinished = sorted(Path().glob(f"model*.checkpoint{SUFFIX}"))
+        names = [path.name.replace(".checkpoint", "") for path in unfinished]
+        if len(names) > 1:
+            raise UsageError(f"several runs here are unfinished; choose one with --output: {', '.join(names)}")
+        yield Outputs(Path(names[0] if names else f"model{SUFFIX}"))
+    for number in count(1):
+        outputs = Outputs(Path(f"model-{number}{SUFFIX}" if number > 1 else f"model{SUFFIX}"))
+        if overwrite or not any(map(os.path.lexists, outputs.files)):
+            yield outputs
+
+
+def _refuse_to_clobber(outputs: Outputs, overwrite: bool, resume: bool) -> None:
+    if overwrite or (resume and outputs.checkpoint.exists()):
+        return
+    if outputs.checkpoint.exists():
+        raise UsageError(
+            f"{outputs.model} is an unfinished run: give --resume to carry on, or --overwrite to start anew"
+        )
+    if outputs.model.exists():
+        finished = ", and has no checkpoint to resume, so its run finished" if resume else ""
+        raise UsageError(f"{outputs.model} exists{finished}; give --overwrite to replace it")

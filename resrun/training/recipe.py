@@ -1,0 +1,121 @@
+"""A run's settings, and the defaults that make up the recipe. docs/training.md gives the evidence for them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from resrun.data.augment import Augmentation
+from resrun.data.preprocessing import MAX_SIZE
+from resrun.errors import UsageError, checked_count, checked_number
+from resrun.training.stepper import Sgd
+
+AUGMENTS = "full", "crop", "none"
+WARM_UP_SHARE = 0.1
+MOST_HELD_OUT = 10_000
+LEAST_HELD_OUT = 20  # fewer would say nothing, and are better spent on training
+PASSES = 4500  # images that a default run trains on, within the limits on epochs
+
+
+class Stream(IntEnum):
+    SPLIT = 0
+    SUBSET = 1
+    ORDER = 2
+    VIEW = 3
+
+
+def random_for(seed: int, stream: Stream, epoch: int = 0, place: int = 0) -> np.random.Generator:
+    return np.random.default_rng([stream, epoch, place, seed])
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides which weights a run ends with, apart from its images. A checkpoint stores it."""
+
+    model: str
+    epochs: int
+    batch_size: int
+    accumulate: int
+    lr: float
+    momentum: float
+    weight_decay: float
+    nesterov: bool
+    label_smoothing: float
+    class_weights: str | Mapping[str, float] | None = field(hash=False)
+    augment: str
+    freeze: str | None
+    freeze_bn: bool
+    from_scratch: bool
+    keep_head: bool
+    image_size: int | None
+    fit: str | None
+    val_split: float
+    patience: int | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        counts = {"epochs": (0, 10**6), "batch_size": (1, 10**5), "accumulate": (1, 10**5), "seed": (0, None)}
+        counts |= {"patience": (1, None), "image_size": (1, MAX_SIZE)}
+        for name, (least, most) in counts.items():
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, checked_count(name, getattr(self, name), least, most))
+        numbers = {"lr": math.inf, "momentum": 1, "weight_decay": math.inf, "label_smoothing": 1, "val_split": 0.9}
+        for name, limit in numbers.items():
+            object.__setattr__(self, name, checked_number(name, getattr(self, name), limit))
+        if self.augment not in AUGMENTS:
+            raise UsageError(f"augment must be one of {', '.join(AUGMENTS)}, not {self.augment!r}")
+        if isinstance(self.class_weights, Mapping):
+            weights = {str(k): checked_number(f"the weight of {k}", v) for k, v in self.class_weights.items()}
+            object.__setattr__(self, "class_weights", weights)
+        elif self.class_weights not in (None, "balanced"):
+            raise UsageError(f"class weights are 'balanced', or a weight for each name; not {self.class_weights!r}")
+        if self.from_scratch and (self.freeze or self.freeze_bn or not self.epochs):
+            raise UsageError("from scratch, every layer has to learn: it needs some epochs, and nothing frozen")
+
+    @classmethod
+    def from_choices(cls, choices: Mapping[str, Any], images: int) -> "Recipe":
+        """The user's choices, with defaults for `images` training images in place of the rest."""
+        scratch = bool(choices.get("from_scratch"))
+        batch_size = checked_count("batch_size", choices.get("batch_size", 32 if scratch else 16))
+        update_size = batch_size * checked_count("accumulate", choices.get("accumulate", 1))
+        defaults: dict[str, Any] = dict.fromkeys(setting.name for setting in fields(cls))
+        defaults |= {
+            "epochs": 30 if scratch else min(20, max(5, round(PASSES / images))),
+            "batch_size": batch_size,
+            "accumulate": 1,
+            "lr": (0.02 if scratch else 0.003) * math.sqrt(update_size / 32),
+            "momentum": 0.9,
+            "weight_decay": 5e-4 if scratch else 1e-4,
+            "nesterov": True,
+            "label_smoothing": 0.1,
+            "augment": "full",
+            "freeze_bn": not scratch,
+            "from_scratch": False,
+            "keep_head": False,
+            "val_split": 0.1,
+            "seed": 0,
+        }
+        return cls(**(defaults | dict(choices)))
+
+    def require_same(self, choices: Mapping[str, Any]) -> None:
+        own = asdict(self)
+        if changed := [
+            f"{name} was {own[name]!r}, not {value!r}" for name, value in choices.items() if own[name] != value
+        ]:
+            raise UsageError(f"a resumed run keeps its settings, but {'; '.join(changed)}")
+
+    @property
+    def augmentation(self) -> Augmentation:
+        return Augmentation(None if self.augment == "none" else 0.35, flip=self.augment == "full")
+
+    def sgd(self, update: int, updates: int) -> Sgd:
+        """The rate rises in a line, then falls to zero along a cosine."""
+        warm_up = int(WARM_UP_SHARE * updates)
+        if update < warm_up:
+            share = (update + 1) / (warm_up + 1)
+        else:
+            share = (1 + math.cos(math.pi * (update - warm_up) / (updates - warm_up))) / 2
+        return Sgd(self.lr * share, self.momentum, self.weight_decay, self.nesterov)

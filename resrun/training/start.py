@@ -1,0 +1,262 @@
+"""`train`: from a list of images to a saved model. All that can fail early does so before the first step."""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.concurrency import terminate_as_interrupt
+from resrun.data.dataset import Dataset, plain_label, read_dataset
+from resrun.data.labels import new_classes
+from resrun.data.lists import ListOptions
+from resrun.engine.plan import FLOAT_BYTES
+from resrun.errors import BudgetError, DataError, UsageError, checked_number
+from resrun.models.initialize import fresh_weights
+from resrun.models.model import Model, ModelSource, Runtime
+from resrun.models.network import Network
+from resrun.models.pipeline import Options
+from resrun.models.sources import open_network, unread_network
+from resrun.models.table import DEFAULT_MODEL
+from resrun.training import head
+from resrun.training.checkpoint import Checkpoint, Progress, read_checkpoint
+from resrun.training.feed import Feed, check_images, even_batch_size
+from resrun.training.history import Epoch
+from resrun.training.loop import Loop
+from resrun.training.memory import plan_run
+from resrun.training.observer import Observer
+from resrun.training.outputs import Outputs, claim
+from resrun.training.recipe import LEAST_HELD_OUT, MOST_HELD_OUT, Recipe, Stream, random_for
+from resrun.training.samples import Samples, at_most, stratified
+
+log = logging.getLogger("resrun")
+
+PathLike = str | os.PathLike[str]
+MOST_SCORED_TRAINING_IMAGES = 2000
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    model: Model  # the best epoch's, as saved
+    history: tuple[Epoch, ...] = field(repr=False)
+    path: Path
+    accuracy: float  # the saved model's top-1 ...
+    scored_on: str  # ... on these images
+    unreadable: int  # images that were left out
+    finished: bool  # False if the time limit came first
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. `choices` holds the recipe's settings that they gave."""
+
+    data: PathLike
+    model: Model | ModelSource | None
+    val: PathLike | None
+    output: PathLike | None
+    overwrite: bool
+    resume: bool
+    time_limit: float | None
+    lists: ListOptions
+    choices: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Request":
+        """From arguments named as `train`'s."""
+        given = {s.name: arguments[s.name] for s in fields(Recipe) if arguments[s.name] is not None}
+        if "model" in given:
+            given["model"] = os.fspath(given["model"]) if isinstance(given["model"], str | os.PathLike) else "in memory"
+        lists = ListOptions(
+            arguments["root"] and os.fspath(arguments["root"]), arguments["path_column"], arguments["label_column"]
+        )
+        plain = {
+            name: arguments[name] for name in ("data", "model", "val", "output", "overwrite", "resume", "time_limit")
+        }
+        return cls(**plain, lists=lists, choices=given)
+
+
+def train(
+    data: PathLike,
+    model: Model | ModelSource | None = None,
+    *,
+    val: PathLike | None = None,
+    output: PathLike | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    accumulate: int | None = None,
+    lr: float | None = None,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    nesterov: bool | None = None,
+    label_smoothing: float | None = None,
+    class_weights: str | Mapping[str, float] | None = None,
+    augment: str | None = None,
+    freeze: str | None = None,
+    freeze_bn: bool | None = None,
+    from_scratch: bool | None = None,
+    keep_head: bool | None = None,
+    image_size: int | None = None,
+    fit: str | None = None,
+    val_split: float | None = None,
+    patience: int | None = None,
+    time_limit: float | None = None,
+    seed: int | None = None,
+    threads: int | None = None,
+    memory: int | str | None = None,
+    backend: str = "CPU",
+    root: PathLike | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
+) -> TrainingResult:
+    """What `resrun train` does, with its options as arguments. None takes the default, and `time_limit` is seconds.
+
+    A `model` that is passed in is copied, not changed. Ctrl-C and SIGTERM save, then raise KeyboardInterrupt.
+    """
+    request = Request.of(locals())
+    return run(request, Runtime(threads, memory, backend), Observer())
+
+
+def run(request: Request, runtime: Runtime, observer: Observer) -> TrainingResult:
+    limit = math.inf if request.time_limit is None else checked_number("time_limit", request.time_limit)
+    deadline = time.monotonic() + limit
+    with terminate_as_interrupt(), claim(request.output, request.overwrite, request.resume) as outputs:
+        loop, scored_on, unreadable = _prepare(request, runtime, observer, outputs, deadline)
+        finished = loop.run()
+    model, history = loop.model, tuple(loop.progress.history)
+    del loop
+    model._reopen(outputs.model)
+    accuracy = next(epoch.val_top1 for epoch in reversed(history) if epoch.kept)
+    return TrainingResult(model, history, outputs.model, accuracy, scored_on, unreadable, finished)
+
+
+def _prepare(
+    request: Request, runtime: Runtime, observer: Observer, outputs: Outputs, deadline: float
+) -> tuple[Loop, str, int]:
+    saved = read_checkpoint(outputs.checkpoint) if request.resume and outputs.checkpoint.exists() else None
+    if saved:
+        saved.recipe.require_same(request.choices)
+    elif request.resume:
+        log.info("There is no checkpoint for %s, so the run starts from the beginning.", outputs.model)
+    dataset = read_dataset(request.data, request.lists)
+    val_dataset = None if request.val is None else read_dataset(request.val, request.lists)
+    recipe = saved.recipe if saved else Recipe.from_choices({"model": DEFAULT_MODEL, **request.choices}, len(dataset))
+    network = saved.network if saved else _starting_network(request.model, recipe, dataset)
+    given = [Samples.of(each, network.classes) for each in (dataset, val_dataset) if each is not None]
+    _weights_by_name(recipe, network.classes)
+
+    model, part = Model(network, runtime), saved.part if saved else None
+    outputs.require_space(FLOAT_BYTES * sum(map(math.prod, network.graph.parameters.values())))
+    # A first plan, to refuse a hopeless budget before any image is decoded.
+    expected = _split(given, recipe)[0]
+    plan_run(model, recipe, even_batch_size(len(expected), recipe.batch_size), len(expected), part=part)
+
+    checked = [check_images(each, network.preprocessing, runtime.threads, model._budget, observer) for each in given]
+    training, validation, scored_on = _split([each.samples for each in checked], recipe)
+    fingerprint = training.fingerprint() + (validation.fingerprint() if validation else "")
+    if saved and saved.data != fingerprint:
+        raise DataError("the images or labels are not those that the run began with. --overwrite starts it anew")
+    batch, hungriest = even_batch_size(len(training), recipe.batch_size), max(checked, key=lambda c: c.decode_bytes)
+    try:
+        plan = plan_run(model, recipe, batch, len(training), hungriest.decode_bytes, part)
+    except BudgetError as error:
+        raise BudgetError(f"{hungriest.hungriest} is large, and with room to decode it, {error}") from None
+
+    log.info("Training %s on %s images in %d classes, for %d epochs at batch %d; scoring on %s.",
+             network.name, f"{len(training):,}", len(network.classes), recipe.epochs, batch, scored_on)  # fmt: skip
+    log.debug("%s", recipe)
+    if plan.memory:
+        observer.planned(plan.memory)
+    if recipe.epochs:
+        plan.stepper.prepare((batch, 3, network.preprocessing.size, network.preprocessing.size))
+    weights = _class_weights(recipe, network.classes, training)
+    options = Options(network.preprocessing, least_decode_bytes=hungriest.decode_bytes)
+    feed = Feed(
+        training, network.preprocessing, recipe.augmentation, batch, recipe.seed, runtime.threads, plan.decode_bytes
+    )
+    scored = validation or at_most(training, MOST_SCORED_TRAINING_IMAGES, random_for(recipe.seed, Stream.SUBSET))
+    loop = Loop(
+        model,
+        plan.stepper,
+        recipe,
+        feed,
+        scored,
+        validation is not None,
+        weights,
+        options,
+        outputs,
+        observer,
+        fingerprint,
+        plan.part,
+        deadline,
+    )
+    model._backend.prepare()
+    if saved:
+        _resume(loop, saved)
+    elif not (recipe.keep_head or recipe.from_scratch):
+        subset = at_most(training, head.MOST_IMAGES, random_for(recipe.seed, Stream.SUBSET))
+        head.fit_head(model, subset, weights, recipe.label_smoothing, options, outputs.model.parent, observer)
+    model._weights_to_change()
+    return loop, scored_on, sum(each.unreadable for each in checked)
+
+
+def _starting_network(source: Model | ModelSource | None, recipe: Recipe, dataset: Dataset) -> Network:
+    if isinstance(source, Model):
+        network = replace(source._network, weights=source.state_dict())
+    else:
+        opener = unread_network if recipe.from_scratch else open_network
+        network = opener(DEFAULT_MODEL if source is None else source, progress=log.isEnabledFor(logging.INFO))
+    if not recipe.keep_head:
+        network = head.with_classes(network, new_classes(dataset))
+    if recipe.from_scratch:
+        network = replace(network, weights=fresh_weights(network.graph, recipe.seed))
+    return replace(network, preprocessing=network.preprocessing.adjusted(recipe.image_size, recipe.fit))
+
+
+def _split(given: list[Samples], recipe: Recipe) -> tuple[Samples, Samples | None, str]:
+    """The training images, the validation images if there can be any, and words for what is scored."""
+    if len(given) == 2:
+        return given[0], given[1], f"the {len(given[1]):,} validation images"
+    (samples,) = given
+    share = min(recipe.val_split, MOST_HELD_OUT / len(samples))
+    held = stratified(samples.labels, share, random_for(recipe.seed, Stream.SPLIT))
+    if held.sum() < LEAST_HELD_OUT:
+        count = min(len(samples), MOST_SCORED_TRAINING_IMAGES)
+        return samples, None, f"{count:,} training images, as none are held out"
+    return samples.take(np.flatnonzero(~held)), samples.take(np.flatnonzero(held)), f"{held.sum():,} held-out images"
+
+
+def _weights_by_name(recipe: Recipe, classes: tuple[str, ...]) -> NDArray[np.float64]:
+    given = recipe.class_weights if isinstance(recipe.class_weights, Mapping) else {}
+    named, names = {plain_label(name): weight for name, weight in given.items()}, list(map(plain_label, classes))
+    if unknown := named.keys() - set(names):
+        raise UsageError(f"there is a class weight for {min(unknown)!r}, which is not one of the classes")
+    return np.array([named.get(name, 1.0) for name in names])
+
+
+def _class_weights(recipe: Recipe, classes: tuple[str, ...], training: Samples) -> NDArray[np.float64]:
+    """Scaled to average 1 over the images, so that they leave the learning rate's meaning alone."""
+    counts = np.bincount(training.labels, minlength=len(classes))
+    weights = 1 / np.maximum(counts, 1) if recipe.class_weights == "balanced" else _weights_by_name(recipe, classes)
+    if not weights @ counts:
+        raise UsageError("the class weights are zero for every training image")
+    return np.asarray(weights * len(training) / (weights @ counts))
+
+
+def _resume(loop: Loop, saved: Checkpoint) -> None:
+    progress: Progress = saved.progress
+    log.info("Resuming after %d epochs and %d steps.", progress.epoch, progress.step)
+    if saved.threads != loop.model._runtime.threads:
+        log.warning("The run began with --threads %d. With others, it ends the same only to rounding.", saved.threads)
+    if progress.history and not loop.outputs.model.exists():
+        log.warning("%s is gone, so the best model is chosen from here on.", loop.outputs.model)
+        progress.history, progress.scored = [replace(epoch, kept=False) for epoch in progress.history], False
+    loop.progress = progress
+    loop.stepper.restore(saved.state)

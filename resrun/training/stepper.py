@@ -1,0 +1,132 @@
+"""SGD steps on a model's own weights, within the model's memory budget."""
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from resrun.concurrency import PerProcess
+from resrun.engine.backend import Array
+from resrun.engine.lowering import Target
+from resrun.engine.partitions import MemoryPlan
+from resrun.engine.plan import Home
+from resrun.engine.program import allocate
+from resrun.engine.reference import interpret
+from resrun.engine.step_planning import StepPlan, explain_step, plan_step
+from resrun.engine.workspace import Workspace
+from resrun.errors import TrainingError
+from resrun.graph.backward import SETTINGS, TARGETS, Learning, pending_of, training_step
+from resrun.graph.graph import Graph
+from resrun.graph.ops import Shape
+from resrun.kernels.library import Library, load_library
+from resrun.kernels.sets import KERNEL_SETS
+from resrun.models.model import Model
+
+KEPT_PLANS = 4
+
+
+@dataclass(frozen=True)
+class Sgd:
+    lr: float
+    momentum: float
+    weight_decay: float
+    nesterov: bool
+
+
+def diverged(lr: float) -> TrainingError:
+    return TrainingError(
+        f"the loss is no longer finite. The learning rate, {lr:.3g}, is probably too high: try a tenth of it. "
+        "With a small batch, freezing BatchNorm helps too"
+    )
+
+
+class Stepper:
+    """`reserved` bytes of the budget are left for the caller. `part` fixes how a batch is split."""
+
+    def __init__(self, model: Model, learning: Learning, reserved: int = 0, part: int | None = None) -> None:
+        self._model, self._learning, self._reserved, self._part = model, learning, reserved, part
+        self._runtime = model._runtime
+        self.state: dict[str, Array] = {}  # the optimiser's tensors
+        self._plans: dict[Shape, StepPlan] = {}
+        self._libraries: list[Library] = []
+        self._helpers = PerProcess(partial(ThreadPoolExecutor, self._runtime.threads, "resrun"))
+
+    def plan(self, x: Shape) -> StepPlan | None:
+        """None on the Interpreter backend. Raises BudgetError before any memory is taken."""
+        if self._runtime.backend != "CPU":
+            return None
+        if x not in self._plans:
+            target = Target(self._runtime.isa, self._runtime.threads, training=True)
+            budget = self._model._training_budget(self).spending(self._reserved)
+            plan = plan_step(self._model._network.graph, x, self._learning, target, budget, self._part)
+            self._plans = dict([*self._plans.items(), (x, plan)][-KEPT_PLANS:])
+        return self._plans[x]
+
+    def memory_plan(self, x: Shape, likely_reserved: int) -> MemoryPlan | None:
+        chosen, budget = self.plan(x), self._model._training_budget(self)
+        return explain_step(chosen, x[0], budget.fixed + likely_reserved, budget.limit) if chosen else None
+
+    def prepare(self, x: Shape) -> None:
+        """Plan, and compile if this machine never has. That comes first, so that the weights are not yet read."""
+        if self.plan(x) and not self._libraries:
+            for name in KERNEL_SETS:
+                self._model._budget.require_compiler(name, self._runtime.isa)
+            self._libraries = [load_library(name, self._runtime.isa) for name in KERNEL_SETS]
+
+    def step(self, x: Array, targets: Array, sgd: Sgd, *, apply: bool = True) -> tuple[float, Array]:
+        """The loss and the logits. Without `apply`, the gradients wait to be added to the next step's."""
+        self.prepare(x.shape)
+        chosen = self.plan(x.shape)
+        part = chosen.part if chosen else len(x)
+        loss, logits = 0.0, []
+        for start in range(0, len(x), part):
+            settings = sgd.lr, sgd.momentum, sgd.weight_decay, sgd.nesterov, apply and start + part >= len(x)
+            inputs = {
+                self._model._network.graph.inputs[0]: x[start : start + part],
+                TARGETS: targets[start : start + part],
+            }
+            inputs[SETTINGS] = np.array(settings, np.float32)
+            part_loss, part_logits = self._run(chosen, inputs) if chosen else self._interpret(inputs)
+            if not np.isfinite(part_loss[0]):
+                for name in self.state.keys() & map(pending_of, self._learning.rates):
+                    self.state[name].fill(0)
+                raise diverged(sgd.lr)
+            loss += float(part_loss[0])
+            logits.append(part_logits)
+        for name in self._learning.batch_statistics:
+            self._model._network.weights[f"{name}.num_batches_tracked"][...] += 1
+        return loss, np.concatenate(logits)[: len(x)]
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        self.state = dict(state)
+        self._tensors([])
+
+    def _tensors(self, state: Iterable[tuple[str, Shape]]) -> dict[str, Array]:
+        weights = self._model._weights_to_change()
+        self.state |= {name: np.zeros(shape, np.float32) for name, shape in state if name not in self.state}
+        self._model._held[self] = sum(tensor.nbytes for tensor in self.state.values())
+        return weights | self.state
+
+    def _interpret(self, inputs: dict[str, Array]) -> list[Array]:
+        graph: Graph = self._model._network.graph
+        step = training_step(graph, inputs[graph.inputs[0]].shape, self._learning)
+        return interpret(step.graph(), inputs, self._tensors(step.state.items()))
+
+    def _run(self, chosen: StepPlan, inputs: dict[str, Array]) -> list[Array]:
+        plan, slot = chosen.plan, self._model._training_memory
+        if not (slot and slot[0].plan is plan):
+            slot.clear()
+            tensors = self._tensors(chosen.step.state.items())
+            kept = {
+                b: tensors[b.name] if b.home is Home.PARAMETER else allocate(b.nbytes)[: b.floats] for b in plan.kept
+            }
+            slot.append(Workspace(plan, kept, {}, self._libraries))
+        workspace = slot[0]
+        for name, tensor in plan.inputs.items():
+            view = workspace.view(tensor)
+            # A short last part is filled up with blank images whose targets are zero, so they add no gradient.
+            view[: len(inputs[name])], view[len(inputs[name]) :] = inputs[name], 0
+        workspace.run(self._helpers.get())
+        return [workspace.view(tensor).copy() for tensor in plan.outputs.values()]

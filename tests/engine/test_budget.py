@@ -1,0 +1,124 @@
+"""Memory caps, with the peak measured from outside the process."""
+
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import resrun
+from tests.commands import finish, measure, start
+from tests.graphs import assert_close, seeded
+from tests.training.stripes import write_images
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps are measured on Linux")
+
+
+@pytest.fixture(scope="module")
+def resnet50(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "resnet50.safetensors"
+    model = resrun.create("resnet50", classes=3)
+    resrun.Trainer(model, lr=0).step(seeded({"x": (4, 3, 64, 64)})["x"], [0, 1, 2, 0])  # compiles, too
+    model.save(path)
+    return path
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_images(tmp_path / "data", 4, 0)
+
+
+def smallest(*job):
+    ending = finish(start(*job, "--memory=20MB"))
+    assert (ending.status, ending.out) == (1, "")
+    return int(re.search(r"needs at least (\d+)MB", ending.err)[1])
+
+
+def run_within(megabytes, *job):
+    ending = measure(*job, f"--memory={megabytes}MB")
+    assert ending.status == 0, ending.err
+    assert ending.peak <= megabytes * 1e6
+    return ending
+
+
+def test_classifying_in_the_smallest_budget_streams_weights_and_gives_the_same_answers(resnet50, data):
+    job = "classify", data, "--model", resnet50, "--format=jsonl", "--threads=2"
+    free, tight = measure(*job), run_within(smallest(*job), *job)
+    assert "read again" in tight.err
+    assert tight.peak < free.peak - 100e6
+    best = [[json.loads(line)["predictions"][0] for line in ending.out.splitlines()] for ending in (free, tight)]
+    assert [p["probability"] for p in best[1]] == pytest.approx([p["probability"] for p in best[0]], rel=1e-3)
+
+
+def test_large_photos_take_turns_and_one_too_large_is_named(resnet50, data):
+    for number in range(4):
+        Image.new("RGB", (3000, 2500), (number, 9, 9)).save(data / f"large{number}.png")
+    Image.new("1", (9000, 9000)).save(data / "huge.png")
+    ending = measure("classify", data, "--model", resnet50, "--memory=360MB", "--threads=4")
+    assert (ending.status, len(ending.out.splitlines())) == (1, 16)
+    assert re.search(r"huge\.png: .*budget", ending.err)
+    assert ending.peak <= 360e6
+
+
+def test_training_in_the_smallest_budget_recomputes_and_gives_the_same_file(resnet50, data):
+    job = "train", data, "--model", resnet50, "--epochs=1", "--keep-head", "--no-freeze-bn", "--lr=1e-4", "--threads=2"
+    for folder, label in zip(sorted(data.iterdir()), "012", strict=True):
+        folder.rename(data / label)
+    free, tight = measure(*job), run_within(smallest(*job), *job)
+    assert "recomputing adds" in tight.err
+    assert tight.peak < 0.55 * free.peak
+    assert (data.parent / "model.safetensors").read_bytes() == (data.parent / "model-2.safetensors").read_bytes()
+    assert float(re.search(r"predicted peak (\d+) MB", tight.err)[1]) * 1e6 == pytest.approx(tight.peak, rel=0.1)
+
+
+def test_in_python_the_budget_bounds_what_the_model_adds(resnet50):
+    script = f"""
+import numpy as np, resrun.training.trainer
+def status(name):
+    return next(1024 * int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(name))
+ballast, x = np.ones(10**8, np.float32), np.ones((8, 3, 224, 224), np.float32)
+before = status("VmRSS")
+model = resrun.load({str(resnet50)!r}, memory="560MB")
+trainer = resrun.Trainer(model, lr=0)
+for count in 8, 7:
+    model(x)
+    trainer.step(x[:count], [0] * count)
+print(status("VmHWM") - before)
+"""
+    assert 400e6 < int(subprocess.check_output([sys.executable, "-c", script])) <= 560e6
+
+
+def test_a_model_changes_plans_as_its_inputs_change(resnet50):
+    free, tight = resrun.load(resnet50), resrun.load(resnet50, memory="200MB")
+    for shape in (2, 3, 64, 64), (1, 3, 900, 900), (3, 3, 64, 64):
+        x = seeded({"x": shape})["x"]
+        assert_close(tight(x), free(x), 1e-4)
+        assert np.sum([array.nbytes for array in tight._backend._kept.values()]) < 200e6
+
+
+def test_plan_downloads_and_compiles_nothing(tmp_path):
+    env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path), "RESRUN_CACHE": str(tmp_path)}
+    job = "plan", "--train", "--batch-size=32", "--no-freeze-bn", "--memory=1300MB"
+    plan = json.loads(finish(start(*job, "--format=json", env=env)).out)
+    assert plan["peak"] <= plan["limit"] == 1_300_000_000
+    assert sum(partition["weights"] for partition in plan["partitions"]) == 4 * (25_557_032 + 53_120)
+    assert [p["outputs"] for p in plan["partitions"][:-1]] == [p["inputs"] for p in plan["partitions"][1:]]
+    assert "recomputing adds" in finish(start(*job, env=env)).out
+    assert not list(tmp_path.iterdir())
+
+
+def test_frozen_batch_norm_splits_the_batch_instead_of_recomputing():
+    out = finish(start("plan", "--train", "--batch-size=64", "--freeze-bn", "--memory=1GB")).out
+    assert re.search(r"batch 64, \d+ at a time.*nothing recomputed", out)
+
+
+def test_a_budget_too_small_for_the_compiler_is_refused_by_that_name(resnet50, data, tmp_path):
+    ending = finish(
+        start("classify", data, "--model", resnet50, "--memory=250MB", env={"RESRUN_CACHE": str(tmp_path / "c")})
+    )
+    assert ending.status == 1
+    assert "compiling the kernels needs at least" in ending.err

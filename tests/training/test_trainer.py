@@ -1,0 +1,93 @@
+import signal
+
+import numpy as np
+import pytest
+
+import resrun
+from resrun.engine.workspace import Workspace
+from tests.graphs import assert_close, seeded
+from tests.models.tiny import assert_same_weights
+
+X, LABELS = seeded({"x": (6, 3, 24, 21)})["x"], np.array([0, 1, 2, 3, 1, 0])
+
+
+def trained(model, steps=3, **settings):
+    trainer = resrun.Trainer(model, 0.02, 0.9, 1e-2, **settings)
+    return [trainer.step(X, LABELS) for _ in range(steps)], model.state_dict()
+
+
+@pytest.mark.parametrize("settings", [{}, {"nesterov": True, "label_smoothing": 0.2}, {"freeze_bn": True}])
+def test_both_backends_take_the_same_steps(start_file, settings):
+    losses, weights = trained(resrun.load(start_file), **settings)
+    expected_losses, expected = trained(resrun.load(start_file, backend="Interpreter"), **settings)
+    assert losses == pytest.approx(expected_losses, rel=1e-4)
+    assert losses[-1] < losses[0]
+    for name in expected:
+        assert_close(weights[name], expected[name], 1e-4, name)
+    assert weights["bn1.num_batches_tracked"] == (0 if "freeze_bn" in settings else 3)
+
+
+def test_the_model_answers_with_its_new_weights_and_training_goes_on(start_file):
+    model = resrun.load(start_file)
+    trainer = resrun.Trainer(model, 0.02, 0.9, 1e-2)
+    for _ in range(3):
+        before = model(X)
+        trainer.step(X, LABELS)
+        np.testing.assert_array_equal(model(X), resrun.load(model.state_dict())(X))
+        assert not np.array_equal(model(X), before)
+    assert_same_weights(model.state_dict(), trained(resrun.load(start_file))[1])
+
+
+@pytest.mark.parametrize(
+    ("stage", "moving"), [("stem", ("layer", "fc")), ("layer1", ("layer2", "fc")), ("layer2", "fc")]
+)
+def test_freezing(start_file, stage, moving):
+    before, (_, after) = resrun.load(start_file).state_dict(), trained(resrun.load(start_file), freeze=stage)
+    assert {n for n in before if not np.array_equal(before[n], after[n])} == {n for n in before if n.startswith(moving)}
+
+
+@pytest.mark.parametrize("part", [1, 4])
+def test_a_split_batch_gives_the_same_step_when_batch_norm_is_frozen(start_file, part):
+    model = resrun.load(start_file)
+    trainer = resrun.Trainer(model, 0.02, 0.9, 1e-2, freeze_bn=True)
+    trainer._stepper._part = part
+    losses = [trainer.step(X, LABELS) for _ in range(3)]
+    expected_losses, expected = trained(resrun.load(start_file), freeze_bn=True)
+    assert losses == pytest.approx(expected_losses, rel=1e-5)
+    for name, tensor in model.state_dict().items():
+        assert_close(tensor, expected[name], 1e-5, name)
+
+
+def test_a_batch_of_one_and_changing_shapes(start_file):
+    trainer = resrun.Trainer(resrun.load(start_file))
+    losses = [trainer.step(X[:count, :, :size, :size], LABELS[:count]) for count, size in [(1, 1), (6, 9), (1, 20)]]
+    assert np.isfinite(losses).all()
+    assert all(np.isfinite(tensor).all() for tensor in trainer.model.state_dict().values())
+
+
+@pytest.mark.parametrize("backend", ["CPU", "Interpreter"])
+def test_a_loss_that_is_not_finite_raises_and_changes_nothing(start_file, backend):
+    model = resrun.load(start_file, backend=backend)
+    with pytest.raises(resrun.TrainingError, match="learning rate"):
+        resrun.Trainer(model).step(X * np.inf, LABELS)
+    assert_same_weights(model.state_dict(), resrun.load(start_file).state_dict())
+
+
+def test_ctrl_c_waits_for_the_step(start_file, monkeypatch):
+    expected, model, run = trained(resrun.load(start_file), 1)[1], resrun.load(start_file), Workspace.run
+    monkeypatch.setattr(Workspace, "run", lambda *given: signal.raise_signal(signal.SIGINT) or run(*given))
+    with pytest.raises(KeyboardInterrupt):
+        trained(model, 1)
+    assert_same_weights(model.state_dict(), expected)
+
+
+@pytest.mark.parametrize("labels", [LABELS[:5], LABELS + 1, LABELS - 1, LABELS.astype(float), np.eye(4)[LABELS]])
+def test_wrong_labels(start_file, labels):
+    with pytest.raises(resrun.UsageError, match="label"):
+        resrun.Trainer(resrun.load(start_file)).step(X, labels)
+
+
+@pytest.mark.parametrize("settings", [{"lr": -1}, {"lr": float("nan")}, {"momentum": 2}, {"freeze": "layer4"}])
+def test_wrong_settings(start_file, settings):
+    with pytest.raises(resrun.UsageError, match=r"lr|momentum|layer4"):
+        resrun.Trainer(resrun.load(start_file), **settings)
