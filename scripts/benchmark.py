@@ -1,6 +1,7 @@
 """Time resrun beside PyTorch, ONNX Runtime and OpenVINO. Needs `pip install '.[benchmark]'`.
 
     benchmark.py infer resnet50 PHOTOS --batch 16
+    benchmark.py train resnet50 PHOTOS --batch 32
     benchmark.py start resnet50 PHOTOS
 
 Every engine gets the same weights, photos and threads, in a process of its own. They take turns, round
@@ -34,6 +35,7 @@ from resrun.models.table import MODELS
 TURN_SECONDS = 0.6
 REST_SECONDS = 0.25  # lets the last engine's threads stop spinning
 AGREEMENT = 1e-3
+LR, MOMENTUM = 1e-4, 0.9  # slow, so that steps on one batch leave the activations realistic
 
 Run = Callable[[], object]
 
@@ -44,10 +46,11 @@ class Case:
     onnx: str
     x: np.ndarray
     threads: int
+    memory: str | None
 
 
 def with_resrun(case: Case) -> Run:
-    return partial(resrun.load(case.weights, case.threads), case.x)
+    return partial(resrun.load(case.weights, case.threads, case.memory), case.x)
 
 
 def torch_inputs(case: Case) -> tuple:
@@ -96,7 +99,27 @@ def with_openvino(case: Case) -> Run:
     return run
 
 
+def training_resrun(case: Case) -> Run:
+    trainer = resrun.Trainer(resrun.load(case.weights, case.threads, case.memory), LR, MOMENTUM)
+    return partial(trainer.step, case.x, np.arange(len(case.x)))
+
+
+def training_pytorch(case: Case) -> Run:
+    torch, net, x = torch_inputs(case)
+    optimiser = torch.optim.SGD(net.train().parameters(), LR, MOMENTUM)
+
+    def run() -> object:
+        optimiser.zero_grad()
+        loss = torch.nn.functional.cross_entropy(net(x), torch.arange(len(x)))
+        loss.backward()
+        optimiser.step()
+        return loss.item()
+
+    return run
+
+
 ENGINES = {
+    "train": {"resrun": training_resrun, "PyTorch": training_pytorch},
     "infer": {
         "resrun": with_resrun,
         "PyTorch": with_pytorch,
@@ -147,7 +170,7 @@ def race_engines(options: argparse.Namespace, folder: str) -> None:
         with warnings.catch_warnings(action="ignore"):
             naming = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
             torch.onnx.export(torch_resnet.load(weights), torch.from_numpy(x[:1]), onnx, dynamo=False, **naming)
-    case = Case(weights, onnx, x, options.threads)
+    case = Case(weights, onnx, x, options.threads, options.memory)
     with ExitStack() as processes:
         turns, answers = {}, {}
         for name, make in ENGINES[options.mode].items():
@@ -186,6 +209,7 @@ def main() -> None:
     parser.add_argument("photos", help="a folder of real photos")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--threads", type=int, default=usable_threads())
+    parser.add_argument("--memory", help="a budget for resrun; the peers have none")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--fresh", action="store_true", help="use random weights, and download nothing")
     parser.add_argument("--without", action="append", default=[], metavar="PEER", help="leave a peer out")

@@ -26,11 +26,17 @@ def train(
     epochs: Annotated[int | None, Option(help="Passes of fine-tuning; 0 fits only the head. Default: 5 to 20.")] = None,
     batch_size: Annotated[int | None, Option("--batch-size", "--mini-batch", help="The most images in a step.")] = None,
     accumulate: options.Accumulate = None,
-    lr: Annotated[float | None, Option("--lr", "--learning-rate", help="The peak learning rate.")] = None,
+    lr: Annotated[
+        float | None,
+        Option("--lr", "--learning-rate", help="The last stage's peak rate. Default: to suit the weights."),
+    ] = None,
+    layer_decay: Annotated[
+        float | None, Option(help="A stage's rate, as a share of the next's. Default: 0.35.")
+    ] = None,
     momentum: Annotated[float | None, Option(help="Default: 0.9.")] = None,
     weight_decay: Annotated[float | None, Option("--weight-decay", "--l2-decay", help="As in PyTorch's SGD.")] = None,
     nesterov: Annotated[bool | None, Option("--nesterov/--no-nesterov", help="Default: on.")] = None,
-    label_smoothing: Annotated[float | None, Option(help="Default: 0.1.")] = None,
+    label_smoothing: Annotated[float | None, Option(help="Default: 0.15.")] = None,
     class_weights: Annotated[str | None, Option(metavar="WEIGHTS", help="balanced, or as in cat=2,dog=0.5.")] = None,
     augment: Annotated[
         Literal["full", "crop", "none"] | None, Option(help="Random crops and flips (the default), crops, or neither.")

@@ -53,8 +53,8 @@ class Backend(Protocol):
         """None if the backend plans no memory."""
         ...
 
-    def spare_room(self, job: Job, schedule: Schedule) -> float:
-        """The most bytes that `reserve` can hold while this job runs."""
+    def setting_aside(self, size: int) -> AbstractContextManager[float]:
+        """Leave `size` bytes to the caller for a whole job. Yields the most that `reserve` can then hold."""
         ...
 
     def reserve(self, size: int) -> AbstractContextManager[object]:

@@ -89,11 +89,17 @@ class CpuBackend:
     def memory_plan(self, job: Job, schedule: Schedule) -> MemoryPlan:
         return scheduling.explain(self._graph, job, schedule, self.plan(job, schedule), self._budget)
 
-    def spare_room(self, job: Job, schedule: Schedule) -> float:
-        return self._budget.room - scheduling.needed_bytes(job, schedule, self.plan(job, schedule)) + job.spare_bytes
+    def setting_aside(self, size: int) -> AbstractContextManager[float]:
+        return self._process.get().ledger.lowered(size)
 
-    def reserve(self, size: int) -> AbstractContextManager[object]:
-        return self._process.get().ledger.borrow(size)
+    @contextmanager
+    def reserve(self, size: int) -> Iterator[None]:
+        """A request that does not fit beside the packed weights runs alone, and they are packed again after it."""
+        ledger = self._process.get().ledger
+        with ledger.borrow(size):
+            if ledger.kept + size > ledger.total:
+                self._kept = {}  # the ledger goes on counting them, which holds their room for their return
+            yield
 
     def prepare(self) -> None:
         if not self._libraries:

@@ -40,6 +40,17 @@ class Ledger:
                 self._idle += held
                 self._changed.notify_all()
 
+    @contextmanager
+    def lowered(self, size: int) -> Iterator[int]:
+        with self._changed:
+            self.total -= size
+        try:
+            yield self.total
+        finally:
+            with self._changed:
+                self.total += size
+                self._changed.notify_all()
+
     def drop_idle(self) -> None:
         with self._changed:
             self._idle.clear()

@@ -19,7 +19,7 @@ from resrun.engine.trace import Trace, span
 from resrun.errors import BudgetError, ImageError
 from resrun.machine import format_bytes
 
-LEAST_DECODE_BYTES = 24_000_000  # room for a camera's JPEG, whatever else must give way
+LEAST_DECODE_BYTES = 24_000_000  # room for a camera's JPEG without unpacking the weights
 USUAL_DECODE_BYTES = 4_000_000  # for each thread, with photos of about a megapixel
 DECODE_SHARE = 0.08  # of a larger budget
 BATCHES_AHEAD = 2  # for each worker: one that runs and one that waits
@@ -32,7 +32,6 @@ class Options:
     batch_size: int | None = None
     most_workers: int | None = None
     trace: Trace | None = None
-    least_decode_bytes: int = 0
 
 
 class Pipeline:
@@ -47,7 +46,7 @@ class Pipeline:
         # Each image of a batch is held as floats and stacked, and as bytes in this batch and those that wait.
         held = 3 * size * size * (4 + 1 + 2 * BATCHES_AHEAD)
         usual = min(count, self._threads) * USUAL_DECODE_BYTES
-        spare = max(options.least_decode_bytes, LEAST_DECODE_BYTES, int(DECODE_SHARE * self._budget.room))
+        spare = max(LEAST_DECODE_BYTES, int(DECODE_SHARE * self._budget.room))
         limits = options.most_workers, options.batch_size
         return Job((3, size, size), self._output, count, *limits, held, spare, usual)
 
@@ -64,21 +63,24 @@ class Pipeline:
         job = self.job(len(first))
         schedule = self._backend.schedule(job)
         self._backend.prepare()
-        decode_room = self._backend.spare_room(job, schedule)
+        held = schedule.workers * schedule.batch * job.bytes_per_image
+        with self._backend.setting_aside(held) as room:
+            yield from self._overlapped(chain(first, images), schedule, room)
 
-        def decode(image: ImageSource) -> tuple[ImageSource, NDArray[np.uint8] | ImageError]:
-            return image, self._decode(image, decode_room)
-
+    def _overlapped(
+        self, images: Iterable[ImageSource], schedule: Schedule, room: float
+    ) -> Iterator[tuple[ImageSource, Array | ImageError]]:
         ahead = BATCHES_AHEAD * schedule.workers
-        with closing(ordered_map(decode, chain(first, images), self._threads, ahead * schedule.batch)) as decoded:
-            batches = iter(lambda: list(islice(decoded, schedule.batch)), [])
-            with closing(ordered_map(lambda b: self._compute(b, schedule), batches, schedule.workers, ahead)) as done:
-                yield from chain.from_iterable(done)
+        decoded = ordered_map(lambda i: (i, self._decode(i, room)), images, self._threads, ahead * schedule.batch)
+        batches = iter(lambda: list(islice(decoded, schedule.batch)), [])
+        done = ordered_map(lambda batch: self._compute(batch, schedule), batches, schedule.workers, ahead)
+        with closing(decoded), closing(done):
+            yield from chain.from_iterable(done)
 
     def _decode(self, image: ImageSource, room: float) -> NDArray[np.uint8] | ImageError:
         def reserve(size: int) -> AbstractContextManager[object]:
             if size > room:
-                raise BudgetError(f"decoding takes {format_bytes(size)}, and the budget leaves {format_bytes(room)}")
+                raise BudgetError(f"the budget leaves {format_bytes(room)}")
             return self._backend.reserve(size)
 
         options = self._options

@@ -29,7 +29,7 @@ MOST_IMAGES = 50_000
 CHUNK_FLOATS = 1 << 20  # features are read back in pieces, so that memory does not grow with the images
 MOST_ITERATIONS = 500
 CONVERGED = 1e-3  # the gradient's length, as a share of the first
-PENALTY = 1.0
+PENALTY = 0.1  # times features / images
 
 
 def head_of(graph: Graph) -> Node:
@@ -100,7 +100,7 @@ class _Regression:
         self._mean = sum((x[:, :-1].sum(0) / len(samples) for _, x in self._chunks()), self._mean)
         variance = sum(float(np.square(x[:, :-1]).sum()) for _, x in self._chunks()) / (len(samples) * width)
         self._scale = variance**-0.5 if variance > 1e-12 else 0.0
-        self._penalty = PENALTY * width / len(samples) / 100
+        self._penalty = PENALTY * width / len(samples)
 
     def _chunks(self) -> Iterator[tuple[slice, Array]]:
         """Standardised features, with a last column of ones for the bias."""

@@ -1,6 +1,7 @@
 """The record of a run, one row for each time that it was scored."""
 
 import csv
+import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
@@ -34,9 +35,13 @@ def write_history(path: Path, history: Sequence[Epoch]) -> None:
         raise OutputError(f"cannot write {path}: {error.strerror}") from None
 
 
-def is_worth_keeping(top1: float, history: Sequence[Epoch]) -> bool:
-    """Whether a score is the best so far. A tie goes to the later epoch, which has seen more."""
-    return all(top1 >= epoch.val_top1 for epoch in history if epoch.kept)
+def is_worth_keeping(top1: float, images: int, history: Sequence[Epoch]) -> bool:
+    """Whether a score is the best so far, as far as `images` can tell.
+
+    Within one standard error it counts as a tie, and a tie goes to the later epoch, which has seen more.
+    """
+    best = max((epoch.val_top1 for epoch in history if epoch.kept), default=0)
+    return top1 >= best - math.sqrt(best * (1 - best) / images)
 
 
 def epochs_since_best(history: Sequence[Epoch]) -> float:

@@ -131,7 +131,7 @@ class Loop:
             raise diverged(self.recipe.lr) from None
         if result.errors:
             raise ImageError(str(result.errors[0].path), str(result.errors[0].error))
-        kept = not self.unseen or is_worth_keeping(result.top1, progress.history)
+        kept = not self.unseen or is_worth_keeping(result.top1, result.images, progress.history)
         loss = progress.loss_sum / progress.images if progress.images else None
         top1 = progress.right / progress.images if progress.images else None
         number = progress.epoch + progress.step / self.feed.steps if progress.step else progress.epoch

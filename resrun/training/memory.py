@@ -31,14 +31,14 @@ def plan_run(
     x = batch, 3, network.preprocessing.size, network.preprocessing.size
     decode_bytes = max(hungriest, LEAST_DECODE_BYTES, int(DECODE_SHARE * model._budget.room))
     held = BYTES_PER_VALUE * x[0] * x[1] * x[2] * x[3] + ROW_BYTES * images
-    learning = what_learns(network.graph, recipe.freeze, recipe.freeze_bn, accumulates=recipe.accumulate > 1)
+    learning = what_learns(network.graph, recipe.freeze, recipe.freeze_bn, recipe.layer_decay, recipe.accumulate > 1)
     stepper = Stepper(model, learning, held + decode_bytes, part)
     steps = stepper.memory_plan(x, held + min(threads, batch) * USUAL_DECODE_BYTES) if recipe.epochs else None
     chosen = stepper.plan(x) if recipe.epochs else None
 
     # Scoring runs while the weights and the optimiser's state are in memory, but not the step's arena.
     budget = model._training_budget(stepper).spending(chosen.nbytes - chosen.plan.arena_bytes if chosen else 0)
-    options = Options(network.preprocessing, least_decode_bytes=hungriest)
+    options = Options(network.preprocessing)
     scoring = model._pipeline(options, budget=budget).memory_plan(images)
     if scoring and not (recipe.keep_head or recipe.from_scratch):
         advice = "Fewer classes or a smaller model need less."

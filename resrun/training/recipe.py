@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from enum import IntEnum
 from typing import Any
 
@@ -11,13 +11,21 @@ import numpy as np
 from resrun.data.augment import Augmentation
 from resrun.data.preprocessing import MAX_SIZE
 from resrun.errors import UsageError, checked_count, checked_number
+from resrun.graph.ops import Conv
+from resrun.models.network import Network
 from resrun.training.stepper import Sgd
 
 AUGMENTS = "full", "crop", "none"
-WARM_UP_SHARE = 0.1
+WARM_UP_SHARE = 0.2
 MOST_HELD_OUT = 10_000
 LEAST_HELD_OUT = 20  # fewer would say nothing, and are better spent on training
-PASSES = 4500  # images that a default run trains on, within the limits on epochs
+PASSES = 4000  # images that a default run trains on, within the limits on epochs
+LEAST_CROP = 0.5
+BATCH = 16
+# Rates at that batch size. Before a BatchNorm only a filter's direction matters, and a step turns it in
+# inverse proportion to its squared length. So the rate for pretrained weights follows their mean square.
+SCRATCH_RATE = 0.01
+RATE_PER_MEAN_SQUARE = 1.5
 
 
 class Stream(IntEnum):
@@ -40,6 +48,7 @@ class Recipe:
     batch_size: int
     accumulate: int
     lr: float
+    layer_decay: float
     momentum: float
     weight_decay: float
     nesterov: bool
@@ -62,7 +71,14 @@ class Recipe:
         for name, (least, most) in counts.items():
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, checked_count(name, getattr(self, name), least, most))
-        numbers = {"lr": math.inf, "momentum": 1, "weight_decay": math.inf, "label_smoothing": 1, "val_split": 0.9}
+        numbers = {
+            "lr": math.inf,
+            "layer_decay": 1,
+            "momentum": 1,
+            "weight_decay": math.inf,
+            "label_smoothing": 1,
+            "val_split": 0.9,
+        }
         for name, limit in numbers.items():
             object.__setattr__(self, name, checked_number(name, getattr(self, name), limit))
         if self.augment not in AUGMENTS:
@@ -79,18 +95,19 @@ class Recipe:
     def from_choices(cls, choices: Mapping[str, Any], images: int) -> "Recipe":
         """The user's choices, with defaults for `images` training images in place of the rest."""
         scratch = bool(choices.get("from_scratch"))
-        batch_size = checked_count("batch_size", choices.get("batch_size", 32 if scratch else 16))
+        batch_size = checked_count("batch_size", choices.get("batch_size", BATCH))
         update_size = batch_size * checked_count("accumulate", choices.get("accumulate", 1))
         defaults: dict[str, Any] = dict.fromkeys(setting.name for setting in fields(cls))
         defaults |= {
             "epochs": 30 if scratch else min(20, max(5, round(PASSES / images))),
             "batch_size": batch_size,
             "accumulate": 1,
-            "lr": (0.02 if scratch else 0.003) * math.sqrt(update_size / 32),
+            "lr": SCRATCH_RATE * math.sqrt(update_size / BATCH),
+            "layer_decay": 1 if scratch else 0.35,
             "momentum": 0.9,
-            "weight_decay": 5e-4 if scratch else 1e-4,
+            "weight_decay": 5e-4 if scratch else 0,
             "nesterov": True,
-            "label_smoothing": 0.1,
+            "label_smoothing": 0.1 if scratch else 0.15,
             "augment": "full",
             "freeze_bn": not scratch,
             "from_scratch": False,
@@ -99,6 +116,15 @@ class Recipe:
             "seed": 0,
         }
         return cls(**(defaults | dict(choices)))
+
+    def with_rate_for(self, network: Network) -> "Recipe":
+        """The default learning rate for fine-tuning these weights."""
+        names = [node.inputs["weight"] for node in network.graph.nodes if isinstance(node.op, Conv)][-6:]
+        squares = [np.square(network.weights[name]).mean(dtype=np.float64) for name in names]
+        if not squares:
+            return self
+        lr = RATE_PER_MEAN_SQUARE * np.median(squares) * math.sqrt(self.batch_size * self.accumulate / BATCH)
+        return replace(self, lr=float(f"{lr:.2g}"))
 
     def require_same(self, choices: Mapping[str, Any]) -> None:
         own = asdict(self)
@@ -109,7 +135,7 @@ class Recipe:
 
     @property
     def augmentation(self) -> Augmentation:
-        return Augmentation(None if self.augment == "none" else 0.35, flip=self.augment == "full")
+        return Augmentation(None if self.augment == "none" else LEAST_CROP, flip=self.augment == "full")
 
     def sgd(self, update: int, updates: int) -> Sgd:
         """The rate rises in a line, then falls to zero along a cosine."""

@@ -93,6 +93,7 @@ def train(
     batch_size: int | None = None,
     accumulate: int | None = None,
     lr: float | None = None,
+    layer_decay: float | None = None,
     momentum: float | None = None,
     weight_decay: float | None = None,
     nesterov: bool | None = None,
@@ -149,6 +150,8 @@ def _prepare(
     val_dataset = None if request.val is None else read_dataset(request.val, request.lists)
     recipe = saved.recipe if saved else Recipe.from_choices({"model": DEFAULT_MODEL, **request.choices}, len(dataset))
     network = saved.network if saved else _starting_network(request.model, recipe, dataset)
+    if not (saved or recipe.from_scratch or "lr" in request.choices):
+        recipe = recipe.with_rate_for(network)
     given = [Samples.of(each, network.classes) for each in (dataset, val_dataset) if each is not None]
     _weights_by_name(recipe, network.classes)
 
@@ -169,15 +172,15 @@ def _prepare(
     except BudgetError as error:
         raise BudgetError(f"{hungriest.hungriest} is large, and with room to decode it, {error}") from None
 
-    log.info("Training %s on %s images in %d classes, for %d epochs at batch %d; scoring on %s.",
-             network.name, f"{len(training):,}", len(network.classes), recipe.epochs, batch, scored_on)  # fmt: skip
+    log.info("Training %s on %s images in %d classes, for %d epochs at batch %d and rate %g; scoring on %s.",
+             network.name, f"{len(training):,}", len(network.classes), recipe.epochs, batch, recipe.lr, scored_on)  # fmt: skip
     log.debug("%s", recipe)
     if plan.memory:
         observer.planned(plan.memory)
     if recipe.epochs:
         plan.stepper.prepare((batch, 3, network.preprocessing.size, network.preprocessing.size))
     weights = _class_weights(recipe, network.classes, training)
-    options = Options(network.preprocessing, least_decode_bytes=hungriest.decode_bytes)
+    options = Options(network.preprocessing)
     feed = Feed(
         training, network.preprocessing, recipe.augmentation, batch, recipe.seed, runtime.threads, plan.decode_bytes
     )

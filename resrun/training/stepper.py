@@ -37,7 +37,7 @@ class Sgd:
 
 def diverged(lr: float) -> TrainingError:
     return TrainingError(
-        f"the loss is no longer finite. The learning rate, {lr:.3g}, is probably too high: try a tenth of it. "
+        f"the loss is no longer finite. The learning rate, {lr:.3g}, is probably too high: try a third of it. "
         "With a small batch, freezing BatchNorm helps too"
     )
 

@@ -57,9 +57,10 @@ def test_classifying_in_the_smallest_budget_streams_weights_and_gives_the_same_a
 def test_large_photos_take_turns_and_one_too_large_is_named(resnet50, data):
     for number in range(4):
         Image.new("RGB", (3000, 2500), (number, 9, 9)).save(data / f"large{number}.png")
+    Image.new("RGB", (7000, 5000)).save(data / "larger than the room beside the weights.png")
     Image.new("1", (9000, 9000)).save(data / "huge.png")
     ending = measure("classify", data, "--model", resnet50, "--memory=360MB", "--threads=4")
-    assert (ending.status, len(ending.out.splitlines())) == (1, 16)
+    assert (ending.status, len(ending.out.splitlines())) == (1, 17)
     assert re.search(r"huge\.png: .*budget", ending.err)
     assert ending.peak <= 360e6
 
@@ -105,7 +106,7 @@ def test_plan_downloads_and_compiles_nothing(tmp_path):
     job = "plan", "--train", "--batch-size=32", "--no-freeze-bn", "--memory=1300MB"
     plan = json.loads(finish(start(*job, "--format=json", env=env)).out)
     assert plan["peak"] <= plan["limit"] == 1_300_000_000
-    assert sum(partition["weights"] for partition in plan["partitions"]) == 4 * (25_557_032 + 53_120)
+    assert sum(partition["weights"] for partition in plan["partitions"]) == 4 * 25_557_032
     assert [p["outputs"] for p in plan["partitions"][:-1]] == [p["inputs"] for p in plan["partitions"][1:]]
     assert "recomputing adds" in finish(start(*job, env=env)).out
     assert not list(tmp_path.iterdir())

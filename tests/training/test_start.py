@@ -62,7 +62,7 @@ def test_the_best_epoch_is_kept_and_patience_ends_the_run(train, other_stripes):
     first = train(val=other_stripes, epochs=0)
     result = train(val=other_stripes, epochs=30, lr=1e-9, weight_decay=0, patience=2)
     assert [epoch.epoch for epoch in result.history] == [0, 1, 2]
-    ruined = train(val=other_stripes, lr=0.1, momentum=0, weight_decay=10)
+    ruined = train(val=other_stripes, lr=0.1, layer_decay=1, momentum=0, weight_decay=10)
     assert ruined.history[-1].val_top1 < ruined.accuracy == first.accuracy
     assert ruined.path.read_bytes() == first.path.read_bytes()
 

@@ -48,8 +48,8 @@ class Interpreter:
     def memory_plan(self, job: Job, schedule: Schedule) -> None:
         return None
 
-    def spare_room(self, job: Job, schedule: Schedule) -> float:
-        return math.inf
+    def setting_aside(self, size: int) -> AbstractContextManager[float]:
+        return nullcontext(math.inf)
 
     def reserve(self, size: int) -> AbstractContextManager[object]:
         return nullcontext()
