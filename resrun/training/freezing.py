@@ -18,7 +18,7 @@ def what_learns(
     """
     free = graph.nodes[_frozen_count(graph.nodes, freeze) :]
     norms = frozenset() if freeze_bn else frozenset(node.name for node in free if isinstance(node.op, BatchNorm))
-    last, learners, rates = max(map(_stage, graph.nodes)), set(learnable(graph)), {}
+    last, learners, rates = max(map(_stage, graph.nodes)), set(learnable(graph)), dict[str, float]()
     for node in free:
         rate = layer_decay ** (last - _stage(node) + isinstance(node.op, BatchNorm))
         rates |= {name: rate for name in node.inputs.values() if name in learners}

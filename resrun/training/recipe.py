@@ -25,7 +25,7 @@ BATCH = 16
 # Rates at that batch size. Before a BatchNorm only a filter's direction matters, and a step turns it in
 # inverse proportion to its squared length. So the rate for pretrained weights follows their mean square.
 SCRATCH_RATE = 0.01
-RATE_PER_MEAN_SQUARE = 1.5
+RATE_PER_MEAN_SQUARE = 2.0
 
 
 class Stream(IntEnum):

@@ -172,8 +172,10 @@ def _prepare(
     except BudgetError as error:
         raise BudgetError(f"{hungriest.hungriest} is large, and with room to decode it, {error}") from None
 
-    log.info("Training %s on %s images in %d classes, for %d epochs at batch %d and rate %g; scoring on %s.",
-             network.name, f"{len(training):,}", len(network.classes), recipe.epochs, batch, recipe.lr, scored_on)  # fmt: skip
+    task = f"{network.name} on {len(training):,} images in {len(network.classes)} classes"
+    log.info(
+        "Training %s: %d epochs, batch %d, rate %g. Scoring on %s.", task, recipe.epochs, batch, recipe.lr, scored_on
+    )
     log.debug("%s", recipe)
     if plan.memory:
         observer.planned(plan.memory)

@@ -88,9 +88,10 @@ def test_one_step_moves_every_tensor_as_pytorchs_does(torch, twin, name, freeze_
 
 @pytest.mark.parametrize("settings", [{}, {"nesterov": True, "weight_decay": 1e-2, "label_smoothing": 0.1}])
 def test_ten_steps_follow_pytorchs_loss(torch, twin, settings):
+    """At ten times this rate the curve is chaotic: PyTorch's float32 strays 6% from its own float64."""
     batches = [twin.photos(8, skip=8 * (step % 3)) for step in range(10)]
-    expected, _ = torch_steps(torch, twin.load("resnet18"), batches, lr=0.003, momentum=0.9, **settings)
-    trainer = resrun.Trainer(resrun.load("resnet18"), lr=0.003, momentum=0.9, **settings)
+    expected, _ = torch_steps(torch, twin.load("resnet18"), batches, lr=3e-4, momentum=0.9, **settings)
+    trainer = resrun.Trainer(resrun.load("resnet18"), lr=3e-4, momentum=0.9, **settings)
     assert [trainer.step(*batch) for batch in batches] == pytest.approx(expected, rel=1e-2)
     assert expected[-1] < expected[0]
 
