@@ -59,6 +59,8 @@ def parse_bytes(size: int | str) -> int:
     match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d*)?|\.\d+)\s*((?:[kmgt]i?)?)b?\s*", str(size).lower())
     if not match or not float(match[1]):
         raise UsageError(f"memory must be a size such as 2GB or 1500MiB, not {size!r}")
+    if isinstance(size, str) and not match[2] and float(match[1]) < 1e6:
+        raise UsageError(f"memory needs a unit, as in 2GB or 1500MiB; {size!r} would be bytes")
     return round(float(match[1]) * _UNITS[match[2]])
 
 

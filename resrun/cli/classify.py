@@ -1,6 +1,7 @@
 """`resrun classify`, which is also `resnet-runtime`."""
 
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ import typer
 from typer import Argument, Option
 
 from resrun.cli import console, options, partitions
-from resrun.cli.formats import BY_SUFFIX, Formatter
+from resrun.cli.formats import AFTER_PATH, BY_SUFFIX, Formatter
 from resrun.cli.output import check_writable, lines_to
 from resrun.data.discovery import Skipped, find_images
 from resrun.engine.trace import Trace
@@ -56,9 +57,9 @@ def classify(
     ] = None,
     version: Annotated[bool, options.Version] = False,
 ) -> None:
-    """Classify images. Folders are searched to any depth, in sorted order.
+    """Classify images.
 
-    Glow's flags also work with one dash, as in -backend=CPU.
+    Folders are searched to any depth, in sorted order. Glow's flags also work with one dash, as in -backend=CPU.
     """
     console.set_quiet(quiet)
     glow = backend, max_images, num_devices, cpu_memory, log_partition, dump_partition, trace_path, auto_instrument
@@ -67,8 +68,9 @@ def classify(
     if auto_instrument and not trace_path:
         console.log.warning("-auto-instrument does nothing without -trace-path")
     limit = options.memory_limit(memory, cpu_memory)
-    check_writable(output, overwrite)
-    check_writable(trace_path, overwrite=True)
+    inputs = model, list_file, *(paths or [])
+    check_writable(output, overwrite, inputs)
+    check_writable(trace_path, True, inputs)
     images = _images(paths or [], list_file, root, path_column, max_images)
     count, widest = _survey(images)
 
@@ -77,7 +79,11 @@ def classify(
     loaded = options.open_model(model, threads, limit, backend, quiet)
     network = loaded._network
     aligned = output is None and sys.stdout.isatty()
-    formatter = Formatter(chosen_format, widest if aligned else None, network.integer_labels)
+    formatter = Formatter(
+        chosen_format,
+        min(widest, shutil.get_terminal_size().columns - AFTER_PATH) if aligned else None,
+        network.integer_labels,
+    )
     with _tracing(trace_path, bool(auto_instrument)) as trace:
         batch_size = batch_size or (1 if num_devices else None)
         settings = Options(network.preprocessing.adjusted(image_size, fit), exact_jpeg, batch_size, num_devices, trace)
@@ -100,6 +106,8 @@ def _images(paths: list[str], list_file: str | None, root: str | None, column: s
         paths, list_file = [path for path in paths if path != "-"], "-"
     if not paths and list_file is None:
         raise UsageError("give the images to classify: files, folders, or --list FILE. See --help")
+    if len(paths) == 1 and os.path.isfile(paths[0]) and paths[0].lower().endswith((".txt", ".csv", ".tsv", ".lst")):
+        raise UsageError(f"to classify the images that a list names, give --list {paths[0]}")
     listed: Sequence[str] = ()
     if list_file is not None:
         from resrun.data.lists import ListOptions, read_paths
@@ -116,7 +124,7 @@ def _survey(images: Images) -> tuple[int, int]:
     for path in images(skipped):
         count, widest = count + 1, max(widest, len(path))
     note = skipped.summary()
-    console.log.info("Found %s image%s%s.", f"{count:,}", "s" * (count != 1), f"; {note}" if note else "")
+    console.log.info("%s image%s to classify%s.", f"{count:,}", "s" * (count != 1), f"; {note}" if note else "")
     return count, widest
 
 
@@ -141,19 +149,21 @@ def _write(results: Iterator["Result"], count: int, formatter: Formatter, output
     """Print the results as they come. Returns how many images failed."""
     start, failed, done = time.perf_counter(), 0, 0
     first = list(islice(results, 1))  # a run that cannot start must leave an earlier output as it is
-    with lines_to(output) as write, console.progress(count, "images") as bar:
-        for line in formatter.header():
-            write(line)
-        for result in chain(first, results):
-            if result.error is not None:
-                failed += 1
-                console.error(console.printable(f"{result.path}: {result.error}"))
-            for line in formatter.lines(done, result):
+    try:
+        with lines_to(output) as write, console.progress(count, "images") as bar:
+            for line in formatter.header():
                 write(line)
-            done += 1
-            bar.update()
-    note = f"; {failed:,} could not be read" if failed else ""
-    console.log.info(
-        "Classified %s of %s in %.1f s%s.", f"{done - failed:,}", f"{done:,}", time.perf_counter() - start, note
-    )
+            for result in chain(first, results):
+                if result.error is not None:
+                    failed += 1
+                    console.error(console.printable(f"{result.path}: {result.error}"))
+                if lines := list(formatter.lines(done, result)):
+                    write("\n".join(lines))
+                done += 1
+                bar.update()
+    except KeyboardInterrupt:
+        console.log.warning("Interrupted after %s of %s images.", f"{done:,}", f"{count:,}")
+        raise
+    summary = f"Classified {done - failed:,} of {done:,} in {time.perf_counter() - start:.1f} s"
+    console.log.info("%s%s.", summary, f", into {output}" if output else "")
     return failed

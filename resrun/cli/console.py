@@ -38,10 +38,18 @@ def write(line: str, *, results: bool = False) -> None:
     stream.flush()
 
 
+def _write_if_possible(line: str, *, results: bool = False) -> None:
+    """A reader that has gone, or a full log, is no reason to stop hours of work."""
+    try:
+        write(line, results=results)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (sys.stdout if results else sys.stderr).fileno())
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        write(prefix + printable(record.getMessage(), keep="\n"))
+        _write_if_possible(prefix + printable(record.getMessage(), keep="\n"))
 
 
 def start() -> None:
@@ -56,11 +64,7 @@ def set_quiet(quiet: bool, verbose: bool = False) -> None:
 
 
 def announce(line: str) -> None:
-    """Print a line on standard output. If its reader has gone, hours of training are no reason to stop."""
-    try:
-        write(line, results=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    _write_if_possible(line, results=True)
 
 
 def error(message: str) -> None:

@@ -43,9 +43,11 @@ def evaluate(
     backend: options.GlowBackend = None,
     quiet: options.Quiet = False,
 ) -> None:
-    """Score a model on labelled images: top-1, top-5, each class's precision, recall and F1, and the confusions."""
+    """Score a model on labelled images.
+
+    It prints top-1, top-5, each class's precision, recall and F1, and the confusions."""
     console.set_quiet(quiet)
-    check_writable(output, overwrite)
+    check_writable(output, overwrite, (data, model))
     from resrun.cli.watching import Watcher
     from resrun.data.dataset import read_dataset
     from resrun.data.lists import ListOptions

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 CSV_HEADER = "path", "rank", "index", "label", "probability", "error"
-WIDEST_PATH, LABEL_WIDTH = 70, 28
+LABEL_WIDTH, NARROWEST_PATH = 24, 20
+AFTER_PATH = LABEL_WIDTH + 10  # columns
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?[0-9.]+")
@@ -45,7 +46,10 @@ class Formatter:
         elif self.path_width is None:
             yield "\t".join([path, *(f"{printable(p.label)}\t{p.probability:.4f}" for p in result.predictions)])
         else:
-            width = min(self.path_width, WIDEST_PATH)
+            width = max(self.path_width, NARROWEST_PATH)
+            if len(path) > width:  # it takes a line of its own, so that it stays whole
+                yield path
+                path = ""
             for rank, p in enumerate(result.predictions):
                 yield f"{'' if rank else path:{width}}  {printable(p.label):{LABEL_WIDTH}} {p.probability:6.1%}"
 

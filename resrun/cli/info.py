@@ -9,7 +9,7 @@ from resrun.models.table import DEFAULT_MODEL, MODELS
 
 
 def info(version: Annotated[bool, options.Version] = False) -> None:
-    """Show this machine as resrun sees it, its caches, and the known models."""
+    """Show the machine, the caches and the known models."""
     import llvmlite.binding as llvm
     from huggingface_hub import constants, try_to_load_from_cache
 

@@ -28,7 +28,7 @@ Memory = Annotated[
 Fit = Annotated[
     Literal["crop", "squash", "pad"] | None, Option(help="How an image becomes square. Default: as the model's.")
 ]
-ImageSize = Annotated[int | None, Option(min=1, help="The side of that square. Default: as the model's.")]
+ImageSize = Annotated[int | None, Option(min=1, help="The side of the model's input, in pixels. Default: its own.")]
 WorkerBatch = Annotated[int | None, Option(min=1, help="Images that a worker runs at once.")]
 ExactJpeg = Annotated[bool, Option("--exact-jpeg", help="Decode large JPEG files at full size: slower.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]

@@ -2,21 +2,26 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from resrun.cli import console
+from resrun.data.discovery import is_image_name
 from resrun.errors import OutputError, UsageError
 
 
-def check_writable(path: Path | None, overwrite: bool) -> None:
+def check_writable(path: Path | None, overwrite: bool, inputs: Iterable[str | None] = ()) -> None:
     """Fail before the work, not after it."""
     if path is None:
         return
     if path.is_dir():
         raise UsageError(f"{path} is a folder; the output must be a file")
+    if path.suffix.lower() == ".safetensors" or is_image_name(path.name):
+        raise UsageError(f"{path} is the name of a model or an image, but this output is text")
+    if path.is_file() and any(source and os.path.exists(source) and path.samefile(source) for source in inputs):
+        raise UsageError(f"{path} is one of this run's inputs; write the results to another file")
     if path.is_file() and not overwrite:
         raise UsageError(f"{path} exists; give --overwrite to replace it")
     if not path.parent.is_dir():

@@ -2,13 +2,14 @@
 
 import json
 from dataclasses import asdict, replace
+from importlib import import_module
 from typing import Annotated, Literal
 
 from typer import Option
 
 from resrun.cli import console, options, partitions
 from resrun.errors import UsageError
-from resrun.models.table import DEFAULT_MODEL
+from resrun.models.table import DEFAULT_MODEL, MODELS
 
 
 def plan(
@@ -29,7 +30,7 @@ def plan(
     dump_partition: options.DumpPartition = None,
     quiet: options.Quiet = False,
 ) -> None:
-    """Show the partitions and the peak memory of a run, without running it or downloading weights."""
+    """Show a run's partitions and peak memory, without running it."""
     console.set_quiet(quiet)
     choices = {"accumulate": accumulate, "freeze": freeze, "freeze_bn": freeze_bn, "from_scratch": from_scratch}
     if not train and any(value is not None for value in (classes, *choices.values())):
@@ -39,6 +40,8 @@ def plan(
     from resrun.models.sources import unread_network
 
     runtime = Runtime(threads, options.memory_limit(memory, cpu_memory), "CPU", whole_process=True)
+    if model in MODELS and not from_scratch:
+        import_module("huggingface_hub.file_download")  # a run would, and the plan measures this process
     network = unread_network(model, progress=not quiet)
     network = replace(network, preprocessing=network.preprocessing.adjusted(image_size))
     if train:

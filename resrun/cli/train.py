@@ -66,7 +66,7 @@ def train(
     dump_partition: options.DumpPartition = None,
     version: Annotated[bool, options.Version] = False,
 ) -> None:
-    """Train a classifier on an image list, or on a folder with a subfolder for each class.
+    """Train a classifier on labelled images.
 
     Glow's flags also work with one dash, as in -mini-batch=16.
     """

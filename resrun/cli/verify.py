@@ -17,7 +17,7 @@ def verify(
     threads: options.Threads = None,
     quiet: options.Quiet = False,
 ) -> None:
-    """Compare the fast kernels with the NumPy reference on this CPU, layer by layer."""
+    """Compare the fast kernels with the NumPy reference."""
     console.set_quiet(quiet)
     from resrun.engine.verify import TOLERANCE
     from resrun.models.model import create

@@ -16,7 +16,7 @@ from resrun.data.lists import ImageList
 from resrun.data.lists_options import DEFAULT_OPTIONS, ListOptions
 from resrun.data.packed import PackedPaths, Picked
 from resrun.data.problems import counted, quoted
-from resrun.errors import DataError
+from resrun.errors import DataError, UsageError
 
 log = logging.getLogger("resrun")
 
@@ -53,6 +53,8 @@ class Dataset:
 
 def read_dataset(source: str | os.PathLike[str], options: ListOptions = DEFAULT_OPTIONS) -> Dataset:
     """Read and check a list or a folder of classes. One DataError reports all missing files and bad lines."""
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"labelled images are given as the path of a list or a folder, not as {type(source).__name__}")
     source = os.fspath(source)
     return _read_folder(source) if os.path.isdir(source) else _read_list(source, options)
 

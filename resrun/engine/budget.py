@@ -30,6 +30,7 @@ class Budget:
             limit = int(DEFAULT_SHARE * (machine.usable_memory() - since))
         else:
             limit = machine.parse_bytes(memory)
+        if memory is not None or not since:  # a caller's process is left as it is, unless they ask for a cap
             machine.return_freed_memory()
         target_machine()  # touches LLVM, whose size differs between systems, so that it is measured
         fixed = max(0, machine.resident_memory() - since) + UNLISTED_BYTES + threads * THREAD_BYTES

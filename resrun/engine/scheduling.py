@@ -81,7 +81,7 @@ def explain(graph: Graph, job: Job, schedule: Schedule, plan: Plan, budget: Budg
         describe(graph, shapes, plan, runs),
         budget.fixed + needed_bytes(replace(job, spare_bytes=job.usual_bytes), schedule, plan),
         budget.limit,
-        f"{format_bytes(streamed)} of weights read again for each batch" if streamed else "nothing read twice",
+        f"{format_bytes(streamed)} of weights read again for each batch" if streamed else "all weights stay in memory",
     )
 
 

@@ -85,18 +85,18 @@ def plan_step(
     parts = [part] if part else [x[0]] if learning.batch_statistics else list(_halves(x[0]))
     quick = [images for images in parts if images >= LEAST_FULL_SPEED_PART] or parts[:1]
     for images in quick:
-        if plan := planner(images).keeping_all(budget.room):
-            return plan
-    sizes = []
-    for images in parts:
-        plan = planner(images).recomputing(budget.room)
+        if whole := planner(images).keeping_all(budget.room):
+            return whole
+    smallest = planner(parts[-1]).recomputing(budget.room)
+    # Splitting needs room for the pending gradients, so the whole batch may fit where its smallest part does not.
+    for images in parts if smallest.nbytes <= budget.room else parts[:1]:
+        plan = smallest if images == parts[-1] else planner(images).recomputing(budget.room)
         if plan.nbytes <= budget.room:
             return plan
-        sizes.append(plan.nbytes)
     advice = "A smaller model or image size needs less, as does --freeze."
     if learning.batch_statistics:
         advice += " So do --freeze-bn, and a smaller batch with --accumulate; both change BatchNorm's statistics."
-    raise budget.refusal(min(sizes), f"training at batch {x[0]}", advice)
+    raise budget.refusal(min(smallest.nbytes, plan.nbytes), f"training at batch {x[0]}", advice)
 
 
 def _halves(images: int) -> Iterator[int]:

@@ -5,7 +5,7 @@ tap's input channels. A task takes a run of rows by a run of column panels. Dens
 """
 
 from resrun.kernels.arguments import ConvArgs
-from resrun.kernels.indexing import ceil_div, first_input, share
+from resrun.kernels.indexing import ceil_div, first_input, next_pixel, pixel_at, share
 from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES
 from resrun.kernels.intrinsics.tile import (
@@ -34,8 +34,7 @@ def _fill_tables(a: ConvArgs, first_tile: int, tiles: int, targets: Ints, source
     """targets[tile, row] is a pixel's offset in y. sources[tile, tap, row] is the offset in x that it reads."""
     w = a.window
     taps, last = w.kernel_height * w.kernel_width, w.images * w.out_height * w.out_width - 1
-    line, column = divmod(first_tile * ROWS, w.out_width)
-    image, line = divmod(line, w.out_height)
+    image, line, column = pixel_at(w, first_tile * ROWS)
     for tile in range(tiles):
         for row in range(ROWS):
             targets[tile * ROWS + row] = image * a.y_image_step + line * a.y_row_step + column * a.y_pixel_step
@@ -49,11 +48,7 @@ def _fill_tables(a: ConvArgs, first_tile: int, tiles: int, targets: Ints, source
                     at += ROWS
             # Rows past the end repeat the last pixel, so that every tile is whole.
             if (first_tile + tile) * ROWS + row < last:
-                column += 1
-                if column == w.out_width:
-                    column, line = 0, line + 1
-                    if line == w.out_height:
-                        line, image = 0, image + 1
+                image, line, column = next_pixel(w, image, line, column)
 
 
 @jit

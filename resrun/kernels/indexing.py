@@ -1,6 +1,6 @@
 """Index arithmetic that several kernels share."""
 
-from resrun.kernels.arguments import Grouping
+from resrun.kernels.arguments import Grouping, Sliding
 from resrun.kernels.intrinsics.primitive import jit
 
 
@@ -20,3 +20,19 @@ def first_input(g: Grouping, output: int) -> int:
     """Where the `depth` input channels that feed `output` begin."""
     group = (output - output % g.span) // g.group_outputs
     return min(group * g.group_inputs, g.groups * g.group_inputs - g.depth)
+
+
+@jit
+def pixel_at(w: Sliding, pixel: int) -> tuple[int, int, int]:
+    """The image, row and column of an output pixel."""
+    line, column = divmod(pixel, w.out_width)
+    image, line = divmod(line, w.out_height)
+    return image, line, column
+
+
+@jit
+def next_pixel(w: Sliding, image: int, line: int, column: int) -> tuple[int, int, int]:
+    """As `pixel_at` for the following pixel, without the divisions."""
+    if column + 1 < w.out_width:
+        return image, line, column + 1
+    return (image, line + 1, 0) if line + 1 < w.out_height else (image + 1, 0, 0)

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +41,17 @@ class Library:
         self._engine.detach()  # never unloaded: a thread may be inside a kernel when Python exits
 
 
-@cache
+_LOADED: dict[tuple[str, InstructionSet], Library] = {}
+
+
 def load_library(kernel_set: str, isa: InstructionSet) -> Library:
-    return Library(_object_code(kernel_set, isa), kernel_set)
+    if (kernel_set, isa) not in _LOADED:
+        _LOADED[kernel_set, isa] = Library(_object_code(kernel_set, isa), kernel_set)
+    return _LOADED[kernel_set, isa]
 
 
 def is_compiled(kernel_set: str, isa: InstructionSet) -> bool:
-    return _read(cache_file(kernel_set, isa)) is not None
+    return (kernel_set, isa) in _LOADED or _read(cache_file(kernel_set, isa)) is not None
 
 
 def symbol_name(kernel: type[Arguments]) -> str:
@@ -91,7 +94,11 @@ def _object_code(kernel_set: str, isa: InstructionSet) -> bytes:
             pass  # the lock only saves doubled work, and the write below reports the folder
         if code := _read(path):
             return code
-        log.info("Compiling the %s kernels for this CPU (%s). Only the first run does this.", kernel_set, isa.name)
+        log.info(
+            "Compiling the %s kernels for this CPU (%s). Only the first run does this; it takes 10 to 20 s.",
+            kernel_set,
+            isa.name,
+        )
         code = _compile(kernel_set, isa)
         try:
             with replacing(path) as draft:

@@ -4,7 +4,7 @@ import math
 
 from resrun.kernels.arguments import AvgPoolArgs, MaxPoolArgs, Sliding
 from resrun.kernels.elementwise import fill_zeros
-from resrun.kernels.indexing import ceil_div, share
+from resrun.kernels.indexing import ceil_div, pixel_at, share
 from resrun.kernels.intrinsics.primitive import jit, present
 from resrun.kernels.intrinsics.simd import LANES, load, maximum, splat, store, where_equal
 from resrun.kernels.pointer import Floats
@@ -23,8 +23,7 @@ def _clip(start: int, taps: int, dilation: int, size: int) -> tuple[int, int]:
 @jit
 def _window_at(w: Sliding, pixel: int) -> tuple[int, int, int]:
     """The part of an output pixel's window that is inside the image: its offset in x, its rows and its columns."""
-    line, column = divmod(pixel, w.out_width)
-    image, line = divmod(line, w.out_height)
+    image, line, column = pixel_at(w, pixel)
     y, rows = _clip(line * w.stride_y - w.pad_top, w.kernel_height, w.dilation_y, w.in_height)
     x, columns = _clip(column * w.stride_x - w.pad_left, w.kernel_width, w.dilation_x, w.in_width)
     return ((image * w.in_height + y) * w.in_width + x) * w.channels, rows, columns

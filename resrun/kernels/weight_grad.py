@@ -6,7 +6,7 @@ along that depth, so each block of pixels is first copied into the order that th
 
 from resrun.kernels.arguments import Sliding
 from resrun.kernels.conv import accumulate
-from resrun.kernels.indexing import share
+from resrun.kernels.indexing import next_pixel, pixel_at, share
 from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch
 from resrun.kernels.intrinsics.simd import LANES, fma, load, splat, store
 from resrun.kernels.intrinsics.tile import (
@@ -28,18 +28,13 @@ PIXELS_AHEAD = 6  # how far the copies prefetch; the hardware does not follow st
 @jit
 def _locate_pixels(w: Sliding, first: int, count: int, corners: Ints) -> None:
     """corners[pixel] = the offset, row and column of the window's corner in x."""
-    line, column = divmod(first, w.out_width)
-    image, line = divmod(line, w.out_height)
+    image, line, column = pixel_at(w, first)
     for pixel in range(count):
         y, x = line * w.stride_y - w.pad_top, column * w.stride_x - w.pad_left
         corners[3 * pixel] = ((image * w.in_height + y) * w.in_width + x) * w.channels
         corners[3 * pixel + 1] = y
         corners[3 * pixel + 2] = x
-        column += 1
-        if column == w.out_width:
-            column, line = 0, line + 1
-            if line == w.out_height:
-                line, image = 0, image + 1
+        image, line, column = next_pixel(w, image, line, column)
 
 
 @jit

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from resrun import machine
+from resrun.concurrency import PerProcess
 from resrun.data.discovery import find_images
 from resrun.data.loader import ImageSource, load_pixels
 from resrun.engine.backend import Array, Backend, backend_name
@@ -24,7 +26,7 @@ from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.reference import Interpreter
 from resrun.engine.verify import Comparison, compare
 from resrun.engine.workspace import Workspace
-from resrun.errors import ImageError, ModelError, ShapeError, UsageError, checked_count
+from resrun.errors import DataError, ImageError, ModelError, ShapeError, UsageError, checked_count
 from resrun.graph.graph import Node
 from resrun.graph.ops import Softmax
 from resrun.kernels.isa import current_isa
@@ -65,20 +67,21 @@ class Model:
         self._runtime, self._budget = runtime, runtime.budget()
         self._held: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # the bytes of each optimiser's state
         self._training_memory: list[Workspace] = []  # the last step's, until inference wants the room
+        self._turn = PerProcess(threading.RLock)  # held through a training step, so that a new call waits for it
         self._adopt(network)
 
     def _adopt(self, network: Network) -> None:
         """Take another network, or new values of this one's weights."""
         self._network = network
-        self._backends: dict[None, Backend] = {}
+        self._live_backend: Backend | None = None
 
     @property
     def _backend(self) -> Backend:
-        if not self._backends:
-            self._training_memory.clear()
-            backend = self._new_backend(self._budget.spending(sum(self._held.values())))
-            self._backends.setdefault(None, backend)  # if threads race to here, all use the first
-        return self._backends[None]
+        with self._turn.get():
+            if self._live_backend is None:
+                self._training_memory.clear()
+                self._live_backend = self._new_backend(self._budget.spending(sum(self._held.values())))
+            return self._live_backend
 
     def _new_backend(self, budget: Budget) -> Backend:
         graph, weights, runtime = self._network.graph, self._network.weights, self._runtime
@@ -105,7 +108,7 @@ class Model:
 
     def _weights_to_change(self) -> dict[str, NDArray[Any]]:
         """The weights, read into memory if need be. All that was packed from them is dropped."""
-        self._backends.clear()
+        self._live_backend = None
         if not isinstance(weights := self._network.weights, dict):
             weights, self._budget = dict(weights), self._budget.spending(self._unread_bytes())
             self._adopt(replace(self._network, weights=weights))
@@ -127,7 +130,14 @@ class Model:
         """Normalised float images (N, C, H, W), of any size and strides -> logits (N, classes)."""
         x = checked_images(x)
         logits = np.empty((len(x), len(self.classes)), np.float32)
-        run_batch(self._backend, self._network.graph, x, logits)
+        graph = self._network.graph
+        try:
+            run_batch(self._backend, graph, x, logits)
+        except ShapeError:
+            graph.shapes(
+                {graph.inputs[0]: x.shape}
+            )  # raises again, with the caller's batch size in place of a worker's
+            raise
         return logits
 
     def classify(
@@ -164,17 +174,22 @@ class Model:
             raise UsageError(f'errors must be "raise" or "keep", not {errors!r}')
         batch_size = None if batch_size is None else checked_count("batch_size", batch_size)
         options = Options(self._network.preprocessing.adjusted(image_size, fit), exact_jpeg, batch_size)
-        return self._classify(_each_image(images), checked_count("topk", topk), options, keep_errors=errors == "keep")
+        return self._classify(
+            _each_image(images, errors == "keep"), checked_count("topk", topk), options, keep_errors=errors == "keep"
+        )
 
     def _pipeline(self, options: Options, output: str = PROBABILITIES, budget: Budget | None = None) -> Pipeline:
         """With a `budget`, one that plans for a later time when only that much will be free."""
         backend, names = self._new_backend(budget) if budget else self._backend, (self._network.graph.inputs[0], output)
-        return Pipeline(backend, budget or self._budget, self._runtime.threads, names, options)
+        return Pipeline(backend, self._runtime.threads, names, options)
 
     def _classify(
         self, images: Iterable[ImageSource], topk: int, options: Options, *, keep_errors: bool
     ) -> Iterator[Result]:
+        backend = self._backend
         for image, outcome in self._pipeline(options).run(images):
+            if self._live_backend is not backend:
+                raise UsageError("the model took a training step while it was classifying; start again after the step")
             path = os.fspath(image) if isinstance(image, str | os.PathLike) else None
             if isinstance(outcome, ImageError):
                 if not keep_errors:
@@ -244,7 +259,12 @@ def checked_images(x: ArrayLike) -> Array:
     return x
 
 
-def _each_image(images: Any) -> Iterator[ImageSource]:
+def _each_image(images: Any, keep_errors: bool) -> Iterator[ImageSource]:
     alone = isinstance(images, str | bytes | os.PathLike | Image.Image) or not isinstance(images, Iterable)
     for image in [images] if alone or (isinstance(images, np.ndarray) and images.ndim < 4) else images:
-        yield from find_images([os.fspath(image)]) if isinstance(image, str | os.PathLike) else [image]
+        try:
+            yield from find_images([os.fspath(image)]) if isinstance(image, str | os.PathLike) else [image]
+        except DataError:
+            if not keep_errors:
+                raise
+            yield image  # a folder with no images, which then fails in its own place

@@ -12,7 +12,6 @@ from resrun.concurrency import ordered_map
 from resrun.data.loader import ImageSource, load_pixels, source_name
 from resrun.data.preprocessing import Preprocessing
 from resrun.engine.backend import Array, Backend, Job, Schedule
-from resrun.engine.budget import Budget
 from resrun.engine.partitions import MemoryPlan
 from resrun.engine.scheduling import BATCH, STREAMING_BATCHES
 from resrun.engine.trace import Trace, span
@@ -21,7 +20,6 @@ from resrun.machine import format_bytes
 
 LEAST_DECODE_BYTES = 24_000_000  # room for a camera's JPEG without unpacking the weights
 USUAL_DECODE_BYTES = 4_000_000  # for each thread, with photos of about a megapixel
-DECODE_SHARE = 0.08  # of a larger budget
 BATCHES_AHEAD = 2  # for each worker: one that runs and one that waits
 
 
@@ -37,8 +35,8 @@ class Options:
 class Pipeline:
     """Computes one of a graph's values for each image."""
 
-    def __init__(self, backend: Backend, budget: Budget, threads: int, names: tuple[str, str], options: Options):
-        self._backend, self._budget, self._threads, self._options = backend, budget, threads, options
+    def __init__(self, backend: Backend, threads: int, names: tuple[str, str], options: Options):
+        self._backend, self._threads, self._options = backend, threads, options
         self._input, self._output = names
 
     def job(self, count: int) -> Job:
@@ -46,9 +44,8 @@ class Pipeline:
         # Each image of a batch is held as floats and stacked, and as bytes in this batch and those that wait.
         held = 3 * size * size * (4 + 1 + 2 * BATCHES_AHEAD)
         usual = min(count, self._threads) * USUAL_DECODE_BYTES
-        spare = max(LEAST_DECODE_BYTES, int(DECODE_SHARE * self._budget.room))
         limits = options.most_workers, options.batch_size
-        return Job((3, size, size), self._output, count, *limits, held, spare, usual)
+        return Job((3, size, size), self._output, count, *limits, held, max(usual, LEAST_DECODE_BYTES), usual)
 
     def memory_plan(self, count: int) -> MemoryPlan | None:
         job = self.job(count)

@@ -5,6 +5,9 @@ from typing import Any
 
 
 class _Fields:
+    def keys(self) -> list[str]:
+        return list(vars(self))
+
     def __getitem__(self, name: str) -> Any:
         """A field by name, so that code written for the jsonl format reads these too."""
         return vars(self)[name]

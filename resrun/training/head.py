@@ -55,6 +55,10 @@ def fitting_bytes(graph: Graph) -> int:
     return 4 * (7 * classes * features + 5 * CHUNK_FLOATS)
 
 
+def cache_bytes(graph: Graph, images: int) -> int:
+    return 4 * min(images, MOST_IMAGES) * graph.parameters[head_of(graph).inputs["weight"]][1]
+
+
 def fit_head(
     model: Model,
     samples: Samples,

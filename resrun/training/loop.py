@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.concurrency import uninterrupted
-from resrun.errors import DataError, ImageError
+from resrun.errors import DataError, ImageError, TrainingError
 from resrun.graph.backward import velocity_of
 from resrun.models.model import Model
 from resrun.models.pipeline import Options
@@ -21,11 +21,12 @@ from resrun.training.observer import Observer
 from resrun.training.outputs import Outputs
 from resrun.training.recipe import Recipe
 from resrun.training.samples import Samples
-from resrun.training.stepper import Stepper, diverged
+from resrun.training.stepper import Stepper
 from resrun.training.targets import Labels, soft_targets
 
 log = logging.getLogger("resrun")
 
+COLLAPSE = 0.1  # accuracy on training images cannot choose an epoch, but a fall this large is a run gone wrong
 CHECKPOINT_SECONDS = 300  # within a long epoch
 
 
@@ -56,6 +57,8 @@ class Loop:
                     self._score()
                 if self._is_finished():
                     self.outputs.checkpoint.unlink()
+                    if self.recipe.epochs and not any(epoch.kept for epoch in self.progress.history[1:]):
+                        log.warning("Every epoch made the model worse, so none was kept. A lower --lr may help.")
                     return True
                 if not self._train_epoch():
                     if not self.progress.scored:
@@ -64,8 +67,13 @@ class Loop:
                     return False
         except KeyboardInterrupt:
             self._save()
-            log.warning("Interrupted, and saved in %s. Add --resume to carry on.", self.outputs.checkpoint)
+            log.warning("Interrupted, and saved. To carry on, add --resume --output %s", self.outputs.model)
             raise
+        except (TrainingError, NotFiniteError):
+            raise TrainingError(
+                f"the loss is no longer finite. The learning rate, {self.recipe.lr:g}, is probably too high: "
+                "try a third of it. That is a new run, so add --overwrite or another --output"
+            ) from None
         except ImageError as error:
             self._save()
             raise DataError(f"{error}. It could be read when training began: put it back, and add --resume") from None
@@ -125,13 +133,10 @@ class Loop:
 
     def _score(self) -> None:
         progress = self.progress
-        try:
-            result = score(self.model, self.validation, self.options, self.observer)
-        except NotFiniteError:
-            raise diverged(self.recipe.lr) from None
+        result = score(self.model, self.validation, self.options, self.observer)
         if result.errors:
             raise ImageError(str(result.errors[0].path), str(result.errors[0].error))
-        kept = not self.unseen or is_worth_keeping(result.top1, result.images, progress.history)
+        kept = is_worth_keeping(result.top1, result.images, progress.history, 0 if self.unseen else COLLAPSE)
         loss = progress.loss_sum / progress.images if progress.images else None
         top1 = progress.right / progress.images if progress.images else None
         number = progress.epoch + progress.step / self.feed.steps if progress.step else progress.epoch
@@ -161,5 +166,5 @@ class Loop:
 def _described(epoch: Epoch, images: int, scored_on: str) -> str:
     line = f"{scored_on}: loss {epoch.val_loss:.3f}, top-1 {epoch.val_top1:.1%}{' (kept)' * epoch.kept}"
     if epoch.train_loss is None:
-        return f"Before the first epoch, {line}"
-    return f"After epoch {epoch.epoch:.4g}: loss {epoch.train_loss:.3f}, {images / epoch.seconds:.1f} images/s; {line}"
+        return f"With no epochs done, {line}"
+    return f"Epochs done: {epoch.epoch:.4g}; loss {epoch.train_loss:.3f}, {images / epoch.seconds:.1f} images/s; {line}"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from resrun.engine.partitions import MemoryPlan
+from resrun.engine.scheduling import BATCH, STREAMING_BATCHES
 from resrun.models.model import Model
 from resrun.models.pipeline import LEAST_DECODE_BYTES, USUAL_DECODE_BYTES, Options
 from resrun.training.feed import BYTES_PER_VALUE
@@ -12,7 +13,6 @@ from resrun.training.recipe import Recipe
 from resrun.training.stepper import Stepper
 
 ROW_BYTES = 48  # for each image: its label and places in the split and the shuffle
-DECODE_SHARE = 0.03  # of a large budget, so that several threads can decode at once
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def plan_run(
     """Raises BudgetError if any stage cannot fit. `hungriest` is the most bytes that decoding one image takes."""
     network, threads = model._network, model._runtime.threads
     x = batch, 3, network.preprocessing.size, network.preprocessing.size
-    decode_bytes = max(hungriest, LEAST_DECODE_BYTES, int(DECODE_SHARE * model._budget.room))
+    decode_bytes = max(hungriest, LEAST_DECODE_BYTES)
     held = BYTES_PER_VALUE * x[0] * x[1] * x[2] * x[3] + ROW_BYTES * images
     learning = what_learns(network.graph, recipe.freeze, recipe.freeze_bn, recipe.layer_decay, recipe.accumulate > 1)
     stepper = Stepper(model, learning, held + decode_bytes, part)
@@ -38,8 +38,13 @@ def plan_run(
 
     # Scoring runs while the weights and the optimiser's state are in memory, but not the step's arena.
     budget = model._training_budget(stepper).spending(chosen.nbytes - chosen.plan.arena_bytes if chosen else 0)
-    options = Options(network.preprocessing)
-    scoring = model._pipeline(options, budget=budget).memory_plan(images)
+    pipeline = model._pipeline(Options(network.preprocessing), budget=budget)
+    scoring = pipeline.memory_plan(images)
+    if scoring:
+        waiting = max(*STREAMING_BATCHES, BATCH * threads) * pipeline.job(images).bytes_per_image
+        budget.require(hungriest + waiting, "scoring", "Give more memory, or make the image smaller.")
+    if chosen:  # what the step leaves over lets several large images be decoded at once
+        decode_bytes = model._training_budget(stepper).room - chosen.nbytes - held
     if scoring and not (recipe.keep_head or recipe.from_scratch):
         advice = "Fewer classes or a smaller model need less."
         model._training_budget(stepper).require(fitting_bytes(network.graph), "fitting the new head", advice)

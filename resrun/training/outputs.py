@@ -40,13 +40,13 @@ class Outputs:
     def files(self) -> tuple[Path, ...]:
         return self.checkpoint, self.model, self.history
 
-    def require_space(self, weight_bytes: int) -> None:
+    def require_space(self, weight_bytes: int, feature_bytes: int) -> None:
         """A checkpoint is twice the weights, and the old one stays until the new one is whole."""
-        needed = 5 * weight_bytes - sum(path.stat().st_size for path in self.files if path.exists())
+        present = sum(path.stat().st_size for path in self.files if path.exists())
+        needed = max(5 * weight_bytes - present, feature_bytes)
         if (free := shutil.disk_usage(self.model.parent).free) < needed:
             raise OutputError(
-                f"the model and its checkpoint need {format_bytes(needed)} in {self.model.parent}, "
-                f"which has {format_bytes(free)} free"
+                f"the run needs {format_bytes(needed)} in {self.model.parent}, which has {format_bytes(free)} free"
             )
 
 
@@ -91,6 +91,8 @@ def _default_outputs(overwrite: bool, resume: bool) -> Iterator[Outputs]:
         names = [path.name.replace(".checkpoint", "") for path in unfinished]
         if len(names) > 1:
             raise UsageError(f"several runs here are unfinished; choose one with --output: {', '.join(names)}")
+        if not names and Path(f"model{SUFFIX}").exists():
+            raise UsageError("there is no unfinished run here to resume. Without --resume, a new one takes a new name")
         yield Outputs(Path(names[0] if names else f"model{SUFFIX}"))
     for number in count(1):
         outputs = Outputs(Path(f"model-{number}{SUFFIX}" if number > 1 else f"model{SUFFIX}"))

@@ -11,7 +11,7 @@ import numpy as np
 from resrun.data.augment import Augmentation
 from resrun.data.preprocessing import MAX_SIZE
 from resrun.errors import UsageError, checked_count, checked_number
-from resrun.graph.ops import Conv
+from resrun.graph.ops import Conv, Dense
 from resrun.models.network import Network
 from resrun.training.stepper import Sgd
 
@@ -26,6 +26,10 @@ BATCH = 16
 # inverse proportion to its squared length. So the rate for pretrained weights follows their mean square.
 SCRATCH_RATE = 0.01
 RATE_PER_MEAN_SQUARE = 2.0
+# The loss curves in proportion to the squared length of the head's rows, so past this one the rate falls.
+# They are long where the images look alike, and in a pretrained head.
+SHARPEST_HEAD = 10.0
+FULL_RATE_UPDATES = 150  # a shorter run has too little warm-up, and no time to recover from an overshoot
 
 
 class Stream(IntEnum):
@@ -107,7 +111,7 @@ class Recipe:
             "momentum": 0.9,
             "weight_decay": 5e-4 if scratch else 0,
             "nesterov": True,
-            "label_smoothing": 0.1 if scratch else 0.15,
+            "label_smoothing": 0.1 if scratch else 0 if choices.get("keep_head") else 0.15,
             "augment": "full",
             "freeze_bn": not scratch,
             "from_scratch": False,
@@ -117,13 +121,20 @@ class Recipe:
         }
         return cls(**(defaults | dict(choices)))
 
-    def with_rate_for(self, network: Network) -> "Recipe":
-        """The default learning rate for fine-tuning these weights."""
+    def with_rate_for(self, network: Network, steps_per_epoch: int) -> "Recipe":
+        """The default learning rate for fine-tuning these weights, once their head is fitted."""
         names = [node.inputs["weight"] for node in network.graph.nodes if isinstance(node.op, Conv)][-6:]
         squares = [np.square(network.weights[name]).mean(dtype=np.float64) for name in names]
         if not squares:
             return self
-        lr = RATE_PER_MEAN_SQUARE * np.median(squares) * math.sqrt(self.batch_size * self.accumulate / BATCH)
+        lr = RATE_PER_MEAN_SQUARE * np.median(squares)
+        # Curvature limits this rate, not noise, so a larger batch does not raise it.
+        lr *= math.sqrt(min(1, self.batch_size * self.accumulate / BATCH))
+        lr *= math.sqrt(min(1, self.epochs * steps_per_epoch / self.accumulate / FULL_RATE_UPDATES))
+        last = network.graph.nodes[-1]
+        if isinstance(last.op, Dense):
+            sharpness = float(network.weights[last.inputs["weight"]].var(0).sum())
+            lr *= SHARPEST_HEAD / max(SHARPEST_HEAD, sharpness)
         return replace(self, lr=float(f"{lr:.2g}"))
 
     def require_same(self, choices: Mapping[str, Any]) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from resrun.data.dataset import Dataset
 from resrun.data.labels import label_indices
 from resrun.data.packed import Picked
+from resrun.errors import DataError
 from resrun.models import imagenet
 from resrun.training.targets import Labels
 
@@ -25,7 +26,12 @@ class Samples:
     @classmethod
     def of(cls, dataset: Dataset, classes: Sequence[str]) -> "Samples":
         """Raises DataError for labels that `classes` lack."""
-        return cls(dataset.paths, label_indices(dataset, classes, aliases=_aliases(classes)))
+        aliases = _aliases(classes)
+        try:
+            return cls(dataset.paths, label_indices(dataset, classes, aliases=aliases))
+        except DataError as error:
+            hint = "\nThose are ImageNet's classes. For a model of your own, give --model." if aliases else ""
+            raise DataError(f"{error}{hint}") from None
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -150,16 +150,23 @@ def _prepare(
     val_dataset = None if request.val is None else read_dataset(request.val, request.lists)
     recipe = saved.recipe if saved else Recipe.from_choices({"model": DEFAULT_MODEL, **request.choices}, len(dataset))
     network = saved.network if saved else _starting_network(request.model, recipe, dataset)
-    if not (saved or recipe.from_scratch or "lr" in request.choices):
-        recipe = recipe.with_rate_for(network)
     given = [Samples.of(each, network.classes) for each in (dataset, val_dataset) if each is not None]
     _weights_by_name(recipe, network.classes)
 
     model, part = Model(network, runtime), saved.part if saved else None
-    outputs.require_space(FLOAT_BYTES * sum(map(math.prod, network.graph.parameters.values())))
+    fits_head = not (saved or recipe.keep_head or recipe.from_scratch)
+    weight_bytes = FLOAT_BYTES * sum(map(math.prod, network.graph.parameters.values()))
+    outputs.require_space(weight_bytes, head.cache_bytes(network.graph, len(dataset)) if fits_head else 0)
     # A first plan, to refuse a hopeless budget before any image is decoded.
     expected = _split(given, recipe)[0]
-    plan_run(model, recipe, even_batch_size(len(expected), recipe.batch_size), len(expected), part=part)
+    sizes = even_batch_size(len(expected), recipe.batch_size), len(expected)
+    try:
+        plan_run(model, recipe, *sizes, part=part)
+    except BudgetError:
+        if part is None:
+            raise
+        part = plan_run(model, recipe, *sizes).part
+        log.warning("In this budget a batch is split otherwise than before, so the run ends the same only to rounding.")
 
     checked = [check_images(each, network.preprocessing, runtime.threads, model._budget, observer) for each in given]
     training, validation, scored_on = _split([each.samples for each in checked], recipe)
@@ -173,10 +180,8 @@ def _prepare(
         raise BudgetError(f"{hungriest.hungriest} is large, and with room to decode it, {error}") from None
 
     task = f"{network.name} on {len(training):,} images in {len(network.classes)} classes"
-    log.info(
-        "Training %s: %d epochs, batch %d, rate %g. Scoring on %s.", task, recipe.epochs, batch, recipe.lr, scored_on
-    )
-    log.debug("%s", recipe)
+    log.info("Training %s. Scoring on %s.", task, scored_on)
+    _warn_of_weak_scores(recipe, given, validation)
     if plan.memory:
         observer.planned(plan.memory)
     if recipe.epochs:
@@ -205,10 +210,15 @@ def _prepare(
     model._backend.prepare()
     if saved:
         _resume(loop, saved)
-    elif not (recipe.keep_head or recipe.from_scratch):
+    elif fits_head:
         subset = at_most(training, head.MOST_IMAGES, random_for(recipe.seed, Stream.SUBSET))
         head.fit_head(model, subset, weights, recipe.label_smoothing, options, outputs.model.parent, observer)
     model._weights_to_change()
+    if not (saved or recipe.from_scratch or "lr" in request.choices):
+        loop.recipe = recipe.with_rate_for(model._network, feed.steps)
+    if recipe.epochs:
+        log.info("Epochs: %d, at batch %d and learning rate %g.", recipe.epochs, batch, loop.recipe.lr)
+    log.debug("%s", loop.recipe)
     return loop, scored_on, sum(each.unreadable for each in checked)
 
 
@@ -236,6 +246,19 @@ def _split(given: list[Samples], recipe: Recipe) -> tuple[Samples, Samples | Non
         count = min(len(samples), MOST_SCORED_TRAINING_IMAGES)
         return samples, None, f"{count:,} training images, as none are held out"
     return samples.take(np.flatnonzero(~held)), samples.take(np.flatnonzero(held)), f"{held.sum():,} held-out images"
+
+
+def _warn_of_weak_scores(recipe: Recipe, given: list[Samples], validation: Samples | None) -> None:
+    if len(given) == 2:
+        trained, scored = (np.fromiter(map(hash, map(os.path.abspath, each.paths)), np.int64) for each in given)
+        if shared := int(np.isin(scored, trained).sum()):
+            log.warning(
+                "%s of the validation images are training images too, so they flatter the score.", f"{shared:,}"
+            )
+    elif recipe.val_split and validation is None:
+        log.info(
+            "Holding out %g of them would give under %d images, too few to judge by.", recipe.val_split, LEAST_HELD_OUT
+        )
 
 
 def _weights_by_name(recipe: Recipe, classes: tuple[str, ...]) -> NDArray[np.float64]:

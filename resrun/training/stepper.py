@@ -35,11 +35,8 @@ class Sgd:
     nesterov: bool
 
 
-def diverged(lr: float) -> TrainingError:
-    return TrainingError(
-        f"the loss is no longer finite. The learning rate, {lr:.3g}, is probably too high: try a third of it. "
-        "With a small batch, freezing BatchNorm helps too"
-    )
+def diverged(lr: float, what: str = "the loss") -> TrainingError:
+    return TrainingError(f"{what} is no longer finite. The learning rate, {lr:g}, is probably too high: try a third")
 
 
 class Stepper:
@@ -78,6 +75,10 @@ class Stepper:
     def step(self, x: Array, targets: Array, sgd: Sgd, *, apply: bool = True) -> tuple[float, Array]:
         """The loss and the logits. Without `apply`, the gradients wait to be added to the next step's."""
         self.prepare(x.shape)
+        with self._model._turn.get():
+            return self._step(x, targets, sgd, apply)
+
+    def _step(self, x: Array, targets: Array, sgd: Sgd, apply: bool) -> tuple[float, Array]:
         chosen = self.plan(x.shape)
         part = chosen.part if chosen else len(x)
         loss, logits = 0.0, []
@@ -95,8 +96,12 @@ class Stepper:
                 raise diverged(sgd.lr)
             loss += float(part_loss[0])
             logits.append(part_logits)
-        for name in self._learning.batch_statistics:
-            self._model._network.weights[f"{name}.num_batches_tracked"][...] += 1
+        network = self._model._network
+        for node in network.graph.nodes:
+            if node.name in self._learning.batch_statistics:
+                network.weights[f"{node.name}.num_batches_tracked"][...] += 1
+                if not np.isfinite(network.weights[node.inputs["variance"]]).all():  # the loss survives this
+                    raise diverged(sgd.lr, f"the variance in {node.name}")
         return loss, np.concatenate(logits)[: len(x)]
 
     def restore(self, state: Mapping[str, Array]) -> None:

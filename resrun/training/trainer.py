@@ -1,11 +1,9 @@
 """`Trainer`: single SGD steps, for a training loop of the caller's own."""
 
-import threading
-
 import numpy as np
 from numpy.typing import ArrayLike
 
-from resrun.concurrency import PerProcess, uninterrupted
+from resrun.concurrency import uninterrupted
 from resrun.errors import ShapeError, UsageError, checked_number
 from resrun.models.model import Model, checked_images
 from resrun.training.freezing import what_learns
@@ -34,7 +32,6 @@ class Trainer:
         self._nesterov, self._smoothing = nesterov, checked_number("label_smoothing", label_smoothing, most=1)
         self._sgd()
         self._stepper = Stepper(model, what_learns(model._network.graph, freeze, freeze_bn))
-        self._turn = PerProcess(threading.Lock)
 
     def _sgd(self) -> Sgd:
         lr, momentum = checked_number("lr", self.lr), checked_number("momentum", self.momentum, most=1)
@@ -51,7 +48,7 @@ class Trainer:
         if labels.dtype.kind not in "iu" or labels.min() < 0 or labels.max() >= classes:
             raise UsageError(f"labels must be integers from 0 to {classes - 1}")
         targets = soft_targets(labels, classes, self._smoothing, 1 / len(x))
-        with self._turn.get():
+        with self.model._turn.get():
             self._stepper.prepare(x.shape)
             with uninterrupted():
                 return self._stepper.step(x, targets, self._sgd())[0]

@@ -10,7 +10,9 @@ import pytest
 from PIL import Image
 
 import resrun
+from resrun import Prediction, Result
 from resrun.cli import main
+from resrun.cli.formats import Formatter
 from resrun.models.model_file import save_network
 from tests.commands import call
 from tests.hub_models import require_model
@@ -121,7 +123,7 @@ def test_a_list_keeps_its_order(runtime, pictures, expected):
 def test_skipped_files_are_counted_unless_quiet(runtime, pictures):
     (pictures / "notes.txt").touch()
     (pictures / "raw.CR2").touch()
-    assert "Found 5 images; skipped 1 camera RAW" in runtime(pictures).err
+    assert "5 images to classify; skipped 1 camera RAW" in runtime(pictures).err
     assert runtime(pictures, "--quiet").err == ""
 
 
@@ -168,6 +170,10 @@ def test_a_class_name_is_no_formula(pictures, tmp_path):
         (["pictures", "--output=pictures"], 2, "is a folder"),
         (["pictures", "--output=no/out.csv"], 1, "no folder"),
         (["pictures", "--model=resnet51"], 1, "resnet50"),
+        (["pictures", "--output=model.safetensors", "--overwrite"], 2, "this output is text"),
+        (["--list=list.txt", "--output=./list.txt", "--overwrite"], 2, "one of this run's inputs"),
+        (["list.txt"], 2, "--list list.txt"),
+        (["pictures", "--memory=2"], 2, "needs a unit"),
         (["picturs"], 1, "no such file or folder: picturs"),
         (["empty"], 1, "no images found in or below"),
     ],
@@ -175,6 +181,15 @@ def test_a_class_name_is_no_formula(pictures, tmp_path):
 def test_mistakes_are_explained(runtime, pictures, monkeypatch, arguments, status, message):
     monkeypatch.chdir(pictures.parent)
     os.mkdir("empty")
+    (pictures.parent / "list.txt").write_text("pictures/a.png")
     ending = runtime(*arguments)
     assert (ending.status, ending.out) == (status, "")
     assert message in ending.err
+
+
+def test_on_a_terminal_a_long_path_stays_whole_and_the_columns_line_up():
+    formatter, predictions = Formatter("table", path_width=20), (Prediction(1, "cat", 0.5), Prediction(0, "dog", 0.25))
+    short, long = (list(formatter.lines(0, Result(path, predictions))) for path in ("a.png", "b" * 30))
+    assert short[0].split() == ["a.png", "cat", "50.0%"]
+    assert long[0] == "b" * 30
+    assert {len(line) for line in short + long[1:]} == {53}

@@ -74,7 +74,7 @@ def test_ctrl_c_keeps_whole_lines_and_exits_130(long_job):
         lines = [process.stdout.readline()]
         process.send_signal(signal.SIGINT)
         lines += process.stdout.readlines()
-        assert "Traceback" not in process.stderr.read()
+        assert process.stderr.read().splitlines()[-1].startswith("warning: Interrupted after")
     assert process.returncode == 130
     assert 0 < len(lines) < 50_000
     assert all(line.startswith(f"({n}) ") and line.endswith("\n") for n, line in enumerate(lines))

@@ -123,3 +123,8 @@ def test_a_budget_too_small_for_the_compiler_is_refused_by_that_name(resnet50, d
     )
     assert ending.status == 1
     assert "compiling the kernels needs at least" in ending.err
+
+
+@pytest.mark.parametrize("job", [("--image-size=2000",), ("--train", "--batch-size=64", "--no-freeze-bn")])
+def test_the_smallest_budget_that_a_refusal_names_is_accepted(job):
+    assert finish(start("plan", *job, f"--memory={smallest('plan', *job)}MB")).status == 0

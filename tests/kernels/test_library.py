@@ -15,6 +15,7 @@ def compilations(tmp_path, monkeypatch):
     """An empty cache, with a compiler that only counts its calls."""
     calls = []
     monkeypatch.setenv("RESRUN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(library, "_LOADED", {})
     monkeypatch.setattr(library, "_compile", lambda *request: calls.append(request) or b"object code")
     return calls
 

@@ -87,6 +87,9 @@ def test_a_bad_file_raises_or_is_kept_in_its_place(model, pictures):
     results = model.classify(pictures, errors="keep")
     assert [result.error is not None for result in results] == [False, True, False, False, False]
     assert results[2] == model.classify(pictures / "c.png")[0]
+    (pictures / "empty").mkdir()
+    empty, good = model.classify([pictures / "empty", pictures / "c.png"], errors="keep")
+    assert (empty.error is not None, good) == (True, results[2])
 
 
 def test_a_stream_may_be_endless(model):

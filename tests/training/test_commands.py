@@ -93,10 +93,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(stripes, start_file):
 
 @posix
 def test_training_outlives_a_closed_pipe(stripes, start_file):
-    with start("train", stripes, "--model", start_file, "--epochs=2", "--quiet") as process:
+    with start("train", stripes, "--model", start_file, "--epochs=2") as process:
         process.stdout.close()
-        assert process.stderr.read() == ""
-    assert (process.returncode, CHECKPOINT.exists()) == (0, False)
+        process.stderr.close()
+    assert (process.returncode, sorted(os.listdir())) == (0, ["model.history.csv", "model.safetensors"])
 
 
 def test_evaluate(stripes, other_stripes, start_file):

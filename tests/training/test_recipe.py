@@ -21,10 +21,24 @@ def test_the_rate_rises_to_its_peak_then_falls_and_is_never_zero(updates):
 def test_the_default_rate_follows_the_square_of_the_weights_scale():
     network, recipe = tiny_network(), Recipe.from_choices({"model": "m"}, 100)
     smaller = replace(network, weights={name: tensor / 10 for name, tensor in network.weights.items()})
-    assert recipe.with_rate_for(network).lr == pytest.approx(100 * recipe.with_rate_for(smaller).lr)
+    assert recipe.with_rate_for(network, 10).lr == pytest.approx(100 * recipe.with_rate_for(smaller, 10).lr)
 
 
 def test_rates_fall_by_stage():
     rates = what_learns(tiny_network().graph, None, True, layer_decay=0.5).rates
     names = "layer2.0.conv1.weight", "layer2.0.bn1.bias", "layer1.1.conv3.weight", "conv1.weight", "fc.weight"
     assert [rates[name] for name in names] == [1, 0.5, 0.5, 0.25, 0.25]
+
+
+def test_the_default_rate_falls_as_a_sharp_head_grows():
+    network, recipe = tiny_network(), Recipe.from_choices({"model": "m"}, 100)
+    weights = (network.weights | {"fc.weight": scale * network.weights["fc.weight"]} for scale in (0, 0.1, 100, 1000))
+    flat, gentle, sharp, sharper = (recipe.with_rate_for(replace(network, weights=each), 10).lr for each in weights)
+    assert flat == gentle > sharp == pytest.approx(100 * sharper)
+
+
+def test_a_larger_batch_does_not_raise_the_default_rate_and_a_short_run_lowers_it():
+    def rate(steps, **choices):
+        return Recipe.from_choices({"model": "m", "epochs": 10, **choices}, 100).with_rate_for(tiny_network(), steps).lr
+
+    assert rate(20) == rate(20, batch_size=128) == rate(2000) > 3 * rate(1)

@@ -220,3 +220,34 @@ def test_wrong_settings_leave_no_files(train, settings):
     with pytest.raises(resrun.UsageError):
         train(**settings)
     assert not os.listdir()
+
+
+def test_resume_never_points_at_a_finished_runs_model(train):
+    train(epochs=0)
+    with pytest.raises(resrun.UsageError, match="no unfinished run") as raised:
+        train(resume=True)
+    assert "--overwrite" not in str(raised.value)
+
+
+def test_a_run_resumes_in_a_budget_that_needs_its_batch_split(train, caplog):
+    settings = {"image_size": 400, "batch_size": 30, "epochs": 1}
+    assert not train(time_limit=0, **settings).finished
+    assert train(resume=True, memory="220MB", **settings).finished
+    assert "split otherwise" in caplog.text
+
+
+def test_loaded_kernels_need_no_room_for_the_compiler(train, monkeypatch, tmp_path):
+    train()
+    monkeypatch.setenv("RESRUN_CACHE", str(tmp_path / "emptied"))
+    assert train(memory="150MB").finished
+
+
+def test_with_nothing_held_out_a_collapse_is_still_not_kept(train, caplog):
+    ruined = train(lr=0.1, layer_decay=1, momentum=0, weight_decay=10)
+    assert ruined.path.read_bytes() == train(epochs=0).path.read_bytes()
+    assert "none was kept" in caplog.text
+
+
+def test_validating_on_training_images_is_pointed_out(train, stripes, caplog):
+    train(val=stripes, epochs=0)
+    assert "60 of the validation images are training images too" in caplog.text

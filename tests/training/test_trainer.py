@@ -1,4 +1,5 @@
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -91,3 +92,29 @@ def test_wrong_labels(start_file, labels):
 def test_wrong_settings(start_file, settings):
     with pytest.raises(resrun.UsageError, match=r"lr|momentum|layer4"):
         resrun.Trainer(resrun.load(start_file), **settings)
+
+
+def test_calls_during_a_step_leave_no_stale_weights(start_file):
+    model = resrun.load(start_file)
+    trainer = resrun.Trainer(model)
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(30):
+            calls = [pool.submit(model, X) for _ in range(4)]
+            trainer.step(X, LABELS)
+            assert all(call.result().shape == (6, 4) for call in calls)
+            trainer.step(X, LABELS)
+            np.testing.assert_array_equal(model(X), resrun.load(model.state_dict())(X))
+
+
+def test_a_stream_never_mixes_old_and_new_weights(start_file):
+    model = resrun.load(start_file)
+    results = model.classify_stream([np.zeros((4, 4, 3), np.uint8)] * 50)
+    next(results)
+    resrun.Trainer(model).step(X, LABELS)
+    with pytest.raises(resrun.UsageError, match="training step"):
+        next(results)
+
+
+def test_a_variance_that_overflows_is_divergence(start_file):
+    with pytest.raises(resrun.TrainingError, match="no longer finite"):
+        resrun.Trainer(resrun.load(start_file)).step(np.where(X > 3, np.float32(1e25), X), LABELS)
