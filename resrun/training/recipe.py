@@ -19,13 +19,13 @@ AUGMENTS = "full", "crop", "none"
 WARM_UP_SHARE = 0.2
 MOST_HELD_OUT = 10_000
 LEAST_HELD_OUT = 20  # fewer would say nothing, and are better spent on training
-PASSES = 4000  # images that a default run trains on, within the limits on epochs
+PASSES = 4500  # images that a default run trains on, within the limits on epochs
 LEAST_CROP = 0.5
 BATCH = 16
 # Rates at that batch size. Before a BatchNorm only a filter's direction matters, and a step turns it in
 # inverse proportion to its squared length. So the rate for pretrained weights follows their mean square.
 SCRATCH_RATE = 0.01
-RATE_PER_MEAN_SQUARE = 2.0
+RATE_PER_MEAN_SQUARE = 3.0
 # The loss curves in proportion to the squared length of the head's rows, so past this one the rate falls.
 # They are long where the images look alike, and in a pretrained head.
 SHARPEST_HEAD = 10.0

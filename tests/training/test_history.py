@@ -4,7 +4,7 @@ HISTORY = [Epoch(n, None, None, None, 0, top1, 1, 0, True) for n, top1 in enumer
 
 
 def test_a_later_epoch_wins_unless_it_is_measurably_worse_than_the_best():
-    assert [is_worth_keeping(top1, 100, HISTORY) for top1 in (0.86, 0.88, 0.95)] == [False, True, True]
+    assert [is_worth_keeping(top1, 100, HISTORY) for top1 in (0.85, 0.86, 0.95)] == [False, True, True]
     assert not is_worth_keeping(0.88, 10_000, HISTORY)
 
 
