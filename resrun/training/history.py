@@ -38,7 +38,7 @@ def write_history(path: Path, history: Sequence[Epoch]) -> None:
 def is_worth_keeping(top1: float, images: int, history: Sequence[Epoch], slack: float = 0) -> bool:
     """Whether a score is the best so far, as far as `images` can tell.
 
-    Within one standard error of their difference it counts as a tie, and a tie goes to the later epoch, which has seen more.
+    Within one standard error of their difference it is a tie, which goes to the later epoch: it has seen more.
     """
     best = max((epoch.val_top1 for epoch in history if epoch.kept), default=0)
     return top1 >= best - slack - math.sqrt((best * (1 - best) + top1 * (1 - top1)) / images)
