@@ -74,7 +74,8 @@ def train(
     console.set_quiet(quiet, verbose)
     from resrun.cli.watching import Watcher
     from resrun.models.model import Runtime
-    from resrun.training.start import Request, run
+    from resrun.training.request import Request
+    from resrun.training.start import run
 
     runtime = Runtime(threads, options.memory_limit(memory, cpu_memory), backend or "CPU", whole_process=True)
     result = run(Request.of(arguments), runtime, Watcher(log_partition, dump_partition))

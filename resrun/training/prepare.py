@@ -1,0 +1,192 @@
+"""From a request to a loop that is ready to run. All that can fail early does so here."""
+
+import logging
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.data.dataset import Dataset, plain_label, read_dataset
+from resrun.data.labels import new_classes
+from resrun.engine.plan import FLOAT_BYTES
+from resrun.errors import BudgetError, DataError, UsageError
+from resrun.models.initialize import fresh_weights
+from resrun.models.model import Model, ModelSource, Runtime
+from resrun.models.network import Network
+from resrun.models.pipeline import Options
+from resrun.models.sources import open_network, unread_network
+from resrun.models.table import DEFAULT_MODEL
+from resrun.training import head
+from resrun.training.checkpoint import Checkpoint, Progress, read_checkpoint
+from resrun.training.feed import Feed, check_images, even_batch_size
+from resrun.training.loop import Loop
+from resrun.training.memory import plan_run
+from resrun.training.observer import Observer
+from resrun.training.outputs import Outputs
+from resrun.training.recipe import LEAST_HELD_OUT, MOST_HELD_OUT, Recipe, Stream, random_for
+from resrun.training.request import Request
+from resrun.training.samples import Samples, at_most, stratified
+
+log = logging.getLogger("resrun")
+
+MOST_SCORED_TRAINING_IMAGES = 2000
+
+
+def prepare(
+    request: Request, runtime: Runtime, observer: Observer, outputs: Outputs, deadline: float
+) -> tuple[Loop, str, int]:
+    """The loop with its head fitted, words for the images that it scores, and how many images were left out."""
+    saved = read_checkpoint(outputs.checkpoint) if request.resume and outputs.checkpoint.exists() else None
+    if saved:
+        saved.recipe.require_same(request.choices)
+    elif request.resume:
+        log.info("There is no checkpoint for %s, so the run starts from the beginning.", outputs.model)
+    dataset = read_dataset(request.data, request.lists)
+    val_dataset = None if request.val is None else read_dataset(request.val, request.lists)
+    recipe = saved.recipe if saved else Recipe.from_choices({"model": DEFAULT_MODEL, **request.choices}, len(dataset))
+    network = saved.network if saved else _starting_network(request.model, recipe, dataset)
+    given = [Samples.of(each, network.classes) for each in (dataset, val_dataset) if each is not None]
+    _weights_by_name(recipe, network.classes)
+
+    model, part = Model(network, runtime), saved.part if saved else None
+    fits_head = not (saved or recipe.keep_head or recipe.from_scratch)
+    weight_bytes = FLOAT_BYTES * sum(map(math.prod, network.graph.parameters.values()))
+    outputs.require_space(weight_bytes, head.cache_bytes(network.graph, len(dataset)) if fits_head else 0)
+    part = _first_plan(model, recipe, len(_split(given, recipe)[0]), part)
+
+    checked = [check_images(each, network.preprocessing, runtime.threads, model._budget, observer) for each in given]
+    training, validation, scored_on = _split([each.samples for each in checked], recipe)
+    fingerprint = training.fingerprint() + (validation.fingerprint() if validation else "")
+    if saved and saved.data != fingerprint:
+        raise DataError("the images or labels are not those that the run began with. --overwrite starts it anew")
+    batch, hungriest = even_batch_size(len(training), recipe.batch_size), max(checked, key=lambda c: c.decode_bytes)
+    try:
+        plan = plan_run(model, recipe, batch, len(training), hungriest.decode_bytes, part)
+    except BudgetError as error:
+        raise BudgetError(f"{hungriest.hungriest} is large, and with room to decode it, {error}") from None
+
+    task = f"{network.name} on {len(training):,} images in {len(network.classes)} classes"
+    log.info("Training %s. Scoring on %s.", task, scored_on)
+    _warn_of_weak_scores(recipe, given, validation)
+    if plan.memory:
+        observer.planned(plan.memory)
+    if recipe.epochs:
+        plan.stepper.prepare((batch, 3, network.preprocessing.size, network.preprocessing.size))
+    weights = _class_weights(recipe, network.classes, training)
+    options = Options(network.preprocessing)
+    feed = Feed(
+        training, network.preprocessing, recipe.augmentation, batch, recipe.seed, runtime.threads, plan.decode_bytes
+    )
+    scored = validation or at_most(training, MOST_SCORED_TRAINING_IMAGES, random_for(recipe.seed, Stream.SUBSET))
+    loop = Loop(
+        model=model,
+        stepper=plan.stepper,
+        recipe=recipe,
+        feed=feed,
+        validation=scored,
+        unseen=validation is not None,
+        class_weights=weights,
+        options=options,
+        outputs=outputs,
+        observer=observer,
+        fingerprint=fingerprint,
+        part=plan.part,
+        deadline=deadline,
+    )
+    model._backend.prepare()
+    if saved:
+        _resume(loop, saved)
+    elif fits_head:
+        subset = at_most(training, head.MOST_IMAGES, random_for(recipe.seed, Stream.SUBSET))
+        head.fit_head(model, subset, weights, recipe.label_smoothing, options, outputs.model.parent, observer)
+    model._weights_to_change()
+    if not (saved or recipe.from_scratch or "lr" in request.choices):
+        loop.recipe = recipe.with_rate_for(model._network, feed.steps)
+    if recipe.epochs:
+        log.info("Epochs: %d, at batch %d and learning rate %g.", recipe.epochs, batch, loop.recipe.lr)
+    log.debug("%s", loop.recipe)
+    return loop, scored_on, sum(each.unreadable for each in checked)
+
+
+def _first_plan(model: Model, recipe: Recipe, images: int, part: int | None) -> int | None:
+    """Refuse a hopeless budget before any image is decoded. Returns a resumed run's `part`, if that still fits."""
+    batch = even_batch_size(images, recipe.batch_size)
+    try:
+        plan_run(model, recipe, batch, images, part=part)
+    except BudgetError:
+        if part is None:
+            raise
+        part = plan_run(model, recipe, batch, images).part
+        log.warning("In this budget a batch is split otherwise than before, so the run ends the same only to rounding.")
+    return part
+
+
+def _starting_network(source: Model | ModelSource | None, recipe: Recipe, dataset: Dataset) -> Network:
+    if isinstance(source, Model):
+        network = replace(source._network, weights=source.state_dict())
+    else:
+        opener = unread_network if recipe.from_scratch else open_network
+        network = opener(DEFAULT_MODEL if source is None else source, progress=log.isEnabledFor(logging.INFO))
+    if not recipe.keep_head:
+        network = head.with_classes(network, new_classes(dataset))
+    if recipe.from_scratch:
+        network = replace(network, weights=fresh_weights(network.graph, recipe.seed))
+    return replace(network, preprocessing=network.preprocessing.adjusted(recipe.image_size, recipe.fit))
+
+
+def _split(given: list[Samples], recipe: Recipe) -> tuple[Samples, Samples | None, str]:
+    """The training images, the validation images if there can be any, and words for what is scored."""
+    if len(given) == 2:
+        return given[0], given[1], f"the {len(given[1]):,} validation images"
+    (samples,) = given
+    share = min(recipe.val_split, MOST_HELD_OUT / len(samples))
+    held = stratified(samples.labels, share, random_for(recipe.seed, Stream.SPLIT))
+    if held.sum() < LEAST_HELD_OUT:
+        count = min(len(samples), MOST_SCORED_TRAINING_IMAGES)
+        return samples, None, f"{count:,} training images, as none are held out"
+    return samples.take(np.flatnonzero(~held)), samples.take(np.flatnonzero(held)), f"{held.sum():,} held-out images"
+
+
+def _warn_of_weak_scores(recipe: Recipe, given: list[Samples], validation: Samples | None) -> None:
+    if len(given) == 2:
+        trained, scored = (np.fromiter(map(hash, map(os.path.abspath, each.paths)), np.int64) for each in given)
+        if shared := int(np.isin(scored, trained).sum()):
+            log.warning(
+                "%s of the validation images are training images too, so they flatter the score.", f"{shared:,}"
+            )
+    elif recipe.val_split and validation is None:
+        log.info(
+            "Holding out %g of them would give under %d images, too few to judge by.", recipe.val_split, LEAST_HELD_OUT
+        )
+
+
+def _weights_by_name(recipe: Recipe, classes: tuple[str, ...]) -> NDArray[np.float64]:
+    given = recipe.class_weights if isinstance(recipe.class_weights, Mapping) else {}
+    named, names = {plain_label(name): weight for name, weight in given.items()}, list(map(plain_label, classes))
+    if unknown := named.keys() - set(names):
+        raise UsageError(f"there is a class weight for {min(unknown)!r}, which is not one of the classes")
+    return np.array([named.get(name, 1.0) for name in names])
+
+
+def _class_weights(recipe: Recipe, classes: tuple[str, ...], training: Samples) -> NDArray[np.float64]:
+    """Scaled to average 1 over the images, so that they leave the learning rate's meaning alone."""
+    counts = np.bincount(training.labels, minlength=len(classes))
+    weights = 1 / np.maximum(counts, 1) if recipe.class_weights == "balanced" else _weights_by_name(recipe, classes)
+    if not weights @ counts:
+        raise UsageError("the class weights are zero for every training image")
+    return np.asarray(weights * len(training) / (weights @ counts))
+
+
+def _resume(loop: Loop, saved: Checkpoint) -> None:
+    progress: Progress = saved.progress
+    log.info("Resuming after %d epochs and %d steps.", progress.epoch, progress.step)
+    if saved.threads != loop.model._runtime.threads:
+        log.warning("The run began with --threads %d. With others, it ends the same only to rounding.", saved.threads)
+    if progress.history and not loop.outputs.model.exists():
+        log.warning("%s is gone, so the best model is chosen from here on.", loop.outputs.model)
+        progress.history, progress.scored = [replace(epoch, kept=False) for epoch in progress.history], False
+    loop.progress = progress
+    loop.stepper.restore(saved.state)
