@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ from resrun.models.model_file import save_network
 from tests.models.tiny import tiny_network
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+# A shell starts background jobs with Ctrl-C ignored, and the tests and their children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Keeps the kernels of instruction sets that only the tests use out of the user's cache.
 os.environ.setdefault("RESRUN_CACHE", str(Path(__file__).resolve().parents[1] / ".pytest_cache" / "kernels"))
 
