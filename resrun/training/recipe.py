@@ -29,6 +29,7 @@ RATE_PER_MEAN_SQUARE = 3.0
 # The loss curves in proportion to the squared length of the head's rows, so past this one the rate falls.
 # They are long where the images look alike, and in a pretrained head.
 SHARPEST_HEAD = 10.0
+FULL_RATE_CONVOLUTIONS = 20  # ResNet-18's. Each layer adds curvature, so a deeper network needs a lower rate
 FULL_RATE_UPDATES = 150  # a shorter run has too little warm-up, and no time to recover from an overshoot
 
 
@@ -123,11 +124,11 @@ class Recipe:
 
     def with_rate_for(self, network: Network, steps_per_epoch: int) -> "Recipe":
         """The default learning rate for fine-tuning these weights, once their head is fitted."""
-        names = [node.inputs["weight"] for node in network.graph.nodes if isinstance(node.op, Conv)][-6:]
-        squares = [np.square(network.weights[name]).mean(dtype=np.float64) for name in names]
+        names = [node.inputs["weight"] for node in network.graph.nodes if isinstance(node.op, Conv)]
+        squares = [np.square(network.weights[name]).mean(dtype=np.float64) for name in names[-6:]]
         if not squares:
             return self
-        lr = RATE_PER_MEAN_SQUARE * np.median(squares)
+        lr = RATE_PER_MEAN_SQUARE * np.median(squares) * min(1, FULL_RATE_CONVOLUTIONS / len(names))
         # Curvature limits this rate, not noise, so a larger batch does not raise it.
         lr *= math.sqrt(min(1, self.batch_size * self.accumulate / BATCH))
         lr *= math.sqrt(min(1, self.epochs * steps_per_epoch / self.accumulate / FULL_RATE_UPDATES))

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from resrun.models.resnet import ResNetSpec, resnet_graph
 from resrun.training.freezing import what_learns
 from resrun.training.recipe import Recipe
 from tests.models.tiny import tiny_network
@@ -42,3 +43,13 @@ def test_a_larger_batch_does_not_raise_the_default_rate_and_a_short_run_lowers_i
         return Recipe.from_choices({"model": "m", "epochs": 10, **choices}, 100).with_rate_for(tiny_network(), steps).lr
 
     assert rate(20) == rate(20, batch_size=128) == rate(2000) > 3 * rate(1)
+
+
+def test_the_default_rate_falls_in_proportion_to_depth():
+    def rate(blocks):
+        graph = resnet_graph(ResNetSpec("basic", (blocks,), stem_width=4), 3)
+        weights = {name: np.ones(shape, np.float32) for name, shape in graph.parameters.items()}
+        network = replace(tiny_network(), graph=graph, weights=weights)
+        return Recipe.from_choices({"model": "m"}, 100).with_rate_for(network, 10).lr
+
+    assert rate(4) == rate(9) == pytest.approx(rate(37) * 75 / 20)
