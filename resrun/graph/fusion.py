@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from resrun.graph.graph import Graph, Node
-from resrun.graph.ops import Add, Affine, BatchNorm, FoldBatchNorm, Fusable, Relu
+from resrun.graph.ops import Add, Affine, BatchNorm, Conv, ConvTranspose, Dense, FoldBatchNorm, Fusable, Relu
 
 
 def for_inference(graph: Graph) -> Graph:
@@ -13,9 +13,26 @@ def for_inference(graph: Graph) -> Graph:
     return fuse(replace(graph, nodes=tuple(_fold(graph))))
 
 
+def _readers(graph: Graph) -> Counter[str]:
+    return Counter(graph.outputs) + Counter(value for node in graph.nodes for value in node.inputs.values())
+
+
 def _fold(graph: Graph) -> Iterator[Node]:
+    """A bias just before a BatchNorm is folded with it, so that the scale can go into the weights."""
+    readers = _readers(graph)
+    normalised = {node.inputs["x"] for node in graph.nodes if type(node.op) is BatchNorm}
+    offsets: dict[str, str] = {}
     for node in graph.nodes:
-        yield from folded(node, node.inputs["mean"], node.inputs["variance"]) if type(node.op) is BatchNorm else [node]
+        inputs = dict(node.inputs)
+        if type(node.op) is BatchNorm:
+            fold, affine = folded(node, inputs["mean"], inputs["variance"])
+            offset = {"offset": offsets[inputs["x"]]} if inputs["x"] in offsets else {}
+            yield from (replace(fold, inputs={**fold.inputs, **offset}), affine)
+            continue
+        only_biased = isinstance(node.op, Conv | Dense) and _stages(node) == [1]
+        if only_biased and node.output in normalised and readers[node.output] == 1:
+            offsets[node.output] = inputs.pop("bias")
+        yield replace(node, inputs=inputs)
 
 
 def folded(node: Node, mean: str, variance: str) -> list[Node]:
@@ -31,7 +48,7 @@ def folded(node: Node, mean: str, variance: str) -> list[Node]:
 
 def fuse(graph: Graph) -> Graph:
     """Merge each Affine into its input's producer, where nothing else reads the value between them."""
-    readers = Counter(graph.outputs) + Counter(value for node in graph.nodes for value in node.inputs.values())
+    readers = _readers(graph)
     kept: dict[str, Node] = {}  # by first output, in running order
     for node in map(_as_affine, graph.nodes):
         if type(node.op) is Affine:
@@ -67,6 +84,8 @@ def _stages(node: Node) -> list[int]:
 
 
 def _can_absorb(producer: Node, node: Node) -> bool:
+    if isinstance(producer.op, ConvTranspose) and "scale" in node.inputs:  # its filters are not rows of its weight
+        return False
     return isinstance(producer.op, Fusable) and max(_stages(producer), default=-1) < min(_stages(node), default=4)
 
 

@@ -6,7 +6,7 @@ parameters of its `shapes` method. Kernels check no bounds, so these rules are w
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from resrun.errors import ShapeError
 
@@ -24,14 +24,21 @@ def require(holds: bool, rule: str) -> None:
 
 @dataclass(frozen=True)
 class Window:
-    """How a filter slides over an image. Pairs are (height, width); padding is (top, left, bottom, right)."""
+    """How a filter slides over an image. Pairs are (height, width); padding is (top, left, bottom, right).
+
+    `same` replaces the padding by what gives ceil(size / stride) outputs, with an odd pixel at the upper or the
+    lower end. `ceil` is PyTorch's ceil_mode: a last window may hang over the padding, if it starts in the image.
+    """
 
     kernel: Pair
     stride: Pair = (1, 1)
     padding: tuple[int, int, int, int] = (0, 0, 0, 0)
     dilation: Pair = (1, 1)
+    same: Literal["upper", "lower"] | None = None
+    ceil: bool = False
 
     def __post_init__(self) -> None:
+        require(self.same in (None, "upper", "lower"), f"same must be 'upper' or 'lower', not {self.same!r}")
         for name, count, least in ("kernel", 2, 1), ("stride", 2, 1), ("padding", 4, 0), ("dilation", 2, 1):
             values = getattr(self, name)
             require(
@@ -43,14 +50,25 @@ class Window:
     def square(cls, kernel: int, stride: int = 1, padding: int = 0, dilation: int = 1) -> "Window":
         return cls((kernel, kernel), (stride, stride), (padding, padding, padding, padding), (dilation, dilation))
 
+    def reach(self, axis: int) -> int:
+        return (self.kernel[axis] - 1) * self.dilation[axis] + 1
+
+    def sides(self, x: Shape) -> tuple[int, int, int, int]:
+        """The padding that an input of this shape gets."""
+        if self.same is None:
+            return self.padding
+        down, across = (max(0, self.reach(axis) - 1 - (x[2 + axis] - 1) % self.stride[axis]) for axis in (0, 1))
+        top, left = ((total + (self.same == "lower")) // 2 for total in (down, across))
+        return top, left, down - top, across - left
+
     def output_size(self, x: Shape) -> Pair:
         require(len(x) == 4, "the input must be (N, C, H, W)")
-        sizes = []
-        for axis in 0, 1:
-            padded = x[2 + axis] + self.padding[axis] + self.padding[2 + axis]
-            reach = (self.kernel[axis] - 1) * self.dilation[axis] + 1
-            require(reach <= padded, f"the kernel reaches over {reach} pixels, but the padded input has {padded}")
-            sizes.append((padded - reach) // self.stride[axis] + 1)
+        sizes, sides = [], self.sides(x)
+        for axis, stride in enumerate(self.stride):
+            padded, reach = x[2 + axis] + sides[axis] + sides[2 + axis], self.reach(axis)
+            last = (padded - reach + self.ceil * (stride - 1)) // stride
+            require(last >= 0, f"the kernel reaches over {reach} pixels, but the padded input has {padded}")
+            sizes.append(last + (not self.ceil or last * stride < x[2 + axis] + sides[axis]))
         return sizes[0], sizes[1]
 
 
@@ -90,11 +108,34 @@ class Conv(Fusable):
         residual: Shape | None = None,
     ) -> Shapes:
         size = self.window.output_size(x)
+        require(not self.window.ceil, "only pooling has a ceil mode")
         require(type(self.groups) is int and self.groups >= 1, "groups must be a positive integer")
         require(weight[2:] == self.window.kernel, f"the weight must be (out, in / groups, *{self.window.kernel})")
         require(weight[0] % self.groups == 0, f"the {weight[0]} filters must divide into {self.groups} groups")
         require(x[1] == weight[1] * self.groups, f"the input must have {weight[1] * self.groups} channels")
         return self._finish((x[0], weight[0], *size), scale, bias, residual)
+
+
+@dataclass(frozen=True)
+class ConvTranspose(Fusable):
+    """The adjoint of the convolution with this window. `output_padding` adds rows and columns at the far ends."""
+
+    window: Window
+    groups: int = 1
+    output_padding: Pair = (0, 0)
+
+    def shapes(self, x: Shape, weight: Shape, bias: Shape | None = None, residual: Shape | None = None) -> Shapes:
+        w, extra = self.window, self.output_padding
+        require(len(x) == 4, "the input must be (N, C, H, W)")
+        require(not (w.same or w.ceil), "the padding must be given in pixels")
+        require(len(extra) == 2 and 0 <= min(extra) <= max(extra) <= MAX_WINDOW, "output_padding must be 2 counts")
+        require(type(self.groups) is int and self.groups >= 1, "groups must be a positive integer")
+        require(weight[2:] == w.kernel, f"the weight must be (in, out / groups, *{w.kernel})")
+        require(x[1] == weight[0], f"the input must have {weight[0]} channels")
+        require(x[1] % self.groups == 0, f"the {x[1]} input channels must divide into {self.groups} groups")
+        size = [(x[2 + a] - 1) * w.stride[a] + w.reach(a) + extra[a] - w.padding[a] - w.padding[2 + a] for a in (0, 1)]
+        require(min(size) > 0, f"the padding leaves an output of {size[0]}x{size[1]} pixels")
+        return self._finish((x[0], weight[1] * self.groups, *size), None, bias, residual)
 
 
 @dataclass(frozen=True)
@@ -110,6 +151,9 @@ class Dense(Fusable):
         require(len(x) == len(weight) == 2, "the input must be (N, features) and the weight (out, features)")
         require(x[1] == weight[1], f"the input must have {weight[1]} features")
         return self._finish((x[0], weight[0]), scale, bias, residual)
+
+
+Product = Conv | ConvTranspose | Dense
 
 
 @dataclass(frozen=True)
@@ -136,13 +180,13 @@ class BatchNorm(Op):
 
 @dataclass(frozen=True)
 class FoldBatchNorm(Op):
-    """BatchNorm's parameters as one (scale, bias) per channel."""
+    """BatchNorm's parameters as one (scale, bias) per channel. `offset` is a bias that the BatchNorm's input had."""
 
     eps: float
 
-    def shapes(self, weight: Shape, bias: Shape, mean: Shape, variance: Shape) -> Shapes:
+    def shapes(self, weight: Shape, bias: Shape, mean: Shape, variance: Shape, offset: Shape | None = None) -> Shapes:
         require(len(weight) == 1, "the parameters must be vectors")
-        require(weight == bias == mean == variance, "the parameters must have one length")
+        require(weight == bias == mean == variance == (offset or weight), "the parameters must have one length")
         return weight, weight
 
 
@@ -168,8 +212,8 @@ class Pool(Op):
     def shapes(self, x: Shape) -> Shapes:
         size = self.window.output_size(x)
         require(
-            all(2 * pad <= self.window.kernel[side % 2] for side, pad in enumerate(self.window.padding)),
-            "the padding must be at most half the kernel",
+            all(pad < self.window.reach(side % 2) for side, pad in enumerate(self.window.padding)),
+            "the padding must be smaller than the kernel",
         )
         return ((*x[:2], *size),)
 
@@ -182,10 +226,6 @@ class MaxPool(Pool):
 @dataclass(frozen=True)
 class AvgPool(Pool):
     count_padding: bool = True
-
-    def shapes(self, x: Shape) -> Shapes:
-        require(self.window.dilation == (1, 1), "average pooling has no dilation")
-        return super().shapes(x)
 
 
 @dataclass(frozen=True)

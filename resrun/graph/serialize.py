@@ -4,13 +4,14 @@ Files outlive the code, so the stored names are listed here and never taken from
 Files are also untrusted, so reading admits nothing that is not listed.
 """
 
+import math
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from resrun.errors import ModelError, ShapeError
-from resrun.graph import ops
+from resrun.graph import ops, tensor_ops
 from resrun.graph.graph import Graph, Node
 
 T = TypeVar("T")
@@ -55,13 +56,47 @@ _WINDOW_FIELDS = ("kernel", "stride", "padding", "dilation")
 
 
 def _window(value: object, what: str) -> ops.Window:
-    sizes: dict[str, Any] = {
-        name: listed(entry, int, f"the {name} in {what}") for name, entry in record(value, what, _WINDOW_FIELDS).items()
-    }
+    entries = record(value, what, _WINDOW_FIELDS, ("same", "ceil"))
+    sizes: dict[str, Any] = {name: listed(entries[name], int, f"the {name} in {what}") for name in _WINDOW_FIELDS}
     try:
-        return ops.Window(**sizes)
+        return ops.Window(**sizes, same=entries.get("same"), ceil=typed(entries.get("ceil", False), bool, what))
     except ShapeError as error:
         raise ModelError(f"in {what}, {error}") from None
+
+
+def _integer(value: object, what: str) -> int:
+    return typed(value, int, what)
+
+
+def _integers(value: object, what: str) -> tuple[int, ...]:
+    return listed(value, int, what)
+
+
+def _bound(value: object, what: str) -> int | None:
+    return None if value is None else typed(value, int, what)
+
+
+def _real(value: Any, what: str) -> float:
+    """JSON has no infinities, so those are text."""
+    return float(value) if value in ("inf", "-inf") else number(value, what, -1e39, 1e39)
+
+
+def _one_of(names: tuple[str, ...]) -> Callable[[object, str], object]:
+    def read(value: object, what: str) -> object:
+        if value not in names:
+            raise ModelError(f"{what} must be one of {', '.join(names)}, not {reprlib.repr(value)}")
+        return value
+
+    return read
+
+
+def _setting_to_json(value: object) -> object:
+    if isinstance(value, ops.Window):
+        rare = {name: getattr(value, name) for name in ("same", "ceil") if getattr(value, name)}
+        return {name: list(getattr(value, name)) for name in _WINDOW_FIELDS} | rare
+    if isinstance(value, float) and math.isinf(value):
+        return str(value)
+    return list(value) if isinstance(value, tuple) else value
 
 
 @dataclass(frozen=True)
@@ -73,6 +108,7 @@ class _Stored:
     parameters: tuple[str, ...] = ()
     optional_parameters: tuple[str, ...] = ()
     activations: tuple[str, ...] = ("x",)
+    operands: tuple[str, ...] = ()  # activations or parameters
 
 
 # Fused ops are absent on purpose: they are one engine's choice, made again on every load.
@@ -89,13 +125,26 @@ _OPS = {
         },
         ("weight", "bias", "mean", "variance"),
     ),
-    "conv": _Stored(
-        ops.Conv, {"window": _window, "groups": lambda value, what: typed(value, int, what)}, ("weight",), ("bias",)
+    "conv": _Stored(ops.Conv, {"window": _window, "groups": _integer}, ("weight",), ("bias",)),
+    "conv_transpose": _Stored(
+        ops.ConvTranspose, {"window": _window, "groups": _integer, "output_padding": _integers}, ("weight",), ("bias",)
     ),
     "dense": _Stored(ops.Dense, {}, ("weight",), ("bias",)),
     "global_avg_pool": _Stored(ops.GlobalAvgPool),
     "max_pool": _Stored(ops.MaxPool, {"window": _window}),
     "relu": _Stored(ops.Relu),
+    "softmax": _Stored(ops.Softmax),
+    "binary": _Stored(
+        tensor_ops.Binary, {"function": _one_of(tensor_ops.BINARY)}, activations=(), operands=("x", "other")
+    ),
+    "concat": _Stored(tensor_ops.Concat, {"axis": _integer}, activations=()),
+    "expand": _Stored(tensor_ops.Expand, {"sizes": _integers}),
+    "pad": _Stored(tensor_ops.Pad, {"before": _integers, "after": _integers, "value": _real}),
+    "reduce": _Stored(tensor_ops.Reduce, {"function": _one_of(tensor_ops.REDUCTIONS), "axes": _integers}),
+    "reshape": _Stored(tensor_ops.Reshape, {"sizes": _integers}),
+    "slice": _Stored(tensor_ops.Slice, {"axis": _integer, "start": _bound, "stop": _bound, "step": _integer}),
+    "transpose": _Stored(tensor_ops.Transpose, {"order": _integers}),
+    "unary": _Stored(tensor_ops.Unary, {"function": _one_of(tensor_ops.UNARY), "alpha": _real, "beta": _real}),
 }
 _OP_NAMES = {stored.op: name for name, stored in _OPS.items()}
 
@@ -118,11 +167,7 @@ def _node_to_json(node: Node) -> dict[str, Any]:
     if (op_name := _OP_NAMES.get(type(node.op))) is None:
         raise ModelError(f"layer {node.name} is a {type(node.op).__name__}, which a model file cannot hold")
     entry: dict[str, Any] = {"name": node.name, "op": op_name, "inputs": dict(node.inputs)}
-    for setting in _OPS[op_name].settings:
-        value = getattr(node.op, setting)
-        is_window = isinstance(value, ops.Window)
-        entry[setting] = {name: list(getattr(value, name)) for name in _WINDOW_FIELDS} if is_window else value
-    return entry
+    return entry | {setting: _setting_to_json(getattr(node.op, setting)) for setting in _OPS[op_name].settings}
 
 
 def graph_from_json(value: object) -> Graph:
@@ -162,10 +207,15 @@ def _node_from_json(entry: dict[str, Any], activations: Collection[str], paramet
     if (stored := _OPS.get(op_name)) is None:
         raise ModelError(f"{layer} has the unknown op {reprlib.repr(op_name)}")
     record(entry, layer, ("name", "op", "inputs", *stored.settings))
-    required = stored.activations + stored.parameters
-    inputs = record(entry["inputs"], f"the input list of {layer}", required, stored.optional_parameters)
+    what, operands = f"the input list of {layer}", stored.operands
+    if stored.op is tensor_ops.Concat:
+        operands = tuple(tensor_ops.Concat.roles(len(typed(entry["inputs"], dict, what))))
+    inputs = record(
+        entry["inputs"], what, stored.activations + operands + stored.parameters, stored.optional_parameters
+    )
     for role, source in inputs.items():
-        known, kind = (activations, "an earlier value") if role in stored.activations else (parameters, "a parameter")
+        is_activation = role in stored.activations or (role in operands and typed(source, str, what) not in parameters)
+        known, kind = (activations, "an earlier value") if is_activation else (parameters, "a parameter")
         if typed(source, str, f"the {role} of {layer}") not in known:
             raise ModelError(f"the {role} of {layer} is {source!r}, which is not {kind}")
     settings = {key: read(entry[key], f"the {key} of {layer}") for key, read in stored.settings.items()}

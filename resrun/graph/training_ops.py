@@ -5,11 +5,10 @@ from typing import ClassVar
 
 from resrun.graph.ops import (
     AvgPool,
-    Conv,
-    Dense,
     GlobalAvgPool,
     MaxPool,
     Op,
+    Product,
     Shape,
     Shapes,
     require,
@@ -89,11 +88,12 @@ class FoldGrad(Op):
 class InputGrad(Op):
     """The gradient of a layer's input, of shape `x`, plus `residual`."""
 
-    forward: Conv | Dense
+    forward: Product
     x: Shape
 
     def shapes(self, dy: Shape, weight: Shape, scale: Shape | None = None, residual: Shape | None = None) -> Shapes:
-        require(self.forward.shapes(self.x, weight, scale) == (dy,), "dy must have the shape of the layer's result")
+        require(self.forward.shapes(self.x, weight) == (dy,), "dy must have the shape of the layer's result")
+        _require_per_channel(dy, scale)
         require(residual in (None, self.x), "the residual must have x's shape")
         return (self.x,)
 
@@ -102,7 +102,7 @@ class InputGrad(Op):
 class WeightGrad(Op):
     """The gradient of a layer's weight, of shape `weight`, as if the layer had no scale."""
 
-    forward: Conv | Dense
+    forward: Product
     weight: Shape
 
     def shapes(self, dy: Shape, x: Shape) -> Shapes:

@@ -131,7 +131,7 @@ def lower(graph: Graph, shapes: Mapping[str, Shape], target: Target) -> Plan:
 
 def sliding(window: Window, x: Shape) -> Sliding:
     size = window.output_size(x)
-    return Sliding(*x, *size, *window.kernel, *window.stride, *window.dilation, *window.padding[:2])  # type: ignore[call-arg]
+    return Sliding(*x, *size, *window.kernel, *window.stride, *window.dilation, *window.sides(x)[:2])  # type: ignore[call-arg]
 
 
 def pixels_and_channels(x: Shape) -> tuple[int, int]:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from resrun.engine.reference.forward import padded, per_channel, taps, window_count
+from resrun.engine.reference.forward import conv, padded, per_channel, taps, window_count
 from resrun.engine.reference.interpreter import Exact, defines
 from resrun.graph import training_ops as ops
-from resrun.graph.ops import Dense, GlobalAvgPool, Shape, Window
+from resrun.graph.ops import Conv, ConvTranspose, Dense, GlobalAvgPool, Shape, Window
 
 
 def channel_sum(x: Exact) -> Exact:
@@ -13,7 +13,7 @@ def channel_sum(x: Exact) -> Exact:
 
 
 def unpadded(window: Window, padded_x: Exact, x: Shape) -> Exact:
-    top, left = window.padding[:2]
+    top, left = window.sides(x)[:2]
     return padded_x[:, :, top : top + x[2], left : left + x[3]]
 
 
@@ -59,6 +59,8 @@ def input_grad(
     dy = dy if scale is None else dy * per_channel(scale, dy)
     if isinstance(op.forward, Dense):
         dx = dy @ weight
+    elif isinstance(op.forward, ConvTranspose):
+        dx = conv(Conv(op.forward.window, op.forward.groups), dy, weight)[:, :, : op.x[2], : op.x[3]]
     else:
         window, groups = op.forward.window, op.forward.groups
         filters, dx = weight.reshape(groups, -1, *weight.shape[1:]), padded(window, np.zeros(op.x))
@@ -73,9 +75,11 @@ def input_grad(
 def weight_grad(op: ops.WeightGrad, dy: Exact, x: Exact) -> Exact:
     if isinstance(op.forward, Dense):
         return dy.T @ x
+    if isinstance(op.forward, ConvTranspose):
+        dy, x = x, dy
     window, groups, gradient = op.forward.window, op.forward.groups, np.zeros(op.weight)
     grouped = dy.reshape(len(x), groups, op.weight[0] // groups, -1)
-    for i, j, seen in taps(window, padded(window, x)):
+    for i, j, seen in taps(window, padded(window, x), dy.shape[2:]):
         products = grouped @ seen.reshape(len(x), groups, op.weight[1], -1).swapaxes(2, 3)
         gradient[..., i, j] = products.sum(0).reshape(op.weight[:2])
     return gradient

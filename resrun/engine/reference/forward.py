@@ -8,14 +8,21 @@ from resrun.engine.reference.interpreter import Exact, defines
 from resrun.graph import ops
 
 
-def padded(window: ops.Window, x: Exact, fill: float = 0) -> Exact:
-    top, left, bottom, right = window.padding
-    return np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)), constant_values=fill)
+def padded(window: ops.Window, x: Exact, fill: float = 0, beyond: float | None = None) -> Exact:
+    """`beyond` fills what a ceil mode reads past the padding, if that differs."""
+    top, left, bottom, right = window.sides(x.shape)
+    size, x = (
+        window.output_size(x.shape),
+        np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)), constant_values=fill),
+    )
+    over = [(0, max(0, (size[a] - 1) * window.stride[a] + window.reach(a) - x.shape[2 + a])) for a in (0, 1)]
+    return np.pad(x, ((0, 0), (0, 0), *over), constant_values=fill if beyond is None else beyond)
 
 
-def taps(window: ops.Window, padded_x: Exact) -> Iterator[tuple[int, int, Exact]]:
+def taps(window: ops.Window, padded_x: Exact, size: ops.Shape | None = None) -> Iterator[tuple[int, int, Exact]]:
     """For each position in the window, a view of the input that it meets at every output pixel."""
-    height, width = ops.Window(window.kernel, window.stride, dilation=window.dilation).output_size(padded_x.shape)
+    bare = ops.Window(window.kernel, window.stride, dilation=window.dilation)
+    height, width = size or bare.output_size(padded_x.shape)
     for i, j in np.ndindex(window.kernel):
         shifted = padded_x[:, :, i * window.dilation[0] :: window.stride[0], j * window.dilation[1] :: window.stride[1]]
         yield i, j, shifted[:, :, :height, :width]
@@ -48,6 +55,20 @@ def conv(op: ops.Conv, x: Exact, weight: Exact, **ending: Exact) -> Exact:
 
 
 @defines
+def conv_transpose(op: ops.ConvTranspose, x: Exact, weight: Exact, **ending: Exact) -> Exact:
+    (images, channels, height, width), (top, left, bottom, right) = (
+        op.shapes(x.shape, weight.shape)[0],
+        op.window.padding,
+    )
+    filters = weight.reshape(op.groups, -1, *weight.shape[1:])
+    y = np.zeros((images, channels, top + height + bottom, left + width + right))
+    for i, j, reached in taps(op.window, y, x.shape[2:]):
+        transposed = np.ascontiguousarray(filters[..., i, j].swapaxes(1, 2))
+        reached += (transposed @ x.reshape(images, op.groups, filters.shape[1], -1)).reshape(reached.shape)
+    return finish(op, y[:, :, top : top + height, left : left + width], **ending)
+
+
+@defines
 def dense(op: ops.Dense, x: Exact, weight: Exact, **ending: Exact) -> Exact:
     return finish(op, x @ weight.T, **ending)
 
@@ -65,10 +86,10 @@ def batch_norm(op: ops.BatchNorm, x: Exact, weight: Exact, bias: Exact, mean: Ex
 
 @defines
 def fold_batch_norm(
-    op: ops.FoldBatchNorm, weight: Exact, bias: Exact, mean: Exact, variance: Exact
+    op: ops.FoldBatchNorm, weight: Exact, bias: Exact, mean: Exact, variance: Exact, offset: Exact | float = 0
 ) -> tuple[Exact, Exact]:
     scale = weight / np.sqrt(variance + op.eps)
-    return scale, bias - mean * scale
+    return scale, bias + (offset - mean) * scale
 
 
 @defines
@@ -95,7 +116,7 @@ def window_sum(window: ops.Window, padded_x: Exact) -> Exact:
 
 def window_count(op: ops.AvgPool, x: ops.Shape) -> Exact:
     """What each average is divided by."""
-    return window_sum(op.window, padded(op.window, np.ones((1, 1, *x[2:])), op.count_padding))
+    return window_sum(op.window, padded(op.window, np.ones((1, 1, *x[2:])), op.count_padding, beyond=0))
 
 
 @defines

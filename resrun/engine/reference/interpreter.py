@@ -79,5 +79,6 @@ def interpret(graph: Graph, inputs: Mapping[str, Array], weights: Weights, trace
         for name in set(node.inputs.values()).difference(graph.outputs):
             if last_reader[name] is node:
                 del values[name]
+    values |= {name: weights[name] for name in graph.outputs if name not in values}
     with np.errstate(over="ignore"):
         return [np.array(values[name], np.float32, order="C") for name in graph.outputs]
