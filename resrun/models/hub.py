@@ -6,6 +6,7 @@ huggingface_hub is slow to import, and a local model never needs it, so each fun
 import errno
 import logging
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,19 @@ def is_hub_id(text: str) -> bool:
 def remedy(cached: Path) -> str:
     """What to do about a damaged file. The cache holds links, and removing only the link would change nothing."""
     return f"Delete {cached.resolve()} and run again to download a new copy"
+
+
+def fetch_any(repo: str, filenames: Sequence[str], *, progress: bool = True) -> Path | None:
+    """One of these files that is in the cache, or else the first that the repository has."""
+    from huggingface_hub import try_to_load_from_cache
+
+    def is_absent(filename: str) -> bool:
+        with suppress(OSError, ValueError):  # `fetch` meets it again, and explains it
+            return not isinstance(try_to_load_from_cache(repo, filename), str)
+        return True
+
+    paths = (fetch(repo, filename, progress=progress) for filename in sorted(filenames, key=is_absent))
+    return next(filter(None, paths), None)
 
 
 def fetch(repo: str, filename: str, *, progress: bool = True, optional: bool = False) -> Path | None:

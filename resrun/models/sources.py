@@ -4,8 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
@@ -21,16 +20,18 @@ from resrun.models.imagenet import default_classes
 from resrun.models.initialize import fresh_weights
 from resrun.models.model_file import CHECKPOINT_KEY, METADATA_KEY, read_network
 from resrun.models.network import Network
+from resrun.models.opening import file_tensors, loading, open_file, split_part, state_tensors
 from resrun.models.resnet import resnet_graph
 from resrun.models.table import CC_BY_NC, MODELS, find_entry, is_non_commercial
 from resrun.models.tensor_file import COPY_AGAIN, TensorFile
-from resrun.models.weights import StateDict, Tensors, Weights, some_of
+from resrun.models.weights import Tensors, Weights, some_of
 
 log = logging.getLogger("resrun")
 
 WEIGHTS_FILE = "model.safetensors"
 
-_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".onnx")
+_WEIGHTS_FILES = (WEIGHTS_FILE, "pytorch_model.bin")  # of a folder or a repository, in order of preference
+_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar", ".onnx")
 # Facebook's weakly and semi-supervised weights, whose configs on the hub need not state their licence.
 _NON_COMMERCIAL_IDS = re.compile(r"timm/.*\.fb_(wsl|ssl|swsl)_", re.IGNORECASE)
 
@@ -42,14 +43,14 @@ def open_network(source: str | os.PathLike[str] | Mapping[str, Any], *, progress
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"a model is a name, a Hugging Face id, a path or a state dict, not {type(source).__name__}")
     text = os.fspath(source)
-    path = Path(os.path.expanduser(text))
+    path, part = split_part(Path(os.path.expanduser(text)))
     is_name = isinstance(source, str) and not text.lower().endswith(_FILE_SUFFIXES)
     if is_name and (text in MODELS or not text or not os.path.lexists(path)):
         if hub.is_hub_id(text):
             return _open_hub(text, text, progress)
         if not os.path.dirname(text):
             return _open_hub(find_entry(text).hub_id, text, progress)
-    return _open_local(path)
+    return _open_local(path, part)
 
 
 def unread_network(source: str | os.PathLike[str] | Mapping[str, Any], *, progress: bool = True) -> Network:
@@ -85,53 +86,43 @@ def _class_names(classes: Any) -> tuple[str, ...]:
     return names
 
 
-@contextmanager
-def _loading(label: object) -> Iterator[None]:
-    """Put the model's name in front of a refusal. A bad value inside a file is the file's fault, not the caller's."""
-    try:
-        yield
-    except (ModelError, UsageError) as error:
-        raise ModelError(f"cannot load {label}: {error}") from None
-
-
 def _open_state_dict(state: Mapping[str, Any]) -> Network:
-    with _loading("the state dict"):
-        network = _from_checkpoint(StateDict(state), Config(), "The state dict")
+    with loading("the state dict"):
+        network = _from_checkpoint(state_tensors(state), Config(), "The state dict")
         return replace(network, weights=dict(network.weights))
 
 
-def _open_local(path: Path) -> Network:
+def _open_local(path: Path, part: str) -> Network:
     if os.path.isdir(path):
         path = _weights_in(path)
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise ModelError(f"cannot read {path}: it is not a regular file")
-    file = TensorFile(path)
+    file = open_file(path, part=part)
 
     def load(filename: str) -> Json | None:
         beside = path.with_name(filename)
         return _read_json(beside, COPY_AGAIN) if os.path.exists(beside) else None
 
-    with _loading(path):
-        if METADATA_KEY in file.metadata:
+    with loading(path):
+        if isinstance(file, TensorFile) and METADATA_KEY in file.metadata:
             return read_network(file)
-        if CHECKPOINT_KEY in file.metadata:
+        if isinstance(file, TensorFile) and CHECKPOINT_KEY in file.metadata:
             raise ModelError("it is a training checkpoint, which --resume reads. The model is the file beside it")
-        # A config describes the folder's model.safetensors, and need not fit other files there.
-        config = read_config(load) if path.name == WEIGHTS_FILE else Config()
-        network = _from_checkpoint(file, config, str(path))
+        # A config describes the folder's own weights, and need not fit other files there.
+        config = read_config(load) if path.name in _WEIGHTS_FILES else Config()
+        network = _from_checkpoint(file_tensors(file, part), config, str(path))
     _warn_of_licence(str(path), config.licence)
     return network
 
 
 def _weights_in(folder: Path) -> Path:
-    if os.path.lexists(folder / WEIGHTS_FILE):
-        return folder / WEIGHTS_FILE
+    for name in _WEIGHTS_FILES:
+        if os.path.lexists(folder / name):
+            return folder / name
     try:
         found = [name for name in os.listdir(folder) if name.lower().endswith(_FILE_SUFFIXES)]
     except OSError as error:
         raise ModelError(f"cannot read {folder}: {error.strerror}") from None
     advice = f". Name the file that you mean: it holds {some_of(found)}" if found else ""
-    raise ModelError(f"the folder {folder} has no {WEIGHTS_FILE}{advice}")
+    raise ModelError(f"the folder {folder} has no {' or '.join(_WEIGHTS_FILES)}{advice}")
 
 
 def _open_hub(repo: str, name: str, progress: bool) -> Network:
@@ -139,16 +130,19 @@ def _open_hub(repo: str, name: str, progress: bool) -> Network:
         path = hub.fetch(repo, filename, progress=progress, optional=True)
         return None if path is None else _read_json(path, hub.remedy(path))
 
-    with _loading(repo):
+    with loading(repo):
         config = read_config(load)  # first, so that a refusal comes before the long download
         _warn_of_licence(repo, CC_BY_NC if _NON_COMMERCIAL_IDS.match(repo) else config.licence)
-        path = hub.fetch(repo, WEIGHTS_FILE, progress=progress)
+        path = hub.fetch_any(repo, _WEIGHTS_FILES, progress=progress)
         if path is None:
-            raise ModelError(f"the repository has no {WEIGHTS_FILE}")
+            raise ModelError(f"the repository has no {' or '.join(_WEIGHTS_FILES)}")
         if not path.with_name("config.json").exists():  # the weights may be of a newer commit than the config
             config = read_config(load)
-        file = TensorFile(path, hub.remedy(path))
-        network = read_network(file) if METADATA_KEY in file.metadata else _from_checkpoint(file, config, repo)
+        file = open_file(path, hub.remedy(path))
+        if isinstance(file, TensorFile) and METADATA_KEY in file.metadata:
+            network = read_network(file)
+        else:
+            network = _from_checkpoint(file_tensors(file), config, repo)
     return replace(network, name=name)
 
 

@@ -15,7 +15,8 @@ from resrun.models.weights import Layout
 COPY_AGAIN = "Copy or download it again"
 
 _DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "I32": "int32", "I64": "int64"}
-_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # torch.save's zip format, and the one before it
+_COMPRESSED_STARTS = (b"\x1f\x8b\x08", b"BZh9", b"\xfd7zXZ", b"7z\xbc\xaf", b"\x28\xb5\x2f\xfd", b"Rar!")
+_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
 class TensorFile:
@@ -53,16 +54,20 @@ class TensorFile:
             return self.damaged("the file is empty")
         if start.startswith(b"version https://git-lfs"):
             return ModelError(f"{self.path} is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`")
-        if start.startswith(_PICKLE_STARTS):
-            return ModelError(
-                f"{self.path} is a PyTorch checkpoint or another archive, and resrun reads .safetensors files. "
-                "Convert it in PyTorch with safetensors.torch.save_file(model.state_dict(), 'model.safetensors')"
-            )
+        if start.startswith(_COMPRESSED_STARTS) and start[8:9] != b"{":
+            return ModelError(f"{self.path} is a compressed file. Unpack it first")
         if self.path.suffix.lower() == ".onnx":
             return ModelError(f"{self.path} is an ONNX file, and resrun reads .safetensors files")
         if len(start) <= 8 or start[8:9] == b"{":  # the header's length, and then its JSON
             return self.damaged(f"it is cut short, or its header is broken ({error})")
-        return ModelError(f"{self.path} is not a .safetensors file, or it is damaged. {self._remedy}")
+        if start.startswith(_PICKLE_STARTS):
+            return ModelError(
+                f"{self.path} is a pickle that torch.save did not write, or it is damaged. "
+                "Save the weights with torch.save(model.state_dict(), 'weights.pth')"
+            )
+        return ModelError(
+            f"{self.path} is not a .safetensors file or a PyTorch checkpoint, or it is damaged. {self._remedy}"
+        )
 
     def damaged(self, cause: str) -> ModelError:
         return ModelError(f"{self.path} is damaged: {cause}. {self._remedy}")

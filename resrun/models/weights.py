@@ -34,6 +34,24 @@ class Tensors(Protocol):
         """The error for contents that make no sense."""
 
 
+def is_tensor(value: object) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+class Renamed:
+    """Some of a file's tensors, under other names. `stored_names` maps ours to the file's."""
+
+    def __init__(self, tensors: Tensors, stored_names: Mapping[str, str]) -> None:
+        self._tensors, self._stored = tensors, stored_names
+        self.layouts: Mapping[str, Layout] = {name: tensors.layouts[stored] for name, stored in stored_names.items()}
+
+    def read(self, name: str) -> NDArray[Any]:
+        return self._tensors.read(self._stored[name])
+
+    def damaged(self, cause: str) -> ModelError:
+        return self._tensors.damaged(cause)
+
+
 class StateDict:
     """NumPy arrays or PyTorch tensors, seen as `Tensors`. Without `copy`, reading may give the array itself."""
 
@@ -43,10 +61,9 @@ class StateDict:
 
     @staticmethod
     def _layout(name: object, value: Any) -> Layout:
-        if not (isinstance(name, str) and hasattr(value, "shape") and hasattr(value, "dtype")):
+        if not (isinstance(name, str) and is_tensor(value)):
             raise ModelError(
-                f"a state dict maps names to tensors, but this one maps {name!r} to {type(value).__name__}. "
-                "If it is a training checkpoint, pass the state dict inside it"
+                f"a state dict maps names to tensors, but this one maps {name!r} to {type(value).__name__}"
             )
         dtype = value.dtype.name if isinstance(value.dtype, np.dtype) else str(value.dtype).removeprefix("torch.")
         return Layout(tuple(value.shape), dtype)

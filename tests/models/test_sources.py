@@ -51,14 +51,14 @@ def test_a_local_folder_comes_before_a_hub_id(tmp_path, monkeypatch):
         ("model.safetensors", "No such file"),
         ("runs/model.safetensors", "No such file"),
         ("./resnet50", "No such file"),
-        (".", "has no model.safetensors.*it holds pytorch_model.bin"),
-        ({"state_dict": {}, "epoch": 3}, "pass the state dict inside it"),
+        (".", "has no model.safetensors.*it holds best.pth"),
+        ({"state_dict": {}, "epoch": 3}, "no state dict: its keys are epoch, state_dict"),
     ],
 )
 def test_a_wrong_source_needs_no_network(tmp_path, monkeypatch, source, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delattr(hub, "fetch")
-    (tmp_path / "pytorch_model.bin").touch()
+    (tmp_path / "best.pth").touch()
     with pytest.raises(ModelError, match=message):
         open_network(source)
 

@@ -1,5 +1,7 @@
+import gzip
 import io
 import os
+import pickle
 import subprocess
 import sys
 import zipfile
@@ -115,8 +117,10 @@ def zip_archive():
         ("m.safetensors", lambda: save(seeded_state())[:-1], "cut short"),
         ("m.safetensors", lambda: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
         ("m.safetensors", lambda: b"<!DOCTYPE html><html>", "not a .safetensors file"),
-        ("m.pth", zip_archive, "PyTorch checkpoint"),
-        ("m.pth", lambda: b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.", "PyTorch checkpoint"),
+        ("m.pth", zip_archive, "its pickle is cut short"),
+        ("m.pth", lambda: b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.", "its pickle is cut short"),
+        ("m.pth", lambda: pickle.dumps(seeded_state()), "a pickle that torch.save did not write"),
+        ("m.pth.gz", lambda: gzip.compress(zip_archive()), "Unpack it first"),
         ("m.onnx", lambda: b"\x08\x07\x12\x07pytorch", "ONNX file"),
     ],
 )
