@@ -13,9 +13,7 @@ from resrun.engine.verify import relative_error
 from resrun.graph.fusion import for_inference
 from resrun.graph.graph import Builder, Graph, Node
 from resrun.graph.ops import BatchNorm, Conv
-from resrun.graph.training_ops import ScaleGrad, WeightGrad
 from resrun.kernels.library import load_library
-from resrun.kernels.sets import KERNEL_SETS
 
 GUARD = 256
 HELPERS = ThreadPoolExecutor(3)
@@ -72,8 +70,7 @@ def run_guarded(graph, inputs, weights, isa, threads=1, training=False):
         return guarded.get(buffer, buffer.floats)
 
     def view(tensor):
-        flat, shape = memory(tensor.buffer), tensor.shape
-        return flat.reshape(shape[0], *shape[2:], -1).transpose(0, 3, 1, 2) if len(shape) == 4 else flat.reshape(shape)
+        return tensor.indexed(memory(tensor.buffer))
 
     used = {buffer for step in steps for buffer in step.buffers}
     for buffer in used:
@@ -83,8 +80,7 @@ def run_guarded(graph, inputs, weights, isa, threads=1, training=False):
             memory(buffer)[:] = 0
     for name, tensor in plan.inputs.items():
         view(tensor)[...] = inputs[name]
-    kernels = {type(step.arguments) for step in steps}
-    libraries = [load_library(name, isa) for name, members in KERNEL_SETS.items() if kernels.intersection(members)]
+    libraries = [load_library(name, isa) for name in plan.kernel_sets]
     for index, step in enumerate(steps):
         scratch = [guarded.get((index, thread), -(-step.scratch_bytes // 4)) for thread in range(threads)]
         Program([step], memory, scratch, libraries).run(HELPERS)
@@ -115,6 +111,4 @@ def assert_op_matches_reference(op, isa, outputs=1, threads=1, tolerance=1e-5, *
     graph = Graph(tuple(values), {role: x.shape for role, x in weights.items()}, (node,), node.outputs)
     got = run_guarded(graph, values, weights, isa, threads, training=True)
     for name, expected in compute(node, values | weights).items():
-        if isinstance(op, WeightGrad | ScaleGrad) and expected.ndim == 4:  # stored as weights are, not channels-last
-            got[name] = got[name].transpose(0, 2, 3, 1).reshape(expected.shape)
         assert_close(got[name], expected, tolerance, f"{name} of {op} on {inputs}")

@@ -2,7 +2,7 @@
 
 import random
 
-from resrun.graph.ops import AvgPool, Conv, MaxPool, Window
+from resrun.graph.ops import AvgPool, Conv, ConvTranspose, MaxPool, Window
 
 
 def _image_size(rng, window):
@@ -25,12 +25,21 @@ def random_conv(seed):
     return Conv(window, groups), x, (outputs * groups, inputs, *window.kernel)
 
 
+def random_transposed_conv(seed):
+    """(op, input shape, weight shape)"""
+    conv, x, weight = random_conv(seed)
+    rng, window = random.Random(seed), conv.window
+    extra = tuple(rng.randrange(max(pair)) for pair in zip(window.stride, window.dilation, strict=True))
+    size = (rng.randint(1, 6) + window.padding[axis] + window.padding[2 + axis] for axis in (0, 1))
+    return ConvTranspose(window, conv.groups, extra), (x[0], weight[0], *size), weight
+
+
 def random_pool(seed):
     """(op, input shape)"""
     rng = random.Random(seed)
     kernel = _pair(rng, 1, 2, 3, 5)
     padding = tuple(rng.randint(0, size // 2) for size in kernel * 2)
-    dilation = _pair(rng, 1, 1, 2) if seed % 2 else (1, 1)
-    window = Window(kernel, _pair(rng, 1, 2, 3), padding, dilation)
+    same = rng.choice([None, None, None, "upper", "lower"])
+    window = Window(kernel, _pair(rng, 1, 2, 3), padding, _pair(rng, 1, 1, 2), same, ceil=seed % 3 == 0)
     op = MaxPool(window) if seed % 2 else AvgPool(window, count_padding=seed % 4 == 0)
     return op, (rng.randint(1, 3), rng.choice([1, 7, 16, 35]), *(size + 2 for size in _image_size(rng, window)))

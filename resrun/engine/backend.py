@@ -41,7 +41,7 @@ class Schedule:
     threads: int = 1
     batch: int = 1
     winograd: bool = True  # faster, but its copies of the weights are four times the size
-    streamed: frozenset[str] = frozenset()  # weights that are read from the file for each batch
+    streamed: frozenset[str] = frozenset()  # weights that are read from the file for each batch; inputs read in place
 
 
 class Backend(Protocol):

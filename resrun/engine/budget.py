@@ -1,11 +1,12 @@
 """A memory limit, and what is left of it once the process's fixed costs are paid."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from resrun import machine
 from resrun.errors import BudgetError
 from resrun.kernels.isa import InstructionSet
-from resrun.kernels.library import COMPILER_BYTES, is_compiled, target_machine
+from resrun.kernels.library import COMPILER_BYTES, Library, is_compiled, load_library, target_machine
 from resrun.machine import format_bytes
 
 DEFAULT_SHARE = 0.85  # of the usable memory; the rest is for the page cache and for neighbours
@@ -54,7 +55,12 @@ class Budget:
         if size > self.room:
             raise self.refusal(size, work, advice)
 
-    def require_compiler(self, kernel_set: str, isa: InstructionSet) -> None:
-        if self.room < COMPILER_BYTES and not is_compiled(kernel_set, isa):
-            advice = "That happens once: run with more memory the first time, and later runs need less."
-            self.require(COMPILER_BYTES, "compiling the kernels", advice)
+    def libraries(self, kernel_sets: Iterable[str], isa: InstructionSet) -> list[Library]:
+        """Load these sets, and compile those that this machine never has, if there is room for the compiler."""
+        loaded = []
+        for name in kernel_sets:
+            if self.room < COMPILER_BYTES and not is_compiled(name, isa):
+                advice = "That happens once: run with more memory the first time, and later runs need less."
+                self.require(COMPILER_BYTES, "compiling the kernels", advice)
+            loaded.append(load_library(name, isa))
+        return loaded

@@ -25,7 +25,7 @@ from resrun.graph.fusion import for_inference
 from resrun.graph.graph import Graph
 from resrun.graph.ops import Shape
 from resrun.kernels.isa import InstructionSet
-from resrun.kernels.library import Library, load_library
+from resrun.kernels.library import Library
 
 KEPT_PLANS = 16
 
@@ -53,7 +53,6 @@ class CpuBackend:
     def __init__(self, graph: Graph, weights: Weights, threads: int, budget: Budget, isa: InstructionSet) -> None:
         self._graph, self._weights, self._threads, self._budget, self._isa = graph, weights, threads, budget, isa
         self._kept: dict[Buffer, Memory] = {}
-        self._libraries: list[Library] = []
         # Neither holds `self`, so that dropping a model frees its memory at once.
         self._process = PerProcess(partial(_start, threads, budget.room))
         self._plan = lru_cache(KEPT_PLANS)(partial(_plan, graph))
@@ -83,7 +82,8 @@ class CpuBackend:
         with self._workspace(plan, process) as workspace:
             for name, tensor in plan.inputs.items():
                 np.copyto(workspace.view(tensor), inputs[name])
-            workspace.run(process.helpers, trace)
+            in_place = {name: np.require(inputs[name], np.float32, ("C", "A")) for name in inputs.keys() - plan.inputs}
+            workspace.run(process.helpers, trace, in_place)
             return [workspace.view(plan.outputs[name]).copy() for name in outputs]
 
     def memory_plan(self, job: Job, schedule: Schedule) -> MemoryPlan:
@@ -102,9 +102,7 @@ class CpuBackend:
             yield
 
     def prepare(self) -> None:
-        if not self._libraries:
-            self._budget.require_compiler("inference", self._isa)
-            self._libraries = [load_library("inference", self._isa)]
+        self._budget.libraries(["inference"], self._isa)
 
     @contextmanager
     def _workspace(self, plan: Plan, process: _Process) -> Iterator[Workspace]:
@@ -115,13 +113,13 @@ class CpuBackend:
                 workspace = held.pop()
             else:
                 with process.setup:
-                    self.prepare()
-                    self._keep(plan, process)
-                    workspace = Workspace(plan, self._kept, self._weights, self._libraries)
+                    libraries = self._budget.libraries(plan.kernel_sets, self._isa)
+                    self._keep(plan, process, libraries)
+                    workspace = Workspace(plan, self._kept, self._weights, libraries)
             yield workspace
             held.append(workspace)  # not after an interrupt, when a helper may still be writing to it
 
-    def _keep(self, plan: Plan, process: _Process) -> None:
+    def _keep(self, plan: Plan, process: _Process, libraries: Sequence[Library]) -> None:
         """Make what the plan keeps between runs, where no earlier plan has."""
         wanted = sum(buffer.nbytes for buffer in {*self._kept, *plan.kept})
         if wanted + max(plan.arena_bytes + plan.streamed_bytes, plan.read_bytes) > process.ledger.total:
@@ -140,6 +138,6 @@ class CpuBackend:
             return kept[buffer] if buffer in kept else self._weights[buffer.name]
 
         for step in steps:  # one at a time, so that one layer's unpacked weights are in memory at most
-            Program([step], memory, scratch, self._libraries).run(process.helpers)
+            Program([step], memory, scratch, libraries).run(process.helpers)
         self._kept = kept
         process.ledger.kept = sum(buffer.nbytes for buffer in kept)

@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
 from resrun.graph.ops import Shape
 from resrun.kernels.arguments import Arguments
 from resrun.kernels.pointer import Pointer
+from resrun.kernels.sets import sets_of
 
 FLOAT_BYTES = 4
 ALIGNMENT = 64
@@ -22,7 +26,7 @@ class Home(Enum):
 
     ARENA = "arena"  # from its first use to its last, within one run
     PARAMETER = "parameter"  # an array of the model's, by name
-    STREAMED = "streamed"  # a parameter that is read from the model's file each time a step needs it
+    STREAMED = "streamed"  # looked up each time a step needs it: a parameter in its file, or a caller's array
     CONSTANT = "constant"  # starts as zeros, is written once by set-up, and is shared by every plan of the model
 
 
@@ -68,10 +72,18 @@ def _buffers(arguments: Arguments) -> Iterator[Buffer]:
 
 @dataclass(frozen=True)
 class Tensor:
-    """A value that enters or leaves a plan. Images are stored channels-last."""
+    """A value that enters or leaves a plan."""
 
     buffer: Buffer
     shape: Shape
+    channels_last: bool
+
+    def indexed(self, memory: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The buffer's memory, indexed as PyTorch would."""
+        if not self.channels_last:
+            return memory.reshape(self.shape)
+        images, channels, height, width = self.shape
+        return memory.reshape(images, height, width, channels).transpose(0, 3, 1, 2)
 
 
 @dataclass(frozen=True)
@@ -92,6 +104,10 @@ class Plan:
     @property
     def arena_bytes(self) -> int:
         return self.activation_bytes + self.threads * self.scratch_bytes
+
+    @cached_property
+    def kernel_sets(self) -> list[str]:
+        return sets_of({type(step.arguments) for step in (*self.setup, *self.steps)})
 
     @cached_property
     def kept(self) -> tuple[Buffer, ...]:

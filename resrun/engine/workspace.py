@@ -1,8 +1,9 @@
 """An arena with a plan bound to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from itertools import groupby
+from types import MappingProxyType
 
 from resrun.engine.backend import Weights
 from resrun.engine.plan import FLOAT_BYTES, Buffer, Home, Plan, Step, Tensor
@@ -25,21 +26,23 @@ class Workspace:
         self._stretches: list[Program | Step] = []
         for streams, group in groupby(plan.steps, lambda step: step.bytes_in(Home.STREAMED) > 0):
             steps = list(group)
-            self._stretches += steps if streams else [self._bind(steps)]
+            self._stretches += steps if streams else [self._bind(steps, self._memory)]
 
     def view(self, tensor: Tensor) -> Memory:
-        """A tensor's memory, indexed as PyTorch would."""
-        if len(tensor.shape) != 4:
-            return self._memory(tensor.buffer).reshape(tensor.shape)
-        images, channels, height, width = tensor.shape
-        return self._memory(tensor.buffer).reshape(images, height, width, channels).transpose(0, 3, 1, 2)
+        return tensor.indexed(self._memory(tensor.buffer))
 
-    def run(self, helpers: Executor, trace: Trace | None = None) -> None:
+    def run(self, helpers: Executor, trace: Trace | None = None, in_place: Weights = MappingProxyType({})) -> None:
+        """`in_place` holds the inputs that the plan streams, as C-contiguous float32."""
+
+        def memory(buffer: Buffer) -> Memory:
+            is_input = buffer.home is Home.STREAMED and buffer.name in in_place
+            return in_place[buffer.name] if is_input else self._memory(buffer)
+
         for stretch in self._stretches:
-            (self._bind([stretch]) if isinstance(stretch, Step) else stretch).run(helpers, trace)
+            (self._bind([stretch], memory) if isinstance(stretch, Step) else stretch).run(helpers, trace)
 
-    def _bind(self, steps: Sequence[Step]) -> Program:
-        return Program(steps, self._memory, self._scratch, self._libraries)
+    def _bind(self, steps: Sequence[Step], memory: Callable[[Buffer], Memory]) -> Program:
+        return Program(steps, memory, self._scratch, self._libraries)
 
     def _slice(self, offset: int, floats: int) -> Memory:
         return self._arena[offset // FLOAT_BYTES : offset // FLOAT_BYTES + floats]

@@ -6,21 +6,22 @@ from dataclasses import dataclass, replace
 
 from resrun.errors import ModelError
 from resrun.graph import training_ops as ops
+from resrun.graph.derivatives import Derivatives
 from resrun.graph.fusion import folded, fuse
 from resrun.graph.graph import Graph, Node
 from resrun.graph.ops import (
     Affine,
     AvgPool,
     BatchNorm,
-    Conv,
-    Dense,
     FoldBatchNorm,
     Fusable,
     GlobalAvgPool,
     MaxPool,
     Op,
     Shape,
+    Weighted,
 )
+from resrun.graph.tensor_ops import Binary, TensorOp
 
 TARGETS, SETTINGS, LOSS = ":targets", ":settings", ":loss"
 
@@ -61,8 +62,8 @@ class TrainingStep:
 
 
 def learnable(graph: Graph) -> list[str]:
-    """The parameters that gradients reach: all but running statistics."""
-    used = (value for node in graph.nodes for role, value in node.inputs.items() if role not in ("mean", "variance"))
+    """The layers' weights and biases. Running statistics and the operands of tensor ops stay as they are."""
+    used = (value for node in graph.nodes for role, value in node.inputs.items() if role in ("weight", "bias"))
     return [value for value in dict.fromkeys(used) if value in graph.parameters]
 
 
@@ -130,12 +131,18 @@ class _Walk:
     def _add(self, value: str | None, gradient: str) -> None:
         if value is not None and value in self._wanted:
             if value in self._gradients:
-                (gradient,) = self._emit(Affine(), x=gradient, residual=self._gradients[value])
+                op, role = (Affine(), "residual") if len(self._shapes[value]) in (2, 4) else (Binary("add"), "other")
+                (gradient,) = self._emit(op, 1, x=gradient, **{role: self._gradients[value]})
             self._gradients[value] = gradient
 
     def _differentiate(self, op: Op, dy: str) -> None:
-        x = self._node.inputs["x"]
-        if isinstance(op, Conv | Dense):
+        x = self._node.inputs.get("x", "")
+        if isinstance(op, TensorOp):
+            derivatives = Derivatives(self._node, self._shapes, lambda op, **inputs: self._emit(op, 1, **inputs)[0])
+            for role, value in self._node.inputs.items():
+                if value in self._wanted:
+                    self._add(value, derivatives.of(role, dy))
+        elif isinstance(op, Weighted):
             self._product(op, dy)
         elif isinstance(op, Affine):
             self._affine(op, dy)
@@ -181,7 +188,7 @@ class _Walk:
         elif x in self._wanted:
             self._add(x, *self._emit(Affine(), x=g, scale=scale))
 
-    def _product(self, op: Conv | Dense, dy: str) -> None:
+    def _product(self, op: Weighted, dy: str) -> None:
         inputs, fold = self._node.inputs, self._fold()
         x, weight, scale = inputs["x"], inputs["weight"], inputs.get("scale")
         plain = replace(op, relu=False)

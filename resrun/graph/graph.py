@@ -1,10 +1,11 @@
 """A network as a list of nodes over named values."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from resrun.errors import ShapeError
-from resrun.graph.ops import Op, Shape
+from resrun.graph.ops import ConvTranspose, Op, Shape, Weighted
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,14 @@ class Node:
     @property
     def output(self) -> str:
         return self.outputs[0]
+
+
+def multiply_adds(node: Node, shapes: Mapping[str, Shape]) -> int:
+    """By the plain formula, whatever the kernel does."""
+    if not isinstance(node.op, Weighted):
+        return 0
+    narrow_side = node.inputs["x"] if isinstance(node.op, ConvTranspose) else node.output
+    return math.prod(shapes[narrow_side]) * math.prod(shapes[node.inputs["weight"]][1:])
 
 
 @dataclass(frozen=True)

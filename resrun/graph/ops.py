@@ -153,7 +153,7 @@ class Dense(Fusable):
         return self._finish((x[0], weight[0]), scale, bias, residual)
 
 
-Product = Conv | ConvTranspose | Dense
+Weighted = Conv | ConvTranspose | Dense
 
 
 @dataclass(frozen=True)

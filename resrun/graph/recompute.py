@@ -12,8 +12,8 @@ from itertools import accumulate, chain
 
 from resrun.graph.backward import TrainingStep
 from resrun.graph.blocks import Block, blocks
-from resrun.graph.graph import Node
-from resrun.graph.ops import Conv, Dense, Shape
+from resrun.graph.graph import Node, multiply_adds
+from resrun.graph.ops import Weighted
 
 MOST_BLOCKS = 6  # in one partition; a longer one needs more while it runs than it saves
 FLOAT_COST = 12  # moving a float through memory takes about as long as this many multiply-adds
@@ -99,7 +99,7 @@ class Partitioner:
         inner = [node for node in nodes[:-1] if len(self._shapes[node.output]) == 4]
         if len(runs) == 1:
             yield self._partition(nodes, Keep.ALL, [])
-        for keep, dropped in (Keep.PRODUCTS, [n for n in inner if not isinstance(n.op, Conv)]), (Keep.INPUT, inner):
+        for keep, dropped in (Keep.PRODUCTS, [n for n in inner if not isinstance(n.op, Weighted)]), (Keep.INPUT, inner):
             if dropped and (choice := self._partition(nodes, keep, dropped)).cost:
                 yield choice
 
@@ -138,5 +138,4 @@ class Partitioner:
         return 0 if value in self._parameters else math.prod(self._shapes[value])
 
     def _cost(self, node: Node) -> int:
-        weight: Shape = self._shapes[node.inputs["weight"]] if isinstance(node.op, Conv | Dense) else (0, 0)
-        return self._floats(node.output) * (math.prod(weight[1:]) + 2 * FLOAT_COST)
+        return multiply_adds(node, self._shapes) + 2 * FLOAT_COST * self._floats(node.output)

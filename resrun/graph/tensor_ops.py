@@ -35,7 +35,12 @@ def broadcast(x: Shape, other: Shape) -> Shape:
 
 
 @dataclass(frozen=True)
-class Unary(Op):
+class TensorOp(Op):
+    """Any op of this module."""
+
+
+@dataclass(frozen=True)
+class Unary(TensorOp):
     function: str
     alpha: float = 0.0
     beta: float = 0.0
@@ -46,7 +51,7 @@ class Unary(Op):
 
 
 @dataclass(frozen=True)
-class Binary(Op):
+class Binary(TensorOp):
     function: str
 
     def shapes(self, x: Shape, other: Shape) -> Shapes:
@@ -55,7 +60,7 @@ class Binary(Op):
 
 
 @dataclass(frozen=True)
-class Reduce(Op):
+class Reduce(TensorOp):
     """The result keeps `axes`, with size 1."""
 
     function: str
@@ -68,7 +73,7 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
-class Reshape(Op):
+class Reshape(TensorOp):
     """As in ONNX, a 0 keeps the input's size on that axis, and a -1 takes what is left."""
 
     sizes: tuple[int, ...]
@@ -86,7 +91,7 @@ FLATTEN = Reshape((0, -1))
 
 
 @dataclass(frozen=True)
-class Transpose(Op):
+class Transpose(TensorOp):
     order: tuple[int, ...]
 
     def shapes(self, x: Shape) -> Shapes:
@@ -95,7 +100,7 @@ class Transpose(Op):
 
 
 @dataclass(frozen=True)
-class Expand(Op):
+class Expand(TensorOp):
     """Broadcasts against `sizes`."""
 
     sizes: tuple[int, ...]
@@ -105,7 +110,7 @@ class Expand(Op):
 
 
 @dataclass(frozen=True)
-class Slice(Op):
+class Slice(TensorOp):
     """Python's x[start:stop:step] along one axis."""
 
     axis: int
@@ -123,7 +128,7 @@ class Slice(Op):
 
 
 @dataclass(frozen=True)
-class Concat(Op):
+class Concat(TensorOp):
     """Its roles are x0, x1 and so on."""
 
     axis: int
@@ -143,7 +148,7 @@ class Concat(Op):
 
 
 @dataclass(frozen=True)
-class Pad(Op):
+class Pad(TensorOp):
     """Surrounds x with `value`. `before` and `after` have a count for each axis."""
 
     before: tuple[int, ...]

@@ -8,9 +8,9 @@ from resrun.graph.ops import (
     GlobalAvgPool,
     MaxPool,
     Op,
-    Product,
     Shape,
     Shapes,
+    Weighted,
     require,
     require_channels,
 )
@@ -88,7 +88,7 @@ class FoldGrad(Op):
 class InputGrad(Op):
     """The gradient of a layer's input, of shape `x`, plus `residual`."""
 
-    forward: Product
+    forward: Weighted
     x: Shape
 
     def shapes(self, dy: Shape, weight: Shape, scale: Shape | None = None, residual: Shape | None = None) -> Shapes:
@@ -102,7 +102,7 @@ class InputGrad(Op):
 class WeightGrad(Op):
     """The gradient of a layer's weight, of shape `weight`, as if the layer had no scale."""
 
-    forward: Product
+    forward: Weighted
     weight: Shape
 
     def shapes(self, dy: Shape, x: Shape) -> Shapes:

@@ -4,6 +4,7 @@ A kernel is `kernel(arguments, task, scratch)`. Its tasks write disjoint outputs
 order on any thread. Images are channels-last: x[image, row, column, channel].
 """
 
+from enum import IntEnum
 from typing import NamedTuple
 
 from resrun.kernels.pointer import Floats
@@ -121,11 +122,20 @@ class MaxPoolArgs(NamedTuple):
     tasks: int
 
 
+class Counted(NamedTuple):
+    """The padding on each side that counts towards an average's divisor."""
+
+    top: int
+    left: int
+    bottom: int
+    right: int
+
+
 class AvgPoolArgs(NamedTuple):
     x: Floats
     y: Floats
     window: Sliding
-    count_padding: int
+    counted: Counted
     tasks: int
 
 
@@ -148,6 +158,7 @@ class FoldArgs(NamedTuple):
     bias: Floats
     mean: Floats
     variance: Floats
+    offset: Floats  # optional
     out_scale: Floats
     out_bias: Floats
     channels: int
@@ -160,3 +171,79 @@ class SoftmaxArgs(NamedTuple):
     x: Floats
     y: Floats
     classes: int
+
+
+class Function(IntEnum):
+    """As in `graph.tensor_ops`. FILL gives alpha."""
+
+    ADD = 0
+    MAXIMUM = 1
+    MINIMUM = 2
+    SUBTRACT = 3
+    MULTIPLY = 4
+    DIVIDE = 5
+    POW = 6
+    COPY = 7
+    FILL = 8
+    LINEAR = 9
+    POWER = 10
+    ABS = 11
+    EXP = 12
+    LOG = 13
+    SIGMOID = 14
+    TANH = 15
+    LEAKY_RELU = 16
+    CLIP = 17
+    STEP = 18
+
+
+class Axis(NamedTuple):
+    """A loop's length, and its step in each tensor."""
+
+    size: int
+    y: int
+    x: int
+    other: int
+
+
+class Loops(NamedTuple):
+    """From the outermost. Columns are neighbours in y."""
+
+    first: Axis
+    second: Axis
+    third: Axis
+    fourth: Axis
+    fifth: Axis
+    rows: Axis
+    columns: Axis
+
+
+MAP_BLOCK = 128  # rows and columns that are visited together, so that a transposition stays in cache
+REDUCE_COLUMNS = 64
+
+
+class MapArgs(NamedTuple):
+    """y = function(x, other)"""
+
+    x: Floats
+    other: Floats
+    y: Floats
+    function: int
+    alpha: float
+    beta: float
+    loops: Loops
+    blocks: int
+    tasks: int
+
+
+class ReduceArgs(NamedTuple):
+    """y[outer, inner] = scale * the combination over `length` of x[outer, length, inner]"""
+
+    x: Floats
+    y: Floats
+    function: int  # ADD, MAXIMUM or MINIMUM
+    scale: float
+    outer: int
+    length: int
+    inner: int
+    tasks: int

@@ -15,7 +15,7 @@ def fold(a: FoldArgs, task: int, scratch: Floats) -> None:
     for c in range(a.channels):
         scale = a.weight[c] / math.sqrt(a.variance[c] + a.eps)
         a.out_scale[c] = scale
-        a.out_bias[c] = a.bias[c] - a.mean[c] * scale
+        a.out_bias[c] = a.bias[c] - (a.mean[c] - a.offset[c] if present(a.offset) else a.mean[c]) * scale
 
 
 @jit

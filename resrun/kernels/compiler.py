@@ -14,7 +14,7 @@ from resrun.kernels.intrinsics.entry import c_function, kernel_entry
 from resrun.kernels.library import RUNNER, symbol_name, target_machine
 from resrun.kernels.sets import KERNEL_SETS
 
-C_MATH = "exp", "expf", "log", "sqrt", "sqrtf"  # every process has these
+C_MATH = "exp", "expf", "log", "logf", "powf", "sqrt", "sqrtf", "tanhf"  # every process has these
 
 
 def link_set(name: str) -> Any:

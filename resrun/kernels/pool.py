@@ -2,7 +2,7 @@
 
 import math
 
-from resrun.kernels.arguments import AvgPoolArgs, MaxPoolArgs, Sliding
+from resrun.kernels.arguments import AvgPoolArgs, Counted, MaxPoolArgs, Sliding
 from resrun.kernels.elementwise import fill_zeros
 from resrun.kernels.indexing import ceil_div, pixel_at, share
 from resrun.kernels.intrinsics.primitive import jit, present
@@ -27,6 +27,14 @@ def _window_at(w: Sliding, pixel: int) -> tuple[int, int, int]:
     y, rows = _clip(line * w.stride_y - w.pad_top, w.kernel_height, w.dilation_y, w.in_height)
     x, columns = _clip(column * w.stride_x - w.pad_left, w.kernel_width, w.dilation_x, w.in_width)
     return ((image * w.in_height + y) * w.in_width + x) * w.channels, rows, columns
+
+
+@jit
+def _divisor(w: Sliding, counted: Counted, pixel: int) -> int:
+    _, line, column = pixel_at(w, pixel)
+    y, x = line * w.stride_y - w.pad_top + counted.top, column * w.stride_x - w.pad_left + counted.left
+    rows = _clip(y, w.kernel_height, w.dilation_y, counted.top + w.in_height + counted.bottom)[1]
+    return rows * _clip(x, w.kernel_width, w.dilation_x, counted.left + w.in_width + counted.right)[1]
 
 
 @jit
@@ -57,7 +65,7 @@ def avg_pool(a: AvgPoolArgs, task: int, scratch: Floats) -> None:
     first, end = share(w.images * w.out_height * w.out_width, task, a.tasks)
     for pixel in range(first, end):
         corner, rows, columns = _window_at(w, pixel)
-        weight = splat(1 / (w.kernel_height * w.kernel_width if a.count_padding else rows * columns))
+        weight = splat(1 / _divisor(w, a.counted, pixel))
         for c in range(0, w.channels, LANES):
             left, total = w.channels - c, splat(0)
             for row in range(rows):
@@ -75,7 +83,7 @@ def pool_grad(a: PoolGradArgs, image: int, scratch: Floats) -> None:
     fill_zeros(a.dx + image * image_size, image_size)
     for pixel in range(image * pixels, (image + 1) * pixels):
         corner, rows, columns = _window_at(w, pixel)
-        weight = splat(1 / (w.kernel_height * w.kernel_width if a.count_padding else rows * columns))
+        weight = splat(1 / _divisor(w, a.counted, pixel))
         for c in range(0, w.channels, LANES):
             out, left = pixel * w.channels + c, w.channels - c
             unclaimed = load(a.dy + out, left)

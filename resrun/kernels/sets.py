@@ -1,5 +1,7 @@
 """Every kernel, as "module.function". They compile in sets, so that one first run serves every model."""
 
+from collections.abc import Collection
+
 from resrun.kernels import arguments as forward
 from resrun.kernels import training_arguments as training
 
@@ -15,6 +17,8 @@ KERNEL_SETS: dict[str, dict[type[forward.Arguments], str]] = {
         forward.AvgPoolArgs: "pool.avg_pool",
         forward.FoldArgs: "batch_norm.fold",
         forward.SoftmaxArgs: "softmax.softmax",
+        forward.MapArgs: "strided.map_elements",
+        forward.ReduceArgs: "strided.reduce",
     },
     "training": {
         training.WeightGradArgs: "weight_grad.weight_grad",
@@ -32,3 +36,7 @@ KERNEL_SETS: dict[str, dict[type[forward.Arguments], str]] = {
         training.SgdArgs: "sgd.sgd",
     },
 }
+
+
+def sets_of(kernels: Collection[type[forward.Arguments]]) -> list[str]:
+    return [name for name, members in KERNEL_SETS.items() if members.keys() & kernels]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from resrun.kernels.arguments import Sliding
+from resrun.kernels.arguments import Counted, Sliding
 from resrun.kernels.pointer import Floats
 
 
@@ -143,7 +143,7 @@ class PoolGradArgs(NamedTuple):
     y: Floats
     dx: Floats
     window: Sliding
-    count_padding: int
+    counted: Counted
 
 
 class CrossEntropyArgs(NamedTuple):

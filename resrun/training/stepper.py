@@ -20,8 +20,7 @@ from resrun.errors import TrainingError
 from resrun.graph.backward import SETTINGS, TARGETS, Learning, pending_of, training_step
 from resrun.graph.graph import Graph
 from resrun.graph.ops import Shape
-from resrun.kernels.library import Library, load_library
-from resrun.kernels.sets import KERNEL_SETS
+from resrun.kernels.library import Library
 from resrun.models.model import Model
 
 KEPT_PLANS = 4
@@ -67,10 +66,8 @@ class Stepper:
 
     def prepare(self, x: Shape) -> None:
         """Plan, and compile if this machine never has. That comes first, so that the weights are not yet read."""
-        if self.plan(x) and not self._libraries:
-            for name in KERNEL_SETS:
-                self._model._budget.require_compiler(name, self._runtime.isa)
-            self._libraries = [load_library(name, self._runtime.isa) for name in KERNEL_SETS]
+        if chosen := self.plan(x):
+            self._libraries = self._model._budget.libraries(chosen.plan.kernel_sets, self._runtime.isa)
 
     def step(self, x: Array, targets: Array, sgd: Sgd, *, apply: bool = True) -> tuple[float, Array]:
         """The loss and the logits. Without `apply`, the gradients wait to be added to the next step's."""

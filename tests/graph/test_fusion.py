@@ -16,11 +16,12 @@ def test_resnet50_is_left_with_convolutions_pools_and_its_classifier():
     assert sum("residual" in node.inputs for node in nodes) == 16
 
 
-def test_nothing_moves_across_a_relu_or_a_bias():
+def test_a_bias_folds_into_batch_norm_and_nothing_moves_across_a_relu():
     b = Builder()
     y = add_batch_norm(b, "bn1", add_conv(b, "conv", "x", 4, 4, Window((1, 1)), bias=True), 4)
     y = add_batch_norm(b, "bn2", b.add("relu", Relu(), x=y), 4)
     graph = b.finish(b.add("add", Add(), x=y, other=y))
+    assert [node.name for node in for_inference(graph).nodes] == ["bn1:fold", "conv", "bn2:fold", "bn2", "add"]
     assert_matches_reference(graph, current_isa(), x=(2, 4, 3, 3))
 
 

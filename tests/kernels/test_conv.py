@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from resrun.graph.graph import Builder
 from resrun.graph.ops import Add, Conv, Dense, Relu, Window
-from resrun.graph.training_ops import InputGrad
+from resrun.graph.training_ops import InputGrad, WeightGrad
 from tests.graphs import (
     add_batch_norm,
     add_conv,
@@ -13,7 +15,7 @@ from tests.graphs import (
     seeded,
     single,
 )
-from tests.shapes import random_conv
+from tests.shapes import random_conv, random_transposed_conv
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -74,3 +76,25 @@ def test_input_gradient_at_any_shape(isa, seed):
     optional = {"scale": weight[:1], "residual": x} if seed % 2 else {}
     dy = op.shapes(x, weight)[0]
     assert_op_matches_reference(InputGrad(op, x), isa, threads=1 + seed % 3, dy=dy, weight=weight, **optional)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_transposed_at_any_shape_forward_and_backward(isa, seed):
+    op, x, weight = random_transposed_conv(seed)
+    (y,), threads = op.shapes(x, weight), 1 + seed % 3
+    b = Builder(("x", "residual"))
+    ending = {"bias": b.parameter("bias", y[1])} if seed % 3 else {}
+    ending |= {"residual": "residual"} if seed % 2 else {}
+    graph = b.finish(b.add("y", replace(op, relu=seed % 5 < 2), x="x", weight=b.parameter("w", *weight), **ending))
+    assert_matches_reference(graph, isa, threads, seed, x=x, residual=y)
+    assert_op_matches_reference(InputGrad(op, x), isa, threads=threads, dy=y, weight=weight)
+    assert_op_matches_reference(WeightGrad(op, weight), isa, threads=threads, dy=y, x=x)
+
+
+@pytest.mark.parametrize("layer", [random_conv, random_transposed_conv])
+@pytest.mark.parametrize("seed", range(8))
+def test_weights_that_are_computed_in_the_run(isa, layer, seed):
+    op, x, weight = layer(seed)
+    b = Builder(("x", "weight"))
+    graph = b.finish(b.add("y", op, x="x", weight=b.add("positive", Relu(), x="weight")))
+    assert_matches_reference(graph, isa, 2, seed, x=x, weight=weight)

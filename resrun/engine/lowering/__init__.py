@@ -1,6 +1,7 @@
 """From a graph to a plan: each op's rule chooses its kernels and cuts their work into tasks."""
 
-from resrun.engine.lowering import conv, conv_grad, simple, training
+from resrun.engine.lowering import conv, simple, tensors, training, weight_grad
 from resrun.engine.lowering.context import Target, lower
 
-__all__ = ["Target", "conv", "conv_grad", "lower", "simple", "training"]  # importing a module registers its rules
+# Importing a module registers its rules.
+__all__ = ["Target", "conv", "lower", "simple", "tensors", "training", "weight_grad"]

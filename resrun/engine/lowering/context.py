@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar, get_args, get_type_hints
+from typing import Any, TypeVar, cast, get_args, get_type_hints
 
 from resrun.engine import arena
+from resrun.engine.lowering.views import Order, View, channels_last, loops, row_major
 from resrun.engine.plan import Buffer, Home, Plan, Step, Tensor
 from resrun.graph.graph import Graph, Node
 from resrun.graph.ops import Op, Shape, Window
-from resrun.kernels.arguments import Arguments, Sliding
+from resrun.kernels.arguments import MAP_BLOCK, Arguments, Function, MapArgs, Sliding
 from resrun.kernels.isa import InstructionSet
 from resrun.kernels.pointer import ABSENT, Floats, Pointer
 
@@ -29,7 +30,7 @@ class Target:
     isa: InstructionSet
     threads: int = 1
     winograd: bool = True
-    streamed: frozenset[str] = frozenset()  # parameters that stay in their file
+    streamed: frozenset[str] = frozenset()  # parameters that stay in their file, and inputs that stay in place
     training: bool = False  # parameters change between runs, so nothing made from them is kept
 
 
@@ -39,47 +40,107 @@ class Context:
         self.shapes = graph.shapes(shapes)
         self.setup: list[Step] = []
         self.steps: list[Step] = []
-        self.buffers = {
-            name: self._buffer(name, Home.STREAMED if name in target.streamed else Home.PARAMETER)
-            for name in graph.parameters
-        }
-        self.buffers |= {name: self._buffer(name, Home.ARENA) for name in graph.inputs}
+        self._views: dict[str, View] = {}
+        for name in *graph.parameters, *graph.inputs:
+            home = Home.STREAMED if name in target.streamed else Home.ARENA if name in graph.inputs else Home.PARAMETER
+            self._define(name, home, (channels_last if home is Home.ARENA else row_major)(self.shapes[name]))
+        self._copies: dict[tuple[View, tuple[int, ...]], Floats] = {}
+        self._aliased: set[object] = set()  # buffers that several values lie in
         self._last_reader = {value: node for node in graph.nodes for value in node.inputs.values()}
         self._training = target.training
         self._outputs = set(graph.outputs)
-        self.node: Node
+        self.node = Node("output", Op(), {}, ())
 
-    def _buffer(self, value: str, home: Home) -> Buffer:
-        return Buffer(value, math.prod(self.shapes[value]), home)
+    def _define(self, value: str, home: Home, order: Order) -> None:
+        shape = self.shapes[value]
+        self._views[value] = View.dense(Pointer(Buffer(value, math.prod(shape), home)), shape, order)
+
+    def _buffer(self, value: str) -> Buffer:
+        return cast(Buffer, self._views[value].start.buffer)
 
     def shape(self, role: str) -> Shape:
         return self.shapes[self.node.inputs[role]]
 
-    def input(self, role: str) -> Floats:
-        return Pointer(self.buffers[self.node.inputs[role]]) if role in self.node.inputs else ABSENT
+    def view(self, role: str) -> View:
+        return self._views[self.node.inputs[role]]
+
+    def input(self, role: str, order: Order | None = None) -> Floats:
+        """The input, dense in `order` or else channels-last. It is copied if it does not lie so."""
+        if role not in self.node.inputs:
+            return ABSENT
+        x = self.view(role)
+        order = tuple(order or channels_last(x.shape))
+        if x.is_dense(order):
+            return x.start
+        if (x, order) not in self._copies:
+            self._copies[x, order] = self._copy(x, order)
+            self._aliased.add(x.start.buffer)  # so that no other value takes its place, and with that its copy
+        return self._copies[x, order]
+
+    def plain(self, role: str) -> Floats:
+        """The input in PyTorch's layout, as parameters are."""
+        return self.input(role, row_major(self.shape(role))) if role in self.node.inputs else ABSENT
+
+    def _copy(self, x: View, order: Order) -> Floats:
+        copy = self.temporary("copy", math.prod(x.shape))
+        self.apply(Function.COPY, View.dense(copy, x.shape, order), x)
+        return copy
 
     def is_constant(self, *roles: str) -> bool:
-        """Whether these inputs are the same in every run."""
-        values = (self.node.inputs[role] for role in roles if role in self.node.inputs)
-        return not self._training and all(self.buffers[v].home in (Home.PARAMETER, Home.CONSTANT) for v in values)
+        """Whether these inputs are the same in every run, and no step has to copy them first."""
+        values = [self.node.inputs[role] for role in roles if role in self.node.inputs]
+        fixed = all(self._buffer(value).home in (Home.PARAMETER, Home.CONSTANT) for value in values)
+        return fixed and not self._training and self._aliased.isdisjoint(map(self._buffer, values))
 
-    def output(self, index: int = 0, *, constant: bool = False, overwriting: tuple[str, ...] = ()) -> Floats:
+    def output(
+        self, index: int = 0, *, constant: bool = False, overwriting: tuple[str, ...] = (), order: Order | None = None
+    ) -> Floats:
         """A buffer for an output. It takes over that of a role in `overwriting`, if nothing else needs it."""
         value = self.node.outputs[index]
-        spare = [self.node.inputs[role] for role in overwriting if self._is_spare(role)]
-        home = Home.CONSTANT if constant else Home.ARENA
-        self.buffers[value] = self.buffers[spare[0]] if spare else self._buffer(value, home)
-        return Pointer(self.buffers[value])
+        order = order or channels_last(self.shapes[value])
+        if spare := [role for role in overwriting if self._is_spare(role) and self.view(role).is_dense(order)]:
+            self._views[value] = self.view(spare[0])
+        else:
+            self._define(value, Home.CONSTANT if constant else Home.ARENA, order)
+        return self._views[value].start
+
+    def alias(self, view: View) -> None:
+        """Let the output be a view of memory that is already there."""
+        self._views[self.node.output] = view
+        self._aliased.add(view.start.buffer)
 
     def _is_spare(self, role: str) -> bool:
         value = self.node.inputs.get(role)
         return (
             value is not None
-            and self.buffers[value].home is Home.ARENA
+            and self._buffer(value).home is Home.ARENA
+            and self._buffer(value) not in self._aliased
             and self._last_reader[value] is self.node
             and value not in self._outputs
             and list(self.node.inputs.values()).count(value) == 1
         )
+
+    def entering(self, value: str) -> Tensor:
+        return Tensor(self._buffer(value), self.shapes[value], channels_last=len(self.shapes[value]) == 4)
+
+    def leaving(self, value: str) -> Tensor:
+        """The value in a buffer of its own, in PyTorch's layout or else channels-last."""
+        x, buffer = self._views[value], self._buffer(value)
+        whole = buffer.home is Home.ARENA and buffer.floats == math.prod(x.shape)
+        if whole and (x.is_dense(row_major(x.shape)) or x.is_dense(channels_last(x.shape))):
+            return Tensor(buffer, x.shape, channels_last=not x.is_dense(row_major(x.shape)))
+        return Tensor(cast(Buffer, self._copy(x, row_major(x.shape)).buffer), x.shape, channels_last=False)
+
+    def apply(
+        self, function: Function, y: View, x: View, other: View | None = None, alpha: float = 0, beta: float = 0
+    ) -> None:
+        """y = function(x, other), for views of one shape."""
+        other = other or View(x.start, (), ()).broadcast_to(x.shape)
+        *outer, rows, columns = walk = loops(y, x, other)
+        blocks = math.prod(a.size for a in outer) * ceil_div(rows.size, MAP_BLOCK) * ceil_div(columns.size, MAP_BLOCK)
+        tasks = self.tasks(blocks, ceil_div(math.prod(y.shape), blocks))
+        arguments = MapArgs(x.start, other.start, y.start, function, alpha, beta, walk, blocks, tasks)
+        self.emit(arguments, tasks, scratch_bytes=8 * self.isa.lanes)
 
     def temporary(self, purpose: str, floats: int, *, constant: bool = False) -> Floats:
         """A buffer of the node's own. Plans share a constant by name, so `purpose` must tell its layouts apart."""
@@ -120,10 +181,8 @@ def lower(graph: Graph, shapes: Mapping[str, Shape], target: Target) -> Plan:
     for node in graph.nodes:
         context.node = node
         _RULES[type(node.op)](node.op, context)
-    inputs, outputs = (
-        {name: Tensor(context.buffers[name], context.shapes[name]) for name in names}
-        for names in (graph.inputs, graph.outputs)
-    )
+    inputs = {name: context.entering(name) for name in graph.inputs if name not in target.streamed}
+    outputs = {name: context.leaving(name) for name in graph.outputs}
     edges = ([tensor.buffer for tensor in tensors.values()] for tensors in (inputs, outputs))
     offsets, size = arena.place(arena.lifetimes(context.steps, *edges))
     return Plan(tuple(context.setup), tuple(context.steps), inputs, outputs, offsets, size, target.threads)

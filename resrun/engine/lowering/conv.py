@@ -1,177 +1,101 @@
-"""Convolution and dense layers: which kernel to use, and how to group, pack, block and split them."""
+"""Convolution, dense and transposed layers, and their inputs' gradients. Each is a convolution or its adjoint."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
 
 from resrun.engine.lowering.context import Context, ceil_div, rule, sliding
-from resrun.graph.ops import Conv, Dense, Shape, Window
-from resrun.kernels.arguments import ConvArgs, Grouping, PackArgs, PadArgs, Sliding, WinogradArgs, WinogradPackArgs
-from resrun.kernels.isa import InstructionSet
+from resrun.engine.lowering.product import Product, choose_grouping, emit_product
+from resrun.graph.ops import Conv, ConvTranspose, Dense, Shape, Weighted, Window
+from resrun.graph.training_ops import InputGrad
+from resrun.kernels.arguments import PackArgs, Sliding
 from resrun.kernels.pointer import ABSENT, Floats
 
-FEW_CHANNELS = 8  # with fewer, changing taps costs more than one tap's arithmetic
-TASK_TILES = 36  # with a block's depth, this keeps a task's inputs in the second-level cache
-TABLE_ENTRIES = 1 << 14  # bounds a task's table of offsets when the window is large
-TASK_PRODUCTS = 1 << 28  # some milliseconds, so that Ctrl-C is heard
 
-# Winograd's weights are four times the size, so they pay only where many patches use each.
-WINOGRAD_LEAST_CHANNELS = 32
-WINOGRAD_MOST_FILTERS = 256 * 256
-WINOGRAD_LEAST_PATCHES = 9
-
-
-@dataclass(frozen=True)
-class Product:
-    """y = relu(conv(x, weights) + bias + residual), where `weights` says how they lie before packing."""
-
-    x: Floats
-    window: Sliding
-    weights: PackArgs
-    y: Floats
-    y_steps: tuple[int, int, int]  # between images, rows and pixels
-    bias: Floats = ABSENT
-    residual: Floats = ABSENT
-    relu: bool = False
-
-    @property
-    def outputs(self) -> int:
-        return self.weights.grouping.groups * self.weights.grouping.group_outputs
-
-
-def geometry(op: Conv | Dense, x: Shape) -> tuple[Sliding, int]:
-    """A layer's window and groups. A dense layer is a convolution of one pixel."""
-    return (sliding(op.window, x), op.groups) if isinstance(op, Conv) else (sliding(Window((1, 1)), (*x, 1, 1)), 1)
+def geometry(op: Weighted, x: Shape, y: Shape) -> tuple[Sliding, int]:
+    """The window and groups of the convolution that a layer is, or is the adjoint of. Dense layers have one pixel."""
+    if isinstance(op, Dense):
+        return sliding(Window((1, 1)), (*x, 1, 1)), 1
+    if isinstance(op, Conv):
+        return sliding(op.window, x), op.groups
+    return sliding(op.window, y)._replace(out_height=x[2], out_width=x[3]), op.groups
 
 
 @rule
-def conv(op: Conv | Dense, c: Context) -> None:
-    w, groups = geometry(op, c.shape("x"))
-    outputs, group_inputs = c.shape("weight")[:2]
-    taps = w.kernel_height * w.kernel_width
-    weights = PackArgs(
-        c.input("weight"),
-        c.input("scale"),
-        ABSENT,
-        ABSENT,
-        choose_grouping(c.isa, groups, group_inputs, outputs // groups),
-        w.kernel_height,
-        w.kernel_width,
-        group_step=outputs // groups * group_inputs * taps,
-        output_step=group_inputs * taps,
-        input_step=taps,
-        row_step=w.kernel_width,
-        column_step=1,
-    )
-    y = c.output(overwriting=("residual",))
+def layer(op: Weighted, c: Context) -> None:
+    w, groups = geometry(op, c.shape("x"), c.shapes[c.node.output])
+    whole = _product(c, c.input("x"), w, groups, c.input("scale"), ABSENT, op.relu)
+    (_emit_adjoint if isinstance(op, ConvTranspose) else emit_product)(c, whole)
+
+
+@rule
+def input_grad(op: InputGrad, c: Context) -> None:
+    w, groups = geometry(op.forward, op.x, c.shape("dy"))
+    whole = _product(c, c.input("dy"), w, groups, ABSENT, c.input("scale"), relu=False)
+    (emit_product if isinstance(op.forward, ConvTranspose) else _emit_adjoint)(c, whole)
+
+
+def _product(c: Context, x: Floats, w: Sliding, groups: int, scale: Floats, input_scale: Floats, relu: bool) -> Product:
+    """The convolution with the node's weight, wherever that lies, and with the node's ending."""
+    weight = c.view("weight")
+    (outputs, group_inputs), (output_step, input_step, *tap_steps) = weight.shape[:2], weight.steps
+    grouping = choose_grouping(c.isa, groups, group_inputs, outputs // groups)
+    steps = outputs // groups * output_step, output_step, input_step, *(tap_steps or (0, 0))
+    weights = PackArgs(weight.start, scale, input_scale, ABSENT, grouping, w.kernel_height, w.kernel_width, *steps)
     y_steps = w.out_height * w.out_width * outputs, w.out_width * outputs, outputs
-    emit_product(c, Product(c.input("x"), w, weights, y, y_steps, c.input("bias"), c.input("residual"), op.relu))
+    bias, residual = c.input("bias"), c.input("residual")
+    return Product(x, w, weights, c.output(overwriting=("residual",)), y_steps, bias, residual, relu)
 
 
-def choose_grouping(isa: InstructionSet, groups: int, group_inputs: int, group_outputs: int) -> Grouping:
-    """Let a whole panel share its inputs, unless vectors that each read their own would do less work."""
+class _Phase(NamedTuple):
+    """Along one axis, the output positions start, start + stride, ... Only some taps reach them."""
 
-    def with_span(span: int) -> Grouping:
-        outputs = groups * group_outputs
-        ends = ((first, min(first + span, outputs) - 1) for first in range(0, outputs, span))
-        widest = max(last // group_outputs - first // group_outputs + 1 for first, last in ends)
-        return Grouping(groups, group_inputs, group_outputs, span, widest * group_inputs)
-
-    return min(with_span(isa.panel), with_span(isa.lanes), key=lambda grouping: grouping.depth)
-
-
-def merges_rows(w: Sliding, groups: int) -> bool:
-    return groups == 1 and w.channels < FEW_CHANNELS and w.kernel_width > 1 and w.dilation_x == 1 and w.pad_left >= 0
+    start: int
+    size: int
+    taps: int
+    first_tap: int
+    tap_step: int
+    dilation: int
+    padding: int
 
 
-def merge_window_rows(c: Context, x: Floats, w: Sliding) -> tuple[Floats, Sliding]:
-    """Make each row of the window one tap. Its pixels are adjacent in memory, once the padding is really there."""
-    reach = (w.out_width - 1) * w.stride_x + w.kernel_width
-    width = max(w.pad_left + w.in_width, reach)
-    if width > w.in_width:
-        rows, after = w.images * w.in_height, width - w.pad_left - w.in_width
-        padded = c.temporary("padded", rows * width * w.channels)
-        tasks = c.tasks(rows, width * w.channels)
-        lengths = w.pad_left * w.channels, w.in_width * w.channels, after * w.channels
-        c.emit(PadArgs(x, padded, rows, *lengths, tasks), tasks)
-        x = padded
-    return x, w._replace(in_width=width, kernel_width=1, pad_left=0)
+def _phases(size: int, kernel: int, stride: int, dilation: int, padding: int) -> Iterator[_Phase]:
+    """Each phase is a stride-1 convolution of the input with its taps in reverse, so no work goes on inserted zeros."""
+    spacing = stride // math.gcd(stride, dilation)
+    for start in range(min(stride, size)):
+        taps = [tap for tap in range(kernel) if (start + padding - tap * dilation) % stride == 0]
+        last = max(taps, default=0)
+        reach_back = (last * dilation - start - padding) // stride
+        yield _Phase(
+            start, ceil_div(size - start, stride), len(taps), last, -spacing, spacing * dilation // stride, reach_back
+        )
 
 
-def emit_product(c: Context, p: Product) -> None:
-    (_emit_winograd if c.winograd and _suits_winograd(c.isa, p) else _emit_direct)(c, p)
-
-
-def _packed(c: Context, p: Product, points: int) -> tuple[PackArgs, int, bool]:
-    """A place for the packed weights, its number of panels, and whether it is written once or in every run."""
-    panels, constant = ceil_div(p.outputs, c.isa.panel), c.is_constant("weight", "scale")
-    floats = max(1, panels * points * p.weights.grouping.depth * c.isa.panel)
-    packed = c.temporary(f"packed {points} by {c.node.inputs.get('scale')}", floats, constant=constant)
-    return p.weights._replace(packed=packed), panels, constant
-
-
-def _emit_direct(c: Context, p: Product) -> None:
-    isa, x, w, g = c.isa, p.x, p.window, p.weights.grouping
-    weights, panels, constant = _packed(c, p, w.kernel_height * w.kernel_width)
-    c.emit(weights, panels, scratch_bytes=20 * isa.panel, constant=constant)
-    if merges_rows(w, g.groups):
-        g = choose_grouping(isa, 1, w.kernel_width * w.channels, p.outputs)
-        x, w = merge_window_rows(c, x, w)
-
-    # Blocks depend on the layer alone, so a sum's order and its rounding are the same for any batch or threads.
-    taps = w.kernel_height * w.kernel_width
-    block_depth = ceil_div(g.depth, ceil_div(g.depth, isa.block_depth))
-    block_taps = max(1, ceil_div(taps, max(1, round(taps * g.depth / isa.block_depth))))
-
-    tiles = ceil_div(w.images * w.out_height * w.out_width, isa.tile_rows)
-    wanted = max(c.wanted_tasks, tiles * isa.tile_rows * p.outputs * taps * g.depth // TASK_PRODUCTS)
-    most_tiles = max(1, min(TASK_TILES, TABLE_ENTRIES // (isa.tile_rows * (taps + 1))))
-    row_tasks, column_tasks = split(tiles, most_tiles, panels, wanted)
-
-    zeros = c.zeros(max(w.channels, g.depth, p.outputs, isa.panel))
-    buffers = x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
-    table_entries = isa.tile_vectors + ceil_div(tiles, row_tasks) * isa.tile_rows * (taps + 1)
-    arguments = ConvArgs(*buffers, w, g, *p.y_steps, p.relu, block_taps, block_depth, row_tasks, column_tasks)
-    c.emit(arguments, row_tasks * column_tasks, scratch_bytes=8 * table_entries)
-
-
-def split(tiles: int, most_tiles: int, panels: int, wanted: int) -> tuple[int, int]:
-    """Tasks along rows and along columns. Columns go first, since tasks that differ in them share no weights."""
-    row_tasks = ceil_div(tiles, most_tiles)
-    column_tasks = min(panels, ceil_div(wanted, row_tasks))
-    return min(tiles, max(row_tasks, ceil_div(wanted, column_tasks))), column_tasks
-
-
-def _patches(w: Sliding) -> int:
-    return ceil_div(w.out_height, 4) * ceil_div(w.out_width, 4)
-
-
-def _suits_winograd(isa: InstructionSet, p: Product) -> bool:
-    w = p.window
-    return (
-        (w.kernel_height, w.kernel_width, w.stride_y, w.stride_x, w.dilation_y, w.dilation_x) == (3, 3, 1, 1, 1, 1)
-        and p.weights.grouping.groups == 1
-        and p.y_steps == (w.out_height * w.out_width * p.outputs, w.out_width * p.outputs, p.outputs)
-        and w.channels % isa.lanes == p.outputs % isa.panel == 0
-        and min(w.channels, p.outputs) >= WINOGRAD_LEAST_CHANNELS
-        and w.channels * p.outputs <= WINOGRAD_MOST_FILTERS
-        and min(w.out_height, w.out_width) >= 4
-        and _patches(w) >= WINOGRAD_LEAST_PATCHES
-    )
-
-
-def _emit_winograd(c: Context, p: Product) -> None:
-    isa, w = c.isa, p.window
-    weights, panels, constant = _packed(c, p, 36)
-    c.emit(WinogradPackArgs(weights), panels, scratch_bytes=4 * (14 * isa.panel + 18 * isa.lanes), constant=constant)
-
-    # A task reads all of its weights once, so wider layers need more patches to pay for them.
-    tiles, most_tiles = ceil_div(w.images * _patches(w), isa.tile_rows), max(2, w.channels // 42)
-    # Tasks that differ in columns each transform the same input, so there are no more of them than threads.
-    row_tasks, column_tasks = split(tiles, most_tiles, panels, c.threads)
-    rows, columns = ceil_div(tiles, row_tasks) * isa.tile_rows, ceil_div(panels, column_tasks) * isa.panel
-    zeros = c.zeros(max(w.channels, p.outputs))
-    buffers = p.x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
-    c.emit(
-        WinogradArgs(*buffers, w, p.outputs, p.relu, row_tasks, column_tasks),
-        row_tasks * column_tasks,
-        scratch_bytes=4 * (80 + 36 * (48 + rows * (w.channels + columns))),
-    )
+def _emit_adjoint(c: Context, p: Product) -> None:
+    """Run `p` backwards: its x has the shape of the convolution's result, and its y that of the input."""
+    w, forward, g = p.window, p.weights, p.weights.grouping
+    row_step = w.in_width * w.channels
+    for down, across in product(
+        _phases(w.in_height, w.kernel_height, w.stride_y, w.dilation_y, w.pad_top),
+        _phases(w.in_width, w.kernel_width, w.stride_x, w.dilation_x, w.pad_left),
+    ):
+        if not down.taps * across.taps and p.residual == p.y and p.bias is ABSENT and not p.relu:
+            continue
+        weights = forward._replace(
+            weight=forward.weight + (down.first_tap * forward.row_step + across.first_tap * forward.column_step),
+            grouping=choose_grouping(c.isa, g.groups, g.group_outputs, g.group_inputs),
+            kernel_height=down.taps,
+            kernel_width=across.taps,
+            output_step=forward.input_step,
+            input_step=forward.output_step,
+            row_step=down.tap_step * forward.row_step,
+            column_step=across.tap_step * forward.column_step,
+        )
+        sizes = w.images, p.outputs, w.out_height, w.out_width, down.size, across.size, down.taps, across.taps
+        window = Sliding(*sizes, 1, 1, down.dilation, across.dilation, down.padding, across.padding)
+        corner = down.start * row_step + across.start * w.channels
+        steps = w.in_height * row_step, w.stride_y * row_step, w.stride_x * w.channels
+        residual = p.residual if p.residual is ABSENT else p.residual + corner
+        emit_product(c, replace(p, window=window, weights=weights, y=p.y + corner, y_steps=steps, residual=residual))

@@ -4,7 +4,7 @@ import math
 
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
 from resrun.graph.ops import Affine, AvgPool, FoldBatchNorm, GlobalAvgPool, MaxPool, Shape, Softmax, Window
-from resrun.kernels.arguments import AffineArgs, AvgPoolArgs, FoldArgs, MaxPoolArgs, Sliding, SoftmaxArgs
+from resrun.kernels.arguments import AffineArgs, AvgPoolArgs, Counted, FoldArgs, MaxPoolArgs, Sliding, SoftmaxArgs
 
 
 @rule
@@ -18,11 +18,11 @@ def affine(op: Affine, c: Context) -> None:
 
 @rule
 def fold_batch_norm(op: FoldBatchNorm, c: Context) -> None:
-    roles = "weight", "bias", "mean", "variance"
+    roles = "weight", "bias", "mean", "variance", "offset"
     constant = c.is_constant(*roles)
-    weight, bias, mean, variance = map(c.input, roles)
+    weight, bias, mean, variance, offset = map(c.input, roles)
     outputs = c.output(0, constant=constant), c.output(1, constant=constant)
-    c.emit(FoldArgs(weight, bias, mean, variance, *outputs, c.shape("weight")[0], op.eps), 1, constant=constant)
+    c.emit(FoldArgs(weight, bias, mean, variance, offset, *outputs, c.shape("weight")[0], op.eps), 1, constant=constant)
 
 
 def pool_tasks(c: Context, w: Sliding) -> int:
@@ -37,21 +37,17 @@ def max_pool(op: MaxPool, c: Context) -> None:
 
 
 @rule
-def avg_pool(op: AvgPool, c: Context) -> None:
-    window = sliding(op.window, c.shape("x"))
+def avg_pool(op: AvgPool | GlobalAvgPool, c: Context) -> None:
+    window, counted = averaging(op, c.shape("x"))
     tasks = pool_tasks(c, window)
-    c.emit(AvgPoolArgs(c.input("x"), c.output(), window, op.count_padding, tasks), tasks)
+    c.emit(AvgPoolArgs(c.input("x"), c.output(), window, counted, tasks), tasks)
 
 
-@rule
-def global_avg_pool(op: GlobalAvgPool, c: Context) -> None:
-    window = whole_image(c.shape("x"))
-    tasks = pool_tasks(c, window)
-    c.emit(AvgPoolArgs(c.input("x"), c.output(), window, True, tasks), tasks)
-
-
-def whole_image(x: Shape) -> Sliding:
-    return sliding(Window((1, 1)), x)._replace(out_height=1, out_width=1, kernel_height=x[2], kernel_width=x[3])
+def averaging(op: AvgPool | GlobalAvgPool, x: Shape) -> tuple[Sliding, Counted]:
+    if isinstance(op, AvgPool):
+        return sliding(op.window, x), Counted(*(side * op.count_padding for side in op.window.sides(x)))
+    whole = sliding(Window((1, 1)), x)._replace(out_height=1, out_width=1, kernel_height=x[2], kernel_width=x[3])
+    return whole, Counted(0, 0, 0, 0)
 
 
 @rule

@@ -3,10 +3,10 @@
 import math
 
 from resrun.engine.lowering.context import Context, ceil_div, pixels_and_channels, rule, sliding
-from resrun.engine.lowering.simple import whole_image
+from resrun.engine.lowering.simple import averaging
 from resrun.graph import training_ops as ops
-from resrun.graph.ops import AvgPool
 from resrun.kernels import training_arguments as kernel
+from resrun.kernels.arguments import Counted
 from resrun.kernels.pointer import ABSENT
 
 
@@ -50,16 +50,14 @@ def fold_grad(op: ops.FoldGrad, c: Context) -> None:
 @rule
 def max_pool_grad(op: ops.MaxPoolGrad, c: Context) -> None:
     window = sliding(op.forward.window, c.shape("x"))
-    c.emit(kernel.PoolGradArgs(c.input("dy"), c.input("x"), c.input("y"), c.output(), window, False), window.images)
+    dy, x, y = map(c.input, ("dy", "x", "y"))
+    c.emit(kernel.PoolGradArgs(dy, x, y, c.output(), window, Counted(0, 0, 0, 0)), window.images)
 
 
 @rule
 def avg_pool_grad(op: ops.AvgPoolGrad, c: Context) -> None:
-    pool = op.forward
-    window, padding = (
-        (sliding(pool.window, op.x), pool.count_padding) if isinstance(pool, AvgPool) else (whole_image(op.x), True)
-    )
-    c.emit(kernel.PoolGradArgs(c.input("dy"), ABSENT, ABSENT, c.output(), window, padding), window.images)
+    window, counted = averaging(op.forward, op.x)
+    c.emit(kernel.PoolGradArgs(c.input("dy"), ABSENT, ABSENT, c.output(), window, counted), window.images)
 
 
 @rule
@@ -79,5 +77,5 @@ def statistics_update(op: ops.StatisticsUpdate, c: Context) -> None:
 def sgd_update(op: ops.SgdUpdate, c: Context) -> None:
     size = math.prod(c.shape("parameter"))
     tasks = c.tasks(ceil_div(size, c.isa.lanes), c.isa.lanes)
-    tensors = c.input("parameter"), c.input("gradient"), c.input("velocity"), c.input("pending")
+    tensors = c.plain("parameter"), c.plain("gradient"), c.plain("velocity"), c.plain("pending")
     c.emit(kernel.SgdArgs(*tensors, c.input("settings"), c.input("loss"), op.rate, size, tasks), tasks)

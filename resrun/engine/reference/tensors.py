@@ -14,7 +14,7 @@ def unary(op: ops.Unary, x: Exact) -> Exact:
         case "power":
             return np.asarray(x**op.alpha)
         case "sigmoid":
-            return 1 / (1 + np.exp(-x))
+            return np.asarray(1 / (1 + np.exp(-x)))
         case "leaky_relu":
             return np.where(x < 0, op.alpha * x, x)
         case "clip":

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from resrun.kernels.intrinsics.primitive import F32, I32, I64, NUMBA_TYPES, Builder, Value, call, primitive
+from resrun.kernels.intrinsics.primitive import F32, I32, I64, NUMBA_TYPES, Builder, Value, advance, call, primitive
 from resrun.kernels.isa import current_isa
 from resrun.kernels.pointer import Floats
 
@@ -26,6 +26,7 @@ class Vector:
         def __add__(self, other: Self) -> Self: ...
         def __sub__(self, other: Self) -> Self: ...
         def __mul__(self, other: Self) -> Self: ...
+        def __truediv__(self, other: Self) -> Self: ...
 
 
 def declare_value_type(annotation: type, llvm_type: Any) -> None:
@@ -98,6 +99,21 @@ def load(b: Builder, pointer: Floats, count: int) -> Vector:
 
 
 @primitive
+def load_spaced(b: Builder, pointer: Floats, step: int, count: int) -> Vector:
+    """Read at most `count` floats that are `step` apart. The other lanes repeat the first."""
+
+    def emit(limit: Value) -> Value:
+        vector = ZEROS
+        for lane in range(LANES):
+            at = b.mul(step, I64(lane))
+            at = at if limit is None else b.select(b.icmp_signed("<", I64(lane), limit), at, I64(0))
+            vector = b.insert_element(vector, b.load(advance(b, pointer, at)), I32(lane))
+        return vector
+
+    return cast(Vector, whole_or_part(b, count, LANES, emit))
+
+
+@primitive
 def store(b: Builder, pointer: Floats, vector: Vector, count: int) -> None:
     """Write at most `count` floats."""
     whole_or_part(b, count, LANES, lambda limit: emit_store(b, pointer, vector, limit))
@@ -117,6 +133,16 @@ def relu(b: Builder, x: Vector) -> Vector:
 def maximum(b: Builder, best: Vector, x: Vector) -> Vector:
     """The larger of each pair, or NaN where either is."""
     return cast(Vector, b.select(b.or_(b.fcmp_ordered(">", x, best), b.fcmp_unordered("uno", x, x)), x, best))
+
+
+@primitive
+def minimum(b: Builder, best: Vector, x: Vector) -> Vector:
+    return cast(Vector, b.select(b.or_(b.fcmp_ordered("<", x, best), b.fcmp_unordered("uno", x, x)), x, best))
+
+
+@primitive
+def square_root(b: Builder, x: Vector) -> Vector:
+    return cast(Vector, call(b, f"llvm.sqrt.v{LANES}f32", VECTOR, x))
 
 
 @primitive
@@ -140,3 +166,4 @@ def _define_operator(spelled: object, instruction: str) -> None:
 _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")

@@ -1,0 +1,97 @@
+"""Ops on tensors of any rank. Those that only rearrange make a view, and leave any copy to the op that needs one."""
+
+import math
+from itertools import groupby
+
+from resrun.engine.lowering.context import Context, ceil_div, rule
+from resrun.engine.lowering.views import View, row_major
+from resrun.graph import tensor_ops as ops
+from resrun.kernels.arguments import REDUCE_COLUMNS, Function, ReduceArgs
+
+_COMBINING = {"sum": Function.ADD, "mean": Function.ADD, "max": Function.MAXIMUM, "min": Function.MINIMUM}
+
+
+@rule
+def reshape(op: ops.Reshape, c: Context) -> None:
+    shape = c.shapes[c.node.output]
+    c.alias(c.view("x").reshaped(shape) or View.dense(c.plain("x"), shape, row_major(shape)))
+
+
+@rule
+def transpose(op: ops.Transpose, c: Context) -> None:
+    x = c.view("x")
+    c.alias(View(x.start, c.shapes[c.node.output], tuple(x.steps[axis] for axis in op.order)))
+
+
+@rule
+def expand(op: ops.Expand, c: Context) -> None:
+    c.alias(c.view("x").broadcast_to(c.shapes[c.node.output]))
+
+
+@rule
+def sliced(op: ops.Slice, c: Context) -> None:
+    c.alias(c.view("x").sliced(op.axis, op.indices(c.shape("x"))))
+
+
+def _output_like(c: Context, *operands: View) -> View:
+    """Laid out as the first operand that is not broadcast, so that the loops over both can merge."""
+    shape = c.shapes[c.node.output]
+    whole = (x for x in operands if x.shape == shape and x.is_dense(x.order))
+    order = next((x.order for x in whole), row_major(shape))
+    return View.dense(c.output(order=order), shape, order)
+
+
+@rule
+def unary(op: ops.Unary, c: Context) -> None:
+    x = c.view("x")
+    c.apply(Function[op.function.upper()], _output_like(c, x), x, alpha=op.alpha, beta=op.beta)
+
+
+@rule
+def binary(op: ops.Binary, c: Context) -> None:
+    x, other = c.view("x"), c.view("other")
+    y = _output_like(c, x, other)
+    c.apply(Function[op.function.upper()], y, x.broadcast_to(y.shape), other.broadcast_to(y.shape))
+
+
+def _output_around(c: Context, part: View) -> View:
+    return View.dense(c.output(order=part.order), c.shapes[c.node.output], part.order)
+
+
+@rule
+def concat(op: ops.Concat, c: Context) -> None:
+    parts = [c.view(role) for role in op.roles(len(c.node.inputs))]
+    y, start = _output_around(c, parts[0]), 0
+    for part in parts:
+        c.apply(Function.COPY, y.sliced(op.axis, range(start, start + part.shape[op.axis])), part)
+        start += part.shape[op.axis]
+
+
+@rule
+def pad(op: ops.Pad, c: Context) -> None:
+    x = c.view("x")
+    y = _output_around(c, x)
+    c.apply(Function.FILL, y, View(x.start, (), ()).broadcast_to(y.shape), alpha=op.value)
+    for axis, before in enumerate(op.before):
+        y = y.sliced(axis, range(before, before + x.shape[axis]))
+    c.apply(Function.COPY, y, x)
+
+
+@rule
+def reduce(op: ops.Reduce, c: Context) -> None:
+    """One pass for each run of reduced axes that are neighbours in memory."""
+    shape, order = c.shape("x"), c.view("x").order
+    x, y = c.input("x", order), c.output(order=order)
+    runs = groupby((axis for axis in order if shape[axis] > 1), lambda axis: axis in op.axes)
+    sizes = [(math.prod(shape[axis] for axis in axes), reduced) for reduced, axes in runs]
+    if not any(reduced for _, reduced in sizes):
+        sizes.insert(0, (1, True))
+    while places := [place for place, (_, reduced) in enumerate(sizes) if reduced]:
+        length = sizes.pop(places[0])[0]
+        outer, inner = (math.prod(size for size, _ in part) for part in (sizes[: places[0]], sizes[places[0] :]))
+        target = y if len(places) == 1 else c.temporary("reduced", outer * inner)
+        tasks = c.tasks(outer * ceil_div(inner, REDUCE_COLUMNS), length * min(inner, REDUCE_COLUMNS))
+        scale = 1 / length if op.function == "mean" else 1.0
+        arguments = ReduceArgs(x, target, _COMBINING[op.function], scale, outer, length, inner, tasks)
+        c.emit(arguments, tasks, scratch_bytes=4 * c.isa.lanes)
+        x = target

@@ -1,0 +1,114 @@
+"""The gradients of tensor ops, written in tensor ops."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from resrun.graph import tensor_ops as ops
+from resrun.graph.graph import Node
+from resrun.graph.ops import Shape
+
+
+class Derivatives:
+    """For one node. `emit(op, **inputs)` adds a node to the backward pass, and names its output."""
+
+    def __init__(self, node: Node, shapes: Mapping[str, Shape], emit: Callable[..., str]) -> None:
+        self._node, self._shapes, self._emit = node, shapes, emit
+
+    def of(self, role: str, dy: str) -> str:
+        """The gradient of the input in `role`."""
+        op, x, y = self._node.op, self._shapes[self._node.inputs[role]], self._shapes[self._node.output]
+        match op:
+            case ops.Unary():
+                return self._unary(op, dy)
+            case ops.Binary():
+                return self._summed_to(x, self._binary(op, role, dy))
+            case ops.Reduce():
+                return self._reduce(op, dy)
+            case ops.Reshape():
+                return self._emit(ops.Reshape(x), x=dy)
+            case ops.Transpose():
+                return self._emit(ops.Transpose(tuple(map(op.order.index, range(len(x))))), x=dy)
+            case ops.Expand():
+                return self._summed_to(x, dy)
+            case ops.Slice():
+                return self._slice(op, dy)
+            case ops.Concat():
+                roles = op.roles(len(self._node.inputs))
+                start = sum(self._shapes[self._node.inputs[earlier]][op.axis] for earlier in roles[: roles.index(role)])
+                return self._emit(ops.Slice(op.axis, start, start + x[op.axis]), x=dy)
+        assert isinstance(op, ops.Pad)
+        for axis in (axis for axis in range(len(x)) if x[axis] < y[axis]):
+            dy = self._emit(ops.Slice(axis, op.before[axis], op.before[axis] + x[axis]), x=dy)
+        return dy
+
+    def _of_one(self, function: str, x: str, alpha: float = 0, beta: float = 0) -> str:
+        return self._emit(ops.Unary(function, alpha, beta), x=x)
+
+    def _of_two(self, function: str, x: str, other: str) -> str:
+        return self._emit(ops.Binary(function), x=x, other=other)
+
+    def _unary(self, op: ops.Unary, dy: str) -> str:
+        x, y, one, two = self._node.inputs["x"], self._node.output, self._of_one, self._of_two
+        if op.function == "linear":
+            return one("linear", dy, op.alpha)
+        slopes: dict[str, Callable[[], str]] = {
+            "power": lambda: one("linear", x if op.alpha == 2 else one("power", x, op.alpha - 1), op.alpha),
+            "abs": lambda: two("subtract", one("step", x), one("step", one("linear", x, -1))),
+            "exp": lambda: y,
+            "log": lambda: one("power", x, -1),
+            "sigmoid": lambda: two("multiply", y, one("linear", y, -1, 1)),
+            "tanh": lambda: one("linear", one("power", y, 2), -1, 1),
+            "leaky_relu": lambda: one("linear", one("step", x), 1 - op.alpha, op.alpha),
+            "clip": lambda: two("multiply", one("step", x, op.alpha), one("step", one("linear", x, -1), -op.beta)),
+            "step": lambda: one("linear", y),
+        }
+        return two("multiply", dy, slopes[op.function]())
+
+    def _binary(self, op: ops.Binary, role: str, dy: str) -> str:
+        x, other, y = self._node.inputs["x"], self._node.inputs["other"], self._node.output
+        one, two, is_first = self._of_one, self._of_two, role == "x"
+        match op.function:
+            case "add":
+                return dy
+            case "subtract":
+                return dy if is_first else one("linear", dy, -1)
+            case "multiply":
+                return two("multiply", dy, other if is_first else x)
+            case "divide":
+                return two("divide", dy if is_first else one("linear", two("multiply", dy, y), -1), other)
+            case "pow" if is_first:
+                return two("multiply", two("multiply", dy, other), two("pow", x, one("linear", other, 1, -1)))
+            case "pow":
+                return two("multiply", two("multiply", dy, y), one("log", x))
+        other_wins = one("step", two("subtract", *((other, x) if op.function == "maximum" else (x, other))))
+        return two("multiply", dy, one("linear", other_wins, -1, 1) if is_first else other_wins)
+
+    def _reduce(self, op: ops.Reduce, dy: str) -> str:
+        x, y, one, two = self._node.inputs["x"], self._node.output, self._of_one, self._of_two
+        if op.function == "mean":
+            dy = one("linear", dy, math.prod(self._shapes[y]) / math.prod(self._shapes[x]))
+        if op.function in ("sum", "mean"):
+            return self._emit(ops.Expand(self._shapes[x]), x=dy)
+        winners = one("linear", one("step", one("abs", two("subtract", x, y))), -1, 1)  # ties share, as in amax
+        return two("multiply", winners, two("divide", dy, self._emit(ops.Reduce("sum", op.axes), x=winners)))
+
+    def _summed_to(self, shape: Shape, dy: str) -> str:
+        """Back through broadcasting."""
+        y = self._shapes[self._node.output]
+        if shape == y:
+            return dy
+        axes = tuple(axis for axis, size in enumerate((1,) * (len(y) - len(shape)) + shape) if size < y[axis])
+        return self._emit(ops.Reshape(shape), x=self._emit(ops.Reduce("sum", axes), x=dy))
+
+    def _slice(self, op: ops.Slice, dy: str) -> str:
+        x, y = self._shapes[self._node.inputs["x"]], self._shapes[self._node.output]
+        taken, step = op.indices(x), abs(op.step) if y[op.axis] > 1 else 1
+        if op.step < 0:
+            dy = self._emit(ops.Slice(op.axis, None, None, -1), x=dy)
+        outer, inner, first = math.prod(x[: op.axis]), math.prod(x[op.axis + 1 :]), min(taken[0], taken[-1])
+        # Zeros go after each taken element, and then around them all.
+        dy = self._emit(ops.Reshape((outer, len(taken), 1, inner)), x=dy)
+        dy = self._emit(ops.Pad((0, 0, 0, 0), (0, 0, step - 1, 0)), x=dy)
+        dy = self._emit(ops.Reshape((outer, -1, inner)), x=dy)
+        dy = self._emit(ops.Pad((0, first, 0), (0, max(0, x[op.axis] - first - step * len(taken)), 0)), x=dy)
+        return self._emit(ops.Reshape(x), x=self._emit(ops.Slice(1, 0, x[op.axis]), x=dy))

@@ -1,0 +1,159 @@
+"""Element-wise functions of tensors with any strides, and reductions along an axis."""
+
+import math
+
+from resrun.kernels.arguments import MAP_BLOCK, REDUCE_COLUMNS, Axis, Function, MapArgs, ReduceArgs
+from resrun.kernels.indexing import ceil_div, share
+from resrun.kernels.intrinsics.primitive import jit
+from resrun.kernels.intrinsics.simd import (
+    LANES,
+    Vector,
+    fma,
+    load,
+    load_spaced,
+    maximum,
+    minimum,
+    splat,
+    square_root,
+    store,
+    where_positive,
+)
+from resrun.kernels.pointer import Floats
+
+STRETCH = 64  # values that are summed apart before they join the total, to keep rounding small
+
+
+@jit
+def _by_lanes(function: int, x: Vector, other: Vector, scratch: Floats) -> Vector:
+    """The functions that C's library computes."""
+    store(scratch, x, LANES)
+    store(scratch + LANES, other, LANES)
+    for lane in range(LANES):
+        value = scratch[lane]
+        if function == Function.EXP:
+            scratch[lane] = math.exp(value)
+        elif function == Function.LOG:
+            scratch[lane] = math.log(value)
+        elif function == Function.TANH:
+            scratch[lane] = math.tanh(value)
+        elif function == Function.SIGMOID:
+            scratch[lane] = 1 / (1 + math.exp(-value))
+        else:
+            scratch[lane] = math.pow(value, scratch[LANES + lane])
+    return load(scratch, LANES)
+
+
+@jit
+def _combine(function: int, x: Vector, other: Vector) -> Vector:
+    if function == Function.ADD:
+        return x + other
+    return maximum(x, other) if function == Function.MAXIMUM else minimum(x, other)
+
+
+@jit
+def _apply(a: MapArgs, x: Vector, other: Vector, scratch: Floats) -> Vector:
+    alpha, beta = splat(a.alpha), splat(a.beta)
+    if a.function == Function.COPY:
+        return x
+    if a.function == Function.MULTIPLY:
+        return x * other
+    if a.function <= Function.MINIMUM:
+        return _combine(a.function, x, other)
+    if a.function == Function.SUBTRACT:
+        return x - other
+    if a.function == Function.DIVIDE:
+        return x / other
+    if a.function == Function.LINEAR:
+        return fma(alpha, x, beta)
+    if a.function == Function.CLIP:
+        return minimum(maximum(x, alpha), beta)
+    if a.function == Function.LEAKY_RELU:
+        return fma(alpha, minimum(x, splat(0)), maximum(x, splat(0)))
+    if a.function == Function.ABS:
+        return maximum(x, splat(0) - x)
+    if a.function == Function.STEP:
+        return where_positive(x - alpha, splat(1))
+    if a.function == Function.FILL:
+        return alpha
+    if a.function == Function.POWER and a.alpha == 2:
+        return x * x
+    if a.function == Function.POWER and a.alpha == 0.5:
+        return square_root(x)
+    return _by_lanes(a.function, x, alpha if a.function == Function.POWER else other, scratch)
+
+
+@jit
+def _read(x: Floats, step: int, count: int) -> Vector:
+    if step == 1:
+        return load(x, count)
+    return splat(x[0]) if step == 0 else load_spaced(x, step, count)
+
+
+@jit
+def _descend(axis: Axis, place: tuple[int, Floats, Floats, Floats]) -> tuple[int, Floats, Floats, Floats]:
+    """Take this axis's index out of an item's number, and move y, x and other to it."""
+    if axis.size == 1:
+        return place
+    rest, index = divmod(place[0], axis.size)
+    return rest, place[1] + index * axis.y, place[2] + index * axis.x, place[3] + index * axis.other
+
+
+@jit
+def map_elements(a: MapArgs, task: int, scratch: Floats) -> None:
+    rows, columns = a.loops.rows, a.loops.columns
+    row_blocks, column_blocks = ceil_div(rows.size, MAP_BLOCK), ceil_div(columns.size, MAP_BLOCK)
+    first, end = share(a.blocks, task, a.tasks)
+    for block in range(first, end):
+        rest, column_block = divmod(block, column_blocks)
+        rest, row_block = divmod(rest, row_blocks)
+        place = _descend(a.loops.fourth, _descend(a.loops.fifth, (rest, a.y, a.x, a.other)))
+        _, y, x, other = _descend(a.loops.first, _descend(a.loops.second, _descend(a.loops.third, place)))
+        for row in range(row_block * MAP_BLOCK, min(rows.size, (row_block + 1) * MAP_BLOCK)):
+            for start in range(column_block * MAP_BLOCK, min(columns.size, (column_block + 1) * MAP_BLOCK), LANES):
+                # A last vector overlaps the one before, for masks are slow. So y must not be an input.
+                at = max(column_block * MAP_BLOCK, min(start, columns.size - LANES))
+                left = columns.size - at
+                value = _read(x + (row * rows.x + at * columns.x), columns.x, left)
+                operand = _read(other + (row * rows.other + at * columns.other), columns.other, left)
+                store(y + (row * rows.y + at), _apply(a, value, operand, scratch), left)
+
+
+@jit
+def _reduce_down(function: int, x: Floats, length: int, step: int, count: int) -> Vector:
+    """Combine `length` vectors that are `step` apart."""
+    total = splat(0) if function == Function.ADD else load(x, count)
+    for start in range(0, length, STRETCH):
+        recent = load(x + start * step, count)
+        for index in range(start + 1, min(length, start + STRETCH)):
+            recent = _combine(function, recent, load(x + index * step, count))
+        total = _combine(function, total, recent)
+    return total
+
+
+@jit
+def _reduce_row(function: int, x: Floats, length: int, scratch: Floats) -> Vector:
+    """Combine neighbouring values. The result is in every lane."""
+    vectors, total, done = length // LANES, splat(x[0]), 1
+    if vectors:
+        store(scratch, _reduce_down(function, x, vectors, LANES, LANES), LANES)
+        total, done = splat(scratch[0]), vectors * LANES
+        for lane in range(1, LANES):
+            total = _combine(function, total, splat(scratch[lane]))
+    for index in range(done, length):
+        total = _combine(function, total, splat(x[index]))
+    return total
+
+
+@jit
+def reduce(a: ReduceArgs, task: int, scratch: Floats) -> None:
+    blocks = ceil_div(a.inner, REDUCE_COLUMNS)
+    first, end = share(a.outer * blocks, task, a.tasks)
+    for item in range(first, end):
+        outer, block = divmod(item, blocks)
+        x, y = a.x + outer * a.length * a.inner, a.y + outer * a.inner
+        if a.inner == 1:
+            store(y, _reduce_row(a.function, x, a.length, scratch) * splat(a.scale), 1)
+            continue
+        for at in range(block * REDUCE_COLUMNS, min(a.inner, (block + 1) * REDUCE_COLUMNS), LANES):
+            left = a.inner - at
+            store(y + at, _reduce_down(a.function, x + at, a.length, a.inner, left) * splat(a.scale), left)
