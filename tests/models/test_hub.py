@@ -21,6 +21,7 @@ from resrun.errors import ModelError
 from resrun.models.sources import open_network
 from resrun.models.table import MODELS
 from tests.models.tiny import TIMM_CONFIG, assert_same_weights, seeded_state
+from tests.models.torch_writer import zip_format
 
 REPO = MODELS["resnet18"].hub_id
 
@@ -90,6 +91,16 @@ def test_only_the_first_run_uses_the_network(hub, with_config):
         assert (network.name, network.preprocessing.size) == (source, 160 if with_config else 224)
         assert_same_weights(network.weights, seeded_state())
     assert hub.requests == []
+
+
+def test_a_repository_with_only_a_pytorch_file_is_fetched_once(hub):
+    del hub.repos[REPO]["model.safetensors"]
+    hub.repos[REPO]["pytorch_model.bin"] = zip_format(seeded_state())
+    open_network(REPO)
+    hub.requests.clear()
+    network = open_network(REPO)
+    assert (network.preprocessing.size, hub.requests) == (160, [])
+    assert_same_weights(network.weights, seeded_state())
 
 
 def test_a_folder_does_not_shadow_a_name(hub, tmp_path, monkeypatch):

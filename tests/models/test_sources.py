@@ -15,6 +15,7 @@ from resrun.models.sources import open_network
 from resrun.models.table import MODELS
 from tests.hub_models import pretrained
 from tests.models.tiny import TIMM_CONFIG, assert_same_weights, seeded_state, tiny_network, write_folder
+from tests.models.torch_writer import zip_format
 
 
 def test_a_bare_state_dict_gets_torchvisions_preprocessing(caplog):
@@ -34,6 +35,21 @@ def test_a_config_applies_to_model_safetensors_only(tmp_path):
     assert sizes == [160, 160, 224]
     save_network(tiny_network(), tmp_path / "model.safetensors")
     assert open_network(tmp_path).preprocessing.size == 32
+
+
+def test_a_folder_falls_back_on_pytorch_model_bin(tmp_path):
+    write_folder(tmp_path, seeded_state(), config=TIMM_CONFIG | {"architecture": "resnext50d_32x4d"})
+    (tmp_path / "pytorch_model.bin").write_bytes(zip_format(seeded_state(seed=1)))
+    assert_same_weights(open_network(tmp_path).weights, seeded_state())
+    (tmp_path / "model.safetensors").unlink()
+    assert_same_weights(open_network(tmp_path).weights, seeded_state(seed=1))
+    assert open_network(tmp_path).preprocessing.size == 160
+
+
+def test_a_key_follows_a_relative_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run.pth").write_bytes(zip_format({"model": seeded_state(), "ema": seeded_state(seed=1)}))
+    assert_same_weights(open_network("run.pth#ema").weights, seeded_state(seed=1))
 
 
 def test_a_local_folder_comes_before_a_hub_id(tmp_path, monkeypatch):
