@@ -16,11 +16,11 @@ log = logging.getLogger("resrun")
 Json = dict[str, Any]
 
 # timm's other families may share every tensor with these: resnetblur50 and resnetaa50 differ only in pooling.
-_TIMM_ARCHITECTURES = re.compile(r"resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d")
+_TIMM_ARCHITECTURES = re.compile(r"resnet\d+[cdst]?|wide_resnet\d+_2|resnext\d+d?_\d+x\d+d")
 _TIMM_SETTINGS = {"act_layer": "relu", "global_pool": "avg", "in_chans": 3, "output_stride": 32}
 _TIMM_FREE_SETTINGS = (  # they act in training only, or they show in the tensors
     *("drop_block_rate", "drop_path_rate", "drop_rate", "zero_init_last"),
-    *("base_width", "cardinality", "layers", "num_classes"),
+    *("avg_down", "base_width", "cardinality", "layers", "num_classes", "stem_type", "stem_width"),
 )
 _TIMM_FITS = {"center": "crop", "squash": "squash", "border": "pad"}
 

@@ -1,7 +1,7 @@
 """The models that resrun knows by name."""
 
 import difflib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from resrun.errors import ModelError
 from resrun.models.resnet import ResNetSpec
@@ -31,10 +31,16 @@ _APACHE, _BSD = "Apache-2.0", "BSD-3-Clause"
 CC_BY_NC = "CC-BY-NC-4.0"
 
 _18, _50, _101, _152 = (2, 2, 2, 2), (3, 4, 6, 3), (3, 4, 23, 3), (3, 8, 36, 3)
+_10, _200 = (1, 1, 1, 1), (3, 24, 36, 3)
+_TIERED = (24, 32, 64)
 
 
 def _bottleneck(depths: tuple[int, ...], groups: int = 1, width_per_group: int = 64) -> ResNetSpec:
     return ResNetSpec("bottleneck", depths, groups, width_per_group)
+
+
+def _d(spec: ResNetSpec, stem: tuple[int, ...] = (32, 32, 64)) -> ResNetSpec:
+    return replace(spec, deep_stem=stem, pooled_shortcuts=True)
 
 
 # Repository names and licences are those of timm's models/resnet.py.
@@ -54,6 +60,17 @@ _ENTRIES = (
     Entry("resnext101_32x16d", _bottleneck(_101, 32, 16), "timm/resnext101_32x16d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
     Entry("resnext101_32x32d", _bottleneck(_101, 32, 32), "timm/resnext101_32x32d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
     Entry("resnext101_32x48d", _bottleneck(_101, 32, 48), "timm/resnext101_32x48d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
+    Entry("resnet18d", _d(ResNetSpec("basic", _18)), "timm/resnet18d.ra2_in1k", _APACHE),
+    Entry("resnet26d", _d(_bottleneck(_18)), "timm/resnet26d.bt_in1k", _APACHE),
+    Entry("resnet34d", _d(ResNetSpec("basic", _50)), "timm/resnet34d.ra2_in1k", _APACHE),
+    Entry("resnet50d", _d(_bottleneck(_50)), "timm/resnet50d.ra2_in1k", _APACHE),
+    Entry("resnet101d", _d(_bottleneck(_101)), "timm/resnet101d.ra2_in1k", _APACHE),
+    Entry("resnet152d", _d(_bottleneck(_152)), "timm/resnet152d.ra2_in1k", _APACHE),
+    Entry("resnet200d", _d(_bottleneck(_200)), "timm/resnet200d.ra2_in1k", _APACHE),
+    Entry("resnext50d_32x4d", _d(_bottleneck(_50, 32, 4)), "timm/resnext50d_32x4d.bt_in1k", _APACHE),
+    Entry("resnet10t", _d(ResNetSpec("basic", _10), _TIERED), "timm/resnet10t.c3_in1k", _APACHE),
+    Entry("resnet14t", _d(_bottleneck(_10), _TIERED), "timm/resnet14t.c3_in1k", _APACHE),
+    Entry("resnet26t", _d(_bottleneck(_18), _TIERED), "timm/resnet26t.ra2_in1k", _APACHE),
 )
 MODELS = {entry.name: entry for entry in _ENTRIES}
 

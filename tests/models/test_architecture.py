@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -5,12 +7,31 @@ from resrun.errors import ModelError
 from resrun.models.architecture import torchvision_names
 from resrun.models.resnet import resnet_graph
 from resrun.models.sources import open_network
-from tests.models.tiny import BASIC, GROUPED, seeded_state
+from tests.models.tiny import BASIC, DEEP, GROUPED, assert_same_weights, seeded_state
 
 
-@pytest.mark.parametrize("spec", [BASIC, GROUPED])
+@pytest.mark.parametrize(
+    "spec", [BASIC, GROUPED, DEEP, replace(BASIC, deep_stem=(2, 2, 8)), replace(BASIC, pooled_shortcuts=True)]
+)
 def test_the_graph_follows_from_the_tensors(spec):
     assert open_network(seeded_state(spec, 5)).graph == resnet_graph(spec, 5)
+
+
+def test_any_prefix_that_all_tensors_share_is_dropped():
+    state = {f"encoder.cnn.{name}": tensor for name, tensor in seeded_state().items()}
+    assert_same_weights(open_network(state).weights, seeded_state())
+    with pytest.raises(ModelError, match=r"but also head\.weight.*#encoder\.cnn"):
+        open_network(state | {"head.weight": np.zeros(4, np.float32)})
+
+
+def test_shortcuts_of_both_kinds_are_refused():
+    with pytest.raises(ModelError, match=r"no layer uses: layer1\.0\.downsample\.0\.weight"):
+        open_network(seeded_state() | {"layer2.0.downsample.2.weight": np.zeros(4, np.float32)})
+
+
+def test_a_tensor_under_two_names_is_refused():
+    with pytest.raises(ModelError, match="under two names"):
+        open_network(seeded_state() | {"classifier.1.bias": np.zeros(3, np.float32)})
 
 
 def test_transformers_names_map_to_torchvisions():
@@ -33,8 +54,7 @@ def test_transformers_names_map_to_torchvisions():
         ("layer1.0.se.fc1.weight", "squeeze-and-excitation"),
         ("layer1.0.se.conv.weight", "ECA"),
         ("layer1.0.conv2.fc1.weight", "ResNeSt"),
-        ("conv1.3.weight", "deep stem"),
-        ("layer2.0.downsample.2.weight", "average pooling in its shortcuts"),
+        ("conv1.3.weight", "no layer uses"),
         ("maxpool.1.filt", "blur pooling"),
         ("stages.0.blocks.0.norm1.weight", "pre-activation"),
         ("vit.embeddings.cls_token", "transformer"),

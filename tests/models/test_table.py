@@ -24,6 +24,17 @@ PARAMETERS = {
     "resnext101_32x16d": 194.0,
     "resnext101_32x32d": 468.5,
     "resnext101_32x48d": 828.4,
+    "resnet18d": 11.7,
+    "resnet26d": 16.0,
+    "resnet34d": 21.8,
+    "resnet50d": 25.6,
+    "resnet101d": 44.6,
+    "resnet152d": 60.2,
+    "resnet200d": 64.7,
+    "resnext50d_32x4d": 25.0,
+    "resnet10t": 5.4,
+    "resnet14t": 10.1,
+    "resnet26t": 16.0,
 }
 
 

@@ -11,6 +11,7 @@ from resrun.models.resnet import ResNetSpec, resnet_graph
 
 BASIC = ResNetSpec("basic", (1, 2), stem_width=4)
 GROUPED = ResNetSpec("bottleneck", (2, 1), groups=2, width_per_group=2, stem_width=4)
+DEEP = ResNetSpec("bottleneck", (1, 1, 1), 2, 2, 4, deep_stem=(3, 4, 8), pooled_shortcuts=True)
 
 TIMM_CONFIG = {
     "architecture": "resnet18",
