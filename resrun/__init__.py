@@ -1,6 +1,6 @@
 """Classify images and train ResNet and ResNeXt models on ordinary CPUs.
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__` are the public interface. Every other submodule is private.
 """
 
 from importlib import import_module
@@ -19,6 +19,7 @@ from resrun.errors import (
 )
 
 if TYPE_CHECKING:
+    from resrun import functional, nn
     from resrun.models.model import Model, create, load
     from resrun.models.results import Prediction, Result
     from resrun.training.history import Epoch
@@ -48,7 +49,9 @@ __all__ = [
     "UsageError",
     "create",
     "evaluate",
+    "functional",
     "load",
+    "nn",
     "train",
 ]
 
@@ -70,6 +73,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("functional", "nn"):
+        return import_module(f"resrun.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'resrun' has no attribute {name!r}")
     return getattr(import_module(f"resrun.{_HOMES[name]}"), name)

@@ -11,6 +11,7 @@ from resrun.errors import UsageError
 FITS = ("crop", "squash", "pad")
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 MAX_SIZE = 4096
+LUMA = 0.299, 0.587, 0.114  # ITU-R 601, as in Pillow
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,15 @@ class Preprocessing:
 
     `crop` scales the shorter side to `resize` and keeps the central `size` x `size`. `squash` scales
     each side to `size`. `pad` scales the longer side to `size` and fills the rest with the mean colour.
+    `mean` and `std` have a value for each of the network's input channels. With one, pictures are made grey.
     """
 
     size: int = 224
     resize: int = 256
     fit: str = "crop"
     interpolation: str = "bilinear"
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
     def __post_init__(self) -> None:
         if type(self.size) is not int or not 1 <= self.size <= MAX_SIZE:
@@ -38,8 +40,23 @@ class Preprocessing:
         if self.interpolation not in INTERPOLATIONS:
             raise UsageError(f"interpolation must be one of {', '.join(INTERPOLATIONS)}, not {self.interpolation!r}")
         numbers = (*self.mean, *self.std)
-        if not (len(self.mean) == len(self.std) == 3 and all(map(math.isfinite, numbers)) and min(self.std) > 0):
-            raise UsageError(f"mean and std must be 3 finite numbers each, with std above 0: {self.mean}, {self.std}")
+        if not (len(self.mean) == len(self.std) > 0 and all(map(math.isfinite, numbers)) and min(self.std) > 0):
+            raise UsageError(
+                f"mean and std must be a finite number per channel, with std above 0: {self.mean}, {self.std}"
+            )
+
+    @classmethod
+    def for_channels(cls, channels: int) -> "Preprocessing":
+        return cls() if channels == 3 else cls(mean=(0.449,) * channels, std=(0.226,) * channels)  # ImageNet's grey
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of one input: (C, H, W)."""
+        return len(self.mean), self.size, self.size
+
+    @property
+    def mean_colour(self) -> tuple[int, ...]:
+        return tuple(round(255 * channel) for channel in (self.mean * 3)[:3])
 
     def adjusted(self, size: int | None = None, fit: str | None = None) -> "Preprocessing":
         """The same settings with a user's choices applied. A new size keeps the share that is cropped."""
@@ -48,10 +65,13 @@ class Preprocessing:
         return replace(self, size=size, resize=resize, fit=self.fit if fit is None else fit)
 
     def normalize(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """(N, H, W, 3) bytes -> normalised (N, 3, H, W), as a view of channels-last memory."""
+        """(N, H, W, 3) bytes -> normalised (N, C, H, W), as a view of channels-last memory."""
+        if len(self.mean) not in (1, 3):
+            raise UsageError(f"this network takes {len(self.mean)} channels, and pictures give 3, or 1 as grey")
         count, height, width, _ = pixels.shape
         mean, std = np.tile(self.mean, width), np.tile(self.std, width)  # NumPy is slow along an axis of 3
-        rows = pixels.reshape(count, height, width * 3).astype(np.float32)
+        rows = pixels.astype(np.float32) if len(self.mean) == 3 else pixels @ np.array(LUMA, np.float32)
+        rows = rows.reshape(count, height, -1)
         rows *= (1 / (255 * std)).astype(np.float32)
         rows -= (mean / std).astype(np.float32)
-        return rows.reshape(pixels.shape).transpose(0, 3, 1, 2)
+        return rows.reshape(count, height, width, -1).transpose(0, 3, 1, 2)

@@ -34,7 +34,7 @@ def make_square(picture: Image.Image, preprocessing: Preprocessing) -> Image.Ima
     scaled = picture.resize((width, height), resample, reducing_gap=_REDUCING_GAP)
     if preprocessing.fit == "squash":
         return scaled
-    square = Image.new("RGB", (size, size), tuple(round(255 * channel) for channel in preprocessing.mean))
+    square = Image.new("RGB", (size, size), preprocessing.mean_colour)
     square.paste(scaled, ((size - width) // 2, (size - height) // 2))
     return square
 

@@ -45,6 +45,10 @@ class Schedule:
 
 
 class Backend(Protocol):
+    def best_batch(self, image: Shape) -> int:
+        """The images that one worker would run at once, given enough of them and of memory."""
+        ...
+
     def schedule(self, job: Job) -> Schedule:
         """The fastest way that fits in memory. Raises BudgetError if none does."""
         ...

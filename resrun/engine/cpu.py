@@ -56,6 +56,7 @@ class CpuBackend:
         # Neither holds `self`, so that dropping a model frees its memory at once.
         self._process = PerProcess(partial(_start, threads, budget.room))
         self._plan = lru_cache(KEPT_PLANS)(partial(_plan, graph))
+        self._best_batch = lru_cache(KEPT_PLANS)(partial(scheduling.best_batch, graph))
         self._block_weights = [
             frozenset(
                 name for node in block for name in node.inputs.values() if len(graph.parameters.get(name, ())) > 1
@@ -70,8 +71,12 @@ class CpuBackend:
     def _target(self, schedule: Schedule) -> Target:
         return Target(self._isa, schedule.threads, schedule.winograd, schedule.streamed)
 
+    def best_batch(self, image: Shape) -> int:
+        return self._best_batch(image)
+
     def schedule(self, job: Job) -> Schedule:
-        return scheduling.choose(job, self._threads, self._budget, partial(self.plan, job), self._block_weights)
+        batch, plan = self.best_batch(job.image), partial(self.plan, job)
+        return scheduling.choose(job, self._threads, batch, self._budget, plan, self._block_weights)
 
     def run(
         self, inputs: Mapping[str, Array], outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None

@@ -10,15 +10,31 @@ from resrun.engine.budget import Budget
 from resrun.engine.partitions import MemoryPlan, describe
 from resrun.engine.plan import FLOAT_BYTES, Plan
 from resrun.graph.blocks import Block, blocks
-from resrun.graph.graph import Graph
+from resrun.graph.graph import Graph, multiply_adds
+from resrun.graph.ops import Shape
 from resrun.machine import format_bytes
 
 # Two images fill the tiles of a ResNet's last stage and halve the traffic in weights. More overflow the cache.
 BATCH = 2
+PRODUCTS_PER_WEIGHT = 256  # in a batch; then reading a weight from memory takes a small share of the time
+LARGEST_BATCH = 64
+CACHED_WEIGHTS = 1 << 20
 STREAMING_BATCHES = 8, 4, 2, 1  # weights that are read for each batch should serve many images
 STREAMING_ARENA_SHARE = 0.3  # of the room; the rest keeps weights
 
 Planner = Callable[[Schedule], Plan]
+
+
+def best_batch(graph: Graph, image: Shape) -> int:
+    """For one worker. Dense layers use each weight once for an image, so large ones need many images at once."""
+    shapes = graph.shapes({graph.inputs[0]: (1, *image)})
+    products = sum(multiply_adds(node, shapes) for node in graph.nodes)
+    weights = sum(map(math.prod, graph.parameters.values()))
+    return (
+        max(BATCH, min(LARGEST_BATCH, PRODUCTS_PER_WEIGHT * weights // max(1, products)))
+        if weights > CACHED_WEIGHTS
+        else BATCH
+    )
 
 
 def needed_bytes(job: Job, schedule: Schedule, plan: Plan) -> int:
@@ -27,13 +43,15 @@ def needed_bytes(job: Job, schedule: Schedule, plan: Plan) -> int:
     return plan.kept_bytes + max(plan.read_bytes, running + plan.streamed_bytes) + job.spare_bytes
 
 
-def choose(job: Job, threads: int, budget: Budget, plan: Planner, weights: Sequence[frozenset[str]]) -> Schedule:
+def choose(
+    job: Job, threads: int, batch: int, budget: Budget, plan: Planner, weights: Sequence[frozenset[str]]
+) -> Schedule:
     """Give up speed in steps: smaller batches, fewer workers, no Winograd, then streaming the last `weights`."""
 
     def need(schedule: Schedule) -> int:
         return needed_bytes(job, schedule, plan(schedule))
 
-    for schedule in _resident(job, threads):
+    for schedule in _resident(job, threads, batch):
         if need(schedule) <= budget.room:
             return schedule
 
@@ -52,10 +70,13 @@ def choose(job: Job, threads: int, budget: Budget, plan: Planner, weights: Seque
     return streaming(smallest.batch, fewest)
 
 
-def _resident(job: Job, threads: int) -> Iterator[Schedule]:
+def _resident(job: Job, threads: int, best: int) -> Iterator[Schedule]:
     """With enough images each thread takes its own, and waits for no other. With few, threads share each layer."""
     workers = min(threads, job.most_workers or threads, -(-job.count // (job.batch or 1)))
-    batch = min(job.batch, job.count) if job.batch else max(1, min(BATCH, job.count // workers))
+    batch = min(job.batch, job.count) if job.batch else max(1, min(best, job.count // workers))
+    while batch > BATCH and not job.batch:
+        yield Schedule(workers, threads // workers, batch)
+        batch //= 2
     while workers:
         yield Schedule(workers, threads // workers, batch)
         batch = batch if job.batch else 1

@@ -1,7 +1,7 @@
 """Deriving a training step from a forward graph: the loss, the gradients and the updates."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from resrun.errors import ModelError
@@ -70,7 +70,7 @@ def learnable(graph: Graph) -> list[str]:
 def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
     (image,), (logits,) = graph.inputs, graph.outputs
     shapes = graph.shapes({image: x})
-    forward = fuse(replace(graph, nodes=tuple(_with_statistics(graph, learning))))
+    forward = training_forward(graph, learning.batch_statistics)
     loss = [Node("loss", ops.CrossEntropy(), {"x": logits, "targets": TARGETS}, (LOSS, f"{logits}:grad"))]
     for node in graph.nodes:
         if isinstance(node.op, BatchNorm) and node.name in learning.batch_statistics:
@@ -78,7 +78,7 @@ def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
             inputs = {"running_mean": node.inputs["mean"], "running_variance": node.inputs["variance"], "loss": LOSS}
             inputs |= {"mean": f"{node.name}:mean", "variance": f"{node.name}:variance"}
             loss.append(Node(f"{node.name}:running", ops.StatisticsUpdate(node.op.momentum, count), inputs, ()))
-    walk = _Walk(forward, forward.shapes({image: x}), learning, {logits: loss[0].outputs[1]})
+    walk = _Walk(forward, forward.shapes({image: x}), learning, learning.rates, {logits: loss[0].outputs[1]})
     backward = {node.name: walk.through(node) for node in reversed(forward.nodes)}
     names = (velocity_of, pending_of) if learning.accumulates else (velocity_of,)
     state = {name(parameter): shapes[parameter] for parameter in learning.rates for name in names}
@@ -86,11 +86,23 @@ def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
     return TrainingStep(forward, tuple(loss), backward, state, inputs_shapes)
 
 
-def _with_statistics(graph: Graph, learning: Learning) -> Iterator[Node]:
+def gradient_nodes(forward: Graph, dy: str, wanted: Sequence[str]) -> tuple[list[Node], list[str]]:
+    """For a fused graph with no inputs: the nodes that take `dy` back to `wanted`, and their gradients' names."""
+    gradients = {forward.outputs[0]: dy}
+    walk = _Walk(forward, forward.shapes({}), Learning({}, frozenset()), wanted, gradients)
+    nodes = [each for node in reversed(forward.nodes) for each in walk.through(node)]
+    return nodes, [gradients[value] for value in wanted]
+
+
+def training_forward(graph: Graph, batch_statistics: frozenset[str]) -> Graph:
+    return fuse(replace(graph, nodes=tuple(_with_statistics(graph, batch_statistics))))
+
+
+def _with_statistics(graph: Graph, batch_statistics: frozenset[str]) -> Iterator[Node]:
     for node in graph.nodes:
         if not isinstance(node.op, BatchNorm):
             yield node
-        elif node.name in learning.batch_statistics:
+        elif node.name in batch_statistics:
             statistics = f"{node.name}:mean", f"{node.name}:variance"
             yield Node(f"{node.name}:statistics", ops.BatchStatistics(), {"x": node.inputs["x"]}, statistics)
             yield from folded(node, *statistics)
@@ -101,11 +113,18 @@ def _with_statistics(graph: Graph, learning: Learning) -> Iterator[Node]:
 class _Walk:
     """Goes through a fused graph from its end, keeping the name of each value's gradient so far."""
 
-    def __init__(self, graph: Graph, shapes: Mapping[str, Shape], learning: Learning, gradients: dict[str, str]):
+    def __init__(
+        self,
+        graph: Graph,
+        shapes: Mapping[str, Shape],
+        learning: Learning,
+        wanted: Iterable[str],
+        gradients: dict[str, str],
+    ) -> None:
         self._shapes, self._learning, self._gradients = shapes, learning, gradients
         self._producers = {value: node for node in graph.nodes for value in node.outputs}
         self._first_readers = {value: node for node in reversed(graph.nodes) for value in node.inputs.values()}
-        self._wanted = set(learning.rates)  # what needs a gradient. Frozen layers below these cost no backward work
+        self._wanted = set(wanted)  # what needs a gradient. Frozen layers below these cost no backward work
         for node in graph.nodes:
             if self._wanted.intersection(node.inputs.values()):
                 self._wanted.update(node.outputs)

@@ -1,23 +1,30 @@
 """Weights for a network that has not been trained."""
 
 import math
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from resrun.graph.graph import Graph
-from resrun.graph.ops import BatchNorm, Conv, Dense
+from resrun.graph.ops import BatchNorm, Conv, ConvTranspose, Dense
+from resrun.graph.tensor_ops import TensorOp
 from resrun.models.network import batch_counters
 
 
-def fresh_weights(graph: Graph, seed: int) -> dict[str, NDArray[Any]]:
-    """Draw from the distributions that torchvision's ResNet starts with."""
+def fresh_weights(
+    graph: Graph, seed: int, old: Mapping[str, NDArray[Any]] = MappingProxyType({})
+) -> dict[str, NDArray[Any]]:
+    """Draw from the distributions that torchvision's ResNet starts with. Tensor ops keep their `old` operands."""
     random = np.random.default_rng(seed)
     weights: dict[str, NDArray[Any]] = {name: np.zeros(shape, np.float32) for name, shape in graph.parameters.items()}
     for node in graph.nodes:
         own = {role: weights[name] for role, name in node.inputs.items() if name in weights}
-        if isinstance(node.op, Conv):  # He's normal, by fan-out
+        if isinstance(node.op, TensorOp):
+            weights |= {name: old[name] for name in node.inputs.values() if name in weights}
+        elif isinstance(node.op, Conv | ConvTranspose):  # He's normal, by fan-out
             filters, _, height, width = own["weight"].shape
             random.standard_normal(dtype=np.float32, out=own["weight"])
             own["weight"] *= math.sqrt(2 / (filters * height * width))

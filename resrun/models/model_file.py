@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 from resrun.atomic import replacing
 from resrun.data.preprocessing import Preprocessing
 from resrun.errors import ModelError, OutputError, UsageError
+from resrun.graph.flattened import logits_shape
 from resrun.graph.graph import Graph
 from resrun.graph.serialize import graph_from_json, graph_to_json, listed, number, record, typed
 from resrun.models.network import Network
@@ -113,10 +114,10 @@ def _read_preprocessing(value: object) -> Preprocessing:
 
 def _check_classifier(network: Network) -> None:
     """Hold every layer to its shape rule, and the output to the class names."""
-    graph, size = network.graph, network.preprocessing.size
+    graph = network.graph
     if len(graph.inputs) != 1 or len(graph.outputs) != 1:
         raise ModelError("a classifier has one input and one output")
-    logits = graph.shapes({graph.inputs[0]: (1, 3, size, size)})[graph.outputs[0]]
+    logits = logits_shape(graph, (1, *network.preprocessing.shape))
     if logits != (1, len(network.classes)):
         raise ModelError(f"it has {len(network.classes)} class names, but one image gives an output of shape {logits}")
     if network.integer_labels and not all(re.fullmatch(r"[-+]?[0-9]+", name) for name in network.classes):

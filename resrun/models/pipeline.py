@@ -13,7 +13,7 @@ from resrun.data.loader import ImageSource, load_pixels, source_name
 from resrun.data.preprocessing import Preprocessing
 from resrun.engine.backend import Array, Backend, Job, Schedule
 from resrun.engine.partitions import MemoryPlan
-from resrun.engine.scheduling import BATCH, STREAMING_BATCHES
+from resrun.engine.scheduling import STREAMING_BATCHES
 from resrun.engine.trace import Trace, span
 from resrun.errors import BudgetError, ImageError
 from resrun.machine import format_bytes
@@ -45,7 +45,9 @@ class Pipeline:
         held = 3 * size * size * (4 + 1 + 2 * BATCHES_AHEAD)
         usual = min(count, self._threads) * USUAL_DECODE_BYTES
         limits = options.most_workers, options.batch_size
-        return Job((3, size, size), self._output, count, *limits, held, max(usual, LEAST_DECODE_BYTES), usual)
+        return Job(
+            options.preprocessing.shape, self._output, count, *limits, held, max(usual, LEAST_DECODE_BYTES), usual
+        )
 
     def memory_plan(self, count: int) -> MemoryPlan | None:
         job = self.job(count)
@@ -54,7 +56,8 @@ class Pipeline:
     def run(self, images: Iterable[ImageSource]) -> Iterator[tuple[ImageSource, Array | ImageError]]:
         images = iter(images)
         # Enough to tell a short job, whose threads must share each image, from a long one.
-        first = list(islice(images, max(*STREAMING_BATCHES, self._threads * (self._options.batch_size or BATCH))))
+        batch = self._options.batch_size or self._backend.best_batch(self._options.preprocessing.shape)
+        first = list(islice(images, max(*STREAMING_BATCHES, self._threads * batch)))
         if not first:
             return
         job = self.job(len(first))

@@ -28,9 +28,9 @@ def plan_run(
 ) -> RunPlan:
     """Raises BudgetError if any stage cannot fit. `hungriest` is the most bytes that decoding one image takes."""
     network, threads = model._network, model._runtime.threads
-    x = batch, 3, network.preprocessing.size, network.preprocessing.size
+    x = batch, *network.preprocessing.shape
     decode_bytes = max(hungriest, LEAST_DECODE_BYTES)
-    held = BYTES_PER_VALUE * x[0] * x[1] * x[2] * x[3] + ROW_BYTES * images
+    held = BYTES_PER_VALUE * x[0] * 3 * x[2] * x[3] + ROW_BYTES * images
     learning = what_learns(network.graph, recipe.freeze, recipe.freeze_bn, recipe.layer_decay, recipe.accumulate > 1)
     stepper = Stepper(model, learning, held + decode_bytes, part)
     steps = stepper.memory_plan(x, held + min(threads, batch) * USUAL_DECODE_BYTES) if recipe.epochs else None

@@ -74,7 +74,7 @@ def prepare(
     if plan.memory:
         observer.planned(plan.memory)
     if recipe.epochs:
-        plan.stepper.prepare((batch, 3, network.preprocessing.size, network.preprocessing.size))
+        plan.stepper.prepare((batch, *network.preprocessing.shape))
     weights = _class_weights(recipe, network.classes, training)
     options = Options(network.preprocessing)
     feed = Feed(
@@ -133,7 +133,7 @@ def _starting_network(source: Model | ModelSource | None, recipe: Recipe, datase
     if not recipe.keep_head:
         network = head.with_classes(network, new_classes(dataset))
     if recipe.from_scratch:
-        network = replace(network, weights=fresh_weights(network.graph, recipe.seed))
+        network = replace(network, weights=fresh_weights(network.graph, recipe.seed, network.weights))
     return replace(network, preprocessing=network.preprocessing.adjusted(recipe.image_size, recipe.fit))
 
 

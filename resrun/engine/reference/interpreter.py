@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from resrun.engine.backend import Array, Job, Schedule, Weights
 from resrun.engine.trace import Trace, span
 from resrun.graph.graph import Graph, Node
-from resrun.graph.ops import Op
+from resrun.graph.ops import Op, Shape
 from resrun.graph.training_ops import Update
 
 Exact = NDArray[np.float64]
@@ -41,6 +41,9 @@ class Interpreter:
 
     def __init__(self, graph: Graph, weights: Weights) -> None:
         self._graph, self._weights = graph, weights
+
+    def best_batch(self, image: Shape) -> int:
+        return 1
 
     def schedule(self, job: Job) -> Schedule:
         return Schedule(batch=job.batch or 1)

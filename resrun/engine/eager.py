@@ -1,0 +1,56 @@
+"""Running a small graph once, on arrays that stay where the caller has them."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+
+from resrun import machine
+from resrun.concurrency import PerProcess
+from resrun.engine.backend import Array
+from resrun.engine.lowering import Target, lower
+from resrun.engine.plan import Home, Plan
+from resrun.engine.program import allocate
+from resrun.engine.workspace import Workspace
+from resrun.errors import BudgetError
+from resrun.graph.graph import Graph
+from resrun.graph.ops import Shape
+from resrun.kernels.isa import current_isa
+from resrun.kernels.library import load_library
+
+KEPT_PLANS = 256
+UNCHECKED_BYTES = 1 << 28  # asking the system what is free would take longer than a small call
+
+
+@dataclass(frozen=True)
+class Call:
+    """`build` makes a graph, ready to lower, whose parameters are the arrays. Equal keys mean equal graphs."""
+
+    key: object
+    build: Callable[[Mapping[str, Shape]], Graph] = field(compare=False)
+
+
+@cache
+def _target() -> Target:
+    return Target(current_isa(), machine.usable_threads(), training=True)
+
+
+_HELPERS = PerProcess(lambda: ThreadPoolExecutor(_target().threads, "resrun"))
+
+
+@lru_cache(KEPT_PLANS)
+def _plan(call: Call, shapes: tuple[tuple[str, Shape], ...]) -> Plan:
+    return lower(call.build(dict(shapes)), {}, _target())
+
+
+def run_once(call: Call, arrays: Mapping[str, Array]) -> list[Array]:
+    """The graph's outputs. The arrays must be C-contiguous float32."""
+    plan = _plan(call, tuple((name, array.shape) for name, array in arrays.items()))
+    needed = plan.arena_bytes + sum(tensor.buffer.nbytes for tensor in plan.outputs.values())
+    if needed > UNCHECKED_BYTES and needed > (free := machine.usable_memory() - machine.resident_memory()):
+        size, has = map(machine.format_bytes, (needed, free))
+        raise BudgetError(f"this call needs {size} of memory, but this machine can spare {has}")
+    kept = {b: arrays[b.name] if b.home is Home.PARAMETER else allocate(b.nbytes)[: b.floats] for b in plan.kept}
+    workspace = Workspace(plan, kept, {}, [load_library(name, _target().isa) for name in plan.kernel_sets])
+    workspace.run(_HELPERS.get())
+    return [workspace.view(tensor).copy() for tensor in plan.outputs.values()]

@@ -1,0 +1,289 @@
+"""Single layers on NumPy arrays, with the argument names, order and layouts of torch.nn.functional.
+
+Each `*_backward` takes the gradient of the result, then its forward function's arguments. Results are float32.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from resrun.engine.backend import Array
+from resrun.engine.eager import Call, run_once
+from resrun.errors import ShapeError, UsageError
+from resrun.graph import ops, torch_arguments
+from resrun.graph.alone import GRADIENT, backward_alone, forward_alone
+from resrun.graph.torch_arguments import Size
+
+__all__ = [
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool2d_backward",
+    "avg_pool2d",
+    "avg_pool2d_backward",
+    "batch_norm",
+    "batch_norm_backward",
+    "conv2d",
+    "conv2d_backward",
+    "conv_transpose2d",
+    "conv_transpose2d_backward",
+    "linear",
+    "linear_backward",
+    "max_pool2d",
+    "max_pool2d_backward",
+    "relu",
+    "relu_backward",
+]
+
+_Gradients = tuple[Array, Array, Array]  # of x, weight and bias
+
+
+def _floats(name: str, value: object) -> Array:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(f"{name} must be an array of real numbers: {error}") from None
+    if not np.can_cast(array.dtype, np.float32, "same_kind"):
+        raise UsageError(f"{name} must be an array of real numbers, not of {array.dtype}")
+    return np.require(array, np.float32, ("C", "A"))
+
+
+def _given(values: Mapping[str, ArrayLike | None]) -> dict[str, Array]:
+    return {name: _floats(name, value) for name, value in values.items() if value is not None or name != "bias"}
+
+
+def _run(name: str, op: ops.Op, arrays: dict[str, Array], training: bool = False) -> list[Array]:
+    """The op's results or, if `arrays` holds a gradient, the gradients of its inputs."""
+    unbatched = isinstance(op, ops.Conv | ops.ConvTranspose | ops.Pool) and arrays["x"].ndim == 3
+    if unbatched:
+        arrays |= {role: arrays[role][None] for role in ("x", GRADIENT) if role in arrays}
+    build = partial(backward_alone if GRADIENT in arrays else forward_alone, name, op, training)
+    first, *others = run_once(Call((name, op, training), build), arrays)
+    return [first[0] if unbatched else first, *others]
+
+
+def _forward(name: str, op: ops.Op, **values: ArrayLike | None) -> Array:
+    return _run(name, op, _given(values))[0]
+
+
+def _backward(name: str, op: ops.Op, grad_output: ArrayLike, **values: ArrayLike | None) -> list[Array]:
+    return _run(name, op, _given({**values, GRADIENT: grad_output}))
+
+
+def _kernel_size(name: str, weight: Array) -> Size:
+    if weight.ndim != 4:
+        raise ShapeError(f"{name} got weight {weight.shape}: the weight must have 4 axes")
+    return weight.shape[2:]
+
+
+def conv2d(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Array:
+    """x is (N, in, H, W), and weight (out, in / groups, height, width)."""
+    weight = _floats("weight", weight)
+    op = torch_arguments.conv(_kernel_size("conv2d", weight), stride, padding, dilation, groups)
+    return _forward("conv2d", op, x=x, weight=weight, bias=bias)
+
+
+def conv2d_backward(
+    grad_output: ArrayLike,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> _Gradients:
+    """The gradients of x, weight and bias. The last does not depend on the bias, and is given without one too."""
+    weight = _floats("weight", weight)
+    op = torch_arguments.conv(_kernel_size("conv2d", weight), stride, padding, dilation, groups)
+    dx, dweight, dbias = _backward("conv2d", op, grad_output, x=x, weight=weight, bias=bias)
+    return dx, dweight, dbias
+
+
+def conv_transpose2d(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+) -> Array:
+    """x is (N, in, H, W), and weight (in, out / groups, height, width)."""
+    weight = _floats("weight", weight)
+    kernel_size = _kernel_size("conv_transpose2d", weight)
+    op = torch_arguments.conv_transpose(kernel_size, stride, padding, output_padding, groups, dilation)
+    return _forward("conv_transpose2d", op, x=x, weight=weight, bias=bias)
+
+
+def conv_transpose2d_backward(
+    grad_output: ArrayLike,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+) -> _Gradients:
+    """The gradients of x, weight and bias."""
+    weight = _floats("weight", weight)
+    kernel_size = _kernel_size("conv_transpose2d", weight)
+    op = torch_arguments.conv_transpose(kernel_size, stride, padding, output_padding, groups, dilation)
+    dx, dweight, dbias = _backward("conv_transpose2d", op, grad_output, x=x, weight=weight, bias=bias)
+    return dx, dweight, dbias
+
+
+def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
+    """x is (..., in), and weight (out, in)."""
+    return _forward("linear", ops.Dense(), x=x, weight=weight, bias=bias)
+
+
+def linear_backward(
+    grad_output: ArrayLike, x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None
+) -> _Gradients:
+    """The gradients of x, weight and bias."""
+    dx, dweight, dbias = _backward("linear", ops.Dense(), grad_output, x=x, weight=weight, bias=bias)
+    return dx, dweight, dbias
+
+
+def max_pool2d(
+    x: ArrayLike,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    dilation: Size = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    return _forward("max_pool2d", torch_arguments.max_pool(kernel_size, stride, padding, dilation, ceil_mode), x=x)
+
+
+def max_pool2d_backward(
+    grad_output: ArrayLike,
+    x: ArrayLike,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    dilation: Size = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    """The gradient of x. The first of equal maxima takes it."""
+    op = torch_arguments.max_pool(kernel_size, stride, padding, dilation, ceil_mode)
+    return _backward("max_pool2d", op, grad_output, x=x)[0]
+
+
+def avg_pool2d(
+    x: ArrayLike,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Array:
+    op = torch_arguments.avg_pool(kernel_size, stride, padding, ceil_mode, count_include_pad)
+    return _forward("avg_pool2d", op, x=x)
+
+
+def avg_pool2d_backward(
+    grad_output: ArrayLike,
+    x: ArrayLike,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Array:
+    """The gradient of x."""
+    op = torch_arguments.avg_pool(kernel_size, stride, padding, ceil_mode, count_include_pad)
+    return _backward("avg_pool2d", op, grad_output, x=x)[0]
+
+
+def _even_pool(x: Array, output_size: Size) -> ops.AvgPool:
+    size = torch_arguments.pair("output_size", output_size)
+    if x.ndim < 3 or min(size) < 1 or x.shape[-2] % size[0] or x.shape[-1] % size[1]:
+        raise ShapeError(f"adaptive_avg_pool2d got x {x.shape}: its height and width must be multiples of {size}")
+    return torch_arguments.avg_pool((x.shape[-2] // size[0], x.shape[-1] // size[1]), None, 0, False, True)
+
+
+def adaptive_avg_pool2d(x: ArrayLike, output_size: Size) -> Array:
+    """`output_size` must divide the input's."""
+    x = _floats("x", x)
+    return _forward("adaptive_avg_pool2d", _even_pool(x, output_size), x=x)
+
+
+def adaptive_avg_pool2d_backward(grad_output: ArrayLike, x: ArrayLike, output_size: Size) -> Array:
+    """The gradient of x."""
+    x = _floats("x", x)
+    return _backward("adaptive_avg_pool2d", _even_pool(x, output_size), grad_output, x=x)[0]
+
+
+def relu(x: ArrayLike) -> Array:
+    return _forward("relu", ops.Relu(), x=x)
+
+
+def relu_backward(grad_output: ArrayLike, x: ArrayLike) -> Array:
+    """The gradient of x."""
+    return _backward("relu", ops.Relu(), grad_output, x=x)[0]
+
+
+def _batch_norm_arrays(x: ArrayLike, training: bool, **vectors: ArrayLike | None) -> dict[str, Array]:
+    x = _floats("x", x)
+    if x.ndim < 2 or (training and x.size == x.shape[1]):
+        raise ShapeError(f"batch_norm got x {x.shape}: it must be (N, C, ...), with several values a channel to train")
+    if not training and (vectors["mean"] is None or vectors["variance"] is None):
+        raise UsageError("batch_norm needs running_mean and running_var, unless training=True")
+    neutral = {role: np.full(x.shape[1], role in ("weight", "variance")) for role in vectors}
+    return _given({"x": x} | {role: neutral[role] if value is None else value for role, value in vectors.items()})
+
+
+def batch_norm(
+    x: ArrayLike,
+    running_mean: ArrayLike | None,
+    running_var: ArrayLike | None,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Array:
+    """With `training`, normalises by the batch's statistics, and moves the running ones towards them in place."""
+    op = torch_arguments.batch_norm(eps, momentum)
+    arrays = _batch_norm_arrays(x, training, weight=weight, bias=bias, mean=running_mean, variance=running_var)
+    for running in (running_mean, running_var) if training else ():
+        writable = isinstance(running, np.ndarray) and running.flags.writeable and running.dtype.kind == "f"
+        if not (writable or running is None):
+            raise UsageError("with training=True the running statistics change, so they must be float NumPy arrays")
+    y, *statistics = _run("batch_norm", op, arrays, bool(training))
+    count = y.size // y.shape[1]
+    for running, batch, unbiased in zip((running_mean, running_var), statistics, (0, 1), strict=False):
+        if isinstance(running, np.ndarray):
+            running += op.momentum * (batch * (count / (count - unbiased)) - running)
+    return y
+
+
+def batch_norm_backward(
+    grad_output: ArrayLike,
+    x: ArrayLike,
+    running_mean: ArrayLike | None,
+    running_var: ArrayLike | None,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> _Gradients:
+    """The gradients of x, weight and bias. It leaves the running statistics alone."""
+    arrays = _batch_norm_arrays(x, training, weight=weight, bias=bias, mean=running_mean, variance=running_var)
+    arrays[GRADIENT] = _floats(GRADIENT, grad_output)
+    dx, dweight, dbias = _run("batch_norm", torch_arguments.batch_norm(eps, momentum), arrays, bool(training))
+    return dx, dweight, dbias

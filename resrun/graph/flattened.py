@@ -1,0 +1,20 @@
+"""Checking a classifier whose dense layers may be meant for images of another shape than the one at hand."""
+
+from dataclasses import replace
+
+from resrun.graph.graph import Graph
+from resrun.graph.ops import Dense, Shape
+from resrun.graph.tensor_ops import FLATTEN
+
+
+def logits_shape(graph: Graph, x: Shape) -> Shape:
+    """Raises ShapeError where a layer's rule is broken, but takes a flattened map to be as long as it needs to be."""
+    image = {graph.inputs[0]: x}
+    for index, (node, following) in enumerate(zip(graph.nodes, graph.nodes[1:], strict=False)):
+        if node.op == FLATTEN and isinstance(following.op, Dense) and following.inputs["x"] == node.output:
+            shapes = replace(graph, nodes=graph.nodes[:index]).shapes(image)
+            flat, features = shapes[node.inputs["x"]], shapes.get(following.inputs["weight"], (0,))[-1]
+            if len(flat) == 4 and flat[2:] != (1, 1) and features % flat[1] == 0:
+                rest = replace(graph, nodes=graph.nodes[index + 1 :])
+                return rest.shapes(shapes | {node.output: (x[0], features)})[graph.outputs[0]]
+    return graph.shapes(image)[graph.outputs[0]]

@@ -1,0 +1,70 @@
+"""PyTorch's arguments for a layer, as an op."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+from resrun.errors import ShapeError, checked_count, checked_number
+from resrun.graph.ops import AvgPool, BatchNorm, Conv, ConvTranspose, MaxPool, Pair, Window, require
+
+Size = int | Sequence[int]  # one number for both axes, or (height, width)
+
+
+def pair(name: str, size: object) -> Pair:
+    sizes = list(size) if isinstance(size, Sequence) else [size]
+    if len(sizes) not in (1, 2) or not all(isinstance(each, Integral) for each in sizes):
+        raise ShapeError(f"{name} must be an integer or a pair of integers, not {size!r}")
+    return int(sizes[0]), int(sizes[-1])
+
+
+def _window(kernel_size: Size, stride: Size, padding: Size, dilation: Size, ceil: bool = False) -> Window:
+    down, across = pair("padding", padding)
+    sides = down, across, down, across
+    return Window(
+        pair("kernel_size", kernel_size), pair("stride", stride), sides, pair("dilation", dilation), ceil=ceil
+    )
+
+
+def conv(kernel_size: Size, stride: Size, padding: Size | str, dilation: Size, groups: int) -> Conv:
+    window = _window(kernel_size, stride, 0 if isinstance(padding, str) else padding, dilation)
+    if isinstance(padding, str) and padding != "valid":
+        require(padding == "same", f"padding must be 'same', 'valid' or in pixels, not {padding!r}")
+        require(window.stride == (1, 1), "padding='same' needs a stride of 1")
+        down, across = window.reach(0) - 1, window.reach(1) - 1
+        sides = down // 2, across // 2, down - down // 2, across - across // 2
+        window = Window(window.kernel, window.stride, sides, window.dilation)
+    return Conv(window, checked_count("groups", groups))
+
+
+def conv_transpose(
+    kernel_size: Size, stride: Size, padding: Size, output_padding: Size, groups: int, dilation: Size
+) -> ConvTranspose:
+    window, extra = _window(kernel_size, stride, padding, dilation), pair("output_padding", output_padding)
+    require(
+        all(0 <= extra[axis] < max(window.stride[axis], window.dilation[axis]) for axis in (0, 1)),
+        f"output_padding {extra} must be from 0 up, and smaller than the stride or the dilation",
+    )
+    return ConvTranspose(window, checked_count("groups", groups), extra)
+
+
+def _pool_window(kernel_size: Size, stride: Size | None, padding: Size, dilation: Size, ceil_mode: bool) -> Window:
+    window = _window(kernel_size, kernel_size if stride is None else stride, padding, dilation, bool(ceil_mode))
+    require(
+        all(2 * window.padding[axis] <= window.kernel[axis] for axis in (0, 1)),
+        f"the padding, {window.padding[:2]}, must be at most half the kernel, {window.kernel}",
+    )
+    return window
+
+
+def max_pool(kernel_size: Size, stride: Size | None, padding: Size, dilation: Size, ceil_mode: bool) -> MaxPool:
+    return MaxPool(_pool_window(kernel_size, stride, padding, dilation, ceil_mode))
+
+
+def avg_pool(
+    kernel_size: Size, stride: Size | None, padding: Size, ceil_mode: bool, count_include_pad: bool
+) -> AvgPool:
+    return AvgPool(_pool_window(kernel_size, stride, padding, 1, ceil_mode), bool(count_include_pad))
+
+
+def batch_norm(eps: float, momentum: float) -> BatchNorm:
+    require(checked_number("eps", eps, most=1) >= 1e-30, f"eps must be above 0, not {eps!r}")
+    return BatchNorm(float(eps), checked_number("momentum", momentum, most=1))

@@ -1,0 +1,265 @@
+"""Layers for a network of your own, with torch.nn's arguments and tensor names.
+
+A layer only describes. `resrun.create(net)` makes a model of it, with weights.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from resrun.errors import ShapeError, UsageError, checked_count
+from resrun.graph import ops, torch_arguments
+from resrun.graph.graph import Builder
+from resrun.graph.tensor_ops import FLATTEN, Reshape
+from resrun.graph.torch_arguments import Size
+
+__all__ = [
+    "AdaptiveAvgPool2d",
+    "AvgPool2d",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Conv2d",
+    "ConvTranspose2d",
+    "Flatten",
+    "Identity",
+    "Layer",
+    "Linear",
+    "MaxPool2d",
+    "ReLU",
+    "Residual",
+    "Sequential",
+]
+
+
+class Layer:
+    """The base of all layers. It is not for subclassing: compose a `Sequential` instead."""
+
+    def _add_to(self, net: Builder, name: str, x: str) -> str:
+        """Append the layer's nodes, named under `name`, and return its output."""
+        raise UsageError(f"{type(self).__name__} is not a layer of resrun.nn; compose those that are")
+
+
+def _checked_layer(layer: object) -> Layer:
+    if not isinstance(layer, Layer):
+        kind = layer if isinstance(layer, type) else type(layer)
+        hint = "with its arguments, as in nn.ReLU()" if isinstance(layer, type) else "from resrun.nn"
+        raise UsageError(f"expected a layer {hint}, not {kind.__module__}.{kind.__name__}")
+    return layer
+
+
+def _within(name: str, part: str) -> str:
+    return f"{name}.{part}" if name else part
+
+
+class _OneOp(Layer):
+    """Subclasses are dataclasses of PyTorch's arguments, which are checked when the layer is made."""
+
+    def __post_init__(self) -> None:
+        try:
+            self._op()
+            self._parameters()
+        except UsageError as error:
+            raise type(error)(f"{self!r}: {error}") from None
+
+    def _op(self) -> ops.Op:
+        raise NotImplementedError
+
+    def _parameters(self) -> dict[str, tuple[str, ops.Shape]]:
+        """For each role, the tensor's name and shape."""
+        return {}
+
+    def _add_to(self, net: Builder, name: str, x: str) -> str:
+        own = {role: net.parameter(_within(name, part), *shape) for role, (part, shape) in self._parameters().items()}
+        return net.add(name or type(self).__name__, self._op(), x=x, **own)
+
+
+def _weight_and_bias(weight: ops.Shape, outputs: int, bias: bool) -> dict[str, tuple[str, ops.Shape]]:
+    return {"weight": ("weight", weight)} | ({"bias": ("bias", (outputs,))} if bias else {})
+
+
+def _grouped_channels(inputs: int, outputs: int, groups: int) -> tuple[int, int]:
+    channels = checked_count("in_channels", inputs), checked_count("out_channels", outputs)
+    ops.require(inputs % groups == outputs % groups == 0, f"the channels must divide into {groups} groups")
+    return channels
+
+
+@dataclass(frozen=True)
+class Conv2d(_OneOp):
+    in_channels: int
+    out_channels: int
+    kernel_size: Size
+    stride: Size = 1
+    padding: Size | str = 0
+    dilation: Size = 1
+    groups: int = 1
+    bias: bool = True
+
+    def _op(self) -> ops.Conv:
+        return torch_arguments.conv(self.kernel_size, self.stride, self.padding, self.dilation, self.groups)
+
+    def _parameters(self) -> dict[str, tuple[str, ops.Shape]]:
+        op, (inputs, outputs) = self._op(), _grouped_channels(self.in_channels, self.out_channels, self.groups)
+        return _weight_and_bias((outputs, inputs // op.groups, *op.window.kernel), outputs, self.bias)
+
+
+@dataclass(frozen=True)
+class ConvTranspose2d(_OneOp):
+    in_channels: int
+    out_channels: int
+    kernel_size: Size
+    stride: Size = 1
+    padding: Size = 0
+    output_padding: Size = 0
+    groups: int = 1
+    bias: bool = True
+    dilation: Size = 1
+
+    def _op(self) -> ops.ConvTranspose:
+        window = self.kernel_size, self.stride, self.padding, self.output_padding
+        return torch_arguments.conv_transpose(*window, self.groups, self.dilation)
+
+    def _parameters(self) -> dict[str, tuple[str, ops.Shape]]:
+        op, (inputs, outputs) = self._op(), _grouped_channels(self.in_channels, self.out_channels, self.groups)
+        return _weight_and_bias((inputs, outputs // op.groups, *op.window.kernel), outputs, self.bias)
+
+
+@dataclass(frozen=True)
+class Linear(_OneOp):
+    in_features: int
+    out_features: int
+    bias: bool = True
+
+    def _op(self) -> ops.Op:
+        return ops.Dense()
+
+    def _parameters(self) -> dict[str, tuple[str, ops.Shape]]:
+        shape = checked_count("out_features", self.out_features), checked_count("in_features", self.in_features)
+        return _weight_and_bias(shape, shape[0], self.bias)
+
+
+@dataclass(frozen=True)
+class _BatchNorm(_OneOp):
+    num_features: int
+    eps: float = 1e-5
+    momentum: float = 0.1
+
+    def _op(self) -> ops.Op:
+        return torch_arguments.batch_norm(self.eps, self.momentum)
+
+    def _parameters(self) -> dict[str, tuple[str, ops.Shape]]:
+        names = {"weight": "weight", "bias": "bias", "mean": "running_mean", "variance": "running_var"}
+        return {role: (name, (checked_count("num_features", self.num_features),)) for role, name in names.items()}
+
+
+class BatchNorm1d(_BatchNorm):
+    """For (N, features)."""
+
+
+class BatchNorm2d(_BatchNorm):
+    """For (N, C, H, W)."""
+
+
+@dataclass(frozen=True)
+class ReLU(_OneOp):
+    inplace: bool = False  # has no effect: the plan reuses memory wherever it can
+
+    def _op(self) -> ops.Op:
+        return ops.Relu()
+
+
+@dataclass(frozen=True)
+class MaxPool2d(_OneOp):
+    kernel_size: Size
+    stride: Size | None = None
+    padding: Size = 0
+    dilation: Size = 1
+    return_indices: bool = False
+    ceil_mode: bool = False
+
+    def _op(self) -> ops.Op:
+        if self.return_indices:
+            raise UsageError("a layer has one output, so return_indices must be False")
+        return torch_arguments.max_pool(self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+
+@dataclass(frozen=True)
+class AvgPool2d(_OneOp):
+    kernel_size: Size
+    stride: Size | None = None
+    padding: Size = 0
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+
+    def _op(self) -> ops.Op:
+        window = self.kernel_size, self.stride, self.padding
+        return torch_arguments.avg_pool(*window, self.ceil_mode, self.count_include_pad)
+
+
+@dataclass(frozen=True)
+class AdaptiveAvgPool2d(_OneOp):
+    """Global average pooling: `output_size` must be 1."""
+
+    output_size: Size
+
+    def _op(self) -> ops.Op:
+        if torch_arguments.pair("output_size", self.output_size) != (1, 1):
+            raise ShapeError("output_size must be 1. For another size, use AvgPool2d")
+        return ops.GlobalAvgPool()
+
+    def _add_to(self, net: Builder, name: str, x: str) -> str:
+        return net.add(_within(name, "pixel"), Reshape((0, 0, 1, 1)), x=super()._add_to(net, name, x))
+
+
+@dataclass(frozen=True)
+class Flatten(_OneOp):
+    """(N, ...) -> (N, features)"""
+
+    start_dim: int = 1
+    end_dim: int = -1
+
+    def _op(self) -> ops.Op:
+        ops.require((self.start_dim, self.end_dim) == (1, -1), "only the axes from 1 to the last can be flattened")
+        return FLATTEN
+
+
+@dataclass(frozen=True)
+class Identity(Layer):
+    def _add_to(self, net: Builder, name: str, x: str) -> str:
+        return x
+
+
+class Sequential(Layer):
+    """Layers in order. Their tensors are named by position, as in 0.weight, or by the keys of one mapping."""
+
+    def __init__(self, *layers: Layer | Mapping[str, Layer]) -> None:
+        named = layers[0] if len(layers) == 1 and isinstance(layers[0], Mapping) else None
+        entries: Mapping[str, object] = {str(i): layer for i, layer in enumerate(layers)} if named is None else named
+        for name in entries:
+            if not (isinstance(name, str) and name.isprintable() and name and not {".", ":"} & set(name)):
+                raise UsageError(f"a layer's name must be text without '.' or ':', not {name!r}")
+        self._layers = {name: _checked_layer(layer) for name, layer in entries.items()}
+
+    def __repr__(self) -> str:
+        lines = [f"({name}): {layer!r}".replace("\n", "\n  ") for name, layer in self._layers.items()]
+        return "\n  ".join(["Sequential(", *lines]) + "\n)"
+
+    def _add_to(self, net: Builder, name: str, x: str) -> str:
+        for part, layer in self._layers.items():
+            x = layer._add_to(net, _within(name, part), x)
+        return x
+
+
+@dataclass(frozen=True)
+class Residual(Layer):
+    """body(x) + shortcut(x), where no shortcut means x itself. No ReLU follows unless you add one."""
+
+    body: Layer
+    shortcut: Layer | None = None
+
+    def __post_init__(self) -> None:
+        _checked_layer(self.body)
+        _checked_layer(Identity() if self.shortcut is None else self.shortcut)
+
+    def _add_to(self, net: Builder, name: str, x: str) -> str:
+        y = self.body._add_to(net, _within(name, "body"), x)
+        other = self.shortcut._add_to(net, _within(name, "shortcut"), x) if self.shortcut else x
+        return net.add(_within(name, "add"), ops.Add(), x=y, other=other)
