@@ -10,8 +10,8 @@ from typing import IO, Any
 
 from resrun.errors import ModelError
 
-# ResNet-152 with Adam's state and an EMA copy takes about 100,000.
-MAX_INSTRUCTIONS = 2_000_000
+# A tensor takes about 30, and a logged loss 1. That leaves room for long histories, and ends in seconds.
+MAX_INSTRUCTIONS = 1_000_000
 MAX_BYTES = 256 << 20  # tensors are stored outside the pickle, but NumPy arrays are inside it
 _MAX_TEXT = 512  # longer text names nothing. It is the data of an array, and is dropped
 

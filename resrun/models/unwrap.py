@@ -22,6 +22,7 @@ _INNER_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_
 _AVERAGE = re.compile(r"(^|[_.])(ema|swa|averaged)($|[_.])", re.IGNORECASE)
 _TRAINING_ONLY = re.compile(r"(^|[_.])(criterion|loss|opt|optim|optimi[sz]ers?)($|[_.])", re.IGNORECASE)
 _PROFILER_COUNTS = re.compile(r"(^|\.)total_(ops|params)$")  # thop leaves these in every module
+_SCALARS, _CONTAINERS = (str, int, float, type(None)), (dict, list, tuple, Mapping)
 
 State = dict[str, Any]
 
@@ -64,9 +65,9 @@ def _state_dicts(root: object, is_tensor: Callable[[Any], bool]) -> dict[str, St
         for key, value in _entries(container):
             if is_tensor(value):
                 tensors[str(key)] = value
-            elif id(value) not in seen and not isinstance(value, str | int | float | None):
+            elif id(value) not in seen and not isinstance(value, _SCALARS):
                 seen[id(value)] = value
-                if len(path) < MAX_DEPTH:
+                if len(path) < MAX_DEPTH and isinstance(value, _CONTAINERS) and value:
                     queue.append(((*path, str(key)), value))
         if any(name.rpartition(".")[2] in ("weight", "bias") for name in tensors):
             found[".".join(path)] = tensors

@@ -7,11 +7,11 @@ from tests.graphs import assert_close
 pytestmark = pytest.mark.pytorch
 
 
-def resnet_d(torch, twin, name, widths):
+def resnet_d(torch, twin, widths):
     """The twin, with timm's stem and shortcuts in place of its own."""
     nn, (first, second, third) = torch.nn, widths
     torch.manual_seed(0)
-    net = twin.Twin(name, 10)
+    net = twin.Twin("shallow", 10)
     net.conv1 = nn.Sequential(
         *(nn.Conv2d(3, first, 3, 2, 1, bias=False), nn.BatchNorm2d(first), nn.ReLU()),
         *(nn.Conv2d(first, second, 3, 1, 1, bias=False), nn.BatchNorm2d(second), nn.ReLU()),
@@ -28,11 +28,15 @@ def resnet_d(torch, twin, name, widths):
     return net.eval()
 
 
-@pytest.mark.parametrize(("name", "widths"), [("resnet18", (24, 32, 64)), ("resnext50_32x4d", (32, 32, 64))])
-def test_logits_and_one_step_at_odd_sizes(torch, twin, name, widths):
-    net, (photos, labels) = resnet_d(torch, twin, name, widths), twin.photos(2)
+@pytest.mark.parametrize(
+    ("architecture", "widths"),
+    [((False, (1, 2, 1, 1), 1, 64), (24, 32, 64)), ((True, (1, 1, 1, 1), 8, 4), (32, 32, 64))],
+)
+def test_logits_and_one_step_at_odd_sizes(torch, twin, monkeypatch, architecture, widths):
+    monkeypatch.setitem(twin.ARCHS, "shallow", architecture)
+    net, (photos, labels) = resnet_d(torch, twin, widths), twin.photos(2)
     model, labels = resrun.load(net.state_dict()), labels % 10
-    for x in photos, photos[:1, :, :197, :131], photos[:, :, :33, :1]:
+    for x in photos[:1], photos[:1, :, :197, :131], photos[:, :, :33, :1]:
         with torch.no_grad():
             assert_close(model(x), net(torch.from_numpy(x)).numpy(), 1e-4)
     x, before = photos[:, :, :67, :41], model.state_dict()
