@@ -38,6 +38,10 @@ def classify(
     overwrite: options.Overwrite = False,
     fit: options.Fit = None,
     image_size: options.ImageSize = None,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    class_names: options.ClassNames = None,
     exact_jpeg: options.ExactJpeg = False,
     batch_size: options.WorkerBatch = None,
     threads: options.Threads = None,
@@ -68,7 +72,7 @@ def classify(
     if auto_instrument and not trace_path:
         console.log.warning("-auto-instrument does nothing without -trace-path")
     limit = options.memory_limit(memory, cpu_memory)
-    inputs = model, list_file, *(paths or [])
+    inputs = model, list_file, class_names, *(paths or [])
     check_writable(output, overwrite, inputs)
     check_writable(trace_path, True, inputs)
     images = _images(paths or [], list_file, root, path_column, max_images)
@@ -76,7 +80,18 @@ def classify(
 
     from resrun.models.pipeline import Options
 
-    loaded = options.open_model(model, threads, limit, backend, quiet)
+    loaded = options.open_model(
+        model,
+        threads,
+        limit,
+        backend,
+        quiet,
+        class_names=class_names,
+        mean=mean,
+        std=std,
+        resize=resize,
+        image_size=image_size,
+    )
     network = loaded._network
     aligned = output is None and sys.stdout.isatty()
     formatter = Formatter(
@@ -86,7 +101,7 @@ def classify(
     )
     with _tracing(trace_path, bool(auto_instrument)) as trace:
         batch_size = batch_size or (1 if num_devices else None)
-        settings = Options(network.preprocessing.adjusted(image_size, fit), exact_jpeg, batch_size, num_devices, trace)
+        settings = Options(network.preprocessing.adjusted(fit=fit), exact_jpeg, batch_size, num_devices, trace)
         if plan := loaded._pipeline(settings).memory_plan(count):
             partitions.report(plan, log_partition, dump_partition)
         loaded._backend.prepare()

@@ -33,6 +33,10 @@ def evaluate(
     overwrite: options.Overwrite = False,
     fit: options.Fit = None,
     image_size: options.ImageSize = None,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    class_names: options.ClassNames = None,
     exact_jpeg: options.ExactJpeg = False,
     batch_size: options.WorkerBatch = None,
     threads: options.Threads = None,
@@ -47,7 +51,7 @@ def evaluate(
 
     It prints top-1, top-5, each class's precision, recall and F1, and the confusions."""
     console.set_quiet(quiet)
-    check_writable(output, overwrite, (data, model))
+    check_writable(output, overwrite, (data, model, class_names))
     from resrun.cli.watching import Watcher
     from resrun.data.dataset import read_dataset
     from resrun.data.lists import ListOptions
@@ -56,8 +60,19 @@ def evaluate(
     from resrun.training.samples import Samples
 
     dataset = read_dataset(data, ListOptions(root, path_column, label_column))
-    loaded = options.open_model(model, threads, memory, backend, quiet)
-    settings = Options(loaded._network.preprocessing.adjusted(image_size, fit), exact_jpeg, batch_size)
+    loaded = options.open_model(
+        model,
+        threads,
+        memory,
+        backend,
+        quiet,
+        class_names=class_names,
+        mean=mean,
+        std=std,
+        resize=resize,
+        image_size=image_size,
+    )
+    settings = Options(loaded._network.preprocessing.adjusted(fit=fit), exact_jpeg, batch_size)
     result = score(loaded, Samples.of(dataset, loaded.classes), settings, Watcher())
     for failed in result.errors:
         console.error(console.printable(f"{failed.path}: {failed.error}"))

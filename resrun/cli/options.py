@@ -34,6 +34,16 @@ ExactJpeg = Annotated[bool, Option("--exact-jpeg", help="Decode large JPEG files
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Log only warnings and errors.")]
 
+# For a model whose file does not carry them. `open_model` takes them.
+ClassNames = Annotated[
+    str | None, Option(metavar="FILE", help="The model's class names, one on each line. Default: its own.")
+]
+Mean = Annotated[
+    str | None, Option(metavar="R,G,B", help="Subtracted from pixels that run from 0 to 1. Default: the model's.")
+]
+Std = Annotated[str | None, Option(metavar="R,G,B", help="What pixels are then divided by. Default: the model's.")]
+Resize = Annotated[int | None, Option(min=1, help="The shorter side before the crop. Default: the model's.")]
+
 Root = Annotated[str | None, Option(metavar="DIR", help="The folder that a list's paths are relative to.")]
 PathColumn = Annotated[str | None, Option(metavar="COLUMN", help="A list's column of paths: a name, or 1, 2...")]
 LabelColumn = Annotated[str | None, Option(metavar="COLUMN", help="A list's column of labels.")]
@@ -69,10 +79,23 @@ def memory_limit(memory: str | None, kibibytes: int | None) -> str | int | None:
 
 
 def open_model(
-    source: str, threads: int | None, memory: str | int | None, backend: str | None = None, quiet: bool = False
+    source: str,
+    threads: int | None,
+    memory: str | int | None,
+    backend: str | None = None,
+    quiet: bool = False,
+    *,
+    class_names: str | None = None,
+    mean: str | None = None,
+    std: str | None = None,
+    resize: int | None = None,
+    image_size: int | None = None,
 ) -> "Model":
+    """A classifier: the commands have no use for any other model."""
     from resrun.models.model import Model, Runtime
+    from resrun.models.overrides import Overrides
     from resrun.models.sources import open_network
 
+    overrides = Overrides.of(class_names, mean, std, resize, image_size)
     runtime = Runtime(threads, memory, backend or "CPU", whole_process=True)
-    return Model(open_network(source, progress=not quiet), runtime)
+    return Model(open_network(source, progress=not quiet, overrides=overrides, budget=runtime.budget), runtime)

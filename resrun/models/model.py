@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -31,7 +31,8 @@ from resrun.graph.graph import Node
 from resrun.graph.ops import Softmax
 from resrun.kernels.isa import current_isa
 from resrun.models.model_file import save_network
-from resrun.models.network import Network
+from resrun.models.network import Network, NoClassifierError, Signature
+from resrun.models.overrides import ClassNames, Numbers, Overrides
 from resrun.models.pipeline import Options, Pipeline
 from resrun.models.results import Prediction, Result
 from resrun.models.sources import fresh_network, open_network
@@ -140,6 +141,21 @@ class Model:
             raise
         return logits
 
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """Arrays by the names of the graph's inputs -> arrays by the names of its outputs."""
+        graph = self._network.graph
+        signature = self._network.signature or Signature(graph.inputs[0], graph.outputs[0])
+        require_inputs(inputs, [signature.input])
+        try:
+            y = self(inputs[signature.input])
+        except UsageError as error:
+            raise type(error)(f"input {signature.input!r}: {error}") from None
+        if signature.ending:
+            y -= y.max(1, keepdims=True)
+            y -= np.log(np.exp(y).sum(1, keepdims=True))
+            y = np.exp(y) if signature.ending == "Softmax" else y
+        return {signature.output: y.reshape(y.shape + (1,) * signature.extra_axes)}
+
     def classify(
         self,
         images: ImageSource | Iterable[ImageSource],
@@ -227,13 +243,31 @@ def load(
     memory: int | str | None = None,
     *,
     backend: str = "CPU",
+    class_names: ClassNames | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    resize: int | None = None,
+    image_size: int | None = None,
 ) -> Model:
     """Open a model by its name, Hugging Face id, file or folder, or from a state dict.
 
-    `memory` bounds what the model adds to this process: bytes, or text such as "2GB".
+    `memory` bounds what the model adds to this process: bytes, or text such as "2GB". The last five say what a
+    file does not: `class_names` is a list or a text file, `mean` and `std` are of pixels from 0 to 1, and the
+    shorter side is scaled to `resize` before the central `image_size` is cropped.
     """
-    runtime = Runtime(threads, memory, backend)
-    return Model(open_network(source), runtime)
+    overrides = Overrides.of(class_names, mean, std, resize, image_size)
+    return open_model(source, Runtime(threads, memory, backend), overrides)
+
+
+def open_model(source: ModelSource, runtime: Runtime, overrides: Overrides, *, progress: bool = True) -> Model:
+    try:
+        return Model(open_network(source, progress=progress, overrides=overrides, budget=runtime.budget), runtime)
+    except NoClassifierError as refusal:
+        if overrides != Overrides():
+            raise
+        from resrun.models.graph_model import GraphModel
+
+        return GraphModel(refusal.file, str(refusal), runtime)
 
 
 def create(
@@ -248,6 +282,16 @@ def create(
     """A named network with fresh random weights. `classes` is their number or their names."""
     runtime = Runtime(threads, memory, backend)
     return Model(fresh_network(name, classes=classes, seed=seed), runtime)
+
+
+def require_inputs(given: object, names: Collection[str]) -> None:
+    listed = ", ".join(map(repr, names)) or "none"
+    if not isinstance(given, Mapping):
+        raise UsageError(f"run takes a dict of arrays, not {type(given).__name__}. The model's inputs are: {listed}")
+    faults = [f"{name!r} is missing" for name in names if name not in given]
+    faults += [f"{name!r} is not an input" for name in given if name not in names]
+    if faults:
+        raise UsageError(f"{', '.join(faults)}. The model's inputs are: {listed}")
 
 
 def checked_images(x: ArrayLike) -> Array:

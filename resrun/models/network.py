@@ -2,13 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
 from resrun.data.preprocessing import Preprocessing
+from resrun.errors import ModelError
 from resrun.graph.graph import Graph
 from resrun.graph.ops import BatchNorm
+
+if TYPE_CHECKING:
+    from resrun.models.onnx.file import OnnxFile
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What `Model.run` calls a classifier's images and its result, and what that result has beyond the logits."""
+
+    input: str
+    output: str
+    ending: str = ""  # or the ONNX op that was taken off the end: Softmax or LogSoftmax
+    extra_axes: int = 0  # of size 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +40,18 @@ class Network:
     classes: tuple[str, ...] = field(repr=False)
     preprocessing: Preprocessing
     integer_labels: bool = False
+    signature: Signature | None = None  # where it is not simply the graph's
+
+
+class NoClassifierError(ModelError):
+    """A sound ONNX file that cannot be a `Network`. `resrun.load` makes a `GraphModel` of it."""
+
+    def __init__(self, file: "OnnxFile", reason: str) -> None:
+        super().__init__(f"{file.path} is not an image classifier: {reason}")
+        self.file = file
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelError, self.args  # an open file cannot go to another process
 
 
 def batch_counters(graph: Graph) -> tuple[str, ...]:

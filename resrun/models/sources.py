@@ -4,14 +4,16 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from resrun import machine
 from resrun.data.preprocessing import Preprocessing
+from resrun.engine.budget import Budget
 from resrun.errors import ModelError, UsageError
 from resrun.models import hub
 from resrun.models.architecture import infer_resnet, torchvision_names
@@ -21,6 +23,7 @@ from resrun.models.initialize import fresh_weights
 from resrun.models.model_file import CHECKPOINT_KEY, METADATA_KEY, read_network
 from resrun.models.network import Network
 from resrun.models.opening import file_tensors, loading, open_file, split_part, state_tensors
+from resrun.models.overrides import NO_OVERRIDES, Overrides
 from resrun.models.resnet import resnet_graph
 from resrun.models.table import CC_BY_NC, MODELS, find_entry, is_non_commercial
 from resrun.models.tensor_file import COPY_AGAIN, TensorFile
@@ -36,10 +39,23 @@ _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar", ".onnx
 _NON_COMMERCIAL_IDS = re.compile(r"timm/.*\.fb_(wsl|ssl|swsl)_", re.IGNORECASE)
 
 
-def open_network(source: str | os.PathLike[str] | Mapping[str, Any], *, progress: bool = True) -> Network:
-    """Open a name from the table, a local file or folder, a Hugging Face id, or a state dict, tried in that order."""
+def open_network(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    progress: bool = True,
+    overrides: Overrides = NO_OVERRIDES,
+    budget: Callable[[], Budget] = lambda: Budget.measure(None, 1, machine.resident_memory()),
+) -> Network:
+    """Open a name from the table, a local file or folder, a Hugging Face id, or a state dict, tried in that order.
+
+    `budget` is measured only if the opening itself takes much memory, as that of an ONNX file can.
+    """
+    return overrides.applied_to(_open(source, progress, overrides, budget))
+
+
+def _open(source: object, progress: bool, overrides: Overrides, budget: Callable[[], Budget]) -> Network:
     if isinstance(source, Mapping):
-        return _open_state_dict(source)
+        return _open_state_dict(source, overrides)
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"a model is a name, a Hugging Face id, a path or a state dict, not {type(source).__name__}")
     text = os.fspath(source)
@@ -47,20 +63,25 @@ def open_network(source: str | os.PathLike[str] | Mapping[str, Any], *, progress
     is_name = isinstance(source, str) and not text.lower().endswith(_FILE_SUFFIXES)
     if is_name and (text in MODELS or not text or not os.path.lexists(path)):
         if hub.is_hub_id(text):
-            return _open_hub(text, text, progress)
+            return _open_hub(text, text, progress, overrides)
         if not os.path.dirname(text):
-            return _open_hub(find_entry(text).hub_id, text, progress)
-    return _open_local(path, part)
+            return _open_hub(find_entry(text).hub_id, text, progress, overrides)
+    if path.suffix.lower() == ".onnx" and not os.path.isdir(path):
+        from resrun.models.onnx.classifier import open_classifier  # deferred, as onnx is slow to import
+
+        return open_classifier(path, overrides, budget)
+    return _open_local(path, part, overrides)
 
 
-def unread_network(source: str | os.PathLike[str] | Mapping[str, Any], *, progress: bool = True) -> Network:
+def unread_network(
+    source: str | os.PathLike[str] | Mapping[str, Any], *, overrides: Overrides = NO_OVERRIDES, **how: Any
+) -> Network:
     """As `open_network`, for a caller that needs no weights. A name from the table downloads nothing."""
     if not (isinstance(source, str) and source in MODELS):
-        return open_network(source, progress=progress)
+        return open_network(source, overrides=overrides, **how)
     classes = default_classes(1000)
-    return Network(
-        source, resnet_graph(MODELS[source].spec, len(classes)), MappingProxyType({}), classes, Preprocessing()
-    )
+    graph = resnet_graph(MODELS[source].spec, len(classes))
+    return overrides.applied_to(Network(source, graph, MappingProxyType({}), classes, Preprocessing()))
 
 
 def fresh_network(name: str, *, classes: int | Sequence[str] = 1000, seed: int = 0) -> Network:
@@ -86,13 +107,13 @@ def _class_names(classes: Any) -> tuple[str, ...]:
     return names
 
 
-def _open_state_dict(state: Mapping[str, Any]) -> Network:
+def _open_state_dict(state: Mapping[str, Any], overrides: Overrides) -> Network:
     with loading("the state dict"):
-        network = _from_checkpoint(state_tensors(state), Config(), "The state dict")
+        network = _from_checkpoint(state_tensors(state), Config(), "The state dict", overrides)
         return replace(network, weights=dict(network.weights))
 
 
-def _open_local(path: Path, part: str) -> Network:
+def _open_local(path: Path, part: str, overrides: Overrides) -> Network:
     if os.path.isdir(path):
         path = _weights_in(path)
     file = open_file(path, part=part)
@@ -108,7 +129,7 @@ def _open_local(path: Path, part: str) -> Network:
             raise ModelError("it is a training checkpoint, which --resume reads. The model is the file beside it")
         # A config describes the folder's own weights, and need not fit other files there.
         config = read_config(load) if path.name in _WEIGHTS_FILES else Config()
-        network = _from_checkpoint(file_tensors(file, part), config, str(path))
+        network = _from_checkpoint(file_tensors(file, part), config, str(path), overrides)
     _warn_of_licence(str(path), config.licence)
     return network
 
@@ -125,7 +146,7 @@ def _weights_in(folder: Path) -> Path:
     raise ModelError(f"the folder {folder} has no {' or '.join(_WEIGHTS_FILES)}{advice}")
 
 
-def _open_hub(repo: str, name: str, progress: bool) -> Network:
+def _open_hub(repo: str, name: str, progress: bool, overrides: Overrides) -> Network:
     def load(filename: str) -> Json | None:
         path = hub.fetch(repo, filename, progress=progress, optional=True)
         return None if path is None else _read_json(path, hub.remedy(path))
@@ -142,7 +163,7 @@ def _open_hub(repo: str, name: str, progress: bool) -> Network:
         if isinstance(file, TensorFile) and METADATA_KEY in file.metadata:
             network = read_network(file)
         else:
-            network = _from_checkpoint(file_tensors(file), config, repo)
+            network = _from_checkpoint(file_tensors(file), config, repo, overrides)
     return replace(network, name=name)
 
 
@@ -163,7 +184,7 @@ def _warn_of_licence(label: str, licence: str | None) -> None:
         log.warning("The weights of %s are for non-commercial use only (%s).", label, licence.upper())
 
 
-def _from_checkpoint(tensors: Tensors, config: Config, label: str) -> Network:
+def _from_checkpoint(tensors: Tensors, config: Config, label: str, overrides: Overrides) -> Network:
     """A network from tensors that do not describe their own graph."""
     stored_names = torchvision_names(tensors.layouts)
     spec, count = infer_resnet({name: tensors.layouts[stored].shape for name, stored in stored_names.items()})
@@ -173,10 +194,6 @@ def _from_checkpoint(tensors: Tensors, config: Config, label: str) -> Network:
     if len(classes) != count:
         raise ModelError(f"its config names {len(classes)} classes, but its classifier has {count}")
     if config.preprocessing is None:
-        log.info(
-            "%s carries no preprocessing, so it gets torchvision's: "
-            "bilinear to 256, crop 224, ImageNet's mean and deviation.",
-            label,
-        )
+        overrides.log_assumed(label, Preprocessing())
     name = next((entry.name for entry in MODELS.values() if entry.spec == spec), "resnet")
     return Network(name, graph, weights, classes, config.preprocessing or Preprocessing())

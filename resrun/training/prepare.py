@@ -14,7 +14,7 @@ from resrun.data.labels import new_classes
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.errors import BudgetError, DataError, UsageError
 from resrun.models.initialize import fresh_weights
-from resrun.models.model import Model, ModelSource, Runtime
+from resrun.models.model import Model, Runtime
 from resrun.models.network import Network
 from resrun.models.pipeline import Options
 from resrun.models.sources import open_network, unread_network
@@ -42,12 +42,17 @@ def prepare(
     saved = read_checkpoint(outputs.checkpoint) if request.resume and outputs.checkpoint.exists() else None
     if saved:
         saved.recipe.require_same(request.choices)
+        own = saved.network.preprocessing
+        if replace(request.overrides, image_size=None).preprocessing(own) != own:
+            raise UsageError(
+                f"a resumed run keeps its preprocessing: resize {own.resize}, mean {own.mean}, std {own.std}"
+            )
     elif request.resume:
         log.info("There is no checkpoint for %s, so the run starts from the beginning.", outputs.model)
     dataset = read_dataset(request.data, request.lists)
     val_dataset = None if request.val is None else read_dataset(request.val, request.lists)
     recipe = saved.recipe if saved else Recipe.from_choices({"model": DEFAULT_MODEL, **request.choices}, len(dataset))
-    network = saved.network if saved else _starting_network(request.model, recipe, dataset)
+    network = saved.network if saved else _starting_network(request, recipe, dataset, runtime)
     given = [Samples.of(each, network.classes) for each in (dataset, val_dataset) if each is not None]
     _weights_by_name(recipe, network.classes)
 
@@ -124,17 +129,18 @@ def _first_plan(model: Model, recipe: Recipe, images: int, part: int | None) -> 
     return part
 
 
-def _starting_network(source: Model | ModelSource | None, recipe: Recipe, dataset: Dataset) -> Network:
+def _starting_network(request: Request, recipe: Recipe, dataset: Dataset, runtime: Runtime) -> Network:
+    source, overrides = DEFAULT_MODEL if request.model is None else request.model, request.overrides
     if isinstance(source, Model):
-        network = replace(source._network, weights=source.state_dict())
+        network = overrides.applied_to(replace(source._network, weights=source.state_dict()))
     else:
         opener = unread_network if recipe.from_scratch else open_network
-        network = opener(DEFAULT_MODEL if source is None else source, progress=log.isEnabledFor(logging.INFO))
+        network = opener(source, progress=log.isEnabledFor(logging.INFO), overrides=overrides, budget=runtime.budget)
     if not recipe.keep_head:
         network = head.with_classes(network, new_classes(dataset))
     if recipe.from_scratch:
         network = replace(network, weights=fresh_weights(network.graph, recipe.seed, network.weights))
-    return replace(network, preprocessing=network.preprocessing.adjusted(recipe.image_size, recipe.fit))
+    return replace(network, preprocessing=network.preprocessing.adjusted(fit=recipe.fit))
 
 
 def _split(given: list[Samples], recipe: Recipe) -> tuple[Samples, Samples | None, str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from resrun.data.lists import ListOptions
 from resrun.models.model import Model, ModelSource
+from resrun.models.overrides import Overrides
 from resrun.training.recipe import Recipe
 
 PathLike = str | os.PathLike[str]
@@ -25,6 +26,7 @@ class Request:
     time_limit: float | None
     lists: ListOptions
     choices: Mapping[str, Any]
+    overrides: Overrides
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Request":
@@ -38,4 +40,5 @@ class Request:
         plain = {
             name: arguments[name] for name in ("data", "model", "val", "output", "overwrite", "resume", "time_limit")
         }
-        return cls(**plain, lists=lists, choices=given)
+        overrides = Overrides.of(*(arguments[name] for name in ("class_names", "mean", "std", "resize", "image_size")))
+        return cls(**plain, lists=lists, choices=given, overrides=overrides)

@@ -9,6 +9,7 @@ from pathlib import Path
 from resrun.concurrency import terminate_as_interrupt
 from resrun.errors import checked_number
 from resrun.models.model import Model, ModelSource, Runtime
+from resrun.models.overrides import ClassNames, Numbers
 from resrun.training.history import Epoch
 from resrun.training.observer import Observer
 from resrun.training.outputs import claim
@@ -51,6 +52,10 @@ def train(
     from_scratch: bool | None = None,
     keep_head: bool | None = None,
     image_size: int | None = None,
+    resize: int | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    class_names: ClassNames | None = None,
     fit: str | None = None,
     val_split: float | None = None,
     patience: int | None = None,

@@ -1,0 +1,27 @@
+"""The memory that opening a file may take before any plan exists."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from resrun.engine.budget import Budget
+
+UNCOUNTED_BYTES = 8_000_000  # inside a budget's margin, so an ordinary file leaves the refusing to the plan
+
+
+class Allowance:
+    """Counts what parsing and folding hold, and refuses before the budget would break."""
+
+    def __init__(self, measure: Callable[[], Budget]) -> None:
+        self._measure = measure
+        self.spent = 0
+
+    @cached_property
+    def _budget(self) -> Budget:
+        return self._measure()
+
+    def spend(self, kept: int, passing: int = 0) -> None:
+        """`passing` bytes are needed beside the `kept` ones, but only for a moment."""
+        if (peak := self.spent + kept + passing) > UNCOUNTED_BYTES:
+            advice = "That is for its description, and for the constants that it computes from its weights."
+            self._budget.require(peak, "opening this ONNX file", advice)
+        self.spent += kept

@@ -1,0 +1,83 @@
+"""What a name in an ONNX graph stands for while the graph is translated."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from resrun.errors import ModelError
+from resrun.graph.ops import Shape
+
+FLOAT = np.dtype(np.float32)
+MOST_VALUES = 1 << 34  # in one tensor: 69 GB of floats
+MOST_AXES = 32
+
+
+def checked_shape(shape: Shape) -> Shape:
+    if len(shape) > MOST_AXES or min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) > MOST_VALUES:
+        raise ModelError(f"a tensor of shape {shape[:MOST_AXES]} is beyond all reason")
+    return shape
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A value that is computed in each run. `unshaped` is the value that it is only a reshaping of."""
+
+    name: str
+    shape: Shape
+    unshaped: "Activation | None" = None
+    dtype = FLOAT
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A value that is known at import. It need not be in memory: `fill` writes it into an array of any strides."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    fill: Callable[[NDArray[Any]], None] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        checked_shape(self.shape)
+
+    @classmethod
+    def of(cls, values: ArrayLike, shape: Shape | None = None) -> "Constant":
+        """`values`, broadcast to `shape`. Floats of any width become float32."""
+        array = np.asarray(values)
+        dtype = FLOAT if array.dtype.kind == "f" else array.dtype
+        return cls(array.shape if shape is None else shape, dtype, lambda out: np.copyto(out, array, "unsafe"))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def read(self) -> NDArray[Any]:
+        """A new C-contiguous array."""
+        out = np.empty(self.shape, self.dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            self.fill(out)
+        return out
+
+    def reshaped(self, shape: Shape) -> "Constant":
+        def fill(out: NDArray[Any]) -> None:
+            view = out.reshape(self.shape)
+            self.fill(view)
+            if not np.may_share_memory(view, out):
+                out[...] = view.reshape(shape)
+
+        return Constant(shape, self.dtype, fill)
+
+    def transposed(self, order: tuple[int, ...]) -> "Constant":
+        """Read straight into place, so that a large dense layer is never in memory twice."""
+        shape = tuple(self.shape[axis] for axis in order)
+        return Constant(shape, self.dtype, lambda out: self.fill(out.transpose(np.argsort(order).tolist())))
+
+
+Value = Activation | Constant

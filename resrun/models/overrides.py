@@ -1,0 +1,152 @@
+"""What a user says about a model whose file does not: its class names and its preprocessing."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+from resrun.data.lists_text import ListText
+from resrun.data.preprocessing import MAX_SIZE, Preprocessing
+from resrun.errors import DataError, ShapeError, UsageError, checked_count, checked_number
+from resrun.models.network import Network
+
+log = logging.getLogger("resrun")
+
+ClassNames = str | os.PathLike[str] | Iterable[str]
+Numbers = float | Iterable[float]
+
+MOST_NAME_BYTES = 10**8
+LARGEST_DEVIATION = 10  # pixels from 0 to 1 never have one near this, and those from 0 to 255 have about 58
+
+_PADDING = " \t\r\n\ufeff\x1a\xa0\u200b\u3000"
+_NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:,;]\s*|\.?\s+)(.+)")
+_AFTER_WORDNET_ID = re.compile(r"n[0-9]{8}[\s,:]+(.+)")
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """Each that is not None takes the place of the model's own."""
+
+    classes: tuple[str, ...] | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    resize: int | None = None
+    image_size: int | None = None
+
+    @classmethod
+    def of(
+        cls,
+        class_names: ClassNames | None = None,
+        mean: Numbers | str | None = None,
+        std: Numbers | str | None = None,
+        resize: int | None = None,
+        image_size: int | None = None,
+    ) -> "Overrides":
+        """From the arguments of `resrun.load`, or the text of the commands' options."""
+        return cls(
+            None if class_names is None else _class_names(class_names),
+            None if mean is None else _per_channel("mean", mean, 1),
+            None if std is None else _per_channel("std", std, LARGEST_DEVIATION),
+            None if resize is None else checked_count("resize", resize),
+            None if image_size is None else checked_count("image_size", image_size, most=MAX_SIZE),
+        )
+
+    def preprocessing(self, own: Preprocessing) -> Preprocessing:
+        changes: dict[str, Any] = {"resize": self.resize} if self.resize else {}
+        for name, values in ("mean", self.mean), ("std", self.std):
+            if values and len(values) not in (1, len(own.mean)):
+                raise UsageError(
+                    f"{name} has {len(values)} numbers, but the model's images have {len(own.mean)} channel(s)"
+                )
+            changes |= {name: values * (len(own.mean) // len(values))} if values else {}
+        return replace(own.adjusted(self.image_size), **changes)
+
+    def applied_to(self, network: Network) -> Network:
+        if self.classes and len(self.classes) != len(network.classes):
+            raise UsageError(
+                f"there are {len(self.classes)} class names, but the model has {len(network.classes)} classes"
+            )
+        if self.classes:
+            network = replace(network, classes=self.classes, integer_labels=False)
+        preprocessing = self.preprocessing(network.preprocessing)
+        if size := self.image_size:
+            try:
+                network.graph.shapes({network.graph.inputs[0]: (1, *preprocessing.shape)})
+            except ShapeError as error:
+                raise ShapeError(f"the model does not take images of {size}x{size}: {error}") from None
+        return replace(network, preprocessing=preprocessing)
+
+    def log_assumed(self, label: str, assumed: Preprocessing) -> None:
+        """Say what a model that carries no preprocessing gets. Values that do not fit are refused later."""
+        sized = assumed.adjusted(self.image_size)
+        mean, std = (", ".join(map("{:g}".format, given or ())) for given in (self.mean, self.std))
+        statistics = f"mean {mean or 'as in ImageNet'}, deviation {std or 'as in ImageNet'}"
+        log.info(
+            "%s carries no preprocessing, so it gets torchvision's%s: bilinear to %d, crop %d, %s.",
+            label,
+            ", with the options given" if mean or std or self.resize else "",
+            self.resize or sized.resize,
+            sized.size,
+            statistics if mean or std else "ImageNet's mean and deviation",
+        )
+
+
+NO_OVERRIDES = Overrides()
+
+
+def _per_channel(name: str, given: Any, most: float) -> tuple[float, ...]:
+    try:
+        if isinstance(given, str):
+            given = map(float, re.split(r"[\s,]+", given.strip("[]() ")))
+        values = [given] if isinstance(given, Real) else list(given)
+    except (TypeError, ValueError):
+        values = []
+    if len(values) not in (1, 3):
+        raise UsageError(f"{name} must be one number, or one each for red, green and blue, as in 0.5,0.5,0.5")
+    numbers = tuple(checked_number(name, value) for value in values)
+    if max(numbers) > most:
+        raise UsageError(f"{name} is for pixels from 0 to 1, so divide these by 255: {', '.join(map(str, numbers))}")
+    return numbers
+
+
+def _class_names(given: Any) -> tuple[str, ...]:
+    if isinstance(given, str | os.PathLike):
+        return read_class_names(os.path.expanduser(given))
+    is_ordered = isinstance(given, Sequence) or hasattr(given, "tolist")  # a set is not, and a dict may map either way
+    names = tuple(given) if is_ordered and isinstance(given, Iterable) else ()
+    if not names or not all(isinstance(name, str) for name in names):
+        raise UsageError("class_names must be a list of names, or the path of a text file with a name on each line")
+    return tuple(map(str, names))
+
+
+def read_class_names(path: str) -> tuple[str, ...]:
+    """A name on each line, in any encoding that a list may have, or a JSON list.
+
+    If every line starts with its own number or with a WordNet id, that is dropped.
+    """
+    if os.path.isdir(path) or (os.path.isfile(path) and os.path.getsize(path) > MOST_NAME_BYTES):
+        raise DataError(f"{path} is not a text file with a class name on each line")
+    names = [name for line in ListText(path).lines() if (name := line.strip(_PADDING))]
+    if not names or any("\0" in name for name in names):
+        raise DataError(f"{path} is not a text file with a class name on each line")
+    if names[0].startswith(("[", "{")) and names[-1].endswith(("]", "}")) and (listed := _from_json(names)):
+        return listed
+    numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
+    if [int(match[1]) for match in numbered] in (list(range(len(names))), list(range(1, len(names) + 1))):
+        names = [match[2] for match in numbered]
+    synsets = [match[1] for name in names if (match := _AFTER_WORDNET_ID.fullmatch(name))]
+    return tuple(synsets if len(synsets) == len(names) else names)
+
+
+def _from_json(lines: list[str]) -> tuple[str, ...]:
+    """A list of names, or an object from each index to its name. Empty for anything else."""
+    try:
+        value = json.loads("\n".join(lines))
+    except (ValueError, RecursionError):
+        return ()
+    names: Any = [value.get(str(index)) for index in range(len(value))] if isinstance(value, dict) else value
+    return tuple(names) if all(isinstance(name, str) for name in names) else ()
