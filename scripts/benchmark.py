@@ -131,9 +131,9 @@ ENGINES = {
 _run: Run  # in an engine's process
 
 
-def start_engine(make: Callable[[Case], Run], case: Case) -> np.ndarray:
+def start_engine(make: Callable[[], Run]) -> np.ndarray:
     global _run
-    _run = make(case)
+    _run = make()
     return np.ravel(np.asarray(_run()))
 
 
@@ -171,17 +171,21 @@ def race_engines(options: argparse.Namespace, folder: str) -> None:
             naming = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
             torch.onnx.export(torch_resnet.load(weights), torch.from_numpy(x[:1]), onnx, dynamo=False, **naming)
     case = Case(weights, onnx, x, options.threads, options.memory)
+    engines = {name: partial(make, case) for name, make in ENGINES[options.mode].items() if name not in options.without}
+    race_in_processes(engines, options.rounds, options.batch)
+
+
+def race_in_processes(engines: dict[str, Callable[[], Run]], rounds: int, images: int) -> None:
     with ExitStack() as processes:
         turns, answers = {}, {}
-        for name, make in ENGINES[options.mode].items():
-            if name not in options.without:
-                process = processes.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-                answers[name] = process.submit(start_engine, make, case).result()
-                turns[name] = lambda process=process: process.submit(take_turn).result()
+        for name, make in engines.items():
+            process = processes.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+            answers[name] = process.submit(start_engine, make).result()
+            turns[name] = lambda process=process: process.submit(take_turn).result()
         for name, answer in answers.items():
             if not np.abs(answer - answers["resrun"]).max() <= AGREEMENT * np.abs(answer).max():
                 sys.exit(f"resrun and {name} give different answers")
-        race(turns, options.rounds, options.batch)
+        race(turns, rounds, images)
 
 
 def race_commands(options: argparse.Namespace) -> None:

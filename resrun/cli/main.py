@@ -10,6 +10,7 @@ import typer
 from resrun.cli import console
 from resrun.cli.classify import classify
 from resrun.cli.evaluate import evaluate
+from resrun.cli.export import export
 from resrun.cli.glow import normalised
 from resrun.cli.info import info
 from resrun.cli.options import Version
@@ -39,7 +40,7 @@ def _top_level(version: Annotated[bool, Version] = False) -> None:
 
 
 def resrun() -> NoReturn:
-    app = _app(classify, train, evaluate, plan, verify, info)
+    app = _app(classify, train, evaluate, plan, export, verify, info)
     app.callback()(_top_level)
     _run(app, "resrun")
 

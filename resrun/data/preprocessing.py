@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,7 +71,7 @@ class Preprocessing:
             raise UsageError(f"this network takes {len(self.mean)} channels, and pictures give 3, or 1 as grey")
         count, height, width, _ = pixels.shape
         mean, std = np.tile(self.mean, width), np.tile(self.std, width)  # NumPy is slow along an axis of 3
-        rows = pixels.astype(np.float32) if len(self.mean) == 3 else pixels @ np.array(LUMA, np.float32)
+        rows: NDArray[Any] = pixels.astype(np.float32) if len(self.mean) == 3 else pixels @ np.array(LUMA, np.float32)
         rows = rows.reshape(count, height, -1)
         rows *= (1 / (255 * std)).astype(np.float32)
         rows -= (mean / std).astype(np.float32)

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import numpy as np
+
 from resrun.concurrency import ordered_map
 from resrun.engine.backend import Array, Backend, Job, Schedule
 from resrun.graph.graph import Graph
@@ -9,13 +11,13 @@ from resrun.graph.graph import Graph
 BATCHES_AHEAD = 4  # for each worker, so that none runs dry while an earlier batch is awaited
 
 
-def run_batch(backend: Backend, graph: Graph, x: Array, out: Array) -> None:
-    """Fill `out` with the graph's output for each image of `x`."""
+def run_batch(backend: Backend, graph: Graph, x: Array) -> Array:
+    """The graph's output for each image of `x`."""
 
-    def run(schedule: Schedule, start: int) -> None:
-        part = slice(start, start + schedule.batch)
-        out[part] = backend.run({graph.inputs[0]: x[part]}, graph.outputs, schedule)[0]
+    def run(schedule: Schedule, start: int) -> Array:
+        return backend.run({graph.inputs[0]: x[start : start + schedule.batch]}, graph.outputs, schedule)[0]
 
+    parts: list[Array] = []
     done = 0
     while done < len(x):
         schedule = backend.schedule(Job(x.shape[1:], graph.outputs[0], len(x) - done))
@@ -24,7 +26,8 @@ def run_batch(backend: Backend, graph: Graph, x: Array, out: Array) -> None:
         end = len(x) - (len(x) - done) % (schedule.workers * schedule.batch)
         starts, workers = range(done, end, schedule.batch), schedule.workers
         if workers == 1:
-            list(map(partial(run, schedule), starts))
+            parts += map(partial(run, schedule), starts)
         else:
-            list(ordered_map(partial(run, schedule), starts, workers, BATCHES_AHEAD * workers))
+            parts += ordered_map(partial(run, schedule), starts, workers, BATCHES_AHEAD * workers)
         done = end
+    return np.concatenate(parts)

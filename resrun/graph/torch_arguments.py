@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral
+from typing import Any
 
 from resrun.errors import ShapeError, checked_count, checked_number
 from resrun.graph.ops import AvgPool, BatchNorm, Conv, ConvTranspose, MaxPool, Pair, Window, require
@@ -10,7 +11,7 @@ Size = int | Sequence[int]  # one number for both axes, or (height, width)
 
 
 def pair(name: str, size: object) -> Pair:
-    sizes = list(size) if isinstance(size, Sequence) else [size]
+    sizes: list[Any] = list(size) if isinstance(size, Sequence) else [size]
     if len(sizes) not in (1, 2) or not all(isinstance(each, Integral) for each in sizes):
         raise ShapeError(f"{name} must be an integer or a pair of integers, not {size!r}")
     return int(sizes[0]), int(sizes[-1])

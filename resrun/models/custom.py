@@ -46,7 +46,8 @@ def _input_channels(graph: Graph) -> Sequence[int]:
 
 def fitted(graph: Graph, image_size: int | None) -> tuple[Preprocessing, int]:
     """The preprocessing that suits the network, and its number of classes. Raises ShapeError if nothing can."""
-    inputs = [(c, size) for size in ([image_size] if image_size else SIZES) for c in _input_channels(graph)]
+    sizes = SIZES if image_size is None else [Preprocessing().adjusted(image_size).size]
+    inputs = [(c, size) for size in sizes for c in _input_channels(graph)]
     for channels, size in inputs:
         with suppress(ShapeError):
             output = graph.shapes({INPUT: (1, channels, size, size)})[graph.outputs[0]]

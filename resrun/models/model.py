@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from resrun import machine
-from resrun.concurrency import PerProcess
+from resrun.concurrency import PerProcess, uninterrupted
 from resrun.data.discovery import find_images
 from resrun.data.loader import ImageSource, load_pixels
 from resrun.engine.backend import Array, Backend, backend_name
@@ -32,11 +32,14 @@ from resrun.graph.ops import Softmax
 from resrun.kernels.isa import current_isa
 from resrun.models.model_file import save_network
 from resrun.models.network import Network, NoClassifierError, Signature
+from resrun.models.opening import loading, open_tensors
 from resrun.models.overrides import ClassNames, Numbers, Overrides
 from resrun.models.pipeline import Options, Pipeline
 from resrun.models.results import Prediction, Result
 from resrun.models.sources import fresh_network, open_network
 from resrun.models.table import DEFAULT_MODEL
+from resrun.models.weights import Weights
+from resrun.nn import Layer
 
 log = logging.getLogger("resrun")
 
@@ -130,16 +133,14 @@ class Model:
     def __call__(self, x: ArrayLike) -> Array:
         """Normalised float images (N, C, H, W), of any size and strides -> logits (N, classes)."""
         x = checked_images(x)
-        logits = np.empty((len(x), len(self.classes)), np.float32)
+        if not len(x):
+            return np.empty((0, len(self.classes)), np.float32)
         graph = self._network.graph
         try:
-            run_batch(self._backend, graph, x, logits)
+            return run_batch(self._backend, graph, x)
         except ShapeError:
-            graph.shapes(
-                {graph.inputs[0]: x.shape}
-            )  # raises again, with the caller's batch size in place of a worker's
+            graph.shapes({graph.inputs[0]: x.shape})  # raises again, with the caller's batch size, not a worker's
             raise
-        return logits
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Arrays by the names of the graph's inputs -> arrays by the names of its outputs."""
@@ -230,11 +231,29 @@ class Model:
         """A copy of every tensor, with torchvision's names and layouts."""
         return {name: np.array(tensor) for name, tensor in self._network.weights.items()}
 
+    def load_state_dict(self, source: ModelSource) -> None:
+        """Take every tensor from a state dict, a .safetensors file or a PyTorch checkpoint, or else take none."""
+        tensors = open_tensors(source)
+        with self._turn.get(), loading("the state dict" if isinstance(source, Mapping) else source):
+            new = Weights(tensors, self._network.graph)
+            for _ in new.values():  # reading checks them, and holding them all would double the memory
+                pass
+            weights = self._weights_to_change()
+            with uninterrupted():
+                for name, tensor in new.items():
+                    weights[name][...] = tensor
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one .safetensors file with the network, its weights, class names and preprocessing."""
-        if Path(path).suffix.lower() in (".onnx", ".pt", ".pth"):
-            raise UsageError(f"cannot write {path}: resrun saves .safetensors files")
-        save_network(self._network, path)
+        """Write the network, its weights, class names and preprocessing: as ONNX for .onnx, else as safetensors."""
+        suffix = Path(path).suffix.lower()
+        if suffix in (".pt", ".pth"):
+            raise UsageError(f"cannot write {path}: resrun saves .safetensors and .onnx files")
+        if suffix == ".onnx":
+            from resrun.models.onnx.export import save_onnx
+
+            save_onnx(self._network, path)
+        else:
+            save_network(self._network, path)
 
 
 def load(
@@ -271,17 +290,21 @@ def open_model(source: ModelSource, runtime: Runtime, overrides: Overrides, *, p
 
 
 def create(
-    name: str,
-    classes: int | Sequence[str] = 1000,
+    name: str | Layer,
+    classes: int | Sequence[str] | None = None,
     seed: int = 0,
     *,
+    image_size: int | None = None,
     threads: int | None = None,
     memory: int | str | None = None,
     backend: str = "CPU",
 ) -> Model:
-    """A named network with fresh random weights. `classes` is their number or their names."""
+    """A named network, or one of `resrun.nn` layers, with fresh random weights.
+
+    `classes` is their number or their names. `image_size` is the side that pictures are scaled to.
+    """
     runtime = Runtime(threads, memory, backend)
-    return Model(fresh_network(name, classes=classes, seed=seed), runtime)
+    return Model(fresh_network(name, classes=classes, seed=seed, image_size=image_size), runtime)
 
 
 def require_inputs(given: object, names: Collection[str]) -> None:

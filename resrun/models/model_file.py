@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,23 +42,28 @@ def write_described(
     more_tensors: Mapping[str, Any],
 ) -> None:
     """Write the weights and `more_tensors`, with the network's description wrapped and stored under `key`."""
+    with writing(path) as draft:
+        description = json.dumps(wrap(describe(network)), separators=(",", ":"))
+        save_file(_checked_tensors(network) | dict(more_tensors), draft, {key: description})
+
+
+@contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A draft that replaces `path` if the block ends well. Any failure becomes an OutputError."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise OutputError(f"cannot write {path}: it is a folder or a device, not a file")
     try:
-        description = wrap(_describe(network))
-        tensors = _checked_tensors(network) | dict(more_tensors)
+        with replacing(Path(path)) as draft:
+            yield draft
     except (ModelError, UsageError) as error:
         raise OutputError(f"cannot write {path}: {error}") from None
-    try:
-        if os.path.exists(path) and not os.path.isfile(path):
-            raise OutputError(f"cannot write {path}: it is a folder or a device, not a file")
-        with replacing(Path(path)) as draft:
-            save_file(tensors, draft, {key: json.dumps(description, separators=(",", ":"))})
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror or error}") from None
     except SafetensorError as error:
         raise OutputError(f"cannot write {path}: {str(error).rpartition('I/O error: ')[2]}") from None
 
 
-def _describe(network: Network) -> dict[str, Any]:
+def describe(network: Network) -> dict[str, Any]:
     _check_classifier(network)
     return {
         "version": FORMAT_VERSION,

@@ -14,10 +14,11 @@ from typing import Any
 from resrun import machine
 from resrun.data.preprocessing import Preprocessing
 from resrun.engine.budget import Budget
-from resrun.errors import ModelError, UsageError
+from resrun.errors import ModelError, ShapeError, UsageError
 from resrun.models import hub
 from resrun.models.architecture import infer_resnet, torchvision_names
 from resrun.models.configs import Config, Json, read_config
+from resrun.models.custom import custom_graph, fitted
 from resrun.models.imagenet import default_classes
 from resrun.models.initialize import fresh_weights
 from resrun.models.model_file import CHECKPOINT_KEY, METADATA_KEY, read_network
@@ -28,6 +29,7 @@ from resrun.models.resnet import resnet_graph
 from resrun.models.table import CC_BY_NC, MODELS, find_entry, is_non_commercial
 from resrun.models.tensor_file import COPY_AGAIN, TensorFile
 from resrun.models.weights import Tensors, Weights, some_of
+from resrun.nn import Layer
 
 log = logging.getLogger("resrun")
 
@@ -84,16 +86,25 @@ def unread_network(
     return overrides.applied_to(Network(source, graph, MappingProxyType({}), classes, Preprocessing()))
 
 
-def fresh_network(name: str, *, classes: int | Sequence[str] = 1000, seed: int = 0) -> Network:
-    """A network from the table, with random weights. `classes` is their number or their names."""
-    if not isinstance(name, str):
-        raise UsageError(f"a model's name is text, not {type(name).__name__}")
-    spec = find_entry(name).spec
+def fresh_network(
+    net: str | Layer, *, classes: int | Sequence[str] | None = None, seed: int = 0, image_size: int | None = None
+) -> Network:
+    """A network from the table or of `nn` layers, with random weights. `classes` is their number or their names."""
     if not isinstance(seed, Integral) or seed < 0:
         raise UsageError(f"the seed must be an integer from 0 up, not {seed!r}")
-    names = _class_names(classes)
-    graph = resnet_graph(spec, len(names))
-    return Network(name, graph, fresh_weights(graph, seed), names, Preprocessing())
+    if isinstance(net, str):
+        name, names = net, _class_names(1000 if classes is None else classes)
+        graph, preprocessing = resnet_graph(find_entry(net).spec, len(names)), Preprocessing().adjusted(image_size)
+    elif isinstance(net, Layer):
+        name, graph = "custom", custom_graph(net)
+        preprocessing, count = fitted(graph, image_size)
+        names = tuple(map(str, range(count))) if classes is None else _class_names(classes)
+        if len(names) != count:
+            raise ShapeError(f"classes gives {len(names)} classes, but the network has {count} outputs")
+    else:
+        kind = f"{type(net).__module__}.{type(net).__name__}"
+        raise UsageError(f"a network is a name, or layers from resrun.nn; not {kind}")
+    return Network(name, graph, fresh_weights(graph, seed), names, preprocessing)
 
 
 def _class_names(classes: Any) -> tuple[str, ...]:

@@ -34,17 +34,19 @@ PENALTY = 0.1  # times features / images
 
 def head_of(graph: Graph) -> Node:
     head = graph.nodes[-1]
-    if not isinstance(head.op, Dense) or head.inputs.keys() != {"x", "weight", "bias"}:
-        raise ModelError("this network does not end in a dense layer with a bias, so it needs --keep-head")
+    if not isinstance(head.op, Dense) or head.inputs["weight"] not in graph.parameters:
+        raise ModelError("this network does not end in a dense layer that new classes could replace: use --keep-head")
     return head
 
 
 def with_classes(network: Network, classes: tuple[str, ...]) -> Network:
     """The network with a head of zeros for these classes. Its other weights are still read when they are needed."""
-    head = head_of(network.graph).inputs
+    old = head_of(network.graph)
+    head = {"bias": f"{old.name}.bias", **old.inputs}
     features = network.graph.parameters[head["weight"]][1]
     shapes = {head["weight"]: (len(classes), features), head["bias"]: (len(classes),)}
-    graph = replace(network.graph, parameters={**network.graph.parameters, **shapes})
+    nodes = *network.graph.nodes[:-1], replace(old, inputs={**old.inputs, "bias": head["bias"]})
+    graph = replace(network.graph, parameters={**network.graph.parameters, **shapes}, nodes=nodes)
     zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     weights = network.weights | zeros if isinstance(network.weights, dict) else ChainMap(zeros, network.weights)  # type: ignore[arg-type]
     return replace(network, graph=graph, weights=weights, classes=classes, integer_labels=are_integers(classes))

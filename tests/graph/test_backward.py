@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 from resrun.engine.reference import compute, interpret
-from resrun.graph import tensor_ops as t
 from resrun.graph.backward import LOSS, SETTINGS, TARGETS, Learning, learnable, training_step
 from resrun.graph.graph import Builder
-from resrun.graph.ops import Add, AvgPool, BatchNorm, ConvTranspose, Dense, GlobalAvgPool, MaxPool, Relu, Window
+from resrun.graph.ops import Add, AvgPool, BatchNorm, Dense, GlobalAvgPool, MaxPool, Relu, Window
 from resrun.graph.recompute import Keep, Partitioner, backward_of, peak_of
 from resrun.graph.training_ops import InputGrad, WeightGrad
 from resrun.kernels.isa import current_isa
 from resrun.models.resnet import resnet_graph
 from tests.graphs import add_batch_norm, add_conv, assert_close, run_guarded, seeded
 from tests.models.tiny import BASIC, GROUPED, seeded_state
+from tests.nets import tensor_graph
 
 X = 3, 3, 19, 22
 
@@ -31,36 +31,6 @@ def odd_graph():
     y = b.add("pool", GlobalAvgPool(), x=b.add("average", AvgPool(Window.square(3, 2, 1), False), x=y))
     graph = b.finish(b.add("fc", Dense(), x=y, weight=b.parameter("fc.weight", 3, 6)))
     return graph, {name: value * np.float32(0.3) for name, value in seeded(graph.parameters).items()}
-
-
-def tensor_graph():
-    """Every tensor op and function between two layers that learn, after a transposed convolution."""
-    b = Builder()
-
-    def add(op, *values):
-        roles = op.roles(len(values)) if isinstance(op, t.Concat) else ("x", "other")
-        return b.add(f"n{len(b.nodes)}", op, **dict(zip(roles, values, strict=False)))
-
-    y = add_conv(b, "conv", "x", 3, 4, Window.square(5, 4), bias=True)
-    up = ConvTranspose(Window((3, 2), (2, 1), (1, 0, 1, 1)), 2, (1, 0))
-    y = b.add("up", up, x=y, weight=b.parameter("up.weight", 4, 2, 3, 2), bias=b.parameter("up.bias", 4))
-    y = add_batch_norm(b, "bn", add(t.Unary("tanh"), y), 4)
-    positive = add(t.Unary("sigmoid"), add(t.Reduce("mean", (2, 3)), y))
-    parts = [
-        add(t.Unary(function, -0.3, 0.4), y) for function in ("linear", "abs", "exp", "leaky_relu", "clip", "step")
-    ]
-    parts += [add(t.Binary(function), y, positive) for function in t.BINARY if function != "pow"]
-    parts += [add(t.Binary("pow"), positive, y), add(t.Binary("multiply"), b.parameter("constant", 5), y)]
-    small = [add(t.Unary("log"), positive), add(t.Unary("power", 1.5), positive), add(t.Unary("power", 2), y)]
-    small += [add(t.Reduce(function, (1, 3)), y) for function in t.REDUCTIONS]
-    y = add(t.Concat(1), *parts, *(add(t.Expand((4, 8, 5)), value) for value in small))
-    y = add(t.Transpose((0, 3, 1, 4, 2)), add(t.Reshape((0, -1, 2, 8, 5)), y))
-    y = add(t.Slice(1, 6, None, -3), add(t.Slice(3, 1, 4), add(t.Binary("multiply"), y, y)))
-    y = add(t.FLATTEN, add(t.Pad((0, 1, 0, 0, 2), (0, 0, 0, 1, 0), 0.5), y))
-    features = b.finish(y).shapes({"x": X})[y][1]
-    graph = b.finish(b.add("fc", Dense(), x=y, weight=b.parameter("fc.weight", 3, features)))
-    weights = {name: value * np.float32(0.3) for name, value in seeded(graph.parameters).items()}
-    return graph, weights | {"fc.weight": weights["fc.weight"] / 100}
 
 
 NETWORKS = {

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 
@@ -6,6 +7,8 @@ from resrun.errors import ModelError
 from resrun.graph import ops
 from resrun.graph.graph import Builder
 from resrun.graph.serialize import graph_from_json, graph_to_json
+from resrun.graph.tensor_ops import Unary
+from tests.nets import tensor_graph
 
 
 def every_op():
@@ -90,3 +93,10 @@ def test_what_the_format_cannot_hold_is_not_dropped(op):
     net = Builder()
     with pytest.raises(ModelError, match="cannot hold"):
         graph_to_json(net.finish(net.add("d", op, x="x", weight=net.parameter("w", 2, 2))))
+
+
+def test_tensor_ops_and_rare_windows_survive_json():
+    net = Builder()
+    x = net.add("p", ops.MaxPool(ops.Window((3, 3), same="lower", ceil=True)), x="x")
+    for graph in tensor_graph()[0], net.finish(net.add("c", Unary("clip", -math.inf, 6), x=x)):
+        assert graph_from_json(json.loads(json.dumps(graph_to_json(graph), allow_nan=False))) == graph

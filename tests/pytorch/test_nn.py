@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+import resrun
+from resrun.kernels import library
+from tests.graphs import assert_close, seeded
+from tests.nets import every_layer, wide_dense
+
+pytestmark = pytest.mark.pytorch
+
+
+def torch_every_layer(torch):
+    class Residual(torch.nn.Module):
+        def __init__(self, body, shortcut=None):
+            super().__init__()
+            self.body, self.shortcut = body, shortcut or torch.nn.Identity()
+
+        def forward(self, x):
+            return self.body(x) + self.shortcut(x)
+
+    return every_layer(torch.nn, Residual)
+
+
+def torch_step(torch, net, x, labels, lr):
+    loss = torch.nn.functional.cross_entropy(net.train()(x), torch.tensor(labels))
+    loss.backward()
+    torch.optim.SGD(net.parameters(), lr).step()
+    return loss.item()
+
+
+def test_a_custom_network_takes_pytorchs_checkpoint_and_its_step(torch, tmp_path):
+    torch.manual_seed(0)
+    net, x, labels = torch_every_layer(torch), seeded({"x": (6, 3, 20, 20)})["x"], [0, 1, 2, 3, 1, 2]
+    torch.save(net.state_dict(), tmp_path / "net.pth")
+    model = resrun.create(every_layer())
+    model.load_state_dict(tmp_path / "net.pth")
+    loss = torch_step(torch, net.double(), torch.tensor(x).double(), labels, 0.1)
+    assert resrun.Trainer(model, lr=0.1).step(x, labels) == pytest.approx(loss, 1e-5)
+    for name, tensor in model.state_dict().items():
+        np.testing.assert_allclose(tensor, net.state_dict()[name].numpy(), 1e-4, 1e-6, err_msg=name)
+    assert_close(model(x), net.eval()(torch.tensor(x).double()).detach().numpy(), 1e-4)
+
+
+def test_the_wide_dense_network_runs_and_trains_on_the_kernels_that_every_model_uses(torch, monkeypatch):
+    x, labels = seeded({"x": (128, 3, 224, 224)})["x"], np.arange(128) * 7
+    resrun.Trainer(resrun.create("resnet18", 2)).step(x[:2, :, :32, :32], [0, 1])
+    monkeypatch.setattr(library, "_object_code", None)  # any further compiling or loading would fail
+    model = resrun.create(wide_dense(), seed=0)
+    with torch.device("meta"):
+        net = wide_dense(torch.nn)
+    net.load_state_dict({name: torch.from_numpy(value) for name, value in model.state_dict().items()}, assign=True)
+    with torch.no_grad():
+        assert_close(model(x), net(torch.from_numpy(x)).numpy(), 1e-4)
+    loss = torch_step(torch, net, torch.from_numpy(x), labels, 0.01)
+    assert resrun.Trainer(model, lr=0.01).step(x, labels) == pytest.approx(loss, 1e-5)
+    for name, tensor in model.state_dict().items():
+        assert_close(tensor, net.state_dict()[name].numpy(), 1e-4, name)
