@@ -28,6 +28,8 @@ def fold(op: Op, inputs: dict[str, NDArray[Any]]) -> NDArray[Any]:
             result = getattr(np, function)(
                 first, axes, keepdims=True, initial=_extremes(first.dtype)[function == "min"]
             )
+        case Reduce("mean", axes) if not first.size:
+            result = first.sum(axes, keepdims=True) * math.nan
         case _:
             result = compute(Node("", op, {role: role for role in inputs}, ("",)), inputs)[""]
     return np.asarray(result, first.dtype)
