@@ -1,0 +1,175 @@
+"""What PyTorch's two exporters write, against PyTorch, and the model zoo's graphs against ONNX Runtime."""
+
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+
+import resrun
+from resrun.models.sources import unread_network
+from tests.graphs import assert_close
+from tests.models.onnx.building import ZOO, noise, saved, zoo_with_weights
+from tests.models.onnx.test_zoo import fused_ops
+
+pytestmark = pytest.mark.pytorch
+
+
+@pytest.fixture
+def path(tmp_path):
+    yield tmp_path / "net.onnx"
+    for file in tmp_path.iterdir():  # pytest would keep gigabytes
+        file.unlink()
+
+
+@pytest.fixture
+def export(torch, path):
+    def export(net, inputs, dynamo, dynamic=(), **how):
+        """`dynamic` lists the axes that every input leaves open."""
+        axes = {name: {axis: f"axis{axis}" for axis in dynamic} for name in inputs} if dynamic else None
+        tensors = tuple(map(torch.from_numpy, inputs.values()))
+        with warnings.catch_warnings(action="ignore"):
+            how |= {"input_names": list(inputs), "dynamic_axes": axes, "dynamo": dynamo, "verbose": False}
+            torch.onnx.export(net.eval(), tensors, path, **how)
+        return resrun.load(path)
+
+    torch.manual_seed(0)
+    return export
+
+
+@pytest.fixture
+def answer(torch):
+    def answer(net, *inputs):
+        with torch.no_grad():
+            outputs = net(*map(torch.from_numpy, inputs))
+        return [y.numpy() for y in outputs] if isinstance(outputs, tuple) else outputs.numpy()
+
+    return answer
+
+
+def test_resnext101_32x8d(twin, export, answer):
+    net, x = twin.load("resnext101_32x8d"), twin.photos(2)[0]
+    model = export(net, {"x": x[:1, :, :64, :64]}, dynamo=False)
+    assert_close(model(x), answer(net, x), 1e-4)
+    assert fused_ops(model._network.graph) == fused_ops(unread_network("resnext101_32x8d").graph)
+
+
+@pytest.mark.parametrize(("dynamo", "dynamic"), [(False, ()), (False, (0, 2, 3)), (True, (0,))])
+def test_a_resnext_keeps_its_names_and_learns(torch, twin, export, answer, monkeypatch, dynamo, dynamic):
+    monkeypatch.setitem(twin.ARCHS, "short", (True, (1, 1, 1, 1), 4, 4))
+    net, x = twin.Twin("short", 10), noise(3, 3, 48, 40)
+    net(torch.from_numpy(x))  # moves BatchNorm's statistics
+    model = export(net, {"x": noise(2, 3, 32, 32)}, dynamo, dynamic)
+    assert_close(model(x), answer(net, x), 1e-4)
+    assert fused_ops(model._network.graph) == fused_ops(resrun.load(net.state_dict())._network.graph)
+    assert {
+        "conv1.weight",
+        "layer3.0.conv2.weight",
+        "layer4.0.downsample.0.weight",
+        "fc.bias",
+    } <= model.state_dict().keys()
+    trainer = resrun.Trainer(model, lr=0.01, freeze="layer2")
+    assert trainer.step(x, [1, 2, 3]) > trainer.step(x, [1, 2, 3])
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_an_alexnet_like_net(torch, export, answer, dynamo):
+    nn = torch.nn
+    net = nn.Sequential(
+        *(
+            nn.Conv2d(3, 8, 5, stride=2),
+            nn.ReLU(),
+            nn.LocalResponseNorm(5, alpha=1),
+            nn.MaxPool2d(3, 2, ceil_mode=True),
+        ),
+        *(nn.ZeroPad2d((0, 1, 2, 0)), nn.Conv2d(8, 8, 3, groups=2), nn.ReLU6(), nn.AvgPool2d(3, 1, 1)),
+        *(nn.ReflectionPad2d((1, 1, 1, 0)), nn.Conv2d(8, 8, 4, padding="same"), nn.Hardswish()),
+        *(nn.Flatten(), nn.Dropout(), nn.LazyLinear(16), nn.ReLU(), nn.Linear(16, 5), nn.LogSoftmax(1)),
+    ).eval()
+    x = noise(3, 3, 36, 36)
+    expected = answer(net, x)
+    model = export(net, {"x": x[:2]}, dynamo, [0], output_names=["scores"])
+    assert len(model.classes) == 5
+    assert_close(model.run({"x": x})["scores"], expected, 1e-4)
+
+
+def modulated(torch, channels):
+    """StyleGAN2's modulated convolution, plain and upsampling, with a group for each image."""
+    functional = torch.nn.functional
+
+    class Modulated(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.randn(1, channels, channels, 3, 3))
+            self.modulation = torch.nn.Linear(channels, channels)
+
+        def forward(self, x, style):
+            batch, (height, width) = len(style), x.shape[2:]
+            weight = (9 * channels) ** -0.5 * self.weight * self.modulation(style).view(batch, 1, channels, 1, 1)
+            weight = weight * torch.rsqrt(weight.pow(2).sum([2, 3, 4]) + 1e-8).view(batch, channels, 1, 1, 1)
+            x, shape = x.view(1, batch * channels, height, width), (batch * channels, channels, 3, 3)
+            same = functional.conv2d(x, weight.view(shape), padding=1, groups=batch)
+            larger = functional.conv_transpose2d(x, weight.transpose(1, 2).reshape(shape), stride=2, groups=batch)
+            return same.view(batch, channels, height, width), larger.view(batch, channels, *larger.shape[2:])
+
+    return Modulated()
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_modulated_convolution(torch, export, answer, dynamo):
+    net, inputs = modulated(torch, 512), {"x": noise(8, 512, 4, 4), "style": noise(8, 512)}
+    outputs = export(net, inputs, dynamo, output_names=["same", "larger"]).run(inputs)
+    for name, expected in zip(["same", "larger"], answer(net, *inputs.values()), strict=True):
+        assert_close(outputs[name], expected, 1e-4)
+
+
+def test_modulated_convolution_with_computed_shapes(torch, answer, path):
+    net, style = modulated(torch, 6), noise(2, 6)
+    with warnings.catch_warnings(action="ignore"):
+        examples = torch.zeros(2, 6, 4, 4), torch.from_numpy(style)
+        axes = {"x": {2: "height", 3: "width"}}
+        torch.onnx.export(net, examples, path, input_names=["x", "style"], dynamic_axes=axes, dynamo=False)
+    assert {"Shape", "Gather", "Unsqueeze", "Concat"} <= {node.op_type for node in onnx.load(path).graph.node}
+    model = resrun.load(path)
+    for x in noise(2, 6, 4, 4), noise(2, 6, 7, 3):
+        for got, expected in zip(model.run({"x": x, "style": style}).values(), answer(net, x, style), strict=True):
+            assert_close(got, expected, 1e-4)
+
+
+def test_weights_as_inputs(torch, export, answer):
+    class Pair(torch.nn.Module):
+        def forward(self, x, weight):
+            functional = torch.nn.functional
+            return (
+                functional.conv2d(x, weight, padding=1, groups=8),
+                functional.conv_transpose2d(x, weight, stride=2, groups=8),
+            )
+
+    inputs = {"x": noise(1, 4096, 4, 4), "weight": noise(4096, 512, 3, 3)}
+    outputs = export(Pair(), inputs, dynamo=False).run(inputs)
+    for got, expected in zip(outputs.values(), answer(Pair(), *inputs.values()), strict=True):
+        assert_close(got, expected, 1e-4)
+
+
+def test_the_wide_dense_layer(torch, export, answer):
+    nn = torch.nn
+    net = nn.Sequential(
+        nn.Conv2d(3, 64, 11, stride=4), nn.ReLU(), nn.MaxPool2d(5, 1, 2), nn.Flatten(), nn.Linear(186624, 1008)
+    )
+    x = noise(3, 3, 224, 224)
+    assert_close(export(net, {"x": x[:2]}, dynamo=True)(x), answer(net, x), 1e-4)
+
+
+@pytest.mark.parametrize("name", sorted(ZOO.keys() - {"zfnet512", "vgg19"}))  # those have AlexNet's ops, and 900 MB
+def test_the_zoo(torch, path, name):
+    import onnxruntime
+
+    file, x = zoo_with_weights(name), np.concatenate([noise(1, 3, 224, 224), 1 + noise(1, 3, 224, 224) / 4])
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level, options.log_severity_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, 3
+    session = onnxruntime.InferenceSession(saved(file, path), options)
+    source = session.get_inputs()[0].name
+    expected = np.concatenate([session.run(None, {source: image[None]})[0] for image in x])
+    (got,) = resrun.load(path).run({source: x}).values()
+    assert np.abs(expected[0] - expected[1]).max() > 0.01 * expected.max()  # the image matters
+    assert_close(got, expected, 1e-4)
