@@ -51,9 +51,7 @@ def tensor_graph():
     y = b.add("up", up, x=y, weight=b.parameter("up.weight", 4, 2, 3, 2), bias=b.parameter("up.bias", 4))
     y = add_batch_norm(b, "bn", add(t.Unary("tanh"), y), 4)
     positive = add(t.Unary("sigmoid"), add(t.Reduce("mean", (2, 3)), y))
-    parts = [
-        add(t.Unary(function, -0.3, 0.4), y) for function in ("linear", "abs", "exp", "leaky_relu", "clip", "step")
-    ]
+    parts = [add(t.Unary(function, -0.3, 0.4), y) for function in ("linear", "abs", "exp", "leaky_relu", "clip")]
     parts += [add(t.Binary(function), y, positive) for function in t.BINARY if function != "pow"]
     parts += [add(t.Binary("pow"), positive, y), add(t.Binary("multiply"), b.parameter("constant", 5), y)]
     small = [add(t.Unary("log"), positive), add(t.Unary("power", 1.5), positive), add(t.Unary("power", 2), y)]

@@ -17,7 +17,7 @@ from resrun.cli import console, options, partitions
 from resrun.cli.formats import AFTER_PATH, BY_SUFFIX, Formatter
 from resrun.cli.output import check_writable, lines_to
 from resrun.data.discovery import Skipped, find_images
-from resrun.engine.trace import Trace
+from resrun.engine.trace import ChromeTrace, Trace
 from resrun.errors import DataError, OutputError, UsageError
 from resrun.models.table import DEFAULT_MODEL
 
@@ -153,7 +153,7 @@ def _tracing(path: Path | None, layers: bool) -> Iterator[Trace | None]:
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror}") from None
     with file:
-        trace = Trace(file, layers=layers)
+        trace = ChromeTrace(file, layers=layers)
         try:
             yield trace
         finally:

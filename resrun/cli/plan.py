@@ -1,7 +1,7 @@
 """`resrun plan`."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib import import_module
 from typing import Annotated, Literal
 
@@ -36,14 +36,15 @@ def plan(
     if not train and any(value is not None for value in (classes, *choices.values())):
         raise UsageError("those options are for training: add --train")
     from resrun.models.model import Model, Runtime
+    from resrun.models.overrides import Overrides
     from resrun.models.pipeline import Options
     from resrun.models.sources import unread_network
 
     runtime = Runtime(threads, options.memory_limit(memory, cpu_memory), "CPU", whole_process=True)
     if model in MODELS and not from_scratch:
         import_module("huggingface_hub.file_download")  # a run would, and the plan measures this process
-    network = unread_network(model, progress=not quiet)
-    network = replace(network, preprocessing=network.preprocessing.adjusted(image_size))
+    overrides = Overrides.of(image_size=image_size)
+    network = unread_network(model, progress=not quiet, overrides=overrides, budget=runtime.budget)
     if train:
         from resrun.training.head import with_classes
         from resrun.training.memory import plan_run

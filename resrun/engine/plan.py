@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from resrun.graph.ops import Shape
 from resrun.kernels.arguments import Arguments
-from resrun.kernels.pointer import Pointer
+from resrun.kernels.pointer import ABSENT, Floats, Pointer
 from resrun.kernels.sets import sets_of
 
 FLOAT_BYTES = 4
@@ -49,6 +49,7 @@ class Step:
     arguments: Arguments
     tasks: int
     scratch_bytes: int = 0
+    gate: Floats = ABSENT  # the step is skipped where this reads 0; an earlier step writes it
 
     @property
     def kernel(self) -> str:
@@ -56,7 +57,7 @@ class Step:
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
-        return tuple(_buffers(self.arguments))
+        return tuple(_buffers((self.arguments, self.gate)))
 
     def bytes_in(self, home: Home) -> int:
         return sum(buffer.nbytes for buffer in self.buffers if buffer.home is home)

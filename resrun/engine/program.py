@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import cache
 from itertools import accumulate
-from typing import Any, get_type_hints
+from typing import Any, cast, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from resrun.engine.plan import ALIGNMENT, FLOAT_BYTES, Buffer, Step
 from resrun.engine.trace import Trace
 from resrun.kernels.library import Library
-from resrun.kernels.pointer import Pointer
+from resrun.kernels.pointer import ABSENT, Pointer
 from resrun.kernels.tickets import COUNTER_WORDS, FINISHED, NEXT_TICKET, STEP_WORDS
 
 Memory = NDArray[np.float32]
@@ -58,7 +58,8 @@ class Program:
         self._tickets = [0, *accumulate(step.tasks for step in steps)]
         self._table = np.zeros((len(steps), STEP_WORDS), np.int64)
         for index, (step, words) in enumerate(zip(steps, self._words, strict=True)):
-            self._table[index] = kernels[type(step.arguments)], words.ctypes.data, *self._tickets[index : index + 2]
+            tickets, gate = self._tickets[index : index + 2], _address(step.gate, addresses)
+            self._table[index] = kernels[type(step.arguments)], words.ctypes.data, *tickets, gate
         self._runner = _Runner(libraries[0].runner)
 
     def run(self, helpers: Executor, trace: Trace | None = None) -> None:
@@ -67,8 +68,9 @@ class Program:
             self._run_tickets(helpers, 0, self._tickets[-1])
             return
         for index, step in enumerate(self._steps):
-            with trace.span(step.layer, "layer", kernel=step.kernel):
-                self._run_tickets(helpers, *self._tickets[index : index + 2])
+            if step.gate is ABSENT or self._memory[cast(Buffer, step.gate.buffer)][step.gate.index]:
+                with trace.span(step.layer, "layer", kernel=step.kernel):
+                    self._run_tickets(helpers, *self._tickets[index : index + 2])
 
     def _run_tickets(self, helpers: Executor, first: int, end: int) -> None:
         counters = np.zeros(COUNTER_WORDS, np.int64)
@@ -96,11 +98,15 @@ def _field_types(arguments: type) -> tuple[object, ...]:
     return tuple(get_type_hints(arguments).values())
 
 
+def _address(pointer: Pointer[Any], addresses: dict[Any, int]) -> int:
+    return 0 if pointer.buffer is None else addresses[pointer.buffer] + pointer.index * FLOAT_BYTES
+
+
 def _encode(arguments: Any, addresses: dict[Any, int]) -> Iterator[int]:
     """One 64-bit word per field, as `kernels.intrinsics.entry` reads them."""
     for value, declared in zip(arguments, _field_types(type(arguments)), strict=True):  # type: ignore[arg-type]
         if isinstance(value, Pointer):
-            yield 0 if value.buffer is None else addresses[value.buffer] + value.index * FLOAT_BYTES
+            yield _address(value, addresses)
         elif isinstance(value, tuple):
             yield from _encode(value, addresses)
         elif declared is float:

@@ -14,8 +14,8 @@ from resrun.graph.graph import Graph, multiply_adds
 from resrun.graph.ops import Shape
 from resrun.machine import format_bytes
 
-# Two images fill the tiles of a ResNet's last stage and halve the traffic in weights. More overflow the cache.
-BATCH = 2
+# Three images fill the tiles of a ResNet's late stages and cut the traffic in weights. More overflow the cache.
+BATCH = 3
 PRODUCTS_PER_WEIGHT = 256  # in a batch; then reading a weight from memory takes a small share of the time
 LARGEST_BATCH = 64
 CACHED_WEIGHTS = 1 << 20

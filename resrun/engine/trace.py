@@ -1,4 +1,4 @@
-"""Timed events in Chrome's trace format, for chrome://tracing or Perfetto."""
+"""Timed events, and writing them in Chrome's trace format."""
 
 import json
 import os
@@ -6,11 +6,19 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TextIO
+from typing import Protocol, TextIO
 
 
-class Trace:
-    """Writes each event as it ends, so that a long run holds none in memory."""
+class Trace(Protocol):
+    """Is told when each piece of work starts and ends."""
+
+    layers: bool  # whether it wants each layer, too
+
+    def span(self, name: str, category: str, **details: object) -> AbstractContextManager[None]: ...
+
+
+class ChromeTrace:
+    """For chrome://tracing or Perfetto. Writes each event as it ends, so that a long run holds none in memory."""
 
     def __init__(self, file: TextIO, *, layers: bool) -> None:
         self.layers = layers

@@ -60,7 +60,6 @@ class Derivatives:
             "tanh": lambda: one("linear", one("power", y, 2), -1, 1),
             "leaky_relu": lambda: one("linear", one("step", x), 1 - op.alpha, op.alpha),
             "clip": lambda: two("multiply", one("step", x, op.alpha), one("step", one("linear", x, -1), -op.beta)),
-            "step": lambda: one("linear", y),
         }
         return two("multiply", dy, slopes[op.function]())
 

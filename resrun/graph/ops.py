@@ -15,6 +15,7 @@ Shapes = tuple[Shape, ...]
 Pair = tuple[int, int]
 
 MAX_WINDOW = 1 << 16  # far above any real layer, and keeps offsets inside 64 bits
+MAX_PHASES = 4096  # of a transposed convolution's stride; each is planned as a convolution of its own
 
 
 def require(holds: bool, rule: str) -> None:
@@ -128,6 +129,7 @@ class ConvTranspose(Fusable):
         w, extra = self.window, self.output_padding
         require(len(x) == 4, "the input must be (N, C, H, W)")
         require(not (w.same or w.ceil), "the padding must be given in pixels")
+        require(w.stride[0] * w.stride[1] <= MAX_PHASES, f"the two strides' product must be at most {MAX_PHASES}")
         require(len(extra) == 2 and 0 <= min(extra) <= max(extra) <= MAX_WINDOW, "output_padding must be 2 counts")
         require(type(self.groups) is int and self.groups >= 1, "groups must be a positive integer")
         require(weight[2:] == w.kernel, f"the weight must be (in, out / groups, *{w.kernel})")

@@ -144,7 +144,14 @@ _OPS = {
     "reshape": _Stored(tensor_ops.Reshape, {"sizes": _integers}),
     "slice": _Stored(tensor_ops.Slice, {"axis": _integer, "start": _bound, "stop": _bound, "step": _integer}),
     "transpose": _Stored(tensor_ops.Transpose, {"order": _integers}),
-    "unary": _Stored(tensor_ops.Unary, {"function": _one_of(tensor_ops.UNARY), "alpha": _real, "beta": _real}),
+    "unary": _Stored(
+        tensor_ops.Unary,
+        {
+            "function": _one_of(tuple(name for name in tensor_ops.UNARY if name != "step")),
+            "alpha": _real,
+            "beta": _real,
+        },
+    ),
 }
 _OP_NAMES = {stored.op: name for name, stored in _OPS.items()}
 

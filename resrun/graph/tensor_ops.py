@@ -12,7 +12,7 @@ from resrun.graph.ops import Op, Shape, Shapes, require
 MAX_RANK = 6
 
 # linear is alpha * x + beta, power is x ** alpha, leaky_relu's slope is alpha, and clip's bounds are alpha and beta.
-# step is 1 where x > alpha, else 0.
+# step is 1 where x > alpha, else 0. Only gradients use it, so no file holds it.
 UNARY = "linear", "power", "abs", "exp", "log", "sigmoid", "tanh", "leaky_relu", "clip", "step"
 BINARY = "add", "subtract", "multiply", "divide", "pow", "maximum", "minimum"
 REDUCTIONS = "sum", "mean", "max", "min"

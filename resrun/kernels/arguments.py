@@ -64,6 +64,24 @@ class ConvArgs(NamedTuple):
     column_tasks: int
 
 
+VISITS_AHEAD = 4  # how far `sparse_conv` prefetches; no more than a tile's rows
+
+
+class SparseConvArgs(NamedTuple):
+    """One group, whose channels and blocks fill whole words, and whose outputs fill whole strips."""
+
+    conv: ConvArgs
+
+
+class CountZerosArgs(NamedTuple):
+    """choices = (1, 0) if at most the share `most_nonzero` of a fixed sample of x is not zero, else (0, 1)."""
+
+    x: Floats
+    choices: Floats
+    words: int
+    most_nonzero: float
+
+
 class PackArgs(NamedTuple):
     """Weights in any strided layout -> packed[panel, tap, input, output in panel]. One task per panel."""
 
@@ -81,8 +99,11 @@ class PackArgs(NamedTuple):
     column_step: int
 
 
+WORK_FLOATS = 80 + 36 * 16  # scratch for transforming one patch: a table of offsets, and 36 vectors
+
+
 class WinogradArgs(NamedTuple):
-    """As ConvArgs. Channels must fill whole vectors, and outputs whole panels."""
+    """As ConvArgs. Outputs must fill whole panels, and the inputs of each span whole vectors."""
 
     x: Floats
     weights: Floats  # as `pack_winograd` writes them
@@ -91,7 +112,7 @@ class WinogradArgs(NamedTuple):
     y: Floats
     zeros: Floats
     window: Sliding
-    outputs: int
+    grouping: Grouping
     relu: int
     row_tasks: int
     column_tasks: int

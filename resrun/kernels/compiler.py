@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 
 from resrun.kernels import runner
 from resrun.kernels.intrinsics.entry import c_function, kernel_entry
+from resrun.kernels.intrinsics.threads import X86
 from resrun.kernels.library import RUNNER, symbol_name, target_machine
 from resrun.kernels.sets import KERNEL_SETS
 
@@ -49,4 +50,7 @@ def _exporting(entry: Any, symbol: str) -> Any:
 
 
 if __name__ == "__main__":
+    llvm.set_option("resrun", "-unroll-runtime=false")  # the kernels unroll what pays; the rest are short loops
+    if X86:  # a short loop that straddles three lines of code runs 7% slower than one in two
+        llvm.set_option("resrun", "-x86-experimental-pref-innermost-loop-alignment=6")
     sys.stdout.buffer.write(target_machine().emit_object(link_set(sys.argv[1])))

@@ -5,16 +5,18 @@ tap's input channels. A task takes a run of rows by a run of column panels. Dens
 """
 
 from resrun.kernels.arguments import ConvArgs
-from resrun.kernels.indexing import ceil_div, first_input, next_pixel, pixel_at, share
+from resrun.kernels.indexing import ceil_div, first_input, next_pixel, panel_floats, pixel_at, share
 from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES
 from resrun.kernels.intrinsics.tile import (
     PANEL,
     ROWS,
     VECTORS,
+    Columns,
     Rows,
     Tile,
     add_grouped_product,
+    add_grouped_products,
     add_product,
     load_tile,
     prefetch_tile,
@@ -30,7 +32,7 @@ UNROLL = 4
 
 
 @jit
-def _fill_tables(a: ConvArgs, first_tile: int, tiles: int, targets: Ints, sources: Ints) -> None:
+def fill_tables(a: ConvArgs, first_tile: int, tiles: int, targets: Ints, sources: Ints) -> None:
     """targets[tile, row] is a pixel's offset in y. sources[tile, tap, row] is the offset in x that it reads."""
     w = a.window
     taps, last = w.kernel_height * w.kernel_width, w.images * w.out_height * w.out_width - 1
@@ -69,6 +71,16 @@ def accumulate(
 
 
 @jit
+def accumulate_grouped(sums: Tile, x: Floats, rows: Rows, columns: Columns, weights: Floats, depth: int) -> Tile:
+    whole = depth - depth % LANES
+    for k in range(0, whole, LANES):
+        sums = add_grouped_products(sums, x + k, rows, columns, weights + k * PANEL)
+    for k in range(whole, depth):
+        sums = add_grouped_product(sums, x + k, rows, columns, weights + k * PANEL)
+    return sums
+
+
+@jit
 def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
     w, g = a.window, a.grouping
     taps, outputs = w.kernel_height * w.kernel_width, g.groups * g.group_outputs
@@ -79,11 +91,11 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
     inputs = as_ints(scratch)
     targets = inputs + VECTORS
     sources = targets + tiles * ROWS
-    _fill_tables(a, first_tile, tiles, targets, sources)
+    fill_tables(a, first_tile, tiles, targets, sources)
 
     depth_blocks = ceil_div(g.depth, a.block_depth)
     blocks = max(1, ceil_div(taps, a.block_taps) * depth_blocks)  # with no taps, y is still written
-    panel_size = taps * g.depth * PANEL
+    panel_size = panel_floats(taps, g.depth)
     pace = ceil_div(PANEL, tiles)  # so that the tiles together fetch one block of weights
     for block in range(blocks):
         first_tap, first_k = block // depth_blocks * a.block_taps, block % depth_blocks * a.block_depth
@@ -107,11 +119,12 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
                 weights = block_weights
                 for tap in range(first_tap, end_tap):
                     rows = read_rows(sources + (tile * taps + tap) * ROWS)
+                    if g.groups > 1:  # each panel reads other lines of x, in more streams than hardware follows
+                        prefetch_tile(x + max(PANEL, g.depth), rows)
                     if g.span == PANEL:
                         sums = accumulate(sums, x, rows, 1, weights, depth, ahead, pace)
                     else:
-                        for k in range(depth):
-                            sums = add_grouped_product(sums, a.x + k, rows, columns, weights + k * PANEL)
+                        sums = accumulate_grouped(sums, a.x, rows, columns, weights, depth)
                     weights = weights + g.depth * PANEL
                     ahead = ahead + depth * pace
                 rows = read_rows(targets + tile * ROWS)

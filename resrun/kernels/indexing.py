@@ -2,6 +2,8 @@
 
 from resrun.kernels.arguments import Grouping, Sliding
 from resrun.kernels.intrinsics.primitive import jit
+from resrun.kernels.intrinsics.tile import PANEL
+from resrun.kernels.isa import LINE
 
 
 @jit
@@ -36,3 +38,9 @@ def next_pixel(w: Sliding, image: int, line: int, column: int) -> tuple[int, int
     if column + 1 < w.out_width:
         return image, line, column + 1
     return (image, line + 1, 0) if line + 1 < w.out_height else (image + 1, 0, 0)
+
+
+@jit
+def panel_floats(taps: int, depth: int) -> int:
+    """From one panel of packed weights to the next. A spare line keeps a strip's panels off the same cache sets."""
+    return taps * depth * PANEL + LINE

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from resrun.errors import UsageError
 
 OVERRIDE = "RESRUN_ISA"
+LINE = 16  # floats in a cache line
+WORD = 64  # values that one bit mask covers
 
 
 @dataclass(frozen=True)
@@ -15,21 +17,29 @@ class InstructionSet:
     tile_rows: int  # pixels in the register tile
     tile_vectors: int  # vectors of output channels in the register tile
     block_depth: int  # rows of a weight panel that stay in cache while the pixels pass
+    most_nonzero: float  # skipping zeros pays where at most this share of the input is not zero
 
     @property
     def panel(self) -> int:
         """Output channels in the register tile."""
         return self.lanes * self.tile_vectors
 
+    @property
+    def strip(self) -> int:
+        """Output channels that are summed at once where zeros are skipped. Eight vectors hide an FMA's latency."""
+        return self.lanes * 8
 
+
+# Skipping needs a load for every FMA. Only AVX2's limit is measured; the others allow for fewer loads or cache.
 # A tile takes rows * vectors registers, and leaves vectors + 1 for its operands: 15 of 16, or 29 of 32.
+# On Arm, LLVM loads every row's factor early, so a sixth row would spill.
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
-        InstructionSet("avx512", lanes=16, tile_rows=6, tile_vectors=4, block_depth=512),
-        InstructionSet("avx2", lanes=8, tile_rows=6, tile_vectors=2, block_depth=512),
-        InstructionSet("neon", lanes=4, tile_rows=6, tile_vectors=4, block_depth=512),
-        InstructionSet("generic", lanes=4, tile_rows=4, tile_vectors=2, block_depth=512),
+        InstructionSet("avx512", lanes=16, tile_rows=6, tile_vectors=4, block_depth=512, most_nonzero=0.45),
+        InstructionSet("avx2", lanes=8, tile_rows=6, tile_vectors=2, block_depth=512, most_nonzero=0.7),
+        InstructionSet("neon", lanes=4, tile_rows=5, tile_vectors=4, block_depth=512, most_nonzero=0.45),
+        InstructionSet("generic", lanes=4, tile_rows=4, tile_vectors=2, block_depth=512, most_nonzero=0.6),
     )
 }
 

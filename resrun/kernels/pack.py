@@ -1,12 +1,14 @@
 """Weights laid out in the order that the register tile reads them."""
 
 from resrun.kernels.arguments import PackArgs
-from resrun.kernels.indexing import first_input
-from resrun.kernels.intrinsics.primitive import as_ints, float32, jit, present
-from resrun.kernels.intrinsics.simd import LANES
+from resrun.kernels.indexing import first_input, panel_floats
+from resrun.kernels.intrinsics.primitive import as_ints, float32, jit, prefetch, present
+from resrun.kernels.intrinsics.simd import LANES, load, load_spaced, splat, store
 from resrun.kernels.intrinsics.tile import PANEL
+from resrun.kernels.isa import LINE
 from resrun.kernels.pointer import Floats
 
+ROWS_AHEAD = 8
 COLUMN_FLOATS = 5 * PANEL  # the scratch that `locate_columns` fills
 
 
@@ -29,18 +31,30 @@ def locate_columns(a: PackArgs, panel: int, scratch: Floats) -> None:
 def pack_row(a: PackArgs, panel: int, row: int, scratch: Floats, packed: Floats, tap_size: int) -> None:
     """One input's weights: PANEL for each tap."""
     scales, filters, first_rows = scratch, as_ints(scratch + PANEL), as_ints(scratch + 3 * PANEL)
+    g = a.grouping
+    if 0 < a.output_step < a.input_step:  # transposed: each row is a short run, far from the last
+        later = a.weight + (filters[0] + (row + ROWS_AHEAD - first_rows[0]) * a.input_step)
+        for at in range(-LINE, min(PANEL, g.group_outputs) * a.output_step + LINE, LINE):
+            prefetch(later + at)
     for start in range(0, PANEL, LANES):
-        scale = float32(1)
+        scale, output = float32(1), panel * PANEL + start
+        # Where a vector's filters are all in one group, they are evenly spaced.
+        member = row - first_rows[start]
+        whole = 0 <= member < g.group_inputs and first_rows[start] == first_rows[start + LANES - 1]
         if present(a.input_scale):
-            scale = a.input_scale[first_input(a.grouping, panel * PANEL + start) + row]
+            scale = a.input_scale[(first_input(g, output) if g.groups > 1 else 0) + row]
         for tap_y in range(a.kernel_height):
             for tap_x in range(a.kernel_width):
                 source = a.weight + (tap_y * a.row_step + tap_x * a.column_step)
                 target = packed + (tap_y * a.kernel_width + tap_x) * tap_size
+                if whole:
+                    values = load_spaced(source + (filters[start] + member * a.input_step), a.output_step, LANES)
+                    store(target + start, values * load(scales + start, LANES) * splat(scale), LANES)
+                    continue
                 for column in range(start, start + LANES):
-                    member = row - first_rows[column]
-                    if 0 <= member < a.grouping.group_inputs:
-                        target[column] = source[filters[column] + member * a.input_step] * scales[column] * scale
+                    own = row - first_rows[column]
+                    if 0 <= own < g.group_inputs:
+                        target[column] = source[filters[column] + own * a.input_step] * scales[column] * scale
                     else:
                         target[column] = 0
 
@@ -49,6 +63,6 @@ def pack_row(a: PackArgs, panel: int, row: int, scratch: Floats, packed: Floats,
 def pack(a: PackArgs, panel: int, scratch: Floats) -> None:
     locate_columns(a, panel, scratch)
     tap_size = a.grouping.depth * PANEL
-    packed = a.packed + panel * a.kernel_height * a.kernel_width * tap_size
+    packed = a.packed + panel * panel_floats(a.kernel_height * a.kernel_width, a.grouping.depth)
     for row in range(a.grouping.depth):
         pack_row(a, panel, row, scratch, packed + row * PANEL, tap_size)

@@ -15,7 +15,7 @@ class Pointer(Generic[T]):
     index: int = 0
 
     def __add__(self, elements: int) -> "Pointer[T]":
-        return Pointer(self.buffer, self.index + elements)
+        return self if self.buffer is None else Pointer(self.buffer, self.index + elements)  # absent stays absent
 
     if TYPE_CHECKING:  # these exist in compiled code only
 

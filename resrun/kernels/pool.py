@@ -45,18 +45,18 @@ def _tap(w: Sliding, row: int, column: int) -> int:
 @jit
 def max_pool(a: MaxPoolArgs, task: int, scratch: Floats) -> None:
     w = a.window
-    first, end = share(w.images * w.out_height * w.out_width, task, a.tasks)
-    for pixel in range(first, end):
+    start, end = share(w.images * w.out_height * w.out_width, task, a.tasks)
+    for pixel in range(start, end):
         corner, rows, columns = _window_at(w, pixel)
-        y = a.y + pixel * w.channels
-        for c in range(0, w.channels, LANES):
-            store(y + c, splat(-math.inf), w.channels - c)
-        for row in range(rows):
-            for column in range(columns):
-                x = a.x + (corner + _tap(w, row, column))
-                for c in range(0, w.channels, LANES):
-                    left = w.channels - c
-                    store(y + c, maximum(load(y + c, left), load(x + c, left)), left)
+        for c in range(0, w.channels, 2 * LANES):  # two vectors, which share a cache line and the loops' work
+            x, y, left = a.x + (corner + c), a.y + (pixel * w.channels + c), w.channels - c
+            first = second = splat(-math.inf)
+            for row in range(rows):
+                for column in range(columns):
+                    at = x + _tap(w, row, column)
+                    first, second = maximum(first, load(at, left)), maximum(second, load(at + LANES, left - LANES))
+            store(y, first, left)
+            store(y + LANES, second, left - LANES)
 
 
 @jit

@@ -5,6 +5,7 @@ steps are finished, and runs the task. No thread waits for another to arrive, on
 taken, so any number of threads may join late or not at all.
 """
 
+from resrun.kernels.intrinsics.primitive import floats_at
 from resrun.kernels.intrinsics.threads import (
     FLUSH_DENORMALS,
     call_kernel,
@@ -38,7 +39,8 @@ def run(steps: Ints, counters: Ints, end: int, scratch: Floats, most_tasks: int,
                 pause()
             else:
                 call_procedure(yield_core)
-        call_kernel(step[0], step[1], ticket - step[2], scratch)
+        if not step[4] or floats_at(step[4])[0] != 0:
+            call_kernel(step[0], step[1], ticket - step[2], scratch)
         fetch_and_increment(counters + FINISHED)
     swap_float_mode(callers_mode)
     return more

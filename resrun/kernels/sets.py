@@ -8,6 +8,8 @@ from resrun.kernels import training_arguments as training
 KERNEL_SETS: dict[str, dict[type[forward.Arguments], str]] = {
     "inference": {
         forward.ConvArgs: "conv.conv",
+        forward.SparseConvArgs: "sparse.sparse_conv",
+        forward.CountZerosArgs: "sparse.count_zeros",
         forward.PackArgs: "pack.pack",
         forward.WinogradArgs: "winograd.winograd",
         forward.WinogradPackArgs: "winograd.pack_winograd",
@@ -23,6 +25,9 @@ KERNEL_SETS: dict[str, dict[type[forward.Arguments], str]] = {
     "training": {
         training.WeightGradArgs: "weight_grad.weight_grad",
         training.UnpackArgs: "weight_grad.unpack",
+        training.WinogradWeightGradArgs: "winograd_weight_grad.winograd_weight_grad",
+        training.SparseWeightGradArgs: "sparse_weight_grad.sparse_weight_grad",
+        training.SparseUnpackArgs: "sparse_weight_grad.sparse_unpack",
         training.ScaleGradArgs: "weight_grad.scale_grad",
         training.ChannelSumsArgs: "reduce.channel_sums",
         training.AddPartialsArgs: "reduce.add_partials",

@@ -47,6 +47,48 @@ class UnpackArgs(NamedTuple):
     tasks: int
 
 
+class WinogradWeightGradArgs(NamedTuple):
+    """Writes the sums that `unpack` reads. A run's inputs fill whole panels, and its outputs whole vectors.
+
+    A task takes either several runs, or some rows and columns of one.
+    """
+
+    x: Floats
+    dy: Floats
+    sums: Floats
+    zeros: Floats
+    window: Sliding
+    outputs: int
+    layout: Columns
+    block_patches: int
+    run_tasks: int
+    row_tasks: int
+    column_tasks: int
+
+
+class SparseWeightGradArgs(NamedTuple):
+    """Writes sums[part, tap, strip, input, output in strip]. Channels fill whole words, and outputs whole strips."""
+
+    x: Floats
+    dy: Floats
+    sums: Floats
+    window: Sliding
+    outputs: int
+    parts: int
+    input_tasks: int
+    output_tasks: int
+
+
+class SparseUnpackArgs(NamedTuple):
+    sums: Floats
+    gradient: Floats
+    inputs: int
+    outputs: int
+    taps: int
+    parts: int
+    tasks: int
+
+
 class ScaleGradArgs(NamedTuple):
     gradient: Floats
     weight: Floats

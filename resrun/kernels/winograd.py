@@ -4,21 +4,23 @@ Each 6x6 patch of input and each filter is transformed. At each of the 36 points
 then a matrix product on the register tile. Lavin and Gray give the matrices (arXiv:1509.09308).
 """
 
-from resrun.kernels.arguments import Sliding, WinogradArgs, WinogradPackArgs
-from resrun.kernels.conv import accumulate
-from resrun.kernels.indexing import ceil_div, share
-from resrun.kernels.intrinsics.primitive import as_ints, jit, present
+from resrun.kernels.arguments import WORK_FLOATS, Sliding, WinogradArgs, WinogradPackArgs
+from resrun.kernels.conv import accumulate, accumulate_grouped
+from resrun.kernels.indexing import ceil_div, first_input, share
+from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES, Vector, fma, load, relu, splat, store
-from resrun.kernels.intrinsics.tile import PANEL, ROWS, spaced_rows, store_tile, zero_tile
+from resrun.kernels.intrinsics.tile import PANEL, ROWS, VECTORS, read_columns, spaced_rows, store_tile, zero_tile
+from resrun.kernels.isa import LINE
 from resrun.kernels.pack import COLUMN_FLOATS, locate_columns, pack_row
 from resrun.kernels.pointer import Floats, Ints
 
 Six = tuple[Vector, Vector, Vector, Vector, Vector, Vector]
+Pair = tuple[int, int]
 POINTS = 36
 
 
 @jit
-def _load_six(source: Floats, step: int) -> Six:
+def load_six(source: Floats, step: int) -> Six:
     return (
         load(source, LANES),
         load(source + step, LANES),
@@ -30,7 +32,7 @@ def _load_six(source: Floats, step: int) -> Six:
 
 
 @jit
-def _store_six(target: Floats, step: int, values: Six) -> None:
+def store_six(target: Floats, step: int, values: Six) -> None:
     store(target, values[0], LANES)
     store(target + step, values[1], LANES)
     store(target + 2 * step, values[2], LANES)
@@ -68,20 +70,20 @@ def _collect(m: Six, target: Floats, step: int) -> None:
 def pack_winograd(a: WinogradPackArgs, panel: int, scratch: Floats) -> None:
     g = a.layout.grouping
     taps, halfway = scratch + COLUMN_FLOATS, scratch + (COLUMN_FLOATS + 9 * PANEL)
-    point_size = g.depth * g.group_outputs
+    point_size = g.depth * g.groups * g.group_outputs
     locate_columns(a.layout, panel, scratch)
     for row in range(g.depth):
         pack_row(a.layout, panel, row, scratch, taps, PANEL)
         for lane in range(0, PANEL, LANES):
             target = a.layout.packed + ((panel * g.depth + row) * PANEL + lane)
             for j in range(3):
-                _store_six(halfway + j * LANES, 3 * LANES, _spread_filter(taps + (j * PANEL + lane), 3 * PANEL))
+                store_six(halfway + j * LANES, 3 * LANES, _spread_filter(taps + (j * PANEL + lane), 3 * PANEL))
             for i in range(6):
-                _store_six(target + 6 * i * point_size, point_size, _spread_filter(halfway + 3 * i * LANES, LANES))
+                store_six(target + 6 * i * point_size, point_size, _spread_filter(halfway + 3 * i * LANES, LANES))
 
 
 @jit
-def _corner(w: Sliding, patch: int) -> tuple[int, int, int]:
+def corner(w: Sliding, patch: int) -> tuple[int, int, int]:
     """A patch's image, and the row and column of its first output."""
     line, column = divmod(patch, ceil_div(w.out_width, 4))
     image, line = divmod(line, ceil_div(w.out_height, 4))
@@ -89,22 +91,38 @@ def _corner(w: Sliding, patch: int) -> tuple[int, int, int]:
 
 
 @jit
-def _transform_input(a: WinogradArgs, patch: int, target: Floats, point_size: int, table: Ints, work: Floats) -> None:
-    w = a.window
-    image, top, left = _corner(w, patch)
-    for i in range(6):
-        for j in range(6):
-            y, x = top + i - w.pad_top, left + j - w.pad_left
-            inside = (y >= 0) & (y < w.in_height) & (x >= 0) & (x < w.in_width)
-            table[6 * i + j] = ((image * w.in_height + y) * w.in_width + x) * w.channels if inside else a.zeros - a.x
-    for c in range(0, w.channels, LANES):
-        for point in range(POINTS):
-            store(work + point * LANES, load(a.x + (table[point] + c), LANES), LANES)
-        for j in range(6):
-            _store_six(work + j * LANES, 6 * LANES, _spread_input(_load_six(work + j * LANES, 6 * LANES)))
+def _load_column(x: Floats, offsets: Ints) -> Six:
+    return (
+        load(x + offsets[0], LANES),
+        load(x + offsets[1], LANES),
+        load(x + offsets[2], LANES),
+        load(x + offsets[3], LANES),
+        load(x + offsets[4], LANES),
+        load(x + offsets[5], LANES),
+    )
+
+
+@jit
+def transform_input(
+    x: Floats, zeros: Floats, w: Sliding, patch: int, channels: Pair, target: Floats, steps: Pair, scratch: Floats
+) -> None:
+    """One patch, from the first of `channels` to the last. `steps` are between points and between panels."""
+    table, work, (point_size, panel_size) = as_ints(scratch), scratch + 80, steps
+    image, top, left = corner(w, patch)
+    for j in range(6):
         for i in range(6):
-            row = _spread_input(_load_six(work + 6 * i * LANES, LANES))
-            _store_six(target + (6 * i * point_size + c), point_size, row)
+            y, column = top + i - w.pad_top, left + j - w.pad_left
+            inside = (y >= 0) & (y < w.in_height) & (column >= 0) & (column < w.in_width)
+            table[6 * j + i] = ((image * w.in_height + y) * w.in_width + column) * w.channels if inside else zeros - x
+    for c in range(0, channels[1] - channels[0], LANES):
+        place = target + (c // PANEL * panel_size + c % PANEL)
+        if c % LINE == 0:  # no hardware follows this many streams, so fetch the next patch's new pixels
+            for point in range(12, POINTS):
+                prefetch(x + (channels[0] + c + 4 * w.channels) + table[point])
+        for j in range(6):
+            store_six(work + j * LANES, 6 * LANES, _spread_input(_load_column(x + (channels[0] + c), table + 6 * j)))
+        for i in range(6):
+            store_six(place + 6 * i * point_size, point_size, _spread_input(load_six(work + 6 * i * LANES, LANES)))
 
 
 @jit
@@ -112,16 +130,17 @@ def _transform_output(
     a: WinogradArgs, patch: int, sums: Floats, point_size: int, first: int, end: int, work: Floats
 ) -> None:
     w = a.window
-    image, top, left = _corner(w, patch)
-    pixels = work + 24 * LANES
+    image, top, left = corner(w, patch)
+    pixels, outputs = work + 24 * LANES, a.grouping.groups * a.grouping.group_outputs
     for c in range(0, end - first, LANES):
         for j in range(6):
-            _collect(_load_six(sums + (j * point_size + c), 6 * point_size), work + j * LANES, 6 * LANES)
+            _collect(load_six(sums + (j * point_size + c), 6 * point_size), work + j * LANES, 6 * LANES)
         bias = load(a.bias + (first + c), LANES)
         for i in range(min(4, w.out_height - top)):
-            _collect(_load_six(work + 6 * i * LANES, LANES), pixels, LANES)
+            _collect(load_six(work + 6 * i * LANES, LANES), pixels, LANES)
             for j in range(min(4, w.out_width - left)):
-                at = ((image * w.out_height + top + i) * w.out_width + left + j) * a.outputs + first + c
+                at = ((image * w.out_height + top + i) * w.out_width + left + j) * outputs + first + c
+                prefetch((a.residual if present(a.residual) else a.y) + (at + 4 * outputs))
                 y = load(pixels + j * LANES, LANES) + bias
                 if present(a.residual):
                     y = y + load(a.residual + at, LANES)
@@ -130,31 +149,39 @@ def _transform_output(
 
 @jit
 def winograd(a: WinogradArgs, task: int, scratch: Floats) -> None:
-    w = a.window
-    total = w.images * ceil_div(w.out_height, 4) * ceil_div(w.out_width, 4)
+    w, g = a.window, a.grouping
+    total, outputs = w.images * ceil_div(w.out_height, 4) * ceil_div(w.out_width, 4), g.groups * g.group_outputs
     row_task, column_task = divmod(task, a.column_tasks)
     first_tile, end_tile = share(ceil_div(total, ROWS), row_task, a.row_tasks)
-    first_panel, end_panel = share(a.outputs // PANEL, column_task, a.column_tasks)
-    rows, columns = (end_tile - first_tile) * ROWS, (end_panel - first_panel) * PANEL
+    first_panel, end_panel = share(outputs // PANEL, column_task, a.column_tasks)
+    first, end = first_panel * PANEL, end_panel * PANEL
+    rows, columns = (end_tile - first_tile) * ROWS, end - first
     first_patch, patches = first_tile * ROWS, min(rows, total - first_tile * ROWS)
+    channels = first_input(g, first), first_input(g, end - 1) + g.depth
     # One more line keeps the 36 points off the same cache sets.
-    input_size, sum_size = rows * w.channels + 16, rows * columns + 16
-    table, work, inputs = as_ints(scratch), scratch + 80, scratch + (80 + POINTS * 16)
+    width = channels[1] - channels[0]
+    input_size, sum_size = rows * width + LINE, rows * columns + LINE
+    starts, inputs = as_ints(scratch), scratch + WORK_FLOATS
     sums = inputs + POINTS * input_size
 
     for row in range(rows):  # rows past the end repeat the last patch, so that every tile is whole
-        _transform_input(a, first_patch + min(row, patches - 1), inputs + row * w.channels, input_size, table, work)
-    block, pace = w.channels * PANEL, ceil_div(PANEL, end_tile - first_tile)
+        patch, target = first_patch + min(row, patches - 1), inputs + row * width
+        transform_input(a.x, a.zeros, w, patch, channels, target, (input_size, PANEL), scratch)
+    for vector in range(columns // LANES if g.groups > 1 else 0):
+        starts[vector] = first_input(g, first + vector * LANES) - channels[0]
+    block, pace, apart = g.depth * PANEL, ceil_div(PANEL, end_tile - first_tile), spaced_rows(width)
     for point in range(POINTS):
-        first_block = a.weights + (point * w.channels * a.outputs + first_panel * block)
+        first_block = a.weights + (point * g.depth * outputs + first_panel * block)
         for panel in range(end_panel - first_panel):
-            weights = first_block + panel * block
-            ahead = weights + block if first_panel + panel + 1 < end_panel else first_block + w.channels * a.outputs
+            weights, start = first_block + panel * block, starts[panel * VECTORS] if g.groups > 1 else 0
+            ahead = weights + block if first_panel + panel + 1 < end_panel else first_block + g.depth * outputs
             for row in range(0, rows, ROWS):
-                x = inputs + (point * input_size + row * w.channels)
-                tile = accumulate(zero_tile(), x, spaced_rows(w.channels), 1, weights, w.channels, ahead, pace)
+                x, tile = inputs + (point * input_size + row * width), zero_tile()
+                if g.span == PANEL:
+                    tile = accumulate(tile, x + start, apart, 1, weights, g.depth, ahead, pace)
+                else:
+                    tile = accumulate_grouped(tile, x, apart, read_columns(starts + panel * VECTORS), weights, g.depth)
                 store_tile(sums + (point * sum_size + row * columns + panel * PANEL), spaced_rows(columns), tile, PANEL)
-                ahead = ahead + w.channels * pace
+                ahead = ahead + g.depth * pace
     for row in range(patches):
-        first, end = first_panel * PANEL, end_panel * PANEL
-        _transform_output(a, first_patch + row, sums + row * columns, sum_size, first, end, work)
+        _transform_output(a, first_patch + row, sums + row * columns, sum_size, first, end, scratch)

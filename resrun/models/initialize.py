@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from resrun.graph.graph import Graph
 from resrun.graph.ops import BatchNorm, Conv, ConvTranspose, Dense
 from resrun.graph.tensor_ops import TensorOp
-from resrun.models.network import batch_counters
+from resrun.models.network import Network, batch_counters
 
 
 def fresh_weights(
@@ -38,3 +38,9 @@ def fresh_weights(
             own["weight"].fill(1)
             own["variance"].fill(1)
     return weights | {name: np.zeros((), np.int64) for name in batch_counters(graph)}
+
+
+def looks_untrained(network: Network) -> bool:
+    """Fresh convolutions and BatchNorms have biases of exactly zero, which no step leaves as they are."""
+    layers = [node for node in network.graph.nodes if isinstance(node.op, Conv | BatchNorm) and "bias" in node.inputs]
+    return bool(layers) and not any(network.weights[node.inputs["bias"]].any() for node in layers)

@@ -57,7 +57,9 @@ class TensorFile:
         if start.startswith(_COMPRESSED_STARTS) and start[8:9] != b"{":
             return ModelError(f"{self.path} is a compressed file. Unpack it first")
         if self.path.suffix.lower() == ".onnx":
-            return ModelError(f"{self.path} is an ONNX file, and resrun reads .safetensors files")
+            return ModelError(
+                f"{self.path} is an ONNX file, which holds a whole model: give it to resrun.load or --model"
+            )
         if len(start) <= 8 or start[8:9] == b"{":  # the header's length, and then its JSON
             return self.damaged(f"it is cut short, or its header is broken ({error})")
         if start.startswith(_PICKLE_STARTS):

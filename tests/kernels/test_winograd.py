@@ -3,10 +3,10 @@ import random
 import pytest
 
 from resrun.engine.lowering import Target, lower
-from resrun.graph.graph import Builder
+from resrun.graph.graph import Builder, Graph, Node
 from resrun.graph.ops import Conv, Window
-from resrun.graph.training_ops import InputGrad
-from tests.graphs import assert_matches_reference, assert_op_matches_reference
+from resrun.graph.training_ops import InputGrad, WeightGrad
+from tests.graphs import assert_matches_reference, assert_op_matches_reference, single
 
 WINOGRAD_TOLERANCE = 3e-5  # its transforms multiply by up to 8, and rounding grows with them
 
@@ -32,3 +32,29 @@ def test_input_gradient(isa):
     assert_op_matches_reference(
         op, isa, 1, 2, WINOGRAD_TOLERANCE, dy=(2, 32, 13, 14), weight=(32, 64, 3, 3), **optional
     )
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_weight_gradient(isa, seed):
+    rng = random.Random(seed)
+    groups, inputs, outputs = rng.choice(
+        [(1, 64, 32), (1, 192, 144), (1, 64, 272), (48, 4, 4), (16, 8, 12), (64, 1, 1), (8, 24, 48), (2, 192, 144)]
+    )
+    op = Conv(Window((3, 3), padding=tuple(rng.randint(0, 2) for _ in range(4))), groups)
+    x = 1 + 9 * (seed % 3 == 0), groups * inputs, rng.randint(11, 18), rng.randint(11, 18)
+    gradient = WeightGrad(op, (groups * outputs, inputs, 3, 3))
+    shapes = {"x": x, "dy": op.shapes(x, gradient.weight)[0]}
+    graph = Graph(tuple(shapes), {}, (Node("y", gradient, {"x": "x", "dy": "dy"}, ("y",)),), ("y",))
+    assert lower(graph, shapes, Target(isa)).steps[0].kernel == "WinogradWeightGrad" or outputs == 12
+    assert_op_matches_reference(gradient, isa, 1, 1 + seed % 3, WINOGRAD_TOLERANCE, **shapes)
+
+
+@pytest.mark.parametrize(
+    ("groups", "width"), [(192, 1), (48, 4), (8, 8), (12, 16), (6, 32), (3, 64), (1, 192), (8, 24)]
+)
+def test_groups(isa, groups, width):
+    op, weight = Conv(Window.square(3, 1, 1), groups), (groups * width, width, 3, 3)
+    x, graph = (2, groups * width, 13, 18), single(op, weight=weight, bias=weight[:1])
+    assert lower(graph, {"x": x}, Target(isa)).steps[0].kernel == "Winograd" or width == 24
+    assert_matches_reference(graph, isa, threads=2, tolerance=WINOGRAD_TOLERANCE, x=x)
+    assert_op_matches_reference(InputGrad(op, x), isa, 1, 2, WINOGRAD_TOLERANCE, dy=x, weight=weight, scale=weight[:1])

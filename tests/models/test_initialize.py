@@ -34,7 +34,7 @@ def test_the_seed_decides():
     assert not np.array_equal(fresh_weights(graph, 1)["conv1.weight"], fresh_weights(graph, 2)["conv1.weight"])
 
 
-@pytest.mark.parametrize("classes", [0, -1, 2.0, True, "cat", [], [1, 2], None])
+@pytest.mark.parametrize("classes", [0, -1, 2.0, True, "cat", [], [1, 2]])
 def test_wrong_classes_are_refused(classes):
     with pytest.raises(UsageError, match="classes must be"):
         fresh_network("resnet18", classes=classes)

@@ -10,12 +10,15 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
+from resrun.data.preprocessing import Preprocessing
 from resrun.errors import ModelError, OutputError
 from resrun.models.model_file import save_network
+from resrun.models.network import Network
 from resrun.models.sources import open_network
 from tests.models.tiny import assert_same_weights, tiny_network
+from tests.nets import tensor_graph
 
-# Never write this file again: it stands for the files that users already have.
+# Never write these files again: they stand for the files that users already have.
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "model-v1.safetensors"
 
 
@@ -27,6 +30,14 @@ def assert_same_network(network, expected):
 
 def test_version_1_opens_whole():
     assert_same_network(open_network(VERSION_1), tiny_network())
+
+
+def test_version_1_with_tensor_ops_opens_whole():
+    graph, weights = tensor_graph()
+    expected = Network(
+        "tensors", graph, weights | {"bn.num_batches_tracked": np.int64(0)}, tuple("abc"), Preprocessing(22, 22)
+    )
+    assert_same_network(open_network(VERSION_1.with_name("model-v1-tensor-ops.safetensors")), expected)
 
 
 def test_a_saved_network_comes_back(tmp_path):

@@ -10,8 +10,9 @@ from resrun.engine.lowering.views import Order, View, channels_last, loops, row_
 from resrun.engine.plan import Buffer, Home, Plan, Step, Tensor
 from resrun.graph.graph import Graph, Node
 from resrun.graph.ops import Op, Shape, Window
-from resrun.kernels.arguments import MAP_BLOCK, Arguments, Function, MapArgs, Sliding
-from resrun.kernels.isa import InstructionSet
+from resrun.graph.rectified import rectified
+from resrun.kernels.arguments import MAP_BLOCK, Arguments, CountZerosArgs, Function, MapArgs, Sliding
+from resrun.kernels.isa import WORD, InstructionSet
 from resrun.kernels.pointer import ABSENT, Floats, Pointer
 
 TASKS_PER_THREAD = 6  # enough that a thread which loses its core for a while delays no other for long
@@ -47,7 +48,8 @@ class Context:
         self._copies: dict[tuple[View, tuple[int, ...]], Floats] = {}
         self._aliased: set[object] = set()  # buffers that several values lie in
         self._last_reader = {value: node for node in graph.nodes for value in node.inputs.values()}
-        self._training = target.training
+        self._rectified, self._gate = rectified(graph), ABSENT
+        self.training = target.training
         self._outputs = set(graph.outputs)
         self.node = Node("output", Op(), {}, ())
 
@@ -90,7 +92,7 @@ class Context:
         """Whether these inputs are the same in every run, and no step has to copy them first."""
         values = [self.node.inputs[role] for role in roles if role in self.node.inputs]
         fixed = all(self._buffer(value).home in (Home.PARAMETER, Home.CONSTANT) for value in values)
-        return fixed and not self._training and self._aliased.isdisjoint(map(self._buffer, values))
+        return fixed and not self.training and self._aliased.isdisjoint(map(self._buffer, values))
 
     def output(
         self, index: int = 0, *, constant: bool = False, overwriting: tuple[str, ...] = (), order: Order | None = None
@@ -152,7 +154,23 @@ class Context:
         return Pointer(Buffer(":zeros", 1 << (floats - 1).bit_length(), Home.CONSTANT))
 
     def emit(self, arguments: Arguments, tasks: int, *, scratch_bytes: int = 0, constant: bool = False) -> None:
-        (self.setup if constant else self.steps).append(Step(self.node.name, arguments, tasks, scratch_bytes))
+        step = Step(self.node.name, arguments, tasks, scratch_bytes, ABSENT if constant else self._gate)
+        (self.setup if constant else self.steps).append(step)
+
+    def is_rectified(self, x: Floats) -> bool:
+        """Whether `x` is an input that has come through a ReLU, and so may be full of zeros."""
+        return any(self._views[value].start == x for value in self._rectified.intersection(self.node.inputs.values()))
+
+    def choose(
+        self, x: Floats, floats: int, most_nonzero: float, sparse: Callable[[], None], dense: Callable[[], None]
+    ) -> None:
+        """Emit both ways. Each run takes one of them, by the share of `x` that is not zero."""
+        choices = self.temporary("choices", 2)
+        self.emit(CountZerosArgs(x, choices, floats // WORD, most_nonzero), 1)
+        for index, way in enumerate((sparse, dense)):
+            self._gate = choices + index
+            way()
+        self._gate = ABSENT
 
     @property
     def wanted_tasks(self) -> int:

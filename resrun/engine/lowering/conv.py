@@ -7,11 +7,16 @@ from itertools import product
 from typing import NamedTuple
 
 from resrun.engine.lowering.context import Context, ceil_div, rule, sliding
-from resrun.engine.lowering.product import Product, choose_grouping, emit_product
+from resrun.engine.lowering.direct import emit_direct
+from resrun.engine.lowering.product import Product, choose_grouping, one_group
+from resrun.engine.lowering.winograd import emit_winograd, suits_winograd
 from resrun.graph.ops import Conv, ConvTranspose, Dense, Shape, Weighted, Window
 from resrun.graph.training_ops import InputGrad
 from resrun.kernels.arguments import PackArgs, Sliding
 from resrun.kernels.pointer import ABSENT, Floats
+
+FEW_PIXELS = 128
+LARGE_GROUP = 256 * 256  # inputs times outputs
 
 
 def geometry(op: Weighted, x: Shape, y: Shape) -> tuple[Sliding, int]:
@@ -27,14 +32,14 @@ def geometry(op: Weighted, x: Shape, y: Shape) -> tuple[Sliding, int]:
 def layer(op: Weighted, c: Context) -> None:
     w, groups = geometry(op, c.shape("x"), c.shapes[c.node.output])
     whole = _product(c, c.input("x"), w, groups, c.input("scale"), ABSENT, op.relu)
-    (_emit_adjoint if isinstance(op, ConvTranspose) else emit_product)(c, whole)
+    (_emit_adjoint if isinstance(op, ConvTranspose) else _emit)(c, whole)
 
 
 @rule
 def input_grad(op: InputGrad, c: Context) -> None:
     w, groups = geometry(op.forward, op.x, c.shape("dy"))
     whole = _product(c, c.input("dy"), w, groups, ABSENT, c.input("scale"), relu=False)
-    (emit_product if isinstance(op.forward, ConvTranspose) else _emit_adjoint)(c, whole)
+    (_emit if isinstance(op.forward, ConvTranspose) else _emit_adjoint)(c, whole)
 
 
 def _product(c: Context, x: Floats, w: Sliding, groups: int, scale: Floats, input_scale: Floats, relu: bool) -> Product:
@@ -47,6 +52,17 @@ def _product(c: Context, x: Floats, w: Sliding, groups: int, scale: Floats, inpu
     y_steps = w.out_height * w.out_width * outputs, w.out_width * outputs, outputs
     bias, residual = c.input("bias"), c.input("residual")
     return Product(x, w, weights, c.output(overwriting=("residual",)), y_steps, bias, residual, relu)
+
+
+def _emit(c: Context, *products: Product) -> None:
+    """Products with one grouping, which may be parts of the same weights."""
+    g, w = products[0].weights.grouping, products[0].window
+    few_pixels = w.images * w.out_height * w.out_width <= FEW_PIXELS
+    if few_pixels and g.group_inputs * g.group_outputs >= LARGE_GROUP and not c.is_constant("weight", "scale"):
+        # Packing is most of the work. A group at a time, its weights stay in cache until they are used.
+        products = tuple(one_group(c.isa, p, group) for group in range(g.groups) for p in products)
+    for p in products:
+        (emit_winograd if c.winograd and suits_winograd(c, p) else emit_direct)(c, p)
 
 
 class _Phase(NamedTuple):
@@ -76,7 +92,7 @@ def _phases(size: int, kernel: int, stride: int, dilation: int, padding: int) ->
 def _emit_adjoint(c: Context, p: Product) -> None:
     """Run `p` backwards: its x has the shape of the convolution's result, and its y that of the input."""
     w, forward, g = p.window, p.weights, p.weights.grouping
-    row_step = w.in_width * w.channels
+    row_step, phases = w.in_width * w.channels, []
     for down, across in product(
         _phases(w.in_height, w.kernel_height, w.stride_y, w.dilation_y, w.pad_top),
         _phases(w.in_width, w.kernel_width, w.stride_x, w.dilation_x, w.pad_left),
@@ -97,5 +113,7 @@ def _emit_adjoint(c: Context, p: Product) -> None:
         window = Sliding(*sizes, 1, 1, down.dilation, across.dilation, down.padding, across.padding)
         corner = down.start * row_step + across.start * w.channels
         steps = w.in_height * row_step, w.stride_y * row_step, w.stride_x * w.channels
-        residual = p.residual if p.residual is ABSENT else p.residual + corner
-        emit_product(c, replace(p, window=window, weights=weights, y=p.y + corner, y_steps=steps, residual=residual))
+        y, residual = p.y + corner, p.residual + corner
+        phases.append(replace(p, window=window, weights=weights, y=y, y_steps=steps, residual=residual))
+    if phases:
+        _emit(c, *phases)

@@ -1,21 +1,19 @@
-"""One product of an image with weights: which kernel to use, and how to group, pack, block and split it."""
+"""One product of an image with weights, and what its kernels share: grouping, packing and cutting into tasks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from resrun.engine.lowering.context import Context, ceil_div
-from resrun.kernels.arguments import ConvArgs, Grouping, PackArgs, PadArgs, Sliding, WinogradArgs, WinogradPackArgs
-from resrun.kernels.isa import InstructionSet
+from resrun.kernels.arguments import (
+    Grouping,
+    PackArgs,
+    PadArgs,
+    Sliding,
+)
+from resrun.kernels.isa import LINE, InstructionSet
 from resrun.kernels.pointer import ABSENT, Floats
 
 FEW_CHANNELS = 8  # with fewer, changing taps costs more than one tap's arithmetic
-TASK_TILES = 36  # with a block's depth, this keeps a task's inputs in the second-level cache
-TABLE_ENTRIES = 1 << 14  # bounds a task's table of offsets when the window is large
 TASK_PRODUCTS = 1 << 28  # some milliseconds, so that Ctrl-C is heard
-
-# Winograd's weights are four times the size, so they pay only where many patches use each.
-WINOGRAD_LEAST_CHANNELS = 32
-WINOGRAD_MOST_FILTERS = 256 * 256
-WINOGRAD_LEAST_PATCHES = 9
 
 
 @dataclass(frozen=True)
@@ -66,43 +64,25 @@ def merge_window_rows(c: Context, x: Floats, w: Sliding) -> tuple[Floats, Slidin
     return x, w._replace(in_width=width, kernel_width=1, pad_left=0)
 
 
-def emit_product(c: Context, p: Product) -> None:
-    (_emit_winograd if c.winograd and _suits_winograd(c.isa, p) else _emit_direct)(c, p)
+def one_group(isa: InstructionSet, p: Product, group: int) -> Product:
+    whole, g = p.weights, p.weights.grouping
+    first_input, first_output = group * g.group_inputs, group * g.group_outputs
+    weights = whole._replace(
+        weight=whole.weight + group * whole.group_step,
+        scale=whole.scale + first_output,
+        input_scale=whole.input_scale + first_input,
+        grouping=choose_grouping(isa, 1, g.group_inputs, g.group_outputs),
+    )
+    y, bias, residual = p.y + first_output, p.bias + first_output, p.residual + first_output
+    return replace(p, x=p.x + first_input, weights=weights, y=y, bias=bias, residual=residual)
 
 
-def _packed(c: Context, p: Product, points: int) -> tuple[PackArgs, int, bool]:
+def packed(c: Context, p: Product, points: int) -> tuple[PackArgs, int, bool]:
     """A place for the packed weights, its number of panels, and whether it is written once or in every run."""
     panels, constant = ceil_div(p.outputs, c.isa.panel), c.is_constant("weight", "scale")
-    floats = max(1, panels * points * p.weights.grouping.depth * c.isa.panel)
-    packed = c.temporary(
-        f"packed {points} from {p.weights.weight.index} by {c.node.inputs.get('scale')}", floats, constant=constant
-    )
-    return p.weights._replace(packed=packed), panels, constant
-
-
-def _emit_direct(c: Context, p: Product) -> None:
-    isa, x, w, g = c.isa, p.x, p.window, p.weights.grouping
-    weights, panels, constant = _packed(c, p, w.kernel_height * w.kernel_width)
-    c.emit(weights, panels, scratch_bytes=20 * isa.panel, constant=constant)
-    if merges_rows(w, g.groups):
-        g = choose_grouping(isa, 1, w.kernel_width * w.channels, p.outputs)
-        x, w = merge_window_rows(c, x, w)
-
-    # Blocks depend on the layer alone, so a sum's order and its rounding are the same for any batch or threads.
-    taps = w.kernel_height * w.kernel_width
-    block_depth = ceil_div(g.depth, ceil_div(g.depth, isa.block_depth))
-    block_taps = max(1, ceil_div(taps, max(1, round(taps * g.depth / isa.block_depth))))
-
-    tiles = ceil_div(w.images * w.out_height * w.out_width, isa.tile_rows)
-    wanted = max(c.wanted_tasks, tiles * isa.tile_rows * p.outputs * taps * g.depth // TASK_PRODUCTS)
-    most_tiles = max(1, min(TASK_TILES, TABLE_ENTRIES // (isa.tile_rows * (taps + 1))))
-    row_tasks, column_tasks = split(tiles, most_tiles, panels, wanted)
-
-    zeros = c.zeros(max(w.channels, g.depth, p.outputs, isa.panel))
-    buffers = x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
-    table_entries = isa.tile_vectors + ceil_div(tiles, row_tasks) * isa.tile_rows * (taps + 1)
-    arguments = ConvArgs(*buffers, w, g, *p.y_steps, p.relu, block_taps, block_depth, row_tasks, column_tasks)
-    c.emit(arguments, row_tasks * column_tasks, scratch_bytes=8 * table_entries)
+    floats = panels * (points * p.weights.grouping.depth * c.isa.panel + LINE)
+    layout = f"packed {points} from {p.weights.weight.index} by {c.node.inputs.get('scale')}"
+    return p.weights._replace(packed=c.temporary(layout, floats, constant=constant)), panels, constant
 
 
 def split(tiles: int, most_tiles: int, panels: int, wanted: int) -> tuple[int, int]:
@@ -110,40 +90,3 @@ def split(tiles: int, most_tiles: int, panels: int, wanted: int) -> tuple[int, i
     row_tasks = ceil_div(tiles, most_tiles)
     column_tasks = min(panels, ceil_div(wanted, row_tasks))
     return min(tiles, max(row_tasks, ceil_div(wanted, column_tasks))), column_tasks
-
-
-def _patches(w: Sliding) -> int:
-    return ceil_div(w.out_height, 4) * ceil_div(w.out_width, 4)
-
-
-def _suits_winograd(isa: InstructionSet, p: Product) -> bool:
-    w = p.window
-    return (
-        (w.kernel_height, w.kernel_width, w.stride_y, w.stride_x, w.dilation_y, w.dilation_x) == (3, 3, 1, 1, 1, 1)
-        and p.weights.grouping.groups == 1
-        and p.y_steps == (w.out_height * w.out_width * p.outputs, w.out_width * p.outputs, p.outputs)
-        and w.channels % isa.lanes == p.outputs % isa.panel == 0
-        and min(w.channels, p.outputs) >= WINOGRAD_LEAST_CHANNELS
-        and w.channels * p.outputs <= WINOGRAD_MOST_FILTERS
-        and min(w.out_height, w.out_width) >= 4
-        and _patches(w) >= WINOGRAD_LEAST_PATCHES
-    )
-
-
-def _emit_winograd(c: Context, p: Product) -> None:
-    isa, w = c.isa, p.window
-    weights, panels, constant = _packed(c, p, 36)
-    c.emit(WinogradPackArgs(weights), panels, scratch_bytes=4 * (14 * isa.panel + 18 * isa.lanes), constant=constant)
-
-    # A task reads all of its weights once, so wider layers need more patches to pay for them.
-    tiles, most_tiles = ceil_div(w.images * _patches(w), isa.tile_rows), max(2, w.channels // 42)
-    # Tasks that differ in columns each transform the same input, so there are no more of them than threads.
-    row_tasks, column_tasks = split(tiles, most_tiles, panels, c.threads)
-    rows, columns = ceil_div(tiles, row_tasks) * isa.tile_rows, ceil_div(panels, column_tasks) * isa.panel
-    zeros = c.zeros(max(w.channels, p.outputs))
-    buffers = p.x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
-    c.emit(
-        WinogradArgs(*buffers, w, p.outputs, p.relu, row_tasks, column_tasks),
-        row_tasks * column_tasks,
-        scratch_bytes=4 * (80 + 36 * (48 + rows * (w.channels + columns))),
-    )

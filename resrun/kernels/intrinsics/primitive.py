@@ -98,6 +98,11 @@ def as_ints(b: Builder, pointer: Floats) -> Ints:
     return cast(Ints, b.bitcast(pointer, I64.as_pointer()))
 
 
+@primitive
+def floats_at(b: Builder, address: int) -> Floats:
+    return cast(Floats, b.inttoptr(address, F32.as_pointer()))
+
+
 def emit_prefetch(b: Builder, pointer: Value, locality: int) -> None:
     call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
 

@@ -38,6 +38,13 @@ def declare_value_type(annotation: type, llvm_type: Any) -> None:
 declare_value_type(Vector, VECTOR)
 
 
+def emit_array(b: Builder, values: list[Value]) -> Value:
+    array = ir.Constant(ir.ArrayType(values[0].type, len(values)), ir.Undefined)
+    for index, value in enumerate(values):
+        array = b.insert_value(array, value, index)
+    return array
+
+
 def emit_splat(b: Builder, scalar: Value) -> Value:
     first = b.insert_element(ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined), scalar, I32(0))
     return b.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, LANES), None))

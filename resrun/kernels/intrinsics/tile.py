@@ -12,6 +12,7 @@ from resrun.kernels.intrinsics.simd import (
     LANES,
     VECTOR,
     declare_value_type,
+    emit_array,
     emit_fma,
     emit_load,
     emit_relu,
@@ -19,12 +20,12 @@ from resrun.kernels.intrinsics.simd import (
     emit_store,
     whole_or_part,
 )
+from resrun.kernels.isa import LINE
 from resrun.kernels.pointer import Floats, Ints
 
 ROWS, VECTORS, PANEL = ISA.tile_rows, ISA.tile_vectors, ISA.panel
 TILE = ir.ArrayType(VECTOR, ROWS * VECTORS)
 CELLS = [(row, column) for row in range(ROWS) for column in range(VECTORS)]
-LINE = 16  # floats in a cache line
 
 
 class Tile:
@@ -48,15 +49,8 @@ declare_value_type(Rows, ir.ArrayType(I64, ROWS))
 declare_value_type(Columns, ir.ArrayType(I64, VECTORS))
 
 
-def _gather(b: Builder, values: list[Value]) -> Value:
-    array = ir.Constant(ir.ArrayType(values[0].type, len(values)), ir.Undefined)
-    for index, value in enumerate(values):
-        array = b.insert_value(array, value, index)
-    return array
-
-
 def _tile(b: Builder, cell: Callable[[int, int], Value]) -> Tile:
-    return cast(Tile, _gather(b, [cell(row, column) for row, column in CELLS]))
+    return cast(Tile, emit_array(b, [cell(row, column) for row, column in CELLS]))
 
 
 def _cell(b: Builder, tile: Tile, row: int, column: int) -> Value:
@@ -74,17 +68,17 @@ def _place(b: Builder, row: Value, column: int, count: Value) -> tuple[Value, Va
 
 @primitive
 def read_rows(b: Builder, offsets: Ints) -> Rows:
-    return cast(Rows, _gather(b, [b.load(advance(b, offsets, row)) for row in range(ROWS)]))
+    return cast(Rows, emit_array(b, [b.load(advance(b, offsets, row)) for row in range(ROWS)]))
 
 
 @primitive
 def spaced_rows(b: Builder, step: int) -> Rows:
-    return cast(Rows, _gather(b, [b.mul(step, I64(row)) for row in range(ROWS)]))
+    return cast(Rows, emit_array(b, [b.mul(step, I64(row)) for row in range(ROWS)]))
 
 
 @primitive
 def read_columns(b: Builder, offsets: Ints) -> Columns:
-    return cast(Columns, _gather(b, [b.load(advance(b, offsets, column)) for column in range(VECTORS)]))
+    return cast(Columns, emit_array(b, [b.load(advance(b, offsets, column)) for column in range(VECTORS)]))
 
 
 @primitive
@@ -133,23 +127,40 @@ def _add_tiles(b: Builder, x: Tile, y: Tile) -> Tile:
 primitive(_add_tiles, operator.add)
 
 
-def _update(b: Builder, sums: Tile, weights: Floats, factor: Callable[[int, int], Value]) -> Tile:
+@primitive
+def add_product(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
+    """sums[r, :] += x[rows[r]] * weights[:PANEL]"""
     vectors = [emit_load(b, advance(b, weights, column * LANES)) for column in range(VECTORS)]
 
     def cell(row: int, column: int) -> Value:
-        return emit_fma(b, emit_splat(b, b.load(factor(row, column))), vectors[column], _cell(b, sums, row, column))
+        factor = emit_splat(b, b.load(_row(b, x, rows, row)))
+        return emit_fma(b, factor, vectors[column], _cell(b, sums, row, column))
 
     return _tile(b, cell)
 
 
-@primitive
-def add_product(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
-    """sums[r, :] += x[rows[r]] * weights[:PANEL]"""
-    return _update(b, sums, weights, lambda row, _: _row(b, x, rows, row))
+def _add_by_vector(
+    b: Builder, sums: Tile, x: Floats, rows: Rows, columns: Columns, weights: Floats, depth: int
+) -> Tile:
+    """One vector of the tile after another, so that few addresses are in registers at once."""
+    cells = {cell: _cell(b, sums, *cell) for cell in CELLS}
+    for column in range(VECTORS):
+        start = advance(b, x, b.extract_value(columns, column))
+        for k in range(depth):
+            vector = emit_load(b, advance(b, weights, k * PANEL + column * LANES))
+            for row in range(ROWS):
+                factor = emit_splat(b, b.load(advance(b, _row(b, start, rows, row), k)))
+                cells[row, column] = emit_fma(b, factor, vector, cells[row, column])
+    return _tile(b, lambda row, column: cells[row, column])
 
 
 @primitive
 def add_grouped_product(b: Builder, sums: Tile, x: Floats, rows: Rows, columns: Columns, weights: Floats) -> Tile:
     """As `add_product`, but vector v takes its factor from x[rows[r] + columns[v]]."""
-    starts = [advance(b, x, b.extract_value(columns, column)) for column in range(VECTORS)]
-    return _update(b, sums, weights, lambda row, column: _row(b, starts[column], rows, row))
+    return _add_by_vector(b, sums, x, rows, columns, weights, 1)
+
+
+@primitive
+def add_grouped_products(b: Builder, sums: Tile, x: Floats, rows: Rows, columns: Columns, weights: Floats) -> Tile:
+    """LANES steps of `add_grouped_product`."""
+    return _add_by_vector(b, sums, x, rows, columns, weights, LANES)

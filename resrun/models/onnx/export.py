@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from resrun import __version__
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.errors import ModelError, ShapeError
 from resrun.graph import ops, tensor_ops
@@ -64,7 +63,6 @@ def _structure(network: Network) -> onnx.ModelProto:
         opset_imports=[helper.make_opsetid("", writer.opset)],
         ir_version=IR_VERSION,
         producer_name="resrun",
-        producer_version=__version__,
     )
     helper.set_model_props(model, {METADATA_KEY: json.dumps(description)})
     return model
@@ -174,7 +172,5 @@ class _Writer:
                 self._add("LeakyRelu", x, alpha=float(op.alpha))
             case "clip":
                 self._add("Clip", x, self._real(op.alpha), self._real(op.beta))
-            case "step":
-                self._add("Cast", self._add("Greater", x, self._real(op.alpha)), to=onnx.TensorProto.FLOAT)
             case _:
                 self._add(_PLAIN[op.function], x)

@@ -14,8 +14,6 @@ from resrun.models.onnx.values import Activation, Value
 
 Sizes = Sequence[int] | None
 
-MOST_PHASES = 4096  # of a transposed convolution's stride; each is planned as a convolution of its own
-
 _SAME: dict[str, Literal["upper", "lower"]] = {"SAME_UPPER": "upper", "SAME_LOWER": "lower"}
 
 
@@ -73,8 +71,6 @@ def conv_transpose(
 ) -> Value:
     window = _window(_kernel(weight, kernel_shape), strides, pads, dilations, auto_pad)
     require(len(x.shape) == 4, f"the input must be (N, C, H, W), not {x.shape}")
-    if math.prod(window.stride) > MOST_PHASES:
-        raise ModelError(f"a stride of {window.stride} is beyond all reason")
     extra = t.integers(output_padding)
     if output_shape or window.same:
         wanted = t.integers(output_shape or [x.shape[2 + axis] * window.stride[axis] for axis in (0, 1)])[-2:]

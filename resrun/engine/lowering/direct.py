@@ -1,0 +1,84 @@
+"""A product summed term by term: on the register tile, or skipping the zeros of its input."""
+
+import math
+from functools import partial
+
+from resrun.engine.lowering.context import Context, ceil_div
+from resrun.engine.lowering.product import (
+    TASK_PRODUCTS,
+    Product,
+    choose_grouping,
+    merge_window_rows,
+    merges_rows,
+    packed,
+    split,
+)
+from resrun.kernels.arguments import (
+    VISITS_AHEAD,
+    ConvArgs,
+    Sliding,
+    SparseConvArgs,
+)
+from resrun.kernels.isa import WORD, InstructionSet
+from resrun.kernels.pointer import ABSENT, Floats
+
+TASK_TILES = 36  # with a block's depth, this keeps a task's inputs in the second-level cache
+SPARSE_TASK_TILES = 33  # likewise, beside their sums
+SPARSE_TASKS_PER_THREAD = 2  # each task makes its own masks, and reads its own weights
+GROUPED_TASK_TILES = 8  # each panel reads a line of each pixel, and those compete for few cache sets
+TABLE_ENTRIES = 1 << 14  # bounds a task's table of offsets when the window is large
+
+
+def emit_direct(c: Context, p: Product) -> None:
+    isa, x, w, g = c.isa, p.x, p.window, p.weights.grouping
+    weights, panels, constant = packed(c, p, w.kernel_height * w.kernel_width)
+    c.emit(weights, panels, scratch_bytes=20 * isa.panel, constant=constant)
+    if merges_rows(w, g.groups):
+        g = choose_grouping(isa, 1, w.kernel_width * w.channels, p.outputs)
+        x, w = merge_window_rows(c, x, w)
+
+    # Blocks depend on the layer alone, so a sum's order and its rounding are the same for any batch or threads.
+    taps = w.kernel_height * w.kernel_width
+    unit = 1 if g.depth % WORD else WORD
+    block_depth = unit * ceil_div(g.depth // unit, ceil_div(g.depth, isa.block_depth))
+    block_taps = max(1, ceil_div(taps, max(1, round(taps * g.depth / isa.block_depth))))
+    zeros = c.zeros(max(w.channels, g.depth, p.outputs, isa.strip))
+    buffers = x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
+    a = ConvArgs(*buffers, w, g, *p.y_steps, p.relu, block_taps, block_depth, 0, 0)
+    if taps and g.depth == w.channels and can_skip_zeros(c, x, w, g.groups, p.outputs):
+        c.choose(x, math.prod(w[:4]), most_nonzero(isa, w), partial(_emit_sparse, c, a), partial(_emit_dense, c, a))
+    else:
+        _emit_dense(c, a)
+
+
+def can_skip_zeros(c: Context, x: Floats, w: Sliding, groups: int, outputs: int) -> bool:
+    return groups == 1 and w.channels % WORD == outputs % c.isa.strip == 0 and c.is_rectified(x)
+
+
+def most_nonzero(isa: InstructionSet, w: Sliding) -> float:
+    """Padding is skipped too, so the more of it there is, the fewer zeros the input needs."""
+    lost = w.kernel_height // 2 / w.in_height + w.kernel_width // 2 / w.in_width if w.pad_top and w.pad_left else 0
+    return isa.most_nonzero * (1 + lost / 2)
+
+
+def _cut(c: Context, a: ConvArgs, most_tiles: int, width: int, least_tasks: int) -> tuple[ConvArgs, int, int]:
+    """The arguments with their tasks, for columns that go `width` at a time. Also a task's most rows, and the taps."""
+    w, g, tile_rows = a.window, a.grouping, c.isa.tile_rows
+    taps, outputs = w.kernel_height * w.kernel_width, g.groups * g.group_outputs
+    tiles = ceil_div(w.images * w.out_height * w.out_width, tile_rows)
+    wanted = max(least_tasks, tiles * tile_rows * outputs * taps * g.depth // TASK_PRODUCTS)
+    most_tiles = max(1, min(most_tiles, TABLE_ENTRIES // (tile_rows * (taps + 1))))
+    row_tasks, column_tasks = split(tiles, most_tiles, ceil_div(outputs, width), wanted)
+    return a._replace(row_tasks=row_tasks, column_tasks=column_tasks), ceil_div(tiles, row_tasks) * tile_rows, taps
+
+
+def _emit_dense(c: Context, a: ConvArgs) -> None:
+    a, rows, taps = _cut(c, a, GROUPED_TASK_TILES if a.grouping.groups > 1 else TASK_TILES, c.isa.panel, c.wanted_tasks)
+    c.emit(a, a.row_tasks * a.column_tasks, scratch_bytes=8 * (c.isa.tile_vectors + rows * (taps + 1)))
+
+
+def _emit_sparse(c: Context, a: ConvArgs) -> None:
+    a, rows, taps = _cut(c, a, SPARSE_TASK_TILES, c.isa.strip, min(c.wanted_tasks, SPARSE_TASKS_PER_THREAD * c.threads))
+    visits = a.block_taps * a.block_depth // WORD * rows + VISITS_AHEAD
+    scratch_bytes = 4 * rows * c.isa.strip + 8 * (rows * (taps + 1) + 2 * visits)
+    c.emit(SparseConvArgs(a), a.row_tasks * a.column_tasks, scratch_bytes=scratch_bytes)

@@ -1,0 +1,81 @@
+"""Where Winograd's method pays, and how its work is cut."""
+
+from resrun.engine.lowering.context import Context, ceil_div
+from resrun.engine.lowering.product import (
+    Product,
+    packed,
+    split,
+)
+from resrun.kernels.arguments import (
+    WORK_FLOATS,
+    Sliding,
+    WinogradArgs,
+    WinogradPackArgs,
+)
+from resrun.kernels.isa import LINE
+from resrun.kernels.pointer import ABSENT
+
+# Winograd's weights are four times the size, so they pay only where many patches use each.
+LEAST_CHANNELS = 32
+MOST_FILTERS = 256 * 256
+LEAST_PATCHES = 9
+OVERHEAD = 1.3
+GROUPED_TASK_FILTERS = 2048  # their transforms stay in the second-level cache
+
+
+def patches(w: Sliding) -> int:
+    return ceil_div(w.out_height, 4) * ceil_div(w.out_width, 4)
+
+
+def winograd_cost(w: Sliding) -> float:
+    """Its time as a share of the direct kernel's: a quarter of the products, on whole patches, and the transforms."""
+    return OVERHEAD * 4 * patches(w) / (w.out_height * w.out_width)
+
+
+def winograd_pays(w: Sliding, outputs: int, groups: int, images: int) -> bool:
+    """Where `images` are sure to run together."""
+    small_but_many = patches(w) < LEAST_PATCHES <= images * patches(w) // LEAST_PATCHES
+    return (
+        (w.kernel_height, w.kernel_width, w.stride_y, w.stride_x, w.dilation_y, w.dilation_x) == (3, 3, 1, 1, 1, 1)
+        and min(w.channels, outputs) >= LEAST_CHANNELS
+        and w.channels * outputs // groups <= MOST_FILTERS * (4 if small_but_many else 1)
+        and min(w.out_height, w.out_width) >= 4
+        and images * patches(w) >= LEAST_PATCHES
+    )
+
+
+def suits_winograd(c: Context, p: Product) -> bool:
+    """In inference the choice ignores the batch, so that an image gives the same bits in any."""
+    isa, w, g = c.isa, p.window, p.weights.grouping
+    square_groups = g.group_inputs == g.group_outputs and g.depth == max(g.span, g.group_inputs)
+    could_skip = g.groups == 1 and c.is_rectified(p.x)
+    return (
+        (g.depth == w.channels if g.groups == 1 else square_groups)
+        and p.y_steps == (w.out_height * w.out_width * p.outputs, w.out_width * p.outputs, p.outputs)
+        and g.depth % isa.lanes == p.outputs % isa.panel == 0
+        and winograd_pays(w, p.outputs, g.groups, w.images if c.training and not could_skip else 1)
+    )
+
+
+def emit_winograd(c: Context, p: Product) -> None:
+    isa, w, g = c.isa, p.window, p.weights.grouping
+    weights, panels, constant = packed(c, p, 36)
+    c.emit(WinogradPackArgs(weights), panels, scratch_bytes=4 * (14 * isa.panel + 18 * isa.lanes), constant=constant)
+
+    # A task reads all of its weights once, so wider layers need more patches to pay for them.
+    tiles = ceil_div(w.images * patches(w), isa.tile_rows)
+    if g.groups == 1:
+        # Tasks that differ in columns each transform the same input, so there are no more of them than threads.
+        row_tasks, column_tasks = split(tiles, max(2, g.depth // 32), panels, c.threads)
+    else:
+        row_tasks = ceil_div(tiles, min(5, max(1, g.depth // 6)))
+        column_tasks = ceil_div(p.outputs, max(g.depth, isa.panel, GROUPED_TASK_FILTERS // min(g.depth, 32)))
+    rows, columns = ceil_div(tiles, row_tasks) * isa.tile_rows, ceil_div(panels, column_tasks) * isa.panel
+    width = w.channels if g.groups == 1 else columns + 2 * g.depth
+    zeros = c.zeros(max(w.channels, p.outputs))
+    buffers = p.x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
+    c.emit(
+        WinogradArgs(*buffers, w, g, p.relu, row_tasks, column_tasks),
+        row_tasks * column_tasks,
+        scratch_bytes=4 * (WORK_FLOATS + 36 * (2 * LINE + rows * (width + columns))),
+    )

@@ -1,0 +1,19 @@
+"""Which values a ReLU may have left full of zeros."""
+
+from resrun.graph.graph import Graph
+from resrun.graph.ops import Fusable, Pool
+from resrun.graph.training_ops import EndingGrad
+
+
+def rectified(graph: Graph) -> set[str]:
+    """In a fused graph: a ReLU's results, the gradients that it masks, and either after pooling."""
+    values: set[str] = set()
+    for node in graph.nodes:
+        op, inputs = node.op, node.inputs
+        if (
+            (isinstance(op, Fusable) and op.relu)
+            or (isinstance(op, EndingGrad) and ("y" in inputs or inputs["dy"] in values))
+            or (isinstance(op, Pool) and inputs["x"] in values)
+        ):
+            values.add(node.output)
+    return values

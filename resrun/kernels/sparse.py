@@ -1,0 +1,140 @@
+"""Convolution that skips the zeros in its input, and the kernel that says when that pays.
+
+A pixel's channels are taken a word at a time. A bit mask marks those that are not zero, and each adds its row of
+weights to a strip of sums. The weights and the order of the sums are those of `conv`, so the results are the same bits.
+"""
+
+from resrun.kernels.arguments import VISITS_AHEAD, CountZerosArgs, SparseConvArgs
+from resrun.kernels.conv import fill_tables
+from resrun.kernels.indexing import ceil_div, panel_floats, share
+from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
+from resrun.kernels.intrinsics.strip import (
+    STRIP,
+    Strip,
+    add_multiple,
+    count_bits,
+    load_strip,
+    lowest_bit,
+    nonzero_bits,
+    prefetch_strip,
+    prefetch_word,
+    relu_strip,
+    store_strip,
+)
+from resrun.kernels.intrinsics.tile import PANEL, ROWS
+from resrun.kernels.isa import LINE, WORD
+from resrun.kernels.pointer import Floats, Ints
+
+SAMPLES = 48  # words; enough to tell the share of zeros within a few percent
+SAMPLE_STEP = 1_000_003  # a prime, so that the samples fall on all channels and places
+MASKS_AHEAD = 2  # a mask is made this early, so that the loop over its bits never waits for it
+
+
+@jit
+def count_zeros(a: CountZerosArgs, task: int, scratch: Floats) -> None:
+    samples, nonzero = min(SAMPLES, a.words), 0
+    for sample in range(samples):
+        nonzero += count_bits(nonzero_bits(a.x + sample * SAMPLE_STEP % a.words * WORD))
+    skips = nonzero <= a.most_nonzero * samples * WORD
+    a.choices[0] = skips
+    a.choices[1] = not skips
+
+
+@jit
+def add_terms(sums: Strip, bits: int, x: Floats, step: int, weights: Floats, row_step: int, panel_step: int) -> Strip:
+    """For each set bit k, add x[k * step] times row k of the weights."""
+    while bits:
+        k = lowest_bit(bits)
+        sums = add_multiple(sums, x[k * step], weights + k * row_step, panel_step)
+        bits &= bits - 1
+    return sums
+
+
+@jit
+def _list_visits(sources: Ints, rows: int, taps: int, block: tuple[int, int, int, int], places: Ints) -> int:
+    """places[word, row] is where in x a word of the block begins. Returns the number of words."""
+    first_tap, end_tap, first_k, end_k = block
+    visit = 0
+    for tap in range(first_tap, end_tap):
+        for row in range(rows):
+            places[visit + row] = sources[(row // ROWS * taps + tap) * ROWS + row % ROWS] + first_k
+        visit += rows
+        for _ in range(first_k + WORD, end_k, WORD):
+            for row in range(visit, visit + rows):
+                places[row] = places[row - rows] + WORD
+            visit += rows
+    for extra in range(VISITS_AHEAD):
+        places[visit + extra] = places[0]
+    return visit // rows
+
+
+@jit
+def _visit(x: Floats, places: Ints, masks: Ints, masking: bool, sums: Strip, weights: Floats, panel_size: int) -> Strip:
+    prefetch_word(x + places[VISITS_AHEAD])
+    if masking:
+        masks[MASKS_AHEAD] = nonzero_bits(x + places[MASKS_AHEAD])
+    return add_terms(sums, masks[0], x + places[0], 1, weights, PANEL, panel_size)
+
+
+@jit
+def _fetch(ahead: Floats, lines: int, panel_size: int) -> Floats:
+    for _ in range(lines):
+        for panel in range(STRIP // PANEL):
+            prefetch(ahead + panel * panel_size)
+        ahead = ahead + LINE
+    return ahead
+
+
+@jit
+def sparse_conv(arguments: SparseConvArgs, task: int, scratch: Floats) -> None:
+    a, w = arguments.conv, arguments.conv.window
+    taps, pixels = w.kernel_height * w.kernel_width, w.images * w.out_height * w.out_width
+    row_task, column_task = divmod(task, a.column_tasks)
+    first_tile, end_tile = share(ceil_div(pixels, ROWS), row_task, a.row_tasks)
+    first_strip, end_strip = share(a.grouping.group_outputs // STRIP, column_task, a.column_tasks)
+    most_rows, rows = (end_tile - first_tile) * ROWS, min(end_tile * ROWS, pixels) - first_tile * ROWS
+    partial, targets = scratch, as_ints(scratch + most_rows * STRIP)
+    sources = targets + most_rows  # so reading past the last target is safe
+    places = sources + most_rows * taps
+    masks = places + (a.block_taps * a.block_depth // WORD * rows + VISITS_AHEAD)
+    fill_tables(a, first_tile, end_tile - first_tile, targets, sources)
+
+    depth_blocks = ceil_div(w.channels, a.block_depth)
+    blocks, panel_size = ceil_div(taps, a.block_taps) * depth_blocks, panel_floats(taps, w.channels)
+    strip_size, word_size = panel_size * (STRIP // PANEL), WORD * PANEL
+    pace = ceil_div(word_size, rows * LINE)  # so that the rows together fetch the weights of the next word
+    for block in range(blocks):
+        first_tap, first_k = block // depth_blocks * a.block_taps, block % depth_blocks * a.block_depth
+        span = first_tap, min(taps, first_tap + a.block_taps), first_k, min(w.channels, first_k + a.block_depth)
+        words = _list_visits(sources, rows, taps, span, places)
+        for visit in range(MASKS_AHEAD):
+            masks[visit] = nonzero_bits(a.x + places[visit])
+        block_weights = a.weights + (first_tap * w.channels + first_k) * PANEL
+        adds, relu = block > 0 or present(a.residual), a.relu != 0 and block == blocks - 1
+        for strip in range(first_strip, end_strip):
+            weights, masking, visit = block_weights + strip * strip_size, strip == first_strip, 0
+            start, step = a.zeros if block else a.bias + strip * STRIP, 0
+            for _ in range(words - 1):
+                ahead = weights + word_size
+                for row in range(rows):
+                    ahead = _fetch(ahead, pace, panel_size)
+                    sums = load_strip(start + row * step)
+                    sums = _visit(a.x, places + visit, masks + visit, masking, sums, weights, panel_size)
+                    store_strip(partial + row * STRIP, sums)
+                    visit += 1
+                weights, start, step = weights + word_size, partial, STRIP
+
+            y = a.y + strip * STRIP
+            earlier = a.residual + strip * STRIP if adds and block == 0 else y
+            ahead = block_weights + (strip + 1) * strip_size
+            if strip == end_strip - 1:
+                ahead = block_weights + (first_strip * strip_size + words * word_size)
+            for row in range(rows):
+                ahead = _fetch(ahead, pace, panel_size)
+                prefetch_strip(earlier + targets[row + VISITS_AHEAD])
+                sums = load_strip(start + row * step)
+                sums = _visit(a.x, places + visit, masks + visit, masking, sums, weights, panel_size)
+                if adds:
+                    sums = sums + load_strip(earlier + targets[row])
+                store_strip(y + targets[row], relu_strip(sums) if relu else sums)
+                visit += 1
