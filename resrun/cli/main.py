@@ -15,6 +15,7 @@ from resrun.cli.glow import normalised
 from resrun.cli.info import info
 from resrun.cli.options import Version
 from resrun.cli.plan import plan
+from resrun.cli.profile import profile
 from resrun.cli.train import train
 from resrun.cli.verify import verify
 from resrun.errors import Error, UsageError
@@ -40,7 +41,7 @@ def _top_level(version: Annotated[bool, Version] = False) -> None:
 
 
 def resrun() -> NoReturn:
-    app = _app(classify, train, evaluate, plan, export, verify, info)
+    app = _app(classify, train, evaluate, plan, export, profile, verify, info)
     app.callback()(_top_level)
     _run(app, "resrun")
 

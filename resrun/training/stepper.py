@@ -15,6 +15,7 @@ from resrun.engine.plan import Home
 from resrun.engine.program import allocate
 from resrun.engine.reference import interpret
 from resrun.engine.step_planning import StepPlan, explain_step, plan_step
+from resrun.engine.trace import Trace
 from resrun.engine.workspace import Workspace
 from resrun.errors import TrainingError
 from resrun.graph.backward import SETTINGS, TARGETS, Learning, pending_of, training_step
@@ -47,6 +48,7 @@ class Stepper:
         self.state: dict[str, Array] = {}  # the optimiser's tensors
         self._plans: dict[Shape, StepPlan] = {}
         self._libraries: list[Library] = []
+        self.trace: Trace | None = None
         self._helpers = PerProcess(partial(ThreadPoolExecutor, self._runtime.threads, "resrun"))
 
     def plan(self, x: Shape) -> StepPlan | None:
@@ -130,5 +132,5 @@ class Stepper:
             view = workspace.view(tensor)
             # A short last part is filled up with blank images whose targets are zero, so they add no gradient.
             view[: len(inputs[name])], view[len(inputs[name]) :] = inputs[name], 0
-        workspace.run(self._helpers.get())
+        workspace.run(self._helpers.get(), self.trace)
         return [workspace.view(tensor).copy() for tensor in plan.outputs.values()]
