@@ -32,7 +32,8 @@ def plan_run(
     decode_bytes = max(hungriest, LEAST_DECODE_BYTES)
     held = BYTES_PER_VALUE * x[0] * 3 * x[2] * x[3] + ROW_BYTES * images
     learning = what_learns(network.graph, recipe.freeze, recipe.freeze_bn, recipe.layer_decay, recipe.accumulate > 1)
-    stepper = Stepper(model, learning, held + decode_bytes, part)
+    rates = {name: rate * recipe.weight_rates.get(name, 1) for name, rate in learning.rates.items()}
+    stepper = Stepper(model, replace(learning, rates=rates), held + decode_bytes, part)
     steps = stepper.memory_plan(x, held + min(threads, batch) * USUAL_DECODE_BYTES) if recipe.epochs else None
     chosen = stepper.plan(x) if recipe.epochs else None
 

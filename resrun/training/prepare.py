@@ -13,7 +13,7 @@ from resrun.data.dataset import Dataset, plain_label, read_dataset
 from resrun.data.labels import new_classes
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.errors import BudgetError, DataError, UsageError
-from resrun.models.initialize import fresh_weights
+from resrun.models.initialize import fresh_weights, looks_untrained
 from resrun.models.model import Model, Runtime
 from resrun.models.network import Network
 from resrun.models.pipeline import Options
@@ -55,6 +55,11 @@ def prepare(
     network = saved.network if saved else _starting_network(request, recipe, dataset, runtime)
     given = [Samples.of(each, network.classes) for each in (dataset, val_dataset) if each is not None]
     _weights_by_name(recipe, network.classes)
+    chooses_rate = not (saved or recipe.from_scratch or "lr" in request.choices)
+    if chooses_rate:
+        recipe = recipe.with_weight_rates_for(network)
+        if looks_untrained(network):
+            log.warning("The model looks untrained, but the defaults are for fine-tuning. Try --from-scratch.")
 
     model, part = Model(network, runtime), saved.part if saved else None
     fits_head = not (saved or recipe.keep_head or recipe.from_scratch)
@@ -108,7 +113,7 @@ def prepare(
         subset = at_most(training, head.MOST_IMAGES, random_for(recipe.seed, Stream.SUBSET))
         head.fit_head(model, subset, weights, recipe.label_smoothing, options, outputs.model.parent, observer)
     model._weights_to_change()
-    if not (saved or recipe.from_scratch or "lr" in request.choices):
+    if chooses_rate:
         loop.recipe = recipe.with_rate_for(model._network, feed.steps)
     if recipe.epochs:
         log.info("Epochs: %d, at batch %d and learning rate %g.", recipe.epochs, batch, loop.recipe.lr)

@@ -11,7 +11,8 @@ import numpy as np
 from resrun.data.augment import Augmentation
 from resrun.data.preprocessing import MAX_SIZE
 from resrun.errors import UsageError, checked_count, checked_number
-from resrun.graph.ops import Conv, Dense
+from resrun.graph.graph import Graph
+from resrun.graph.ops import BatchNorm, Conv, Dense
 from resrun.models.network import Network
 from resrun.training.stepper import Sgd
 
@@ -44,6 +45,15 @@ def random_for(seed: int, stream: Stream, epoch: int = 0, place: int = 0) -> np.
     return np.random.default_rng([stream, epoch, place, seed])
 
 
+def _convolution_weights(graph: Graph) -> list[str]:
+    return [node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Conv)]
+
+
+def _usual_mean_square(network: Network, weights: list[str]) -> float:
+    """Of the last few."""
+    return float(np.median([np.square(network.weights[name]).mean(dtype=np.float64) for name in weights[-6:]]))
+
+
 @dataclass(frozen=True)
 class Recipe:
     """All that decides which weights a run ends with, apart from its images. A checkpoint stores it."""
@@ -69,6 +79,8 @@ class Recipe:
     val_split: float
     patience: int | None
     seed: int
+    # Multiples of the rate for single weights. They follow from the weights that the run began with.
+    weight_rates: Mapping[str, float] = field(default_factory=dict, hash=False, repr=False)
 
     def __post_init__(self) -> None:
         counts = {"epochs": (0, 10**6), "batch_size": (1, 10**5), "accumulate": (1, 10**5), "seed": (0, None)}
@@ -119,16 +131,26 @@ class Recipe:
             "keep_head": False,
             "val_split": 0.1,
             "seed": 0,
+            "weight_rates": {},
         }
         return cls(**(defaults | dict(choices)))
 
+    def with_weight_rates_for(self, network: Network) -> "Recipe":
+        """A convolution with no BatchNorm after it, as when that is folded in, learns at a rate for its own scale."""
+        graph, names = network.graph, _convolution_weights(network.graph)
+        normalised = {node.inputs["x"] for node in graph.nodes if isinstance(node.op, BatchNorm)}
+        bare = [
+            node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Conv) and node.output not in normalised
+        ]
+        if not bare or not (usual := _usual_mean_square(network, names)):
+            return self
+        return replace(self, weight_rates={name: _usual_mean_square(network, [name]) / usual for name in bare})
+
     def with_rate_for(self, network: Network, steps_per_epoch: int) -> "Recipe":
         """The default learning rate for fine-tuning these weights, once their head is fitted."""
-        names = [node.inputs["weight"] for node in network.graph.nodes if isinstance(node.op, Conv)]
-        squares = [np.square(network.weights[name]).mean(dtype=np.float64) for name in names[-6:]]
-        if not squares:
+        if not (names := _convolution_weights(network.graph)):
             return self
-        lr = RATE_PER_MEAN_SQUARE * np.median(squares) * min(1, FULL_RATE_CONVOLUTIONS / len(names))
+        lr = RATE_PER_MEAN_SQUARE * _usual_mean_square(network, names) * min(1, FULL_RATE_CONVOLUTIONS / len(names))
         # Curvature limits this rate, not noise, so a larger batch does not raise it.
         lr *= math.sqrt(min(1, self.batch_size * self.accumulate / BATCH))
         lr *= math.sqrt(min(1, self.epochs * steps_per_epoch / self.accumulate / FULL_RATE_UPDATES))

@@ -31,7 +31,7 @@ class Request:
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Request":
         """From arguments named as `train`'s."""
-        given = {s.name: arguments[s.name] for s in fields(Recipe) if arguments[s.name] is not None}
+        given = {s.name: arguments[s.name] for s in fields(Recipe) if arguments.get(s.name) is not None}
         if "model" in given:
             given["model"] = os.fspath(given["model"]) if isinstance(given["model"], str | os.PathLike) else "in memory"
         lists = ListOptions(

@@ -3,7 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from resrun import UsageError, nn
 from resrun.models.resnet import ResNetSpec, resnet_graph
+from resrun.models.sources import fresh_network
 from resrun.training.freezing import what_learns
 from resrun.training.recipe import Recipe
 from tests.models.tiny import tiny_network
@@ -53,3 +55,23 @@ def test_the_default_rate_falls_in_proportion_to_depth():
         return Recipe.from_choices({"model": "m"}, 100).with_rate_for(network, 10).lr
 
     assert rate(4) == rate(9) == pytest.approx(rate(37) * 75 / 20)
+
+
+def test_a_convolution_with_no_batch_norm_learns_at_a_rate_for_its_scale():
+    layers = nn.Conv2d(3, 2, 1), nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.Conv2d(2, 2, 1), nn.Flatten()
+    network, recipe = fresh_network(nn.Sequential(*layers), image_size=1), Recipe.from_choices({"model": "m"}, 100)
+    for name, value in ("0.weight", 1), ("1.weight", 2), ("3.weight", 6):
+        network.weights[name].fill(value)
+    assert recipe.with_weight_rates_for(network).weight_rates == {"0.weight": 0.25, "3.weight": 9}
+    assert recipe.with_weight_rates_for(tiny_network()).weight_rates == {}
+
+
+def test_without_a_resnets_names_a_stage_starts_where_the_map_shrinks():
+    convs = [nn.Conv2d(3, 3, 1, stride) for stride in (2, 1, 2, 1)]
+    net = nn.Sequential(*convs, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(3, 2))
+    graph = fresh_network(net).graph
+    rates = what_learns(graph, None, True, layer_decay=0.5).rates
+    assert [rates[f"{layer}.weight"] for layer in (0, 1, 2, 3, 6)] == [0.5, 0.5, 1, 1, 0.0625]
+    assert {name.partition(".")[0] for name in what_learns(graph, "layer3", True).rates} == {"2", "3", "6"}
+    with pytest.raises(UsageError, match="no stage layer1, only layer3, layer4"):
+        what_learns(graph, "layer1", True)

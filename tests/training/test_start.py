@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import resrun
+from resrun import nn
 from resrun.training import outputs
 from resrun.training.stepper import Stepper
 from tests.graphs import assert_close
@@ -251,3 +252,19 @@ def test_with_nothing_held_out_a_collapse_is_still_not_kept(train, caplog):
 def test_validating_on_training_images_is_pointed_out(train, stripes, caplog):
     train(val=stripes, epochs=0)
     assert "60 of the validation images are training images too" in caplog.text
+
+
+def test_a_custom_network_trains_on_files_within_a_budget_and_again_as_onnx(stripes, other_stripes, caplog):
+    block = nn.Residual(nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.ReLU()))
+    layers = nn.Conv2d(1, 8, 5, 2), nn.BatchNorm2d(8), nn.ReLU(), block, nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model = resrun.create(nn.Sequential(*layers, nn.Linear(8, 10, bias=False)), image_size=32)
+    resrun.train(stripes, model, epochs=0, output="probe.safetensors")
+    assert "--from-scratch" in caplog.text
+    result = resrun.train(stripes, model, from_scratch=True, lr=0.1, epochs=12, memory="400MB")
+    assert resrun.evaluate(other_stripes, result.model).top1 > 0.9
+    with pytest.raises(resrun.BudgetError):
+        resrun.train(stripes, model, from_scratch=True, memory="30MB")
+    result.model.save("trained.onnx")
+    tuned = resrun.train(stripes, "trained.onnx", val=other_stripes, epochs=2)
+    assert tuned.history[-1].val_top1 > 0.9
+    assert not np.array_equal(*(each.model.state_dict()["0.weight"] for each in (result, tuned)))
