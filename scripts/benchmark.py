@@ -3,6 +3,7 @@
     benchmark.py infer resnet50 PHOTOS --batch 16
     benchmark.py train resnet50 PHOTOS --batch 32
     benchmark.py start resnet50 PHOTOS
+    benchmark.py files resnet50 PHOTOS --images 600 [--megapixels 12]
 
 Every engine gets the same weights, photos and threads, in a process of its own. They take turns, round
 after round, so that a busy machine slows them alike. The result is the median of the rounds' ratios.
@@ -17,7 +18,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -26,12 +27,15 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 import resrun
 from resrun.data.discovery import find_images
+from resrun.data.loader import load_pixels
 from resrun.machine import usable_threads
 from resrun.models.table import MODELS
 
+TORCH_SCRIPT = Path(__file__).with_name("torch_resnet.py")
 TURN_SECONDS = 0.6
 REST_SECONDS = 0.25  # lets the last engine's threads stop spinning
 AGREEMENT = 1e-3
@@ -188,41 +192,82 @@ def race_in_processes(engines: dict[str, Callable[[], Run]], rounds: int, images
         race(turns, rounds, images)
 
 
-def race_commands(options: argparse.Namespace) -> None:
+def timed(*command: object) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, *map(str, command)], check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def race_commands(options: argparse.Namespace, folder: str) -> None:
     """The whole of a command that classifies one photo, with weights and kernels already on disk."""
-
-    def timed(*command: object) -> float:
-        start = time.perf_counter()
-        subprocess.run([sys.executable, *map(str, command)], check=True, capture_output=True)
-        return time.perf_counter() - start
-
-    photo, script = next(find_images([options.photos])), Path(__file__).with_name("torch_resnet.py")
+    photo = next(find_images([options.photos]))
     turns = {
         "resrun": partial(timed, "-m", "resrun", "classify", photo, "--model", options.model),
-        "PyTorch": partial(timed, script, MODELS[options.model].hub_id, photo),
+        "PyTorch": partial(timed, TORCH_SCRIPT, MODELS[options.model].hub_id, photo),
     }
     for warm_up in turns.values():
         warm_up()
     race(turns, options.rounds, images=1)
 
 
+def enlarged(photo: str, megapixels: float, path: str) -> str:
+    """Noise stands in for a sensor's, without which the file would be much smaller and quicker than a camera's."""
+    height = round((0.75e6 * megapixels) ** 0.5)
+    pixels = np.asarray(Image.open(photo).convert("RGB").resize((height * 4 // 3, height)))
+    noise = np.random.default_rng(0).normal(0, 4, (*pixels.shape[:2], 1))
+    Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8)).save(path, quality=90)
+    return path
+
+
+def race_files(options: argparse.Namespace, folder: str) -> None:
+    """Whole commands on many photos. `parts` is resrun's decoding alone plus its model alone, with no start-up."""
+    photos, listing = list(islice(find_images([options.photos]), options.images)), Path(folder, "list.txt")
+    if options.megapixels:
+        photos = [enlarged(photo, options.megapixels, f"{folder}/{n}.jpg") for n, photo in enumerate(photos[:16])]
+    print(f"{statistics.mean(map(os.path.getsize, photos)) / 1e3:.0f} kB for each photo")
+    photos = list(islice(cycle(map(os.path.abspath, photos)), options.images))
+    listing.write_text("\n".join(photos))
+    model = resrun.load(options.model)
+    preprocessing = model._network.preprocessing
+
+    def parts() -> float:
+        start = time.perf_counter()
+        with ThreadPoolExecutor(options.threads) as pool:
+            pixels = np.stack(list(pool.map(partial(load_pixels, preprocessing=preprocessing), photos)))
+        decoding, x = time.perf_counter() - start, preprocessing.normalize(pixels)
+        start = time.perf_counter()
+        model(x)
+        return decoding + time.perf_counter() - start
+
+    model.classify(photos[:8])
+    turns = {
+        "resrun": partial(timed, "-m", "resrun", "classify", "--list", listing, "--model", options.model),
+        "parts": parts,
+    }
+    with_workers, sample = partial(timed, TORCH_SCRIPT, MODELS[options.model].hub_id), Path(folder, "sample.txt")
+    sample.write_text("\n".join(photos[: 32 * options.threads]))
+    workers = min({0, options.threads // 2, options.threads}, key=partial(with_workers, sample))
+    print(f"PyTorch is fastest with {workers} workers")
+    turns["PyTorch"] = partial(with_workers, listing, workers)
+    race(turns, options.rounds, options.images)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("mode", choices=[*ENGINES, "start"])
+    parser.add_argument("mode", choices=[*ENGINES, "start", "files"])
     parser.add_argument("model")
     parser.add_argument("photos", help="a folder of real photos")
     parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--images", type=int, default=600, help="for files")
+    parser.add_argument("--megapixels", type=float, help="for files: enlarge the photos to this size")
     parser.add_argument("--threads", type=int, default=usable_threads())
     parser.add_argument("--memory", help="a budget for resrun; the peers have none")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--fresh", action="store_true", help="use random weights, and download nothing")
     parser.add_argument("--without", action="append", default=[], metavar="PEER", help="leave a peer out")
     options = parser.parse_args()
-    if options.mode == "start":
-        race_commands(options)
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            race_engines(options, folder)
+    with tempfile.TemporaryDirectory() as folder:
+        {"start": race_commands, "files": race_files}.get(options.mode, race_engines)(options, folder)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,19 @@
-"""A ResNet as a PyTorch user would write it, shaped by its weights. Run alone, it classifies one image.
+"""A ResNet as a PyTorch user would write it, shaped by its weights. Run alone, it classifies images.
 
 python scripts/torch_resnet.py HUB_ID IMAGE
+python scripts/torch_resnet.py HUB_ID LIST.txt WORKERS
 """
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
+
+BATCH = 8  # as fast as any from 2 to 32
 
 
 def conv_and_norm(weight: torch.Tensor, inputs: int, stride: int) -> tuple[nn.Module, nn.Module]:
@@ -72,9 +76,26 @@ def read_photo(path: str) -> np.ndarray:
     return ((pixels - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)).transpose(2, 0, 1).astype(np.float32)
 
 
+class Photos(torch.utils.data.Dataset):
+    def __init__(self, paths: list[str]) -> None:
+        self.paths = paths
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return read_photo(self.paths[index])
+
+
 if __name__ == "__main__":
     from huggingface_hub import try_to_load_from_cache
 
     model = load(try_to_load_from_cache(sys.argv[1], "model.safetensors"))
+    paths, workers = [sys.argv[2]], 0
+    if len(sys.argv) > 3:
+        paths, workers = Path(sys.argv[2]).read_text().splitlines(), int(sys.argv[3])
+        model = model.to(memory_format=torch.channels_last)
+        torch.set_flush_denormal(True)
     with torch.inference_mode():
-        print(model(torch.from_numpy(read_photo(sys.argv[2])[None])).argmax().item())
+        for batch in torch.utils.data.DataLoader(Photos(paths), BATCH, num_workers=workers):
+            print(*model(batch).argmax(1).tolist(), sep="\n")
