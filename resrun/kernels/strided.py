@@ -20,7 +20,7 @@ from resrun.kernels.intrinsics.simd import (
 )
 from resrun.kernels.pointer import Floats
 
-STRETCH = 64  # values that are summed apart before they join the total, to keep rounding small
+STRETCH = 64  # values, and then sums of them, that are added apart before they join the total, to keep rounding small
 
 
 @jit
@@ -122,11 +122,14 @@ def map_elements(a: MapArgs, task: int, scratch: Floats) -> None:
 def _reduce_down(function: int, x: Floats, length: int, step: int, count: int) -> Vector:
     """Combine `length` vectors that are `step` apart."""
     total = splat(0) if function == Function.ADD else load(x, count)
-    for start in range(0, length, STRETCH):
-        recent = load(x + start * step, count)
-        for index in range(start + 1, min(length, start + STRETCH)):
-            recent = _combine(function, recent, load(x + index * step, count))
-        total = _combine(function, total, recent)
+    for first in range(0, length, STRETCH * STRETCH):
+        middle = splat(0) if function == Function.ADD else total
+        for start in range(first, min(length, first + STRETCH * STRETCH), STRETCH):
+            recent = load(x + start * step, count)
+            for index in range(start + 1, min(length, start + STRETCH)):
+                recent = _combine(function, recent, load(x + index * step, count))
+            middle = _combine(function, middle, recent)
+        total = _combine(function, total, middle)
     return total
 
 
