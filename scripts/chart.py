@@ -5,15 +5,17 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
+TITLE = "resrun's speed against the fastest peer, on two AVX2 cores"
+FONT = 'font-family="sans-serif" font-size="13"'
 LEFT, UNIT, ROW, TOP = 340, 100, 26, 44
 
 
 def draw(rows: list[tuple[str, float]]) -> str:
     width, bottom = LEFT + round(UNIT * max(ratio for _, ratio in rows)) + 70, TOP + ROW * len(rows)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 30}" font-family="sans-serif" font-size="13">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 30}" {FONT}>',
         '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="12" y="24" font-size="15" font-weight="bold">resrun\'s speed against the fastest peer, on two AVX2 cores</text>',
+        f'<text x="12" y="24" font-size="15" font-weight="bold">{TITLE}</text>',
     ]
     for index, (case, ratio) in enumerate(rows):
         y = TOP + ROW * index

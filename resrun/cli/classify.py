@@ -16,6 +16,7 @@ from typer import Argument, Option
 from resrun.cli import console, options, partitions
 from resrun.cli.formats import AFTER_PATH, BY_SUFFIX, Formatter
 from resrun.cli.output import check_writable, lines_to
+from resrun.counting import counted
 from resrun.data.discovery import Skipped, find_images
 from resrun.engine.trace import ChromeTrace, Trace
 from resrun.errors import DataError, OutputError, UsageError
@@ -34,7 +35,7 @@ def classify(
         Literal["table", "glow", "csv", "jsonl"] | None,
         Option(help="Default: by the suffix of --output; else glow with any of Glow's flags; else table."),
     ] = None,
-    output: Annotated[Path | None, Option(metavar="FILE", help="Default: standard output.")] = None,
+    output: options.Output = None,
     overwrite: options.Overwrite = False,
     fit: options.Fit = None,
     image_size: options.ImageSize = None,
@@ -139,7 +140,7 @@ def _survey(images: Images) -> tuple[int, int]:
     for path in images(skipped):
         count, widest = count + 1, max(widest, len(path))
     note = skipped.summary()
-    console.log.info("%s image%s to classify%s.", f"{count:,}", "s" * (count != 1), f"; {note}" if note else "")
+    console.log.info("%s to classify%s.", counted(count, "image"), f"; {note}" if note else "")
     return count, widest
 
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, astuple
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -29,7 +28,7 @@ def evaluate(
     format: Annotated[
         Literal["table", "json", "csv"] | None, Option(help="Default: by the suffix of --output; else table.")
     ] = None,
-    output: Annotated[Path | None, Option(metavar="FILE", help="Default: standard output.")] = None,
+    output: options.Output = None,
     overwrite: options.Overwrite = False,
     fit: options.Fit = None,
     image_size: options.ImageSize = None,

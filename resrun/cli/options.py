@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -31,6 +32,7 @@ Fit = Annotated[
 ImageSize = Annotated[int | None, Option(min=1, help="The side of the model's input, in pixels. Default: its own.")]
 WorkerBatch = Annotated[int | None, Option(min=1, help="Images that a worker runs at once.")]
 ExactJpeg = Annotated[bool, Option("--exact-jpeg", help="Decode large JPEG files at full size: slower.")]
+Output = Annotated[Path | None, Option(metavar="FILE", help="Default: standard output.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Log only warnings and errors.")]
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from resrun.cli import console
 from resrun.cli.output import lines_to
+from resrun.counting import counted
 from resrun.machine import format_bytes
 
 if TYPE_CHECKING:
@@ -25,9 +26,8 @@ def report(plan: "MemoryPlan", log_each: bool | None, dump: bool | None) -> None
 
 
 def as_line(plan: "MemoryPlan") -> str:
-    count = len(plan.partitions)
     return (
-        f"Plan: {plan.summary}; {count} partition{'s' * (count != 1)}; "
+        f"Plan: {plan.summary}; {counted(len(plan.partitions), 'partition')}; "
         f"predicted peak {format_bytes(plan.peak)} of {format_bytes(plan.limit)}; {plan.cost}."
     )
 

@@ -11,6 +11,7 @@ from decimal import Decimal
 
 import numpy as np
 
+from resrun.counting import counted
 from resrun.data.discovery import Skipped, find_images, is_hidden_name, is_image_name
 from resrun.data.lists import ImageList
 from resrun.data.lists_options import DEFAULT_OPTIONS, ListOptions

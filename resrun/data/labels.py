@@ -9,8 +9,9 @@ from types import MappingProxyType
 import numpy as np
 from numpy.typing import NDArray
 
+from resrun.counting import counted
 from resrun.data.dataset import Dataset, plain_label
-from resrun.data.problems import Problems, counted, quoted
+from resrun.data.problems import Problems, quoted
 
 log = logging.getLogger("resrun")
 

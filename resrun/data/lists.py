@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from resrun.counting import counted
 from resrun.data.lists_header import find_label_column
 from resrun.data.lists_layout import column_at
 from resrun.data.lists_options import DEFAULT_OPTIONS, ListOptions
 from resrun.data.lists_sniff import find_layout
 from resrun.data.lists_text import ListText
 from resrun.data.packed import PackedPaths
-from resrun.data.problems import Problems, counted, quoted
+from resrun.data.problems import Problems, quoted
 from resrun.errors import DataError
 
 __all__ = ["ImageList", "ListOptions", "read_paths"]

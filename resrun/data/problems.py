@@ -1,5 +1,6 @@
 """Gathering a data set's faults, so that the user can mend them all after one run."""
 
+from resrun.counting import counted
 from resrun.errors import DataError
 
 MOST_SHOWN = 40
@@ -32,7 +33,3 @@ def quoted(value: str) -> str:
     """A value from the user's file, short and safe to print."""
     half = _LONGEST_VALUE // 2
     return repr(value if len(value) <= _LONGEST_VALUE else f"{value[:half]}...{value[-half:]}")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

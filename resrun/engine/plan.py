@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from resrun.counting import ceil_div
 from resrun.graph.ops import Shape
 from resrun.kernels.arguments import Arguments
 from resrun.kernels.pointer import ABSENT, Floats, Pointer
@@ -18,7 +19,7 @@ ALIGNMENT = 64
 
 
 def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
 class Home(Enum):

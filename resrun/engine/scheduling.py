@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from resrun.counting import ceil_div, counted
 from resrun.engine.backend import Job, Schedule
 from resrun.engine.budget import Budget
 from resrun.engine.partitions import MemoryPlan, describe
@@ -72,7 +73,7 @@ def choose(
 
 def _resident(job: Job, threads: int, best: int) -> Iterator[Schedule]:
     """With enough images each thread takes its own, and waits for no other. With few, threads share each layer."""
-    workers = min(threads, job.most_workers or threads, -(-job.count // (job.batch or 1)))
+    workers = min(threads, job.most_workers or threads, ceil_div(job.count, job.batch or 1))
     batch = min(job.batch, job.count) if job.batch else max(1, min(best, job.count // workers))
     while batch > BATCH and not job.batch:
         yield Schedule(workers, threads // workers, batch)
@@ -98,13 +99,9 @@ def explain(graph: Graph, job: Job, schedule: Schedule, plan: Plan, budget: Budg
     shapes = graph.shapes({graph.inputs[0]: (schedule.batch, *job.image)})
     streamed = FLOAT_BYTES * sum(math.prod(shapes.get(name, (0,))) for name in schedule.streamed)
     return MemoryPlan(
-        f"{_counted(schedule.workers, 'worker')} of {_counted(schedule.threads, 'thread')}, batch {schedule.batch}",
+        f"{counted(schedule.workers, 'worker')} of {counted(schedule.threads, 'thread')}, batch {schedule.batch}",
         describe(graph, shapes, plan, runs),
         budget.fixed + needed_bytes(replace(job, spare_bytes=job.usual_bytes), schedule, plan),
         budget.limit,
         f"{format_bytes(streamed)} of weights read again for each batch" if streamed else "all weights stay in memory",
     )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

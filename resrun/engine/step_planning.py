@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from resrun.counting import ceil_div
 from resrun.engine.budget import Budget
 from resrun.engine.lowering import Target, lower
 from resrun.engine.partitions import MemoryPlan, describe
@@ -102,7 +103,7 @@ def plan_step(
 def _halves(images: int) -> Iterator[int]:
     yield images
     if images > 1:
-        yield from _halves(-(-images // 2))
+        yield from _halves(ceil_div(images, 2))
 
 
 def explain_step(chosen: StepPlan, batch: int, fixed: int, limit: int) -> MemoryPlan:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.concurrency import ordered_map
+from resrun.counting import ceil_div
 from resrun.data.augment import Augmentation, augmented_pixels
 from resrun.data.decode import ImageTooLargeError
 from resrun.data.preprocessing import Preprocessing
@@ -92,7 +93,7 @@ class Feed:
 
     @property
     def steps(self) -> int:
-        return -(-len(self.samples) // self.batch_size)
+        return ceil_div(len(self.samples), self.batch_size)
 
     def batches(self, epoch: int, first_step: int) -> Generator[tuple[NDArray[np.uint8], Labels], None, None]:
         # The last batch is filled from the start of the shuffle: BatchNorm's statistics of a few images are wild.
@@ -113,4 +114,4 @@ class Feed:
 
 def even_batch_size(images: int, most: int) -> int:
     """The size that gives as many steps as `most` does, with the fewest images repeated to fill the last."""
-    return -(-images // -(-images // most))
+    return ceil_div(images, ceil_div(images, most))

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.concurrency import uninterrupted
+from resrun.counting import ceil_div
 from resrun.errors import DataError, ImageError, TrainingError
 from resrun.graph.backward import velocity_of
 from resrun.models.model import Model
@@ -119,7 +120,10 @@ class Loop:
             progress.images, progress.right, progress.loss_sum, progress.seconds = 0, 0, 0.0, 0.0
         # Batches that share an update: an epoch's last update may have fewer.
         update, place = divmod(progress.step, recipe.accumulate)
-        sharing, updates = min(recipe.accumulate, steps - update * recipe.accumulate), -(-steps // recipe.accumulate)
+        sharing, updates = (
+            min(recipe.accumulate, steps - update * recipe.accumulate),
+            ceil_div(steps, recipe.accumulate),
+        )
         sgd = recipe.sgd(progress.epoch * updates + update, recipe.epochs * updates)
         weights = self.class_weights[labels] / (sharing * len(labels))
         targets = soft_targets(labels, len(self.model.classes), recipe.label_smoothing, weights)

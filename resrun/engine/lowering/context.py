@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, get_args, get_type_hints
 
+from resrun.counting import ceil_div
 from resrun.engine import arena
 from resrun.engine.lowering.views import Order, View, channels_last, loops, row_major
 from resrun.engine.plan import Buffer, Home, Plan, Step, Tensor
@@ -18,10 +19,6 @@ from resrun.kernels.pointer import ABSENT, Floats, Pointer
 TASKS_PER_THREAD = 6  # enough that a thread which loses its core for a while delays no other for long
 LEAST_TASK_FLOATS = 1 << 13  # below this, handing a task to another core costs more than it saves
 MOST_TASK_FLOATS = 1 << 21  # a few milliseconds, so that Ctrl-C is heard
-
-
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from resrun.engine.lowering.context import Context, ceil_div, rule, sliding
+from resrun.counting import ceil_div
+from resrun.engine.lowering.context import Context, rule, sliding
 from resrun.engine.lowering.direct import emit_direct
 from resrun.engine.lowering.product import Product, choose_grouping, one_group
 from resrun.engine.lowering.winograd import emit_winograd, suits_winograd

@@ -3,7 +3,8 @@
 import math
 from functools import partial
 
-from resrun.engine.lowering.context import Context, ceil_div
+from resrun.counting import ceil_div
+from resrun.engine.lowering.context import Context
 from resrun.engine.lowering.product import (
     TASK_PRODUCTS,
     Product,

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from resrun.engine.lowering.context import Context, ceil_div
+from resrun.counting import ceil_div
+from resrun.engine.lowering.context import Context
 from resrun.kernels.arguments import (
     Grouping,
     PackArgs,

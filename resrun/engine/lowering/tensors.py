@@ -3,7 +3,8 @@
 import math
 from itertools import groupby
 
-from resrun.engine.lowering.context import Context, ceil_div, rule
+from resrun.counting import ceil_div
+from resrun.engine.lowering.context import Context, rule
 from resrun.engine.lowering.views import View, row_major
 from resrun.graph import tensor_ops as ops
 from resrun.kernels.arguments import REDUCE_COLUMNS, Function, ReduceArgs

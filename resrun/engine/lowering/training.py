@@ -2,7 +2,8 @@
 
 import math
 
-from resrun.engine.lowering.context import Context, ceil_div, pixels_and_channels, rule, sliding
+from resrun.counting import ceil_div
+from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
 from resrun.engine.lowering.simple import averaging
 from resrun.graph import training_ops as ops
 from resrun.kernels import training_arguments as kernel

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-from resrun.engine.lowering.context import Context, ceil_div, rule
+from resrun.counting import ceil_div
+from resrun.engine.lowering.context import Context, rule
 from resrun.engine.lowering.conv import geometry
 from resrun.engine.lowering.direct import can_skip_zeros, most_nonzero
 from resrun.engine.lowering.product import TASK_PRODUCTS, merge_window_rows, merges_rows, split

@@ -1,6 +1,7 @@
 """Where Winograd's method pays, and how its work is cut."""
 
-from resrun.engine.lowering.context import Context, ceil_div
+from resrun.counting import ceil_div
+from resrun.engine.lowering.context import Context
 from resrun.engine.lowering.product import (
     Product,
     packed,

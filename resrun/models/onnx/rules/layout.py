@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from resrun.counting import ceil_div
 from resrun.errors import ModelError
 from resrun.graph.ops import MAX_WINDOW, require
 from resrun.graph.tensor_ops import Pad
@@ -89,7 +90,7 @@ def split(
     t: Translator, x: Value, split: Integers | None = None, *, axis: int = 0, num_outputs: int = 0
 ) -> list[Value]:
     axis, count = checked_axis(axis, len(x.shape)), len(t.layer.outputs)
-    size, even = x.shape[axis], -(-x.shape[axis] // count)
+    size, even = x.shape[axis], ceil_div(x.shape[axis], count)
     sizes = t.integers(split) if split else [*[even] * (count - 1), size - even * (count - 1)]
     require(sum(sizes) == size and min(sizes) >= 0, f"parts of {tuple(sizes)} do not make up axis {axis} of {x.shape}")
     return [t.slice(x, axis, start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
