@@ -15,7 +15,7 @@ from pathlib import Path
 IMAGES = 32
 BATCH_STATISTICS = "--no-freeze-bn"
 CASES = [
-    ("classify", "resnet18", "", ["1GB", "180MB"]),
+    ("classify", "resnet18", "", ["1GB", "190MB"]),
     ("classify", "resnet50", "", ["1GB", "250MB", "190MB"]),
     ("classify", "resnet50", "--batch-size 16", ["1GB", "400MB"]),
     ("classify", "resnext101_32x8d", "", ["1GB", "350MB"]),

@@ -71,6 +71,8 @@ def test_threads_may_call_at_once():
         (lambda: F.conv2d(X * 1j, W), "not of complex"),
         (lambda: F.conv2d(X, W, padding=60_000, groups=3), "this call needs"),
         (lambda: F.conv2d_backward(X, X, W, groups=3), r"the result's shape, \(2, 6, 7, 7\)"),
+        (lambda: F.conv2d_backward([[[1]]], np.ones((1, 99, 99)), [[[[1]]]], stride=99), "at most 4096"),
+        (lambda: F.conv_transpose2d(X, W, stride=99), "at most 4096"),
         (lambda: F.conv_transpose2d(X, W, output_padding=1), "smaller than the stride"),
         (lambda: F.conv_transpose2d(X, W, padding=7), "the padding leaves"),
         (lambda: F.conv_transpose2d(X, W[:4]), "must have 4 channels"),

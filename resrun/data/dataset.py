@@ -16,7 +16,7 @@ from resrun.data.discovery import Skipped, find_images, is_hidden_name, is_image
 from resrun.data.lists import ImageList
 from resrun.data.lists_options import DEFAULT_OPTIONS, ListOptions
 from resrun.data.packed import PackedPaths, Picked
-from resrun.data.problems import counted, quoted
+from resrun.data.problems import quoted
 from resrun.errors import DataError, UsageError
 
 log = logging.getLogger("resrun")

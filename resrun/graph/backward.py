@@ -135,7 +135,7 @@ class _Walk:
             self._differentiate(node.op, self._gradients.pop(node.output))
         # A parameter changes as soon as nothing else reads it, so few gradients are alive at once.
         for value in dict.fromkeys(node.inputs.values()):
-            if value in self._learning.rates and self._first_readers[value] is node:
+            if value in self._learning.rates and value in self._gradients and self._first_readers[value] is node:
                 inputs = {"parameter": value, "gradient": self._gradients[value], "velocity": velocity_of(value)}
                 inputs |= {"pending": pending_of(value)} if self._learning.accumulates else {}
                 self._emit(ops.SgdUpdate(self._learning.rates[value]), 0, settings=SETTINGS, loss=LOSS, **inputs)

@@ -47,10 +47,15 @@ class Derivatives:
     def _of_two(self, function: str, x: str, other: str) -> str:
         return self._emit(ops.Binary(function), x=x, other=other)
 
+    def _is_nonzero(self, x: str) -> str:
+        return self._of_one("step", self._of_one("abs", x))
+
     def _unary(self, op: ops.Unary, dy: str) -> str:
         x, y, one, two = self._node.inputs["x"], self._node.output, self._of_one, self._of_two
         if op.function == "linear":
             return one("linear", dy, op.alpha)
+        if op.function == "power" and op.alpha == 0:
+            return one("linear", dy, 0)
         slopes: dict[str, Callable[[], str]] = {
             "power": lambda: one("linear", x if op.alpha == 2 else one("power", x, op.alpha - 1), op.alpha),
             "abs": lambda: two("subtract", one("step", x), one("step", one("linear", x, -1))),
@@ -75,10 +80,15 @@ class Derivatives:
                 return two("multiply", dy, other if is_first else x)
             case "divide":
                 return two("divide", dy if is_first else one("linear", two("multiply", dy, y), -1), other)
-            case "pow" if is_first:
-                return two("multiply", two("multiply", dy, other), two("pow", x, one("linear", other, 1, -1)))
+            case "pow" if is_first:  # here and below, a term that 0 multiplies must stay finite
+                exponent = two("subtract", other, self._is_nonzero(other))
+                return two("multiply", two("multiply", dy, other), two("pow", x, exponent))
             case "pow":
-                return two("multiply", two("multiply", dy, y), one("log", x))
+                return two(
+                    "multiply",
+                    two("multiply", dy, y),
+                    one("log", two("add", x, one("linear", self._is_nonzero(x), -1, 1))),
+                )
         other_wins = one("step", two("subtract", *((other, x) if op.function == "maximum" else (x, other))))
         return two("multiply", dy, one("linear", other_wins, -1, 1) if is_first else other_wins)
 
@@ -88,7 +98,7 @@ class Derivatives:
             dy = one("linear", dy, math.prod(self._shapes[y]) / math.prod(self._shapes[x]))
         if op.function in ("sum", "mean"):
             return self._emit(ops.Expand(self._shapes[x]), x=dy)
-        winners = one("linear", one("step", one("abs", two("subtract", x, y))), -1, 1)  # ties share, as in amax
+        winners = one("linear", self._is_nonzero(two("subtract", x, y)), -1, 1)  # ties share, as in amax
         return two("multiply", winners, two("divide", dy, self._emit(ops.Reduce("sum", op.axes), x=winners)))
 
     def _summed_to(self, shape: Shape, dy: str) -> str:

@@ -26,8 +26,11 @@ def _fold(graph: Graph) -> Iterator[Node]:
         inputs = dict(node.inputs)
         if type(node.op) is BatchNorm:
             fold, affine = folded(node, inputs["mean"], inputs["variance"])
-            offset = {"offset": offsets[inputs["x"]]} if inputs["x"] in offsets else {}
-            yield from (replace(fold, inputs={**fold.inputs, **offset}), affine)
+            if offset := offsets.get(inputs["x"]):
+                bias = f"{fold.outputs[1]} with offset"  # plans share constants by name, and not all have the offset
+                fold = replace(fold, inputs={**fold.inputs, "offset": offset}, outputs=(fold.output, bias))
+                affine = replace(affine, inputs={**affine.inputs, "bias": bias})
+            yield from (fold, affine)
             continue
         only_biased = isinstance(node.op, Conv | Dense) and _stages(node) == [1]
         if only_biased and node.output in normalised and readers[node.output] == 1:

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from resrun.engine.reference import compute, interpret
-from resrun.graph.backward import LOSS, SETTINGS, TARGETS, Learning, learnable, training_step
+from resrun.graph import tensor_ops as t
+from resrun.graph.backward import LOSS, SETTINGS, TARGETS, Learning, gradient_nodes, learnable, training_step
 from resrun.graph.graph import Builder
 from resrun.graph.ops import Add, AvgPool, BatchNorm, Dense, GlobalAvgPool, MaxPool, Relu, Window
 from resrun.graph.recompute import Keep, Partitioner, backward_of, peak_of
@@ -116,3 +117,23 @@ def test_a_loss_that_is_not_finite_changes_nothing(isa):
     np.testing.assert_equal(
         {name: got[name] for name in got if name in weights}, {name: weights[name] for name in got if name in weights}
     )
+
+
+@pytest.mark.parametrize(
+    ("op", "expected"), [(t.Binary("pow"), [[0, 0, 6], [0, 0, 9 * np.log(3)]]), (t.Unary("power", 0), [[0, 0, 0]])]
+)
+def test_powers_have_finite_gradients_at_zero(op, expected):
+    values = {"x": np.float32([0, 0, 3]), "other": np.float32([2, 0, 2]), "dy": np.ones(3)}
+    roles = ["x", "other"][: len(expected)]
+    b = Builder((), dict.fromkeys(values, (3,)))
+    nodes, gradients = gradient_nodes(b.finish(b.add("y", op, **{role: role for role in roles})), "dy", roles)
+    b.nodes += nodes
+    np.testing.assert_allclose(interpret(b.finish(*gradients), {}, values), expected, 1e-6)
+
+
+def test_a_layer_that_does_not_reach_the_output_is_left_alone():
+    b = Builder()
+    for name in "unused", "fc":
+        b.add(name, Dense(), x="x", weight=b.parameter(f"{name}.weight", 2, 2))
+    step = training_step(b.finish("fc"), (1, 2), Learning(dict.fromkeys(b.parameters, 1.0), frozenset()))
+    assert [node.inputs["parameter"] for node in step.graph().nodes if "parameter" in node.inputs] == ["fc.weight"]

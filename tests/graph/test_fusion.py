@@ -1,12 +1,16 @@
 from collections import Counter
 
+from resrun.engine.backend import Schedule
+from resrun.engine.budget import Budget
+from resrun.engine.cpu import CpuBackend
+from resrun.engine.reference import interpret
 from resrun.graph.fusion import for_inference
 from resrun.graph.graph import Builder
 from resrun.graph.ops import Add, Relu, Window
 from resrun.kernels.isa import current_isa
 from resrun.models.resnet import resnet_graph
 from resrun.models.table import MODELS
-from tests.graphs import add_batch_norm, add_conv, assert_matches_reference
+from tests.graphs import add_batch_norm, add_conv, assert_close, assert_matches_reference, seeded
 
 
 def test_resnet50_is_left_with_convolutions_pools_and_its_classifier():
@@ -30,3 +34,12 @@ def test_a_value_with_another_reader_is_kept():
     graph = b.finish(b.add("relu", Relu(), x=add_conv(b, "conv", "x", 4, 4, Window((1, 1)))), "conv")
     assert len(for_inference(graph).nodes) == 2
     assert_matches_reference(graph, current_isa(), x=(2, 4, 3, 3))
+
+
+def test_plans_that_fold_a_bias_differently_do_not_share_it():
+    b = Builder()
+    graph = b.finish(add_batch_norm(b, "bn", add_conv(b, "conv", "x", 4, 4, Window((1, 1)), bias=True), 4))
+    inputs, weights = seeded({"x": (1, 4, 2, 2)}), seeded(graph.parameters)
+    backend = CpuBackend(graph, weights, 1, Budget(10**9, False), current_isa())
+    for outputs in ["bn"], ["bn", "conv"], ["bn"]:
+        assert_close(backend.run(inputs, outputs, Schedule())[0], interpret(graph, inputs, weights)[0])

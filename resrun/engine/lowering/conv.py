@@ -11,7 +11,8 @@ from resrun.engine.lowering.context import Context, rule, sliding
 from resrun.engine.lowering.direct import emit_direct
 from resrun.engine.lowering.product import Product, choose_grouping, one_group
 from resrun.engine.lowering.winograd import emit_winograd, suits_winograd
-from resrun.graph.ops import Conv, ConvTranspose, Dense, Shape, Weighted, Window
+from resrun.errors import ShapeError
+from resrun.graph.ops import MAX_PHASES, Conv, ConvTranspose, Dense, Shape, Weighted, Window
 from resrun.graph.training_ops import InputGrad
 from resrun.kernels.arguments import PackArgs, Sliding
 from resrun.kernels.pointer import ABSENT, Floats
@@ -94,12 +95,13 @@ def _emit_adjoint(c: Context, p: Product) -> None:
     """Run `p` backwards: its x has the shape of the convolution's result, and its y that of the input."""
     w, forward, g = p.window, p.weights, p.weights.grouping
     row_step, phases = w.in_width * w.channels, []
-    for down, across in product(
-        _phases(w.in_height, w.kernel_height, w.stride_y, w.dilation_y, w.pad_top),
-        _phases(w.in_width, w.kernel_width, w.stride_x, w.dilation_x, w.pad_left),
-    ):
-        if not down.taps * across.taps and p.residual == p.y and p.bias is ABSENT and not p.relu:
-            continue
+    rows = list(_phases(w.in_height, w.kernel_height, w.stride_y, w.dilation_y, w.pad_top))
+    columns = list(_phases(w.in_width, w.kernel_width, w.stride_x, w.dilation_x, w.pad_left))
+    if p.residual == p.y and p.bias is ABSENT and not p.relu:  # then a phase with no taps has nothing to do
+        rows, columns = ([phase for phase in axis if phase.taps] for axis in (rows, columns))
+    if len(rows) * len(columns) > MAX_PHASES:
+        raise ShapeError(f"layer {c.node.name}: for a gradient, the two strides' product must be at most {MAX_PHASES}")
+    for down, across in product(rows, columns):
         weights = forward._replace(
             weight=forward.weight + (down.first_tap * forward.row_step + across.first_tap * forward.column_step),
             grouping=choose_grouping(c.isa, g.groups, g.group_outputs, g.group_inputs),
