@@ -20,7 +20,7 @@ CASES = [
     ("classify", "resnet50", "--batch-size 16", ["1GB", "400MB"]),
     ("classify", "resnext101_32x8d", "", ["1GB", "350MB"]),
     ("train", "resnet18", "--batch-size 16", ["1GB", "380MB"]),
-    ("train", "resnet18", f"--batch-size 32 {BATCH_STATISTICS}", ["2GB", "750MB"]),
+    ("train", "resnet18", f"--batch-size 32 {BATCH_STATISTICS}", ["2GB", "800MB"]),
     ("train", "resnet50", "--batch-size 32", ["700MB"]),
     ("train", "resnet50", f"--batch-size 8 {BATCH_STATISTICS}", ["700MB"]),
     ("train", "resnet50", f"--batch-size 32 {BATCH_STATISTICS}", ["8GB", "2GB", "1300MB"]),

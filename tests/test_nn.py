@@ -98,3 +98,15 @@ def test_a_network_for_rectangles_of_five_channels_runs_and_is_saved(tmp_path, p
 def test_a_mistake_is_named(call, message):
     with pytest.raises(resrun.Error, match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ["net", "model", "module"])
+def test_a_layer_may_have_a_wrappers_name(name):
+    source, model = (resrun.create(nn.Sequential({name: every_layer()}), seed=seed) for seed in (1, 2))
+    model.load_state_dict(source.state_dict())
+    np.testing.assert_array_equal(model(X), source(X))
+
+
+def test_one_value_is_too_few_for_batch_statistics():
+    with pytest.raises(resrun.ShapeError, match=r"layer 11 got x \(1, 16\)"):
+        resrun.Trainer(resrun.create(every_layer())).step(X[:1], [0])

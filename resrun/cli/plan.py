@@ -52,7 +52,7 @@ def plan(
 
         given = {name: value for name, value in (choices | {"batch_size": batch_size}).items() if value is not None}
         recipe = Recipe.from_choices({"model": model, **given}, images)
-        network = with_classes(network, tuple(map(str, range(classes)))) if classes else network
+        network = with_classes(network, tuple(map(str, range(classes or len(network.classes)))))
         result = plan_run(Model(network, runtime), recipe, min(images, recipe.batch_size), images).memory
     else:
         result = (

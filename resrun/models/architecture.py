@@ -11,6 +11,7 @@ from resrun.models.resnet import EXPANSION, ResNetSpec
 from resrun.models.weights import some_of
 
 SUPPORTED = "resrun runs plain ResNet, Wide ResNet, ResNeXt and ResNet-D classifiers"
+OTHER_NETWORKS = "For another network, export it as ONNX, or build it with resrun.nn and call load_state_dict"
 _FIRST_BLOCK = "layer1.0.conv1.weight"
 _DEEP_STEM = "conv1.0.weight", "conv1.3.weight", "conv1.6.weight"
 
@@ -73,7 +74,7 @@ def infer_resnet(shapes: Mapping[str, Shape]) -> tuple[ResNetSpec, int]:
     if _FIRST_BLOCK not in shapes or not shapes.keys() & {"conv1.weight", _DEEP_STEM[0]}:
         raise ModelError(
             f"it has no ResNet under torchvision's, timm's or transformers' names: "
-            f"it holds {some_of(shapes) or 'no tensors'}. {SUPPORTED}"
+            f"it holds {some_of(shapes) or 'no tensors'}. {SUPPORTED}. {OTHER_NETWORKS}"
         )
     if "fc.weight" not in shapes:
         raise ModelError(f"it has no classifier (fc.weight). {SUPPORTED}")

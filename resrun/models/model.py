@@ -38,6 +38,7 @@ from resrun.models.pipeline import Options, Pipeline
 from resrun.models.results import Prediction, Result
 from resrun.models.sources import fresh_network, open_network
 from resrun.models.table import DEFAULT_MODEL
+from resrun.models.unwrap import unwrap
 from resrun.models.weights import Weights
 from resrun.nn import Layer
 
@@ -235,7 +236,9 @@ class Model:
         """Take every tensor from a state dict, a .safetensors file or a PyTorch checkpoint, or else take none."""
         tensors = open_tensors(source)
         with self._turn.get(), loading("the state dict" if isinstance(source, Mapping) else source):
-            new = Weights(tensors, self._network.graph)
+            # Opening drops prefixes such as `net.`, which this model's own names may have too.
+            own = unwrap({name: name for name in self._network.weights}, lambda _: True, "The model")
+            new = Weights(tensors, self._network.graph, {name: bare for bare, name in own.items()})
             for _ in new.values():  # reading checks them, and holding them all would double the memory
                 pass
             weights = self._weights_to_change()
@@ -318,7 +321,10 @@ def require_inputs(given: object, names: Collection[str]) -> None:
 
 
 def checked_images(x: ArrayLike) -> Array:
-    x = np.asarray(x)
+    try:
+        x = np.asarray(x)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(f"the input must be an array of floats: {error}") from None
     if x.dtype.kind != "f":
         raise UsageError(f"the input must be normalised floats, not {x.dtype}; `classify` takes plain pictures")
     if x.ndim != 4:

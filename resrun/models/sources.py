@@ -58,6 +58,8 @@ def open_network(
 def _open(source: object, progress: bool, overrides: Overrides, budget: Callable[[], Budget]) -> Network:
     if isinstance(source, Mapping):
         return _open_state_dict(source, overrides)
+    if isinstance(source, Layer):
+        raise UsageError("layers only describe a network: make a model of them with resrun.create")
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"a model is a name, a Hugging Face id, a path or a state dict, not {type(source).__name__}")
     text = os.fspath(source)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from resrun.data.labels import are_integers
 from resrun.engine.backend import Array
-from resrun.errors import ImageError, ModelError, OutputError
+from resrun.errors import ImageError, OutputError
 from resrun.graph.graph import Graph, Node
 from resrun.graph.ops import Dense
 from resrun.models.model import Model
@@ -33,20 +33,25 @@ PENALTY = 0.1  # times features / images
 
 
 def head_of(graph: Graph) -> Node:
-    head = graph.nodes[-1]
-    if not isinstance(head.op, Dense) or head.inputs["weight"] not in graph.parameters:
-        raise ModelError("this network does not end in a dense layer that new classes could replace: use --keep-head")
-    return head
+    """The dense layer that `with_classes` leaves at the end."""
+    return graph.nodes[-1]
 
 
 def with_classes(network: Network, classes: tuple[str, ...]) -> Network:
-    """The network with a head of zeros for these classes. Its other weights are still read when they are needed."""
-    old = head_of(network.graph)
-    head = {"bias": f"{old.name}.bias", **old.inputs}
-    features = network.graph.parameters[head["weight"]][1]
+    """The network with a head of zeros for these classes. Its other weights are still read when they are needed.
+
+    A network that does not end in a dense layer, such as SqueezeNet, gets one on top of its scores.
+    """
+    graph = network.graph
+    *body, old = graph.nodes
+    if isinstance(old.op, Dense) and old.inputs["weight"] in graph.parameters:
+        features = graph.parameters[old.inputs["weight"]][1]
+    else:
+        name, features, body = f"{old.name}.head", len(network.classes), [*body, old]
+        old = Node(name, Dense(), {"x": graph.outputs[0], "weight": f"{name}.weight"}, (name,))
+    head = {**old.inputs, "bias": old.inputs.get("bias", f"{old.name}.bias")}
     shapes = {head["weight"]: (len(classes), features), head["bias"]: (len(classes),)}
-    nodes = *network.graph.nodes[:-1], replace(old, inputs={**old.inputs, "bias": head["bias"]})
-    graph = replace(network.graph, parameters={**network.graph.parameters, **shapes}, nodes=nodes)
+    graph = Graph(graph.inputs, {**graph.parameters, **shapes}, (*body, replace(old, inputs=head)), old.outputs)
     zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     weights = network.weights | zeros if isinstance(network.weights, dict) else ChainMap(zeros, network.weights)  # type: ignore[arg-type]
     return replace(network, graph=graph, weights=weights, classes=classes, integer_labels=are_integers(classes))

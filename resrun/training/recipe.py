@@ -27,6 +27,7 @@ BATCH = 16
 # inverse proportion to its squared length. So the rate for pretrained weights follows their mean square.
 SCRATCH_RATE = 0.01
 RATE_PER_MEAN_SQUARE = 3.0
+LONG_FILTER = 512  # weights. That rate is for filters this long; a depthwise one of 9 is turned much further by it
 # The loss curves in proportion to the squared length of the head's rows, so past this one the rate falls.
 # They are long where the images look alike, and in a pretrained head.
 SHARPEST_HEAD = 10.0
@@ -45,13 +46,30 @@ def random_for(seed: int, stream: Stream, epoch: int = 0, place: int = 0) -> np.
     return np.random.default_rng([stream, epoch, place, seed])
 
 
+def _mean_squares(network: Network, last: int | None = None) -> dict[str, float]:
+    """Of each convolution's weight, or of the `last` few. Bare ones with short filters count for less."""
+    names, bare, squares = _convolution_weights(network.graph), _bare_weights(network.graph), {}
+    for name in names[-last:] if last else names:
+        weight = network.weights[name]
+        share = min(1, weight[0].size / LONG_FILTER) if name in bare else 1
+        squares[name] = share * float(np.square(weight).mean(dtype=np.float64))
+    return squares
+
+
+def _usual_mean_square(network: Network) -> float:
+    return float(np.median(list(_mean_squares(network, last=6).values())))
+
+
 def _convolution_weights(graph: Graph) -> list[str]:
     return [node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Conv)]
 
 
-def _usual_mean_square(network: Network, weights: list[str]) -> float:
-    """Of the last few."""
-    return float(np.median([np.square(network.weights[name]).mean(dtype=np.float64) for name in weights[-6:]]))
+def _bare_weights(graph: Graph) -> set[str]:
+    """Those of convolutions with no BatchNorm after them, as when that is folded in."""
+    normalised = {node.inputs["x"] for node in graph.nodes if isinstance(node.op, BatchNorm)}
+    return {
+        node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Conv) and node.output not in normalised
+    }
 
 
 @dataclass(frozen=True)
@@ -136,21 +154,17 @@ class Recipe:
         return cls(**(defaults | dict(choices)))
 
     def with_weight_rates_for(self, network: Network) -> "Recipe":
-        """A convolution with no BatchNorm after it, as when that is folded in, learns at a rate for its own scale."""
-        graph, names = network.graph, _convolution_weights(network.graph)
-        normalised = {node.inputs["x"] for node in graph.nodes if isinstance(node.op, BatchNorm)}
-        bare = [
-            node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Conv) and node.output not in normalised
-        ]
-        if not bare or not (usual := _usual_mean_square(network, names)):
+        """Bare convolutions differ widely in scale, so each learns at a rate for its own."""
+        if not (bare := _bare_weights(network.graph)) or not (usual := _usual_mean_square(network)):
             return self
-        return replace(self, weight_rates={name: _usual_mean_square(network, [name]) / usual for name in bare})
+        rates = {name: square / usual for name, square in _mean_squares(network).items() if name in bare}
+        return replace(self, weight_rates=rates)
 
     def with_rate_for(self, network: Network, steps_per_epoch: int) -> "Recipe":
         """The default learning rate for fine-tuning these weights, once their head is fitted."""
         if not (names := _convolution_weights(network.graph)):
             return self
-        lr = RATE_PER_MEAN_SQUARE * _usual_mean_square(network, names) * min(1, FULL_RATE_CONVOLUTIONS / len(names))
+        lr = RATE_PER_MEAN_SQUARE * _usual_mean_square(network) * min(1, FULL_RATE_CONVOLUTIONS / len(names))
         # Curvature limits this rate, not noise, so a larger batch does not raise it.
         lr *= math.sqrt(min(1, self.batch_size * self.accumulate / BATCH))
         lr *= math.sqrt(min(1, self.epochs * steps_per_epoch / self.accumulate / FULL_RATE_UPDATES))

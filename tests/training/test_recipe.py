@@ -62,7 +62,7 @@ def test_a_convolution_with_no_batch_norm_learns_at_a_rate_for_its_scale():
     network, recipe = fresh_network(nn.Sequential(*layers), image_size=1), Recipe.from_choices({"model": "m"}, 100)
     for name, value in ("0.weight", 1), ("1.weight", 2), ("3.weight", 6):
         network.weights[name].fill(value)
-    assert recipe.with_weight_rates_for(network).weight_rates == {"0.weight": 0.25, "3.weight": 9}
+    assert recipe.with_weight_rates_for(network).weight_rates == pytest.approx({"0.weight": 3 / 72, "3.weight": 1})
     assert recipe.with_weight_rates_for(tiny_network()).weight_rates == {}
 
 

@@ -268,3 +268,9 @@ def test_a_custom_network_trains_on_files_within_a_budget_and_again_as_onnx(stri
     tuned = resrun.train(stripes, "trained.onnx", val=other_stripes, epochs=2)
     assert tuned.history[-1].val_top1 > 0.9
     assert not np.array_equal(*(each.model.state_dict()["0.weight"] for each in (result, tuned)))
+
+
+def test_a_network_with_no_dense_layer_gets_one_for_new_classes(stripes):
+    net = nn.Sequential(nn.Conv2d(3, 12, 5, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    result = resrun.train(stripes, resrun.create(net, image_size=32), epochs=1)
+    assert (resrun.load(result.path).classes, result.accuracy > 0.6) == (CLASSES, True)

@@ -21,6 +21,7 @@ LEAST_CHANNELS = 32
 MOST_FILTERS = 256 * 256
 LEAST_PATCHES = 9
 OVERHEAD = 1.3
+MOST_TILES = 8  # of a task, which bounds each thread's scratch
 GROUPED_TASK_FILTERS = 2048  # their transforms stay in the second-level cache
 
 
@@ -67,7 +68,7 @@ def emit_winograd(c: Context, p: Product) -> None:
     tiles = ceil_div(w.images * patches(w), isa.tile_rows)
     if g.groups == 1:
         # Tasks that differ in columns each transform the same input, so there are no more of them than threads.
-        row_tasks, column_tasks = split(tiles, max(2, g.depth // 32), panels, c.threads)
+        row_tasks, column_tasks = split(tiles, min(MOST_TILES, max(2, g.depth // 32)), panels, c.threads)
     else:
         row_tasks = ceil_div(tiles, min(5, max(1, g.depth // 6)))
         column_tasks = ceil_div(p.outputs, max(g.depth, isa.panel, GROUPED_TASK_FILTERS // min(g.depth, 32)))

@@ -213,7 +213,8 @@ def _suits_other_sizes(
 def _pinned(graph: Graph, image: Shape) -> Graph:
     """The graph behind two reshapes that change nothing, but refuse any other height and width."""
     (source,), (_, height, width) = graph.inputs, image
-    first, second = f"{source} has a fixed height", f"{source} has a fixed width"  # no other name has a space
+    # The names explain the refusal, and no other name has a space.
+    first, second = (f"{source} has a fixed {side} (load with image_size for another)" for side in ("height", "width"))
     checks = (
         Node(first, Reshape((0, 0, height, 0)), {"x": source}, (first,)),
         Node(second, Reshape((0, 0, 0, width)), {"x": first}, (second,)),
