@@ -76,9 +76,13 @@ class Program:
         counters = np.zeros(COUNTER_WORDS, np.int64)
         counters[[NEXT_TICKET, FINISHED]] = first
 
+        # A cancelled helper waits in its queue until that thread next runs, and must not hold streamed weights so long.
+        in_use = [self]
+
         def work(thread: int, most_tasks: int) -> bool:
-            table, scratch = self._table.ctypes.data, self._scratch[thread].ctypes.data
-            return bool(self._runner(table, counters.ctypes.data, end, scratch, most_tasks, _YIELD_ADDRESS))
+            (program,) = in_use
+            table, scratch = program._table.ctypes.data, program._scratch[thread].ctypes.data
+            return bool(program._runner(table, counters.ctypes.data, end, scratch, most_tasks, _YIELD_ADDRESS))
 
         joined = []
         try:
@@ -91,6 +95,7 @@ class Program:
             for helper in joined:
                 if not helper.cancel():
                     helper.result()
+            in_use.clear()
 
 
 @cache

@@ -1,10 +1,16 @@
 import platform
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from resrun.graph.ops import Dense
+from resrun.engine.lowering import Target, lower
+from resrun.engine.program import Program, allocate
+from resrun.graph.ops import Affine, Dense
 from resrun.kernels.isa import current_isa
+from resrun.kernels.library import load_library
 from tests.graphs import run_guarded, single
 
 
@@ -14,3 +20,17 @@ def test_denormals_are_flushed_in_kernels_and_not_for_the_caller():
     x = np.full((1, 1), 1e30, np.float32)
     assert run_guarded(single(Dense(), weight=(1, 1)), {"x": x}, {"weight": tiny}, current_isa())["y"] == 0
     assert (tiny * x).item() == pytest.approx(1e-10, rel=1e-3, abs=0)
+
+
+def test_a_helper_that_never_joined_holds_no_memory():
+    plan = lower(single(Affine(relu=True)), {"x": (64, 4096)}, Target(current_isa(), threads=2))
+    x, busy = allocate(4 * 64 * 4096), threading.Event()
+    with ThreadPoolExecutor(1) as helpers:
+        helpers.submit(busy.wait)
+        libraries = [load_library("inference", current_isa())]
+        Program(plan.steps, {plan.inputs["x"].buffer: x}.get, [allocate(64)] * 2, libraries).run(helpers)
+        held = weakref.ref(x)
+        del x
+        freed = held() is None
+        busy.set()
+    assert freed
