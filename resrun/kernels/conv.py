@@ -121,6 +121,10 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
                     rows = read_rows(sources + (tile * taps + tap) * ROWS)
                     if g.groups > 1:  # each panel reads other lines of x, in more streams than hardware follows
                         prefetch_tile(x + max(PANEL, g.depth), rows)
+                    elif panel == first_panel and taps == 1 and tile + 1 < tiles:  # x may be far out of cache
+                        following = read_rows(sources + (tile + 1) * ROWS)
+                        for k in range(0, depth, PANEL):
+                            prefetch_tile(x + k, following)
                     if g.span == PANEL:
                         sums = accumulate(sums, x, rows, 1, weights, depth, ahead, pace)
                     else:

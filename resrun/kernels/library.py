@@ -23,7 +23,7 @@ log = logging.getLogger("resrun")
 
 RUNNER = "resrun_run"
 SOURCES = Path(__file__).parent
-COMPILER_BYTES = 230_000_000  # the child process at its peak
+COMPILER_BYTES = 240_000_000  # the child process at its peak
 DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -95,7 +95,7 @@ def _object_code(kernel_set: str, isa: InstructionSet) -> bytes:
         if code := _read(path):
             return code
         log.info(
-            "Compiling the %s kernels for this CPU (%s). Only the first run does this; it takes 10 to 20 s.",
+            "Compiling the %s kernels for this CPU (%s). Only the first run does this; it takes about half a minute.",
             kernel_set,
             isa.name,
         )
