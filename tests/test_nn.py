@@ -107,6 +107,7 @@ def test_a_layer_may_have_a_wrappers_name(name):
     np.testing.assert_array_equal(model(X), source(X))
 
 
-def test_one_value_is_too_few_for_batch_statistics():
-    with pytest.raises(resrun.ShapeError, match=r"layer 11 got x \(1, 16\)"):
-        resrun.Trainer(resrun.create(every_layer())).step(X[:1], [0])
+def test_a_single_value_leaves_the_running_statistics_alone():
+    model = resrun.create(every_layer())
+    resrun.Trainer(model).step(X[:1], [0])
+    np.testing.assert_array_equal(model.state_dict()["11.running_var"], 1)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from resrun.errors import ModelError, ShapeError
+from resrun.errors import ModelError
 from resrun.graph import training_ops as ops
 from resrun.graph.derivatives import Derivatives
 from resrun.graph.fusion import folded, fuse
@@ -75,8 +75,8 @@ def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
     for node in graph.nodes:
         if isinstance(node.op, BatchNorm) and node.name in learning.batch_statistics:
             count = math.prod(shapes[node.output]) // shapes[node.output][1]
-            if count == 1:
-                raise ShapeError(f"layer {node.name} got x {shapes[node.output]}: batch statistics need several values")
+            if count == 1:  # one value has no variance, and would only wear the running one down
+                continue
             inputs = {"running_mean": node.inputs["mean"], "running_variance": node.inputs["variance"], "loss": LOSS}
             inputs |= {"mean": f"{node.name}:mean", "variance": f"{node.name}:variance"}
             loss.append(Node(f"{node.name}:running", ops.StatisticsUpdate(node.op.momentum, count), inputs, ()))

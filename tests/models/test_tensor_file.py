@@ -121,7 +121,7 @@ def zip_archive():
         ("m.pth", lambda: b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.", "its pickle is cut short"),
         ("m.pth", lambda: pickle.dumps(seeded_state()), "a pickle that torch.save did not write"),
         ("m.pth.gz", lambda: gzip.compress(zip_archive()), "Unpack it first"),
-        ("m.onnx", lambda: b"\x08\x07\x12\x07pytorch", "ONNX file"),
+        ("m.onnx", lambda: b"\x08\x07\x12\x07pytorch", "no graph with an output"),
     ],
 )
 def test_other_files_are_told_apart(tmp_path, name, contents, message):
