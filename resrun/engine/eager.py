@@ -9,8 +9,7 @@ from resrun import machine
 from resrun.concurrency import PerProcess
 from resrun.engine.backend import Array
 from resrun.engine.lowering import Target, lower
-from resrun.engine.plan import Home, Plan
-from resrun.engine.program import allocate
+from resrun.engine.plan import Plan
 from resrun.engine.workspace import Workspace
 from resrun.errors import BudgetError
 from resrun.graph.graph import Graph
@@ -50,7 +49,6 @@ def run_once(call: Call, arrays: Mapping[str, Array]) -> list[Array]:
     if needed > UNCHECKED_BYTES and needed > (free := machine.usable_memory() - machine.resident_memory()):
         size, has = map(machine.format_bytes, (needed, free))
         raise BudgetError(f"this call needs {size} of memory, but this machine can spare {has}")
-    kept = {b: arrays[b.name] if b.home is Home.PARAMETER else allocate(b.nbytes)[: b.floats] for b in plan.kept}
-    workspace = Workspace(plan, kept, {}, [load_library(name, _target().isa) for name in plan.kernel_sets])
+    workspace = Workspace.on_arrays(plan, arrays, [load_library(name, _target().isa) for name in plan.kernel_sets])
     workspace.run(_HELPERS.get())
     return [workspace.view(tensor).copy() for tensor in plan.outputs.values()]

@@ -124,9 +124,18 @@ class Plan:
 
     @cached_property
     def read_bytes(self) -> int:
-        """The most that one step holds of parameters that are read, packed and dropped."""
+        return self.read_bytes_without(frozenset())
+
+    def read_bytes_without(self, in_place: frozenset[str]) -> int:
+        """The most that one step holds of parameters that are read, packed and dropped. `in_place` are not read."""
         once = [step.bytes_in(Home.PARAMETER) for step in self.setup]
-        return max([0, *once, self.streamed_bytes])
+        streamed = [
+            sum(
+                buffer.nbytes for buffer in step.buffers if buffer.home is Home.STREAMED and buffer.name not in in_place
+            )
+            for step in self.steps
+        ]
+        return max([0, *once, *streamed])
 
     @cached_property
     def streamed_bytes(self) -> int:

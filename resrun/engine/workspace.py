@@ -28,6 +28,14 @@ class Workspace:
             steps = list(group)
             self._stretches += steps if streams else [self._bind(steps, self._memory)]
 
+    @classmethod
+    def on_arrays(cls, plan: Plan, parameters: Weights, libraries: Sequence[Library]) -> "Workspace":
+        """For a plan with no set-up, which reads its parameters where they lie. Its only constants are zeros."""
+        kept = {
+            b: parameters[b.name] if b.home is Home.PARAMETER else allocate(b.nbytes)[: b.floats] for b in plan.kept
+        }
+        return cls(plan, kept, {}, libraries)
+
     def view(self, tensor: Tensor) -> Memory:
         return tensor.indexed(self._memory(tensor.buffer))
 

@@ -14,7 +14,7 @@ from resrun.engine.backend import Backend, Schedule
 from resrun.engine.budget import Budget
 from resrun.engine.cpu import CpuBackend
 from resrun.engine.lowering import Target, lower
-from resrun.engine.plan import FLOAT_BYTES, Home, Plan
+from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.reference import Interpreter
 from resrun.errors import BudgetError, ModelError, ShapeError, UsageError
 from resrun.graph.fusion import for_inference
@@ -139,7 +139,7 @@ class GraphModel(Model):
         from_file = frozenset(name for name, shape in graph.parameters.items() if len(shape) > 1)
         for winograd, streamed in (True, in_place), (False, in_place), (False, in_place | from_file):
             plan = lower(fused, shapes, Target(self._runtime.isa, threads, winograd, streamed))
-            held, passing = plan.kept_bytes + plan.arena_bytes, _read_bytes(plan, in_place)
+            held, passing = plan.kept_bytes + plan.arena_bytes, plan.read_bytes_without(in_place)
             if held + passing <= budget.room:
                 return Schedule(threads=threads, winograd=winograd, streamed=streamed), held, passing
             needs.append(held + passing)
@@ -169,13 +169,3 @@ def _weight_inputs(graph: Graph) -> set[str]:
     """The inputs that some layer's weight is, or is computed from."""
     weights = graph.with_outputs(node.inputs["weight"] for node in graph.nodes if "weight" in node.inputs)
     return set(graph.inputs) & {*weights.outputs, *(value for node in weights.nodes for value in node.inputs.values())}
-
-
-def _read_bytes(plan: Plan, in_place: frozenset[str]) -> int:
-    """The most that one step reads from the file and then drops."""
-    packing = [step.bytes_in(Home.PARAMETER) for step in plan.setup]
-    streaming = [
-        sum(buffer.nbytes for buffer in step.buffers if buffer.home is Home.STREAMED and buffer.name not in in_place)
-        for step in plan.steps
-    ]
-    return max([0, *packing, *streaming])

@@ -11,8 +11,6 @@ from resrun.concurrency import PerProcess
 from resrun.engine.backend import Array
 from resrun.engine.lowering import Target
 from resrun.engine.partitions import MemoryPlan
-from resrun.engine.plan import Home
-from resrun.engine.program import allocate
 from resrun.engine.reference import interpret
 from resrun.engine.step_planning import StepPlan, explain_step, plan_step
 from resrun.engine.trace import Trace
@@ -122,11 +120,7 @@ class Stepper:
         plan, slot = chosen.plan, self._model._training_memory
         if not (slot and slot[0].plan is plan):
             slot.clear()
-            tensors = self._tensors(chosen.step.state.items())
-            kept = {
-                b: tensors[b.name] if b.home is Home.PARAMETER else allocate(b.nbytes)[: b.floats] for b in plan.kept
-            }
-            slot.append(Workspace(plan, kept, {}, self._libraries))
+            slot.append(Workspace.on_arrays(plan, self._tensors(chosen.step.state.items()), self._libraries))
         workspace = slot[0]
         for name, tensor in plan.inputs.items():
             view = workspace.view(tensor)
