@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from resrun.cli import console, options
+from resrun.cli.report import ReportOption, check_report
 from resrun.errors import UsageError
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -21,6 +22,7 @@ def train(
     output: Annotated[
         Path | None, Option(metavar="FILE", help="Default: model.safetensors, or model-2.safetensors and so on.")
     ] = None,
+    report: ReportOption = None,
     overwrite: options.Overwrite = False,
     resume: Annotated[bool, Option("--resume", help="Carry on the interrupted run that has this output.")] = False,
     epochs: Annotated[int | None, Option(help="Passes of fine-tuning; 0 fits only the head. Default: 5 to 20.")] = None,
@@ -76,17 +78,22 @@ def train(
     """
     arguments = locals() | {"class_weights": _class_weights(class_weights), "time_limit": _seconds(time_limit)}
     console.set_quiet(quiet, verbose)
+    check_report(report, overwrite, (data, val, class_names), resume=resume)
+    from resrun.cli.reporters import TrainingReporter
     from resrun.cli.watching import Watcher
     from resrun.models.model import Runtime
     from resrun.training.request import Request
     from resrun.training.start import run
 
     runtime = Runtime(threads, options.memory_limit(memory, cpu_memory), backend or "CPU", whole_process=True)
-    result = run(Request.of(arguments), runtime, Watcher(log_partition, dump_partition))
+    reporter = TrainingReporter(report, log_partition, dump_partition) if report else None
+    result = run(Request.of(arguments), runtime, reporter or Watcher(log_partition, dump_partition))
     if result.unreadable:
         console.log.warning("Images left out because they could not be read: %s.", f"{result.unreadable:,}")
     console.announce(console.printable(f"Saved {result.path}. Its accuracy below is of {result.scored_on}."))
     console.announce(f"Total accuracy: {100 * result.accuracy:.2f}")
+    if reporter:
+        reporter.write(result, data)  # scores the saved model once more, in this process alone
 
 
 def _class_weights(text: str | None) -> str | dict[str, float] | None:

@@ -67,6 +67,7 @@ def check_images(
         for row, outcome in enumerate(ordered_map(check, samples.paths, threads, 4 * threads)):
             if isinstance(outcome, ImageError):
                 readable[row], unreadable = False, unreadable + 1
+                observer.unreadable(outcome)
                 if unreadable <= MOST_NAMED:
                     log.warning("leaving out %s", outcome)
             elif outcome > hungriest[0]:

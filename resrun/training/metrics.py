@@ -78,9 +78,11 @@ def score(model: Model, samples: Samples, options: Options, observer: Observer) 
             advance(1)
             if isinstance(logits, ImageError):
                 errors.append(Result(str(path), error=logits.cause))
+                observer.unreadable(logits)
                 continue
             if not np.isfinite(logits).all():
                 raise NotFiniteError(f"{model.name} gives outputs that are not finite: its weights are damaged")
+            observer.scored(str(path), label, logits)
             best = np.argsort(-logits, kind="stable")[:5].tolist()
             confusions[label, best[0]] += 1
             in_top5 += label in best

@@ -81,6 +81,7 @@ def run(request: Request, runtime: Runtime, observer: Observer) -> TrainingResul
     deadline = time.monotonic() + limit
     with terminate_as_interrupt(), claim(request.output, request.overwrite, request.resume) as outputs:
         loop, scored_on, unreadable = prepare(request, runtime, observer, outputs, deadline)
+        observer.prepared(loop.recipe, loop.validation)
         finished = loop.run()
     model, history = loop.model, tuple(loop.progress.history)
     del loop
