@@ -1,25 +1,28 @@
-"""`resrun classify`, which is also `resnet-runtime`."""
+"""`resrun classify`, which is also `resnet-runtime`.
+
+It has two halves: the model turns images into results, in input order, and a `Delivery` hands those to its consumers.
+"""
 
 import os
 import shutil
 import sys
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import chain, islice
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from resrun.cli import console, options, partitions
-from resrun.cli.formats import AFTER_PATH, BY_SUFFIX, Formatter
-from resrun.cli.output import check_writable, lines_to
-from resrun.counting import counted
-from resrun.data.discovery import Skipped, find_images
+from resrun.cli import console, journal, options, partitions
+from resrun.cli.delivery import Consumer, Delivery
+from resrun.cli.formats import AFTER_PATH, BY_SUFFIX, UNSURE, Formatter
+from resrun.cli.inputs import Images
+from resrun.cli.output import check_writable
+from resrun.cli.rows import ResumableRows, StreamedRows
 from resrun.engine.trace import ChromeTrace, Trace
-from resrun.errors import DataError, OutputError, UsageError
+from resrun.errors import OutputError, UsageError, checked_number
 from resrun.models.table import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -27,16 +30,23 @@ if TYPE_CHECKING:
 
 
 def classify(
-    paths: Annotated[list[str] | None, Argument(metavar="PATH", help="Files, and folders to search.")] = None,
-    list_file: Annotated[str | None, Option("--list", metavar="FILE", help="A list of images; - is stdin.")] = None,
+    paths: options.Paths = None,
+    list_file: options.ListFile = None,
     model: options.ModelName = DEFAULT_MODEL,
     topk: Annotated[int, Option(min=1, help="Classes for each image.")] = 1,
+    min_probability: Annotated[
+        float | None, Option(metavar="P", help="An image whose best class is less likely than this is unsure.")
+    ] = None,
+    sort_into: Annotated[
+        Path | None, Option(metavar="DIR", help="Copy each image into a folder here, named for its class.")
+    ] = None,
     format: Annotated[
         Literal["table", "glow", "csv", "jsonl"] | None,
         Option(help="Default: by the suffix of --output; else glow with any of Glow's flags; else table."),
     ] = None,
     output: options.Output = None,
     overwrite: options.Overwrite = False,
+    resume: options.Resume = False,
     fit: options.Fit = None,
     image_size: options.ImageSize = None,
     resize: options.Resize = None,
@@ -73,12 +83,20 @@ def classify(
     if auto_instrument and not trace_path:
         console.log.warning("-auto-instrument does nothing without -trace-path")
     limit = options.memory_limit(memory, cpu_memory)
+    if min_probability is not None:
+        checked_number("--min-probability", min_probability, most=1)
     inputs = model, list_file, class_names, *(paths or [])
-    check_writable(output, overwrite, inputs)
+    resumable = _check_output(output, overwrite, resume, inputs)
     check_writable(trace_path, True, inputs)
-    images = _images(paths or [], list_file, root, path_column, max_images)
-    count, widest = _survey(images)
+    if sort_into:
+        from resrun.cli import sorting
 
+        sorting.check_destination(sort_into, paths or [])
+    images = Images.given("classify", paths or [], list_file, root, path_column)
+    images = replace(images, most=max_images, copies=sort_into)
+    count, widest = images.survey()
+
+    from resrun.models.fingerprint import fingerprint
     from resrun.models.pipeline import Options
 
     loaded = options.open_model(
@@ -94,54 +112,54 @@ def classify(
         image_size=image_size,
     )
     network = loaded._network
-    aligned = output is None and sys.stdout.isatty()
-    formatter = Formatter(
-        chosen_format,
-        min(widest, shutil.get_terminal_size().columns - AFTER_PATH) if aligned else None,
-        network.integer_labels,
-    )
-    with _tracing(trace_path, bool(auto_instrument)) as trace:
+    path_width = None if output else _path_width(widest, min_probability)
+    formatter = Formatter(chosen_format, path_width, network.integer_labels, min_probability)
+    with ExitStack() as stack:
+        resuming = resumable and stack.enter_context(journal.claim(resumable, overwrite, resume))
+        trace = stack.enter_context(_tracing(trace_path, bool(auto_instrument)))
         batch_size = batch_size or (1 if num_devices else None)
         settings = Options(network.preprocessing.adjusted(fit=fit), exact_jpeg, batch_size, num_devices, trace)
         if plan := loaded._pipeline(settings).memory_plan(count):
             partitions.report(plan, log_partition, dump_partition)
         loaded._backend.prepare()
-        failed = _write(loaded._classify(images(None), topk, settings, keep_errors=True), count, formatter, output)
-    if failed:
+
+        rows: Consumer[Result] = StreamedRows(formatter, output)
+        earlier: Iterator[Result] = iter(())
+        if resumable:
+            job = fingerprint(network, settings, loaded._runtime.backend)
+            job |= {"--format": chosen_format, "--topk": topk, "--min-probability": min_probability}
+            job |= {"--sort-into": sort_into and os.path.realpath(sort_into)}
+            rows = ResumableRows(formatter, resumable, job)
+            earlier = rows.text.earlier(images, network.classes) if resuming else earlier
+        consumers: list[Consumer[Result]] = []
+        if sort_into:
+            sorter = sorting.sorting_into(sort_into, network.classes, min_probability, images.paths)
+            consumers.append(stack.enter_context(sorter))
+        delivery = Delivery([*consumers, rows], count)
+        delivery.recall(earlier)
+
+        results = loaded._classify(images.after(delivery.done), topk, settings, keep_errors=True)
+        delivery.deliver(results, "Classified", output)
+    if delivery.failed:
         raise typer.Exit(1)
 
 
-Images = Callable[[Skipped | None], Iterable[str]]
+def _check_output(output: Path | None, overwrite: bool, resume: bool, inputs: tuple[str | None, ...]) -> Path | None:
+    """The output, if it is one that a later run could carry on."""
+    check_writable(output, True, inputs)
+    if output:
+        journal.refuse_to_clobber(output, overwrite, resume)
+        if journal.can_keep_journal(output):
+            return output
+    if resume:
+        raise UsageError("--resume needs the --output of the run to carry on: a file, in a folder that can be written")
+    return None
 
 
-def _images(paths: list[str], list_file: str | None, root: str | None, column: str | None, most: int | None) -> Images:
-    """A way to go through the images more than once, without holding a folder's worth of names."""
-    if "-" in paths:
-        if list_file is not None:
-            raise UsageError("give one list: either - or --list")
-        paths, list_file = [path for path in paths if path != "-"], "-"
-    if not paths and list_file is None:
-        raise UsageError("give the images to classify: files, folders, or --list FILE. See --help")
-    if len(paths) == 1 and os.path.isfile(paths[0]) and paths[0].lower().endswith((".txt", ".csv", ".tsv", ".lst")):
-        raise UsageError(f"to classify the images that a list names, give --list {paths[0]}")
-    listed: Sequence[str] = ()
-    if list_file is not None:
-        from resrun.data.lists import ListOptions, read_paths
-
-        listed = read_paths(list_file, ListOptions(root=root, path_column=column))
-    elif not any(map(os.path.lexists, paths)):
-        raise DataError(f"no such file or folder: {', '.join(map(console.printable, paths[:5]))}")
-    return lambda skipped: islice(find_images(chain(paths, listed), skipped), most)
-
-
-def _survey(images: Images) -> tuple[int, int]:
-    """How many images there are, and the length of the longest path."""
-    skipped, count, widest = Skipped(), 0, 0
-    for path in images(skipped):
-        count, widest = count + 1, max(widest, len(path))
-    note = skipped.summary()
-    console.log.info("%s to classify%s.", counted(count, "image"), f"; {note}" if note else "")
-    return count, widest
+def _path_width(widest: int, min_probability: float | None) -> int | None:
+    """For the table on a terminal."""
+    beside = AFTER_PATH + (0 if min_probability is None else len(UNSURE) + 2)
+    return min(widest, shutil.get_terminal_size().columns - beside) if sys.stdout.isatty() else None
 
 
 @contextmanager
@@ -159,27 +177,3 @@ def _tracing(path: Path | None, layers: bool) -> Iterator[Trace | None]:
             yield trace
         finally:
             trace.close()
-
-
-def _write(results: Iterator["Result"], count: int, formatter: Formatter, output: Path | None) -> int:
-    """Print the results as they come. Returns how many images failed."""
-    start, failed, done = time.perf_counter(), 0, 0
-    first = list(islice(results, 1))  # a run that cannot start must leave an earlier output as it is
-    try:
-        with lines_to(output) as write, console.progress(count, "images") as bar:
-            for line in formatter.header():
-                write(line)
-            for result in chain(first, results):
-                if result.error is not None:
-                    failed += 1
-                    console.error(console.printable(f"{result.path}: {result.error}"))
-                if lines := list(formatter.lines(done, result)):
-                    write("\n".join(lines))
-                done += 1
-                bar.update()
-    except KeyboardInterrupt:
-        console.log.warning("Interrupted after %s of %s images.", f"{done:,}", f"{count:,}")
-        raise
-    summary = f"Classified {done - failed:,} of {done:,} in {time.perf_counter() - start:.1f} s"
-    console.log.info("%s%s.", summary, f", into {output}" if output else "")
-    return failed

@@ -34,6 +34,7 @@ WorkerBatch = Annotated[int | None, Option(min=1, help="Images that a worker run
 ExactJpeg = Annotated[bool, Option("--exact-jpeg", help="Decode large JPEG files at full size: slower.")]
 Output = Annotated[Path | None, Option(metavar="FILE", help="Default: standard output.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
+Resume = Annotated[bool, Option("--resume", help="Carry on the interrupted run that has this --output.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Log only warnings and errors.")]
 
 # For a model whose file does not carry them. `open_model` takes them.
@@ -46,6 +47,8 @@ Mean = Annotated[
 Std = Annotated[str | None, Option(metavar="R,G,B", help="What pixels are then divided by. Default: the model's.")]
 Resize = Annotated[int | None, Option(min=1, help="The shorter side before the crop. Default: the model's.")]
 
+Paths = Annotated[list[str] | None, Argument(metavar="PATH", help="Files, and folders to search.")]
+ListFile = Annotated[str | None, Option("--list", metavar="FILE", help="A list of images; - is stdin.")]
 Root = Annotated[str | None, Option(metavar="DIR", help="The folder that a list's paths are relative to.")]
 PathColumn = Annotated[str | None, Option(metavar="COLUMN", help="A list's column of paths: a name, or 1, 2...")]
 LabelColumn = Annotated[str | None, Option(metavar="COLUMN", help="A list's column of labels.")]

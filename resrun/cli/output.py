@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -36,8 +36,33 @@ def lines_to(path: Path | None) -> Iterator[Callable[[str], None]]:
     if path is None:
         yield partial(console.write, results=True) if sys.stdout.isatty() else partial(print, flush=True)
         return
+    with writing(path), path.open("w", encoding="utf-8", newline="") as file:
+        yield partial(print, file=file, flush=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Blame `path` for what the system refuses in this block."""
     try:
-        with path.open("w", encoding="utf-8", newline="") as file:
-            yield partial(print, file=file, flush=True)
+        yield
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def locked(path: Path, refusal: str) -> Iterator[None]:
+    """Hold a lock file, which the system releases however the process ends."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path, blocking=False)
+    with writing(path):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise OutputError(refusal) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            path.unlink()
+        lock.release()

@@ -1,9 +1,12 @@
 """Finding the image files under the paths that a user names. Only names are judged; no file is opened."""
 
 import errno
+import heapq
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import PurePath
 
 from resrun.errors import DataError
@@ -23,6 +26,9 @@ RAW_SUFFIXES = frozenset(
 # macOS's zip files and Synology's disks keep resource forks and thumbnails here, under the photos' own names.
 _HOUSEKEEPING_FOLDERS = frozenset({"__MACOSX", "@eaDir"})
 _MOST_PATHS_NAMED = 5
+_SORTED_AT_ONCE = 4096
+# A folder's entry is its name, a NUL and one of these, which sorts as its name does.
+_FILE, _FOLDER, _LOOP, _UNKNOWN = "fdlu"
 
 
 def is_image_name(name: str) -> bool:
@@ -48,6 +54,7 @@ class Skipped:
     other: int = 0
     raw: int = 0
     loops: int = 0
+    copies: int = 0
 
     def summary(self) -> str | None:
         """One line for the log, or None if nothing was skipped."""
@@ -56,21 +63,23 @@ class Skipped:
             (self.other, "file with no image suffix", "files with no image suffix"),
             (self.hidden, "hidden file or folder", "hidden files or folders"),
             (self.loops, "symlink loop", "symlink loops"),
+            (self.copies, "folder of sorted copies", "folders of sorted copies"),
         )
         counts = [f"{count:,} {one if count == 1 else many}" for count, one, many in kinds if count]
         return f"skipped {', '.join(counts)}" if counts else None
 
 
-def find_images(paths: Iterable[str], skipped: Skipped | None = None) -> Iterator[str]:
+def find_images(paths: Iterable[str], skipped: Skipped | None = None, copies: PurePath | None = None) -> Iterator[str]:
     """Yield each path in turn, a folder being replaced by the images below it, sorted by name.
 
     What is named but missing, or found but unreadable, is yielded too, so that loading reports it by name.
+    A search does not go into the folder `copies`, unless it starts below it.
     """
     skipped = Skipped() if skipped is None else skipped
     searched: list[str] = []
     found_any = False
     for path in paths:
-        for image in _walk(path, skipped) if os.path.isdir(path) else (path,):
+        for image in _walk(path, skipped, copies) if os.path.isdir(path) else (path,):
             found_any = True
             yield image
         if not found_any:
@@ -79,46 +88,60 @@ def find_images(paths: Iterable[str], skipped: Skipped | None = None) -> Iterato
         raise DataError(_nothing_found(searched, skipped))
 
 
-def _walk(root: str, skipped: Skipped) -> Iterator[str]:
+def _walk(root: str, skipped: Skipped, copies: PurePath | None) -> Iterator[str]:
     # A stack rather than recursion: a tree can be deeper than Python's call stack.
-    open_folders: list[tuple[PurePath, Iterator[os.DirEntry[str]]]] = []
+    open_folders: list[tuple[PurePath, str, Iterator[str]]] = []
+    copies = copies and PurePath(os.path.realpath(copies))
+    if copies and copies in PurePath(os.path.realpath(root)).parents:
+        copies = None
 
     def enter(folder: str) -> Iterator[str]:
         real = PurePath(os.path.realpath(folder))
         # A link to any folder that contains us leads back here, even if it points above the root.
-        if any(ancestor.is_relative_to(real) for ancestor, _ in open_folders):
+        if any(ancestor.is_relative_to(real) for ancestor, _, _ in open_folders):
             skipped.loops += 1
-            return
-        try:
-            with os.scandir(folder) as listing:
-                open_folders.append((real, iter(sorted(listing, key=lambda entry: entry.name))))
-        except OSError:
-            yield folder
+        elif copies and real.is_relative_to(copies):
+            skipped.copies += 1
+        else:
+            try:
+                open_folders.append((real, os.path.join(folder, ""), _sorted_entries(folder)))
+            except OSError:
+                yield folder
 
     yield from enter(root)
     while open_folders:
-        entry = next(open_folders[-1][1], None)
-        if entry is None:
+        _, prefix, entries = open_folders[-1]
+        name, _, kind = next(entries, "").partition("\0")
+        if not name:
             open_folders.pop()
-        elif is_hidden_name(entry.name):
+        elif is_hidden_name(name):
             skipped.hidden += 1
+        elif kind == _FOLDER:
+            yield from enter(prefix + name)
+        elif is_image_name(name) or kind == _UNKNOWN:
+            yield prefix + name
+        elif kind == _LOOP:
+            skipped.loops += 1
+        elif is_raw_name(name):
+            skipped.raw += 1
         else:
-            try:
-                is_folder = entry.is_dir()
-            except OSError as error:
-                if error.errno == errno.ELOOP and not is_image_name(entry.name):
-                    skipped.loops += 1
-                else:
-                    yield entry.path
-                continue
-            if is_folder:
-                yield from enter(entry.path)
-            elif is_image_name(entry.name):
-                yield entry.path
-            elif is_raw_name(entry.name):
-                skipped.raw += 1
-            else:
-                skipped.other += 1
+            skipped.other += 1
+
+
+def _sorted_entries(folder: str) -> Iterator[str]:
+    """Sorted in runs that are each one string, so that a huge folder costs little more than the text of its names."""
+    runs = []
+    with os.scandir(folder) as listing:
+        while run := sorted(f"{entry.name}\0{_kind(entry)}" for entry in islice(listing, _SORTED_AT_ONCE)):
+            runs.append(re.finditer("[^/]+", "/".join(run)))
+    return heapq.merge(*((match[0] for match in run) for run in runs))
+
+
+def _kind(entry: os.DirEntry[str]) -> str:
+    try:
+        return _FOLDER if entry.is_dir() else _FILE
+    except OSError as error:
+        return _LOOP if error.errno == errno.ELOOP else _UNKNOWN
 
 
 def _suffix(name: str) -> str:

@@ -193,3 +193,23 @@ def test_on_a_terminal_a_long_path_stays_whole_and_the_columns_line_up():
     assert short[0].split() == ["a.png", "cat", "50.0%"]
     assert long[0] == "b" * 30
     assert {len(line) for line in short + long[1:]} == {53}
+
+
+def test_each_format_marks_the_unsure(runtime, pictures, expected):
+    least = sorted(result.predictions[0].probability for result in expected)[2]  # which itself is sure
+    unsure = [result.predictions[0].probability < least for result in expected]
+    assert sum(unsure) == 2
+
+    def lines(format, *flags):
+        return runtime(pictures, pictures / "gone.png", "--topk=2", "--format", format, *flags).out.splitlines()
+
+    def marked(format, mark):
+        assert lines(format, "--min-probability", least) == [mark(*pair) for pair in enumerate(lines(format))]
+
+    marked("table", lambda n, line: line + "\tunsure" * unsure[n])
+    marked("glow", lambda n, line: line[:-1] + "unsure" if unsure[n] else line)
+    marked("jsonl", lambda n, line: json.dumps(json.loads(line) | ({"unsure": unsure[n]} if n < 5 else {})))
+    column = ["unsure", *(json.dumps(flag) for flag in unsure for _ in range(2)), ""]
+    marked("csv", lambda n, line: f"{line},{column[n]}")
+    guesses = Result("a.png", (Prediction(1, "cat", 0.5), Prediction(0, "dog", 0.25)))
+    assert [line.split()[-1] for line in Formatter("table", 20, False, 0.6).lines(0, guesses)] == ["unsure", "25.0%"]
