@@ -9,6 +9,7 @@ import typer
 
 from resrun.cli import console
 from resrun.cli.classify import classify
+from resrun.cli.embed import embed
 from resrun.cli.evaluate import evaluate
 from resrun.cli.export import export
 from resrun.cli.glow import normalised
@@ -41,7 +42,7 @@ def _top_level(version: Annotated[bool, Version] = False) -> None:
 
 
 def resrun() -> NoReturn:
-    app = _app(classify, train, evaluate, plan, export, profile, verify, info)
+    app = _app(classify, train, evaluate, embed, plan, export, profile, verify, info)
     app.callback()(_top_level)
     _run(app, "resrun")
 

@@ -30,6 +30,7 @@ from resrun.errors import DataError, ImageError, ModelError, ShapeError, UsageEr
 from resrun.graph.graph import Node
 from resrun.graph.ops import Softmax
 from resrun.kernels.isa import current_isa
+from resrun.models.embedding import Embedder
 from resrun.models.model_file import save_network
 from resrun.models.network import Network, NoClassifierError, Signature
 from resrun.models.opening import loading, open_tensors
@@ -190,31 +191,55 @@ class Model:
         """As `classify`, but yields each result as it is ready. Memory stays flat however many images there are."""
         if errors not in ("raise", "keep"):
             raise UsageError(f'errors must be "raise" or "keep", not {errors!r}')
-        batch_size = None if batch_size is None else checked_count("batch_size", batch_size)
-        options = Options(self._network.preprocessing.adjusted(image_size, fit), exact_jpeg, batch_size)
+        options = self._options(fit, image_size, batch_size, exact_jpeg)
         return self._classify(
             _each_image(images, errors == "keep"), checked_count("topk", topk), options, keep_errors=errors == "keep"
         )
+
+    def embed(
+        self,
+        images: ImageSource | Iterable[ImageSource],
+        *,
+        fit: str | None = None,
+        image_size: int | None = None,
+        batch_size: int | None = None,
+        exact_jpeg: bool = False,
+    ) -> Array:
+        """The pooled features that enter the classifier, as float32 (N, features), of all that `classify` takes.
+
+        An image that cannot be read raises ImageError.
+        """
+        return Embedder(self, self._options(fit, image_size, batch_size, exact_jpeg)).matrix(_each_image(images, False))
+
+    def _options(self, fit: str | None, image_size: int | None, batch_size: int | None, exact_jpeg: bool) -> Options:
+        batch_size = None if batch_size is None else checked_count("batch_size", batch_size)
+        return Options(self._network.preprocessing.adjusted(image_size, fit), exact_jpeg, batch_size)
 
     def _pipeline(self, options: Options, output: str = PROBABILITIES, budget: Budget | None = None) -> Pipeline:
         """With a `budget`, one that plans for a later time when only that much will be free."""
         backend, names = self._new_backend(budget) if budget else self._backend, (self._network.graph.inputs[0], output)
         return Pipeline(backend, self._runtime.threads, names, options)
 
+    def _outcomes(
+        self, images: Iterable[ImageSource], options: Options, output: str = PROBABILITIES
+    ) -> Iterator[tuple[ImageSource, Array | ImageError]]:
+        backend = self._backend
+        for image, outcome in self._pipeline(options, output).run(images):
+            if self._live_backend is not backend:
+                raise UsageError("the model took a training step while it was classifying; start again after the step")
+            if not isinstance(outcome, ImageError) and not np.isfinite(outcome).all():
+                raise ModelError(f"{self.name} gives outputs that are not finite: its weights are damaged or diverged")
+            yield image, outcome
+
     def _classify(
         self, images: Iterable[ImageSource], topk: int, options: Options, *, keep_errors: bool
     ) -> Iterator[Result]:
-        backend = self._backend
-        for image, outcome in self._pipeline(options).run(images):
-            if self._live_backend is not backend:
-                raise UsageError("the model took a training step while it was classifying; start again after the step")
+        for image, outcome in self._outcomes(images, options):
             path = os.fspath(image) if isinstance(image, str | os.PathLike) else None
             if isinstance(outcome, ImageError):
                 if not keep_errors:
                     raise outcome
                 yield Result(path, error=outcome.cause)
-            elif not np.isfinite(outcome).all():
-                raise ModelError(f"{self.name} gives outputs that are not finite: its weights are damaged or diverged")
             else:
                 best = np.argsort(-outcome, kind="stable")[:topk].tolist()
                 yield Result(
