@@ -1,5 +1,6 @@
 import os
 import sys
+import tracemalloc
 
 import pi_heif
 import pytest
@@ -118,3 +119,18 @@ def test_finding_nothing_says_where_we_looked(tmp_path):
         found(*["q"] * 7)
     with pytest.raises(DataError, match="no files or folders were given"):
         found()
+
+
+@posix_only
+def test_a_huge_folder_is_sorted_in_little_more_memory_than_its_names():
+    names = [f"{number}.png" for number in range(30_000)]
+    touch("huge/1/a.png", "huge/1.png.png", "huge/1 .png", "one.png")
+    for name in names:
+        os.link("one.png", f"huge/{name}")
+    expected = sorted([*names, "1/a.png", "1.png.png", "1 .png"], key=lambda path: path.split("/"))
+    assert found("huge") == [f"huge/{name}" for name in expected]
+    tracemalloc.start()
+    sum(1 for _ in find_images(["huge"]))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 40 * len(names)  # a list of the names alone takes 65 bytes for each
