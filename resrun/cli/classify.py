@@ -20,6 +20,7 @@ from resrun.cli.delivery import Consumer, Delivery
 from resrun.cli.formats import AFTER_PATH, BY_SUFFIX, UNSURE, Formatter
 from resrun.cli.inputs import Images
 from resrun.cli.output import check_writable
+from resrun.cli.report import ReportOption, check_report
 from resrun.cli.rows import ResumableRows, StreamedRows
 from resrun.engine.trace import ChromeTrace, Trace
 from resrun.errors import OutputError, UsageError, checked_number
@@ -45,6 +46,7 @@ def classify(
         Option(help="Default: by the suffix of --output; else glow with any of Glow's flags; else table."),
     ] = None,
     output: options.Output = None,
+    report: ReportOption = None,
     overwrite: options.Overwrite = False,
     resume: options.Resume = False,
     fit: options.Fit = None,
@@ -88,6 +90,7 @@ def classify(
     inputs = model, list_file, class_names, *(paths or [])
     resumable = _check_output(output, overwrite, resume, inputs)
     check_writable(trace_path, True, inputs)
+    check_report(report, overwrite, inputs, outputs=[output, trace_path, sort_into], resume=resume)
     if sort_into:
         from resrun.cli import sorting
 
@@ -119,6 +122,12 @@ def classify(
         trace = stack.enter_context(_tracing(trace_path, bool(auto_instrument)))
         batch_size = batch_size or (1 if num_devices else None)
         settings = Options(network.preprocessing.adjusted(fit=fit), exact_jpeg, batch_size, num_devices, trace)
+        reporters: list[Consumer[Result]] = []
+        if report:  # before the plan, which must leave room for it
+            from resrun.cli.reporters import ClassifyReporter
+
+            named = [name for name in (*(paths or []), list_file) if name is not None]
+            reporters.append(ClassifyReporter(report, loaded, settings, named, min_probability))
         if plan := loaded._pipeline(settings).memory_plan(count):
             partitions.report(plan, log_partition, dump_partition)
         loaded._backend.prepare()
@@ -135,7 +144,7 @@ def classify(
         if sort_into:
             sorter = sorting.sorting_into(sort_into, network.classes, min_probability, images.paths)
             consumers.append(stack.enter_context(sorter))
-        delivery = Delivery([*consumers, rows], count)
+        delivery = Delivery([*consumers, rows, *reporters], count)
         delivery.recall(earlier)
 
         results = loaded._classify(images.after(delivery.done), topk, settings, keep_errors=True)

@@ -11,6 +11,7 @@ from typer import Option
 from resrun.cli import console, options
 from resrun.cli.formats import csv_line
 from resrun.cli.output import check_writable, lines_to
+from resrun.cli.report import ReportOption, check_report
 from resrun.models.table import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def evaluate(
         Literal["table", "json", "csv"] | None, Option(help="Default: by the suffix of --output; else table.")
     ] = None,
     output: options.Output = None,
+    report: ReportOption = None,
     overwrite: options.Overwrite = False,
     fit: options.Fit = None,
     image_size: options.ImageSize = None,
@@ -51,6 +53,7 @@ def evaluate(
     It prints top-1, top-5, each class's precision, recall and F1, and the confusions."""
     console.set_quiet(quiet)
     check_writable(output, overwrite, (data, model, class_names))
+    check_report(report, overwrite, (data, model, class_names), outputs=[output])
     from resrun.cli.watching import Watcher
     from resrun.data.dataset import read_dataset
     from resrun.data.lists import ListOptions
@@ -72,13 +75,22 @@ def evaluate(
         image_size=image_size,
     )
     settings = Options(loaded._network.preprocessing.adjusted(fit=fit), exact_jpeg, batch_size)
-    result = score(loaded, Samples.of(dataset, loaded.classes), settings, Watcher())
+    reporter = None
+    if report:
+        from resrun.cli.reporters import EvaluationReporter
+
+        reporter = EvaluationReporter(report, loaded, settings)
+    result = score(loaded, Samples.of(dataset, loaded.classes), settings, reporter or Watcher())
     for failed in result.errors:
         console.error(console.printable(f"{failed.path}: {failed.error}"))
     writers = {"table": _as_table, "json": _as_json, "csv": _as_csv}
-    with lines_to(output) as write:
-        for line in writers.get(format or (output.suffix.lower()[1:] if output else ""), _as_table)(result):
-            write(line)
+    try:
+        with lines_to(output) as write:
+            for line in writers.get(format or (output.suffix.lower()[1:] if output else ""), _as_table)(result):
+                write(line)
+    finally:
+        if reporter:  # even if the reader of those lines has gone, as `head` does
+            reporter.write(result, data)
     if result.errors:
         raise typer.Exit(1)
 

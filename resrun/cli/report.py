@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +36,7 @@ def check_report(
         raise UsageError(f"{path} is not a plain file")
     if not os.access(folder := os.path.dirname(os.path.realpath(path)), os.W_OK):  # the draft is made there
         raise OutputError(f"cannot write {path}: {folder} is missing or read-only")
+    import_module("resrun.cli.reporters")  # before the model is opened, so that its budget counts this code
 
 
 def _is_report(path: Path) -> bool:

@@ -1,0 +1,75 @@
+"""Class activation maps (Zhou et al., 2016).
+
+Where the classifier reads an average over the last feature map, a class's logit is the average of that map weighted by
+the class's row, plus a bias. Leaving out the average shows what each place adds to the logit.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from resrun.engine.backend import Array
+from resrun.engine.plan import FLOAT_BYTES
+from resrun.graph.graph import Graph, Node
+from resrun.graph.ops import Dense, GlobalAvgPool, Shape
+from resrun.graph.tensor_ops import Reshape
+
+LONGEST_SIDE = 16  # a larger map is averaged down to this
+
+
+class NoMaps(Exception):
+    """Why there are none, in words for the page."""
+
+
+@dataclass(frozen=True)
+class Head:
+    features: str  # the value that is pooled ...
+    shape: Shape  # ... and its (C, H, W)
+    weight: str | None  # None where the pooled channels are themselves the logits, as in SqueezeNet
+
+    @property
+    def feature_bytes(self) -> int:
+        return FLOAT_BYTES * math.prod(self.shape)
+
+
+def find_head(graph: Graph, image: Shape) -> Head:
+    producers = {node.output: node for node in graph.nodes}
+
+    def source(value: str) -> Node | None:
+        node = producers.get(value)
+        return source(node.inputs["x"]) if node and isinstance(node.op, Reshape) else node
+
+    node, weight = source(graph.outputs[0]), None
+    if node and _is_linear(node) and node.inputs["weight"] in graph.parameters:
+        weight = node.inputs["weight"]
+        node = source(node.inputs["x"])
+    if not (node and isinstance(node.op, GlobalAvgPool)):
+        raise NoMaps("this network does not end in global average pooling and one dense layer")
+    shapes = graph.shapes({graph.inputs[0]: (1, *image)})
+    pooled, read = shapes[node.inputs["x"]], shapes[weight or graph.outputs[0]][1]
+    if pooled[:2] != (1, read):
+        raise NoMaps("this network's classifier reads more than one pooled feature map")
+    if pooled[2:] == (1, 1):
+        raise NoMaps("at this image size, the network's last feature map is a single pixel")
+    return Head(node.inputs["x"], pooled[1:], weight)
+
+
+def _is_linear(node: Node) -> bool:
+    return node.op == Dense() and node.inputs.keys() <= {"x", "weight", "bias"}
+
+
+def class_rows(weight: Array | None, channels: int, classes: Collection[int]) -> dict[int, Array]:
+    """Copies, so that the rest of a large classifier can go."""
+    return {k: np.eye(1, channels, k, np.float32)[0] if weight is None else weight[k].copy() for k in classes}
+
+
+def activation_map(features: Array, row: Array) -> NDArray[np.uint8]:
+    """(C, H, W) and (C,) -> (H, W), from 0 where the class has the least evidence to 255 where it has the most."""
+    evidence = Image.fromarray(np.einsum("chw,c->hw", features, row))
+    size = min(evidence.width, LONGEST_SIDE), min(evidence.height, LONGEST_SIDE)
+    values = np.nan_to_num(np.asarray(evidence.resize(size, Image.Resampling.BOX))).astype(np.float64)
+    return np.asarray(np.round(255 * (values - values.min()) / (np.ptp(values) or 1)), np.uint8)

@@ -1,0 +1,130 @@
+"""Writing the page."""
+
+import base64
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from resrun import __version__
+from resrun.atomic import replacing
+from resrun.counting import counted
+from resrun.errors import OutputError
+from resrun.models.model import Model
+from resrun.models.pipeline import Options
+from resrun.report import curves
+from resrun.report.pictures import Picture, Pictures
+from resrun.report.tables import tables
+from resrun.report.tally import BANDS, Entry, Tally, Unreadable
+from resrun.report.text import LONGEST_NAME, LONGEST_PATH, clipped
+from resrun.training.history import Epoch
+from resrun.training.metrics import Evaluation
+from resrun.training.observer import Observer
+
+_SCRIPTS = "job.js", "cards.js", "gallery.js", "classes.js", "matrix.js"  # each uses those before it
+
+
+@dataclass(frozen=True)
+class Contents:
+    kind: str  # the heading's first words
+    subject: str  # what the user named as the images
+    tally: Tally
+    unreadable: Unreadable
+    evaluation: Evaluation | None = None
+    history: Sequence[Epoch] = ()
+    min_probability: float | None = None
+    facts: Mapping[str, str] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+
+
+def write_page(
+    path: Path, contents: Contents, model: Model, options: Options, observer: Observer, printable: Callable[[str], str]
+) -> None:
+    """`printable` spells out control characters and bytes that are not text, as the job's other output does."""
+    tally, evaluation = contents.tally, contents.evaluation
+
+    def text(value: str, most: int = LONGEST_PATH) -> str:
+        return clipped(printable(clipped(value, most)), most)
+
+    def class_name(index: int) -> str:
+        return text(model.classes[index], LONGEST_NAME)
+
+    def cell_size(entry: Entry) -> int:
+        if evaluation and entry.label is not None:
+            return evaluation.confusions[entry.label, entry.predicted]
+        return int(tally.predicted[int(entry.flagged), entry.predicted])
+
+    def counting(pictures: Pictures) -> Iterator[Picture]:
+        with observer.working("report", len(shown)) as advance:
+            for picture in pictures:
+                yield picture
+                advance(1)
+
+    shown = tally.chosen(cell_size)
+    pictures = Pictures(shown, model, options)
+    epochs = curves.thinned(contents.history) if contents.history else []
+    stream = (
+        _environment(text=text, class_name=class_name)
+        .get_template("page.html")
+        .generate(
+            **vars(contents),
+            **_assets(),
+            version=__version__,
+            shown=len(shown),
+            notable={entry.number: rank for rank, entry in enumerate(tally.notable())},
+            pictures=counting(pictures),
+            no_maps=pictures.no_maps,
+            tables=tables(tally, evaluation, shown, class_name),
+            epochs=epochs,
+            saved=curves.saved_epoch(epochs) if epochs else None,
+            charts=curves.charts(epochs) if epochs else [],
+        )
+    )
+    try:
+        with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            file.writelines(stream)
+    except OSError as error:
+        raise OutputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _environment(**filters: Callable[..., Any]) -> Environment:
+    environment = Environment(
+        loader=PackageLoader("resrun.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
+    environment.globals.update(BANDS=BANDS, WIDTH=curves.WIDTH, HEIGHT=curves.HEIGHT, LONGEST_NAME=LONGEST_NAME)
+    environment.filters.update(
+        filters,
+        base64=_base64,
+        counted=counted,
+        file_name=os.path.basename,
+        number="{:,}".format,
+        percent="{:.1%}".format,
+    )
+    return environment
+
+
+def _assets() -> dict[str, str]:
+    """The style and the script, and a policy under which nothing else is run or fetched."""
+    folder = files("resrun.report") / "static"
+    style = (folder / "page.css").read_text("utf-8")
+    script = "\n".join((folder / name).read_text("utf-8") for name in _SCRIPTS)
+    style_hash, script_hash = (_base64(hashlib.sha256(source.encode()).digest()) for source in (style, script))
+    policy = (
+        f"default-src 'none'; img-src data:; style-src 'sha256-{style_hash}'; script-src 'sha256-{script_hash}'; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    return {"style": style, "script": script, "policy": policy}
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

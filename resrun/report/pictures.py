@@ -1,0 +1,101 @@
+"""The second look at the chosen images, which makes their thumbnails and activation maps."""
+
+import io
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from resrun.engine.backend import Array
+from resrun.engine.plan import FLOAT_BYTES
+from resrun.errors import BudgetError, ImageError
+from resrun.models.model import Model
+from resrun.models.pipeline import Options, Pipeline
+from resrun.report.maps import Head, NoMaps, activation_map, class_rows, find_head
+from resrun.report.tally import Entry
+
+THUMBNAIL_BYTES = 8_000_000  # for them all
+SIDE, SMALL_SIDE, MOST_AT_FULL_SIDE = 224, 160, 400
+QUALITIES = 80, 60, 40, 20, 1  # at the last, even noise fits its share
+
+
+@dataclass(frozen=True)
+class Picture:
+    entry: Entry
+    jpeg: bytes = b""  # the square that the model saw
+    maps: tuple[NDArray[np.uint8], ...] = ()  # over that square: the predicted class's, then a mistake's label's
+    error: str = ""  # why an image that the job read cannot be read now
+
+
+@dataclass(frozen=True)
+class _Mapper:
+    head: Head
+    rows: dict[int, Array]
+    pipeline: Pipeline
+
+
+class Pictures:
+    """Each is made as it is asked for, so they are never all in memory. `no_maps` says why they have none, if so."""
+
+    def __init__(self, entries: Sequence[Entry], model: Model, options: Options) -> None:
+        self._entries, self._model, self._options = entries, model, options
+        self._mapper: _Mapper | None = None
+        self.no_maps = ""
+        model._adopt(model._network)  # frees what the job packed, so that this pass has the whole budget
+        try:
+            self._mapper = self._new_mapper() if entries else None
+        except NoMaps as reason:
+            self.no_maps = str(reason)
+        except BudgetError:  # the job is done, and its page is worth having without them
+            self.no_maps = "the memory budget has no room for them"
+
+    def _new_mapper(self) -> _Mapper:
+        network, budget = self._model._network, self._model._budget
+        head = find_head(network.graph, self._options.preprocessing.shape)
+        classes = {index for entry in self._entries for index in _mapped_classes(entry)}
+        budget = budget.spending(FLOAT_BYTES * len(classes) * head.shape[0])
+        if head.weight:  # it may be stored in another type, and so be there twice while it is read
+            budget.require(3 * FLOAT_BYTES * math.prod(network.graph.parameters[head.weight]), "the classifier", "")
+        options = replace(self._options, result_bytes=head.feature_bytes + 3 * self._options.preprocessing.size**2)
+        pipeline = self._model._pipeline(options, head.features, budget)
+        pipeline.memory_plan(len(self._entries))
+        weight = network.weights[head.weight] if head.weight else None
+        return _Mapper(head, class_rows(weight, head.shape[0], classes), pipeline)
+
+    def __iter__(self) -> Iterator[Picture]:
+        paths, mapper = (entry.path for entry in self._entries), self._mapper
+        if mapper is None:
+            for entry, pixels in zip(self._entries, self._model._pipeline(self._options).pixels(paths), strict=True):
+                yield self._picture(entry, pixels)
+            return
+        for entry, (_, seen) in zip(self._entries, mapper.pipeline.run_with_pixels(paths), strict=True):
+            if isinstance(seen, ImageError):
+                yield self._picture(entry, seen)
+            else:
+                pixels, features = seen
+                maps = (activation_map(features, mapper.rows[index]) for index in _mapped_classes(entry))
+                yield self._picture(entry, pixels, *maps)
+
+    def _picture(self, entry: Entry, pixels: NDArray[np.uint8] | ImageError, *maps: NDArray[np.uint8]) -> Picture:
+        if isinstance(pixels, ImageError):
+            return Picture(entry, error=pixels.cause)
+        count = len(self._entries)
+        side = SIDE if count <= MOST_AT_FULL_SIDE else SMALL_SIDE
+        return Picture(entry, thumbnail(pixels, side, THUMBNAIL_BYTES // count), maps)
+
+
+def _mapped_classes(entry: Entry) -> tuple[int, ...]:
+    return (entry.predicted, entry.label) if entry.flagged and entry.label is not None else (entry.predicted,)
+
+
+def thumbnail(pixels: NDArray[np.uint8], side: int, most_bytes: int) -> bytes:
+    picture = Image.fromarray(pixels)
+    picture.thumbnail((side, side), Image.Resampling.LANCZOS)
+    for quality in QUALITIES:
+        picture.save(file := io.BytesIO(), "JPEG", quality=quality, optimize=True)
+        if file.tell() <= most_bytes:
+            break
+    return file.getvalue()

@@ -1,0 +1,138 @@
+"""What a report keeps of the results as they stream by: counts of them all, and a bounded choice of images."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from resrun.engine.backend import Array
+from resrun.report.sample import Shortlist, in_turns
+from resrun.report.text import LONGEST_PATH, clipped
+
+MOST_PICTURES = 1000
+MOST_NOTABLE = 100
+MOST_UNREADABLE = 200
+MOST_PREDICTIONS = 5
+BANDS = 20  # of confidence
+# More than are shown, since only at the end is it known which groups are the largest.
+CANDIDATES = 3000
+# Enough for candidates whose paths are all as long as the system allows, and for the page's tables.
+WORKING_BYTES = 24_000_000
+
+Cell = tuple[int | None, int, bool]
+
+
+class Entry(NamedTuple):
+    number: int  # its place among the job's readable images
+    lot: bytes  # a hash of the path: a random order that is the same in every run
+    raw_path: bytes  # as text, one emoji would make every character take four bytes
+    predictions: tuple[tuple[int, float], ...]  # (class, probability), the likeliest first
+    flagged: bool  # a mistake, or unsure
+    label: int | None = None
+    label_probability: float = 0.0
+
+    @property
+    def path(self) -> str:
+        return self.raw_path.decode("utf-8", "surrogatepass")
+
+    @property
+    def predicted(self) -> int:
+        return self.predictions[0][0]
+
+    @property
+    def confidence(self) -> float:
+        return self.predictions[0][1]
+
+    @property
+    def band(self) -> int:
+        return min(int(self.confidence * BANDS), BANDS - 1)
+
+    @property
+    def cell(self) -> Cell:
+        return self.label, self.predicted, self.flagged
+
+
+@dataclass
+class Unreadable:
+    count: int = 0
+    first: list[tuple[str, str]] = field(default_factory=list)  # (path, cause)
+
+    def add(self, path: str, cause: str) -> None:
+        self.count += 1
+        if len(self.first) < MOST_UNREADABLE:
+            self.first.append((clipped(path, LONGEST_PATH), clipped(cause, LONGEST_PATH)))
+
+
+class Tally:
+    """The notable images are the most confident mistakes or, with no labels, the least confident images."""
+
+    def __init__(self, classes: int) -> None:
+        self.images = 0
+        # Both have a row for the plain images and one for the flagged.
+        self.predicted = np.zeros((2, classes), np.int64)
+        self.bands = np.zeros((2, BANDS), np.int64)
+        # The first lot of a large cell is likely to be early, so it is the small cells that drop out.
+        self._candidates = Shortlist[Entry](CANDIDATES, lambda all: in_turns(all, attrgetter("cell"), _drawn))
+        self._notable = Shortlist[Entry](MOST_NOTABLE, lambda all: sorted(all, key=_notability))
+
+    @property
+    def most_bytes(self) -> int:
+        return WORKING_BYTES + 3 * self.predicted.nbytes
+
+    @property
+    def flagged(self) -> int:
+        return int(self.bands[1].sum())
+
+    def add_classified(self, path: str, predictions: Sequence[tuple[int, float]], unsure: bool) -> None:
+        self._notable.add(self._add(path, predictions, unsure))
+
+    def add_scored(self, path: str, label: int, logits: Array) -> None:
+        probabilities = np.exp(logits - np.logaddexp.reduce(logits, dtype=np.float64))
+        best = np.argsort(-logits, kind="stable")[:MOST_PREDICTIONS].tolist()
+        predictions = [(index, float(probabilities[index])) for index in best]
+        entry = self._add(path, predictions, best[0] != label, label, float(probabilities[label]))
+        if entry.flagged:
+            self._notable.add(entry)
+
+    def _add(
+        self,
+        path: str,
+        predictions: Sequence[tuple[int, float]],
+        flagged: bool,
+        label: int | None = None,
+        label_probability: float = 0.0,
+    ) -> Entry:
+        raw = path.encode("utf-8", "surrogatepass")
+        lot = hashlib.blake2b(raw, digest_size=8).digest()
+        entry = Entry(self.images, lot, raw, tuple(predictions[:MOST_PREDICTIONS]), flagged, label, label_probability)
+        self.images += 1
+        self.predicted[int(flagged), entry.predicted] += 1
+        self.bands[int(flagged), entry.band] += 1
+        self._candidates.add(entry)
+        return entry
+
+    def notable(self) -> list[Entry]:
+        return self._notable.items()
+
+    def chosen(self, size_of: Callable[[Entry], int]) -> list[Entry]:
+        """The notable images, and then an equal number from each cell, the largest first by `size_of`.
+
+        Flagged images and plain ones get half of the places each, and what the other kind leaves.
+        """
+        notable = {entry.number: entry for entry in self.notable()}
+        spread = in_turns(self._candidates.items(), attrgetter("cell"), lambda e: (-size_of(e), _drawn(e)))
+        queue = {**notable, **{entry.number: entry for entry in spread}}
+        place = {number: place for place, number in enumerate(queue)}
+        shared = in_turns(queue.values(), attrgetter("flagged"), lambda entry: place[entry.number])
+        return sorted(shared[:MOST_PICTURES])
+
+
+def _drawn(entry: Entry) -> tuple[bytes, int]:
+    return entry.lot, entry.number
+
+
+def _notability(entry: Entry) -> tuple[float, float, int]:
+    return entry.confidence if entry.label is None else -entry.confidence, entry.label_probability, entry.number

@@ -1,0 +1,9 @@
+"""Bounds on users' text."""
+
+LONGEST_NAME = 80
+LONGEST_PATH = 200
+
+
+def clipped(text: str, most: int) -> str:
+    """The middle goes, as names that are alike tend to differ at their ends."""
+    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
