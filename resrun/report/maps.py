@@ -5,7 +5,7 @@ the class's row, plus a bias. Leaving out the average shows what each place adds
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,9 +67,12 @@ def class_rows(weight: Array | None, channels: int, classes: Collection[int]) ->
     return {k: np.eye(1, channels, k, np.float32)[0] if weight is None else weight[k].copy() for k in classes}
 
 
-def activation_map(features: Array, row: Array) -> NDArray[np.uint8]:
-    """(C, H, W) and (C,) -> (H, W), from 0 where the class has the least evidence to 255 where it has the most."""
-    evidence = Image.fromarray(np.einsum("chw,c->hw", features, row))
-    size = min(evidence.width, LONGEST_SIDE), min(evidence.height, LONGEST_SIDE)
-    values = np.nan_to_num(np.asarray(evidence.resize(size, Image.Resampling.BOX))).astype(np.float64)
-    return np.asarray(np.round(255 * (values - values.min()) / (np.ptp(values) or 1)), np.uint8)
+def activation_maps(features: Array, rows: Sequence[Array]) -> NDArray[np.uint8]:
+    """(C, H, W) and K rows of C -> (K, H, W), from 0 where the first class has the least evidence to 255 at its most.
+
+    The others share that scale. On its own, a class with no evidence anywhere would light up the background.
+    """
+    size = min(features.shape[2], LONGEST_SIDE), min(features.shape[1], LONGEST_SIDE)
+    full = (Image.fromarray(np.einsum("chw,c->hw", features, row)) for row in rows)
+    maps = np.nan_to_num([np.asarray(each.resize(size, Image.Resampling.BOX)) for each in full]).astype(np.float64)
+    return np.asarray(np.round(255 * (maps - maps[0].min()) / (np.ptp(maps[0]) or 1)).clip(0, 255), np.uint8)

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -106,7 +105,6 @@ def _environment(**filters: Callable[..., Any]) -> Environment:
         filters,
         base64=_base64,
         counted=counted,
-        file_name=os.path.basename,
         number="{:,}".format,
         percent="{:.1%}".format,
     )

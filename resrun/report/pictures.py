@@ -14,7 +14,7 @@ from resrun.engine.plan import FLOAT_BYTES
 from resrun.errors import BudgetError, ImageError
 from resrun.models.model import Model
 from resrun.models.pipeline import Options, Pipeline
-from resrun.report.maps import Head, NoMaps, activation_map, class_rows, find_head
+from resrun.report.maps import Head, NoMaps, activation_maps, class_rows, find_head
 from resrun.report.tally import Entry
 
 THUMBNAIL_BYTES = 8_000_000  # for them all
@@ -76,7 +76,7 @@ class Pictures:
                 yield self._picture(entry, seen)
             else:
                 pixels, features = seen
-                maps = (activation_map(features, mapper.rows[index]) for index in _mapped_classes(entry))
+                maps = activation_maps(features, [mapper.rows[index] for index in _mapped_classes(entry)])
                 yield self._picture(entry, pixels, *maps)
 
     def _picture(self, entry: Entry, pixels: NDArray[np.uint8] | ImageError, *maps: NDArray[np.uint8]) -> Picture:

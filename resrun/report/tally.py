@@ -120,7 +120,7 @@ class Tally:
     def chosen(self, size_of: Callable[[Entry], int]) -> list[Entry]:
         """The notable images, and then an equal number from each cell, the largest first by `size_of`.
 
-        Flagged images and plain ones get half of the places each, and what the other kind leaves.
+        Flagged images and plain ones take turns, until one kind runs out.
         """
         notable = {entry.number: entry for entry in self.notable()}
         spread = in_turns(self._candidates.items(), attrgetter("cell"), lambda e: (-size_of(e), _drawn(e)))

@@ -69,7 +69,7 @@ function showDetail(card) {
   const views = maps.map((canvas, place) => {
     const view = square.cloneNode(true);
     paint(view.appendChild(canvas));
-    return figure(`Evidence for ${names[place]}`, view);
+    return figure(`Evidence for ${names[place]}${place ? ", on the same scale" : ""}`, view);
   });
   const squares = element("div", { className: "views" }, figure("What the model saw", square), ...views);
   detail.dataset.flagged = card.dataset.flagged;
