@@ -12,8 +12,7 @@ SAMPLE_WHEEL = "scikit-image==0.26.0"
 SAMPLES = "astronaut.png", "camera.png", "chelsea.png", "coffee.png", "rocket.jpg"
 
 
-def sample_photos() -> Path:
-    folder = environment.FOLDER / "photos"
+def sample_photos(folder: Path = environment.FOLDER / "photos") -> Path:
     if not all((folder / name).exists() for name in SAMPLES):
         folder.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory() as download:
