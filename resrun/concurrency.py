@@ -66,4 +66,40 @@ def uninterrupted() -> Iterator[None]:
 
 def terminate_as_interrupt() -> AbstractContextManager[None]:
     """Let SIGTERM raise KeyboardInterrupt, so that one piece of code saves the work for both."""
-    return _handling([signal.SIGTERM], signal.default_int_handler)
+    is_noted = isinstance(signal.getsignal(signal.SIGTERM), NotedSignals)
+    return _handling([] if is_noted else [signal.SIGTERM], signal.default_int_handler)
+
+
+class NotedSignals:
+    """A handler whose KeyboardInterrupt waits for `check`, and is raised once however many signals come."""
+
+    def __init__(self) -> None:
+        self._received = self._answered = self._at_once = False
+
+    def __call__(self, number: int, frame: object) -> None:
+        self._received = True
+        if self._at_once:
+            self.check()
+
+    def check(self) -> None:
+        if self._received and not self._answered:
+            self.answered()
+            raise KeyboardInterrupt
+
+    def answered(self) -> None:
+        self._answered = True
+
+    @contextmanager
+    def raising(self, at_once: bool) -> Iterator[None]:
+        before = self._at_once
+        try:
+            self._at_once = at_once
+            yield
+        finally:
+            self._at_once = before
+
+
+@contextmanager
+def noting_signals() -> Iterator[NotedSignals]:
+    with _handling((signal.SIGINT, signal.SIGTERM), noted := NotedSignals()):
+        yield noted

@@ -5,7 +5,8 @@ import math
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from resrun.errors import UsageError, checked_count
@@ -13,18 +14,42 @@ from resrun.errors import UsageError, checked_count
 MAX_THREADS = 1024
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+OUT_OF_MEMORY = "out of memory. Give --memory a size that this machine can spare"
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+Claim = int | Path | str  # a core, a cgroup, or the host's memory
+_MEMORY = "memory"
+_neighbours = Counter[Claim]()  # how many other ranks of this job have each claim
+
+
+def claims() -> set[Claim]:
+    """What this process draws on."""
+    return {*_cores(), *_cgroups("cpu"), *_cgroups("memory"), _MEMORY}
+
+
+def share_with(neighbours: Iterable[set[Claim]]) -> None:
+    """From now on, divide each core and limit evenly with those of these processes that claim it too."""
+    for each in neighbours:
+        _neighbours.update(each)
+
+
+def _share(claim: Claim, amount: float = 1) -> float:
+    return amount / (1 + _neighbours[claim])
+
+
+def _cores() -> Iterable[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
 
 
 def usable_threads() -> int:
     """The cores that CPU affinity and the cgroup quota allow."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = sum(map(_share, _cores()))
     for folder in _cgroups("cpu"):
         quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0] > 0:
-            cores = min(cores, math.ceil(quota[0] / quota[1]))
-    return cores
+            cores = min(cores, _share(folder, math.ceil(quota[0] / quota[1])))
+    return max(1, int(round(cores, 6)))
 
 
 def checked_threads(threads: int | None) -> int:
@@ -35,9 +60,10 @@ def usable_memory() -> int:
     """The bytes that this process could grow to: what it holds and what is free, within the cgroup's limit."""
     import psutil
 
-    limits = [psutil.virtual_memory().available + resident_memory()]
+    limits = [_share(_MEMORY, psutil.virtual_memory().available) + resident_memory()]
     for folder in _cgroups("memory"):
-        limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
+        sizes = _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
+        limits += [_share(folder, size) for size in sizes]
     return int(min(limits))
 
 

@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 
@@ -49,3 +50,22 @@ def test_sizes(text, size):
 def test_what_is_no_size(text):
     with pytest.raises(UsageError, match="2GB or 1500MiB"):
         machine.parse_bytes(text)
+
+
+@pytest.mark.parametrize(
+    ("others", "threads"),
+    [([range(16)] * 3, 4), ([range(16)] * 2, 5), ([range(16, 32)], 16), ([range(8, 24)], 12), ([range(16)] * 40, 1)],
+)
+def test_ranks_share_the_cores_that_they_are_not_bound_apart_on(cgroup, monkeypatch, others, threads):
+    monkeypatch.setattr(machine, "_neighbours", Counter())
+    machine.share_with(map(set, others))
+    assert machine.usable_threads() == threads
+
+
+def test_ranks_share_the_limits_of_the_cgroups_that_they_have_in_common(cgroup, monkeypatch):
+    monkeypatch.setattr(machine, "_neighbours", Counter())
+    cgroup({"own": "0::/job/other\n", "job/cpu.max": "600000 100000", "job/memory.max": "90000000"})
+    other = machine.claims()
+    cgroup({"own": "0::/job/task\n", "job/task/memory.max": "50000000"})
+    machine.share_with([other])
+    assert (machine.usable_threads(), machine.usable_memory()) == (3, 45_000_000)

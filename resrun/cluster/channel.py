@@ -1,0 +1,84 @@
+"""The leader's talk with the other ranks, and how a failure on one of them reaches all.
+
+A rank that fails sends a `_Failure` in place of its next message: the leader to everyone, any other to the leader.
+Whoever gets one fails in turn. Each then drops what it receives up to the `_Failure`, which leaves nothing in flight.
+"""
+
+import copy
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+from mpi4py import MPI
+
+from resrun.cluster.post import Post, wait
+from resrun.concurrency import NotedSignals
+from resrun.errors import Error
+from resrun.machine import OUT_OF_MEMORY
+
+
+@dataclass(frozen=True)
+class _Failure:
+    error: BaseException
+
+
+class Channel:
+    def __init__(self, comm: MPI.Intracomm, signals: NotedSignals, name: str) -> None:
+        self._post, self.signals, self._name, self._leads = Post(comm), signals, name, comm.rank == 0
+        self.peers = range(1, comm.size) if self._leads else range(1)
+        self._failed: dict[int, BaseException] = {}
+
+    def send(self, rank: int, message: object) -> None:
+        with self.signals.raising(False):
+            self._post.send(rank, message)
+
+    def send_to_peers(self, message: object) -> None:
+        for rank in self.peers:
+            self.send(rank, message)
+
+    def flush(self) -> None:
+        """A large message moves only while its sender is in MPI, so this comes before any long work."""
+        with self.signals.raising(False):
+            wait(self._post.is_sent)
+
+    def poll(self) -> tuple[int, Any] | None:
+        """A sender and its message, if one has come. Raises the error of a rank that has failed."""
+        letter = None if self._failed else self._receive()
+        for error in self._failed.values():
+            raise error
+        return letter
+
+    def next(self) -> tuple[int, Any]:
+        return wait(self.poll)
+
+    def _receive(self) -> tuple[int, Any] | None:
+        with self.signals.raising(False):
+            letter = self._post.receive()
+            if letter and isinstance(letter[1], _Failure):
+                self._failed[letter[0]] = letter[1].error
+        return letter
+
+    def agree_on(self, error: BaseException) -> BaseException:
+        """Fail together with the other ranks. Returns the error that the leader met first."""
+        self.send_to_peers(_Failure(self._portable(error)))
+        while len(self._failed) < len(self.peers):
+            wait(self._receive)
+        if self._leads:  # no rank may speak again until the leader has stopped dropping messages
+            self.send_to_peers(None)
+        else:
+            wait(self._receive)
+        self.flush()
+        failed, self._failed = self._failed, {}
+        return error if self._leads else failed[0]
+
+    def _portable(self, error: BaseException) -> BaseException:
+        """One that can be pickled, and that says where it happened."""
+        if isinstance(error, KeyboardInterrupt):
+            return KeyboardInterrupt()
+        where = f" ({self._name})"
+        if isinstance(error, Error):
+            kind = type(copy.copy(error))  # as it is pickled, for one that holds an open file
+            return kind(*error.args[:-1], f"{error.args[-1]}{where}")
+        if isinstance(error, MemoryError | OSError):
+            return Error((OUT_OF_MEMORY if isinstance(error, MemoryError) else str(error)) + where)
+        return Error(f"{self._name} failed:\n{''.join(traceback.format_exception(error))}")

@@ -1,0 +1,160 @@
+"""An ordered map over ranks. The leader deals chunks of files to whoever asks, so a faster rank takes more."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+from resrun.cluster.channel import Channel
+from resrun.cluster.post import wait
+from resrun.errors import DataError
+
+R = TypeVar("R")
+
+FILES_PER_THREAD = 4  # in a chunk
+CHUNKS_AHEAD = 2  # for each rank. The leader works too, and answers only between its own results
+CHUNKS_WAITING = 8  # for each rank: finished, but behind one that is not. Past this, only the laggard is dealt to
+CHUNKS_IN_WORK = 4  # about what a rank's pipeline reads ahead
+
+_ASK = "ask"
+
+
+def most_waiting(ranks: int, threads: int) -> int:
+    return ranks * threads * FILES_PER_THREAD * (CHUNKS_AHEAD + CHUNKS_WAITING + CHUNKS_IN_WORK)
+
+
+@dataclass
+class _Chunk(Generic[R]):
+    rank: int
+    files: list[Any]
+    results: list[R] | None = None
+
+
+class Dealer(Generic[R]):
+    """The leader's side."""
+
+    def __init__(self, channel: Channel, files: Iterable[Any], threads: int) -> None:
+        self._channel, self._files, self._chunk_size = channel, iter(files), FILES_PER_THREAD * threads
+        ranks = [0, *channel.peers]
+        self._asking = deque(ranks * CHUNKS_AHEAD)
+        self._chunks = deque[_Chunk[R]]()  # dealt and not yet yielded, in order
+        self._unfinished = {rank: deque[_Chunk[R]]() for rank in ranks}
+        self._own = deque[_Chunk[R]]()  # not yet begun
+        self._waiting, self._most_waiting = 0, CHUNKS_WAITING * len(ranks)
+        self._all_dealt = False
+
+    def results(self, work: Callable[[Iterable[Any]], Iterable[R]]) -> Iterator[R]:
+        own, done = iter(work(self._own_files())), list[R]()
+        self._serve()
+        while self._chunks or not self._all_dealt:
+            if self._chunks and (results := self._chunks[0].results) is not None:
+                self._chunks.popleft()
+                self._waiting -= 1
+                yield from results
+            elif self._unfinished[0] and self._may_go_on(0):
+                done.append(next(own))
+                if len(done) == len(self._unfinished[0][0].files):
+                    self._finish(0, done)
+                    done = []
+            else:
+                wait(self._serve)
+            self._serve()
+        deque(own, 0)  # so that it ends, and gives back what it holds
+
+    def abandon(self) -> None:
+        """Deal no more, and wait for what the other ranks have in hand."""
+        self._files = iter(())
+        self._deal(0)
+        while any(self._unfinished[rank] for rank in self._channel.peers):
+            wait(self._serve)
+
+    @property
+    def is_done(self) -> bool:
+        return self._all_dealt and not self._chunks
+
+    def _own_files(self) -> Iterator[Any]:
+        while self._own or self._deal(0):  # the work reads ahead by a bounded amount, and must never wait here
+            if self._asking.count(0) < CHUNKS_AHEAD:
+                self._asking.append(0)
+            yield from self._own.popleft().files
+            self._serve()
+
+    def _may_go_on(self, rank: int) -> bool:
+        """The rank with the oldest chunk always may: it might need more files before it gives a result."""
+        return self._waiting < self._most_waiting or (self._chunks[0].rank == rank and self._chunks[0].results is None)
+
+    def _serve(self) -> bool:
+        """Take in what has come, and deal to those who ask. Returns whether anything happened."""
+        self._channel.signals.check()
+        happened = False
+        while letter := self._channel.poll():
+            happened, (rank, message) = True, letter
+            if isinstance(message, str):
+                self._asking.append(rank)
+            else:
+                self._finish(rank, message)
+        for _ in range(len(self._asking)):
+            rank = self._asking.popleft()
+            if not self._may_go_on(rank):
+                self._asking.append(rank)
+            elif not self._all_dealt and (rank or len(self._own) < CHUNKS_AHEAD):
+                self._deal(rank)
+                happened = True
+        return happened
+
+    def _deal(self, rank: int) -> bool:
+        if self._all_dealt:
+            return False
+        if not (files := list(islice(self._files, self._chunk_size))):
+            self._all_dealt = True
+            self._channel.send_to_peers([])
+            return False
+        chunk = _Chunk[R](rank, files)
+        self._chunks.append(chunk)
+        self._unfinished[rank].append(chunk)
+        if rank:
+            self._channel.send(rank, [(file, _size(file)) for file in files])
+        else:
+            self._own.append(chunk)
+        return True
+
+    def _finish(self, rank: int, results: list[R]) -> None:
+        self._unfinished[rank].popleft().results = results
+        self._waiting += 1
+
+
+def serve(channel: Channel, work: Callable[[Iterable[Any]], Iterable[object]]) -> None:
+    """The side of any other rank."""
+    lengths = deque[int]()
+
+    def files() -> Iterator[Any]:
+        while chunk := channel.next()[1]:
+            channel.signals.check()
+            channel.send(0, _ASK)
+            lengths.append(len(chunk))
+            for file, size in chunk:
+                if (own := _size(file)) != size:
+                    seen = f"{_described(size)} for rank 0, but {_described(own)} here"
+                    raise DataError(f"every rank must see the same files at the same paths. {file} is {seen}")
+                yield file
+
+    done = []
+    for result in work(files()):
+        done.append(result)
+        if len(done) == lengths[0]:
+            channel.send(0, done)
+            lengths.popleft()
+            done = []
+
+
+def _size(file: object) -> int | None:
+    try:
+        return os.stat(file).st_size if isinstance(file, str | os.PathLike) else None
+    except (OSError, ValueError):
+        return None
+
+
+def _described(size: int | None) -> str:
+    return "missing" if size is None else f"{size:,} bytes"

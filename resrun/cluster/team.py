@@ -1,0 +1,128 @@
+"""`Ranks` for several processes."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from resrun.cluster import dealing
+from resrun.cluster.channel import Channel
+from resrun.cluster.post import wait
+from resrun.cluster.ranks import Ranks, Work, checksums
+from resrun.concurrency import NotedSignals
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# A transfer moves only while it is polled, and takes several turns.
+TRANSFER_NAP = 0.001
+
+
+@dataclass(frozen=True)
+class _Order:
+    content: object
+
+
+class Team(Ranks):
+    """MPI's collectives cannot be called off, so each comes after a `gather`, which raises on all ranks or on none."""
+
+    def __init__(self, comm: MPI.Intracomm, hosts: Sequence[str], signals: NotedSignals) -> None:
+        self.rank, self.size, self._comm, self._signals = comm.rank, comm.size, comm, signals
+        self.names = [f"rank {rank} on {host}" for rank, host in enumerate(hosts)]
+        self._channel = Channel(comm, signals, self.names[self.rank])
+        self._transfers = ThreadPoolExecutor(1, "resrun-mpi")
+        self._has_helpers = False
+        self._dealer: dealing.Dealer[Any] | None = None
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        self._gather(None)
+        try:
+            yield
+            self.gather(None)
+        except MPI.Exception:
+            raise
+        except BaseException as error:
+            agreed = self._channel.agree_on(error)
+            if isinstance(agreed, KeyboardInterrupt):
+                self._signals.answered()
+            raise agreed from agreed.__cause__
+
+    def gather(self, value: T) -> list[T]:
+        self._signals.check()
+        return self._gather(value)
+
+    def _gather(self, value: T) -> list[T]:
+        if not self.leads:
+            self._channel.send(0, value)
+            return cast(list[T], self._channel.next()[1])
+        others = dict(self._channel.next() for _ in self._channel.peers)
+        return self._announced([value, *(others[rank] for rank in self._channel.peers)])
+
+    def _announced(self, value: T) -> T:
+        self._channel.send_to_peers(value)
+        self._channel.flush()
+        return value
+
+    def unlike_the_leader(self, value: object) -> str | None:
+        values = self.gather(value)
+        return next((name for name, each in zip(self.names, values, strict=True) if each != values[0]), None)
+
+    def lead(self, task: Callable[[], T], work: Work[Any] | None = None) -> T:
+        self._signals.check()
+        if not self.leads:
+            while isinstance(message := self._channel.next()[1], _Order):
+                assert work
+                dealing.serve(self._channel, partial(work, message.content))
+            return cast(T, message)
+        self._has_helpers = work is not None
+        try:
+            with self._signals.raising(True):
+                result = task()
+            if self._dealer:
+                self._dealer.abandon()
+        finally:
+            self._has_helpers, self._dealer = False, None
+        return self._announced(result)
+
+    def map(self, work: Work[R], order: object, files: Iterable[Any], threads: int) -> Iterator[R]:
+        if not self._has_helpers or (self._dealer and not self._dealer.is_done):
+            yield from work(order, files)
+            return
+        self._channel.send_to_peers(_Order(order))
+        self._dealer = dealing.Dealer(self._channel, files, threads)
+        yield from self._dealer.results(partial(work, order))
+
+    def most_waiting(self, threads: int) -> int:
+        return dealing.most_waiting(self.size, threads) if self.leads else 0
+
+    @contextmanager
+    def summing(self, buckets: Sequence[NDArray[Any]]) -> Iterator[Callable[[int], None]]:
+        sums: list[Future[bool]] = []
+
+        def add_up(bucket: NDArray[Any]) -> bool:
+            return wait(self._comm.Iallreduce(MPI.IN_PLACE, bucket).Test, TRANSFER_NAP)
+
+        def send(count: int) -> None:
+            sums.extend([self._transfers.submit(add_up, bucket) for bucket in buckets[len(sums) : count]])
+
+        self.gather(None)
+        try:
+            yield send
+        finally:  # after an error too, as the other ranks are waiting for these
+            send(len(buckets))
+            for each in sums:
+                each.result()
+
+    def align(self, tensors: Mapping[str, NDArray[Any]]) -> int:
+        own = checksums(tensors)
+        leaders = self.lead(lambda: own)
+        differing = sorted(set().union(*self.gather({name for name in own if own[name] != leaders[name]})))
+        for name in differing:
+            wait(self._comm.Ibcast(tensors[name].reshape(-1)).Test, TRANSFER_NAP)
+        return len(differing)
