@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from itertools import groupby
+from itertools import groupby, pairwise
 from types import MappingProxyType
 
 from resrun.engine.backend import Weights
@@ -13,41 +13,62 @@ from resrun.kernels.library import Library
 
 
 class Workspace:
-    """The memory of one run at a time. `kept` holds the plan's kept buffers, and `weights` its streamed ones."""
+    """The memory of one run at a time. `kept` holds the plan's kept buffers, and `weights` its streamed ones.
+
+    `stops` are numbers of steps, after each of which a run can tell its caller how far it has come.
+    """
 
     def __init__(
-        self, plan: Plan, kept: Mapping[Buffer, Memory], weights: Weights, libraries: Sequence[Library]
+        self,
+        plan: Plan,
+        kept: Mapping[Buffer, Memory],
+        weights: Weights,
+        libraries: Sequence[Library],
+        stops: Sequence[int] = (),
     ) -> None:
         self.plan, self._kept, self._weights, self._libraries = plan, kept, weights, libraries
         self._arena = allocate(plan.arena_bytes)
         starts = (plan.activation_bytes + thread * plan.scratch_bytes for thread in range(plan.threads))
         self._scratch = [self._slice(start, plan.scratch_bytes // FLOAT_BYTES) for start in starts]
         # A step that streams is bound only while it runs, since its weights have no address before.
-        self._stretches: list[Program | Step] = []
-        for streams, group in groupby(plan.steps, lambda step: step.bytes_in(Home.STREAMED) > 0):
-            steps = list(group)
-            self._stretches += steps if streams else [self._bind(steps, self._memory)]
+        self._stages: list[list[Program | Step]] = []
+        for first, end in pairwise([0, *stops, len(plan.steps)]):
+            self._stages.append([])
+            for streams, group in groupby(plan.steps[first:end], lambda step: step.bytes_in(Home.STREAMED) > 0):
+                steps = list(group)
+                self._stages[-1] += steps if streams else [self._bind(steps, self._memory)]
 
     @classmethod
-    def on_arrays(cls, plan: Plan, parameters: Weights, libraries: Sequence[Library]) -> "Workspace":
+    def on_arrays(
+        cls, plan: Plan, parameters: Weights, libraries: Sequence[Library], stops: Sequence[int] = ()
+    ) -> "Workspace":
         """For a plan with no set-up, which reads its parameters where they lie. Its only constants are zeros."""
         kept = {
             b: parameters[b.name] if b.home is Home.PARAMETER else allocate(b.nbytes)[: b.floats] for b in plan.kept
         }
-        return cls(plan, kept, {}, libraries)
+        return cls(plan, kept, {}, libraries, stops)
 
     def view(self, tensor: Tensor) -> Memory:
         return tensor.indexed(self._memory(tensor.buffer))
 
-    def run(self, helpers: Executor, trace: Trace | None = None, in_place: Weights = MappingProxyType({})) -> None:
-        """`in_place` holds the inputs that the plan streams, as C-contiguous float32."""
+    def run(
+        self,
+        helpers: Executor,
+        trace: Trace | None = None,
+        in_place: Weights = MappingProxyType({}),
+        reached: Callable[[int], None] | None = None,
+    ) -> None:
+        """`in_place` holds the inputs that the plan streams, as C-contiguous float32. `reached` counts the stops."""
 
         def memory(buffer: Buffer) -> Memory:
             is_input = buffer.home is Home.STREAMED and buffer.name in in_place
             return in_place[buffer.name] if is_input else self._memory(buffer)
 
-        for stretch in self._stretches:
-            (self._bind([stretch], memory) if isinstance(stretch, Step) else stretch).run(helpers, trace)
+        for stops, stretches in enumerate(self._stages):
+            if reached:
+                reached(stops)
+            for stretch in stretches:
+                (self._bind([stretch], memory) if isinstance(stretch, Step) else stretch).run(helpers, trace)
 
     def _bind(self, steps: Sequence[Step], memory: Callable[[Buffer], Memory]) -> Program:
         return Program(steps, memory, self._scratch, self._libraries)

@@ -60,6 +60,15 @@ class TrainingStep:
         nodes, parameters = (*self.forward.nodes, *self.loss, *backward), {**self.forward.parameters, **self.state}
         return Graph(tuple(self.inputs), parameters, nodes, (LOSS, *self.forward.outputs))
 
+    def updates(self) -> Graph:
+        """The updates alone, from the pending gradients, in the order in which the backward pass completes those."""
+        nodes = tuple(
+            replace(node, inputs={role: value for role, value in node.inputs.items() if role != "gradient"})
+            for node in self.graph().nodes
+            if isinstance(node.op, ops.SgdUpdate)
+        )
+        return Graph((SETTINGS, LOSS), {**self.forward.parameters, **self.state}, nodes, ())
+
 
 def learnable(graph: Graph) -> list[str]:
     """The layers' weights and biases. Running statistics and the operands of tensor ops stay as they are."""

@@ -173,6 +173,7 @@ class SgdUpdate(Update):
     """torch.optim.SGD's step, at `rate` times the learning rate.
 
     With `pending`, the gradient is only added to that, until a step whose `apply` setting is on.
+    Without `gradient`, all of it is in `pending` already.
     """
 
     updates = "parameter", "velocity", "pending"
@@ -181,12 +182,12 @@ class SgdUpdate(Update):
     def shapes(
         self,
         parameter: Shape,
-        gradient: Shape,
         velocity: Shape,
         settings: Shape,
         loss: Shape,
+        gradient: Shape | None = None,
         pending: Shape | None = None,
     ) -> Shapes:
-        require(parameter == gradient == velocity == (pending or parameter), "the tensors must have one shape")
+        require({velocity, gradient, pending} <= {parameter, None}, "the tensors must have one shape")
         require(settings == (len(SGD_SETTINGS),), f"the settings are {SGD_SETTINGS}")
         return ()

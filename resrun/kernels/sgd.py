@@ -18,7 +18,7 @@ def sgd(a: SgdArgs, task: int, scratch: Floats) -> None:
     first, end = share(ceil_div(a.size, LANES), task, a.tasks)
     for at in range(first * LANES, end * LANES, LANES):
         left = a.size - at
-        gradient = load(a.gradient + at, left)
+        gradient = load(a.gradient + at, left) if present(a.gradient) else splat(0)
         if present(a.pending):
             gradient = gradient + load(a.pending + at, left)
             store(a.pending + at, splat(0) if applies else gradient, left)

@@ -199,7 +199,7 @@ class CrossEntropyArgs(NamedTuple):
 
 class SgdArgs(NamedTuple):
     parameter: Floats
-    gradient: Floats
+    gradient: Floats  # optional
     velocity: Floats
     pending: Floats  # optional
     settings: Floats  # learning rate, momentum, weight decay, Nesterov, apply

@@ -6,8 +6,10 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
+from resrun.cluster.ranks import Ranks
 from resrun.errors import ModelError, UsageError
 from resrun.graph.backward import pending_of, velocity_of
 from resrun.graph.graph import Graph
@@ -47,12 +49,14 @@ class Checkpoint:
     data: str  # the images' fingerprint
     threads: int
     part: int | None  # of a batch, run at once
+    other_parts: tuple[int | None, ...] = ()  # the same for each rank after the first
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     """Replace `path` with the whole file, or raise OutputError and leave it as it was."""
     run = {"version": FORMAT_VERSION, "recipe": asdict(checkpoint.recipe), "progress": asdict(checkpoint.progress)}
     run |= {"data": checkpoint.data, "threads": checkpoint.threads, "part": checkpoint.part}
+    run |= {"other_parts": checkpoint.other_parts} if checkpoint.other_parts else {}
     write_described(checkpoint.network, path, CHECKPOINT_KEY, lambda model: run | {"model": model}, checkpoint.state)
 
 
@@ -68,11 +72,26 @@ def read_checkpoint(path: Path) -> Checkpoint:
         names = set(_state_shapes(network.graph))
         state, weights = _Part(network.weights, names, True), _Part(network.weights, names, False)
         rest = Recipe(**run["recipe"]), progress, run["data"], run["threads"], run["part"]
-        return Checkpoint(replace(network, weights=weights), state, *rest)
+        return Checkpoint(replace(network, weights=weights), state, *rest, tuple(run.get("other_parts", ())))
     except (ModelError, UsageError) as error:
         raise ModelError(f"cannot resume from {path}: {error}") from None
     except (KeyError, TypeError, ValueError):
         raise file.damaged("it does not describe a training run") from None
+
+
+def read_on_the_leader(path: Path, ranks: Ranks) -> Checkpoint | None:
+    """The checkpoint, if there is one. Other ranks need not see its file: their tensors are zeros, until aligned."""
+    saved = read_checkpoint(path) if ranks.leads and path.exists() else None
+
+    def outline() -> Checkpoint | None:
+        if not saved or ranks.size == 1:
+            return None
+        return replace(
+            saved, network=replace(saved.network, weights=_Blank(saved.network.weights)), state=_Blank(saved.state)
+        )
+
+    blank = ranks.lead(outline)
+    return saved or blank
 
 
 def _state_shapes(graph: Graph) -> dict[str, Shape]:
@@ -98,3 +117,19 @@ class _Part(Mapping[str, NDArray[Any]]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+class _Blank(Mapping[str, NDArray[Any]]):
+    """Zeros in the layouts of `tensors`. Like a file's, they take no memory until they are looked up."""
+
+    def __init__(self, tensors: Mapping[str, NDArray[Any]]) -> None:
+        self._layouts = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return np.zeros(*self._layouts[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layouts)
+
+    def __len__(self) -> int:
+        return len(self._layouts)

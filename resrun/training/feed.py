@@ -1,7 +1,7 @@
 """Checking training images, and turning them into batches."""
 
 import logging
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from itertools import islice
@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
+from resrun.cluster.ranks import Ranks
 from resrun.concurrency import ordered_map
 from resrun.counting import ceil_div
 from resrun.data.augment import Augmentation, augmented_pixels
@@ -38,7 +39,7 @@ class Checked:
 
 
 def check_images(
-    samples: Samples, preprocessing: Preprocessing, threads: int, budget: Budget, observer: Observer
+    samples: Samples, preprocessing: Preprocessing, threads: int, budget: Budget, observer: Observer, ranks: Ranks
 ) -> Checked:
     """Decode every image once, so that a bad one is named now and not hours into training.
 
@@ -62,9 +63,23 @@ def check_images(
             return ImageError(error.name, error.cause)
         return max(sizes)
 
+    def work(_: object, paths: Iterable[str]) -> Iterable[int | ImageError]:
+        return ordered_map(check, paths, threads, 4 * threads)
+
+    readable, hungriest = ranks.lead(
+        lambda: _tally(samples, ranks.map(work, None, samples.paths, threads), observer), work
+    )
+    unreadable = len(samples) - int(readable.sum())
+    return Checked(samples.take(np.flatnonzero(readable)) if unreadable else samples, unreadable, *hungriest)
+
+
+def _tally(
+    samples: Samples, outcomes: Iterable[int | ImageError], observer: Observer
+) -> tuple[NDArray[np.bool_], tuple[int, str]]:
+    """Which images can be read, and the one that takes the most bytes."""
     readable, unreadable, hungriest = np.ones(len(samples), bool), 0, (0, "")
     with observer.working("checking images", len(samples)) as advance:
-        for row, outcome in enumerate(ordered_map(check, samples.paths, threads, 4 * threads)):
+        for row, outcome in enumerate(outcomes):
             if isinstance(outcome, ImageError):
                 readable[row], unreadable = False, unreadable + 1
                 observer.unreadable(outcome)
@@ -77,12 +92,15 @@ def check_images(
         raise DataError(f"none of the {unreadable:,} images can be read")
     if unreadable:
         log.warning("%s of %s images cannot be read, and are left out.", f"{unreadable:,}", f"{len(samples):,}")
-    return Checked(samples.take(np.flatnonzero(readable)) if unreadable else samples, unreadable, *hungriest)
+    return readable, hungriest
 
 
 @dataclass(frozen=True)
 class Feed:
-    """An epoch's batches. Each depends on the seed and its place alone, so a resumed run sees the same ones."""
+    """An epoch's batches. Each depends on the seed and its place alone, so a resumed run sees the same ones.
+
+    Of each batch, it yields the places in `share`, which may be none.
+    """
 
     samples: Samples
     preprocessing: Preprocessing
@@ -91,6 +109,7 @@ class Feed:
     seed: int
     threads: int
     decode_bytes: int
+    share: range
 
     @property
     def steps(self) -> int:
@@ -107,10 +126,12 @@ class Feed:
             path, random = self.samples.paths[int(order.flat[place])], random_for(self.seed, Stream.VIEW, epoch, place)
             return augmented_pixels(path, self.preprocessing, self.augmentation, random, ledger.borrow)
 
-        places = range(first_step * self.batch_size, order.size)
-        with closing(ordered_map(load, places, self.threads, self.batch_size)) as images:
-            for rows in order[first_step:]:
-                yield np.stack(list(islice(images, self.batch_size))), self.samples.labels[rows]
+        places = (step * self.batch_size + place for step in range(first_step, self.steps) for place in self.share)
+        count, size = len(self.share), self.preprocessing.size
+        with closing(ordered_map(load, places, self.threads, count)) as images:
+            for rows in order[first_step:, self.share.start : self.share.stop]:
+                pixels = np.stack(list(islice(images, count))) if count else np.empty((0, size, size, 3), np.uint8)
+                yield pixels, self.samples.labels[rows]
 
 
 def even_batch_size(images: int, most: int) -> int:

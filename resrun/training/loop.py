@@ -8,12 +8,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from resrun.cluster.ranks import Ranks
 from resrun.concurrency import uninterrupted
 from resrun.counting import ceil_div
+from resrun.engine.backend import Array
 from resrun.errors import DataError, ImageError, TrainingError
 from resrun.graph.backward import velocity_of
 from resrun.models.model import Model
 from resrun.models.pipeline import Options
+from resrun.models.shared import led
 from resrun.training.checkpoint import Checkpoint, Progress, save_checkpoint
 from resrun.training.feed import Feed
 from resrun.training.history import Epoch, epochs_since_best, is_worth_keeping, write_history
@@ -33,6 +36,9 @@ CHECKPOINT_SECONDS = 300  # within a long epoch
 
 @dataclass
 class Loop:
+    """Every rank runs it. The leader's clock decides, and the leader alone writes."""
+
+    ranks: Ranks
     model: Model
     stepper: Stepper
     recipe: Recipe
@@ -44,7 +50,7 @@ class Loop:
     outputs: Outputs
     observer: Observer
     fingerprint: str
-    part: int | None
+    parts: list[int | None]  # of a batch that each rank runs at once
     deadline: float  # on the monotonic clock
     progress: Progress = field(default_factory=Progress)
     _saved_at: float = 0.0
@@ -52,20 +58,8 @@ class Loop:
     def run(self) -> bool:
         """Returns whether the run finished. If not, as after any interrupt, its checkpoint remains."""
         try:
-            self._save()
-            while True:
-                if not self.progress.scored and not self.progress.step:
-                    self._score()
-                if self._is_finished():
-                    self.outputs.checkpoint.unlink()
-                    if self.recipe.epochs and not any(epoch.kept for epoch in self.progress.history[1:]):
-                        log.warning("Every epoch made the model worse, so none was kept. A lower --lr may help.")
-                    return True
-                if not self._train_epoch():
-                    if not self.progress.scored:
-                        self._score()
-                    log.warning("Stopped at the time limit. The same command with --resume carries on.")
-                    return False
+            with self.ranks.together():
+                return self._epochs()
         except KeyboardInterrupt:
             self._save()
             log.warning("Interrupted, and saved. To carry on, add --resume --output %s", self.outputs.model)
@@ -79,6 +73,38 @@ class Loop:
             self._save()
             raise DataError(f"{error}. It could be read when training began: put it back, and add --resume") from None
 
+    def _epochs(self) -> bool:
+        self._save()
+        while True:
+            if not self.progress.scored and not self.progress.step:
+                self._score()
+            if self._is_finished():
+                self.ranks.lead(self.outputs.checkpoint.unlink)
+                if self.recipe.epochs and not any(epoch.kept for epoch in self.progress.history[1:]):
+                    log.warning("Every epoch made the model worse, so none was kept. A lower --lr may help.")
+                return True
+            if not self._train_epoch():
+                if not self.progress.scored:
+                    self._score()
+                log.warning("Stopped at the time limit. The same command with --resume carries on.")
+                return False
+
+    def align(self) -> int:
+        """Give every rank the leader's weights and momentum. Returns how many tensors differed."""
+        if self.ranks.size == 1:
+            return 0
+        return self.ranks.align(self.model._weights_to_change() | self._velocities())
+
+    def _velocities(self) -> dict[str, Array]:
+        names = set(map(velocity_of, self.model._network.graph.parameters))
+        return {name: tensor for name, tensor in self.stepper.state.items() if name in names}
+
+    def _clock(self) -> tuple[bool, bool]:
+        """Whether the time is up, and whether a checkpoint is due."""
+        # Saving between accumulated batches regroups the ranks' sums, and the bits must not depend on timing.
+        now, may_save = time.monotonic(), self.ranks.size == 1 or not self.progress.step % self.recipe.accumulate
+        return self.ranks.lead(lambda: (now > self.deadline, may_save and now > self._saved_at + CHECKPOINT_SECONDS))
+
     def _is_finished(self) -> bool:
         progress, patience = self.progress, self.recipe.patience
         if progress.epoch >= self.recipe.epochs:
@@ -91,7 +117,7 @@ class Loop:
     def _train_epoch(self) -> bool:
         """Returns False if the time ran out first."""
         progress, feed = self.progress, self.feed
-        if time.monotonic() > self.deadline:
+        if self._clock()[0]:
             return False
         self.observer.epoch_started(progress.epoch, self.recipe.epochs)
         per_epoch = feed.steps * feed.batch_size
@@ -107,15 +133,16 @@ class Loop:
                     self._step(pixels, labels)
                     progress.seconds += time.monotonic() - clock
                 clock = time.monotonic()
-                advance(len(labels), progress.loss_sum / progress.images)
-                if progress.step and clock > self.deadline:
+                advance(feed.batch_size, progress.loss_sum / progress.images)
+                is_late, should_save = self._clock()
+                if progress.step and is_late:
                     return False
-                if progress.step and clock > self._saved_at + CHECKPOINT_SECONDS:
+                if progress.step and should_save:
                     self._save()
         return True
 
     def _step(self, pixels: NDArray[np.uint8], labels: Labels) -> None:
-        progress, recipe, steps = self.progress, self.recipe, self.feed.steps
+        progress, recipe, steps, images = self.progress, self.recipe, self.feed.steps, self.feed.batch_size
         if not progress.step:
             progress.images, progress.right, progress.loss_sum, progress.seconds = 0, 0, 0.0, 0.0
         # Batches that share an update: an epoch's last update may have fewer.
@@ -125,19 +152,22 @@ class Loop:
             ceil_div(steps, recipe.accumulate),
         )
         sgd = recipe.sgd(progress.epoch * updates + update, recipe.epochs * updates)
-        weights = self.class_weights[labels] / (sharing * len(labels))
+        weights = self.class_weights[labels] / (sharing * images)
         targets = soft_targets(labels, len(self.model.classes), recipe.label_smoothing, weights)
-        x = self.feed.preprocessing.normalize(pixels)
+        preprocessing = self.feed.preprocessing
+        x = preprocessing.normalize(pixels) if len(pixels) else np.empty((0, *preprocessing.shape), np.float32)
         loss, logits = self.stepper.step(x, targets, sgd, apply=place == sharing - 1)
         progress.lr, progress.scored = sgd.lr, False
-        progress.images += len(labels)
-        progress.loss_sum += loss * sharing * len(labels)
-        progress.right += int((logits.argmax(1) == labels).sum())
+        progress.images += images
+        progress.loss_sum += loss * sharing * images
+        progress.right += sum(self.ranks.gather(int((logits.argmax(1) == labels).sum())))
         progress.epoch, progress.step = divmod(progress.epoch * steps + progress.step + 1, steps)
 
     def _score(self) -> None:
         progress = self.progress
-        result = score(self.model, self.validation, self.options, self.observer)
+        if differing := self.align():
+            log.info("The ranks round differently, so all take rank 0's values of %d tensors.", differing)
+        result = led(self.model, self.ranks, lambda: score(self.model, self.validation, self.options, self.observer))
         if result.errors:
             raise ImageError(str(result.errors[0].path), str(result.errors[0].error))
         kept = is_worth_keeping(result.top1, result.images, progress.history, 0 if self.unseen else COLLAPSE)
@@ -147,23 +177,24 @@ class Loop:
         epoch = Epoch(number, progress.lr, loss, top1, result.loss, result.top1, result.top5, progress.seconds, kept)
         # The model goes first: after a kill between the two, the resumed run makes and writes it again.
         with uninterrupted():
-            if kept:
-                self.model.save(self.outputs.model)
-            write_history(self.outputs.history, [*progress.history, epoch])
+            if self.ranks.leads:
+                if kept:
+                    self.model.save(self.outputs.model)
+                write_history(self.outputs.history, [*progress.history, epoch])
             self.progress = replace(progress, scored=True, history=[*progress.history, epoch])
             self._save()
         log.info("%s", _described(epoch, progress.images, "validation" if self.unseen else "training images"))
 
     def _save(self) -> None:
         with uninterrupted():
-            network, state = self.model._network, self.stepper.state
             # Between updates nothing is pending, and so nothing of that needs saving.
-            mid_update = self.progress.step % self.recipe.accumulate
-            velocities = set(map(velocity_of, network.graph.parameters))
-            saved = {name: tensor for name, tensor in state.items() if mid_update or name in velocities}
-            threads = self.model._runtime.threads
-            checkpoint = Checkpoint(network, saved, self.recipe, self.progress, self.fingerprint, threads, self.part)
-            save_checkpoint(checkpoint, self.outputs.checkpoint)
+            if mid_update := self.progress.step % self.recipe.accumulate:
+                self.stepper.collect_pending()
+            if self.ranks.leads:
+                state = self.stepper.state if mid_update else self._velocities()
+                run = self.recipe, self.progress, self.fingerprint, self.model._runtime.threads
+                checkpoint = Checkpoint(self.model._network, state, *run, self.parts[0], tuple(self.parts[1:]))
+                save_checkpoint(checkpoint, self.outputs.checkpoint)
             self._saved_at = time.monotonic()
 
 

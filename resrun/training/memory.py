@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass, replace
 
+from resrun.cluster.ranks import ALONE, Ranks
 from resrun.engine.partitions import MemoryPlan
-from resrun.engine.scheduling import BATCH, STREAMING_BATCHES
+from resrun.engine.scheduling import BATCH, LARGEST_BATCH, STREAMING_BATCHES
 from resrun.models.model import Model
 from resrun.models.pipeline import LEAST_DECODE_BYTES, USUAL_DECODE_BYTES, Options
 from resrun.training.feed import BYTES_PER_VALUE
 from resrun.training.freezing import what_learns
 from resrun.training.head import fitting_bytes
 from resrun.training.recipe import Recipe
+from resrun.training.shared_stepper import SharedStepper
 from resrun.training.stepper import Stepper
 
 ROW_BYTES = 48  # for each image: its label and places in the split and the shuffle
@@ -24,16 +26,25 @@ class RunPlan:
 
 
 def plan_run(
-    model: Model, recipe: Recipe, batch: int, images: int, hungriest: int = 0, part: int | None = None
+    model: Model,
+    recipe: Recipe,
+    batch: int,
+    images: int,
+    hungriest: int = 0,
+    part: int | None = None,
+    ranks: Ranks = ALONE,
 ) -> RunPlan:
     """Raises BudgetError if any stage cannot fit. `hungriest` is the most bytes that decoding one image takes."""
     network, threads = model._network, model._runtime.threads
+    batch = max(1, len(ranks.share(batch)))
     x = batch, *network.preprocessing.shape
     decode_bytes = max(hungriest, LEAST_DECODE_BYTES)
     held = BYTES_PER_VALUE * x[0] * 3 * x[2] * x[3] + ROW_BYTES * images
     learning = what_learns(network.graph, recipe.freeze, recipe.freeze_bn, recipe.layer_decay, recipe.accumulate > 1)
     rates = {name: rate * recipe.weight_rates.get(name, 1) for name, rate in learning.rates.items()}
-    stepper = Stepper(model, replace(learning, rates=rates), held + decode_bytes, part)
+    given = model, replace(learning, rates=rates), held + decode_bytes, part
+    stepper = SharedStepper(*given, ranks) if ranks.size > 1 else Stepper(*given)
+    held += stepper.transfer_bytes
     steps = stepper.memory_plan(x, held + min(threads, batch) * USUAL_DECODE_BYTES) if recipe.epochs else None
     chosen = stepper.plan(x) if recipe.epochs else None
 
@@ -42,7 +53,9 @@ def plan_run(
     pipeline = model._pipeline(Options(network.preprocessing), budget=budget)
     scoring = pipeline.memory_plan(images)
     if scoring:
-        waiting = max(*STREAMING_BATCHES, BATCH * threads) * pipeline.job(images).bytes_per_image
+        job = pipeline.job(threads * LARGEST_BATCH)  # there may be more images to score than to train on
+        schedule = model._new_backend(budget).schedule(job)
+        waiting = max(*STREAMING_BATCHES, BATCH * threads, schedule.workers * schedule.batch) * job.bytes_per_image
         budget.require(hungriest + waiting, "scoring", "Give more memory, or make the image smaller.")
     if chosen:  # what the step leaves over lets several large images be decoded at once
         decode_bytes = model._training_budget(stepper).room - chosen.nbytes - held

@@ -9,18 +9,22 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from resrun.cluster.ranks import Ranks, checksums
+from resrun.counting import counted
 from resrun.data.dataset import Dataset, plain_label, read_dataset
 from resrun.data.labels import new_classes
 from resrun.engine.plan import FLOAT_BYTES
-from resrun.errors import BudgetError, DataError, UsageError
+from resrun.errors import BudgetError, DataError, ModelError, UsageError
+from resrun.machine import format_bytes
 from resrun.models.initialize import fresh_weights, looks_untrained
 from resrun.models.model import Model, Runtime
 from resrun.models.network import Network
 from resrun.models.pipeline import Options
+from resrun.models.shared import OTHER_MODEL, led, model_for
 from resrun.models.sources import open_network, unread_network
 from resrun.models.table import DEFAULT_MODEL
 from resrun.training import head
-from resrun.training.checkpoint import Checkpoint, Progress, read_checkpoint
+from resrun.training.checkpoint import Checkpoint, Progress, read_on_the_leader
 from resrun.training.feed import Feed, check_images, even_batch_size
 from resrun.training.loop import Loop
 from resrun.training.memory import plan_run
@@ -33,13 +37,14 @@ from resrun.training.samples import Samples, at_most, stratified
 log = logging.getLogger("resrun")
 
 MOST_SCORED_TRAINING_IMAGES = 2000
+LEAST_FOR_STATISTICS = 4  # images on a rank
 
 
 def prepare(
-    request: Request, runtime: Runtime, observer: Observer, outputs: Outputs, deadline: float
+    request: Request, runtime: Runtime, observer: Observer, outputs: Outputs, deadline: float, ranks: Ranks
 ) -> tuple[Loop, str, int]:
     """The loop with its head fitted, words for the images that it scores, and how many images were left out."""
-    saved = read_checkpoint(outputs.checkpoint) if request.resume and outputs.checkpoint.exists() else None
+    saved = read_on_the_leader(outputs.checkpoint, ranks) if request.resume else None
     if saved:
         saved.recipe.require_same(request.choices)
         own = saved.network.preprocessing
@@ -49,49 +54,70 @@ def prepare(
             )
     elif request.resume:
         log.info("There is no checkpoint for %s, so the run starts from the beginning.", outputs.model)
-    dataset = read_dataset(request.data, request.lists)
-    val_dataset = None if request.val is None else read_dataset(request.val, request.lists)
+    dataset = ranks.lead(lambda: read_dataset(request.data, request.lists))
+    val_dataset = ranks.lead(lambda: None if request.val is None else read_dataset(request.val, request.lists))
     recipe = saved.recipe if saved else Recipe.from_choices({"model": DEFAULT_MODEL, **request.choices}, len(dataset))
     network = saved.network if saved else _starting_network(request, recipe, dataset, runtime)
+    if (
+        ranks.size > 1
+        and not (saved or recipe.from_scratch)
+        and (other := ranks.unlike_the_leader(checksums(network.weights)))
+    ):
+        raise ModelError(f"{OTHER_MODEL} ({other})")
     given = [Samples.of(each, network.classes) for each in (dataset, val_dataset) if each is not None]
     _weights_by_name(recipe, network.classes)
     chooses_rate = not (saved or recipe.from_scratch or "lr" in request.choices)
     if chooses_rate:
-        recipe = recipe.with_weight_rates_for(network)
+        recipe = ranks.lead(lambda: recipe.with_weight_rates_for(network))
         if looks_untrained(network):
             log.warning("The model looks untrained, but the defaults are for fine-tuning. Try --from-scratch.")
 
-    model, part = Model(network, runtime), saved.part if saved else None
+    model = model_for(network, runtime, ranks)
+    parts = [saved.part, *saved.other_parts] if saved else []
+    part = parts[ranks.rank] if len(parts) == ranks.size else None
     fits_head = not (saved or recipe.keep_head or recipe.from_scratch)
     weight_bytes = FLOAT_BYTES * sum(map(math.prod, network.graph.parameters.values()))
-    outputs.require_space(weight_bytes, head.cache_bytes(network.graph, len(dataset)) if fits_head else 0)
-    part = _first_plan(model, recipe, len(_split(given, recipe)[0]), part)
+    if ranks.leads:
+        outputs.require_space(weight_bytes, head.cache_bytes(network.graph, len(dataset)) if fits_head else 0)
+    part = _first_plan(model, recipe, len(_split(given, recipe)[0]), part, ranks)
 
-    checked = [check_images(each, network.preprocessing, runtime.threads, model._budget, observer) for each in given]
+    checked = [
+        check_images(each, network.preprocessing, runtime.threads, model._budget, observer, ranks) for each in given
+    ]
     training, validation, scored_on = _split([each.samples for each in checked], recipe)
     fingerprint = training.fingerprint() + (validation.fingerprint() if validation else "")
     if saved and saved.data != fingerprint:
         raise DataError("the images or labels are not those that the run began with. --overwrite starts it anew")
     batch, hungriest = even_batch_size(len(training), recipe.batch_size), max(checked, key=lambda c: c.decode_bytes)
     try:
-        plan = plan_run(model, recipe, batch, len(training), hungriest.decode_bytes, part)
+        plan = plan_run(model, recipe, batch, len(training), hungriest.decode_bytes, part, ranks)
     except BudgetError as error:
         raise BudgetError(f"{hungriest.hungriest} is large, and with room to decode it, {error}") from None
 
     task = f"{network.name} on {len(training):,} images in {len(network.classes)} classes"
     log.info("Training %s. Scoring on %s.", task, scored_on)
     _warn_of_weak_scores(recipe, given, validation)
+    if ranks.size > 1 and recipe.epochs:
+        _describe_sharing(recipe, batch, ranks.size, plan.stepper.learned_bytes)
     if plan.memory:
         observer.planned(plan.memory)
     if recipe.epochs:
-        plan.stepper.prepare((batch, *network.preprocessing.shape))
+        plan.stepper.prepare((len(ranks.share(batch)), *network.preprocessing.shape))
     weights = _class_weights(recipe, network.classes, training)
     options = Options(network.preprocessing)
     feed = Feed(
-        training, network.preprocessing, recipe.augmentation, batch, recipe.seed, runtime.threads, plan.decode_bytes
+        training,
+        network.preprocessing,
+        recipe.augmentation,
+        batch,
+        recipe.seed,
+        runtime.threads,
+        plan.decode_bytes,
+        ranks.share(batch),
     )
     scored = validation or at_most(training, MOST_SCORED_TRAINING_IMAGES, random_for(recipe.seed, Stream.SUBSET))
     loop = Loop(
+        ranks=ranks,
         model=model,
         stepper=plan.stepper,
         recipe=recipe,
@@ -103,7 +129,7 @@ def prepare(
         outputs=outputs,
         observer=observer,
         fingerprint=fingerprint,
-        part=plan.part,
+        parts=ranks.gather(plan.part),
         deadline=deadline,
     )
     model._backend.prepare()
@@ -111,25 +137,27 @@ def prepare(
         _resume(loop, saved)
     elif fits_head:
         subset = at_most(training, head.MOST_IMAGES, random_for(recipe.seed, Stream.SUBSET))
-        head.fit_head(model, subset, weights, recipe.label_smoothing, options, outputs.model.parent, observer)
+        problem = subset, weights, recipe.label_smoothing, options
+        led(model, ranks, lambda: head.fit_head(model, *problem, outputs.model.parent, observer))
     model._weights_to_change()
+    loop.align()
     if chooses_rate:
-        loop.recipe = recipe.with_rate_for(model._network, feed.steps)
+        loop.recipe = ranks.lead(lambda: recipe.with_rate_for(model._network, feed.steps))
     if recipe.epochs:
         log.info("Epochs: %d, at batch %d and learning rate %g.", recipe.epochs, batch, loop.recipe.lr)
     log.debug("%s", loop.recipe)
     return loop, scored_on, sum(each.unreadable for each in checked)
 
 
-def _first_plan(model: Model, recipe: Recipe, images: int, part: int | None) -> int | None:
+def _first_plan(model: Model, recipe: Recipe, images: int, part: int | None, ranks: Ranks) -> int | None:
     """Refuse a hopeless budget before any image is decoded. Returns a resumed run's `part`, if that still fits."""
     batch = even_batch_size(images, recipe.batch_size)
     try:
-        plan_run(model, recipe, batch, images, part=part)
+        plan_run(model, recipe, batch, images, part=part, ranks=ranks)
     except BudgetError:
         if part is None:
             raise
-        part = plan_run(model, recipe, batch, images).part
+        part = plan_run(model, recipe, batch, images, ranks=ranks).part
         log.warning("In this budget a batch is split otherwise than before, so the run ends the same only to rounding.")
     return part
 
@@ -174,6 +202,16 @@ def _warn_of_weak_scores(recipe: Recipe, given: list[Samples], validation: Sampl
         )
 
 
+def _describe_sharing(recipe: Recipe, batch: int, ranks: int, learned_bytes: int) -> None:
+    least, sent = batch // ranks, format_bytes(2 * learned_bytes * (ranks - 1) / ranks)
+    share = f"{least} or {counted(least + 1, 'image')}" if batch % ranks else counted(least, "image")
+    log.info("Each of %d ranks takes %s of a batch, and sends about %s for each update.", ranks, share, sent)
+    if not least:
+        log.warning("A batch of %d leaves %s with no image. Raise --batch-size.", batch, counted(ranks - batch, "rank"))
+    elif least < LEAST_FOR_STATISTICS and not recipe.freeze_bn:
+        log.warning("BatchNorm's statistics are those of a rank's %s, which is few. Raise --batch-size.", share)
+
+
 def _weights_by_name(recipe: Recipe, classes: tuple[str, ...]) -> NDArray[np.float64]:
     given = recipe.class_weights if isinstance(recipe.class_weights, Mapping) else {}
     named, names = {plain_label(name): weight for name, weight in given.items()}, list(map(plain_label, classes))
@@ -194,9 +232,12 @@ def _class_weights(recipe: Recipe, classes: tuple[str, ...], training: Samples) 
 def _resume(loop: Loop, saved: Checkpoint) -> None:
     progress: Progress = saved.progress
     log.info("Resuming after %d epochs and %d steps.", progress.epoch, progress.step)
-    if saved.threads != loop.model._runtime.threads:
+    if (ranks := 1 + len(saved.other_parts)) != loop.ranks.size:
+        effect = "it ends the same only to rounding" if saved.recipe.freeze_bn else "BatchNorm's statistics differ"
+        log.warning("The run had %s. With %d, %s.", counted(ranks, "rank"), loop.ranks.size, effect)
+    elif saved.threads != loop.model._runtime.threads:
         log.warning("The run began with --threads %d. With others, it ends the same only to rounding.", saved.threads)
-    if progress.history and not loop.outputs.model.exists():
+    if progress.history and not loop.ranks.lead(loop.outputs.model.exists):
         log.warning("%s is gone, so the best model is chosen from here on.", loop.outputs.model)
         progress.history, progress.scored = [replace(epoch, kept=False) for epoch in progress.history], False
     loop.progress = progress

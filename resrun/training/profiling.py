@@ -41,8 +41,7 @@ def profile_training(model: Model, x: Array, rounds: int, freeze: str | None, fr
     targets = soft_targets(np.arange(len(x)) % classes, classes, 0, 1 / len(x))
 
     def run(trace: Trace | None) -> None:
-        stepper.trace = trace
-        stepper.step(x, targets, Sgd(lr=0, momentum=0.9, weight_decay=0, nesterov=False))
+        stepper.step(x, targets, Sgd(lr=0, momentum=0.9, weight_decay=0, nesterov=False), trace=trace)
 
     chosen = stepper.plan(x.shape)
     assert chosen

@@ -3,9 +3,11 @@
 import math
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from resrun.cluster.ranks import ALONE, Ranks
 from resrun.concurrency import terminate_as_interrupt
 from resrun.errors import checked_number
 from resrun.models.model import Model, ModelSource, Runtime
@@ -76,15 +78,18 @@ def train(
     return run(request, Runtime(threads, memory, backend), Observer())
 
 
-def run(request: Request, runtime: Runtime, observer: Observer) -> TrainingResult:
+def run(request: Request, runtime: Runtime, observer: Observer, ranks: Ranks = ALONE) -> TrainingResult:
+    """With several ranks, only the leader's result has the saved model."""
     limit = math.inf if request.time_limit is None else checked_number("time_limit", request.time_limit)
     deadline = time.monotonic() + limit
-    with terminate_as_interrupt(), claim(request.output, request.overwrite, request.resume) as outputs:
-        loop, scored_on, unreadable = prepare(request, runtime, observer, outputs, deadline)
+    with terminate_as_interrupt(), ExitStack() as held:
+        outputs = ranks.lead(lambda: held.enter_context(claim(request.output, request.overwrite, request.resume)))
+        loop, scored_on, unreadable = prepare(request, runtime, observer, outputs, deadline, ranks)
         observer.prepared(loop.recipe, loop.validation)
         finished = loop.run()
     model, history = loop.model, tuple(loop.progress.history)
     del loop
-    model._reopen(outputs.model)
+    if ranks.leads:
+        model._reopen(outputs.model)
     accuracy = next(epoch.val_top1 for epoch in reversed(history) if epoch.kept)
     return TrainingResult(model, history, outputs.model, accuracy, scored_on, unreadable, finished)

@@ -124,14 +124,14 @@ def statistics_update(
 def sgd_update(
     op: ops.SgdUpdate,
     parameter: Exact,
-    gradient: Exact,
     velocity: Exact,
     settings: Exact,
     loss: Exact,
+    gradient: Exact | None = None,
     pending: Exact | None = None,
 ) -> tuple[Exact, Exact, Exact]:
     lr, momentum, weight_decay, nesterov, apply = settings
-    gradient = gradient if pending is None else gradient + pending
+    gradient = sum((part for part in (gradient, pending) if part is not None), np.zeros_like(parameter))
     if not apply:
         return parameter, velocity, gradient
     gradient = gradient + weight_decay * parameter
