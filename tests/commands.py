@@ -56,7 +56,7 @@ def start(*arguments, env=None, **settings):
 
 def finish(process, stdin=None):
     out, err = process.communicate(stdin, timeout=300)
-    assert "Traceback" not in err
+    assert "Traceback" not in err, err
     return Ending(process.returncode, out, err)
 
 

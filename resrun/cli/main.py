@@ -14,14 +14,17 @@ from resrun.cli.evaluate import evaluate
 from resrun.cli.export import export
 from resrun.cli.glow import normalised
 from resrun.cli.info import info
+from resrun.cli.launching import on_every_rank, on_one_rank, prepare_output, sharing_images
 from resrun.cli.options import Version
 from resrun.cli.plan import plan
 from resrun.cli.profile import profile
 from resrun.cli.train import train
 from resrun.cli.verify import verify
 from resrun.errors import Error, UsageError
+from resrun.machine import OUT_OF_MEMORY
 
 FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
+_UNDER_MPI = {train: on_every_rank, classify: sharing_images, evaluate: sharing_images, embed: sharing_images}
 
 
 def _app(*commands: Callable[..., None]) -> typer.Typer:
@@ -33,7 +36,7 @@ def _app(*commands: Callable[..., None]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     for command in commands:
-        app.command(no_args_is_help=False)(command)
+        app.command(no_args_is_help=False)(_UNDER_MPI.get(command, on_one_rank)(command))
     return app
 
 
@@ -58,6 +61,7 @@ def resnet_training() -> NoReturn:
 def _run(app: typer.Typer, name: str) -> NoReturn:
     # The kernels bring their own threads. OpenBLAS's would only spin beside them, and take memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    prepare_output()
     console.start()
     try:
         app(normalised(sys.argv[1:]), prog_name=name)  # typer itself exits quietly on a closed pipe
@@ -65,7 +69,7 @@ def _run(app: typer.Typer, name: str) -> NoReturn:
         console.error(str(error))
         sys.exit(WRONG_CALL if isinstance(error, UsageError) else FAILED)
     except MemoryError:
-        console.error("out of memory. Give --memory a size that this machine can spare")
+        console.error(OUT_OF_MEMORY)
         sys.exit(FAILED)
     except OSError as error:
         console.error(str(error))

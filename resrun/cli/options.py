@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from resrun import __version__
+from resrun.cluster.ranks import JOINED
 from resrun.errors import UsageError
 
 if TYPE_CHECKING:
@@ -97,10 +98,10 @@ def open_model(
     image_size: int | None = None,
 ) -> "Model":
     """A classifier: the commands have no use for any other model."""
-    from resrun.models.model import Model, Runtime
+    from resrun.models.model import Runtime
     from resrun.models.overrides import Overrides
-    from resrun.models.sources import open_network
+    from resrun.models.shared import open_everywhere
 
     overrides = Overrides.of(class_names, mean, std, resize, image_size)
     runtime = Runtime(threads, memory, backend or "CPU", whole_process=True)
-    return Model(open_network(source, progress=not quiet, overrides=overrides, budget=runtime.budget), runtime)
+    return open_everywhere(source, overrides, runtime, JOINED.get(), progress=not quiet)

@@ -8,6 +8,7 @@ from typer import Option
 
 from resrun.cli import console, options
 from resrun.cli.report import ReportOption, check_report
+from resrun.cluster.ranks import JOINED
 from resrun.errors import UsageError
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -78,16 +79,21 @@ def train(
     """
     arguments = locals() | {"class_weights": _class_weights(class_weights), "time_limit": _seconds(time_limit)}
     console.set_quiet(quiet, verbose)
-    check_report(report, overwrite, (data, val, class_names), resume=resume)
+    ranks = JOINED.get()
+    ranks.lead(lambda: check_report(report, overwrite, (data, val, class_names), resume=resume))
     from resrun.cli.reporters import TrainingReporter
     from resrun.cli.watching import Watcher
     from resrun.models.model import Runtime
+    from resrun.training.observer import Observer
     from resrun.training.request import Request
     from resrun.training.start import run
 
     runtime = Runtime(threads, options.memory_limit(memory, cpu_memory), backend or "CPU", whole_process=True)
+    if not ranks.leads:
+        run(Request.of(arguments), runtime, Observer(), ranks)
+        return
     reporter = TrainingReporter(report, log_partition, dump_partition) if report else None
-    result = run(Request.of(arguments), runtime, reporter or Watcher(log_partition, dump_partition))
+    result = run(Request.of(arguments), runtime, reporter or Watcher(log_partition, dump_partition), ranks)
     if result.unreadable:
         console.log.warning("Images left out because they could not be read: %s.", f"{result.unreadable:,}")
     console.announce(console.printable(f"Saved {result.path}. Its accuracy below is of {result.scored_on}."))
