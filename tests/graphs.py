@@ -69,13 +69,16 @@ def run_guarded(graph, inputs, weights, isa, threads=1, training=False):
     def memory(buffer):
         return guarded.get(buffer, buffer.floats)
 
+    def stored(name):
+        return np.int8 if weights[name].dtype == np.int8 else np.float32
+
     def view(tensor):
         return tensor.indexed(memory(tensor.buffer))
 
     used = {buffer for step in steps for buffer in step.buffers}
     for buffer in used:
         if buffer.home is Home.PARAMETER:
-            memory(buffer)[:] = weights[buffer.name].ravel()
+            memory(buffer).view(stored(buffer.name))[:] = weights[buffer.name].ravel()
         elif buffer.name == ":zeros":
             memory(buffer)[:] = 0
     for name, tensor in plan.inputs.items():
@@ -85,7 +88,8 @@ def run_guarded(graph, inputs, weights, isa, threads=1, training=False):
         scratch = [guarded.get((index, thread), -(-step.scratch_bytes // 4)) for thread in range(threads)]
         Program([step], memory, scratch, libraries).run(HELPERS)
     guarded.check()
-    after = {b.name: memory(b).reshape(graph.parameters[b.name]) for b in used if b.home is Home.PARAMETER}
+    parameters = (buffer for buffer in used if buffer.home is Home.PARAMETER)
+    after = {b.name: memory(b).view(stored(b.name)).reshape(graph.parameters[b.name]) for b in parameters}
     return {name: view(tensor) for name, tensor in plan.outputs.items()} | after
 
 

@@ -18,6 +18,7 @@ from resrun.cli.launching import on_every_rank, on_one_rank, prepare_output, sha
 from resrun.cli.options import Version
 from resrun.cli.plan import plan
 from resrun.cli.profile import profile
+from resrun.cli.quantize import quantize
 from resrun.cli.train import train
 from resrun.cli.verify import verify
 from resrun.errors import Error, UsageError
@@ -45,7 +46,7 @@ def _top_level(version: Annotated[bool, Version] = False) -> None:
 
 
 def resrun() -> NoReturn:
-    app = _app(classify, train, evaluate, embed, plan, export, profile, verify, info)
+    app = _app(classify, train, evaluate, embed, plan, export, quantize, profile, verify, info)
     app.callback()(_top_level)
     _run(app, "resrun")
 

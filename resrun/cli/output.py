@@ -16,10 +16,22 @@ def check_writable(path: Path | None, overwrite: bool, inputs: Iterable[str | No
     """Fail before the work, not after it."""
     if path is None:
         return
+    if not path.is_dir() and (path.suffix.lower() == ".safetensors" or is_image_name(path.name)):
+        raise UsageError(f"{path} is the name of a model or an image, but this output is text")
+    _check_place(path, overwrite, inputs)
+
+
+def check_model_writable(
+    path: Path, suffixes: tuple[str, ...], overwrite: bool, inputs: Iterable[str | None] = ()
+) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise UsageError(f"the suffix of --output gives the format, so it must be {' or '.join(suffixes)}: {path}")
+    _check_place(path, overwrite, inputs)
+
+
+def _check_place(path: Path, overwrite: bool, inputs: Iterable[str | None]) -> None:
     if path.is_dir():
         raise UsageError(f"{path} is a folder; the output must be a file")
-    if path.suffix.lower() == ".safetensors" or is_image_name(path.name):
-        raise UsageError(f"{path} is the name of a model or an image, but this output is text")
     if path.is_file() and any(source and os.path.exists(source) and path.samefile(source) for source in inputs):
         raise UsageError(f"{path} is one of this run's inputs; write the results to another file")
     if path.is_file() and not overwrite:

@@ -1,6 +1,7 @@
 """The fast backend: plans a graph for each input shape, packs its weights once, and runs the kernels."""
 
 import threading
+from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
@@ -23,6 +24,7 @@ from resrun.engine.workspace import Workspace
 from resrun.graph.blocks import blocks
 from resrun.graph.fusion import for_inference
 from resrun.graph.graph import Graph
+from resrun.graph.int8_ops import is_int8
 from resrun.graph.ops import Shape
 from resrun.kernels.isa import InstructionSet
 from resrun.kernels.library import Library
@@ -35,6 +37,17 @@ class _Process:
     helpers: ThreadPoolExecutor
     ledger: Ledger
     setup: threading.Lock = field(default_factory=threading.Lock)
+
+
+class _InQuads(UserDict[str, Memory]):
+    """Weights as plans count them, with four int8 values in the place of a float."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.data = weights  # type: ignore[assignment]
+
+    def __getitem__(self, name: str) -> Memory:
+        tensor = self.data[name]
+        return tensor.reshape(-1).view(np.float32) if tensor.dtype == np.int8 else tensor
 
 
 def _start(threads: int, room: int) -> _Process:
@@ -51,7 +64,13 @@ class CpuBackend:
     """Safe to call from several threads: they share the packed weights, and each run has its own arena."""
 
     def __init__(self, graph: Graph, weights: Weights, threads: int, budget: Budget, isa: InstructionSet) -> None:
-        self._graph, self._weights, self._threads, self._budget, self._isa = graph, weights, threads, budget, isa
+        self._graph, self._weights, self._threads, self._budget, self._isa = (
+            graph,
+            _InQuads(weights),
+            threads,
+            budget,
+            isa,
+        )
         self._kept: dict[Buffer, Memory] = {}
         # Neither holds `self`, so that dropping a model frees its memory at once.
         self._process = PerProcess(partial(_start, threads, budget.room))
@@ -89,7 +108,7 @@ class CpuBackend:
                 np.copyto(workspace.view(tensor), inputs[name])
             in_place = {name: np.require(inputs[name], np.float32, ("C", "A")) for name in inputs.keys() - plan.inputs}
             workspace.run(process.helpers, trace, in_place)
-            return [workspace.view(plan.outputs[name]).copy() for name in outputs]
+            return [workspace.view(plan.outputs[name]).astype(np.float32, order="C") for name in outputs]
 
     def memory_plan(self, job: Job, schedule: Schedule) -> MemoryPlan:
         return scheduling.explain(self._graph, job, schedule, self.plan(job, schedule), self._budget)
@@ -107,7 +126,7 @@ class CpuBackend:
             yield
 
     def prepare(self) -> None:
-        self._budget.libraries(["inference"], self._isa)
+        self._budget.libraries(["inference", "int8"] if is_int8(self._graph) else ["inference"], self._isa)
 
     @contextmanager
     def _workspace(self, plan: Plan, process: _Process) -> Iterator[Workspace]:

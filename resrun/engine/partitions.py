@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
 
-from resrun.engine.plan import FLOAT_BYTES, Buffer, Home, Plan
+from resrun.engine.plan import Buffer, Home, Plan
 from resrun.graph.blocks import Block
 from resrun.graph.graph import Graph
+from resrun.graph.int8_ops import value_bytes
 from resrun.graph.ops import Shape
 
 
@@ -37,8 +37,10 @@ def describe(
 ) -> tuple[Partition, ...]:
     """One partition for each run of the graph's nodes, given with the words for its treatment."""
 
+    nbytes = value_bytes(graph, shapes)
+
     def size(values: Iterable[str]) -> int:
-        return FLOAT_BYTES * sum(prod(shapes[value]) for value in values)
+        return sum(nbytes[value] for value in values)
 
     alive = _alive_bytes(plan)
     partitions = []

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,9 +80,11 @@ class Tensor:
     buffer: Buffer
     shape: Shape
     channels_last: bool
+    coded: bool = False
 
-    def indexed(self, memory: NDArray[np.float32]) -> NDArray[np.float32]:
+    def indexed(self, memory: NDArray[Any]) -> NDArray[Any]:
         """The buffer's memory, indexed as PyTorch would."""
+        memory = memory.view(np.uint8) if self.coded else memory
         if not self.channels_last:
             return memory.reshape(self.shape)
         images, channels, height, width = self.shape

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from resrun.engine.trace import Trace
 from resrun.graph.graph import Graph, Node, multiply_adds
-from resrun.graph.ops import Shape, Weighted
+from resrun.graph.ops import Product, Shape
 from resrun.graph.training_ops import InputGrad, WeightGrad
 
 
@@ -74,6 +74,6 @@ def measure(
         node = nodes.get(name)
         flops = 2 * multiply_adds(node, shapes) if node and work != "backward" else 0
         output = shapes[node.output] if node else ()
-        share = zeros.get(name) if node and isinstance(node.op, Weighted) and work != "backward" else None
+        share = zeros.get(name) if node and isinstance(node.op, Product) and work != "backward" else None
         layers.append(LayerProfile(name, work, times.most_common(1)[0][0], output, times.total() / 1e9, flops, share))
     return Profile(tuple(layers), statistics.median(wholes))

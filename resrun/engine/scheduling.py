@@ -9,9 +9,10 @@ from resrun.counting import ceil_div, counted
 from resrun.engine.backend import Job, Schedule
 from resrun.engine.budget import Budget
 from resrun.engine.partitions import MemoryPlan, describe
-from resrun.engine.plan import FLOAT_BYTES, Plan
+from resrun.engine.plan import Plan
 from resrun.graph.blocks import Block, blocks
 from resrun.graph.graph import Graph, multiply_adds
+from resrun.graph.int8_ops import value_bytes
 from resrun.graph.ops import Shape
 from resrun.machine import format_bytes
 
@@ -97,7 +98,7 @@ def explain(graph: Graph, job: Job, schedule: Schedule, plan: Plan, budget: Budg
         else:
             runs[-1] = runs[-1][0] + block, runs[-1][1]
     shapes = graph.shapes({graph.inputs[0]: (schedule.batch, *job.image)})
-    streamed = FLOAT_BYTES * sum(math.prod(shapes.get(name, (0,))) for name in schedule.streamed)
+    streamed = sum(size for name, size in value_bytes(graph, graph.parameters).items() if name in schedule.streamed)
     return MemoryPlan(
         f"{counted(schedule.workers, 'worker')} of {counted(schedule.threads, 'thread')}, batch {schedule.batch}",
         describe(graph, shapes, plan, runs),

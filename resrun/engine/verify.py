@@ -1,8 +1,8 @@
 """Comparing the fast kernels with the reference backend, layer by layer."""
 
 from collections import ChainMap
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from resrun.engine.backend import Array, Backend, Schedule, Weights
 from resrun.engine.reference import Interpreter, compute
 from resrun.graph.fusion import for_inference
-from resrun.graph.graph import Graph
-from resrun.graph.ops import FoldBatchNorm, Shape
+from resrun.graph.graph import Graph, Node
+from resrun.graph.int8_ops import LARGEST_CODE, Int8Conv, Quantize, is_int8
+from resrun.graph.ops import Affine, FoldBatchNorm, Shape
 
 TOLERANCE = 1e-4
 
@@ -36,18 +37,34 @@ def relative_error(got: NDArray[Any], expected: NDArray[Any]) -> float:
 def compare(graph: Graph, weights: Weights, fast: Backend, x: Array, threads: int) -> Iterator[Comparison]:
     """Each fused layer on the inputs that the kernels gave it, so that an error shows where it arises.
 
-    The last comparison is of the whole network against the unfused graph.
+    The last comparison is of the whole network against the unfused graph, or in int8 against those layers.
     """
     inputs, schedule = {graph.inputs[0]: x}, Schedule(threads=threads)
     nodes = for_inference(graph).nodes
     layers = [node.output for node in nodes if not isinstance(node.op, FoldBatchNorm)]
     values: dict[str, NDArray[Any]] = inputs | dict(zip(layers, fast.run(inputs, layers, schedule), strict=True))
     for node in nodes:
-        expected = compute(node, ChainMap(values, weights))  # type: ignore[arg-type]
+        known = ChainMap(values, weights)  # type: ignore[arg-type]
         if isinstance(node.op, FoldBatchNorm):
-            values |= expected
+            values |= compute(node, known)
         else:
             got = values[node.output]
-            yield Comparison(node.name, type(node.op).__name__, got.shape, relative_error(got, expected[node.output]))
-    got, whole = (backend.run(inputs, graph.outputs, schedule)[0] for backend in (fast, Interpreter(graph, weights)))
+            yield Comparison(node.name, type(node.op).__name__, got.shape, layer_error(node, known, got))
+    (got,) = fast.run(inputs, graph.outputs, schedule)
+    if is_int8(graph):  # one code that rounds the other way changes every later layer, so no other run is exact
+        whole = values[graph.outputs[0]]
+    else:
+        (whole,) = Interpreter(graph, weights).run(inputs, graph.outputs, schedule)
     yield Comparison("whole network", "", got.shape, relative_error(got, whole))
+
+
+def layer_error(node: Node, values: Mapping[str, NDArray[Any]], got: NDArray[Any]) -> float:
+    """Codes are held to the reference before its rounding, and only what passes half a code counts."""
+    if isinstance(node.op, Quantize):
+        node = replace(node, op=Affine())
+    elif isinstance(node.op, Int8Conv) and node.op.result == "codes":
+        node = replace(node, op=replace(node.op, result="floats"))
+    else:
+        return relative_error(got, compute(node, values)[node.output])
+    exact = compute(node, values)[node.output].clip(0, LARGEST_CODE)
+    return float(np.maximum(np.abs(got - exact).max() - 0.5, 0)) / LARGEST_CODE

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from resrun.errors import ShapeError
-from resrun.graph.ops import ConvTranspose, Op, Shape, Weighted
+from resrun.graph.ops import ConvTranspose, Op, Product, Shape
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Node:
 
 def multiply_adds(node: Node, shapes: Mapping[str, Shape]) -> int:
     """By the plain formula, whatever the kernel does."""
-    if not isinstance(node.op, Weighted):
+    if not isinstance(node.op, Product):
         return 0
     narrow_side = node.inputs["x"] if isinstance(node.op, ConvTranspose) else node.output
     return math.prod(shapes[narrow_side]) * math.prod(shapes[node.inputs["weight"]][1:])

@@ -95,8 +95,12 @@ class Fusable(Op):
         return (y,)
 
 
+class Product:
+    """Marks an op whose work is to multiply its input by a weight."""
+
+
 @dataclass(frozen=True)
-class Conv(Fusable):
+class Conv(Fusable, Product):
     window: Window
     groups: int = 1
 
@@ -118,7 +122,7 @@ class Conv(Fusable):
 
 
 @dataclass(frozen=True)
-class ConvTranspose(Fusable):
+class ConvTranspose(Fusable, Product):
     """The adjoint of the convolution with this window. `output_padding` adds rows and columns at the far ends."""
 
     window: Window
@@ -141,7 +145,7 @@ class ConvTranspose(Fusable):
 
 
 @dataclass(frozen=True)
-class Dense(Fusable):
+class Dense(Fusable, Product):
     def shapes(
         self,
         x: Shape,

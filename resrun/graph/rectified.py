@@ -1,6 +1,7 @@
 """Which values a ReLU may have left full of zeros."""
 
 from resrun.graph.graph import Graph
+from resrun.graph.int8_ops import Int8Conv
 from resrun.graph.ops import Fusable, Pool
 from resrun.graph.training_ops import EndingGrad
 
@@ -12,6 +13,7 @@ def rectified(graph: Graph) -> set[str]:
         op, inputs = node.op, node.inputs
         if (
             (isinstance(op, Fusable) and op.relu)
+            or (isinstance(op, Int8Conv) and op.result == "rectified")
             or (isinstance(op, EndingGrad) and ("y" in inputs or inputs["dy"] in values))
             or (isinstance(op, Pool) and inputs["x"] in values)
         ):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from resrun.errors import ModelError, ShapeError
-from resrun.graph import ops, tensor_ops
+from resrun.graph import int8_ops, ops, tensor_ops
 from resrun.graph.graph import Graph, Node
 
 T = TypeVar("T")
@@ -108,10 +108,11 @@ class _Stored:
     parameters: tuple[str, ...] = ()
     optional_parameters: tuple[str, ...] = ()
     activations: tuple[str, ...] = ("x",)
+    optional_activations: tuple[str, ...] = ()
     operands: tuple[str, ...] = ()  # activations or parameters
 
 
-# Fused ops are absent on purpose: they are one engine's choice, made again on every load.
+# Fused float ops are absent on purpose: they are one engine's choice, made again on every load.
 _OPS = {
     "add": _Stored(ops.Add, activations=("x", "other")),
     "avg_pool": _Stored(
@@ -134,6 +135,14 @@ _OPS = {
     "max_pool": _Stored(ops.MaxPool, {"window": _window}),
     "relu": _Stored(ops.Relu),
     "softmax": _Stored(ops.Softmax),
+    "quantize": _Stored(int8_ops.Quantize, parameters=("scale",)),
+    "int8_conv": _Stored(
+        int8_ops.Int8Conv,
+        {"window": _window, "groups": _integer, "result": _one_of(int8_ops.RESULTS)},
+        ("weight", "scale", "bias"),
+        ("residual_scale",),
+        optional_activations=("residual",),
+    ),
     "binary": _Stored(
         tensor_ops.Binary, {"function": _one_of(tensor_ops.BINARY)}, activations=(), operands=("x", "other")
     ),
@@ -217,11 +226,12 @@ def _node_from_json(entry: dict[str, Any], activations: Collection[str], paramet
     what, operands = f"the input list of {layer}", stored.operands
     if stored.op is tensor_ops.Concat:
         operands = tuple(tensor_ops.Concat.roles(len(typed(entry["inputs"], dict, what))))
-    inputs = record(
-        entry["inputs"], what, stored.activations + operands + stored.parameters, stored.optional_parameters
-    )
+    optional = stored.optional_activations + stored.optional_parameters
+    inputs = record(entry["inputs"], what, stored.activations + operands + stored.parameters, optional)
     for role, source in inputs.items():
-        is_activation = role in stored.activations or (role in operands and typed(source, str, what) not in parameters)
+        is_activation = role in stored.activations + stored.optional_activations or (
+            role in operands and typed(source, str, what) not in parameters
+        )
         known, kind = (activations, "an earlier value") if is_activation else (parameters, "a parameter")
         if typed(source, str, f"the {role} of {layer}") not in known:
             raise ModelError(f"the {role} of {layer} is {source!r}, which is not {kind}")

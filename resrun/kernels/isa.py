@@ -1,11 +1,11 @@
 """Instruction sets, each as the few numbers that the kernels are specialised on."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from resrun.errors import UsageError
 
-OVERRIDE = "RESRUN_ISA"
+OVERRIDE, DOT_OVERRIDE = "RESRUN_ISA", "RESRUN_DOT"
 LINE = 16  # floats in a cache line
 WORD = 64  # values that one bit mask covers
 
@@ -18,6 +18,7 @@ class InstructionSet:
     tile_vectors: int  # vectors of output channels in the register tile
     block_depth: int  # rows of a weight panel that stay in cache while the pixels pass
     most_nonzero: float  # skipping zeros pays where at most this share of the input is not zero
+    dot: str = "portable"  # how bytes are multiplied: one of `dot_products`
 
     @property
     def panel(self) -> int:
@@ -44,18 +45,41 @@ INSTRUCTION_SETS = {
 }
 
 
+# From the fastest: each way to multiply bytes, and the CPU feature that it needs.
+_DOT_PRODUCTS: dict[str, dict[str, str]] = {
+    "avx512": {"vnni": "+avx512vnni", "pairs": "+avx512bw"},
+    "avx2": {"vnni": "+avxvnni", "pairs": "+avx2"},
+    "neon": {"sdot": "+dotprod"},
+    "generic": {},
+}
+
+
+def dot_products(name: str) -> list[str]:
+    """The ways that this CPU has to multiply bytes in the vectors of that record, from the fastest."""
+    features = host_features()
+    return [*(dot for dot, feature in _DOT_PRODUCTS[name].items() if feature in features), "portable"]
+
+
 def current_isa() -> InstructionSet:
     """The best record for this CPU. LLVM fits any vector to any CPU, so an override is only slower."""
-    if name := os.environ.get(OVERRIDE):
-        if name not in INSTRUCTION_SETS:
-            raise UsageError(f"{OVERRIDE} must be one of {', '.join(INSTRUCTION_SETS)}, not {name!r}")
-        return INSTRUCTION_SETS[name]
+    name = _chosen(OVERRIDE, list(INSTRUCTION_SETS), _host_record())
+    dots = dot_products(name)
+    return replace(INSTRUCTION_SETS[name], dot=_chosen(DOT_OVERRIDE, dots, dots[0]))
+
+
+def _chosen(variable: str, choices: list[str], default: str) -> str:
+    if (choice := os.environ.get(variable) or default) not in choices:
+        raise UsageError(f"{variable} must be one of {', '.join(choices)}, not {choice!r}")
+    return choice
+
+
+def _host_record() -> str:
     import llvmlite.binding as llvm
 
     if llvm.get_process_triple().startswith(("aarch64", "arm64")):
-        return INSTRUCTION_SETS["neon"]
+        return "neon"
     features = host_features()
-    return INSTRUCTION_SETS["avx512" if "+avx512f" in features else "avx2" if "+avx2" in features else "generic"]
+    return "avx512" if "+avx512f" in features else "avx2" if "+avx2" in features else "generic"
 
 
 def host_features() -> list[str]:

@@ -16,7 +16,7 @@ import platformdirs
 from resrun.atomic import replacing
 from resrun.errors import Error
 from resrun.kernels.arguments import Arguments
-from resrun.kernels.isa import OVERRIDE, InstructionSet, host_features
+from resrun.kernels.isa import DOT_OVERRIDE, OVERRIDE, InstructionSet, host_features
 from resrun.kernels.sets import KERNEL_SETS
 
 log = logging.getLogger("resrun")
@@ -77,7 +77,8 @@ def cache_file(kernel_set: str, isa: InstructionSet) -> Path:
     key = hashlib.sha256(repr(target).encode())
     for source in sorted(SOURCES.rglob("*.py")):
         key.update(source.read_bytes())
-    return cache_folder() / f"{kernel_set}-{isa.name}-{key.hexdigest()[:20]}.kernels"
+    variant = f"{isa.name}-{isa.dot}" if kernel_set == "int8" else isa.name
+    return cache_folder() / f"{kernel_set}-{variant}-{key.hexdigest()[:20]}.kernels"
 
 
 def _object_code(kernel_set: str, isa: InstructionSet) -> bytes:
@@ -95,7 +96,7 @@ def _object_code(kernel_set: str, isa: InstructionSet) -> bytes:
         if code := _read(path):
             return code
         log.info(
-            "Compiling the %s kernels for this CPU (%s). Only the first run does this; it takes about half a minute.",
+            "Compiling the %s kernels for this CPU (%s). Only the first run does this; it takes up to half a minute.",
             kernel_set,
             isa.name,
         )
@@ -126,7 +127,11 @@ def _read(path: Path) -> bytes | None:
 def _compile(kernel_set: str, isa: InstructionSet) -> bytes:
     # The caller's Numba settings are meant for the caller's code.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    environment |= {OVERRIDE: isa.name, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    environment |= {
+        OVERRIDE: isa.name,
+        DOT_OVERRIDE: isa.dot,
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+    }
     # The kernels vectorise themselves; LLVM's attempts only add code and time.
     environment |= {"NUMBA_LOOP_VECTORIZE": "0", "NUMBA_SLP_VECTORIZE": "0"}
     command = [sys.executable, "-P", "-m", "resrun.kernels.compiler", kernel_set]

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from resrun.kernels import arguments as forward
+from resrun.kernels import int8_arguments as int8
 from resrun.kernels import training_arguments as training
 
 KERNEL_SETS: dict[str, dict[type[forward.Arguments], str]] = {
@@ -39,6 +40,11 @@ KERNEL_SETS: dict[str, dict[type[forward.Arguments], str]] = {
         training.PoolGradArgs: "pool.pool_grad",
         training.CrossEntropyArgs: "softmax.cross_entropy",
         training.SgdArgs: "sgd.sgd",
+    },
+    "int8": {
+        int8.Int8ConvArgs: "int8.int8_conv",
+        int8.Int8PackArgs: "int8.int8_pack",
+        int8.QuantizeArgs: "int8.quantize",
     },
 }
 

@@ -1,10 +1,10 @@
 """`Model`: a network, ready to run on this machine."""
 
 import logging
-import math
 import os
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -22,12 +22,12 @@ from resrun.engine.backend import Array, Backend, backend_name
 from resrun.engine.batching import run_batch
 from resrun.engine.budget import Budget
 from resrun.engine.cpu import CpuBackend
-from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.reference import Interpreter
 from resrun.engine.verify import Comparison, compare
 from resrun.engine.workspace import Workspace
 from resrun.errors import DataError, ImageError, ModelError, ShapeError, UsageError, checked_count
 from resrun.graph.graph import Node
+from resrun.graph.int8_ops import parameter_bytes
 from resrun.graph.ops import Softmax
 from resrun.kernels.isa import current_isa
 from resrun.models.embedding import Embedder
@@ -61,6 +61,12 @@ class Runtime:
         self._since = 0 if whole_process else machine.resident_memory()
         if memory is not None and self.backend == "Interpreter":
             log.warning("The Interpreter backend is a plain reference, and does not keep to a memory budget.")
+
+    def another(self, held: int) -> "Runtime":
+        """The same settings for a second model, which already holds some bytes."""
+        runtime = copy(self)
+        runtime._since = machine.resident_memory() - held
+        return runtime
 
     def budget(self) -> Budget:
         return Budget.measure(self._memory, self.threads, self._since)
@@ -105,8 +111,7 @@ class Model:
 
     def _unread_bytes(self) -> int:
         """The size of the weights, while they are still in their file."""
-        sizes = map(math.prod, self._network.graph.parameters.values())
-        return 0 if isinstance(self._network.weights, dict) else FLOAT_BYTES * sum(sizes)
+        return 0 if isinstance(self._network.weights, dict) else parameter_bytes(self._network.graph)
 
     def _training_budget(self, optimiser: object) -> Budget:
         others = sum(size for holder, size in self._held.items() if holder is not optimiser)
@@ -210,6 +215,26 @@ class Model:
         An image that cannot be read raises ImageError.
         """
         return Embedder(self, self._options(fit, image_size, batch_size, exact_jpeg)).matrix(_each_image(images, False))
+
+    def quantize(
+        self, images: ImageSource | Iterable[ImageSource] | ArrayLike, *, keep_float: str | Iterable[str] = ()
+    ) -> "Model":
+        """A new int8 model, calibrated on a few dozen images: all that `classify` takes, or normalised (N, C, H, W).
+
+        `keep_float` names layers or stages, such as "layer1", that stay in float32.
+        """
+        from resrun.models.int8 import quantizing
+
+        def refuse(error: ImageError | None) -> None:
+            if error:
+                raise error
+
+        names = [keep_float] if isinstance(keep_float, str) else list(keep_float)
+        if getattr(images, "ndim", 0) == 4 and "float" in str(getattr(images, "dtype", "")):
+            network = quantizing.from_array(self, checked_images(images), names)  # type: ignore[arg-type]
+        else:
+            network = quantizing.from_pictures(self, _each_image(images, False), names, refuse)
+        return Model(network, self._runtime.another(sum(tensor.nbytes for tensor in network.weights.values())))
 
     def _options(self, fit: str | None, image_size: int | None, batch_size: int | None, exact_jpeg: bool) -> Options:
         batch_size = None if batch_size is None else checked_count("batch_size", batch_size)

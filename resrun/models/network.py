@@ -29,7 +29,7 @@ class Signature:
 class Network:
     """A classifier as data, in no engine's layout.
 
-    `weights` holds the graph's parameters as C-contiguous float32, and an int64 scalar for each of
+    `weights` holds the graph's parameters as C-contiguous float32 or int8, and an int64 scalar for each of
     `batch_counters(graph)`. It may read a file on every look-up, so keep a tensor that is needed twice.
     `integer_labels` says that the class names are the integers that a user's list had as labels.
     """

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, checked against a graph and served as float32."""
+"""A checkpoint's tensors, checked against a graph and served as float32, or as int8 where a layer takes that."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from resrun.errors import ModelError
 from resrun.graph.graph import Graph
+from resrun.graph.int8_ops import MOST_RUN_SUM, byte_values, run_sums
 from resrun.graph.ops import BatchNorm, Shape
 from resrun.models.network import batch_counters
 
@@ -88,6 +89,7 @@ class Weights(Mapping[str, NDArray[Any]]):
     def __init__(self, tensors: Tensors, graph: Graph, stored_names: Mapping[str, str] | None = None) -> None:
         self._tensors = tensors
         self._counters = frozenset(batch_counters(graph))
+        self._integers = byte_values(graph)
         self._variances = {node.inputs["variance"] for node in graph.nodes if isinstance(node.op, BatchNorm)}
         self._stored = {
             name: (stored_names or {}).get(name, name) for name in (*graph.parameters, *batch_counters(graph))
@@ -105,7 +107,8 @@ class Weights(Mapping[str, NDArray[Any]]):
         for name, stored in self._stored.items():
             if (layout := layouts.get(stored)) is None:
                 continue
-            shapes, dtypes = ([(), (1,)], _COUNTS) if name in self._counters else ([parameters[name]], _FLOATS)
+            kinds = ("int8",) if name in self._integers else _FLOATS
+            shapes, dtypes = ([(), (1,)], _COUNTS) if name in self._counters else ([parameters[name]], kinds)
             if layout.shape not in shapes:
                 raise ModelError(f"{stored} has shape {layout.shape}, where the network needs {shapes[0]}")
             if layout.dtype not in dtypes:
@@ -119,6 +122,10 @@ class Weights(Mapping[str, NDArray[Any]]):
             tensor = self._tensors.read(stored)
             if name in self._counters:
                 return np.array(np.nan_to_num(float(tensor.item()), posinf=0, neginf=0)).astype(np.int64)
+            if name in self._integers:
+                if run_sums(tensor).max() > MOST_RUN_SUM:
+                    raise self._tensors.damaged(f"{stored} holds weights whose sums could overflow")
+                return tensor
             tensor = tensor.astype(np.float32, copy=False)
             least, most = tensor.min(), tensor.max()  # these carry a NaN through, and need no mask of the full size
         if not (np.isfinite(least) and np.isfinite(most)):

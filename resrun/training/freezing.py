@@ -7,6 +7,7 @@ from resrun.errors import UsageError
 from resrun.graph.backward import Learning, learnable
 from resrun.graph.blocks import blocks
 from resrun.graph.graph import Graph, Node
+from resrun.graph.int8_ops import require_trainable
 from resrun.graph.ops import BatchNorm, Conv, Pool
 
 STAGES = "stem", "layer1", "layer2", "layer3", "layer4"
@@ -20,6 +21,7 @@ def what_learns(
     Each stage learns at `layer_decay` times the rate of the next, and a BatchNorm as the stage before its own.
     The head learns as slowly as the stem: it is fitted already, and its gradients are the largest.
     """
+    require_trainable(graph)
     stages = _stages(graph)
     free = graph.nodes[_frozen_count(stages, freeze) :]
     norms = frozenset() if freeze_bn else frozenset(node.name for node in free if isinstance(node.op, BatchNorm))

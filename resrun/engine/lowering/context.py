@@ -10,6 +10,7 @@ from resrun.engine import arena
 from resrun.engine.lowering.views import Order, View, channels_last, loops, row_major
 from resrun.engine.plan import Buffer, Home, Plan, Step, Tensor
 from resrun.graph.graph import Graph, Node
+from resrun.graph.int8_ops import QUAD, byte_values
 from resrun.graph.ops import Op, Shape, Window
 from resrun.graph.rectified import rectified
 from resrun.kernels.arguments import MAP_BLOCK, Arguments, CountZerosArgs, Function, MapArgs, Sliding
@@ -36,6 +37,7 @@ class Context:
     def __init__(self, graph: Graph, shapes: Mapping[str, Shape], target: Target) -> None:
         self.isa, self.threads, self.winograd = target.isa, target.threads, target.winograd
         self.shapes = graph.shapes(shapes)
+        self._bytes = byte_values(graph)  # only whole and dense, so their views are never walked
         self.setup: list[Step] = []
         self.steps: list[Step] = []
         self._views: dict[str, View] = {}
@@ -52,7 +54,8 @@ class Context:
 
     def _define(self, value: str, home: Home, order: Order) -> None:
         shape = self.shapes[value]
-        self._views[value] = View.dense(Pointer(Buffer(value, math.prod(shape), home)), shape, order)
+        floats = math.prod(shape) // (QUAD if value in self._bytes else 1)
+        self._views[value] = View.dense(Pointer(Buffer(value, floats, home)), shape, order)
 
     def _buffer(self, value: str) -> Buffer:
         return cast(Buffer, self._views[value].start.buffer)
@@ -125,6 +128,8 @@ class Context:
     def leaving(self, value: str) -> Tensor:
         """The value in a buffer of its own, in PyTorch's layout or else channels-last."""
         x, buffer = self._views[value], self._buffer(value)
+        if value in self._bytes:
+            return Tensor(buffer, x.shape, channels_last=True, coded=True)
         whole = buffer.home is Home.ARENA and buffer.floats == math.prod(x.shape)
         if whole and (x.is_dense(row_major(x.shape)) or x.is_dense(channels_last(x.shape))):
             return Tensor(buffer, x.shape, channels_last=not x.is_dense(row_major(x.shape)))
@@ -153,6 +158,9 @@ class Context:
     def emit(self, arguments: Arguments, tasks: int, *, scratch_bytes: int = 0, constant: bool = False) -> None:
         step = Step(self.node.name, arguments, tasks, scratch_bytes, ABSENT if constant else self._gate)
         (self.setup if constant else self.steps).append(step)
+
+    def is_coded(self, role: str) -> bool:
+        return self.node.inputs.get(role) in self._bytes
 
     def is_rectified(self, x: Floats) -> bool:
         """Whether `x` is an input that has come through a ReLU, and so may be full of zeros."""

@@ -1,6 +1,6 @@
 """The reference backend: every op in plain float64 NumPy, written to be read rather than to be fast."""
 
-from resrun.engine.reference import backward, forward, tensors
+from resrun.engine.reference import backward, forward, int8, tensors
 from resrun.engine.reference.interpreter import Interpreter, compute, interpret
 
 __all__ = [
@@ -8,6 +8,7 @@ __all__ = [
     "backward",
     "compute",
     "forward",
+    "int8",
     "interpret",
     "tensors",
 ]  # importing a module registers its ops

@@ -49,15 +49,15 @@ declare_value_type(Rows, ir.ArrayType(I64, ROWS))
 declare_value_type(Columns, ir.ArrayType(I64, VECTORS))
 
 
-def _tile(b: Builder, cell: Callable[[int, int], Value]) -> Tile:
+def emit_tile(b: Builder, cell: Callable[[int, int], Value]) -> Tile:
     return cast(Tile, emit_array(b, [cell(row, column) for row, column in CELLS]))
 
 
-def _cell(b: Builder, tile: Tile, row: int, column: int) -> Value:
+def emit_cell(b: Builder, tile: Tile, row: int, column: int) -> Value:
     return b.extract_value(tile, row * VECTORS + column)
 
 
-def _row(b: Builder, base: Floats, rows: Rows, row: int) -> Value:
+def emit_row(b: Builder, base: Floats, rows: Rows, row: int) -> Value:
     return advance(b, base, b.extract_value(rows, row))
 
 
@@ -91,7 +91,7 @@ def load_tile(b: Builder, base: Floats, rows: Rows, count: int) -> Tile:
     """Read at most `count` floats of each row."""
 
     def emit(limit: Value) -> Tile:
-        return _tile(b, lambda row, column: emit_load(b, *_place(b, _row(b, base, rows, row), column, limit)))
+        return emit_tile(b, lambda row, column: emit_load(b, *_place(b, emit_row(b, base, rows, row), column, limit)))
 
     return cast(Tile, whole_or_part(b, count, PANEL, emit))
 
@@ -102,8 +102,8 @@ def store_tile(b: Builder, base: Floats, rows: Rows, tile: Tile, count: int) -> 
 
     def emit(limit: Value) -> None:
         for row, column in CELLS:
-            pointer, left = _place(b, _row(b, base, rows, row), column, limit)
-            emit_store(b, pointer, _cell(b, tile, row, column), left)
+            pointer, left = _place(b, emit_row(b, base, rows, row), column, limit)
+            emit_store(b, pointer, emit_cell(b, tile, row, column), left)
 
     whole_or_part(b, count, PANEL, emit)
 
@@ -112,16 +112,16 @@ def store_tile(b: Builder, base: Floats, rows: Rows, tile: Tile, count: int) -> 
 def prefetch_tile(b: Builder, base: Floats, rows: Rows) -> None:
     for row in range(ROWS):
         for start in range(0, PANEL, LINE):
-            emit_prefetch(b, advance(b, _row(b, base, rows, row), start), locality=3)
+            emit_prefetch(b, advance(b, emit_row(b, base, rows, row), start), locality=3)
 
 
 @primitive
 def relu_tile(b: Builder, tile: Tile) -> Tile:
-    return _tile(b, lambda row, column: emit_relu(b, _cell(b, tile, row, column)))
+    return emit_tile(b, lambda row, column: emit_relu(b, emit_cell(b, tile, row, column)))
 
 
 def _add_tiles(b: Builder, x: Tile, y: Tile) -> Tile:
-    return _tile(b, lambda row, column: b.fadd(_cell(b, x, row, column), _cell(b, y, row, column)))
+    return emit_tile(b, lambda row, column: b.fadd(emit_cell(b, x, row, column), emit_cell(b, y, row, column)))
 
 
 primitive(_add_tiles, operator.add)
@@ -133,25 +133,25 @@ def add_product(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) 
     vectors = [emit_load(b, advance(b, weights, column * LANES)) for column in range(VECTORS)]
 
     def cell(row: int, column: int) -> Value:
-        factor = emit_splat(b, b.load(_row(b, x, rows, row)))
-        return emit_fma(b, factor, vectors[column], _cell(b, sums, row, column))
+        factor = emit_splat(b, b.load(emit_row(b, x, rows, row)))
+        return emit_fma(b, factor, vectors[column], emit_cell(b, sums, row, column))
 
-    return _tile(b, cell)
+    return emit_tile(b, cell)
 
 
 def _add_by_vector(
     b: Builder, sums: Tile, x: Floats, rows: Rows, columns: Columns, weights: Floats, depth: int
 ) -> Tile:
     """One vector of the tile after another, so that few addresses are in registers at once."""
-    cells = {cell: _cell(b, sums, *cell) for cell in CELLS}
+    cells = {cell: emit_cell(b, sums, *cell) for cell in CELLS}
     for column in range(VECTORS):
         start = advance(b, x, b.extract_value(columns, column))
         for k in range(depth):
             vector = emit_load(b, advance(b, weights, k * PANEL + column * LANES))
             for row in range(ROWS):
-                factor = emit_splat(b, b.load(advance(b, _row(b, start, rows, row), k)))
+                factor = emit_splat(b, b.load(advance(b, emit_row(b, start, rows, row), k)))
                 cells[row, column] = emit_fma(b, factor, vector, cells[row, column])
-    return _tile(b, lambda row, column: cells[row, column])
+    return emit_tile(b, lambda row, column: cells[row, column])
 
 
 @primitive

@@ -1,9 +1,8 @@
 """Writing a network as an ONNX file, with its class names and preprocessing in the metadata."""
 
 import json
-import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from resrun.engine.plan import FLOAT_BYTES
 from resrun.errors import ModelError, ShapeError
 from resrun.graph import ops, tensor_ops
 from resrun.graph.graph import Node
+from resrun.graph.int8_ops import Int8Conv, Quantize, parameter_bytes
 from resrun.models.model_file import METADATA_KEY, describe, writing
 from resrun.models.network import Network
 
@@ -36,7 +35,7 @@ def save_onnx(network: Network, path: str | os.PathLike[str]) -> None:
     with ExitStack() as files:
         draft = files.enter_context(writing(path))
         model = _structure(network)
-        external = FLOAT_BYTES * sum(map(math.prod, graph.parameters.values())) > MOST_INLINE_BYTES
+        external = parameter_bytes(graph) > MOST_INLINE_BYTES
         file = files.enter_context(files.enter_context(writing(data)).open("wb")) if external else None
         for name in graph.parameters:
             tensor = numpy_helper.from_array(network.weights[name], name)
@@ -129,10 +128,33 @@ class _Writer:
                 self._add("AveragePool", *inputs, count_include_pad=int(op.count_padding), **_window(op.window))
             case ops.GlobalAvgPool():
                 self._add("Flatten", self._add("GlobalAveragePool", *inputs))
+            case Quantize():
+                self._codes(self._add("Mul", node.inputs["x"], self._per_channel(node.inputs["scale"])))
+            case Int8Conv():
+                self._int8_conv(op, node.inputs)
             case ops.Relu() | ops.Add() | ops.Softmax():
                 self._add(type(op).__name__, *inputs)
             case _:
                 raise ModelError(f"layer {node.name} is a {type(op).__name__}, which has no ONNX form")
+
+    def _per_channel(self, vector: str) -> str:
+        return self._add("Reshape", vector, self._constant([-1, 1, 1]))
+
+    def _codes(self, x: str) -> None:
+        self._add("QuantizeLinear", x, self._real(1), self._constant(0, np.uint8))
+
+    def _int8_conv(self, op: Int8Conv, inputs: Mapping[str, str]) -> None:
+        def scaled(x: str, role: str) -> str:
+            return self._add("Mul", self._add("Cast", x, to=onnx.TensorProto.FLOAT), self._per_channel(inputs[role]))
+
+        sums = self._add("ConvInteger", inputs["x"], inputs["weight"], group=op.groups, **_window(op.window))
+        y = self._add("Add", scaled(sums, "scale"), self._per_channel(inputs["bias"]))
+        if "residual" in inputs:
+            y = self._add("Add", y, scaled(inputs["residual"], "residual_scale"))
+        if op.result == "codes":
+            self._codes(y)
+        elif op.result == "rectified":
+            self._add("Relu", y)
 
     def _tensor_op(self, node: Node) -> None:
         x = node.inputs.get("x", "")

@@ -1,0 +1,108 @@
+"""`resrun quantize`."""
+
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from resrun.cli import console, options
+from resrun.cli.inputs import Images
+from resrun.cli.output import check_model_writable
+from resrun.counting import ceil_div, counted
+from resrun.errors import DataError, ImageError
+from resrun.machine import format_bytes
+from resrun.models.table import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from resrun.models.int8.comparing import Comparison
+    from resrun.models.model import Model
+
+MOST_IMAGES = 384  # more change little, so a large folder is sampled
+FEWEST_TO_HOLD_OUT = 96  # then every third calibrates, and the others check
+FEW_IMAGES = 16
+LOW_AGREEMENT = 0.9
+
+
+def quantize(
+    output: Annotated[Path, Option(metavar="FILE", help="The int8 model: NAME.safetensors.")],
+    paths: options.Paths = None,
+    list_file: options.ListFile = None,
+    model: options.ModelName = DEFAULT_MODEL,
+    overwrite: options.Overwrite = False,
+    keep_float: Annotated[
+        list[str] | None, Option(metavar="LAYER", help="A layer or stage, such as layer1, to leave in float32.")
+    ] = None,
+    fit: options.Fit = None,
+    image_size: options.ImageSize = None,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    class_names: options.ClassNames = None,
+    threads: options.Threads = None,
+    memory: options.Memory = None,
+    root: options.Root = None,
+    path_column: options.PathColumn = None,
+    quiet: options.Quiet = False,
+) -> None:
+    """Write a smaller, faster int8 model.
+
+    It is calibrated on a few dozen images like those that it will classify. They need no labels.
+    """
+    console.set_quiet(quiet)
+    check_model_writable(output, (".safetensors",), overwrite, [model])
+    images = Images.given("choose from", paths or [], list_file, root, path_column)
+    sample = list(islice(images, 0, None, max(1, ceil_div(images.survey().images, MOST_IMAGES))))
+    held_out = [path for index, path in enumerate(sample) if index % 3] if len(sample) >= FEWEST_TO_HOLD_OUT else []
+
+    from resrun.models.int8.comparing import compare
+    from resrun.models.sources import open_network
+
+    given = {"class_names": class_names, "mean": mean, "std": std, "resize": resize, "image_size": image_size}
+    loaded = options.open_model(model, threads, memory, quiet=quiet, **given)  # type: ignore[arg-type]
+    calibrating = sample[::3] if held_out else sample
+    readable = _write(loaded, calibrating, keep_float or [], output)
+    result = compare(loaded, open_network(output), held_out or readable)
+    for error in result.errors:
+        console.error(console.printable(str(error)))
+    print(console.printable(f"Saved {output}: {format_bytes(output.stat().st_size)}."))
+    if result.images:
+        _print(result, "other image" if held_out else "calibration image")
+    if result.errors or len(readable) < len(calibrating):
+        raise typer.Exit(1)
+
+
+def _print(result: "Comparison", noun: str) -> None:
+    share, (before, after) = result.agreed / result.images, result.rates
+    print(f"Agreement with float32: {share:.1%}, or {result.agreed} of {counted(result.images, noun)}.")
+    print(f"Speed-up on this machine: {after / before:.2f}x, from {before:.1f} to {after:.1f} decoded images a second.")
+    if share < LOW_AGREEMENT:
+        console.log.warning("That agreement is low. Give more images like the real ones, or try --keep-float.")
+
+
+def _write(model: "Model", paths: list[str], keep_float: list[str], output: Path) -> list[str]:
+    """Returns the images that could be read."""
+    from resrun.models.int8.quantizing import from_pictures
+    from resrun.models.model_file import save_network
+
+    readable: list[str] = []
+    remaining = paths[::-1]
+    console.log.info("Calibrating on %s.", counted(len(paths), "image"))
+    with console.progress(len(paths), "images") as bar:
+
+        def tell(error: ImageError | None) -> None:
+            path = remaining.pop()
+            bar.update()
+            if error:
+                console.error(console.printable(str(error)))
+            else:
+                readable.append(path)
+            if not (remaining or readable):
+                raise DataError("none of the images can be read")
+
+        network = from_pictures(model, paths, keep_float, tell)
+    if len(readable) < FEW_IMAGES:
+        console.log.warning("That is few images. A few dozen give a more accurate model.")
+    save_network(network, output)
+    return readable

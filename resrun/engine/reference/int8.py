@@ -1,0 +1,25 @@
+"""What the int8 ops mean. float64 holds their sums exactly."""
+
+import numpy as np
+
+from resrun.engine.reference.forward import conv, per_channel
+from resrun.engine.reference.interpreter import Exact, defines
+from resrun.graph.int8_ops import LARGEST_CODE, Int8Conv, Quantize
+from resrun.graph.ops import Conv
+
+
+def coded(x: Exact) -> Exact:
+    return np.clip(np.rint(x), 0, LARGEST_CODE)
+
+
+@defines
+def quantize(op: Quantize, x: Exact, scale: Exact) -> Exact:
+    return coded(x * per_channel(scale, x))
+
+
+@defines
+def int8_conv(op: Int8Conv, x: Exact, weight: Exact, residual_scale: Exact | None = None, **ending: Exact) -> Exact:
+    if residual_scale is not None:
+        ending["residual"] = ending["residual"] * per_channel(residual_scale, x)
+    y = conv(Conv(op.window, op.groups, relu=op.result == "rectified"), x, weight, **ending)
+    return coded(y) if op.result == "codes" else y

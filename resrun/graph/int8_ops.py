@@ -1,0 +1,117 @@
+"""The ops of an int8 model, and the rules that keep its sums exact.
+
+A code is an activation as an integer from 0 to 255. Only what has come through a ReLU is coded, so 0 stands for zero.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.errors import ShapeError, UsageError
+from resrun.graph.graph import Graph
+from resrun.graph.ops import Conv, Op, Product, Shape, Shapes, Window, require
+
+LARGEST_CODE = 255
+QUAD = 4  # the codes or weights in 32 bits
+# Without VNNI, a CPU is fast only while it sums in 16 bits. So a filter's inputs go in runs, and each run is two such
+# sums: one of the first two inputs of every quad, and one of the last two.
+RUN = 32
+MOST_RUN_SUM = 128  # of the positive weights in one sum, or of the negative ones; times 255, it fits in 16 bits
+MOST_FILTER_SIZE = RUN << 15  # then all of a filter's sums fit in 32 bits
+
+
+@dataclass(frozen=True)
+class Quantize(Op):
+    """Codes: x * scale, rounded to the nearest even and clipped."""
+
+    def shapes(self, x: Shape, scale: Shape) -> Shapes:
+        require(len(x) == 4 and x[1] % QUAD == 0, f"the input must be (N, C, H, W), with C a multiple of {QUAD}")
+        require(scale == x[1:2], f"the scale must have one value for each of the {x[1]} channels")
+        return (x,)
+
+
+@dataclass(frozen=True)
+class Int8Conv(Op, Product):
+    """conv(codes, int8 weights) * scale + bias + residual * residual_scale, as floats, rectified floats or codes.
+
+    The residual may be floats or codes.
+    """
+
+    window: Window
+    groups: int = 1
+    result: str = "floats"
+
+    def shapes(
+        self,
+        x: Shape,
+        weight: Shape,
+        scale: Shape,
+        bias: Shape,
+        residual: Shape | None = None,
+        residual_scale: Shape | None = None,
+    ) -> Shapes:
+        y = Conv(self.window, self.groups).shapes(x, weight, scale, bias, residual)
+        require(fits_int8(weight, self.groups), "the int8 kernels do not take filters of this shape")
+        require(residual_scale == (residual and scale), "a residual must come with a scale for each channel")
+        return y
+
+
+RESULTS = "floats", "rectified", "codes"
+
+
+def fits_int8(weight: Shape, groups: int) -> bool:
+    """Channels must fill quads, and no group may begin inside a run and end outside it."""
+    outputs, inputs = weight[:2]
+    aligned = groups == 1 or RUN % inputs == 0 or inputs % RUN == 0
+    size = math.prod(weight[2:]) * (inputs + -inputs % RUN)
+    return outputs % QUAD == inputs % QUAD == 0 and aligned and size <= MOST_FILTER_SIZE
+
+
+def run_sums(weight: NDArray[Any]) -> NDArray[Any]:
+    """For each filter, the largest sum of weights of one sign that share 16 bits."""
+    dtype = np.int16 if weight.dtype == np.int8 else weight.dtype
+    most = np.zeros(len(weight), dtype)
+    for start in range(0, weight.shape[1], RUN):  # a run at a time, which holds no second copy of a large layer
+        run = np.ascontiguousarray(weight[:, start : start + RUN].swapaxes(0, 1), dtype)
+        quads = run.reshape(-1, 2, 2, len(weight), math.prod(weight.shape[2:]))
+        positive, total = np.maximum(quads, 0).sum((0, 2), dtype), quads.sum((0, 2), dtype)
+        most = np.maximum(most, np.maximum(positive, positive - total).max((0, 2)))
+    return most
+
+
+def is_int8(graph: Graph) -> bool:
+    return any(isinstance(node.op, Int8Conv | Quantize) for node in graph.nodes)
+
+
+def require_trainable(graph: Graph) -> None:
+    if is_int8(graph):
+        raise UsageError(
+            "an int8 model cannot be trained. Train the float32 model that it came from, then quantize that"
+        )
+
+
+def byte_values(graph: Graph) -> frozenset[str]:
+    """Codes and int8 weights. Raises ShapeError where a layer would mistake them for floats, or the reverse."""
+    values = {node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Int8Conv)}
+    for node in graph.nodes:
+        op = node.op
+        for role, value in node.inputs.items():
+            wanted = isinstance(op, Int8Conv) and role in ("x", "weight")
+            if wanted != (value in values) and not (isinstance(op, Int8Conv) and role == "residual"):
+                raise ShapeError(f"the {role} of layer {node.name} must be {'8-bit' if wanted else 'floats'}")
+        if isinstance(op, Quantize) or (isinstance(op, Int8Conv) and op.result == "codes"):
+            values.add(node.output)
+    return frozenset(values)
+
+
+def value_bytes(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int]:
+    small = byte_values(graph)
+    return {name: math.prod(shape) * (1 if name in small else 4) for name, shape in shapes.items()}
+
+
+def parameter_bytes(graph: Graph) -> int:
+    return sum(value_bytes(graph, graph.parameters).values())

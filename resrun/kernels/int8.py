@@ -1,0 +1,139 @@
+"""Convolution of codes by int8 weights, on `conv`'s tables and panels; packing its weights; and making codes.
+
+The weights are small, so a task's panels stay in cache together, and each tile's sums are made whole at once.
+"""
+
+from resrun.kernels.conv import fill_tables
+from resrun.kernels.indexing import ceil_div, first_input, share
+from resrun.kernels.int8_arguments import RUN_QUADS, Int8ConvArgs, Int8PackArgs, QuantizeArgs
+from resrun.kernels.intrinsics.codes import (
+    fma_line,
+    from_integers,
+    load_codes,
+    load_line,
+    relu_line,
+    signed_byte,
+    store_codes,
+    store_integer,
+    store_line,
+)
+from resrun.kernels.intrinsics.integer_tile import CODE_OFFSET, add_grouped_quad, add_quad, add_run, finish, settle
+from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
+from resrun.kernels.intrinsics.simd import LANES
+from resrun.kernels.intrinsics.tile import PANEL, ROWS, VECTORS, read_columns, read_rows, zero_tile
+from resrun.kernels.isa import LINE
+from resrun.kernels.pointer import Floats, Ints
+
+
+@jit
+def _sum_tile(
+    a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floats, totals: Floats, ahead: Floats, pace: int
+) -> None:
+    w, g = a.conv.window, a.conv.grouping
+    taps, x, sums = w.kernel_height * w.kernel_width, a.conv.x + inputs[0], zero_tile()
+    start = load_line(weights + taps * g.depth * PANEL, PANEL)
+    for row in range(ROWS):
+        store_line(totals + row * PANEL, start, PANEL)
+    whole = g.depth - g.depth % RUN_QUADS if g.span == PANEL else 0
+    for tap in range(taps):
+        rows = read_rows(sources + tap * ROWS)
+        for k in range(0, whole, RUN_QUADS):
+            prefetch(ahead)
+            ahead = ahead + pace
+            sums = settle(totals, add_run(sums, x + k, rows, weights + k * PANEL))
+        for first in range(whole, g.depth, RUN_QUADS):
+            end = min(first + RUN_QUADS, g.depth)
+            if g.span == PANEL:
+                for k in range(first, end):
+                    sums = add_quad(sums, x + k, rows, weights + k * PANEL)
+            else:
+                for k in range(first, end):
+                    sums = add_grouped_quad(sums, a.conv.x + k, rows, read_columns(inputs), weights + k * PANEL)
+            sums = settle(totals, sums)
+        weights = weights + g.depth * PANEL
+    finish(totals, sums)
+
+
+@jit
+def _end_tile(a: Int8ConvArgs, totals: Floats, first: int, rows: int, column: int, count: int) -> None:
+    """Scale the sums, add the bias and the residual, and write them from the place numbered `first`."""
+    c, step = a.conv, a.conv.y_pixel_step
+    scale, bias = load_line(a.scale + column, count), load_line(c.bias + column, count)
+    if a.coded_y and not present(c.residual):  # the two usual endings have loops without branches
+        for row in range(rows):
+            y = fma_line(from_integers(load_line(totals + row * PANEL, PANEL)), scale, bias)
+            store_codes(c.y, first + row * step, y, count)
+    elif a.coded_y and a.coded_residual:
+        residual_scale = load_line(a.residual_scale + column, count)
+        for row in range(rows):
+            y = fma_line(from_integers(load_line(totals + row * PANEL, PANEL)), scale, bias)
+            y = fma_line(load_codes(c.residual, first + row * step, count), residual_scale, y)
+            store_codes(c.y, first + row * step, y, count)
+    else:
+        for row in range(rows):
+            y, at = fma_line(from_integers(load_line(totals + row * PANEL, PANEL)), scale, bias), first + row * step
+            if present(c.residual):
+                residual = load_codes(c.residual, at, count) if a.coded_residual else load_line(c.residual + at, count)
+                y = fma_line(residual, load_line(a.residual_scale + column, count), y)
+            if a.coded_y:
+                store_codes(c.y, at, y, count)
+            else:
+                store_line(c.y + at, relu_line(y) if c.relu else y, count)
+
+
+@jit
+def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
+    c, w, g = a.conv, a.conv.window, a.conv.grouping
+    taps, outputs = w.kernel_height * w.kernel_width, g.groups * g.group_outputs
+    pixels, panel_size = w.images * w.out_height * w.out_width, (taps * g.depth + 1) * PANEL
+    row_task, column_task = divmod(task, c.column_tasks)
+    first_tile, end_tile = share(ceil_div(pixels, ROWS), row_task, c.row_tasks)
+    first_panel, end_panel = share(ceil_div(outputs, PANEL), column_task, c.column_tasks)
+    tiles, panels = end_tile - first_tile, end_panel - first_panel
+    totals, inputs = scratch, as_ints(scratch + ROWS * PANEL)
+    targets = inputs + panels * VECTORS
+    sources = targets + tiles * ROWS
+    fill_tables(c, first_tile, tiles, targets, sources)
+    for vector in range(panels * VECTORS):
+        inputs[vector] = first_input(g, first_panel * PANEL + vector * LANES) if g.groups > 1 else 0
+
+    # The tiles together fetch the next task's weights, a little in each run.
+    ahead, pace = c.weights + end_panel * panel_size, min(LINE, ceil_div(RUN_QUADS * PANEL, tiles))
+    for tile in range(tiles):
+        rows = min(ROWS, pixels - (first_tile + tile) * ROWS)
+        for panel in range(first_panel, end_panel):
+            own_inputs, weights = inputs + (panel - first_panel) * VECTORS, c.weights + panel * panel_size
+            _sum_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals, ahead, pace)
+            ahead = ahead + taps * (g.depth // RUN_QUADS) * pace
+            first, column = targets[tile * ROWS] + panel * PANEL, panel * PANEL
+            if column + PANEL <= outputs:  # compiled apart, with no masks
+                _end_tile(a, totals, first, rows, column, PANEL)
+            else:
+                _end_tile(a, totals, first, rows, column, outputs - column)
+
+
+@jit
+def int8_pack(a: Int8PackArgs, panel: int, scratch: Floats) -> None:
+    g = a.grouping
+    packed = a.packed + panel * (a.taps * g.depth + 1) * PANEL
+    for column in range(PANEL):
+        output, total = panel * PANEL + column, 0
+        first_row = output // g.group_outputs * g.group_inputs - first_input(g, output)
+        for row in range(g.depth):
+            connected = output < g.groups * g.group_outputs and 0 <= row - first_row < g.group_inputs
+            for tap in range(a.taps):
+                quad, at = 0, (output * g.group_inputs + row - first_row) * 4 * a.taps + tap
+                for byte in range(4 if connected else 0):
+                    weight = signed_byte(a.weight, at + byte * a.taps)
+                    quad, total = quad | (weight & 255) << 8 * byte, total + weight
+                store_integer(packed + ((tap * g.depth + row) * PANEL + column), quad)
+        store_integer(packed + (a.taps * g.depth * PANEL + column), total * CODE_OFFSET)
+
+
+@jit
+def quantize(a: QuantizeArgs, task: int, scratch: Floats) -> None:
+    first, end = share(a.pixels, task, a.tasks)
+    for pixel in range(first, end):
+        for c in range(0, a.channels, PANEL):
+            at, left = pixel * a.channels + c, a.channels - c
+            store_codes(a.y, at, load_line(a.x + at, left) * load_line(a.scale + c, left), left)

@@ -1,0 +1,39 @@
+"""What the int8 kernels are told. Four bytes, a quad, take the place of one float, so buffers are counted in quads."""
+
+from typing import NamedTuple
+
+from resrun.kernels.arguments import ConvArgs, Grouping
+from resrun.kernels.pointer import Floats
+
+RUN_QUADS = 8  # `graph.int8_ops` bounds the weights so that this many steps cannot overflow 16 bits
+
+
+class Int8ConvArgs(NamedTuple):
+    """In `conv`, input channels are counted in quads and output channels one by one. It has no cache blocks."""
+
+    conv: ConvArgs
+    scale: Floats
+    residual_scale: Floats
+    coded_residual: int
+    coded_y: int
+
+
+class Int8PackArgs(NamedTuple):
+    """weight[output, input, tap] -> packed[panel, tap, quad of inputs, output in panel]. One task per panel.
+
+    After each panel's weights come the values that its sums start from.
+    """
+
+    weight: Floats
+    packed: Floats
+    grouping: Grouping
+    taps: int
+
+
+class QuantizeArgs(NamedTuple):
+    x: Floats
+    scale: Floats
+    y: Floats
+    pixels: int
+    channels: int
+    tasks: int

@@ -1,0 +1,159 @@
+"""A line is one row of the tile as floats. These read and write lines as floats, integer sums or codes."""
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self, cast
+
+from llvmlite import ir
+
+from resrun.kernels.intrinsics.primitive import I32, I64, Builder, Value, advance, call, primitive
+from resrun.kernels.intrinsics.simd import (
+    LANES,
+    VECTOR,
+    ZEROS,
+    declare_value_type,
+    emit_array,
+    emit_fma,
+    emit_load,
+    emit_relu,
+    emit_store,
+    whole_or_part,
+)
+from resrun.kernels.intrinsics.tile import PANEL, VECTORS
+from resrun.kernels.pointer import Floats
+
+I8 = ir.IntType(8)
+INTEGERS, CODES, QUADS = ir.VectorType(I32, LANES), ir.VectorType(I8, PANEL), ir.VectorType(I32, PANEL // 4)
+
+
+class Line:
+    if TYPE_CHECKING:
+
+        def __mul__(self, other: Self) -> Self: ...
+
+
+declare_value_type(Line, ir.ArrayType(VECTOR, VECTORS))
+
+
+def _each(b: Builder, emit: Callable[..., Value], *lines: Line) -> Line:
+    return cast(Line, emit_array(b, [emit(*(b.extract_value(line, v) for line in lines)) for v in range(VECTORS)]))
+
+
+def _places(b: Builder, pointer: Floats, count: Value) -> list[tuple[Value, Value]]:
+    return [(advance(b, pointer, at), count and b.sub(count, I64(at))) for at in range(0, PANEL, LANES)]
+
+
+def _lanes(b: Builder, first: Value, second: Value, lanes: range) -> Value:
+    return b.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
+
+
+def _byte(b: Builder, pointer: Floats, index: Value) -> Value:
+    return b.gep(b.bitcast(pointer, I8.as_pointer()), [index], source_etype=I8)
+
+
+def _first_quads(b: Builder, count: Value) -> Value:
+    one = b.insert_element(ir.Constant(QUADS, None), b.trunc(count, I32), I32(0))
+    starts = ir.Constant(QUADS, list(range(0, PANEL, 4)))
+    return b.icmp_signed("<", starts, b.shuffle_vector(one, one, ir.Constant(QUADS, None)))
+
+
+@primitive
+def load_line(b: Builder, pointer: Floats, count: int) -> Line:
+    def emit(limit: Value) -> Value:
+        return emit_array(b, [emit_load(b, *place) for place in _places(b, pointer, limit)])
+
+    return cast(Line, whole_or_part(b, count, PANEL, emit))
+
+
+@primitive
+def store_line(b: Builder, pointer: Floats, line: Line, count: int) -> None:
+    def emit(limit: Value) -> None:
+        for index, (place, left) in enumerate(_places(b, pointer, limit)):
+            emit_store(b, place, b.extract_value(line, index), left)
+
+    whole_or_part(b, count, PANEL, emit)
+
+
+@primitive
+def from_integers(b: Builder, line: Line) -> Line:
+    return _each(b, lambda vector: b.sitofp(b.bitcast(vector, INTEGERS), VECTOR), line)
+
+
+@primitive
+def load_codes(b: Builder, pointer: Floats, first: int, count: int) -> Line:
+    """At most `count` codes, a multiple of 4, from the byte numbered `first`."""
+    place = b.bitcast(_byte(b, pointer, first), QUADS.as_pointer())
+
+    def emit(limit: Value) -> Value:
+        if limit is None:
+            quads = b.load(place, align=4, typ=QUADS)
+        else:
+            mask, zeros = _first_quads(b, limit), ir.Constant(QUADS, None)
+            quads = call(b, f"llvm.masked.load.v{QUADS.count}i32.p0", QUADS, place, I32(4), mask, zeros)
+        codes = b.bitcast(quads, CODES)
+        parts = (_lanes(b, codes, codes, range(at, at + LANES)) for at in range(0, PANEL, LANES))
+        return emit_array(b, [b.sitofp(b.zext(part, INTEGERS), VECTOR) for part in parts])
+
+    return cast(Line, whole_or_part(b, count, PANEL, emit))
+
+
+@primitive
+def store_codes(b: Builder, pointer: Floats, first: int, line: Line, count: int) -> None:
+    """Round and clip the line, and write it as `load_codes` reads."""
+    parts = []
+    for index in range(VECTORS):
+        vector = b.extract_value(line, index)
+        for order, bound in (">", ZEROS), ("<", ir.Constant(VECTOR, [255.0] * LANES)):
+            vector = b.select(b.fcmp_ordered(order, vector, bound), vector, bound)
+        parts.append(call(b, f"llvm.lrint.v{LANES}i32.v{LANES}f32", INTEGERS, vector))
+    while len(parts) > 1:
+        both = range(2 * parts[0].type.count)
+        parts = [_lanes(b, parts[at], parts[at + 1], both) for at in range(0, len(parts), 2)]
+    (whole,) = parts
+    for bound, limit in ("smax", 0), ("smin", 255):  # they change nothing, but let LLVM use a saturating pack
+        whole = call(b, f"llvm.{bound}.v{PANEL}i32", whole.type, whole, ir.Constant(whole.type, [limit] * PANEL))
+    quads, place = b.bitcast(b.trunc(whole, CODES), QUADS), b.bitcast(_byte(b, pointer, first), QUADS.as_pointer())
+
+    def emit(limit: Value) -> None:
+        if limit is None:
+            b.store(quads, place, align=4)
+        else:
+            call(
+                b,
+                f"llvm.masked.store.v{QUADS.count}i32.p0",
+                ir.VoidType(),
+                quads,
+                place,
+                I32(4),
+                _first_quads(b, limit),
+            )
+
+    whole_or_part(b, count, PANEL, emit)
+
+
+@primitive
+def fma_line(b: Builder, x: Line, y: Line, addend: Line) -> Line:
+    return _each(b, lambda *vectors: emit_fma(b, *vectors), x, y, addend)
+
+
+@primitive
+def relu_line(b: Builder, line: Line) -> Line:
+    return _each(b, lambda vector: emit_relu(b, vector), line)
+
+
+def _multiply(b: Builder, x: Line, y: Line) -> Line:
+    return _each(b, b.fmul, x, y)
+
+
+primitive(_multiply, operator.mul)
+
+
+@primitive
+def signed_byte(b: Builder, pointer: Floats, index: int) -> int:
+    return cast(int, b.sext(b.load(_byte(b, pointer, index), typ=I8), I64))
+
+
+@primitive
+def store_integer(b: Builder, pointer: Floats, value: int) -> None:
+    """Its low 32 bits."""
+    b.store(b.trunc(value, I32), b.bitcast(pointer, I32.as_pointer()))

@@ -1,0 +1,45 @@
+"""From a model and a user's images to an int8 network."""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from resrun.data.loader import ImageSource
+from resrun.engine.backend import Array
+from resrun.errors import ImageError, UsageError
+from resrun.models.int8.calibration import Calibration
+from resrun.models.network import Network
+from resrun.models.pipeline import Options
+
+if TYPE_CHECKING:
+    from resrun.models.model import Model
+
+
+def from_array(model: "Model", x: Array, keep_float: Collection[str]) -> Network:
+    calibration, backend = Calibration(model._network, x.shape[1:], keep_float), model._backend
+    with calibration.room_in(backend, model._runtime.threads) as schedule:
+        for image in x:
+            if not np.isfinite(image).all():
+                raise UsageError("the images to calibrate on hold NaN or infinity")
+            calibration.watch(backend, schedule, image)
+        return calibration.network()
+
+
+def from_pictures(
+    model: "Model",
+    images: Iterable[ImageSource],
+    keep_float: Collection[str],
+    tell: Callable[[ImageError | None], None],
+) -> Network:
+    """`tell` hears of each image: None, or why it is left out."""
+    preprocessing, backend = model._network.preprocessing, model._backend
+    calibration = Calibration(model._network, preprocessing.shape, keep_float)
+    with calibration.room_in(backend, model._runtime.threads) as schedule:
+        with closing(model._pipeline(Options(preprocessing)).pixels(images)) as squares:  # type: ignore[type-var]
+            for pixels in squares:
+                if not isinstance(pixels, ImageError):
+                    calibration.watch(backend, schedule, preprocessing.normalize(pixels[None])[0])
+                tell(pixels if isinstance(pixels, ImageError) else None)
+        return calibration.network()

@@ -1,0 +1,54 @@
+"""Choosing what one code is worth in each channel of an activation.
+
+A channel's own largest value gives the finest codes, but a few dozen images say little about a channel that seldom
+fires. So its range is blended with the other channels' and given headroom, by as much as does best on the image that
+set the range, were that image left out.
+"""
+
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.engine.backend import Array
+from resrun.graph.int8_ops import LARGEST_CODE
+
+Exact = NDArray[np.float64]
+
+PEAKS = 32
+OWN_SHARES = 0, 0.2, 0.4, 0.6, 0.8, 1
+HEADROOMS = 1, 1.15, 1.3, 1.5, 1.75, 2, 2.5
+SHARED_QUANTILE = 0.9  # of the channels' ranges, so that one wild channel does not coarsen the rest
+CLIPPING_COST = 6  # a clipped peak misleads more than the same squared error spread as noise
+
+
+class Ranges:
+    def __init__(self, channels: int) -> None:
+        self._peaks = np.zeros((channels, PEAKS), np.float32)  # of the image that has the channel's largest value
+        self._runner_up = np.zeros(channels, np.float32)  # the largest in any other image
+        self._nonzero = np.zeros(channels, np.int64)
+
+    def add(self, x: Array) -> None:
+        """One image's (channels, pixels)."""
+        largest, before = x.max(1), self._peaks.max(1)
+        self._runner_up = np.maximum(self._runner_up, np.minimum(largest, before))
+        peaks = np.sort(x[largest > before])[:, -PEAKS:]
+        self._peaks[largest > before, : peaks.shape[1]] = peaks
+        self._nonzero += np.count_nonzero(x, axis=1)
+
+    def steps(self, importance: Exact) -> Exact:
+        """`importance` is what a unit of squared error in each channel costs the layers that read it."""
+        peaks = self._peaks.astype(np.float64)
+        largest = peaks.max(1)
+        shared = np.quantile(largest[largest > 0], SHARED_QUANTILE) if largest.any() else 1.0
+
+        def widened(own: Exact, share: float, headroom: float) -> Exact:
+            blend: Exact = np.maximum(own, shared / 1000) ** share * shared ** (1 - share)
+            return headroom * np.maximum(own, blend)
+
+        def cost(choice: tuple[float, float]) -> float:
+            clipped = np.maximum(peaks - widened(self._runner_up.astype(np.float64), *choice)[:, None], 0)
+            rounding = self._nonzero * (widened(largest, *choice) / LARGEST_CODE) ** 2 / 12
+            return float(importance @ (CLIPPING_COST * (clipped**2).sum(1) + rounding))
+
+        return widened(largest, *min(product(OWN_SHARES, HEADROOMS), key=cost)) / LARGEST_CODE

@@ -1,0 +1,120 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from resrun.engine.reference import compute
+from resrun.engine.verify import layer_error
+from resrun.graph.graph import Builder
+from resrun.graph.int8_ops import MOST_FILTER_SIZE, MOST_RUN_SUM, QUAD, RESULTS, RUN, Int8Conv, Quantize, run_sums
+from resrun.graph.ops import Window
+from resrun.kernels.int8_arguments import RUN_QUADS
+from resrun.kernels.isa import INSTRUCTION_SETS, dot_products
+from tests.graphs import run_guarded, seeded
+
+PATHS = {f"{name}-{dot}": replace(isa, dot=dot) for name, isa in INSTRUCTION_SETS.items() for dot in dot_products(name)}
+
+
+@pytest.fixture(params=PATHS)
+def isa(request):
+    """Every record, with every way of multiplying that this CPU has for it."""
+    return PATHS[request.param]
+
+
+def run_layer(isa, op, x, weight, residual=None, threads=1, ending=None):
+    """Returns the last node, every value that it reads, and its result."""
+    b, outputs = Builder(("x", "r") if residual else ("x",)), len(weight)
+    inputs = {"x": b.add("codes", Quantize(), x="x", scale=b.parameter("x scale", x.shape[1]))}
+    inputs |= {"weight": b.parameter("weight", *weight.shape)}
+    inputs |= {role: b.parameter(role, outputs) for role in ("scale", "bias", *["residual_scale"] * bool(residual))}
+    if residual == "codes":
+        inputs["residual"] = b.add("r codes", Quantize(), x="r", scale=b.parameter("r scale", outputs))
+    elif residual:
+        inputs["residual"] = "r"
+    graph = b.finish(b.add("y", op, **inputs))
+    values = seeded(graph.parameters) | {"weight": weight, "x scale": np.ones(x.shape[1], np.float32)} | (ending or {})
+    given = {"x": x.astype(np.float32)}
+    if residual:
+        given["r"] = 100 * seeded({"r": op.shapes(x.shape, weight.shape, (outputs,), (outputs,))[0]})["r"]
+    y = run_guarded(graph, given, values, isa, threads)["y"]
+    values |= given
+    for node in graph.nodes[:-1]:
+        values |= run_guarded(graph.with_outputs([node.output]), given, values, isa)
+        assert layer_error(node, values, values[node.output]) < 1e-6
+    return graph.nodes[-1], values, y
+
+
+def test_kernels_settle_after_the_run_that_the_format_bounds():
+    assert RUN_QUADS * QUAD == RUN
+    assert 255 * MOST_RUN_SUM < 2**15
+    assert 255 * MOST_RUN_SUM * 2 * (MOST_FILTER_SIZE // RUN) < 2**31
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_seeded_layers_match_the_reference(isa, seed):
+    rng = np.random.default_rng(seed)
+    groups = int(rng.choice([1, 1, 2, 3, 8]))
+    inputs = int(rng.choice([4, 12, 32, 44, 100] if groups == 1 else [4, 8, 16, 32, 64]))
+    outputs = groups * int(rng.choice([4, 8, 12, 16, 68]))
+    kernel, stride, dilation = (tuple(rng.integers(1, most, 2).tolist()) for most in (4, 3, 3))
+    window = Window(kernel, stride, tuple(rng.integers(0, 3, 4).tolist()), dilation)
+    x = rng.uniform(-50, 300, (rng.integers(1, 4), groups * inputs, *rng.integers(5, 10, 2)))
+    weight = rng.integers(-8, 9, (outputs, inputs, *kernel), np.int8)
+    ending = {"scale": rng.uniform(-0.03, 0.03, outputs).astype(np.float32)}
+    op, residual = Int8Conv(window, groups, RESULTS[seed % 3]), (None, "codes", "floats")[seed // 3 % 3]
+    assert layer_error(*run_layer(isa, op, x, weight, residual, 1 + seed % 2 * 2, ending)) < 1e-6
+
+
+def at_the_bound(rng, shape, sign):
+    """Every 16-bit sum holds all that it may of one sign: in one weight, in a pair, or spread over the run."""
+    outputs, inputs, *kernel = shape
+    terms = min(inputs, RUN) // 2
+    sums = np.zeros((outputs, *kernel, inputs // (2 * terms), 2, terms), np.int64)
+    for place in np.ndindex(sums.shape[:-1]):
+        count = rng.choice([2, terms])
+        shares = rng.choice([1, 64, 127, MOST_RUN_SUM if sign < 0 else 127])
+        values = [shares, MOST_RUN_SUM - shares] if count == 2 else [MOST_RUN_SUM // terms] * terms
+        sums[place] = np.roll(np.pad(values, (0, terms - count)), rng.integers(terms))
+    quads = sums.reshape(*sums.shape[:-1], -1, 2).swapaxes(-2, -3)
+    return np.ascontiguousarray(sign * np.moveaxis(quads.reshape(outputs, *kernel, inputs), -1, 1), np.int8)
+
+
+def exact_sums(isa, op, x, weight):
+    ending = {"scale": np.ones(len(weight), np.float32), "bias": np.zeros(len(weight), np.float32)}
+    node, values, y = run_layer(isa, op, x, weight, ending=ending)
+    np.testing.assert_array_equal(y, compute(node, values)["y"].astype(np.float32))
+    return y
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("groups", "inputs", "outputs"), [(1, 128, 20), (1, 16, 8), (8, 4, 32), (4, 16, 16), (3, 64, 12)]
+)
+def test_the_largest_codes_and_weights_do_not_saturate(isa, groups, inputs, outputs, sign):
+    weight = at_the_bound(np.random.default_rng(0), (outputs, inputs, 3, 3), sign)
+    assert (run_sums(weight) == MOST_RUN_SUM).all()
+    y = exact_sums(isa, Int8Conv(Window.square(3, padding=1), groups), np.full((1, groups * inputs, 3, 4), 255), weight)
+    assert (y[0, :, 1, 1] == sign * 255 * MOST_RUN_SUM * 9 * 2 * max(1, inputs // RUN)).all()
+
+
+def test_both_signs_at_the_bound_in_one_sum(isa):
+    weight = np.zeros((4, 64, 1, 1), np.int8)
+    weight[:, 0::32], weight[:, 1::32], weight[:, 4::32], weight[:, 2::32], weight[:, 3::32] = 127, -128, 1, 64, 64
+    x = 255 * np.random.default_rng(0).integers(0, 2, (1, 64, 16, 16))
+    x[0, :, 0, 0], x[0, :, 0, 1] = 255 * (weight[0].ravel() > 0), 255 * (weight[0].ravel() < 0)
+    assert exact_sums(isa, Int8Conv(Window.square(1)), x, weight).max() == 4 * 255 * MOST_RUN_SUM
+
+
+def test_the_largest_filter_fits_in_32_bits(isa):
+    weight = np.full((4, MOST_FILTER_SIZE // 1024, 32, 32), 2 * MOST_RUN_SUM // RUN, np.int8)
+    weight[2:] *= -1
+    y = exact_sums(isa, Int8Conv(Window.square(32)), np.full((1, *weight.shape[1:]), 255), weight)
+    assert y.max() == -y.min() > 0.99 * 2**31
+
+
+def test_codes_round_to_even_and_clip(isa):
+    b = Builder()
+    graph = b.finish(b.add("y", Quantize(), x="x", scale=b.parameter("scale", 12)))
+    x = np.float32([-np.inf, -1e30, -0.6, 0.5, 1.5, 2.5, 254.5, 255.5, 256, 70000, 1e30, np.inf]).reshape(1, 12, 1, 1)
+    y = run_guarded(graph, {"x": x}, {"scale": np.ones(12, np.float32)}, isa)["y"]
+    assert y.ravel().tolist() == [0, 0, 0, 0, 2, 2, 254, 255, 255, 255, 255, 255]
