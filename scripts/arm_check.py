@@ -121,7 +121,7 @@ def set_up(cache: Path, cpu: str) -> Path:
     project = tomllib.loads((environment.ROOT / "pyproject.toml").read_text())["project"]
     debian, wheels, view = cache / "debian-arm64", cache / "wheels-aarch64", cache / cpu
     build_once(debian, PACKAGES, unpack_debian)
-    build_once(wheels, project["dependencies"] + project["optional-dependencies"]["test"], unpack_wheels)
+    build_once(wheels, project["dependencies"] + ["pytest"], unpack_wheels)
     site = debian / "usr/lib/python3/dist-packages"
     site.mkdir(parents=True, exist_ok=True)
     (site / "wheels.pth").write_text(f"{wheels}\n")
@@ -252,7 +252,11 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add("--cache", type=Path, default=environment.ROOT / ".arm_cache", help="default: .arm_cache in the checkout")
     add("--cpu", choices=CPUS, default="neoverse-n1", help="default: %(default)s")
     add("--only", choices=CHECKS, action="append", help="run just this check; may be repeated")
-    add("--inference", action="store_true", help="do not compile the training kernels, unless a test needs them")
+    add(
+        "--inference",
+        action="store_true",
+        help="compile the float32 inference kernels alone, unless a test needs others",
+    )
     add("-k", help="pytest's -k, within the neon record. Without paths, the tests are those in tests/kernels")
     options, pytest_arguments = parser.parse_known_args()
     if options.k:
@@ -290,7 +294,7 @@ def main() -> int:
         tile = describe(python, cache, options.cpu)
     objects = []
     needs_training = not options.inference and set(checks) != {"classify"}
-    for kernel_set in ("inference", "training") if needs_training else ("inference",):
+    for kernel_set in ("inference", "training", "int8") if needs_training else ("inference",):
         if not failed:
             with stage(f"compile {kernel_set}"):
                 print("This takes minutes whenever resrun/kernels has changed.")

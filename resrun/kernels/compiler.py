@@ -49,9 +49,13 @@ def _exporting(entry: Any, symbol: str) -> Any:
     return module
 
 
-if __name__ == "__main__":
+def configure() -> None:
     llvm.initialize_native_asmparser()
     llvm.set_option("resrun", "-unroll-runtime=false")  # the kernels unroll what pays; the rest are short loops
     if X86:  # a short loop that straddles three lines of code runs 7% slower than one in two
         llvm.set_option("resrun", "-x86-experimental-pref-innermost-loop-alignment=6")
+
+
+if __name__ == "__main__":
+    configure()
     sys.stdout.buffer.write(target_machine().emit_object(link_set(sys.argv[1])))

@@ -6,7 +6,7 @@ from resrun.engine.backend import Array, Schedule
 from resrun.engine.profile import Profile, measure
 from resrun.engine.trace import Trace
 from resrun.graph.fusion import for_inference
-from resrun.graph.ops import Weighted
+from resrun.graph.ops import Product
 from resrun.graph.recompute import backward_of
 from resrun.models.model import Model
 from resrun.training.freezing import what_learns
@@ -17,7 +17,7 @@ from resrun.training.targets import soft_targets
 def _zeros(model: Model, x: Array) -> dict[str, float]:
     """Of each layer's input. An image at a time, since all of its activations are then held at once."""
     graph, schedule = model._network.graph, Schedule(threads=model._runtime.threads)
-    inputs = {node.name: node.inputs["x"] for node in for_inference(graph).nodes if isinstance(node.op, Weighted)}
+    inputs = {node.name: node.inputs["x"] for node in for_inference(graph).nodes if isinstance(node.op, Product)}
     values = list(dict.fromkeys(inputs.values()))
     runs = (model._backend.run({graph.inputs[0]: image[None]}, values, schedule) for image in x)
     shares = dict(zip(values, np.mean([[np.mean(value == 0) for value in run] for run in runs], axis=0), strict=True))

@@ -1,3 +1,5 @@
+import platform
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,17 +10,23 @@ from resrun.engine.verify import layer_error
 from resrun.graph.graph import Builder
 from resrun.graph.int8_ops import MOST_FILTER_SIZE, MOST_RUN_SUM, QUAD, RESULTS, RUN, Int8Conv, Quantize, run_sums
 from resrun.graph.ops import Window
+from resrun.kernels import library
 from resrun.kernels.int8_arguments import RUN_QUADS
 from resrun.kernels.isa import INSTRUCTION_SETS, dot_products
 from tests.graphs import run_guarded, seeded
+from tests.kernels.foreign_int8 import compiled
 
 PATHS = {f"{name}-{dot}": replace(isa, dot=dot) for name, isa in INSTRUCTION_SETS.items() for dot in dot_products(name)}
+PATHS.setdefault("avx512-vnni", replace(INSTRUCTION_SETS["avx512"], dot="vnni"))
 
 
 @pytest.fixture(params=PATHS)
 def isa(request):
-    """Every record, with every way of multiplying that this CPU has for it."""
-    return PATHS[request.param]
+    """Every record, with every way of multiplying that this CPU has for it. VNNI is emulated where it is missing."""
+    isa = PATHS[request.param]
+    if isa.dot not in dot_products(isa.name) and ("int8", isa) not in library._LOADED:
+        library._LOADED["int8", isa] = library.Library(compiled(isa.name, isa.dot), "int8")
+    return isa
 
 
 def run_layer(isa, op, x, weight, residual=None, threads=1, ending=None):
@@ -118,3 +126,20 @@ def test_codes_round_to_even_and_clip(isa):
     x = np.float32([-np.inf, -1e30, -0.6, 0.5, 1.5, 2.5, 254.5, 255.5, 256, 70000, 1e30, np.inf]).reshape(1, 12, 1, 1)
     y = run_guarded(graph, {"x": x}, {"scale": np.ones(12, np.float32)}, isa)["y"]
     assert y.ravel().tolist() == [0, 0, 0, 0, 2, 2, 254, 255, 255, 255, 255, 255]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for other x86 CPUs")
+@pytest.mark.parametrize(
+    ("record", "dot", "cpu", "instruction"),
+    [
+        ("avx512", "vnni", "cascadelake", r"\tvpdpbusd.*zmm"),
+        ("avx512", "pairs", "skylake-avx512", r"\tvpmaddubsw.*zmm"),
+        ("avx2", "vnni", "alderlake", r"{vex}\s+vpdpbusd.*ymm"),
+    ],
+)
+def test_other_cpus_get_their_instruction(record, dot, cpu, instruction):
+    isa = INSTRUCTION_SETS[record]
+    assert (
+        len(re.findall(instruction, compiled(record, dot, cpu).decode()))
+        >= RUN_QUADS * isa.tile_rows * isa.tile_vectors
+    )

@@ -29,7 +29,6 @@ BYTES, HALVES, WHOLES = (ir.VectorType(ir.IntType(bits), LANES * 32 // bits) for
 NARROW = ISA.dot in ("pairs", "portable")
 SUMS = HALVES if NARROW else WHOLES
 CODE_OFFSET = 128 * (ISA.dot == "sdot")  # Arm's takes signed codes, so they are moved down, and the sums start higher
-_X86 = "llvm.x86.avx512.{}.512" if LANES == 16 else "llvm.x86.avx2.{}"
 
 
 def _filled(kind: Any, value: int) -> Value:
@@ -43,24 +42,31 @@ def _low_and_high(b: Builder, vector: Value, kind: Any, signed: bool) -> tuple[V
 
 
 def _multiply_add(b: Builder, sums: Value, codes: Value, weights: Value) -> Value:
+    """`sums` of None are zeros."""
+    codes, weights = b.bitcast(codes, BYTES), b.bitcast(weights, BYTES)
+    if ISA.dot == "pairs":  # in assembly, because LLVM would sum a run as a tree, which does not fit in the registers
+        if sums is None:
+            return _assembly(b, "vpmaddubsw $2, $1, $0", "=v,v,v", HALVES, codes, weights)
+        text, both = "vpmaddubsw $4, $3, $1; vpaddw $1, $0, $0", ir.LiteralStructType([HALVES, HALVES])
+        return b.extract_value(_assembly(b, text, "=v,=v,0,v,v", both, sums, codes, weights), 0)
+    sums = ir.Constant(SUMS, None) if sums is None else sums
     if ISA.dot == "vnni":
         quads = b.bitcast(codes, WHOLES), b.bitcast(weights, WHOLES)
         return call(b, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WHOLES, sums, *quads)
-    codes, weights = b.bitcast(codes, BYTES), b.bitcast(weights, BYTES)
     if ISA.dot == "sdot":
         return call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", WHOLES, sums, weights, codes)
-    if ISA.dot == "pairs":
-        sums = b.add(sums, call(b, _X86.format("pmaddubs.w" if LANES == 16 else "pmadd.ub.sw"), HALVES, codes, weights))
-        # Or LLVM sums a run as a tree, which does not fit in the registers.
-        return b.asm(ir.FunctionType(HALVES, [HALVES]), "", "=v,0", [sums], True)
     for pair in zip(_low_and_high(b, codes, HALVES, False), _low_and_high(b, weights, HALVES, True), strict=True):
         sums = b.add(sums, b.mul(*pair))
     return sums
 
 
+def _assembly(b: Builder, text: str, constraints: str, result: Any, *operands: Value) -> Value:
+    return b.asm(ir.FunctionType(result, [each.type for each in operands]), text, constraints, operands, True)
+
+
 def _widened(b: Builder, sums: Value) -> Value:
     if ISA.dot == "pairs":
-        name = _X86.format("pmaddw.d" if LANES == 16 else "pmadd.wd")
+        name = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
         return call(b, name, WHOLES, b.bitcast(sums, HALVES), _filled(HALVES, 1))
     return b.add(*_low_and_high(b, sums, WHOLES, True)) if NARROW else b.bitcast(sums, WHOLES)
 
@@ -76,9 +82,9 @@ def _quad(b: Builder, codes: Value, step: int, steps: int) -> Value:
     return b.shuffle_vector(moved, moved, _filled(ir.VectorType(I32, LANES), step % LANES))
 
 
-def _add_steps(b: Builder, tile: Tile, starts: list[Value], rows: Rows, weights: Floats, steps: int) -> Tile:
+def _add_steps(b: Builder, tile: Tile | None, starts: list[Value], rows: Rows, weights: Floats, steps: int) -> Tile:
     """`starts` are where the tile's vectors read their codes: one for all, or one each."""
-    sums = {cell: b.bitcast(emit_cell(b, tile, *cell), SUMS) for cell in CELLS}
+    sums = {cell: None if tile is None else b.bitcast(emit_cell(b, tile, *cell), SUMS) for cell in CELLS}
     for first, start in enumerate(starts):
         columns = range(first, VECTORS, len(starts))
         for step in range(steps):
@@ -92,7 +98,8 @@ def _add_steps(b: Builder, tile: Tile, starts: list[Value], rows: Rows, weights:
 
 @primitive
 def add_run(b: Builder, tile: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
-    return _add_steps(b, tile, [x], rows, weights, RUN_QUADS)
+    """The tile must be new or settled."""
+    return _add_steps(b, None if NARROW else tile, [x], rows, weights, RUN_QUADS)
 
 
 @primitive

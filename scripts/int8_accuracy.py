@@ -1,0 +1,80 @@
+"""Top-1 in float32, in int8, and after ONNX Runtime's quantiser, with the same calibration images. Needs `.[pytorch]`.
+
+python scripts/int8_accuracy.py MODEL CALIBRATION_FOLDER LABELLED_LIST
+"""
+
+import argparse
+import contextlib
+import io
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from onnxruntime import quantization
+
+import resrun
+from resrun.data.dataset import read_dataset
+from resrun.data.discovery import find_images
+from resrun.data.lists import ListOptions
+from resrun.data.loader import load_pixels
+from resrun.training.samples import Samples
+
+# Without VNNI, ONNX Runtime's 8-bit weights can saturate, so its documentation advises the reduced range.
+PEERS = {
+    "ONNX Runtime, min/max": (quantization.CalibrationMethod.MinMax, True),
+    "ONNX Runtime, percentile": (quantization.CalibrationMethod.Percentile, True),
+}
+
+
+class Reader(quantization.CalibrationDataReader):
+    def __init__(self, x):
+        self._feeds = iter({"x": image[None]} for image in x)
+
+    def get_next(self):
+        return next(self._feeds, None)
+
+
+def peer_logits(model, calibration, x, method, reduce_range):
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        plain, folded, small = (Path(folder, f"{name}.onnx") for name in ("plain", "folded", "small"))
+        model.save(plain)
+        quantization.quant_pre_process(plain, folded, skip_symbolic_shape=True)
+        settings = {"activation_type": quantization.QuantType.QUInt8, "calibrate_method": method}
+        quantization.quantize_static(
+            folded, small, Reader(calibration), per_channel=True, reduce_range=reduce_range, **settings
+        )
+        session = onnxruntime.InferenceSession(small)
+        return np.concatenate([session.run(None, {"x": image[None]})[0] for image in x])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in "model", "calibration", "labelled":
+        parser.add_argument(name)
+    job = parser.parse_args()
+    model = resrun.load(job.model)
+    preprocessing, samples = (
+        model._network.preprocessing,
+        Samples.of(read_dataset(job.labelled, ListOptions()), model.classes),
+    )
+    calibration, x = (
+        preprocessing.normalize(np.stack([load_pixels(path, preprocessing) for path in paths]))
+        for paths in (find_images([job.calibration]), samples.paths)
+    )
+    exact = model(x).argmax(1)
+
+    def show(name, answers):
+        print(
+            f"{name:26} top-1 {np.mean(answers == samples.labels):.2%}, agreement {np.mean(answers == exact):.2%}",
+            flush=True,
+        )
+
+    show("float32", exact)
+    show("resrun int8", model.quantize(calibration)(x).argmax(1))
+    for name, settings in PEERS.items():
+        show(name, peer_logits(model, calibration, x, *settings).argmax(1))
+
+
+if __name__ == "__main__":
+    main()
