@@ -1,0 +1,95 @@
+"""The README's and the guides' commands, run as written. Tiny networks stand in for the hub's."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from safetensors.numpy import save_file
+
+import resrun
+from resrun.models.initialize import fresh_weights
+from resrun.models.resnet import ResNetSpec, resnet_graph
+from resrun.models.table import MODELS
+from tests.models import torch_writer
+from tests.models.tiny import TIMM_CONFIG
+from tests.training.stripes import CLASSES, write_images
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = "README", "classifying", "training", "memory", "networks", "cluster", "glow", "int8", "reports"
+SET_UP = r"python3 scripts/(demo|test)\.py"  # these install the project, so .ci/run runs them
+
+
+def blocks(page, *languages):
+    return re.findall(rf"^```({'|'.join(languages)})\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+@pytest.fixture(scope="module")
+def belongings(tmp_path_factory):
+    """What the pages take a reader to have."""
+    home = tmp_path_factory.mktemp("reader")
+    write_images(home / "flowers", 3, seed=0)
+    images = sorted(home.glob("flowers/*/*.png"))
+    for name in "train.txt", "test.txt":
+        (home / name).write_text("".join(f"{path.relative_to(home)},{path.parent.name}\n" for path in images))
+    (home / "photos").mkdir()
+    for path in images[::2]:
+        Image.open(path).save(home / "photos" / f"{path.stem}.jpg")
+    shutil.copy(next(home.glob("photos/*")), home / "cat.jpg")
+    (home / "names.txt").write_text("\n".join(CLASSES))
+    state = fresh_weights(resnet_graph(ResNetSpec("basic", (1, 1), stem_width=8), len(CLASSES)), 0)
+    model = resrun.load(state, class_names=CLASSES, image_size=32)
+    model.save(home / "model.safetensors")
+    model.save(home / "net.onnx")
+    (home / "checkpoint.pth").write_bytes(torch_writer.zipped(state))
+    for name in "resnet18", "resnet50":
+        repository = home / "hub" / f"models--{MODELS[name].hub_id.replace('/', '--')}"
+        (snapshot := repository / "snapshots" / ("0" * 40)).mkdir(parents=True)
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text(snapshot.name)
+        (snapshot / "config.json").write_text(json.dumps(TIMM_CONFIG | {"pretrained_cfg": {"input_size": [3, 32, 32]}}))
+        save_file(state, snapshot / "model.safetensors")
+    return home
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.stem in GUIDES], ids=lambda page: page.stem)
+def test_the_commands_run(page, belongings, tmp_path):
+    folder = shutil.copytree(belongings, tmp_path / "work")
+    if page.stem in ("README", "training"):  # they train it
+        (folder / "model.safetensors").unlink()
+    environment = {"HF_HUB_CACHE": str(folder / "hub"), "HF_HUB_OFFLINE": "1"}
+    environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    commands = []
+    for language, text in blocks(page, "sh", "python"):
+        if language == "sh":
+            lines = [line for line in text.replace("\\\n", "").splitlines() if not re.match(SET_UP, line)]
+            commands += [["bash", "-o", "pipefail", "-c", line] for line in lines]
+        elif text.startswith("import "):  # the others are fragments
+            commands.append([sys.executable, "-c", text])
+    assert commands
+    for command in commands:
+        done = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, f"{command[-1]}\n{done.stderr}"
+
+
+def test_ci_runs_the_commands_that_set_up():
+    scripts = {name for _, text in blocks(PAGES[0], "sh") for name in re.findall(SET_UP, text)}
+    assert scripts == set(re.findall(SET_UP, (ROOT / ".ci/run").read_text())) == {"demo", "test"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
+        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
