@@ -84,7 +84,7 @@ def classify(
     chosen_format = format or by_suffix or ("glow" if any(flag is not None for flag in glow) else "table")
     if auto_instrument and not trace_path:
         console.log.warning("-auto-instrument does nothing without -trace-path")
-    limit = options.memory_limit(memory, cpu_memory)
+    options.memory_limit(memory, cpu_memory)  # a wrong call fails before the search
     if min_probability is not None:
         checked_number("--min-probability", min_probability, most=1)
     inputs = model, list_file, class_names, *(paths or [])
@@ -102,18 +102,7 @@ def classify(
     from resrun.models.fingerprint import fingerprint
     from resrun.models.pipeline import Options
 
-    loaded = options.open_model(
-        model,
-        threads,
-        limit,
-        backend,
-        quiet,
-        class_names=class_names,
-        mean=mean,
-        std=std,
-        resize=resize,
-        image_size=image_size,
-    )
+    loaded = options.open_model(locals())
     network = loaded._network
     path_width = None if output else _path_width(widest, min_probability)
     formatter = Formatter(chosen_format, path_width, network.integer_labels, min_probability)
@@ -121,7 +110,7 @@ def classify(
         resuming = resumable and stack.enter_context(journal.claim(resumable, overwrite, resume))
         trace = stack.enter_context(_tracing(trace_path, bool(auto_instrument)))
         batch_size = batch_size or (1 if num_devices else None)
-        settings = Options(network.preprocessing.adjusted(fit=fit), exact_jpeg, batch_size, num_devices, trace)
+        settings = Options(network.preprocessing, exact_jpeg, batch_size, num_devices, trace)
         reporters: list[Consumer[Result]] = []
         if report:  # before the plan, which must leave room for it
             from resrun.cli.reporters import ClassifyReporter

@@ -31,7 +31,7 @@ class Consumer(Generic[R]):
 
 
 class Delivery(Generic[R]):
-    """The consumer that writes the output goes last: once it has taken an image, `--resume` will not repeat it."""
+    """`--resume` repeats no image that the output has taken, so one that cannot `recall` must come before that."""
 
     def __init__(self, consumers: Sequence[Consumer[R]], count: int) -> None:
         self._consumers, self._count = consumers, count

@@ -51,10 +51,8 @@ def embed(
     from resrun.models.fingerprint import fingerprint
     from resrun.models.pipeline import Options
 
-    loaded = options.open_model(
-        model, threads, memory, quiet=quiet, mean=mean, std=std, resize=resize, image_size=image_size
-    )
-    settings = Options(loaded._network.preprocessing.adjusted(fit=fit), exact_jpeg, batch_size)
+    loaded = options.open_model(locals())
+    settings = Options(loaded._network.preprocessing, exact_jpeg, batch_size)
     embedder = Embedder(loaded, settings)
     with journal.claim(output, overwrite, resume) as resuming:
         if plan := embedder.memory_plan(count):

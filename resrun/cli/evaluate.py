@@ -62,19 +62,8 @@ def evaluate(
     from resrun.training.samples import Samples
 
     dataset = read_dataset(data, ListOptions(root, path_column, label_column))
-    loaded = options.open_model(
-        model,
-        threads,
-        memory,
-        backend,
-        quiet,
-        class_names=class_names,
-        mean=mean,
-        std=std,
-        resize=resize,
-        image_size=image_size,
-    )
-    settings = Options(loaded._network.preprocessing.adjusted(fit=fit), exact_jpeg, batch_size)
+    loaded = options.open_model(locals())
+    settings = Options(loaded._network.preprocessing, exact_jpeg, batch_size)
     reporter = None
     if report:
         from resrun.cli.reporters import EvaluationReporter

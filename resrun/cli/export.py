@@ -6,10 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from resrun.cli import console, options
-from resrun.errors import UsageError
+from resrun.cli.output import check_model_writable
 from resrun.models.table import DEFAULT_MODEL
-
-SUFFIXES = ".onnx", ".safetensors"
 
 
 def export(
@@ -26,24 +24,6 @@ def export(
 ) -> None:
     """Write a model as ONNX or safetensors, with its class names and preprocessing."""
     console.set_quiet(quiet)
-    if output.suffix.lower() not in SUFFIXES:
-        raise UsageError(f"the suffix of --output gives the format, so it must be {' or '.join(SUFFIXES)}: {output}")
-    if output.exists() and not overwrite:
-        raise UsageError(f"{output} exists; give --overwrite to replace it")
-    from dataclasses import replace
-
-    loaded = options.open_model(
-        model,
-        None,
-        None,
-        quiet=quiet,
-        class_names=class_names,
-        mean=mean,
-        std=std,
-        resize=resize,
-        image_size=image_size,
-    )
-    network = loaded._network
-    loaded._adopt(replace(network, preprocessing=network.preprocessing.adjusted(fit=fit)))
-    loaded.save(output)
+    check_model_writable(output, (".onnx", ".safetensors"), overwrite)
+    options.open_model(locals()).save(output)
     console.log.info("Wrote %s.", output)

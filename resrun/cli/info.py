@@ -24,6 +24,7 @@ def info(version: Annotated[bool, options.Version] = False) -> None:
         ("resrun", f"{__version__}, on Python {platform.python_version()}"),
         ("CPU", f"{llvm.get_host_cpu_name()} ({platform.machine()})"),
         ("vectors", f"{isa.name}: {32 * isa.lanes} bits, in a {isa.tile_rows}x{isa.panel} register tile"),
+        ("int8", f"{isa.name}, {isa.dot}"),
         ("threads", str(machine.usable_threads())),
         ("memory", f"{machine.format_bytes(machine.usable_memory())} usable"),
         ("kernel cache", f"{cache_folder()} (compiled: {compiled})"),

@@ -16,8 +16,9 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 from resrun import __version__
 from resrun.atomic import remove_drafts, replacing
 from resrun.cli import console
-from resrun.cli.output import locked, writing
+from resrun.cli.output import writing
 from resrun.errors import UsageError
+from resrun.locking import locked
 
 if TYPE_CHECKING:
     from resrun.models.results import Result

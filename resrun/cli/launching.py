@@ -48,14 +48,9 @@ def sharing_images(command: Command) -> Command:
     """The leader runs the command. The other ranks run images for the model that it opens."""
 
     def run(arguments: Mapping[str, Any], ranks: Ranks) -> None:
-        from resrun.models.model import Runtime
         from resrun.models.shared import Assistant
 
-        def runtime() -> Runtime:
-            memory = options.memory_limit(arguments["memory"], arguments.get("cpu_memory"))
-            return Runtime(arguments["threads"], memory, arguments.get("backend") or "CPU", whole_process=True)
-
-        ranks.lead(lambda: command(**arguments), Assistant(runtime))
+        ranks.lead(lambda: command(**arguments), Assistant(lambda: options.runtime(arguments)))
 
     return _joining(command, run)
 

@@ -1,7 +1,8 @@
 """Options that several commands share."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -11,7 +12,7 @@ from resrun.cluster.ranks import JOINED
 from resrun.errors import UsageError
 
 if TYPE_CHECKING:
-    from resrun.models.model import Model
+    from resrun.models.model import Model, Runtime
 
 
 def _print_version(wanted: bool) -> None:
@@ -84,24 +85,17 @@ def memory_limit(memory: str | None, kibibytes: int | None) -> str | int | None:
     return kibibytes * 1024 if kibibytes else memory  # to Glow, 0 is no limit
 
 
-def open_model(
-    source: str,
-    threads: int | None,
-    memory: str | int | None,
-    backend: str | None = None,
-    quiet: bool = False,
-    *,
-    class_names: str | None = None,
-    mean: str | None = None,
-    std: str | None = None,
-    resize: int | None = None,
-    image_size: int | None = None,
-) -> "Model":
-    """A classifier: the commands have no use for any other model."""
-    from resrun.models.model import Runtime
+def open_model(arguments: Mapping[str, Any]) -> "Model":
+    """The classifier that a command's arguments name, with its overrides, threads, budget and backend."""
     from resrun.models.overrides import Overrides
     from resrun.models.shared import open_everywhere
 
-    overrides = Overrides.of(class_names, mean, std, resize, image_size)
-    runtime = Runtime(threads, memory, backend or "CPU", whole_process=True)
-    return open_everywhere(source, overrides, runtime, JOINED.get(), progress=not quiet)
+    overrides, progress = Overrides.among(arguments), not arguments["quiet"]
+    return open_everywhere(arguments["model"], overrides, runtime(arguments), JOINED.get(), progress=progress)
+
+
+def runtime(arguments: Mapping[str, Any]) -> "Runtime":
+    from resrun.models.model import Runtime
+
+    memory = memory_limit(arguments.get("memory"), arguments.get("cpu_memory"))
+    return Runtime(arguments.get("threads"), memory, arguments.get("backend") or "CPU", whole_process=True)

@@ -35,12 +35,12 @@ def plan(
     choices = {"accumulate": accumulate, "freeze": freeze, "freeze_bn": freeze_bn, "from_scratch": from_scratch}
     if not train and any(value is not None for value in (classes, *choices.values())):
         raise UsageError("those options are for training: add --train")
-    from resrun.models.model import Model, Runtime
+    from resrun.models.model import Model
     from resrun.models.overrides import Overrides
     from resrun.models.pipeline import Options
     from resrun.models.sources import unread_network
 
-    runtime = Runtime(threads, options.memory_limit(memory, cpu_memory), "CPU", whole_process=True)
+    runtime = options.runtime(locals())
     if model in MODELS and not from_scratch:
         import_module("huggingface_hub.file_download")  # a run would, and the plan measures this process
     overrides = Overrides.of(image_size=image_size)

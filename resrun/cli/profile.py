@@ -44,7 +44,7 @@ def profile(
     from resrun.data.loader import load_pixels
     from resrun.training.profiling import profile_inference, profile_training
 
-    loaded = options.open_model(model, threads, None, quiet=quiet, image_size=image_size)
+    loaded = options.open_model(locals())
     preprocessing, count = loaded._network.preprocessing, batch_size or (TRAINING_BATCH if train else 1)
     if paths:
         pixels = np.stack([load_pixels(path, preprocessing) for path in islice(cycle(find_images(paths)), count)])

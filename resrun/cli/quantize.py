@@ -59,8 +59,7 @@ def quantize(
     from resrun.models.int8.comparing import compare
     from resrun.models.sources import open_network
 
-    given = {"class_names": class_names, "mean": mean, "std": std, "resize": resize, "image_size": image_size}
-    loaded = options.open_model(model, threads, memory, quiet=quiet, **given)  # type: ignore[arg-type]
+    loaded = options.open_model(locals())
     calibrating = sample[::3] if held_out else sample
     readable = _write(loaded, calibrating, keep_float or [], output)
     result = compare(loaded, open_network(output), held_out or readable)

@@ -83,12 +83,11 @@ def train(
     ranks.lead(lambda: check_report(report, overwrite, (data, val, class_names), resume=resume))
     from resrun.cli.reporters import TrainingReporter
     from resrun.cli.watching import Watcher
-    from resrun.models.model import Runtime
     from resrun.training.observer import Observer
     from resrun.training.request import Request
     from resrun.training.start import run
 
-    runtime = Runtime(threads, options.memory_limit(memory, cpu_memory), backend or "CPU", whole_process=True)
+    runtime = options.runtime(arguments)
     if not ranks.leads:
         run(Request.of(arguments), runtime, Observer(), ranks)
         return

@@ -22,10 +22,7 @@ def verify(
     from resrun.engine.verify import TOLERANCE
     from resrun.models.model import create
 
-    if fresh:
-        loaded = create(model, threads=threads)
-    else:
-        loaded = options.open_model(model, threads, None, quiet=quiet, image_size=image_size)
+    loaded = create(model, threads=threads) if fresh else options.open_model(locals())
     comparisons = loaded._verify(image, image_size)
     rows = [
         (c.layer, c.op, "x".join(map(str, c.shape)), f"{c.error:.1e}", "ok" if c.passed else "FAILED")

@@ -32,11 +32,8 @@ def best_batch(graph: Graph, image: Shape) -> int:
     shapes = graph.shapes({graph.inputs[0]: (1, *image)})
     products = sum(multiply_adds(node, shapes) for node in graph.nodes)
     weights = sum(map(math.prod, graph.parameters.values()))
-    return (
-        max(BATCH, min(LARGEST_BATCH, PRODUCTS_PER_WEIGHT * weights // max(1, products)))
-        if weights > CACHED_WEIGHTS
-        else BATCH
-    )
+    wanted = PRODUCTS_PER_WEIGHT * weights // max(1, products) if weights > CACHED_WEIGHTS else 0
+    return max(BATCH, min(LARGEST_BATCH, wanted))
 
 
 def needed_bytes(job: Job, schedule: Schedule, plan: Plan) -> int:

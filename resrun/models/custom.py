@@ -1,15 +1,14 @@
 """A network made of `resrun.nn` layers."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 
 from resrun import machine
 from resrun.data.preprocessing import Preprocessing
-from resrun.engine.plan import FLOAT_BYTES
 from resrun.errors import BudgetError, ShapeError
 from resrun.graph.flattened import logits_shape
 from resrun.graph.graph import Builder, Graph
+from resrun.graph.int8_ops import parameter_bytes
 from resrun.graph.ops import BatchNorm, Conv, ConvTranspose, Weighted
 from resrun.graph.tensor_ops import FLATTEN
 from resrun.nn import Layer
@@ -26,7 +25,7 @@ def custom_graph(net: Layer) -> Graph:
         raise ShapeError("a network needs a Conv2d, a ConvTranspose2d or a Linear layer")
     if any(node.name == INPUT for node in graph.nodes):
         raise ShapeError(f"a layer cannot be named {INPUT!r}, which is the network's input")
-    size = FLOAT_BYTES * sum(map(math.prod, graph.parameters.values()))
+    size = parameter_bytes(graph)
     if size > (spare := machine.usable_memory()):
         weights, has = map(machine.format_bytes, (size, spare))
         raise BudgetError(f"the network's weights take {weights}, but this machine has {has}")

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -36,6 +36,7 @@ class Overrides:
     std: tuple[float, ...] | None = None
     resize: int | None = None
     image_size: int | None = None
+    fit: str | None = None
 
     @classmethod
     def of(
@@ -45,6 +46,7 @@ class Overrides:
         std: Numbers | str | None = None,
         resize: int | None = None,
         image_size: int | None = None,
+        fit: str | None = None,
     ) -> "Overrides":
         """From the arguments of `resrun.load`, or the text of the commands' options."""
         return cls(
@@ -53,7 +55,13 @@ class Overrides:
             None if std is None else _per_channel("std", std, LARGEST_DEVIATION),
             None if resize is None else checked_count("resize", resize),
             None if image_size is None else checked_count("image_size", image_size, most=MAX_SIZE),
+            fit,
         )
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Overrides":
+        """From those of a call's arguments that `of` takes."""
+        return cls.of(*map(arguments.get, ("class_names", "mean", "std", "resize", "image_size", "fit")))
 
     def preprocessing(self, own: Preprocessing) -> Preprocessing:
         changes: dict[str, Any] = {"resize": self.resize} if self.resize else {}
@@ -63,7 +71,7 @@ class Overrides:
                     f"{name} has {len(values)} numbers, but the model's images have {len(own.mean)} channel(s)"
                 )
             changes |= {name: values * (len(own.mean) // len(values))} if values else {}
-        return replace(own.adjusted(self.image_size), **changes)
+        return replace(own.adjusted(self.image_size), **changes).adjusted(fit=self.fit)
 
     def applied_to(self, network: Network) -> Network:
         if self.classes and len(self.classes) != len(network.classes):

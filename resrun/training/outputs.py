@@ -3,15 +3,14 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from resrun.atomic import remove_drafts
 from resrun.errors import OutputError, UsageError
+from resrun.locking import TakenError, locked
 from resrun.machine import format_bytes
 
 SUFFIX = ".safetensors"
@@ -54,24 +53,17 @@ class Outputs:
 def claim(output: str | os.PathLike[str] | None, overwrite: bool, resume: bool) -> Iterator[Outputs]:
     """Lock the named output or, with none, the first default name that is free."""
     for outputs in _default_outputs(overwrite, resume) if output is None else [_checked(Path(output))]:
-        lock = FileLock(outputs.lock, blocking=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            if output is None and not (overwrite or resume):
-                continue
-            raise OutputError(f"another run is writing {outputs.model}") from None
-        except OSError as error:
-            raise OutputError(f"cannot write {outputs.model}: {error.strerror}") from None
-        try:
+        with ExitStack() as held:
+            try:
+                held.enter_context(locked(outputs.lock, f"another run is writing {outputs.model}"))
+            except TakenError:
+                if output is None and not (overwrite or resume):
+                    continue
+                raise
             _refuse_to_clobber(outputs, overwrite, resume)
             for path in outputs.files:
                 remove_drafts(path)
             yield outputs
-        finally:
-            with suppress(OSError):
-                outputs.lock.unlink()
-            lock.release()
         return
 
 

@@ -1,7 +1,6 @@
 """From a request to a loop that is ready to run. All that can fail early does so here."""
 
 import logging
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,8 +12,8 @@ from resrun.cluster.ranks import Ranks, checksums
 from resrun.counting import counted
 from resrun.data.dataset import Dataset, plain_label, read_dataset
 from resrun.data.labels import new_classes
-from resrun.engine.plan import FLOAT_BYTES
 from resrun.errors import BudgetError, DataError, ModelError, UsageError
+from resrun.graph.int8_ops import parameter_bytes, require_trainable
 from resrun.machine import format_bytes
 from resrun.models.initialize import fresh_weights, looks_untrained
 from resrun.models.model import Model, Runtime
@@ -76,7 +75,7 @@ def prepare(
     parts = [saved.part, *saved.other_parts] if saved else []
     part = parts[ranks.rank] if len(parts) == ranks.size else None
     fits_head = not (saved or recipe.keep_head or recipe.from_scratch)
-    weight_bytes = FLOAT_BYTES * sum(map(math.prod, network.graph.parameters.values()))
+    weight_bytes = parameter_bytes(network.graph)
     if ranks.leads:
         outputs.require_space(weight_bytes, head.cache_bytes(network.graph, len(dataset)) if fits_head else 0)
     part = _first_plan(model, recipe, len(_split(given, recipe)[0]), part, ranks)
@@ -169,11 +168,12 @@ def _starting_network(request: Request, recipe: Recipe, dataset: Dataset, runtim
     else:
         opener = unread_network if recipe.from_scratch else open_network
         network = opener(source, progress=log.isEnabledFor(logging.INFO), overrides=overrides, budget=runtime.budget)
+    require_trainable(network.graph)
     if not recipe.keep_head:
         network = head.with_classes(network, new_classes(dataset))
     if recipe.from_scratch:
         network = replace(network, weights=fresh_weights(network.graph, recipe.seed, network.weights))
-    return replace(network, preprocessing=network.preprocessing.adjusted(fit=recipe.fit))
+    return network
 
 
 def _split(given: list[Samples], recipe: Recipe) -> tuple[Samples, Samples | None, str]:

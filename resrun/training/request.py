@@ -40,5 +40,4 @@ class Request:
         plain = {
             name: arguments[name] for name in ("data", "model", "val", "output", "overwrite", "resume", "time_limit")
         }
-        overrides = Overrides.of(*(arguments[name] for name in ("class_names", "mean", "std", "resize", "image_size")))
-        return cls(**plain, lists=lists, choices=given, overrides=overrides)
+        return cls(**plain, lists=lists, choices=given, overrides=Overrides.among(arguments))
