@@ -16,8 +16,8 @@ import resrun
 from resrun.models.initialize import fresh_weights
 from resrun.models.resnet import ResNetSpec, resnet_graph
 from resrun.models.table import MODELS
-from tests.models import torch_writer
 from tests.models.tiny import TIMM_CONFIG
+from tests.models.torch_writer import Tensor, zip_format
 from tests.training.stripes import CLASSES, write_images
 
 ROOT = Path(__file__).parents[1]
@@ -47,7 +47,7 @@ def belongings(tmp_path_factory):
     model = resrun.load(state, class_names=CLASSES, image_size=32)
     model.save(home / "model.safetensors")
     model.save(home / "net.onnx")
-    (home / "checkpoint.pth").write_bytes(torch_writer.zipped(state))
+    (home / "checkpoint.pth").write_bytes(zip_format({name: Tensor.of(array) for name, array in state.items()}))
     for name in "resnet18", "resnet50":
         repository = home / "hub" / f"models--{MODELS[name].hub_id.replace('/', '--')}"
         (snapshot := repository / "snapshots" / ("0" * 40)).mkdir(parents=True)
@@ -74,7 +74,9 @@ def test_the_commands_run(page, belongings, tmp_path):
             commands.append([sys.executable, "-c", text])
     assert commands
     for command in commands:
-        done = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+        done = subprocess.run(
+            command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=300
+        )
         assert done.returncode == 0, f"{command[-1]}\n{done.stderr}"
 
 
