@@ -34,7 +34,7 @@ def write(line: str, *, results: bool = False) -> None:
     from tqdm import tqdm
 
     stream = sys.stdout if results else sys.stderr
-    tqdm.write(line, stream)
+    tqdm.write(f"{line}\n", stream, end="")  # in one piece, since a launcher merges streams as their bytes come
     stream.flush()
 
 
