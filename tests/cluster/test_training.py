@@ -68,9 +68,10 @@ def interrupted(job, ranks, victim, number, **settings):
 
 def test_a_dead_or_silent_rank_ends_the_job_and_any_number_of_ranks_resume_it(job):
     job = *job, "--epochs=12", "--lr=0.002"
-    assert "Killed" in interrupted(job, 2, 1, signal.SIGKILL).out
+    ending = interrupted(job, 2, 1, signal.SIGKILL)
+    assert "Killed" in ending.out, ending
     ending = interrupted(job, 3, 2, signal.SIGSTOP, env={"RESRUN_MPI_TIMEOUT": "3"})
-    assert (ending.status, "rank 2 on" in ending.err, "had 2 ranks" in ending.err) == (1, True, True)
+    assert (ending.status, "rank 2 on" in ending.err, "had 2 ranks" in ending.err) == (1, True, True), ending
     assert call(*job, "--resume").status == call(*job, "--output=alone.safetensors").status == 0
     assert_same_run()
 
