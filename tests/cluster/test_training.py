@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from safetensors.numpy import load_file
 
 from resrun.training.checkpoint import read_checkpoint
@@ -62,7 +63,8 @@ def interrupted(job, ranks, victim, number, **settings):
     assert all("epoch #" in process.stdout.readline() for _ in range(2))
     (process if victim is None else mpiexec.process_of(process, victim)).send_signal(number)
     ending = finish(process)
-    assert read_checkpoint(CHECKPOINT).progress.epoch
+    with FileLock("model.lock", timeout=30):  # after an abort, mpiexec returns while the ranks are still dying
+        assert read_checkpoint(CHECKPOINT).progress.epoch
     return ending
 
 
