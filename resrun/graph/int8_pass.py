@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from resrun.graph.features import features_of
 from resrun.graph.fusion import for_inference
 from resrun.graph.graph import Graph, Node
 from resrun.graph.int8_ops import Int8Conv, Quantize, fits_int8
@@ -11,9 +12,9 @@ from resrun.graph.rectified import rectified
 
 
 def candidates(graph: Graph, shapes: Mapping[str, Shape]) -> list[Node]:
-    """The fused convolutions that can run in int8: those that read what a ReLU left, with weights that fit."""
+    """The fused convolutions that read what a ReLU left, with weights that fit. A classifier stays in float32."""
     fused = for_inference(graph)
-    unsigned = rectified(fused)
+    unsigned = rectified(fused) - {features_of(graph, shapes)}
     return [
         node
         for node in fused.nodes

@@ -217,7 +217,7 @@ class Model:
         return Embedder(self, self._options(fit, image_size, batch_size, exact_jpeg)).matrix(_each_image(images, False))
 
     def quantize(
-        self, images: ImageSource | Iterable[ImageSource] | ArrayLike, *, keep_float: str | Iterable[str] = ()
+        self, images: ImageSource | Iterable[ImageSource] | ArrayLike, *, keep_float: str | Iterable[str] | None = None
     ) -> "Model":
         """A new int8 model, calibrated on a few dozen images: all that `classify` takes, or normalised (N, C, H, W).
 
@@ -229,7 +229,7 @@ class Model:
             if error:
                 raise error
 
-        names = [keep_float] if isinstance(keep_float, str) else list(keep_float)
+        names = [keep_float] if isinstance(keep_float, str) else list(keep_float or ())
         if getattr(images, "ndim", 0) == 4 and "float" in str(getattr(images, "dtype", "")):
             network = quantizing.from_array(self, checked_images(images), names)  # type: ignore[arg-type]
         else:

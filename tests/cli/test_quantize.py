@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import resrun
-from resrun.models.int8 import comparing
+from resrun.models.int8 import comparing, quantizing
 from tests.commands import call, measure
 from tests.training.stripes import write_images
 
@@ -27,6 +27,20 @@ def test_it_reports_the_true_agreement_and_a_speed(quantize, tiny_file, pictures
     assert re.search(r"Speed-up on this machine: \d+\.\d\dx", ending.out)
     assert "few images" in ending.err
     assert resrun.load("q.safetensors")._network.preprocessing.fit == "squash"
+
+
+def test_disagreement_is_counted_and_warned_of(quantize, pictures, monkeypatch):
+    def with_classes_moved(*arguments):
+        network = calibrated(*arguments)
+        for name in "fc.weight", "fc.bias":
+            network.weights[name] = np.roll(network.weights[name], 1, axis=0)
+        return network
+
+    calibrated = quantizing.from_pictures
+    monkeypatch.setattr(quantizing, "from_pictures", with_classes_moved)
+    ending = quantize(pictures)
+    assert "0.0%, or 0 of 5" in ending.out
+    assert "agreement is low" in ending.err
 
 
 def test_a_large_folder_is_sampled_and_checked_on_other_images(quantize, tmp_path):

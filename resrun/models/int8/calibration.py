@@ -37,12 +37,12 @@ class Calibration:
             raise UsageError(f"{network.name} is already an int8 model")
         self._network, self._image, self.images = network, image, 0
         self._shapes = graph.shapes({graph.inputs[0]: (1, *image)})
-        self.layers = _without(candidates(graph, self._shapes), keep_float)
-        if not self.layers:
+        if not (possible := candidates(graph, self._shapes)):
             raise ModelError(
                 f"{network.name} has no layer to put in int8: that takes a convolution which follows a ReLU, "
                 "with channels in multiples of 4"
             )
+        self.layers = _without(possible, keep_float)
         self._graph, self._coded = with_int8(graph, self.layers, self._shapes), coded_results(graph, self.layers)
         self._ranges = {x: Ranges(self._shapes[x][1]) for x, _ in map(_source, self.layers)}
         self._moments = {source: Moments(source[1]) for source in map(_source, self.layers)}
@@ -131,4 +131,6 @@ def _without(layers: list[Node], names: Iterable[str]) -> list[Node]:
         if not under:
             raise UsageError(f"no layer that would be int8 has the name {name!r}; `resrun profile` lists the layers")
         kept |= under
+    if len(kept) == len(layers):
+        raise UsageError("that keeps every layer in float32, and leaves none for int8")
     return [layer for layer in layers if layer.name not in kept]

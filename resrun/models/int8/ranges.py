@@ -19,6 +19,7 @@ PEAKS = 32
 OWN_SHARES = 0, 0.2, 0.4, 0.6, 0.8, 1
 HEADROOMS = 1, 1.15, 1.3, 1.5, 1.75, 2, 2.5
 SHARED_QUANTILE = 0.9  # of the channels' ranges, so that one wild channel does not coarsen the rest
+LEAST_RANGE = 1e-10  # below it a layer is dead, and the squares of its values would vanish in float32
 CLIPPING_COST = 6  # a clipped peak misleads more than the same squared error spread as noise
 
 
@@ -41,6 +42,7 @@ class Ranges:
         peaks = self._peaks.astype(np.float64)
         largest = peaks.max(1)
         shared = np.quantile(largest[largest > 0], SHARED_QUANTILE) if largest.any() else 1.0
+        shared = max(shared, LEAST_RANGE)
 
         def widened(own: Exact, share: float, headroom: float) -> Exact:
             blend: Exact = np.maximum(own, shared / 1000) ** share * shared ** (1 - share)

@@ -9,9 +9,16 @@ from safetensors.numpy import load_file, save_file
 
 import resrun
 from resrun import nn
+from resrun.data.preprocessing import Preprocessing
 from resrun.engine.backend import Schedule
 from resrun.engine.verify import relative_error
+from resrun.graph.graph import Builder
 from resrun.graph.int8_ops import Int8Conv
+from resrun.graph.ops import AvgPool, Relu, Window
+from resrun.graph.tensor_ops import FLATTEN, Concat, Unary
+from resrun.models.model import Model, Runtime
+from resrun.models.network import Network
+from tests.graphs import add_conv, seeded
 from tests.models.int8.lively import X, error_beside_spread, lively_state
 from tests.models.tiny import BASIC, DEEP, GROUPED
 
@@ -71,6 +78,33 @@ def test_layers_may_stay_in_float():
     assert error_beside_spread(small(X[16:]), model(X[16:])) < 0.1
     with pytest.raises(resrun.UsageError, match="'layer'"):
         model.quantize(X, keep_float="layer")
+    with pytest.raises(resrun.UsageError, match="leaves none"):
+        model.quantize(X, keep_float=["layer1", "layer2"])
+
+
+@pytest.mark.parametrize("size", [0, 1e-8, 1e-24, 1e-37])
+@pytest.mark.parametrize("channels", [slice(None), slice(2)])
+def test_dead_channels_and_layers(size, channels):
+    state = lively_state(BASIC)
+    for role in "weight", "bias":
+        state[f"layer1.0.bn1.{role}"][channels] *= np.float32(size)
+    model = resrun.load(state)
+    assert error_beside_spread(model.quantize(X[:16])(X[16:]), model(X[16:])) < 0.1
+
+
+def test_joined_and_clipped_inputs_are_coded_and_a_convolutional_classifier_is_not():
+    b, window = Builder(), Window.square(1)
+    first = b.add("relu", Relu(), x=add_conv(b, "a", "x", 3, 8, window))
+    second = b.add("relu6", Unary("clip", 0, 6), x=add_conv(b, "b", first, 8, 8, window, bias=True))
+    x = b.add("joined", Concat(1), x0=first, x1=second)
+    x = b.add("pool", AvgPool(Window.square(32)), x=b.add("last", Relu(), x=add_conv(b, "c", x, 16, 8, window)))
+    graph = b.finish(b.add("y", FLATTEN, x=add_conv(b, "head", x, 8, 4, window)))
+    network = Network("n", graph, seeded(graph.parameters), tuple("abcd"), Preprocessing(32, 32))
+    model = Model(network, Runtime(1, None, "CPU"))
+    small, picture = model.quantize(X), np.random.default_rng(0).integers(80, 170, (32, 32, 3), np.uint8)
+    assert in_int8(small) == ["b", "c"]
+    assert error_beside_spread(small(X), model(X)) < 0.1
+    assert relative_error(small.embed(picture), model.embed(picture)) < 0.03
 
 
 def test_pictures_calibrate_as_their_normalised_array(tiny_file):
