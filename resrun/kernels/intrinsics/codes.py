@@ -10,7 +10,6 @@ from resrun.kernels.intrinsics.primitive import I32, I64, Builder, Value, advanc
 from resrun.kernels.intrinsics.simd import (
     LANES,
     VECTOR,
-    ZEROS,
     declare_value_type,
     emit_array,
     emit_fma,
@@ -103,7 +102,8 @@ def store_codes(b: Builder, pointer: Floats, first: int, line: Line, count: int)
     parts = []
     for index in range(VECTORS):
         vector = b.extract_value(line, index)
-        for order, bound in (">", ZEROS), ("<", ir.Constant(VECTOR, [255.0] * LANES)):
+        for order, limit in (">", 0.25), ("<", 255.0):  # LLVM makes two instructions of a limit of 0
+            bound = ir.Constant(VECTOR, [limit] * LANES)
             vector = b.select(b.fcmp_ordered(order, vector, bound), vector, bound)
         parts.append(call(b, f"llvm.lrint.v{LANES}i32.v{LANES}f32", INTEGERS, vector))
     while len(parts) > 1:
