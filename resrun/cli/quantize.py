@@ -1,5 +1,6 @@
 """`resrun quantize`."""
 
+import os
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +12,7 @@ from resrun.cli import console, options
 from resrun.cli.inputs import Images
 from resrun.cli.output import check_model_writable
 from resrun.counting import ceil_div, counted
-from resrun.errors import DataError, ImageError
+from resrun.errors import DataError, ImageError, UsageError
 from resrun.machine import format_bytes
 from resrun.models.table import DEFAULT_MODEL
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 MOST_IMAGES = 384  # more change little, so a large folder is sampled
 FEWEST_TO_HOLD_OUT = 96  # then every third calibrates, and the others check
 FEW_IMAGES = 16
-LOW_AGREEMENT = 0.9
+LOW_AGREEMENT, LOW_SPEED_UP = 0.9, 1.1
 
 
 def quantize(
@@ -32,7 +33,7 @@ def quantize(
     model: options.ModelName = DEFAULT_MODEL,
     overwrite: options.Overwrite = False,
     keep_float: Annotated[
-        list[str] | None, Option(metavar="LAYER", help="A layer or stage, such as layer1, to leave in float32.")
+        list[str] | None, Option(metavar="LAYERS", help="Layers or stages to leave in float32, as in layer1,layer2.0.")
     ] = None,
     fit: options.Fit = None,
     image_size: options.ImageSize = None,
@@ -46,12 +47,19 @@ def quantize(
     path_column: options.PathColumn = None,
     quiet: options.Quiet = False,
 ) -> None:
-    """Write a smaller, faster int8 model.
+    """Write an int8 model, which is smaller and usually faster.
 
     It is calibrated on a few dozen images like those that it will classify. They need no labels.
     """
     console.set_quiet(quiet)
     check_model_writable(output, (".safetensors",), overwrite, [model])
+    for path in paths or []:  # the model that a slip would give looks as good as any
+        if path.lower().endswith((".safetensors", ".onnx", ".pth")):
+            raise UsageError(
+                f"the paths are images to calibrate on. For the model, give --model {console.printable(path)}"
+            )
+        if path != "-" and not os.path.lexists(path):
+            raise DataError(f"no such file or folder: {console.printable(path)}")
     images = Images.given("choose from", paths or [], list_file, root, path_column)
     sample = list(islice(images, 0, None, max(1, ceil_div(images.survey().images, MOST_IMAGES))))
     held_out = [path for index, path in enumerate(sample) if index % 3] if len(sample) >= FEWEST_TO_HOLD_OUT else []
@@ -61,7 +69,7 @@ def quantize(
 
     loaded = options.open_model(locals())
     calibrating = sample[::3] if held_out else sample
-    readable = _write(loaded, calibrating, keep_float or [], output)
+    readable = _write(loaded, calibrating, [name for each in keep_float or [] for name in each.split(",")], output)
     result = compare(loaded, open_network(output), held_out or readable)
     for error in result.errors:
         console.error(console.printable(str(error)))
@@ -78,6 +86,8 @@ def _print(result: "Comparison", noun: str) -> None:
     print(f"Speed-up on this machine: {after / before:.2f}x, from {before:.1f} to {after:.1f} decoded images a second.")
     if share < LOW_AGREEMENT:
         console.log.warning("That agreement is low. Give more images like the real ones, or try --keep-float.")
+    if after < LOW_SPEED_UP * before:
+        console.log.warning("On this CPU the int8 model saves memory, but little or no time.")
 
 
 def _write(model: "Model", paths: list[str], keep_float: list[str], output: Path) -> list[str]:

@@ -21,7 +21,7 @@ _SAMPLE_LINES = 100
 # In order of trust. Valid UTF-8 is never an accident, while nearly any bytes are valid Windows-1252.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # Besides spaces: the byte-order marks of concatenated files, DOS's end-of-file mark, and what web pages paste.
-_PADDING = " \t\r\n\ufeff\x1a\xa0\u200b\u3000"
+PADDING = " \t\r\n\ufeff\x1a\xa0\u200b\u3000"
 
 
 class ListText:
@@ -38,7 +38,7 @@ class ListText:
     def sample(self) -> list[tuple[int, str]]:
         """Numbered lines that are not blank: the first ones, then as many again from all over the list."""
         numbered = enumerate(self.lines(), 1)
-        sample = list(itertools.islice((line for line in numbered if line[1].strip(_PADDING + ",;")), _SAMPLE_LINES))
+        sample = list(itertools.islice((line for line in numbered if line[1].strip(PADDING + ",;")), _SAMPLE_LINES))
         step = max(self._bytes.count(b"\n"), self._bytes.count(b"\r")) // _SAMPLE_LINES + 1
         sample += itertools.islice(numbered, 0, None, step)
         for number, line in sample:
@@ -82,7 +82,7 @@ def split(line: str, delimiter: str) -> list[str]:
 
 
 def _trim(fields: Iterable[str]) -> list[str]:
-    trimmed = [field.strip(_PADDING) for field in fields]
+    trimmed = [field.strip(PADDING) for field in fields]
     while trimmed and not trimmed[-1]:
         trimmed.pop()
     return trimmed

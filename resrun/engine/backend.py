@@ -31,6 +31,8 @@ class Job:
     bytes_per_image: int = 0  # what the caller holds for each image in a running batch
     spare_bytes: int = 0  # what the caller may need besides
     usual_bytes: int = 0  # what it is likely to use of that
+    work: str = "running this model"  # these two are for a refusal
+    advice: str = "A smaller model, image size or batch size needs less."
 
 
 @dataclass(frozen=True)

@@ -58,8 +58,7 @@ def choose(
         return Schedule(1, threads, batch, False, frozenset().union(*weights[len(weights) - block_count :]))
 
     smallest = streaming(min(job.batch or 1, job.count), len(weights))
-    advice = "A smaller model, image size or batch size needs less."
-    budget.require(min(need(smallest), need(replace(smallest, streamed=frozenset()))), "running this model", advice)
+    budget.require(min(need(smallest), need(replace(smallest, streamed=frozenset()))), job.work, job.advice)
     for batch in [] if job.batch else STREAMING_BATCHES:
         larger = replace(smallest, batch=min(batch, job.count))
         if need(larger) <= budget.room and plan(larger).arena_bytes <= STREAMING_ARENA_SHARE * budget.room:

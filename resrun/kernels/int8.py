@@ -18,17 +18,14 @@ from resrun.kernels.intrinsics.codes import (
     store_line,
 )
 from resrun.kernels.intrinsics.integer_tile import CODE_OFFSET, add_grouped_quad, add_quad, add_run, finish, settle
-from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
+from resrun.kernels.intrinsics.primitive import as_ints, jit, present
 from resrun.kernels.intrinsics.simd import LANES
 from resrun.kernels.intrinsics.tile import PANEL, ROWS, VECTORS, read_columns, read_rows, zero_tile
-from resrun.kernels.isa import LINE
 from resrun.kernels.pointer import Floats, Ints
 
 
 @jit
-def _sum_tile(
-    a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floats, totals: Floats, ahead: Floats, pace: int
-) -> None:
+def _sum_tile(a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floats, totals: Floats) -> None:
     w, g = a.conv.window, a.conv.grouping
     taps, x, sums = w.kernel_height * w.kernel_width, a.conv.x + inputs[0], zero_tile()
     start = load_line(weights + taps * g.depth * PANEL, PANEL)
@@ -38,8 +35,6 @@ def _sum_tile(
     for tap in range(taps):
         rows = read_rows(sources + tap * ROWS)
         for k in range(0, whole, RUN_QUADS):
-            prefetch(ahead)
-            ahead = ahead + pace
             sums = settle(totals, add_run(sums, x + k, rows, weights + k * PANEL))
         for first in range(whole, g.depth, RUN_QUADS):
             end = min(first + RUN_QUADS, g.depth)
@@ -97,14 +92,11 @@ def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
     for vector in range(panels * VECTORS):
         inputs[vector] = first_input(g, first_panel * PANEL + vector * LANES) if g.groups > 1 else 0
 
-    # The tiles together fetch the next task's weights, a little in each run.
-    ahead, pace = c.weights + end_panel * panel_size, min(LINE, ceil_div(RUN_QUADS * PANEL, tiles))
     for tile in range(tiles):
         rows = min(ROWS, pixels - (first_tile + tile) * ROWS)
         for panel in range(first_panel, end_panel):
             own_inputs, weights = inputs + (panel - first_panel) * VECTORS, c.weights + panel * panel_size
-            _sum_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals, ahead, pace)
-            ahead = ahead + taps * (g.depth // RUN_QUADS) * pace
+            _sum_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
             first, column = targets[tile * ROWS] + panel * PANEL, panel * PANEL
             if column + PANEL <= outputs:  # compiled apart, with no masks
                 _end_tile(a, totals, first, rows, column, PANEL)

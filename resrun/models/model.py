@@ -217,23 +217,32 @@ class Model:
         return Embedder(self, self._options(fit, image_size, batch_size, exact_jpeg)).matrix(_each_image(images, False))
 
     def quantize(
-        self, images: ImageSource | Iterable[ImageSource] | ArrayLike, *, keep_float: str | Iterable[str] | None = None
+        self,
+        images: ImageSource | Iterable[ImageSource] | ArrayLike,
+        *,
+        errors: Literal["raise", "skip"] = "raise",
+        keep_float: str | Iterable[str] | None = None,
     ) -> "Model":
         """A new int8 model, calibrated on a few dozen images: all that `classify` takes, or normalised (N, C, H, W).
 
+        An image that cannot be read raises ImageError, or with `errors="skip"` is logged and left out.
         `keep_float` names layers or stages, such as "layer1", that stay in float32.
         """
         from resrun.models.int8 import quantizing
 
-        def refuse(error: ImageError | None) -> None:
-            if error:
+        def tell(error: ImageError | None) -> None:
+            if error and errors == "raise":
                 raise error
+            if error:
+                log.warning("Left out %s", error)
 
+        if errors not in ("raise", "skip"):
+            raise UsageError(f'errors must be "raise" or "skip", not {errors!r}')
         names = [keep_float] if isinstance(keep_float, str) else list(keep_float or ())
         if getattr(images, "ndim", 0) == 4 and "float" in str(getattr(images, "dtype", "")):
             network = quantizing.from_array(self, checked_images(images), names)  # type: ignore[arg-type]
         else:
-            network = quantizing.from_pictures(self, _each_image(images, False), names, refuse)
+            network = quantizing.from_pictures(self, _each_image(images, errors == "skip"), names, tell)
         return Model(network, self._runtime.another(sum(tensor.nbytes for tensor in network.weights.values())))
 
     def _options(self, fit: str | None, image_size: int | None, batch_size: int | None, exact_jpeg: bool) -> Options:

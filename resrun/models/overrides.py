@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
-from resrun.data.lists_text import ListText
+from resrun.data.lists_text import PADDING, ListText
 from resrun.data.preprocessing import MAX_SIZE, Preprocessing
 from resrun.errors import DataError, ShapeError, UsageError, checked_count, checked_number
 from resrun.models.network import Network
@@ -22,7 +22,6 @@ Numbers = float | Iterable[float]
 MOST_NAME_BYTES = 10**8
 LARGEST_DEVIATION = 10  # pixels from 0 to 1 never have one near this, and those from 0 to 255 have about 58
 
-_PADDING = " \t\r\n\ufeff\x1a\xa0\u200b\u3000"
 _NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:,;]\s*|\.?\s+)(.+)")
 _AFTER_WORDNET_ID = re.compile(r"n[0-9]{8}[\s,:]+(.+)")
 
@@ -138,7 +137,7 @@ def read_class_names(path: str) -> tuple[str, ...]:
     """
     if os.path.isdir(path) or (os.path.isfile(path) and os.path.getsize(path) > MOST_NAME_BYTES):
         raise DataError(f"{path} is not a text file with a class name on each line")
-    names = [name for line in ListText(path).lines() if (name := line.strip(_PADDING))]
+    names = [name for line in ListText(path).lines() if (name := line.strip(PADDING))]
     if not names or any("\0" in name for name in names):
         raise DataError(f"{path} is not a text file with a class name on each line")
     if names[0].startswith(("[", "{")) and names[-1].endswith(("]", "}")) and (listed := _from_json(names)):

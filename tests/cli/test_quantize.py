@@ -84,6 +84,13 @@ def test_an_unreadable_image_is_named_and_left_out(quantize, pictures):
     assert "none of the images" in quantize(pictures / "bad.png", "--overwrite").err
 
 
+def test_a_slip_among_the_paths_writes_nothing(quantize, tiny_file, pictures):
+    assert "no such file or folder: absent" in quantize(pictures, "absent").err
+    assert "give --model" in quantize(pictures, tiny_file).err
+    assert "leaves none" in quantize(pictures, "--keep-float", "layer1,layer2").err
+    assert not (pictures.parent / "q.safetensors").exists()
+
+
 def test_no_file_is_lost(quantize, tiny_file, pictures):
     shutil.copy(tiny_file, "q.safetensors")
     assert "--overwrite" in quantize(pictures).err
@@ -97,7 +104,7 @@ def test_it_keeps_to_the_least_budget_that_it_names(pictures, tmp_path):
     resrun.create("resnet18").save(tmp_path / "m.safetensors")
     resrun.create("resnet18").quantize(np.ones((1, 3, 32, 32)))(np.ones((1, 3, 32, 32)))  # compiles
     command = "quantize", pictures, "--model", tmp_path / "m.safetensors", "--output", tmp_path / "q.safetensors"
-    least = int(re.search(r"at least (\d+)MB", measure(*command, "--memory=150MB").err)[1])
+    least = int(re.search(r"quantizing this model needs at least (\d+)MB", measure(*command, "--memory=150MB").err)[1])
     ending = measure(*command, f"--memory={least}MB")
     assert ending.status == 0
     assert ending.peak <= least * 10**6

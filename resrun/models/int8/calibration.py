@@ -57,7 +57,9 @@ class Calibration:
         held = FLOAT_BYTES * (statistics + sum(watched) + WORKING_COPIES * largest) + BLAS_BYTES
         held += parameter_bytes(self._graph)
         spare = held + FLOAT_BYTES * sum(watched) + LEAST_DECODE_BYTES  # the arena too keeps all that is watched
-        schedule = backend.schedule(Job(self._image, self._network.graph.outputs[0], 1, spare_bytes=spare))
+        job = Job(self._image, self._network.graph.outputs[0], 1, spare_bytes=spare)
+        advice = "The int8 model runs in much less, so quantize it where there is room."
+        schedule = backend.schedule(replace(job, work="quantizing this model", advice=advice))
         backend.prepare()
         with backend.setting_aside(held):
             yield replace(schedule, threads=threads)

@@ -1,5 +1,6 @@
 """From a model and a user's images to an int8 network."""
 
+import logging
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
 from typing import TYPE_CHECKING
@@ -16,8 +17,14 @@ from resrun.models.pipeline import Options
 if TYPE_CHECKING:
     from resrun.models.model import Model
 
+log = logging.getLogger("resrun")
+
 
 def from_array(model: "Model", x: Array, keep_float: Collection[str]) -> Network:
+    seen = model._network.preprocessing
+    widest = max(max(mean, 1 - mean) / std for mean, std in zip(seen.mean, seen.std, strict=True))
+    if (largest := x.max(initial=0)) > 10 * widest:
+        log.warning("These values reach %.3g, but the model's normalised images stay within %.3g.", largest, widest)
     calibration, backend = Calibration(model._network, x.shape[1:], keep_float), model._backend
     with calibration.room_in(backend, model._runtime.threads) as schedule:
         for image in x:

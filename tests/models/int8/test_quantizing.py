@@ -187,3 +187,21 @@ def test_what_cannot_be_done_is_refused(small):
         resrun.Trainer(small)
     with pytest.raises(resrun.ModelError, match="no layer to put in int8"):
         resrun.create(nn.Sequential(nn.Flatten(), nn.Linear(3072, 2)), image_size=32).quantize(X)
+
+
+def test_unnormalised_values_get_a_warning(caplog):
+    model = resrun.load(lively_state(BASIC))
+    model.quantize(X)
+    assert "values reach" not in caplog.text
+    model.quantize(np.full((1, 3, 32, 32), 255.0))
+    assert "values reach 255" in caplog.text
+
+
+def test_unreadable_images_raise_or_are_skipped(tiny_file, pictures, caplog):
+    model = resrun.load(tiny_file)
+    clean = model.quantize(pictures).state_dict()
+    (pictures / "bad.png").write_text("not a picture")
+    with pytest.raises(resrun.ImageError, match=r"bad\.png"):
+        model.quantize(pictures)
+    np.testing.assert_equal(model.quantize(pictures, errors="skip").state_dict(), clean)
+    assert "bad.png" in caplog.text
