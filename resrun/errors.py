@@ -1,7 +1,10 @@
 """Every error that resrun raises on purpose."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
+from pathlib import Path
 
 
 class Error(Exception):
@@ -60,3 +63,12 @@ def checked_number(name: str, value: object, most: float = math.inf) -> float:
     if isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= most:
         return float(value)
     raise UsageError(f"{name} must be a number from 0 {'up' if most == math.inf else f'to {most}'}, not {value!r}")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Blame `path` for what the system refuses in this block."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(f"cannot write {path}: {error.strerror}") from None

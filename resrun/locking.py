@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from resrun.errors import OutputError
+from resrun.errors import OutputError, writing
 
 
 class TakenError(OutputError):
@@ -17,12 +17,11 @@ def locked(path: Path, refusal: str) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     lock = FileLock(path, blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise TakenError(refusal) from None
-    except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}") from None
+    with writing(path):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise TakenError(refusal) from None
     try:
         yield
     finally:

@@ -23,7 +23,7 @@ from resrun.cli.output import check_writable
 from resrun.cli.report import ReportOption, check_report
 from resrun.cli.rows import ResumableRows, StreamedRows
 from resrun.engine.trace import ChromeTrace, Trace
-from resrun.errors import OutputError, UsageError, checked_number
+from resrun.errors import UsageError, checked_number, writing
 from resrun.models.table import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -165,10 +165,8 @@ def _tracing(path: Path | None, layers: bool) -> Iterator[Trace | None]:
     if path is None:
         yield None
         return
-    try:
+    with writing(path):
         file = path.open("w", encoding="utf-8")
-    except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}") from None
     with file:
         trace = ChromeTrace(file, layers=layers)
         try:

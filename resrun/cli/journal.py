@@ -16,8 +16,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 from resrun import __version__
 from resrun.atomic import remove_drafts, replacing
 from resrun.cli import console
-from resrun.cli.output import writing
-from resrun.errors import UsageError
+from resrun.errors import UsageError, writing
 from resrun.locking import locked
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from resrun.cli import console
 from resrun.data.discovery import is_image_name
-from resrun.errors import OutputError, UsageError
+from resrun.errors import OutputError, UsageError, writing
 
 
 def check_writable(path: Path | None, overwrite: bool, inputs: Iterable[str | None] = ()) -> None:
@@ -50,12 +50,3 @@ def lines_to(path: Path | None) -> Iterator[Callable[[str], None]]:
         return
     with writing(path), path.open("w", encoding="utf-8", newline="") as file:
         yield partial(print, file=file, flush=True)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Blame `path` for what the system refuses in this block."""
-    try:
-        yield
-    except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}") from None

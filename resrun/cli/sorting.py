@@ -15,8 +15,7 @@ from resrun.cli.class_folders import LONGEST_NAME, clipped, folded, folder_names
 from resrun.cli.console import printable
 from resrun.cli.delivery import Consumer
 from resrun.cli.formats import UNSURE, is_unsure
-from resrun.cli.output import writing
-from resrun.errors import OutputError, UsageError
+from resrun.errors import OutputError, UsageError, writing
 from resrun.locking import locked
 
 if TYPE_CHECKING:

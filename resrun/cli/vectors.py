@@ -13,9 +13,9 @@ from resrun.atomic import remove_drafts, replacing
 from resrun.cli.console import printable
 from resrun.cli.delivery import Consumer
 from resrun.cli.journal import JournaledText
-from resrun.cli.output import writing
 from resrun.concurrency import uninterrupted
 from resrun.engine.plan import FLOAT_BYTES
+from resrun.errors import writing
 from resrun.models.results import Result
 
 

@@ -64,13 +64,9 @@ class CpuBackend:
     """Safe to call from several threads: they share the packed weights, and each run has its own arena."""
 
     def __init__(self, graph: Graph, weights: Weights, threads: int, budget: Budget, isa: InstructionSet) -> None:
-        self._graph, self._weights, self._threads, self._budget, self._isa = (
-            graph,
-            _InQuads(weights),
-            threads,
-            budget,
-            isa,
-        )
+        self._graph, self._threads, self._budget, self._isa = graph, threads, budget, isa
+        self._weights = _InQuads(weights)
+        self._kernel_sets = ["inference", "int8"] if is_int8(graph) else ["inference"]
         self._kept: dict[Buffer, Memory] = {}
         # Neither holds `self`, so that dropping a model frees its memory at once.
         self._process = PerProcess(partial(_start, threads, budget.room))
@@ -126,7 +122,7 @@ class CpuBackend:
             yield
 
     def prepare(self) -> None:
-        self._budget.libraries(["inference", "int8"] if is_int8(self._graph) else ["inference"], self._isa)
+        self._budget.libraries(self._kernel_sets, self._isa)
 
     @contextmanager
     def _workspace(self, plan: Plan, process: _Process) -> Iterator[Workspace]:

@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from resrun import __version__
 from resrun.atomic import replacing
 from resrun.counting import counted
-from resrun.errors import OutputError
+from resrun.errors import writing
 from resrun.models.model import Model
 from resrun.models.pipeline import Options
 from resrun.report import curves
@@ -84,11 +84,8 @@ def write_page(
             charts=curves.charts(epochs) if epochs else [],
         )
     )
-    try:
-        with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-            file.writelines(stream)
-    except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}") from None
+    with writing(path), replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        file.writelines(stream)
 
 
 def _environment(**filters: Callable[..., Any]) -> Environment:

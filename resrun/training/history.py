@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
 from resrun.atomic import replacing
-from resrun.errors import OutputError
+from resrun.errors import writing
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,10 @@ class Epoch:
 
 
 def write_history(path: Path, history: Sequence[Epoch]) -> None:
-    try:
-        with replacing(path) as draft, draft.open("w", newline="") as file:
-            rows = csv.writer(file)
-            rows.writerow(column.name for column in fields(Epoch))
-            rows.writerows([f"{v:.6g}" if isinstance(v, float) else v for v in astuple(epoch)] for epoch in history)
-    except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}") from None
+    with writing(path), replacing(path) as draft, draft.open("w", newline="") as file:
+        rows = csv.writer(file)
+        rows.writerow(column.name for column in fields(Epoch))
+        rows.writerows([f"{v:.6g}" if isinstance(v, float) else v for v in astuple(epoch)] for epoch in history)
 
 
 def is_worth_keeping(top1: float, images: int, history: Sequence[Epoch], slack: float = 0) -> bool:
