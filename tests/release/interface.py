@@ -17,8 +17,9 @@ from typer.core import TyperCommand, TyperGroup
 import resrun
 from resrun import functional, nn
 from tests.commands import call
+from tests.release.stored import RELEASE
 
-PINNED = Path(__file__).parent / "0.1.0" / "interface.json"
+PINNED = RELEASE / "interface.json"
 PRIVATE_CONSTRUCTORS = {"ClassScore", "Epoch", "Evaluation", "Model", "Prediction", "Result", "TrainingResult"}
 TYPE_NAMES = {"int": "integer", "str": "text", "Path": "path"}
 WIDER_TYPES = {("integer", "float"), ("path", "text")}
