@@ -20,12 +20,12 @@ from resrun.errors import (
 
 if TYPE_CHECKING:
     from resrun import functional, nn
-    from resrun.models.model import Model, create, load
+    from resrun.api.model import Model, create, load
+    from resrun.api.trainer import Trainer
+    from resrun.evaluation.scoring import ClassScore, Evaluation, evaluate
     from resrun.models.results import Prediction, Result
     from resrun.training.history import Epoch
-    from resrun.training.metrics import ClassScore, Evaluation, evaluate
     from resrun.training.start import TrainingResult, train
-    from resrun.training.trainer import Trainer
 
 __version__ = "0.1.0"
 
@@ -57,18 +57,18 @@ __all__ = [
 
 # Imported on first use, so that `--help` does not wait for NumPy.
 _HOMES = {
-    "Model": "models.model",
-    "create": "models.model",
-    "load": "models.model",
+    "Model": "api.model",
+    "create": "api.model",
+    "load": "api.model",
     "Prediction": "models.results",
     "Result": "models.results",
     "Epoch": "training.history",
-    "ClassScore": "training.metrics",
-    "Evaluation": "training.metrics",
-    "evaluate": "training.metrics",
+    "ClassScore": "evaluation.scoring",
+    "Evaluation": "evaluation.scoring",
+    "evaluate": "evaluation.scoring",
     "TrainingResult": "training.start",
     "train": "training.start",
-    "Trainer": "training.trainer",
+    "Trainer": "api.trainer",
 }
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from resrun.engine.backend import Array
-from resrun.engine.eager import Call, run_once
+from resrun.engine.eager import EagerCall, run_once
 from resrun.errors import ShapeError, UsageError
 from resrun.graph import ops, torch_arguments
-from resrun.graph.alone import GRADIENT, backward_alone, forward_alone
+from resrun.graph.passes.single_op import GRADIENT, backward_graph, forward_graph
 from resrun.graph.torch_arguments import Size
 
 __all__ = [
@@ -57,8 +57,8 @@ def _run(name: str, op: ops.Op, arrays: dict[str, Array], training: bool = False
     unbatched = isinstance(op, ops.Conv | ops.ConvTranspose | ops.Pool) and arrays["x"].ndim == 3
     if unbatched:
         arrays |= {role: arrays[role][None] for role in ("x", GRADIENT) if role in arrays}
-    build = partial(backward_alone if GRADIENT in arrays else forward_alone, name, op, training)
-    first, *others = run_once(Call((name, op, training), build), arrays)
+    build = partial(backward_graph if GRADIENT in arrays else forward_graph, name, op, training)
+    first, *others = run_once(EagerCall((name, op, training), build), arrays)
     return [first[0] if unbatched else first, *others]
 
 

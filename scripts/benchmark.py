@@ -30,10 +30,10 @@ import numpy as np
 from PIL import Image
 
 import resrun
-from resrun.data.discovery import find_images
-from resrun.data.loader import load_pixels
-from resrun.machine import usable_threads
+from resrun.data.images.discovery import find_images
+from resrun.data.images.loader import load_pixels
 from resrun.models.table import MODELS
+from resrun.system.machine import usable_threads
 
 TORCH_SCRIPT = Path(__file__).with_name("torch_resnet.py")
 TURN_SECONDS = 0.6

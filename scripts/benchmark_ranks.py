@@ -17,7 +17,7 @@ import tempfile
 from itertools import cycle, islice
 from pathlib import Path
 
-from resrun.data.discovery import find_images
+from resrun.data.images.discovery import find_images
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 

@@ -14,11 +14,11 @@ import onnxruntime
 from onnxruntime import quantization
 
 import resrun
-from resrun.data.dataset import read_dataset
-from resrun.data.discovery import find_images
-from resrun.data.lists import ListOptions
-from resrun.data.loader import load_pixels
-from resrun.training.samples import Samples
+from resrun.data.images.discovery import find_images
+from resrun.data.images.loader import load_pixels
+from resrun.data.lists.dataset import read_dataset
+from resrun.data.lists.reading import ListOptions
+from resrun.evaluation.samples import Samples
 
 # Without VNNI, ONNX Runtime's 8-bit weights can saturate, so its documentation advises the reduced range.
 PEERS = {

@@ -19,7 +19,7 @@ import numpy as np
 from PIL import Image
 from safetensors.numpy import load_file
 
-from resrun.concurrency import terminate_as_interrupt
+from resrun.system.signals import terminate_as_interrupt
 
 ADDRESSES = "10.213.0.1", "10.213.0.2"
 NAMES = [f"resrun-{os.getpid()}-{number}" for number in (1, 2)]

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from resrun.kernels.isa import INSTRUCTION_SETS
-from resrun.models.model_file import save_network
+from resrun.models.formats.model_file import save_network
 from tests.models.tiny import tiny_network
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"

@@ -10,9 +10,9 @@ from resrun.engine.plan import Home
 from resrun.engine.program import Program
 from resrun.engine.reference import Interpreter, compute
 from resrun.engine.verify import relative_error
-from resrun.graph.fusion import for_inference
 from resrun.graph.graph import Builder, Graph, Node
 from resrun.graph.ops import BatchNorm, Conv
+from resrun.graph.passes.fusion import for_inference
 from resrun.kernels.library import load_library
 
 GUARD = 256

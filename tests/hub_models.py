@@ -3,7 +3,7 @@
 from functools import cache
 
 from resrun.errors import ModelError
-from resrun.models import hub
+from resrun.models.formats import hub
 from resrun.models.sources import WEIGHTS_FILE, open_network
 from resrun.models.table import MODELS
 from tests.conftest import skip_or_fail

@@ -3,7 +3,7 @@
 from itertools import islice
 from unittest import mock
 
-from resrun.cli.delivery import Delivery
+from resrun.jobs.sinks.delivery import Delivery
 
 
 def interrupted_after(images):

@@ -13,11 +13,11 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import resrun
+from resrun.models.families.resnet.layers import ResNetSpec, resnet_graph
 from resrun.models.initialize import fresh_weights
-from resrun.models.resnet import ResNetSpec, resnet_graph
 from resrun.models.table import MODELS
+from tests.models.formats.torch.writer import Tensor, zip_format
 from tests.models.tiny import TIMM_CONFIG
-from tests.models.torch_writer import Tensor, zip_format
 from tests.training.stripes import CLASSES, write_images
 
 ROOT = Path(__file__).parents[1]

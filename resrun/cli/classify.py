@@ -15,15 +15,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Option
 
-from resrun.cli import console, journal, options, partitions
-from resrun.cli.delivery import Consumer, Delivery
-from resrun.cli.formats import AFTER_PATH, BY_SUFFIX, UNSURE, Formatter
-from resrun.cli.inputs import Images
-from resrun.cli.output import check_writable
+from resrun.cli import console, options, partitions
 from resrun.cli.report import ReportOption, check_report
-from resrun.cli.rows import ResumableRows, StreamedRows
 from resrun.engine.trace import ChromeTrace, Trace
 from resrun.errors import UsageError, checked_number, writing
+from resrun.jobs.inputs import Images
+from resrun.jobs.sinks import journal
+from resrun.jobs.sinks.delivery import Delivery, Sink
+from resrun.jobs.sinks.formats import AFTER_PATH, BY_SUFFIX, UNSURE, Formatter
+from resrun.jobs.sinks.lines import check_writable
+from resrun.jobs.sinks.rows import ResumableRows, StreamedRows
 from resrun.models.table import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -92,15 +93,15 @@ def classify(
     check_writable(trace_path, True, inputs)
     check_report(report, overwrite, inputs, outputs=[output, trace_path, sort_into], resume=resume)
     if sort_into:
-        from resrun.cli import sorting
+        from resrun.jobs.sinks import sorting
 
         sorting.check_destination(sort_into, paths or [])
     images = Images.given("classify", paths or [], list_file, root, path_column)
     images = replace(images, most=max_images, copies=sort_into)
     count, widest = images.survey()
 
-    from resrun.models.fingerprint import fingerprint
-    from resrun.models.pipeline import Options
+    from resrun.jobs.sinks.fingerprint import fingerprint
+    from resrun.runtime.predictor import ImageOptions
 
     loaded = options.open_model(locals())
     network = loaded._network
@@ -110,10 +111,10 @@ def classify(
         resuming = resumable and stack.enter_context(journal.claim(resumable, overwrite, resume))
         trace = stack.enter_context(_tracing(trace_path, bool(auto_instrument)))
         batch_size = batch_size or (1 if num_devices else None)
-        settings = Options(network.preprocessing, exact_jpeg, batch_size, num_devices, trace)
-        reporters: list[Consumer[Result]] = []
+        settings = ImageOptions(network.preprocessing, exact_jpeg, batch_size, num_devices, trace)
+        reporters: list[Sink[Result]] = []
         if report:  # before the plan, which must leave room for it
-            from resrun.cli.reporters import ClassifyReporter
+            from resrun.jobs.sinks.reporters import ClassifyReporter
 
             named = [name for name in (*(paths or []), list_file) if name is not None]
             reporters.append(ClassifyReporter(report, loaded, settings, named, min_probability))
@@ -121,7 +122,7 @@ def classify(
             partitions.report(plan, log_partition, dump_partition)
         loaded._backend.prepare()
 
-        rows: Consumer[Result] = StreamedRows(formatter, output)
+        rows: Sink[Result] = StreamedRows(formatter, output)
         earlier: Iterator[Result] = iter(())
         if resumable:
             job = fingerprint(network, settings, loaded._runtime.backend)
@@ -129,7 +130,7 @@ def classify(
             job |= {"--sort-into": sort_into and os.path.realpath(sort_into)}
             rows = ResumableRows(formatter, resumable, job)
             earlier = rows.text.earlier(images, network.classes) if resuming else earlier
-        consumers: list[Consumer[Result]] = []
+        consumers: list[Sink[Result]] = []
         if sort_into:
             sorter = sorting.sorting_into(sort_into, network.classes, min_probability, images.paths)
             consumers.append(stack.enter_context(sorter))

@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from resrun.cli import console, journal, options, partitions
-from resrun.cli.delivery import Delivery
-from resrun.cli.inputs import Images
-from resrun.cli.output import check_writable
+from resrun.cli import console, options, partitions
 from resrun.errors import ImageError, UsageError
+from resrun.jobs.inputs import Images
+from resrun.jobs.sinks import journal
+from resrun.jobs.sinks.delivery import Delivery
+from resrun.jobs.sinks.lines import check_writable
 from resrun.models.table import DEFAULT_MODEL
 
 DEFAULT_OUTPUT = Path("embeddings.npy")
@@ -46,13 +47,13 @@ def embed(
     images = Images.given("embed", paths or [], list_file, root, path_column)
     count = images.survey().images
 
-    from resrun.cli.vectors import Embedding, Vectors
-    from resrun.models.embedding import Embedder
-    from resrun.models.fingerprint import fingerprint
-    from resrun.models.pipeline import Options
+    from resrun.jobs.sinks.fingerprint import fingerprint
+    from resrun.jobs.sinks.vectors import Embedding, Vectors
+    from resrun.runtime.embedding import Embedder
+    from resrun.runtime.predictor import ImageOptions
 
     loaded = options.open_model(locals())
-    settings = Options(loaded._network.preprocessing, exact_jpeg, batch_size)
+    settings = ImageOptions(loaded._network.preprocessing, exact_jpeg, batch_size)
     embedder = Embedder(loaded, settings)
     with journal.claim(output, overwrite, resume) as resuming:
         if plan := embedder.memory_plan(count):

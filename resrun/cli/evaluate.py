@@ -9,13 +9,14 @@ import typer
 from typer import Option
 
 from resrun.cli import console, options
-from resrun.cli.formats import csv_line
-from resrun.cli.output import check_writable, lines_to
 from resrun.cli.report import ReportOption, check_report
+from resrun.jobs.sinks.formats import csv_line
+from resrun.jobs.sinks.lines import check_writable, lines_to
 from resrun.models.table import DEFAULT_MODEL
+from resrun.system.text import printable, table
 
 if TYPE_CHECKING:
-    from resrun.training.metrics import Evaluation
+    from resrun.evaluation.scoring import Evaluation
 
 WIDEST_TABLE = 20  # classes; beyond it a terminal cannot show the matrix
 LARGEST_MATRIX = 2000
@@ -55,23 +56,23 @@ def evaluate(
     check_writable(output, overwrite, (data, model, class_names))
     check_report(report, overwrite, (data, model, class_names), outputs=[output])
     from resrun.cli.watching import Watcher
-    from resrun.data.dataset import read_dataset
-    from resrun.data.lists import ListOptions
-    from resrun.models.pipeline import Options
-    from resrun.training.metrics import score
-    from resrun.training.samples import Samples
+    from resrun.data.lists.dataset import read_dataset
+    from resrun.data.lists.reading import ListOptions
+    from resrun.evaluation.samples import Samples
+    from resrun.evaluation.scoring import score
+    from resrun.runtime.predictor import ImageOptions
 
     dataset = read_dataset(data, ListOptions(root, path_column, label_column))
     loaded = options.open_model(locals())
-    settings = Options(loaded._network.preprocessing, exact_jpeg, batch_size)
+    settings = ImageOptions(loaded._network.preprocessing, exact_jpeg, batch_size)
     reporter = None
     if report:
-        from resrun.cli.reporters import EvaluationReporter
+        from resrun.jobs.sinks.reporters import EvaluationReporter
 
         reporter = EvaluationReporter(report, loaded, settings)
     result = score(loaded, Samples.of(dataset, loaded.classes), settings, reporter or Watcher())
     for failed in result.errors:
-        console.error(console.printable(f"{failed.path}: {failed.error}"))
+        console.error(printable(f"{failed.path}: {failed.error}"))
     writers = {"table": _as_table, "json": _as_json, "csv": _as_csv}
     try:
         with lines_to(output) as write:
@@ -106,15 +107,15 @@ def _as_table(result: "Evaluation") -> Iterator[str]:
     scores = f"top-1 {result.top1:.1%}, top-5 {result.top5:.1%}, loss {result.loss:.3f}"
     yield f"{result.images:,} images{unread}: {scores}\n"
     rows = [(str(s.index), s.label, str(s.images), *(f"{v:.3f}" for v in astuple(s)[3:])) for s in result.classes]
-    yield console.table([_COLUMNS, *rows], right=(0, 2, 3, 4, 5)) + "\n"
+    yield table([_COLUMNS, *rows], right=(0, 2, 3, 4, 5)) + "\n"
     if len(result.classes) <= WIDEST_TABLE:
         header = ("true \\ predicted", *(str(score.index) for score in result.classes))
         counts = zip(result.classes, result.confusion_matrix(), strict=True)
         matrix = [(f"{score.index} {score.label}", *map(str, row)) for score, row in counts]
-        yield console.table([header, *matrix], right=tuple(range(1, len(header))))
+        yield table([header, *matrix], right=tuple(range(1, len(header))))
     else:
         names = {score.index: score.label for score in result.classes}
         wrong = sorted((-count, true, guess) for (true, guess), count in result.confusions.items() if true != guess)
         mistakes = [(str(-count), names[true], names[guess]) for count, true, guess in wrong[:COMMONEST]]
         yield "The commonest mistakes (--format json has the whole matrix):"
-        yield console.table([("images", "true", "predicted"), *mistakes], right=(0,))
+        yield table([("images", "true", "predicted"), *mistakes], right=(0,))

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from resrun.cli import console, options
-from resrun.cli.output import check_model_writable
+from resrun.jobs.sinks.lines import check_model_writable
 from resrun.models.table import DEFAULT_MODEL
 
 

@@ -3,9 +3,11 @@
 import platform
 from typing import Annotated
 
-from resrun import __version__, machine
-from resrun.cli import console, options
+from resrun import __version__
+from resrun.cli import options
 from resrun.models.table import DEFAULT_MODEL, MODELS
+from resrun.system import machine
+from resrun.system.text import table
 
 
 def info(version: Annotated[bool, options.Version] = False) -> None:
@@ -35,4 +37,4 @@ def info(version: Annotated[bool, options.Version] = False) -> None:
         downloaded = isinstance(try_to_load_from_cache(entry.hub_id, WEIGHTS_FILE), str)
         notes = {"default": name == DEFAULT_MODEL, "downloaded": downloaded, "non-commercial": entry.non_commercial}
         models.append((name, entry.hub_id, entry.licence, ", ".join(note for note, holds in notes.items() if holds)))
-    print(console.table(facts), console.table(models), sep="\n\n")
+    print(table(facts), table(models), sep="\n\n")

@@ -9,8 +9,8 @@ from typing import Any
 
 from resrun.cli import console, options
 from resrun.cluster.launch import launched
-from resrun.cluster.ranks import Ranks
 from resrun.errors import UsageError
+from resrun.system.ranks import Ranks
 
 Command = Callable[..., None]
 

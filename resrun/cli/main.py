@@ -22,7 +22,7 @@ from resrun.cli.quantize import quantize
 from resrun.cli.train import train
 from resrun.cli.verify import verify
 from resrun.errors import Error, UsageError
-from resrun.machine import OUT_OF_MEMORY
+from resrun.system.machine import OUT_OF_MEMORY
 
 FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
 _UNDER_MPI = {train: on_every_rank, classify: sharing_images, evaluate: sharing_images, embed: sharing_images}

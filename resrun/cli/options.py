@@ -8,11 +8,11 @@ import typer
 from typer import Argument, Option
 
 from resrun import __version__
-from resrun.cluster.ranks import JOINED
 from resrun.errors import UsageError
+from resrun.system.ranks import JOINED
 
 if TYPE_CHECKING:
-    from resrun.models.model import Model, Runtime
+    from resrun.api.model import Model, Runtime
 
 
 def _print_version(wanted: bool) -> None:
@@ -95,7 +95,7 @@ def open_model(arguments: Mapping[str, Any]) -> "Model":
 
 
 def runtime(arguments: Mapping[str, Any]) -> "Runtime":
-    from resrun.models.model import Runtime
+    from resrun.api.model import Runtime
 
     memory = memory_limit(arguments.get("memory"), arguments.get("cpu_memory"))
     return Runtime(arguments.get("threads"), memory, arguments.get("backend") or "CPU", whole_process=True)

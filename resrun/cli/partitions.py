@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from resrun.cli import console
-from resrun.cli.output import lines_to
-from resrun.counting import counted
-from resrun.machine import format_bytes
+from resrun.jobs.sinks.lines import lines_to
+from resrun.system.machine import format_bytes
+from resrun.system.text import counted, printable, table
 
 if TYPE_CHECKING:
-    from resrun.engine.partitions import MemoryPlan, Partition
+    from resrun.engine.partitions import MemoryPlan
 
 DOT_FILE = Path("partitions.dot")
 _SIZES = "inputs", "outputs", "weights", "activations"
@@ -34,7 +34,7 @@ def as_line(plan: "MemoryPlan") -> str:
 
 def as_table(plan: "MemoryPlan") -> str:
     rows = [(p.name, str(len(p.layers)), *_sizes(p), p.treatment) for p in plan.partitions]
-    return console.table([("partition", "layers", *_SIZES, ""), *rows], right=(1, 2, 3, 4, 5)) + "\n" + as_line(plan)
+    return table([("partition", "layers", *_SIZES, ""), *rows], right=(1, 2, 3, 4, 5)) + "\n" + as_line(plan)
 
 
 def as_dot(plan: "MemoryPlan") -> str:
@@ -48,9 +48,9 @@ def as_dot(plan: "MemoryPlan") -> str:
     return "\n".join([*lines, "}"])
 
 
-def _sizes(partition: "Partition") -> list[str]:
+def _sizes(partition: "PartitionSummary") -> list[str]:
     return [format_bytes(getattr(partition, name)) for name in _SIZES]
 
 
 def _quoted(*lines: str) -> str:
-    return '"' + "\\n".join(console.printable(line).replace("\\", "\\\\").replace('"', '\\"') for line in lines) + '"'
+    return '"' + "\\n".join(printable(line).replace("\\", "\\\\").replace('"', '\\"') for line in lines) + '"'

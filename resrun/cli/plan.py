@@ -35,10 +35,10 @@ def plan(
     choices = {"accumulate": accumulate, "freeze": freeze, "freeze_bn": freeze_bn, "from_scratch": from_scratch}
     if not train and any(value is not None for value in (classes, *choices.values())):
         raise UsageError("those options are for training: add --train")
-    from resrun.models.model import Model
+    from resrun.api.model import Model
     from resrun.models.overrides import Overrides
-    from resrun.models.pipeline import Options
     from resrun.models.sources import unread_network
+    from resrun.runtime.predictor import ImageOptions
 
     runtime = options.runtime(locals())
     if model in MODELS and not from_scratch:
@@ -56,7 +56,9 @@ def plan(
         result = plan_run(Model(network, runtime), recipe, min(images, recipe.batch_size), images).memory
     else:
         result = (
-            Model(network, runtime)._pipeline(Options(network.preprocessing, batch_size=batch_size)).memory_plan(images)
+            Model(network, runtime)
+            ._pipeline(ImageOptions(network.preprocessing, batch_size=batch_size))
+            .memory_plan(images)
         )
     assert result
     print(json.dumps(asdict(result)) if format == "json" else partitions.as_table(result))

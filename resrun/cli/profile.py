@@ -12,6 +12,7 @@ from typer import Argument, Option
 from resrun.cli import console, options
 from resrun.errors import UsageError
 from resrun.models.table import DEFAULT_MODEL
+from resrun.system.text import table
 
 if TYPE_CHECKING:
     from resrun.engine.profile import LayerProfile, Profile
@@ -40,8 +41,8 @@ def profile(
         raise UsageError("those options are for training: add --train")
     import numpy as np
 
-    from resrun.data.discovery import find_images
-    from resrun.data.loader import load_pixels
+    from resrun.data.images.discovery import find_images
+    from resrun.data.images.loader import load_pixels
     from resrun.training.profiling import profile_inference, profile_training
 
     loaded = options.open_model(locals())
@@ -85,8 +86,8 @@ def _tables(result: "Profile", images: int, threads: int) -> str:
     summary = [(*key, str(len(layers)), *measures(layers)) for key, layers in slowest]
     return "\n\n".join(
         [
-            console.table([("layer", "work", "output", "kernel", *columns, "zeros"), *rows], right=(4, 5, 6, 7)),
-            console.table([("work", "kernel", "layers", *columns), *summary], right=(2, 3, 4, 5)),
+            table([("layer", "work", "output", "kernel", *columns, "zeros"), *rows], right=(4, 5, 6, 7)),
+            table([("work", "kernel", "layers", *columns), *summary], right=(2, 3, 4, 5)),
             f"Batch {images}, threads {threads}: {1e3 * result.seconds / images:.1f} ms/image as a whole, "
             f"and {1e3 * total / images:.1f} layer by layer.",
         ]

@@ -9,16 +9,16 @@ import typer
 from typer import Option
 
 from resrun.cli import console, options
-from resrun.cli.inputs import Images
-from resrun.cli.output import check_model_writable
-from resrun.counting import ceil_div, counted
 from resrun.errors import DataError, ImageError, UsageError
-from resrun.machine import format_bytes
+from resrun.jobs.inputs import Images
+from resrun.jobs.sinks.lines import check_model_writable
 from resrun.models.table import DEFAULT_MODEL
+from resrun.system.counting import ceil_div
+from resrun.system.machine import format_bytes
+from resrun.system.text import counted, printable
 
 if TYPE_CHECKING:
-    from resrun.models.int8.comparing import Comparison
-    from resrun.models.model import Model
+    from resrun.api.model import Model
 
 MOST_IMAGES = 384  # more change little, so a large folder is sampled
 FEWEST_TO_HOLD_OUT = 96  # then every third calibrates, and the others check
@@ -55,32 +55,30 @@ def quantize(
     check_model_writable(output, (".safetensors",), overwrite, [model])
     for path in paths or []:  # the model that a slip would give looks as good as any
         if path.lower().endswith((".safetensors", ".onnx", ".pth")):
-            raise UsageError(
-                f"the paths are images to calibrate on. For the model, give --model {console.printable(path)}"
-            )
+            raise UsageError(f"the paths are images to calibrate on. For the model, give --model {printable(path)}")
         if path != "-" and not os.path.lexists(path):
-            raise DataError(f"no such file or folder: {console.printable(path)}")
+            raise DataError(f"no such file or folder: {printable(path)}")
     images = Images.given("choose from", paths or [], list_file, root, path_column)
     sample = list(islice(images, 0, None, max(1, ceil_div(images.survey().images, MOST_IMAGES))))
     held_out = [path for index, path in enumerate(sample) if index % 3] if len(sample) >= FEWEST_TO_HOLD_OUT else []
 
-    from resrun.models.int8.comparing import compare
     from resrun.models.sources import open_network
+    from resrun.quantization.comparing import compare
 
     loaded = options.open_model(locals())
     calibrating = sample[::3] if held_out else sample
     readable = _write(loaded, calibrating, [name for each in keep_float or [] for name in each.split(",")], output)
     result = compare(loaded, open_network(output), held_out or readable)
     for error in result.errors:
-        console.error(console.printable(str(error)))
-    print(console.printable(f"Saved {output}: {format_bytes(output.stat().st_size)}."))
+        console.error(printable(str(error)))
+    print(printable(f"Saved {output}: {format_bytes(output.stat().st_size)}."))
     if result.images:
         _print(result, "other image" if held_out else "calibration image")
     if result.errors or len(readable) < len(calibrating):
         raise typer.Exit(1)
 
 
-def _print(result: "Comparison", noun: str) -> None:
+def _print(result: "Agreement", noun: str) -> None:
     share, (before, after) = result.agreed / result.images, result.rates
     print(f"Agreement with float32: {share:.1%}, or {result.agreed} of {counted(result.images, noun)}.")
     print(f"Speed-up on this machine: {after / before:.2f}x, from {before:.1f} to {after:.1f} decoded images a second.")
@@ -92,8 +90,8 @@ def _print(result: "Comparison", noun: str) -> None:
 
 def _write(model: "Model", paths: list[str], keep_float: list[str], output: Path) -> list[str]:
     """Returns the images that could be read."""
-    from resrun.models.int8.quantizing import from_pictures
-    from resrun.models.model_file import save_network
+    from resrun.models.formats.model_file import save_network
+    from resrun.quantization.quantizing import from_pictures
 
     readable: list[str] = []
     remaining = paths[::-1]
@@ -104,7 +102,7 @@ def _write(model: "Model", paths: list[str], keep_float: list[str], output: Path
             path = remaining.pop()
             bar.update()
             if error:
-                console.error(console.printable(str(error)))
+                console.error(printable(str(error)))
             else:
                 readable.append(path)
             if not (remaining or readable):

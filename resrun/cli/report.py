@@ -8,8 +8,8 @@ from typing import Annotated
 
 from typer import Option
 
-from resrun.cli.output import check_writable
 from resrun.errors import OutputError, UsageError
+from resrun.jobs.sinks.lines import check_writable
 
 ReportOption = Annotated[Path | None, Option("--report", metavar="FILE.html", help="Also write a page to look at.")]
 
@@ -36,7 +36,7 @@ def check_report(
         raise UsageError(f"{path} is not a plain file")
     if not os.access(folder := os.path.dirname(os.path.realpath(path)), os.W_OK):  # the draft is made there
         raise OutputError(f"cannot write {path}: {folder} is missing or read-only")
-    import_module("resrun.cli.reporters")  # before the model is opened, so that its budget counts this code
+    import_module("resrun.jobs.sinks.reporters")  # before the model is opened, so that its budget counts this code
 
 
 def _is_report(path: Path) -> bool:

@@ -8,8 +8,9 @@ from typer import Option
 
 from resrun.cli import console, options
 from resrun.cli.report import ReportOption, check_report
-from resrun.cluster.ranks import JOINED
 from resrun.errors import UsageError
+from resrun.system.ranks import JOINED
+from resrun.system.text import printable
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
@@ -81,9 +82,9 @@ def train(
     console.set_quiet(quiet, verbose)
     ranks = JOINED.get()
     ranks.lead(lambda: check_report(report, overwrite, (data, val, class_names), resume=resume))
-    from resrun.cli.reporters import TrainingReporter
     from resrun.cli.watching import Watcher
-    from resrun.training.observer import Observer
+    from resrun.jobs.sinks.reporters import TrainingReporter
+    from resrun.runtime.observer import Observer
     from resrun.training.request import Request
     from resrun.training.start import run
 
@@ -95,7 +96,7 @@ def train(
     result = run(Request.of(arguments), runtime, reporter or Watcher(log_partition, dump_partition), ranks)
     if result.unreadable:
         console.log.warning("Images left out because they could not be read: %s.", f"{result.unreadable:,}")
-    console.announce(console.printable(f"Saved {result.path}. Its accuracy below is of {result.scored_on}."))
+    console.announce(printable(f"Saved {result.path}. Its accuracy below is of {result.scored_on}."))
     console.announce(f"Total accuracy: {100 * result.accuracy:.2f}")
     if reporter:
         reporter.write(result, data)  # scores the saved model once more, in this process alone

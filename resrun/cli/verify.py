@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from resrun.cli import console, options
 from resrun.models.table import DEFAULT_MODEL
+from resrun.system.text import table
 
 
 def verify(
@@ -19,8 +20,8 @@ def verify(
 ) -> None:
     """Compare the fast kernels with the NumPy reference."""
     console.set_quiet(quiet)
+    from resrun.api.model import create
     from resrun.engine.verify import TOLERANCE
-    from resrun.models.model import create
 
     loaded = create(model, threads=threads) if fresh else options.open_model(locals())
     comparisons = loaded._verify(image, image_size)
@@ -28,7 +29,7 @@ def verify(
         (c.layer, c.op, "x".join(map(str, c.shape)), f"{c.error:.1e}", "ok" if c.passed else "FAILED")
         for c in comparisons
     ]
-    print(console.table([("layer", "op", "output", "error", ""), *rows]))
+    print(table([("layer", "op", "output", "error", ""), *rows]))
     failed = sum(not c.passed for c in comparisons)
     print(f"{len(comparisons) - failed} of {len(comparisons)} are within {TOLERANCE:.0e} of the largest value.")
     if failed:

@@ -7,7 +7,7 @@ from typing import Any
 
 from resrun.cli import console, partitions
 from resrun.engine.partitions import MemoryPlan
-from resrun.training.observer import Observer
+from resrun.runtime.observer import Observer
 
 # The bar spans the whole run, so that the time left is the run's.
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {rate_noinv_fmt}, {remaining} left{postfix}"

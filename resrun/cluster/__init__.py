@@ -1,1 +1,1 @@
-"""Several processes on one job, through MPI. `launch` and `ranks` are all that a single process imports."""
+"""`system.ranks.Ranks` for several processes, through MPI. `launch` is all that a single process imports."""

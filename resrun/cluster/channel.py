@@ -12,9 +12,9 @@ from typing import Any
 from mpi4py import MPI
 
 from resrun.cluster.post import Post, wait
-from resrun.concurrency import NotedSignals
 from resrun.errors import Error
-from resrun.machine import OUT_OF_MEMORY
+from resrun.system.machine import OUT_OF_MEMORY
+from resrun.system.signals import NotedSignals
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from resrun import machine
 from resrun.cluster.launch import SWITCH, Launch
-from resrun.cluster.ranks import JOINED, Ranks
-from resrun.concurrency import noting_signals
 from resrun.errors import Error, UsageError
+from resrun.system import machine
+from resrun.system.ranks import JOINED, Ranks
+from resrun.system.signals import noting_signals
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from resrun.cluster import dealing
 from resrun.cluster.channel import Channel
 from resrun.cluster.post import wait
-from resrun.cluster.ranks import Ranks, Work, checksums
-from resrun.concurrency import NotedSignals
+from resrun.system.ranks import Ranks, Work, checksums
+from resrun.system.signals import NotedSignals
 
 T = TypeVar("T")
 R = TypeVar("R")

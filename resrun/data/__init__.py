@@ -1,1 +1,1 @@
-"""Finding, decoding and resizing images, and reading lists of them."""
+"""Images and their labels. Nothing here knows of networks."""

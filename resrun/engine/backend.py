@@ -14,13 +14,13 @@ from resrun.errors import UsageError
 from resrun.graph.ops import Shape
 
 Array = NDArray[np.float32]
-Weights = Mapping[str, NDArray[Any]]
+NamedTensors = Mapping[str, NDArray[Any]]
 
 BACKENDS = "CPU", "Interpreter"
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     """Images to run, and the caller's limits on how."""
 
     image: Shape  # (C, H, W)
@@ -51,11 +51,11 @@ class Backend(Protocol):
         """The images that one worker would run at once, given enough of them and of memory."""
         ...
 
-    def schedule(self, job: Job) -> Schedule:
+    def schedule(self, job: Workload) -> Schedule:
         """The fastest way that fits in memory. Raises BudgetError if none does."""
         ...
 
-    def memory_plan(self, job: Job, schedule: Schedule) -> MemoryPlan | None:
+    def memory_plan(self, job: Workload, schedule: Schedule) -> MemoryPlan | None:
         """None if the backend plans no memory."""
         ...
 

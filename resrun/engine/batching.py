@@ -4,9 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from resrun.concurrency import ordered_map
-from resrun.engine.backend import Array, Backend, Job, Schedule
+from resrun.engine.backend import Array, Backend, Schedule, Workload
 from resrun.graph.graph import Graph
+from resrun.system.pool import ordered_map
 
 BATCHES_AHEAD = 4  # for each worker, so that none runs dry while an earlier batch is awaited
 
@@ -20,7 +20,7 @@ def run_batch(backend: Backend, graph: Graph, x: Array) -> Array:
     parts: list[Array] = []
     done = 0
     while done < len(x):
-        schedule = backend.schedule(Job(x.shape[1:], graph.outputs[0], len(x) - done))
+        schedule = backend.schedule(Workload(x.shape[1:], graph.outputs[0], len(x) - done))
         backend.prepare()
         # What does not divide among the workers is scheduled again, so that no core idles through the last batch.
         end = len(x) - (len(x) - done) % (schedule.workers * schedule.batch)

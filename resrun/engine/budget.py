@@ -3,17 +3,17 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from resrun import machine
 from resrun.errors import BudgetError
 from resrun.kernels.isa import InstructionSet
 from resrun.kernels.library import COMPILER_BYTES, Library, is_compiled, load_library, target_machine
-from resrun.machine import format_bytes
+from resrun.system import machine
+from resrun.system.machine import format_bytes
 
 DEFAULT_SHARE = 0.85  # of the usable memory; the rest is for the page cache and for neighbours
 # Memory that no plan lists: code that has yet to be touched, plans as Python objects, and stacks.
 UNLISTED_BYTES = 12_000_000
 THREAD_BYTES = 400_000
-# Kept free on top of what is predicted, for the allocator's moods and huge pages' rounding.
+# Kept free on top of what is predicted, for fragmentation and for rounding to huge pages.
 MARGIN_BYTES = 10_000_000
 MARGIN_SHARE = 0.01
 

@@ -10,9 +10,8 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from resrun.concurrency import PerProcess
 from resrun.engine import scheduling
-from resrun.engine.backend import Array, Job, Schedule, Weights
+from resrun.engine.backend import Array, NamedTensors, Schedule, Workload
 from resrun.engine.budget import Budget
 from resrun.engine.ledger import Ledger
 from resrun.engine.lowering import Target, lower
@@ -22,12 +21,13 @@ from resrun.engine.program import Memory, Program, allocate
 from resrun.engine.trace import Trace
 from resrun.engine.workspace import Workspace
 from resrun.graph.blocks import blocks
-from resrun.graph.fusion import for_inference
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import is_int8
 from resrun.graph.ops import Shape
+from resrun.graph.passes.fusion import for_inference
 from resrun.kernels.isa import InstructionSet
 from resrun.kernels.library import Library
+from resrun.system.pool import PerProcess
 
 KEPT_PLANS = 16
 
@@ -42,7 +42,7 @@ class _Process:
 class _InQuads(UserDict[str, Memory]):
     """Weights as plans count them, with four int8 values in the place of a float."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: NamedTensors) -> None:
         self.data = weights  # type: ignore[assignment]
 
     def __getitem__(self, name: str) -> Memory:
@@ -63,7 +63,7 @@ def _plan(graph: Graph, shapes: tuple[tuple[str, Shape], ...], outputs: tuple[st
 class CpuBackend:
     """Safe to call from several threads: they share the packed weights, and each run has its own arena."""
 
-    def __init__(self, graph: Graph, weights: Weights, threads: int, budget: Budget, isa: InstructionSet) -> None:
+    def __init__(self, graph: Graph, weights: NamedTensors, threads: int, budget: Budget, isa: InstructionSet) -> None:
         self._graph, self._threads, self._budget, self._isa = graph, threads, budget, isa
         self._weights = _InQuads(weights)
         self._kernel_sets = ["inference", "int8"] if is_int8(graph) else ["inference"]
@@ -79,7 +79,7 @@ class CpuBackend:
             for block in blocks(graph)
         ]
 
-    def plan(self, job: Job, schedule: Schedule) -> Plan:
+    def plan(self, job: Workload, schedule: Schedule) -> Plan:
         shapes = ((self._graph.inputs[0], (schedule.batch, *job.image)),)
         return self._plan(shapes, (job.output,), self._target(schedule))
 
@@ -89,7 +89,7 @@ class CpuBackend:
     def best_batch(self, image: Shape) -> int:
         return self._best_batch(image)
 
-    def schedule(self, job: Job) -> Schedule:
+    def schedule(self, job: Workload) -> Schedule:
         batch, plan = self.best_batch(job.image), partial(self.plan, job)
         return scheduling.choose(job, self._threads, batch, self._budget, plan, self._block_weights)
 
@@ -106,7 +106,7 @@ class CpuBackend:
             workspace.run(process.helpers, trace, in_place)
             return [workspace.view(plan.outputs[name]).astype(np.float32, order="C") for name in outputs]
 
-    def memory_plan(self, job: Job, schedule: Schedule) -> MemoryPlan:
+    def memory_plan(self, job: Workload, schedule: Schedule) -> MemoryPlan:
         return scheduling.explain(self._graph, job, schedule, self.plan(job, schedule), self._budget)
 
     def setting_aside(self, size: int) -> AbstractContextManager[float]:

@@ -5,8 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
-from resrun import machine
-from resrun.concurrency import PerProcess
 from resrun.engine.backend import Array
 from resrun.engine.lowering import Target, lower
 from resrun.engine.plan import Plan
@@ -16,13 +14,15 @@ from resrun.graph.graph import Graph
 from resrun.graph.ops import Shape
 from resrun.kernels.isa import current_isa
 from resrun.kernels.library import load_library
+from resrun.system import machine
+from resrun.system.pool import PerProcess
 
 KEPT_PLANS = 256
 UNCHECKED_BYTES = 1 << 28  # asking the system what is free would take longer than a small call
 
 
 @dataclass(frozen=True)
-class Call:
+class EagerCall:
     """`build` makes a graph, ready to lower, whose parameters are the arrays. Equal keys mean equal graphs."""
 
     key: object
@@ -38,11 +38,11 @@ _HELPERS = PerProcess(lambda: ThreadPoolExecutor(_target().threads, "resrun"))
 
 
 @lru_cache(KEPT_PLANS)
-def _plan(call: Call, shapes: tuple[tuple[str, Shape], ...]) -> Plan:
+def _plan(call: EagerCall, shapes: tuple[tuple[str, Shape], ...]) -> Plan:
     return lower(call.build(dict(shapes)), {}, _target())
 
 
-def run_once(call: Call, arrays: Mapping[str, Array]) -> list[Array]:
+def run_once(call: EagerCall, arrays: Mapping[str, Array]) -> list[Array]:
     """The graph's outputs. The arrays must be C-contiguous float32."""
     plan = _plan(call, tuple((name, array.shape) for name, array in arrays.items()))
     needed = plan.arena_bytes + sum(tensor.buffer.nbytes for tensor in plan.outputs.values())

@@ -11,7 +11,7 @@ from resrun.graph.ops import Shape
 
 
 @dataclass(frozen=True)
-class Partition:
+class PartitionSummary:
     """A run of consecutive layers. Sizes are in bytes."""
 
     name: str
@@ -26,7 +26,7 @@ class Partition:
 @dataclass(frozen=True)
 class MemoryPlan:
     summary: str  # how the work is spread
-    partitions: tuple[Partition, ...]
+    partitions: tuple[PartitionSummary, ...]
     peak: int  # predicted, in bytes
     limit: int
     cost: str  # of fitting in the limit
@@ -34,7 +34,7 @@ class MemoryPlan:
 
 def describe(
     graph: Graph, shapes: Mapping[str, Shape], plan: Plan, runs: Sequence[tuple[Block, str]]
-) -> tuple[Partition, ...]:
+) -> tuple[PartitionSummary, ...]:
     """One partition for each run of the graph's nodes, given with the words for its treatment."""
 
     nbytes = value_bytes(graph, shapes)
@@ -51,7 +51,7 @@ def describe(
         weights = read.intersection(graph.parameters)
         sizes = size(read - made - weights), size(made - read), size(weights)
         activations = max(alive.get(layer, 0) for layer in layers)
-        partitions.append(Partition(_name(layers), layers, *sizes, activations, treatment))
+        partitions.append(PartitionSummary(_name(layers), layers, *sizes, activations, treatment))
     return tuple(partitions)
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.counting import ceil_div
 from resrun.graph.ops import Shape
 from resrun.kernels.arguments import Arguments
 from resrun.kernels.pointer import ABSENT, Floats, Pointer
 from resrun.kernels.sets import sets_of
+from resrun.system.counting import ceil_div
 
 FLOAT_BYTES = 4
 ALIGNMENT = 64

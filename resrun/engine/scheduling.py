@@ -5,8 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from resrun.counting import ceil_div, counted
-from resrun.engine.backend import Job, Schedule
+from resrun.engine.backend import Schedule, Workload
 from resrun.engine.budget import Budget
 from resrun.engine.partitions import MemoryPlan, describe
 from resrun.engine.plan import Plan
@@ -14,7 +13,9 @@ from resrun.graph.blocks import Block, blocks
 from resrun.graph.graph import Graph, multiply_adds
 from resrun.graph.int8_ops import value_bytes
 from resrun.graph.ops import Shape
-from resrun.machine import format_bytes
+from resrun.system.counting import ceil_div
+from resrun.system.machine import format_bytes
+from resrun.system.text import counted
 
 # Three images fill the tiles of a ResNet's late stages and cut the traffic in weights. More overflow the cache.
 BATCH = 3
@@ -36,14 +37,14 @@ def best_batch(graph: Graph, image: Shape) -> int:
     return max(BATCH, min(LARGEST_BATCH, wanted))
 
 
-def needed_bytes(job: Job, schedule: Schedule, plan: Plan) -> int:
+def needed_bytes(job: Workload, schedule: Schedule, plan: Plan) -> int:
     running = schedule.workers * (plan.arena_bytes + schedule.batch * job.bytes_per_image)
     # Weights are packed before the first arena is made, unless they are streamed.
     return plan.kept_bytes + max(plan.read_bytes, running + plan.streamed_bytes) + job.spare_bytes
 
 
 def choose(
-    job: Job, threads: int, batch: int, budget: Budget, plan: Planner, weights: Sequence[frozenset[str]]
+    job: Workload, threads: int, batch: int, budget: Budget, plan: Planner, weights: Sequence[frozenset[str]]
 ) -> Schedule:
     """Give up speed in steps: smaller batches, fewer workers, no Winograd, then streaming the last `weights`."""
 
@@ -68,7 +69,7 @@ def choose(
     return streaming(smallest.batch, fewest)
 
 
-def _resident(job: Job, threads: int, best: int) -> Iterator[Schedule]:
+def _resident(job: Workload, threads: int, best: int) -> Iterator[Schedule]:
     """With enough images each thread takes its own, and waits for no other. With few, threads share each layer."""
     workers = min(threads, job.most_workers or threads, ceil_div(job.count, job.batch or 1))
     batch = min(job.batch, job.count) if job.batch else max(1, min(best, job.count // workers))
@@ -83,7 +84,7 @@ def _resident(job: Job, threads: int, best: int) -> Iterator[Schedule]:
     yield Schedule(1, threads, batch, winograd=False)
 
 
-def explain(graph: Graph, job: Job, schedule: Schedule, plan: Plan, budget: Budget) -> MemoryPlan:
+def explain(graph: Graph, job: Workload, schedule: Schedule, plan: Plan, budget: Budget) -> MemoryPlan:
     """The layers whose weights stay in memory are one partition, and each block that streams is another."""
     graph = graph.with_outputs([job.output])
     runs: list[tuple[Block, str]] = []

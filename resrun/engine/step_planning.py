@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from resrun.counting import ceil_div
 from resrun.engine.budget import Budget
 from resrun.engine.lowering import Target, lower
 from resrun.engine.partitions import MemoryPlan, describe
 from resrun.engine.plan import FLOAT_BYTES, Plan
-from resrun.graph.backward import Learning, TrainingStep, training_step
 from resrun.graph.blocks import Block
 from resrun.graph.graph import Graph
 from resrun.graph.ops import Shape
-from resrun.graph.recompute import Keep, Partition, Partitioner, backward_of, peak_of
+from resrun.graph.passes.backward import Learning, TrainingStep, training_step
+from resrun.graph.passes.recompute import Keep, Partition, Partitioner, backward_of, peak_of
+from resrun.system.counting import ceil_div
 
 LEAST_FULL_SPEED_PART = 4  # images; with fewer, packing and updating the weights outweighs recomputing
 

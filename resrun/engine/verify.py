@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.engine.backend import Array, Backend, Schedule, Weights
+from resrun.engine.backend import Array, Backend, NamedTensors, Schedule
 from resrun.engine.reference import Interpreter, compute
-from resrun.graph.fusion import for_inference
 from resrun.graph.graph import Graph, Node
 from resrun.graph.int8_ops import LARGEST_CODE, Int8Conv, Quantize, is_int8
 from resrun.graph.ops import Affine, FoldBatchNorm, Shape
+from resrun.graph.passes.fusion import for_inference
 
 TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
-class Comparison:
+class LayerCheck:
     layer: str
     op: str
     shape: Shape
@@ -34,7 +34,7 @@ def relative_error(got: NDArray[Any], expected: NDArray[Any]) -> float:
     return float(np.abs(got - expected).max() / max(np.abs(expected).max(), np.finfo(np.float32).tiny))
 
 
-def compare(graph: Graph, weights: Weights, fast: Backend, x: Array, threads: int) -> Iterator[Comparison]:
+def compare(graph: Graph, weights: NamedTensors, fast: Backend, x: Array, threads: int) -> Iterator[LayerCheck]:
     """Each fused layer on the inputs that the kernels gave it, so that an error shows where it arises.
 
     The last comparison is of the whole network against the unfused graph, or in int8 against those layers.
@@ -49,13 +49,13 @@ def compare(graph: Graph, weights: Weights, fast: Backend, x: Array, threads: in
             values |= compute(node, known)
         else:
             got = values[node.output]
-            yield Comparison(node.name, type(node.op).__name__, got.shape, layer_error(node, known, got))
+            yield LayerCheck(node.name, type(node.op).__name__, got.shape, layer_error(node, known, got))
     (got,) = fast.run(inputs, graph.outputs, schedule)
     if is_int8(graph):  # one code that rounds the other way changes every later layer, so no other run is exact
         whole = values[graph.outputs[0]]
     else:
         (whole,) = Interpreter(graph, weights).run(inputs, graph.outputs, schedule)
-    yield Comparison("whole network", "", got.shape, relative_error(got, whole))
+    yield LayerCheck("whole network", "", got.shape, relative_error(got, whole))
 
 
 def layer_error(node: Node, values: Mapping[str, NDArray[Any]], got: NDArray[Any]) -> float:

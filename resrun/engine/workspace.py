@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from itertools import groupby, pairwise
 from types import MappingProxyType
 
-from resrun.engine.backend import Weights
+from resrun.engine.backend import NamedTensors
 from resrun.engine.plan import FLOAT_BYTES, Buffer, Home, Plan, Step, Tensor
 from resrun.engine.program import Memory, Program, allocate
 from resrun.engine.trace import Trace
@@ -22,7 +22,7 @@ class Workspace:
         self,
         plan: Plan,
         kept: Mapping[Buffer, Memory],
-        weights: Weights,
+        weights: NamedTensors,
         libraries: Sequence[Library],
         stops: Sequence[int] = (),
     ) -> None:
@@ -40,7 +40,7 @@ class Workspace:
 
     @classmethod
     def on_arrays(
-        cls, plan: Plan, parameters: Weights, libraries: Sequence[Library], stops: Sequence[int] = ()
+        cls, plan: Plan, parameters: NamedTensors, libraries: Sequence[Library], stops: Sequence[int] = ()
     ) -> "Workspace":
         """For a plan with no set-up, which reads its parameters where they lie. Its only constants are zeros."""
         kept = {
@@ -55,7 +55,7 @@ class Workspace:
         self,
         helpers: Executor,
         trace: Trace | None = None,
-        in_place: Weights = MappingProxyType({}),
+        in_place: NamedTensors = MappingProxyType({}),
         reached: Callable[[int], None] | None = None,
     ) -> None:
         """`in_place` holds the inputs that the plan streams, as C-contiguous float32. `reached` counts the stops."""

@@ -1,1 +1,1 @@
-"""The network as data: ops, their shape rules, and passes that rewrite a graph."""
+"""The network as data: ops, their shape rules, its head, and the passes over it."""

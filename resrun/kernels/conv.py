@@ -12,7 +12,7 @@ from resrun.kernels.intrinsics.tile import (
     PANEL,
     ROWS,
     VECTORS,
-    Columns,
+    ColumnOffsets,
     Rows,
     Tile,
     add_grouped_product,
@@ -71,7 +71,7 @@ def accumulate(
 
 
 @jit
-def accumulate_grouped(sums: Tile, x: Floats, rows: Rows, columns: Columns, weights: Floats, depth: int) -> Tile:
+def accumulate_grouped(sums: Tile, x: Floats, rows: Rows, columns: ColumnOffsets, weights: Floats, depth: int) -> Tile:
     whole = depth - depth % LANES
     for k in range(0, whole, LANES):
         sums = add_grouped_products(sums, x + k, rows, columns, weights + k * PANEL)

@@ -13,11 +13,11 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
-from resrun.atomic import replacing
 from resrun.errors import Error
 from resrun.kernels.arguments import Arguments
 from resrun.kernels.isa import DOT_OVERRIDE, OVERRIDE, InstructionSet, host_features
 from resrun.kernels.sets import KERNEL_SETS
+from resrun.system.atomic import replacing
 
 log = logging.getLogger("resrun")
 

@@ -1,1 +1,1 @@
-"""The known networks, where their weights come from, and the `Model` that runs them."""
+"""Models as data: their families, tasks and file formats. Nothing here runs one."""

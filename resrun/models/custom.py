@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from resrun import machine
-from resrun.data.preprocessing import Preprocessing
+from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import BudgetError, ShapeError
 from resrun.graph.flattened import logits_shape
 from resrun.graph.graph import Builder, Graph
@@ -12,6 +11,7 @@ from resrun.graph.int8_ops import parameter_bytes
 from resrun.graph.ops import BatchNorm, Conv, ConvTranspose, Weighted
 from resrun.graph.tensor_ops import FLATTEN
 from resrun.nn import Layer
+from resrun.system import machine
 
 INPUT = "input"
 # Where several sizes fit, as strides make them, the user most likely means one of the first.

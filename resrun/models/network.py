@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from resrun.data.preprocessing import Preprocessing
+from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError
 from resrun.graph.graph import Graph
 from resrun.graph.ops import BatchNorm
 
 if TYPE_CHECKING:
-    from resrun.models.onnx.file import OnnxFile
+    from resrun.models.formats.onnx.file import OnnxFile
 
 
 @dataclass(frozen=True)

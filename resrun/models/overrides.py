@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
-from resrun.data.lists_text import PADDING, ListText
-from resrun.data.preprocessing import MAX_SIZE, Preprocessing
+from resrun.data.images.preprocessing import MAX_SIZE, Preprocessing
+from resrun.data.lists.text import PADDING, ListText
 from resrun.errors import DataError, ShapeError, UsageError, checked_count, checked_number
 from resrun.models.network import Network
 

@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
-from resrun.cluster.ranks import Ranks, checksums
-from resrun.data.loader import ImageSource
+from resrun.api.model import PROBABILITIES, Model, Runtime
+from resrun.data.images.loader import ImageSource
 from resrun.engine.backend import Array, Backend
 from resrun.engine.budget import Budget
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.errors import ImageError, ModelError
-from resrun.models.model import PROBABILITIES, Model, Runtime
 from resrun.models.network import Network
 from resrun.models.overrides import Overrides
-from resrun.models.pipeline import Options, Pipeline
 from resrun.models.sources import open_network
+from resrun.runtime.predictor import ImageOptions, Pipeline
+from resrun.system.ranks import Ranks, checksums
 
 T = TypeVar("T")
 Outcome = tuple[ImageSource, Array | ImageError]
@@ -35,7 +35,7 @@ def led(model: Model, ranks: Ranks, task: Callable[[], T]) -> T:
 
 @dataclass(frozen=True)
 class _Order:
-    options: Options
+    options: ImageOptions
     output: str
 
 
@@ -52,13 +52,15 @@ class _SharedModel(Model):
         waiting = ranks.most_waiting(runtime.threads)
         self._budget = self._budget.spending(waiting * (FLOAT_BYTES * widest + RESULT_BYTES))
 
-    def _pipeline(self, options: Options, output: str = PROBABILITIES, budget: Budget | None = None) -> Pipeline:
+    def _pipeline(self, options: ImageOptions, output: str = PROBABILITIES, budget: Budget | None = None) -> Pipeline:
         backend, names = self._new_backend(budget) if budget else self._backend, (self._network.graph.inputs[0], output)
         return _SharedPipeline(self._ranks, backend, self._runtime.threads, names, options)
 
 
 class _SharedPipeline(Pipeline):
-    def __init__(self, ranks: Ranks, backend: Backend, threads: int, names: tuple[str, str], options: Options) -> None:
+    def __init__(
+        self, ranks: Ranks, backend: Backend, threads: int, names: tuple[str, str], options: ImageOptions
+    ) -> None:
         super().__init__(backend, threads, names, options)
         self._ranks = ranks
 

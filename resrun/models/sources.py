@@ -11,25 +11,26 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from resrun import machine
-from resrun.data.preprocessing import Preprocessing
+from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.budget import Budget
 from resrun.errors import ModelError, ShapeError, UsageError
-from resrun.models import hub
-from resrun.models.architecture import infer_resnet, torchvision_names
-from resrun.models.configs import Config, Json, read_config
 from resrun.models.custom import custom_graph, fitted
+from resrun.models.families.resnet.layers import resnet_graph
+from resrun.models.families.resnet.recognition import infer_resnet, torchvision_names
+from resrun.models.formats import hub
+from resrun.models.formats.configs import Config, Json, read_config
+from resrun.models.formats.model_file import CHECKPOINT_KEY, METADATA_KEY, read_network
+from resrun.models.formats.table import file_tensors, loading, open_file, split_part, state_tensors
+from resrun.models.formats.tensor_file import COPY_AGAIN, TensorFile
 from resrun.models.imagenet import default_classes
 from resrun.models.initialize import fresh_weights
-from resrun.models.model_file import CHECKPOINT_KEY, METADATA_KEY, read_network
 from resrun.models.network import Network
-from resrun.models.opening import file_tensors, loading, open_file, split_part, state_tensors
 from resrun.models.overrides import NO_OVERRIDES, Overrides
-from resrun.models.resnet import resnet_graph
 from resrun.models.table import CC_BY_NC, MODELS, find_entry, is_non_commercial
-from resrun.models.tensor_file import COPY_AGAIN, TensorFile
-from resrun.models.weights import Tensors, Weights, some_of
+from resrun.models.weights import Tensors, Weights
 from resrun.nn import Layer
+from resrun.system import machine
+from resrun.system.text import some_of
 
 log = logging.getLogger("resrun")
 
@@ -71,7 +72,7 @@ def _open(source: object, progress: bool, overrides: Overrides, budget: Callable
         if not os.path.dirname(text):
             return _open_hub(find_entry(text).hub_id, text, progress, overrides)
     if path.suffix.lower() == ".onnx" and not os.path.isdir(path):
-        from resrun.models.onnx.classifier import open_classifier  # deferred, as onnx is slow to import
+        from resrun.models.formats.onnx.classifier import open_classifier  # deferred, as onnx is slow to import
 
         return open_classifier(path, overrides, budget)
     return _open_local(path, part, overrides)

@@ -4,13 +4,13 @@ import difflib
 from dataclasses import dataclass, replace
 
 from resrun.errors import ModelError
-from resrun.models.resnet import ResNetSpec
+from resrun.models.families.resnet.layers import ResNetSpec
 
 DEFAULT_MODEL = "resnet50"
 
 
 @dataclass(frozen=True)
-class Entry:
+class NamedModel:
     """One name: its network, and its pretrained weights on the Hugging Face hub."""
 
     name: str
@@ -45,37 +45,37 @@ def _d(spec: ResNetSpec, stem: tuple[int, ...] = (32, 32, 64)) -> ResNetSpec:
 
 # Repository names and licences are those of timm's models/resnet.py.
 _ENTRIES = (
-    Entry("resnet18", ResNetSpec("basic", _18), "timm/resnet18.a1_in1k", _APACHE),
-    Entry("resnet34", ResNetSpec("basic", _50), "timm/resnet34.a1_in1k", _APACHE),
-    Entry("resnet50", _bottleneck(_50), "timm/resnet50.a1_in1k", _APACHE),
-    Entry("resnet101", _bottleneck(_101), "timm/resnet101.a1h_in1k", _APACHE),
-    Entry("resnet152", _bottleneck(_152), "timm/resnet152.a1h_in1k", _APACHE),
-    Entry("wide_resnet50_2", _bottleneck(_50, 1, 128), "timm/wide_resnet50_2.racm_in1k", _APACHE),
-    Entry("wide_resnet101_2", _bottleneck(_101, 1, 128), "timm/wide_resnet101_2.tv_in1k", _BSD),
-    Entry("resnext50_32x4d", _bottleneck(_50, 32, 4), "timm/resnext50_32x4d.a1h_in1k", _APACHE),
-    Entry("resnext101_32x4d", _bottleneck(_101, 32, 4), "timm/resnext101_32x4d.gluon_in1k", _APACHE),
-    Entry("resnext101_32x8d", _bottleneck(_101, 32, 8), "timm/resnext101_32x8d.tv_in1k", _BSD),
-    Entry("resnext101_64x4d", _bottleneck(_101, 64, 4), "timm/resnext101_64x4d.c1_in1k", _APACHE),
-    Entry("resnext101_32x8d_wsl", _bottleneck(_101, 32, 8), "timm/resnext101_32x8d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
-    Entry("resnext101_32x16d", _bottleneck(_101, 32, 16), "timm/resnext101_32x16d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
-    Entry("resnext101_32x32d", _bottleneck(_101, 32, 32), "timm/resnext101_32x32d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
-    Entry("resnext101_32x48d", _bottleneck(_101, 32, 48), "timm/resnext101_32x48d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
-    Entry("resnet18d", _d(ResNetSpec("basic", _18)), "timm/resnet18d.ra2_in1k", _APACHE),
-    Entry("resnet26d", _d(_bottleneck(_18)), "timm/resnet26d.bt_in1k", _APACHE),
-    Entry("resnet34d", _d(ResNetSpec("basic", _50)), "timm/resnet34d.ra2_in1k", _APACHE),
-    Entry("resnet50d", _d(_bottleneck(_50)), "timm/resnet50d.ra2_in1k", _APACHE),
-    Entry("resnet101d", _d(_bottleneck(_101)), "timm/resnet101d.ra2_in1k", _APACHE),
-    Entry("resnet152d", _d(_bottleneck(_152)), "timm/resnet152d.ra2_in1k", _APACHE),
-    Entry("resnet200d", _d(_bottleneck(_200)), "timm/resnet200d.ra2_in1k", _APACHE),
-    Entry("resnext50d_32x4d", _d(_bottleneck(_50, 32, 4)), "timm/resnext50d_32x4d.bt_in1k", _APACHE),
-    Entry("resnet10t", _d(ResNetSpec("basic", _10), _TIERED), "timm/resnet10t.c3_in1k", _APACHE),
-    Entry("resnet14t", _d(_bottleneck(_10), _TIERED), "timm/resnet14t.c3_in1k", _APACHE),
-    Entry("resnet26t", _d(_bottleneck(_18), _TIERED), "timm/resnet26t.ra2_in1k", _APACHE),
+    NamedModel("resnet18", ResNetSpec("basic", _18), "timm/resnet18.a1_in1k", _APACHE),
+    NamedModel("resnet34", ResNetSpec("basic", _50), "timm/resnet34.a1_in1k", _APACHE),
+    NamedModel("resnet50", _bottleneck(_50), "timm/resnet50.a1_in1k", _APACHE),
+    NamedModel("resnet101", _bottleneck(_101), "timm/resnet101.a1h_in1k", _APACHE),
+    NamedModel("resnet152", _bottleneck(_152), "timm/resnet152.a1h_in1k", _APACHE),
+    NamedModel("wide_resnet50_2", _bottleneck(_50, 1, 128), "timm/wide_resnet50_2.racm_in1k", _APACHE),
+    NamedModel("wide_resnet101_2", _bottleneck(_101, 1, 128), "timm/wide_resnet101_2.tv_in1k", _BSD),
+    NamedModel("resnext50_32x4d", _bottleneck(_50, 32, 4), "timm/resnext50_32x4d.a1h_in1k", _APACHE),
+    NamedModel("resnext101_32x4d", _bottleneck(_101, 32, 4), "timm/resnext101_32x4d.gluon_in1k", _APACHE),
+    NamedModel("resnext101_32x8d", _bottleneck(_101, 32, 8), "timm/resnext101_32x8d.tv_in1k", _BSD),
+    NamedModel("resnext101_64x4d", _bottleneck(_101, 64, 4), "timm/resnext101_64x4d.c1_in1k", _APACHE),
+    NamedModel("resnext101_32x8d_wsl", _bottleneck(_101, 32, 8), "timm/resnext101_32x8d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
+    NamedModel("resnext101_32x16d", _bottleneck(_101, 32, 16), "timm/resnext101_32x16d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
+    NamedModel("resnext101_32x32d", _bottleneck(_101, 32, 32), "timm/resnext101_32x32d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
+    NamedModel("resnext101_32x48d", _bottleneck(_101, 32, 48), "timm/resnext101_32x48d.fb_wsl_ig1b_ft_in1k", CC_BY_NC),
+    NamedModel("resnet18d", _d(ResNetSpec("basic", _18)), "timm/resnet18d.ra2_in1k", _APACHE),
+    NamedModel("resnet26d", _d(_bottleneck(_18)), "timm/resnet26d.bt_in1k", _APACHE),
+    NamedModel("resnet34d", _d(ResNetSpec("basic", _50)), "timm/resnet34d.ra2_in1k", _APACHE),
+    NamedModel("resnet50d", _d(_bottleneck(_50)), "timm/resnet50d.ra2_in1k", _APACHE),
+    NamedModel("resnet101d", _d(_bottleneck(_101)), "timm/resnet101d.ra2_in1k", _APACHE),
+    NamedModel("resnet152d", _d(_bottleneck(_152)), "timm/resnet152d.ra2_in1k", _APACHE),
+    NamedModel("resnet200d", _d(_bottleneck(_200)), "timm/resnet200d.ra2_in1k", _APACHE),
+    NamedModel("resnext50d_32x4d", _d(_bottleneck(_50, 32, 4)), "timm/resnext50d_32x4d.bt_in1k", _APACHE),
+    NamedModel("resnet10t", _d(ResNetSpec("basic", _10), _TIERED), "timm/resnet10t.c3_in1k", _APACHE),
+    NamedModel("resnet14t", _d(_bottleneck(_10), _TIERED), "timm/resnet14t.c3_in1k", _APACHE),
+    NamedModel("resnet26t", _d(_bottleneck(_18), _TIERED), "timm/resnet26t.ra2_in1k", _APACHE),
 )
 MODELS = {entry.name: entry for entry in _ENTRIES}
 
 
-def find_entry(name: str) -> Entry:
+def find_entry(name: str) -> NamedModel:
     """The row for `name`, or a ModelError that suggests the nearest names."""
     if name in MODELS:
         return MODELS[name]

@@ -1,6 +1,6 @@
 """A checkpoint's tensors, checked against a graph and served as float32, or as int8 where a layer takes that."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,13 +12,14 @@ from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import MOST_RUN_SUM, byte_values, run_sums
 from resrun.graph.ops import BatchNorm, Shape
 from resrun.models.network import batch_counters
+from resrun.system.text import some_of
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _COUNTS = ("int32", "int64", *_FLOATS)  # a cast of a whole state dict casts its counters too
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorLayout:
     shape: Shape
     dtype: str
 
@@ -26,7 +27,7 @@ class Layout:
 class Tensors(Protocol):
     """Named tensors whose layouts are known without reading them."""
 
-    layouts: Mapping[str, Layout]
+    layouts: Mapping[str, TensorLayout]
 
     def read(self, name: str) -> NDArray[Any]:
         """A C-contiguous array of any type."""
@@ -44,7 +45,9 @@ class Renamed:
 
     def __init__(self, tensors: Tensors, stored_names: Mapping[str, str]) -> None:
         self._tensors, self._stored = tensors, stored_names
-        self.layouts: Mapping[str, Layout] = {name: tensors.layouts[stored] for name, stored in stored_names.items()}
+        self.layouts: Mapping[str, TensorLayout] = {
+            name: tensors.layouts[stored] for name, stored in stored_names.items()
+        }
 
     def read(self, name: str) -> NDArray[Any]:
         return self._tensors.read(self._stored[name])
@@ -58,16 +61,16 @@ class StateDict:
 
     def __init__(self, state: Mapping[str, Any], *, copy: bool = True) -> None:
         self._state, self._copy = state, copy
-        self.layouts: Mapping[str, Layout] = {name: self._layout(name, value) for name, value in state.items()}
+        self.layouts: Mapping[str, TensorLayout] = {name: self._layout(name, value) for name, value in state.items()}
 
     @staticmethod
-    def _layout(name: object, value: Any) -> Layout:
+    def _layout(name: object, value: Any) -> TensorLayout:
         if not (isinstance(name, str) and is_tensor(value)):
             raise ModelError(
                 f"a state dict maps names to tensors, but this one maps {name!r} to {type(value).__name__}"
             )
         dtype = value.dtype.name if isinstance(value.dtype, np.dtype) else str(value.dtype).removeprefix("torch.")
-        return Layout(tuple(value.shape), dtype)
+        return TensorLayout(tuple(value.shape), dtype)
 
     def read(self, name: str) -> NDArray[Any]:
         value = self._state[name]
@@ -142,9 +145,3 @@ class Weights(Mapping[str, NDArray[Any]]):
 
     def __len__(self) -> int:
         return len(self._stored)
-
-
-def some_of(names: Collection[str], shown: int = 3) -> str:
-    """The first few names, for a message."""
-    listed = ", ".join(sorted(names)[:shown])
-    return listed if len(names) <= shown else f"{listed} and {len(names) - shown} more"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from resrun.counting import ceil_div
+from resrun.system.counting import ceil_div
 from resrun.training.history import Epoch
 
 MOST_EPOCHS = 200

@@ -11,19 +11,19 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from resrun import __version__
-from resrun.atomic import replacing
-from resrun.counting import counted
+from resrun.api.model import Model
 from resrun.errors import writing
-from resrun.models.model import Model
-from resrun.models.pipeline import Options
+from resrun.evaluation.scoring import Evaluation
 from resrun.report import curves
 from resrun.report.pictures import Picture, Pictures
 from resrun.report.tables import tables
-from resrun.report.tally import BANDS, Entry, Tally, Unreadable
+from resrun.report.tally import BANDS, TalliedImage, Tally, Unreadable
 from resrun.report.text import LONGEST_NAME, LONGEST_PATH, clipped
+from resrun.runtime.observer import Observer
+from resrun.runtime.predictor import ImageOptions
+from resrun.system.atomic import replacing
+from resrun.system.text import counted
 from resrun.training.history import Epoch
-from resrun.training.metrics import Evaluation
-from resrun.training.observer import Observer
 
 _SCRIPTS = "job.js", "cards.js", "gallery.js", "classes.js", "matrix.js"  # each uses those before it
 
@@ -42,7 +42,12 @@ class Contents:
 
 
 def write_page(
-    path: Path, contents: Contents, model: Model, options: Options, observer: Observer, printable: Callable[[str], str]
+    path: Path,
+    contents: Contents,
+    model: Model,
+    options: ImageOptions,
+    observer: Observer,
+    printable: Callable[[str], str],
 ) -> None:
     """`printable` spells out control characters and bytes that are not text, as the job's other output does."""
     tally, evaluation = contents.tally, contents.evaluation
@@ -53,7 +58,7 @@ def write_page(
     def class_name(index: int) -> str:
         return text(model.classes[index], LONGEST_NAME)
 
-    def cell_size(entry: Entry) -> int:
+    def cell_size(entry: TalliedImage) -> int:
         if evaluation and entry.label is not None:
             return evaluation.confusions[entry.label, entry.predicted]
         return int(tally.predicted[int(entry.flagged), entry.predicted])

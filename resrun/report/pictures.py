@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from resrun.api.model import Model
 from resrun.engine.backend import Array
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.errors import BudgetError, ImageError
-from resrun.models.model import Model
-from resrun.models.pipeline import Options, Pipeline
 from resrun.report.maps import Head, NoMaps, activation_maps, class_rows, find_head
-from resrun.report.tally import Entry
+from resrun.report.tally import TalliedImage
+from resrun.runtime.predictor import ImageOptions, Pipeline
 
 THUMBNAIL_BYTES = 8_000_000  # for them all
 SIDE, SMALL_SIDE, MOST_AT_FULL_SIDE = 224, 160, 400
@@ -24,7 +24,7 @@ QUALITIES = 80, 60, 40, 20, 1  # at the last, even noise fits its share
 
 @dataclass(frozen=True)
 class Picture:
-    entry: Entry
+    entry: TalliedImage
     jpeg: bytes = b""  # the square that the model saw
     maps: tuple[NDArray[np.uint8], ...] = ()  # over that square: the predicted class's, then a mistake's label's
     error: str = ""  # why an image that the job read cannot be read now
@@ -40,7 +40,7 @@ class _Mapper:
 class Pictures:
     """Each is made as it is asked for, so they are never all in memory. `no_maps` says why they have none, if so."""
 
-    def __init__(self, entries: Sequence[Entry], model: Model, options: Options) -> None:
+    def __init__(self, entries: Sequence[TalliedImage], model: Model, options: ImageOptions) -> None:
         self._entries, self._model, self._options = entries, model, options
         self._mapper: _Mapper | None = None
         self.no_maps = ""
@@ -79,7 +79,9 @@ class Pictures:
                 maps = activation_maps(features, [mapper.rows[index] for index in _mapped_classes(entry)])
                 yield self._picture(entry, pixels, *maps)
 
-    def _picture(self, entry: Entry, pixels: NDArray[np.uint8] | ImageError, *maps: NDArray[np.uint8]) -> Picture:
+    def _picture(
+        self, entry: TalliedImage, pixels: NDArray[np.uint8] | ImageError, *maps: NDArray[np.uint8]
+    ) -> Picture:
         if isinstance(pixels, ImageError):
             return Picture(entry, error=pixels.cause)
         count = len(self._entries)
@@ -87,7 +89,7 @@ class Pictures:
         return Picture(entry, thumbnail(pixels, side, THUMBNAIL_BYTES // count), maps)
 
 
-def _mapped_classes(entry: Entry) -> tuple[int, ...]:
+def _mapped_classes(entry: TalliedImage) -> tuple[int, ...]:
     return (entry.predicted, entry.label) if entry.flagged and entry.label is not None else (entry.predicted,)
 
 

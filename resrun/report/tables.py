@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from resrun.report.tally import Entry, Tally
-from resrun.training.metrics import Evaluation
+from resrun.evaluation.scoring import Evaluation
+from resrun.report.tally import TalliedImage, Tally
 
 MOST_CLASSES = 2500  # above the two for each picture that are always listed
 MOST_CELLS = 20_000
 
 
 def tables(
-    tally: Tally, evaluation: Evaluation | None, shown: Sequence[Entry], name: Callable[[int], str]
+    tally: Tally, evaluation: Evaluation | None, shown: Sequence[TalliedImage], name: Callable[[int], str]
 ) -> dict[str, Any]:
     """What the page's scripts read. `flagged` counts the mistaken or unsure among a class's `predicted`."""
     predicted = tally.predicted.sum(0)

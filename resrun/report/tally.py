@@ -25,7 +25,7 @@ WORKING_BYTES = 24_000_000
 Cell = tuple[int | None, int, bool]
 
 
-class Entry(NamedTuple):
+class TalliedImage(NamedTuple):
     number: int  # its place among the job's readable images
     lot: bytes  # a hash of the path: a random order that is the same in every run
     raw_path: bytes  # as text, one emoji would make every character take four bytes
@@ -75,8 +75,8 @@ class Tally:
         self.predicted = np.zeros((2, classes), np.int64)
         self.bands = np.zeros((2, BANDS), np.int64)
         # The first lot of a large cell is likely to be early, so it is the small cells that drop out.
-        self._candidates = Shortlist[Entry](CANDIDATES, lambda all: in_turns(all, attrgetter("cell"), _drawn))
-        self._notable = Shortlist[Entry](MOST_NOTABLE, lambda all: sorted(all, key=_notability))
+        self._candidates = Shortlist[TalliedImage](CANDIDATES, lambda all: in_turns(all, attrgetter("cell"), _drawn))
+        self._notable = Shortlist[TalliedImage](MOST_NOTABLE, lambda all: sorted(all, key=_notability))
 
     @property
     def most_bytes(self) -> int:
@@ -104,20 +104,22 @@ class Tally:
         flagged: bool,
         label: int | None = None,
         label_probability: float = 0.0,
-    ) -> Entry:
+    ) -> TalliedImage:
         raw = path.encode("utf-8", "surrogatepass")
         lot = hashlib.blake2b(raw, digest_size=8).digest()
-        entry = Entry(self.images, lot, raw, tuple(predictions[:MOST_PREDICTIONS]), flagged, label, label_probability)
+        entry = TalliedImage(
+            self.images, lot, raw, tuple(predictions[:MOST_PREDICTIONS]), flagged, label, label_probability
+        )
         self.images += 1
         self.predicted[int(flagged), entry.predicted] += 1
         self.bands[int(flagged), entry.band] += 1
         self._candidates.add(entry)
         return entry
 
-    def notable(self) -> list[Entry]:
+    def notable(self) -> list[TalliedImage]:
         return self._notable.items()
 
-    def chosen(self, size_of: Callable[[Entry], int]) -> list[Entry]:
+    def chosen(self, size_of: Callable[[TalliedImage], int]) -> list[TalliedImage]:
         """The notable images, and then an equal number from each cell, the largest first by `size_of`.
 
         Flagged images and plain ones take turns, until one kind runs out.
@@ -130,9 +132,9 @@ class Tally:
         return sorted(shared[:MOST_PICTURES])
 
 
-def _drawn(entry: Entry) -> tuple[bytes, int]:
+def _drawn(entry: TalliedImage) -> tuple[bytes, int]:
     return entry.lot, entry.number
 
 
-def _notability(entry: Entry) -> tuple[float, float, int]:
+def _notability(entry: TalliedImage) -> tuple[float, float, int]:
     return entry.confidence if entry.label is None else -entry.confidence, entry.label_probability, entry.number

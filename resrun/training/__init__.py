@@ -1,1 +1,1 @@
-"""Fitting a model to labelled images, and scoring it."""
+"""Fitting a model to labelled images."""

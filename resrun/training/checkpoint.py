@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.cluster.ranks import Ranks
 from resrun.errors import ModelError, UsageError
-from resrun.graph.backward import pending_of, velocity_of
 from resrun.graph.graph import Graph
 from resrun.graph.ops import Shape
-from resrun.models.model_file import CHECKPOINT_KEY, network_from, write_described
+from resrun.graph.passes.backward import pending_of, velocity_of
+from resrun.models.formats.model_file import CHECKPOINT_KEY, network_from, write_described
+from resrun.models.formats.tensor_file import TensorFile
 from resrun.models.network import Network
-from resrun.models.tensor_file import TensorFile
 from resrun.models.weights import Weights
+from resrun.system.ranks import Ranks
 from resrun.training.history import Epoch
 from resrun.training.recipe import Recipe
 

@@ -9,18 +9,18 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.cluster.ranks import Ranks
-from resrun.concurrency import ordered_map
-from resrun.counting import ceil_div
-from resrun.data.augment import Augmentation, augmented_pixels
-from resrun.data.decode import ImageTooLargeError
-from resrun.data.preprocessing import Preprocessing
+from resrun.data.images.augment import Augmentation, augmented_pixels
+from resrun.data.images.decode import ImageTooLargeError
+from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.budget import Budget
 from resrun.engine.ledger import Ledger
 from resrun.errors import BudgetError, DataError, ImageError
-from resrun.training.observer import Observer
+from resrun.evaluation.samples import Samples
+from resrun.runtime.observer import Observer
+from resrun.system.counting import ceil_div
+from resrun.system.pool import ordered_map
+from resrun.system.ranks import Ranks
 from resrun.training.recipe import Stream, random_for
-from resrun.training.samples import Samples
 from resrun.training.targets import Labels
 
 log = logging.getLogger("resrun")

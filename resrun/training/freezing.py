@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from itertools import accumulate
 
 from resrun.errors import UsageError
-from resrun.graph.backward import Learning, learnable
 from resrun.graph.blocks import blocks
 from resrun.graph.graph import Graph, Node
 from resrun.graph.int8_ops import require_trainable
 from resrun.graph.ops import BatchNorm, Conv, Pool
+from resrun.graph.passes.backward import Learning, learnable
 
 STAGES = "stem", "layer1", "layer2", "layer3", "layer4"
 

@@ -13,16 +13,16 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.data.labels import are_integers
+from resrun.api.model import Model
+from resrun.data.lists.labels import are_integers
 from resrun.engine.backend import Array
 from resrun.errors import ImageError, OutputError
+from resrun.evaluation.samples import Samples
 from resrun.graph.graph import Graph, Node
 from resrun.graph.ops import Dense
-from resrun.models.model import Model
 from resrun.models.network import Network
-from resrun.models.pipeline import Options
-from resrun.training.observer import Observer
-from resrun.training.samples import Samples
+from resrun.runtime.observer import Observer
+from resrun.runtime.predictor import ImageOptions
 from resrun.training.targets import soft_targets
 
 MOST_IMAGES = 50_000
@@ -71,7 +71,7 @@ def fit_head(
     samples: Samples,
     class_weights: NDArray[np.float64],
     smoothing: float,
-    options: Options,
+    options: ImageOptions,
     folder: Path,
     observer: Observer,
 ) -> None:

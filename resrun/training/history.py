@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
-from resrun.atomic import replacing
 from resrun.errors import writing
+from resrun.system.atomic import replacing
 
 
 @dataclass(frozen=True)

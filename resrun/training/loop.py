@@ -8,23 +8,23 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.cluster.ranks import Ranks
-from resrun.concurrency import uninterrupted
-from resrun.counting import ceil_div
+from resrun.api.model import Model
 from resrun.engine.backend import Array
 from resrun.errors import DataError, ImageError, TrainingError
-from resrun.graph.backward import velocity_of
-from resrun.models.model import Model
-from resrun.models.pipeline import Options
+from resrun.evaluation.samples import Samples
+from resrun.evaluation.scoring import NotFiniteError, score
+from resrun.graph.passes.backward import velocity_of
 from resrun.models.shared import led
+from resrun.runtime.observer import Observer
+from resrun.runtime.predictor import ImageOptions
+from resrun.system.counting import ceil_div
+from resrun.system.ranks import Ranks
+from resrun.system.signals import uninterrupted
 from resrun.training.checkpoint import Checkpoint, Progress, save_checkpoint
 from resrun.training.feed import Feed
 from resrun.training.history import Epoch, epochs_since_best, is_worth_keeping, write_history
-from resrun.training.metrics import NotFiniteError, score
-from resrun.training.observer import Observer
 from resrun.training.outputs import Outputs
 from resrun.training.recipe import Recipe
-from resrun.training.samples import Samples
 from resrun.training.stepper import Stepper
 from resrun.training.targets import Labels, soft_targets
 
@@ -46,7 +46,7 @@ class Loop:
     validation: Samples
     unseen: bool  # whether `validation` is kept out of training, so that its score can choose an epoch
     class_weights: NDArray[np.float64]
-    options: Options
+    options: ImageOptions
     outputs: Outputs
     observer: Observer
     fingerprint: str

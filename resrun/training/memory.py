@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from resrun.cluster.ranks import ALONE, Ranks
+from resrun.api.model import Model
 from resrun.engine.partitions import MemoryPlan
 from resrun.engine.scheduling import BATCH, LARGEST_BATCH, STREAMING_BATCHES
-from resrun.models.model import Model
-from resrun.models.pipeline import LEAST_DECODE_BYTES, USUAL_DECODE_BYTES, Options
+from resrun.runtime.predictor import LEAST_DECODE_BYTES, USUAL_DECODE_BYTES, ImageOptions
+from resrun.system.ranks import ALONE, Ranks
 from resrun.training.feed import BYTES_PER_VALUE
 from resrun.training.freezing import what_learns
 from resrun.training.head import fitting_bytes
@@ -50,7 +50,7 @@ def plan_run(
 
     # Scoring runs while the weights and the optimiser's state are in memory, but not the step's arena.
     budget = model._training_budget(stepper).spending(chosen.nbytes - chosen.plan.arena_bytes if chosen else 0)
-    pipeline = model._pipeline(Options(network.preprocessing), budget=budget)
+    pipeline = model._pipeline(ImageOptions(network.preprocessing), budget=budget)
     scoring = pipeline.memory_plan(images)
     if scoring:
         job = pipeline.job(threads * LARGEST_BATCH)  # there may be more images to score than to train on

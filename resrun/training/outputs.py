@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from resrun.atomic import remove_drafts
 from resrun.errors import OutputError, UsageError
-from resrun.locking import TakenError, locked
-from resrun.machine import format_bytes
+from resrun.system.atomic import remove_drafts
+from resrun.system.locking import TakenError, locked
+from resrun.system.machine import format_bytes
 
 SUFFIX = ".safetensors"
 

@@ -8,30 +8,30 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.cluster.ranks import Ranks, checksums
-from resrun.counting import counted
-from resrun.data.dataset import Dataset, plain_label, read_dataset
-from resrun.data.labels import new_classes
+from resrun.api.model import Model, Runtime
+from resrun.data.lists.dataset import Dataset, plain_label, read_dataset
+from resrun.data.lists.labels import new_classes
 from resrun.errors import BudgetError, DataError, ModelError, UsageError
+from resrun.evaluation.samples import Samples, at_most, stratified
 from resrun.graph.int8_ops import parameter_bytes, require_trainable
-from resrun.machine import format_bytes
 from resrun.models.initialize import fresh_weights, looks_untrained
-from resrun.models.model import Model, Runtime
 from resrun.models.network import Network
-from resrun.models.pipeline import Options
 from resrun.models.shared import OTHER_MODEL, led, model_for
 from resrun.models.sources import open_network, unread_network
 from resrun.models.table import DEFAULT_MODEL
+from resrun.runtime.observer import Observer
+from resrun.runtime.predictor import ImageOptions
+from resrun.system.machine import format_bytes
+from resrun.system.ranks import Ranks, checksums
+from resrun.system.text import counted
 from resrun.training import head
 from resrun.training.checkpoint import Checkpoint, Progress, read_on_the_leader
 from resrun.training.feed import Feed, check_images, even_batch_size
 from resrun.training.loop import Loop
 from resrun.training.memory import plan_run
-from resrun.training.observer import Observer
 from resrun.training.outputs import Outputs
 from resrun.training.recipe import LEAST_HELD_OUT, MOST_HELD_OUT, Recipe, Stream, random_for
 from resrun.training.request import Request
-from resrun.training.samples import Samples, at_most, stratified
 
 log = logging.getLogger("resrun")
 
@@ -103,7 +103,7 @@ def prepare(
     if recipe.epochs:
         plan.stepper.prepare((len(ranks.share(batch)), *network.preprocessing.shape))
     weights = _class_weights(recipe, network.classes, training)
-    options = Options(network.preprocessing)
+    options = ImageOptions(network.preprocessing)
     feed = Feed(
         training,
         network.preprocessing,

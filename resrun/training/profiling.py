@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from resrun.api.model import Model
 from resrun.engine.backend import Array, Schedule
 from resrun.engine.profile import Profile, measure
 from resrun.engine.trace import Trace
-from resrun.graph.fusion import for_inference
 from resrun.graph.ops import Product
-from resrun.graph.recompute import backward_of
-from resrun.models.model import Model
+from resrun.graph.passes.fusion import for_inference
+from resrun.graph.passes.recompute import backward_of
 from resrun.training.freezing import what_learns
 from resrun.training.stepper import Sgd, Stepper
 from resrun.training.targets import soft_targets

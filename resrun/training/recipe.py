@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from resrun.data.augment import Augmentation
-from resrun.data.preprocessing import MAX_SIZE
+from resrun.data.images.augment import Augmentation
+from resrun.data.images.preprocessing import MAX_SIZE
 from resrun.errors import UsageError, checked_count, checked_number
 from resrun.graph.graph import Graph
 from resrun.graph.ops import BatchNorm, Conv, Dense

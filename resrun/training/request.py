@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from resrun.data.lists import ListOptions
-from resrun.models.model import Model, ModelSource
+from resrun.api.model import Model, ModelSource
+from resrun.data.lists.reading import ListOptions
 from resrun.models.overrides import Overrides
 from resrun.training.recipe import Recipe
 

@@ -12,7 +12,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from resrun.cluster.ranks import Ranks
+from resrun.api.model import Model
 from resrun.engine.backend import Array
 from resrun.engine.lowering import Target, lower
 from resrun.engine.plan import FLOAT_BYTES, Plan
@@ -20,10 +20,10 @@ from resrun.engine.reference import interpret
 from resrun.engine.step_planning import StepPlan
 from resrun.engine.trace import Trace
 from resrun.engine.workspace import Workspace
-from resrun.graph.backward import LOSS, SETTINGS, Learning, training_step
 from resrun.graph.ops import Shape
+from resrun.graph.passes.backward import LOSS, SETTINGS, Learning, training_step
 from resrun.graph.training_ops import SGD_SETTINGS
-from resrun.models.model import Model
+from resrun.system.ranks import Ranks
 from resrun.training.stepper import Sgd, Stepper
 
 BUCKET_FLOATS = 1 << 20  # large enough to hide a network's latency, when cut into a piece for each of 64 ranks

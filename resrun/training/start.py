@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from resrun.cluster.ranks import ALONE, Ranks
-from resrun.concurrency import terminate_as_interrupt
+from resrun.api.model import Model, ModelSource, Runtime
 from resrun.errors import checked_number
-from resrun.models.model import Model, ModelSource, Runtime
 from resrun.models.overrides import ClassNames, Numbers
+from resrun.runtime.observer import Observer
+from resrun.system.ranks import ALONE, Ranks
+from resrun.system.signals import terminate_as_interrupt
 from resrun.training.history import Epoch
-from resrun.training.observer import Observer
 from resrun.training.outputs import claim
 from resrun.training.prepare import prepare
 from resrun.training.request import PathLike, Request

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from resrun.concurrency import PerProcess
+from resrun.api.model import Model
 from resrun.engine.backend import Array
 from resrun.engine.lowering import Target
 from resrun.engine.partitions import MemoryPlan
@@ -18,11 +18,11 @@ from resrun.engine.step_planning import StepPlan, explain_step, plan_step
 from resrun.engine.trace import Trace
 from resrun.engine.workspace import Workspace
 from resrun.errors import TrainingError
-from resrun.graph.backward import SETTINGS, TARGETS, Learning, pending_of, training_step
 from resrun.graph.graph import Graph
 from resrun.graph.ops import Shape
+from resrun.graph.passes.backward import SETTINGS, TARGETS, Learning, pending_of, training_step
 from resrun.kernels.library import Library
-from resrun.models.model import Model
+from resrun.system.pool import PerProcess
 
 KEPT_PLANS = 4
 

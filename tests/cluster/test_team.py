@@ -10,12 +10,12 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from resrun.api.model import Model, Runtime
 from resrun.cluster.joining import joined
 from resrun.cluster.launch import launched
-from resrun.cluster.ranks import checksums
 from resrun.engine import step_planning
 from resrun.errors import Error, ImageError
-from resrun.models.model import Model, Runtime
+from resrun.system.ranks import checksums
 from resrun.training import shared_stepper
 from resrun.training.freezing import what_learns
 from resrun.training.shared_stepper import SharedStepper

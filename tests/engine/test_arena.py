@@ -6,9 +6,9 @@ import pytest
 from resrun.engine.arena import place
 from resrun.engine.lowering import Target, lower
 from resrun.engine.plan import Buffer, Home
-from resrun.graph.fusion import for_inference
+from resrun.graph.passes.fusion import for_inference
 from resrun.kernels.isa import current_isa
-from resrun.models.resnet import resnet_graph
+from resrun.models.families.resnet.layers import resnet_graph
 from resrun.models.table import MODELS
 
 

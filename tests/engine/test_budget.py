@@ -78,7 +78,7 @@ def test_training_in_the_smallest_budget_recomputes_and_gives_the_same_file(resn
 
 def test_in_python_the_budget_bounds_what_the_model_adds(resnet50):
     script = f"""
-import numpy as np, resrun.training.trainer
+import numpy as np, resrun.api.trainer
 def status(name):
     return next(1024 * int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(name))
 ballast, x = np.ones(10**8, np.float32), np.ones((8, 3, 224, 224), np.float32)

@@ -1,5 +1,5 @@
 from resrun.graph.blocks import blocks
-from resrun.models.resnet import resnet_graph
+from resrun.models.families.resnet.layers import resnet_graph
 from tests.models.tiny import BASIC
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from resrun.errors import ModelError, UsageError
+from resrun.models.families.resnet.layers import resnet_graph
 from resrun.models.initialize import fresh_weights
-from resrun.models.resnet import resnet_graph
 from resrun.models.sources import fresh_network
 from tests.models.tiny import GROUPED, assert_same_weights
 

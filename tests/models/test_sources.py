@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from resrun.data.preprocessing import Preprocessing
+from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError, UsageError
-from resrun.models import hub
-from resrun.models.model_file import save_network
-from resrun.models.resnet import resnet_graph
+from resrun.models.families.resnet.layers import resnet_graph
+from resrun.models.formats import hub
+from resrun.models.formats.model_file import save_network
 from resrun.models.sources import open_network
 from resrun.models.table import MODELS
 from tests.hub_models import pretrained
+from tests.models.formats.torch.writer import zip_format
 from tests.models.tiny import TIMM_CONFIG, assert_same_weights, seeded_state, tiny_network, write_folder
-from tests.models.torch_writer import zip_format
 
 
 def test_a_bare_state_dict_gets_torchvisions_preprocessing(caplog):

@@ -3,8 +3,8 @@ import math
 import pytest
 
 from resrun.errors import ModelError
-from resrun.models.architecture import infer_resnet
-from resrun.models.resnet import resnet_graph
+from resrun.models.families.resnet.layers import resnet_graph
+from resrun.models.families.resnet.recognition import infer_resnet
 from resrun.models.table import MODELS, find_entry
 
 # Millions of trained parameters, to one decimal.

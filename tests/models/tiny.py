@@ -5,9 +5,9 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from resrun.data.preprocessing import Preprocessing
+from resrun.data.images.preprocessing import Preprocessing
+from resrun.models.families.resnet.layers import ResNetSpec, resnet_graph
 from resrun.models.network import Network, batch_counters
-from resrun.models.resnet import ResNetSpec, resnet_graph
 
 BASIC = ResNetSpec("basic", (1, 2), stem_width=4)
 GROUPED = ResNetSpec("bottleneck", (2, 1), groups=2, width_per_group=2, stem_width=4)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import resrun
-from resrun.models.opening import open_tensors
+from resrun.models.formats.table import open_tensors
 from tests.graphs import assert_close
+from tests.models.formats.torch.writer import FORMATS
 from tests.models.tiny import seeded_state
-from tests.models.torch_writer import FORMATS
 
 pytestmark = pytest.mark.pytorch
 

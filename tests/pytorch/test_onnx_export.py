@@ -3,10 +3,10 @@ import onnx
 import pytest
 
 import resrun
-from resrun.data.preprocessing import Preprocessing
+from resrun.api.model import Model, Runtime
+from resrun.data.images.preprocessing import Preprocessing
 from resrun.graph.graph import Builder
 from resrun.graph.ops import AvgPool, Dense, GlobalAvgPool, MaxPool, Window
-from resrun.models.model import Model, Runtime
 from resrun.models.network import Network
 from tests.graphs import add_conv, assert_close, seeded
 from tests.nets import every_layer, tensor_graph

@@ -9,8 +9,8 @@ import pytest
 import resrun
 from resrun.models.sources import unread_network
 from tests.graphs import assert_close
-from tests.models.onnx.building import ZOO, noise, saved, zoo_with_weights
-from tests.models.onnx.test_zoo import fused_ops
+from tests.models.formats.onnx.building import ZOO, noise, saved, zoo_with_weights
+from tests.models.formats.onnx.test_zoo import fused_ops
 
 pytestmark = pytest.mark.pytorch
 

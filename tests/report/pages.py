@@ -9,10 +9,10 @@ from html.parser import HTMLParser
 import numpy as np
 from PIL import Image
 
-from resrun.data.preprocessing import Preprocessing
-from resrun.models.model_file import save_network
+from resrun.data.images.preprocessing import Preprocessing
+from resrun.models.families.resnet.layers import resnet_graph
+from resrun.models.formats.model_file import save_network
 from resrun.models.network import Network
-from resrun.models.resnet import resnet_graph
 from tests.models.tiny import GROUPED, seeded_state
 
 HOSTILE = (

@@ -3,11 +3,11 @@
 import numpy as np
 from PIL import Image
 
-from resrun.data.preprocessing import Preprocessing
+from resrun.data.images.preprocessing import Preprocessing
+from resrun.models.families.resnet.layers import ResNetSpec, resnet_graph
+from resrun.models.formats.model_file import save_network
 from resrun.models.initialize import fresh_weights
-from resrun.models.model_file import save_network
 from resrun.models.network import Network
-from resrun.models.resnet import ResNetSpec, resnet_graph
 
 CLASSES = "across", "blank", "down"
 

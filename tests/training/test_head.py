@@ -2,8 +2,8 @@ import io
 
 import numpy as np
 
+from resrun.evaluation.samples import Samples
 from resrun.training import head
-from resrun.training.samples import Samples
 
 
 def test_the_fit_is_the_minimum_of_its_loss_in_any_number_of_chunks(monkeypatch):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from resrun import UsageError, nn
-from resrun.models.resnet import ResNetSpec, resnet_graph
+from resrun.models.families.resnet.layers import ResNetSpec, resnet_graph
 from resrun.models.sources import fresh_network
 from resrun.training.freezing import what_learns
 from resrun.training.recipe import Recipe

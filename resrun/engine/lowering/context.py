@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, get_args, get_type_hints
 
-from resrun.counting import ceil_div
 from resrun.engine import arena
 from resrun.engine.lowering.views import Order, View, channels_last, loops, row_major
 from resrun.engine.plan import Buffer, Home, Plan, Step, Tensor
 from resrun.graph.graph import Graph, Node
 from resrun.graph.int8_ops import QUAD, byte_values
 from resrun.graph.ops import Op, Shape, Window
-from resrun.graph.rectified import rectified
+from resrun.graph.passes.rectified import rectified
 from resrun.kernels.arguments import MAP_BLOCK, Arguments, CountZerosArgs, Function, MapArgs, Sliding
 from resrun.kernels.isa import WORD, InstructionSet
 from resrun.kernels.pointer import ABSENT, Floats, Pointer
+from resrun.system.counting import ceil_div
 
 TASKS_PER_THREAD = 6  # enough that a thread which loses its core for a while delays no other for long
 LEAST_TASK_FLOATS = 1 << 13  # below this, handing a task to another core costs more than it saves

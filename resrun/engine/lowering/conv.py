@@ -6,16 +6,16 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from resrun.counting import ceil_div
 from resrun.engine.lowering.context import Context, rule, sliding
 from resrun.engine.lowering.direct import emit_direct
-from resrun.engine.lowering.product import Product, choose_grouping, one_group
+from resrun.engine.lowering.product import Convolution, choose_grouping, one_group
 from resrun.engine.lowering.winograd import emit_winograd, suits_winograd
 from resrun.errors import ShapeError
 from resrun.graph.ops import MAX_PHASES, Conv, ConvTranspose, Dense, Shape, Weighted, Window
 from resrun.graph.training_ops import InputGrad
 from resrun.kernels.arguments import PackArgs, Sliding
 from resrun.kernels.pointer import ABSENT, Floats
+from resrun.system.counting import ceil_div
 
 FEW_PIXELS = 128
 LARGE_GROUP = 256 * 256  # inputs times outputs
@@ -44,7 +44,9 @@ def input_grad(op: InputGrad, c: Context) -> None:
     (_emit if isinstance(op.forward, ConvTranspose) else _emit_adjoint)(c, whole)
 
 
-def _product(c: Context, x: Floats, w: Sliding, groups: int, scale: Floats, input_scale: Floats, relu: bool) -> Product:
+def _product(
+    c: Context, x: Floats, w: Sliding, groups: int, scale: Floats, input_scale: Floats, relu: bool
+) -> Convolution:
     """The convolution with the node's weight, wherever that lies, and with the node's ending."""
     weight = c.view("weight")
     (outputs, group_inputs), (output_step, input_step, *tap_steps) = weight.shape[:2], weight.steps
@@ -53,10 +55,10 @@ def _product(c: Context, x: Floats, w: Sliding, groups: int, scale: Floats, inpu
     weights = PackArgs(weight.start, scale, input_scale, ABSENT, grouping, w.kernel_height, w.kernel_width, *steps)
     y_steps = w.out_height * w.out_width * outputs, w.out_width * outputs, outputs
     bias, residual = c.input("bias"), c.input("residual")
-    return Product(x, w, weights, c.output(overwriting=("residual",)), y_steps, bias, residual, relu)
+    return Convolution(x, w, weights, c.output(overwriting=("residual",)), y_steps, bias, residual, relu)
 
 
-def _emit(c: Context, *products: Product) -> None:
+def _emit(c: Context, *products: Convolution) -> None:
     """Products with one grouping, which may be parts of the same weights."""
     g, w = products[0].weights.grouping, products[0].window
     few_pixels = w.images * w.out_height * w.out_width <= FEW_PIXELS
@@ -91,7 +93,7 @@ def _phases(size: int, kernel: int, stride: int, dilation: int, padding: int) ->
         )
 
 
-def _emit_adjoint(c: Context, p: Product) -> None:
+def _emit_adjoint(c: Context, p: Convolution) -> None:
     """Run `p` backwards: its x has the shape of the convolution's result, and its y that of the input."""
     w, forward, g = p.window, p.weights, p.weights.grouping
     row_step, phases = w.in_width * w.channels, []

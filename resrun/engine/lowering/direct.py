@@ -3,11 +3,10 @@
 import math
 from functools import partial
 
-from resrun.counting import ceil_div
 from resrun.engine.lowering.context import Context
 from resrun.engine.lowering.product import (
     TASK_PRODUCTS,
-    Product,
+    Convolution,
     choose_grouping,
     merge_window_rows,
     merges_rows,
@@ -22,6 +21,7 @@ from resrun.kernels.arguments import (
 )
 from resrun.kernels.isa import WORD, InstructionSet
 from resrun.kernels.pointer import ABSENT, Floats
+from resrun.system.counting import ceil_div
 
 TASK_TILES = 36  # with a block's depth, this keeps a task's inputs in the second-level cache
 SPARSE_TASK_TILES = 33  # likewise, beside their sums
@@ -30,7 +30,7 @@ GROUPED_TASK_TILES = 8  # each panel reads a line of each pixel, and those compe
 TABLE_ENTRIES = 1 << 14  # bounds a task's table of offsets when the window is large
 
 
-def emit_direct(c: Context, p: Product) -> None:
+def emit_direct(c: Context, p: Convolution) -> None:
     isa, x, w, g = c.isa, p.x, p.window, p.weights.grouping
     weights, panels, constant = packed(c, p, w.kernel_height * w.kernel_width)
     c.emit(weights, panels, scratch_bytes=20 * isa.panel, constant=constant)

@@ -1,6 +1,5 @@
 """The ops of an int8 model."""
 
-from resrun.counting import ceil_div
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
 from resrun.engine.lowering.direct import TABLE_ENTRIES
 from resrun.engine.lowering.product import TASK_PRODUCTS, choose_grouping, split
@@ -8,6 +7,7 @@ from resrun.engine.plan import FLOAT_BYTES
 from resrun.graph.int8_ops import QUAD, Int8Conv, Quantize
 from resrun.kernels.arguments import ConvArgs
 from resrun.kernels.int8_arguments import Int8ConvArgs, Int8PackArgs, QuantizeArgs
+from resrun.system.counting import ceil_div
 
 TASK_WEIGHT_BYTES = 1 << 17  # every tile reads them all, so they must stay in the second-level cache
 TASK_TILES = 256

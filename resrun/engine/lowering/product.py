@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from resrun.counting import ceil_div
 from resrun.engine.lowering.context import Context
 from resrun.kernels.arguments import (
     Grouping,
@@ -12,13 +11,14 @@ from resrun.kernels.arguments import (
 )
 from resrun.kernels.isa import LINE, InstructionSet
 from resrun.kernels.pointer import ABSENT, Floats
+from resrun.system.counting import ceil_div
 
 FEW_CHANNELS = 8  # with fewer, changing taps costs more than one tap's arithmetic
 TASK_PRODUCTS = 1 << 28  # some milliseconds, so that Ctrl-C is heard
 
 
 @dataclass(frozen=True)
-class Product:
+class Convolution:
     """y = relu(conv(x, weights) + bias + residual), where `weights` says how they lie before packing."""
 
     x: Floats
@@ -65,7 +65,7 @@ def merge_window_rows(c: Context, x: Floats, w: Sliding) -> tuple[Floats, Slidin
     return x, w._replace(in_width=width, kernel_width=1, pad_left=0)
 
 
-def one_group(isa: InstructionSet, p: Product, group: int) -> Product:
+def one_group(isa: InstructionSet, p: Convolution, group: int) -> Convolution:
     whole, g = p.weights, p.weights.grouping
     first_input, first_output = group * g.group_inputs, group * g.group_outputs
     weights = whole._replace(
@@ -78,7 +78,7 @@ def one_group(isa: InstructionSet, p: Product, group: int) -> Product:
     return replace(p, x=p.x + first_input, weights=weights, y=y, bias=bias, residual=residual)
 
 
-def packed(c: Context, p: Product, points: int) -> tuple[PackArgs, int, bool]:
+def packed(c: Context, p: Convolution, points: int) -> tuple[PackArgs, int, bool]:
     """A place for the packed weights, its number of panels, and whether it is written once or in every run."""
     panels, constant = ceil_div(p.outputs, c.isa.panel), c.is_constant("weight", "scale")
     floats = panels * (points * p.weights.grouping.depth * c.isa.panel + LINE)

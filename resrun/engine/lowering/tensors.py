@@ -3,11 +3,11 @@
 import math
 from itertools import groupby
 
-from resrun.counting import ceil_div
 from resrun.engine.lowering.context import Context, rule
 from resrun.engine.lowering.views import View, row_major
 from resrun.graph import tensor_ops as ops
 from resrun.kernels.arguments import REDUCE_COLUMNS, Function, ReduceArgs
+from resrun.system.counting import ceil_div
 
 _COMBINING = {"sum": Function.ADD, "mean": Function.ADD, "max": Function.MAXIMUM, "min": Function.MINIMUM}
 

@@ -2,13 +2,13 @@
 
 import math
 
-from resrun.counting import ceil_div
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
 from resrun.engine.lowering.simple import averaging
 from resrun.graph import training_ops as ops
 from resrun.kernels import training_arguments as kernel
 from resrun.kernels.arguments import Counted
 from resrun.kernels.pointer import ABSENT
+from resrun.system.counting import ceil_div
 
 
 @rule

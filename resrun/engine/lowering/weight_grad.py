@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-from resrun.counting import ceil_div
 from resrun.engine.lowering.context import Context, rule
 from resrun.engine.lowering.conv import geometry
 from resrun.engine.lowering.direct import can_skip_zeros, most_nonzero
@@ -25,6 +24,7 @@ from resrun.kernels.training_arguments import (
     WeightGradArgs,
     WinogradWeightGradArgs,
 )
+from resrun.system.counting import ceil_div
 
 BLOCK_FLOATS = 4096  # a block of x fills half of the first-level cache
 LEAST_BLOCK_PIXELS = 128  # with fewer, reading and writing the sums costs too much

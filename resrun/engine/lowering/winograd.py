@@ -1,12 +1,7 @@
 """Where Winograd's method pays, and how its work is cut."""
 
-from resrun.counting import ceil_div
 from resrun.engine.lowering.context import Context
-from resrun.engine.lowering.product import (
-    Product,
-    packed,
-    split,
-)
+from resrun.engine.lowering.product import Convolution, packed, split
 from resrun.kernels.arguments import (
     WORK_FLOATS,
     Sliding,
@@ -15,6 +10,7 @@ from resrun.kernels.arguments import (
 )
 from resrun.kernels.isa import LINE
 from resrun.kernels.pointer import ABSENT
+from resrun.system.counting import ceil_div
 
 # Winograd's weights are four times the size, so they pay only where many patches use each.
 LEAST_CHANNELS = 32
@@ -46,7 +42,7 @@ def winograd_pays(w: Sliding, outputs: int, groups: int, images: int) -> bool:
     )
 
 
-def suits_winograd(c: Context, p: Product) -> bool:
+def suits_winograd(c: Context, p: Convolution) -> bool:
     """In inference the choice ignores the batch, so that an image gives the same bits in any."""
     isa, w, g = c.isa, p.window, p.weights.grouping
     square_groups = g.group_inputs == g.group_outputs and g.depth == max(g.span, g.group_inputs)
@@ -59,7 +55,7 @@ def suits_winograd(c: Context, p: Product) -> bool:
     )
 
 
-def emit_winograd(c: Context, p: Product) -> None:
+def emit_winograd(c: Context, p: Convolution) -> None:
     isa, w, g = c.isa, p.window, p.weights.grouping
     weights, panels, constant = packed(c, p, 36)
     c.emit(WinogradPackArgs(weights), panels, scratch_bytes=4 * (14 * isa.panel + 18 * isa.lanes), constant=constant)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.engine.backend import Array, Job, Schedule, Weights
+from resrun.engine.backend import Array, NamedTensors, Schedule, Workload
 from resrun.engine.trace import Trace, span
 from resrun.graph.graph import Graph, Node
 from resrun.graph.ops import Op, Shape
@@ -39,16 +39,16 @@ def compute(node: Node, values: Mapping[str, NDArray[Any]]) -> dict[str, Exact]:
 class Interpreter:
     """A backend that compiles nothing and keeps to no budget."""
 
-    def __init__(self, graph: Graph, weights: Weights) -> None:
+    def __init__(self, graph: Graph, weights: NamedTensors) -> None:
         self._graph, self._weights = graph, weights
 
     def best_batch(self, image: Shape) -> int:
         return 1
 
-    def schedule(self, job: Job) -> Schedule:
+    def schedule(self, job: Workload) -> Schedule:
         return Schedule(batch=job.batch or 1)
 
-    def memory_plan(self, job: Job, schedule: Schedule) -> None:
+    def memory_plan(self, job: Workload, schedule: Schedule) -> None:
         return None
 
     def setting_aside(self, size: int) -> AbstractContextManager[float]:
@@ -66,7 +66,9 @@ class Interpreter:
         return interpret(self._graph.with_outputs(outputs), inputs, self._weights, trace)
 
 
-def interpret(graph: Graph, inputs: Mapping[str, Array], weights: Weights, trace: Trace | None = None) -> list[Array]:
+def interpret(
+    graph: Graph, inputs: Mapping[str, Array], weights: NamedTensors, trace: Trace | None = None
+) -> list[Array]:
     """Run every node. Updates are written into the arrays of `weights`."""
     graph.shapes({name: x.shape for name, x in inputs.items()})
     last_reader = {value: node for node in graph.nodes for value in node.inputs.values()}

@@ -16,7 +16,7 @@ from resrun.kernels.intrinsics.tile import (
     PANEL,
     ROWS,
     VECTORS,
-    Columns,
+    ColumnOffsets,
     Rows,
     Tile,
     emit_cell,
@@ -108,7 +108,7 @@ def add_quad(b: Builder, tile: Tile, x: Floats, rows: Rows, weights: Floats) -> 
 
 
 @primitive
-def add_grouped_quad(b: Builder, tile: Tile, x: Floats, rows: Rows, columns: Columns, weights: Floats) -> Tile:
+def add_grouped_quad(b: Builder, tile: Tile, x: Floats, rows: Rows, columns: ColumnOffsets, weights: Floats) -> Tile:
     """As `add_quad`, but vector v takes its codes from x[rows[r] + columns[v]]."""
     starts = [advance(b, x, b.extract_value(columns, column)) for column in range(VECTORS)]
     return _add_steps(b, tile, starts, rows, weights, 1)

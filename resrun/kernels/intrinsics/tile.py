@@ -40,13 +40,13 @@ class Rows:
     """One offset for each of a tile's rows, held in registers."""
 
 
-class Columns:
+class ColumnOffsets:
     """One offset for each of a tile's vectors, held in registers."""
 
 
 declare_value_type(Tile, TILE)
 declare_value_type(Rows, ir.ArrayType(I64, ROWS))
-declare_value_type(Columns, ir.ArrayType(I64, VECTORS))
+declare_value_type(ColumnOffsets, ir.ArrayType(I64, VECTORS))
 
 
 def emit_tile(b: Builder, cell: Callable[[int, int], Value]) -> Tile:
@@ -77,8 +77,8 @@ def spaced_rows(b: Builder, step: int) -> Rows:
 
 
 @primitive
-def read_columns(b: Builder, offsets: Ints) -> Columns:
-    return cast(Columns, emit_array(b, [b.load(advance(b, offsets, column)) for column in range(VECTORS)]))
+def read_columns(b: Builder, offsets: Ints) -> ColumnOffsets:
+    return cast(ColumnOffsets, emit_array(b, [b.load(advance(b, offsets, column)) for column in range(VECTORS)]))
 
 
 @primitive
@@ -140,7 +140,7 @@ def add_product(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) 
 
 
 def _add_by_vector(
-    b: Builder, sums: Tile, x: Floats, rows: Rows, columns: Columns, weights: Floats, depth: int
+    b: Builder, sums: Tile, x: Floats, rows: Rows, columns: ColumnOffsets, weights: Floats, depth: int
 ) -> Tile:
     """One vector of the tile after another, so that few addresses are in registers at once."""
     cells = {cell: emit_cell(b, sums, *cell) for cell in CELLS}
@@ -155,12 +155,14 @@ def _add_by_vector(
 
 
 @primitive
-def add_grouped_product(b: Builder, sums: Tile, x: Floats, rows: Rows, columns: Columns, weights: Floats) -> Tile:
+def add_grouped_product(b: Builder, sums: Tile, x: Floats, rows: Rows, columns: ColumnOffsets, weights: Floats) -> Tile:
     """As `add_product`, but vector v takes its factor from x[rows[r] + columns[v]]."""
     return _add_by_vector(b, sums, x, rows, columns, weights, 1)
 
 
 @primitive
-def add_grouped_products(b: Builder, sums: Tile, x: Floats, rows: Rows, columns: Columns, weights: Floats) -> Tile:
+def add_grouped_products(
+    b: Builder, sums: Tile, x: Floats, rows: Rows, columns: ColumnOffsets, weights: Floats
+) -> Tile:
     """LANES steps of `add_grouped_product`."""
     return _add_by_vector(b, sums, x, rows, columns, weights, LANES)

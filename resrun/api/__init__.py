@@ -1,0 +1,1 @@
+"""Python's public front. It checks arguments and calls the packages below."""

@@ -1,0 +1,54 @@
+"""`Trainer`: single SGD steps, for a training loop of the caller's own."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from resrun.api.model import Model, checked_images
+from resrun.errors import ShapeError, UsageError, checked_number
+from resrun.system.signals import uninterrupted
+from resrun.training.freezing import what_learns
+from resrun.training.stepper import Sgd, Stepper
+from resrun.training.targets import soft_targets
+
+
+class Trainer:
+    """torch.optim.SGD on mean cross-entropy. `lr`, `momentum` and `weight_decay` may be changed between steps."""
+
+    def __init__(
+        self,
+        model: Model,
+        lr: float = 0.01,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        *,
+        nesterov: bool = False,
+        label_smoothing: float = 0.0,
+        freeze: str | None = None,
+        freeze_bn: bool = False,
+    ) -> None:
+        if not isinstance(model, Model):
+            raise UsageError(f"a Trainer takes a model from resrun.load or resrun.create, not {type(model).__name__}")
+        self.model, self.lr, self.momentum, self.weight_decay = model, lr, momentum, weight_decay
+        self._nesterov, self._smoothing = nesterov, checked_number("label_smoothing", label_smoothing, most=1)
+        self._sgd()
+        self._stepper = Stepper(model, what_learns(model._network.graph, freeze, freeze_bn))
+
+    def _sgd(self) -> Sgd:
+        lr, momentum = checked_number("lr", self.lr), checked_number("momentum", self.momentum, most=1)
+        return Sgd(lr, momentum, checked_number("weight_decay", self.weight_decay), self._nesterov)
+
+    def step(self, x: ArrayLike, labels: ArrayLike) -> float:
+        """Update the model from normalised images (N, C, H, W) and their class indices. Returns the loss before.
+
+        If that is not finite, raises TrainingError and leaves the model as it was. Ctrl-C waits for the step.
+        """
+        x, labels, classes = checked_images(x), np.asarray(labels), len(self.model.classes)
+        if labels.shape != x.shape[:1] or not len(x):
+            raise ShapeError(f"a step needs images, and a label for each; it got {x.shape} and {labels.shape}")
+        if labels.dtype.kind not in "iu" or labels.min() < 0 or labels.max() >= classes:
+            raise UsageError(f"labels must be integers from 0 to {classes - 1}")
+        targets = soft_targets(labels, classes, self._smoothing, 1 / len(x))
+        with self.model._turn.get():
+            self._stepper.prepare(x.shape)
+            with uninterrupted():
+                return self._stepper.step(x, targets, self._sgd())[0]

@@ -1,0 +1,1 @@
+"""Finding, decoding, resizing and augmenting images."""

@@ -1,0 +1,103 @@
+"""Any image source -> the upright RGB picture that a viewer shows, decoded inside a memory reservation."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TypeAlias, TypeVar
+
+from PIL import Image
+
+from resrun.data.images.colour import to_rgb
+from resrun.data.images.footprint import BLOCK_BYTES, FIXED_BYTES, stored_bytes
+from resrun.data.images.formats import TOO_MANY_PIXELS, UnreadableError
+from resrun.data.images.guards import quietly
+from resrun.data.images.sources import Header, ImageSource, read_header, source_name
+from resrun.errors import BudgetError, ImageError
+
+# Given a number of bytes, holds them while it is entered. It may block, or raise BudgetError.
+Reserve: TypeAlias = Callable[[int], AbstractContextManager[object]]
+
+T = TypeVar("T")
+
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_OUT_OF_MEMORY = "there is not enough memory to decode it"
+
+
+class ImageTooLargeError(ImageError):
+    """An image that may be sound, but does not fit in the memory at hand."""
+
+
+@contextmanager
+def open_picture(
+    source: ImageSource,
+    *,
+    least_side: int | None = None,
+    reserve: Reserve | None = None,
+    working_bytes: Callable[[tuple[int, int]], int] = lambda size: 0,
+) -> Iterator[Image.Image]:
+    """Yield the picture, and free it on leaving. Raises ImageError.
+
+    A JPEG file is decoded at 1/2, 1/4 or 1/8 of its size if that leaves both sides at least `least_side` long.
+    `working_bytes` says what the block itself will allocate for a picture of a given size, to be reserved as well.
+    """
+    name = source_name(source)
+    with ExitStack() as cleanup:
+        header = _attempt(name, lambda: read_header(source, least_side, cleanup), str)
+        if reserve:
+            peak = _peak_bytes(header, working_bytes)
+            try:
+                cleanup.enter_context(reserve(peak))
+            except BudgetError as error:
+                cause = "decoding its {}x{} pixels takes {:,.0f} MB: {}".format(*header.full_size, peak / 1e6, error)
+                del header  # the traceback would keep its copy of the file alive
+                raise ImageTooLargeError(name, cause) from error
+        picture = _attempt(name, lambda: _upright_rgb(header), header.explain)
+        cleanup.callback(picture.close)
+        try:
+            yield picture
+        except MemoryError:
+            raise ImageTooLargeError(name, _OUT_OF_MEMORY) from None
+
+
+def _upright_rgb(header: Header) -> Image.Image:
+    # One name is rebound throughout, so that no more than two copies exist at once.
+    image, orientation = header.decode()
+    if orientation in _TO_UPRIGHT:
+        image = image.transpose(_TO_UPRIGHT[orientation])
+    image = to_rgb(image)
+    image.info = {}  # or the orientation could be applied twice
+    return image
+
+
+def _peak_bytes(header: Header, working_bytes: Callable[[tuple[int, int]], int]) -> int:
+    rgb = stored_bytes("RGB", header.size)
+    decoding = header.pixel_bytes + header.decoder_bytes
+    # A caller's image costs nothing itself, but is not freed either: it may be copied twice.
+    two_copies = (header.pixel_bytes or rgb) + rgb
+    converting = 0 if header.is_final else two_copies + min(decoding, BLOCK_BYTES)
+    # The allocator may not hand freed memory back before the block runs, so its needs come on top.
+    return FIXED_BYTES + max(decoding, converting) + max(working_bytes(header.size), working_bytes(header.size[::-1]))
+
+
+def _attempt(name: str, step: Callable[[], T], explain: Callable[[Exception], str]) -> T:
+    failure: ImageError
+    try:
+        with quietly():
+            return step()
+    except UnreadableError as error:
+        failure = ImageError(name, str(error))
+    except Image.DecompressionBombError:
+        failure = ImageError(name, TOO_MANY_PIXELS)
+    except MemoryError:
+        failure = ImageTooLargeError(name, _OUT_OF_MEMORY)
+    except Exception as error:  # decoders raise nearly every type on malformed files
+        failure = ImageError(name, explain(error))
+    # Raised out here so that it does not hold the first error, whose traceback holds a half-decoded image.
+    raise failure

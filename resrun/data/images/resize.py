@@ -1,0 +1,80 @@
+"""Making an upright RGB picture square, as `Preprocessing` asks."""
+
+import math
+
+from PIL import Image
+
+from resrun.data.images.footprint import stored_bytes
+from resrun.data.images.preprocessing import Preprocessing
+
+Size = tuple[int, int]
+
+# Up to this aspect ratio, `crop` scales the whole picture as torchvision does, which gives the very same bits.
+# Beyond it, only the part that is kept: a 1x30000 strip would otherwise become 256x7680000.
+_WIDEST_EXACT_ASPECT = 4
+# `squash` and `pad` first average a side down to this many times its target. That bounds the filter's tables and
+# the half-scaled copy, and starts only where a side is 64 times too long.
+_REDUCING_GAP = 32
+# Lanczos, the widest filter, reads this many output pixels to each side.
+_FILTER_REACH = 3
+
+
+def make_square(picture: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    size, resample = preprocessing.size, Image.Resampling[preprocessing.interpolation.upper()]
+    width, height = _scaled_size(picture.size, preprocessing)
+    if preprocessing.fit == "crop":
+        left, top = round((width - size) / 2), round((height - size) / 2)
+        if not _is_strip(picture.size):
+            return picture.resize((width, height), resample).crop((left, top, left + size, top + size))
+        x0, x1, box_left, box_right = _window(picture.width, width, left, size)
+        y0, y1, box_top, box_bottom = _window(picture.height, height, top, size)
+        # Cut out first: Pillow holds `box` in float32, which is too coarse far along a strip.
+        middle = picture.crop((x0, y0, x1, y1))
+        return middle.resize((size, size), resample, (box_left, box_top, box_right, box_bottom))
+    scaled = picture.resize((width, height), resample, reducing_gap=_REDUCING_GAP)
+    if preprocessing.fit == "squash":
+        return scaled
+    square = Image.new("RGB", (size, size), preprocessing.mean_colour)
+    square.paste(scaled, ((size - width) // 2, (size - height) // 2))
+    return square
+
+
+def working_bytes(size: Size, preprocessing: Preprocessing) -> int:
+    """An upper bound on what `make_square` allocates for a picture of this size, and on copying out its result."""
+    scaled, copied = _scaled_size(size, preprocessing), 0
+    if preprocessing.fit != "crop":
+        reduced = tuple(min(side, 2 * _REDUCING_GAP * target) for side, target in zip(size, scaled, strict=True))
+        if reduced != size:
+            size = reduced[0], reduced[1]
+            copied = stored_bytes("RGB", size)
+    elif _is_strip(size):
+        x0, x1, _, _ = _window(size[0], scaled[0], 0, preprocessing.size + 2 * _FILTER_REACH)
+        y0, y1, _, _ = _window(size[1], scaled[1], 0, preprocessing.size + 2 * _FILTER_REACH)
+        size, scaled = (x1 - x0 + 8, y1 - y0 + 8), (preprocessing.size, preprocessing.size)
+        copied = stored_bytes("RGB", size)
+    half_scaled = 4 * max(scaled[0] * size[1], size[0] * scaled[1])
+    filter_tables = 8 * (2 * _FILTER_REACH + 2) * (sum(size) + sum(scaled))
+    return copied + half_scaled + filter_tables + stored_bytes("RGB", scaled) + 16 * preprocessing.size**2
+
+
+def _is_strip(size: Size) -> bool:
+    return max(size) > _WIDEST_EXACT_ASPECT * min(size)
+
+
+def _scaled_size(size: Size, preprocessing: Preprocessing) -> Size:
+    width, height = size
+    if preprocessing.fit == "crop":
+        return preprocessing.resize * width // min(size), preprocessing.resize * height // min(size)
+    if preprocessing.fit == "pad":
+        scale = preprocessing.size / max(size)
+        return max(1, round(width * scale)), max(1, round(height * scale))
+    return preprocessing.size, preprocessing.size
+
+
+def _window(side: int, scaled_side: int, start: int, count: int) -> tuple[int, int, float, float]:
+    """Along one axis: the source pixels that `count` scaled ones from `start` read, and where those lie among them."""
+    step = side / scaled_side
+    reach = _FILTER_REACH * max(step, 1)
+    begin, end = start * step, min((start + count) * step, side)
+    first, last = max(0, math.floor(begin - reach)), min(side, math.ceil(end + reach))
+    return first, last, begin - first, end - first

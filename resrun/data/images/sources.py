@@ -1,0 +1,182 @@
+"""Files, PIL images and arrays behind one interface: first the size and cost of the pixels, then the pixels."""
+
+import io
+import os
+import re
+import stat
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import IO, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageFile
+
+from resrun.data.images import colour
+from resrun.data.images.containers import file_size
+from resrun.data.images.footprint import decoder_bytes, stored_bytes
+from resrun.data.images.formats import Format, UnreadableError, check_size, identify
+from resrun.data.images.guards import lock_for, under_our_pixel_limit
+
+ImageSource: TypeAlias = str | os.PathLike[str] | Image.Image | NDArray[np.uint8]
+
+# Without this flag, opening a FIFO waits for a writer. It has no effect on a regular file.
+_DO_NOT_WAIT = 0 if sys.platform == "win32" else os.O_NONBLOCK
+
+
+@dataclass(frozen=True)
+class Header:
+    """What is known before decoding. `decode` returns the pixels and their EXIF orientation."""
+
+    full_size: tuple[int, int]
+    size: tuple[int, int]  # smaller than `full_size` for a draft
+    pixel_bytes: int  # the decoded image, unless the caller already holds it
+    decoder_bytes: int  # needed only while decoding
+    is_final: bool  # upright and plain RGB as decoded, so never copied
+    decode: Callable[[], tuple[Image.Image, int]]
+    explain: Callable[[Exception], str] = lambda error: f"its pixels cannot be read ({error})"
+
+
+def source_name(source: object) -> str:
+    """What an error message calls this image."""
+    if isinstance(source, str | os.PathLike):
+        return os.fsdecode(source)
+    if isinstance(source, Image.Image):
+        return os.fsdecode(getattr(source, "filename", "")) or f"<PIL image {source.width}x{source.height}>"
+    if isinstance(source, np.ndarray):
+        return f"<array {'x'.join(map(str, source.shape))}>"
+    return f"<{type(source).__name__}>"
+
+
+def read_header(source: object, least_side: int | None, cleanup: ExitStack) -> Header:
+    if isinstance(source, str | os.PathLike):
+        path = os.fsdecode(source)
+        return _file_header(cleanup.enter_context(_open_regular_file(path)), path, least_side)
+    if isinstance(source, Image.Image):
+        with lock_for(source):
+            return _image_header(source)
+    if isinstance(source, np.ndarray):
+        return _array_header(source)
+    raise UnreadableError("not an image: give a path, a PIL image or a uint8 array")
+
+
+def _open_regular_file(path: str) -> IO[bytes]:
+    try:
+        mode = os.stat(path).st_mode
+        if stat.S_ISDIR(mode):
+            os.scandir(path).close()  # a search yields the folders that it cannot list; find out why
+            raise UnreadableError("a folder, not an image file")
+        if not stat.S_ISREG(mode):
+            raise UnreadableError("a pipe, socket or device, not a regular file")
+        return open(path, "rb", opener=lambda name, flags: os.open(name, flags | _DO_NOT_WAIT))
+    except (FileNotFoundError, NotADirectoryError):
+        raise UnreadableError("a link whose target is not found" if os.path.islink(path) else "not found") from None
+    except OSError as error:
+        raise UnreadableError((error.strerror or str(error)).lower()) from None
+    except ValueError:
+        raise UnreadableError("not a valid path") from None
+
+
+def _file_header(file: IO[bytes], path: str, least_side: int | None) -> Header:
+    form = identify(file, path)
+    try:
+        image = under_our_pixel_limit(lambda: form.read_header(file))
+        working = decoder_bytes(image, file_size(file))
+    except (UnreadableError, MemoryError, Image.DecompressionBombError):
+        raise
+    except Exception as error:  # plugins raise nearly every type on malformed files
+        raise UnreadableError(form.explain(error, file)) from None
+    if isinstance(image.fp, io.BytesIO):  # a copy of the file without its broken metadata
+        working += 2 * file_size(file)
+    full_size, orientation, has_low_bytes = image.size, _orientation(image), _has_low_bytes(image)
+    if least_side and image.format == "JPEG" and not image.info.get("lossless"):  # libjpeg cannot scale lossless
+        image.draft(None, (least_side, least_side))
+    pixel_bytes = stored_bytes(image.mode, image.size)
+    pending = [image]  # emptied on use, so that the decoder's buffers are freed as soon as it is done
+
+    def decode() -> tuple[Image.Image, int]:
+        pixels = _loaded(pending.pop())
+        if has_low_bytes and colour.needs_low_bytes(pixels):
+            colour.merge_low_bytes(pixels, _low_bytes(form, file))
+        return pixels, orientation
+
+    return Header(
+        full_size=full_size,
+        size=image.size,
+        pixel_bytes=pixel_bytes,
+        decoder_bytes=working + pixel_bytes * has_low_bytes,
+        is_final=orientation == 1 and colour.is_plain_rgb(image),
+        decode=decode,
+        explain=lambda error: form.explain(error, file),
+    )
+
+
+def _image_header(image: Image.Image) -> Header:
+    check_size(*image.size)
+
+    def decode() -> tuple[Image.Image, int]:
+        with lock_for(image):
+            if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
+                raise UnreadableError("its file was closed before its pixels were loaded")
+            pixels = _loaded(image)
+            pixels.readonly = 1  # Pillow then copies before any write
+            return pixels, _orientation(image)  # only now: loading a TIFF applies its orientation and drops the tag
+
+    file = getattr(image, "fp", None)
+    if file is None or getattr(file, "closed", False):
+        is_final = _orientation(image) == 1 and colour.is_plain_rgb(image)
+        return Header(image.size, image.size, 0, 0, is_final, decode)
+    pixel_bytes = stored_bytes(image.mode, image.size)
+    return Header(image.size, image.size, pixel_bytes, decoder_bytes(image, file_size(file)), False, decode)
+
+
+def _array_header(array: NDArray[np.uint8]) -> Header:
+    if array.dtype != np.uint8:
+        raise UnreadableError(f"an array must hold uint8 values from 0 to 255, not {array.dtype}")
+    if array.ndim != 2 and not (array.ndim == 3 and array.shape[2] in (1, 3, 4)):
+        raise UnreadableError("an array must be (height, width) or (height, width, channels), with 1, 3 or 4 channels")
+    size = array.shape[1], array.shape[0]
+    check_size(*size)
+    is_rgb = array.shape[2:] == (3,)
+    samples = array[:, :, 0] if array.shape[2:] == (1,) else array
+    packed_bytes = 0 if samples.flags.c_contiguous else samples.nbytes
+    # Pillow uses packed gray and RGBA where they lie, and copies RGB to pad it.
+    pixel_bytes = stored_bytes("RGB", size) if is_rgb else packed_bytes + 8 * max(size)
+    return Header(size, size, pixel_bytes, packed_bytes, is_rgb, lambda: (Image.fromarray(samples), 1))
+
+
+def _loaded(image: Image.Image) -> Image.Image:
+    """The decoded pixels, not copied, in a plain image that holds neither the file nor the decoder."""
+    under_our_pixel_limit(image.load)
+    return image._new(image.im)
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        # Not the PNG plugin's `getexif`, which decodes the pixels.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        return int(orientation) if orientation is not None and orientation in range(1, 9) else 1
+    except Exception:  # broken metadata never rejects good pixels
+        return 1
+
+
+def _raw_mode(tile: ImageFile._Tile) -> str:
+    return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)
+
+
+def _has_low_bytes(image: ImageFile.ImageFile) -> bool:
+    is_16_bit = any(re.fullmatch(r"RGBX?;16[BLN]", _raw_mode(tile)) for tile in image.tile[:1])
+    return is_16_bit and colour.is_plain_rgb(image)  # rescaling would move a transparent colour
+
+
+def _low_bytes(form: Format, file: IO[bytes]) -> Image.Image:
+    """Decode 16-bit colour again in the other byte order, so that Pillow keeps the byte that it dropped."""
+    image = form.read_header(file)
+    for index, tile in enumerate(image.tile):
+        raw_mode = _raw_mode(tile)
+        is_big_endian = raw_mode.endswith("B") or (raw_mode.endswith("N") and sys.byteorder == "big")
+        swapped = raw_mode[:-1] + ("L" if is_big_endian else "B")
+        image.tile[index] = tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
+    return _loaded(image)

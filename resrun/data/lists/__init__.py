@@ -1,0 +1,1 @@
+"""Images and their labels, from lists and class folders."""

@@ -1,0 +1,139 @@
+"""A list file as numbered rows of fields."""
+
+import csv
+import io
+import itertools
+import logging
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator
+
+from resrun.data.images.discovery import is_image_name
+from resrun.errors import DataError
+
+log = logging.getLogger("resrun")
+
+# ImageNet-21k's 14 million lines take about half of this.
+MAX_LIST_BYTES = 10**9
+_MAX_LINE_LENGTH = 100_000
+_SAMPLE_LINES = 100
+# In order of trust. Valid UTF-8 is never an accident, while nearly any bytes are valid Windows-1252.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# Besides spaces: the byte-order marks of concatenated files, DOS's end-of-file mark, and what web pages paste.
+PADDING = " \t\r\n\ufeff\x1a\xa0\u200b\u3000"
+
+
+class ListText:
+    """The text of a list. It stays encoded, and is decoded a line at a time on each pass."""
+
+    def __init__(self, source: str) -> None:
+        self.name = "standard input" if source == "-" else source
+        self._bytes = _read_bytes(source, self.name)
+        self.encoding = _find_encoding(self._bytes, self.name)
+
+    def lines(self) -> Iterator[str]:
+        return io.TextIOWrapper(io.BytesIO(self._bytes), self.encoding, errors="replace")
+
+    def sample(self) -> list[tuple[int, str]]:
+        """Numbered lines that are not blank: the first ones, then as many again from all over the list."""
+        numbered = enumerate(self.lines(), 1)
+        sample = list(itertools.islice((line for line in numbered if line[1].strip(PADDING + ",;")), _SAMPLE_LINES))
+        step = max(self._bytes.count(b"\n"), self._bytes.count(b"\r")) // _SAMPLE_LINES + 1
+        sample += itertools.islice(numbered, 0, None, step)
+        for number, line in sample:
+            if "\0" in line:
+                raise _not_text(self.name)
+            if len(line) > _MAX_LINE_LENGTH:
+                raise DataError(
+                    f"{self.name}: line {number} has over {_MAX_LINE_LENGTH:,} characters; a list has one image a line"
+                )
+        return sample
+
+    def rows(self, delimiter: str) -> Iterator[tuple[int, str, list[str] | None]]:
+        """Each row's line number, text and fields. The fields are None where the quoting is broken."""
+        consumed: list[str] = []
+
+        def record() -> Iterator[str]:
+            for line in self.lines():
+                consumed.append(line)
+                yield line
+
+        reader = csv.reader(record(), delimiter=delimiter, skipinitialspace=True)
+        number = 1
+        while True:
+            try:
+                fields: list[str] | None = _trim(next(reader))
+            except StopIteration:
+                return
+            except csv.Error:
+                fields = None
+            if len(consumed) > 1 and not _quotes_are_closed(consumed, delimiter):
+                fields = None
+            if fields != []:
+                yield number, consumed[0], fields
+            number += len(consumed)
+            consumed.clear()
+
+
+def split(line: str, delimiter: str) -> list[str]:
+    """The fields of one line."""
+    return _trim(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+
+
+def _trim(fields: Iterable[str]) -> list[str]:
+    trimmed = [field.strip(PADDING) for field in fields]
+    while trimmed and not trimmed[-1]:
+        trimmed.pop()
+    return trimmed
+
+
+def _quotes_are_closed(lines: list[str], delimiter: str) -> bool:
+    """Tell a spreadsheet's cell of several lines from a stray quote, which swallows the rows below it."""
+    try:
+        next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return False
+    return True
+
+
+def _read_bytes(source: str, name: str) -> bytes:
+    too_large = DataError(f"{name} is over {MAX_LIST_BYTES / 1e9:g} GB, the limit for a list of images")
+    try:
+        if source == "-":
+            data = sys.stdin.buffer.read(MAX_LIST_BYTES + 1)
+        elif os.path.isdir(source):
+            raise DataError(f"{name} is a folder, not a list of images")
+        else:
+            with open(source, "rb") as file:
+                if is_image_name(source):
+                    raise DataError(f"{name} is an image, not a list of images")
+                size = os.fstat(file.fileno()).st_size
+                if size > MAX_LIST_BYTES:
+                    raise too_large
+                data = file.read(size or MAX_LIST_BYTES + 1)  # A pipe has no size.
+    except OSError as error:
+        raise DataError(f"cannot read {name}: {error.strerror}") from error
+    if len(data) > MAX_LIST_BYTES:
+        raise too_large
+    return data
+
+
+def _find_encoding(data: bytes, name: str) -> str:
+    from charset_normalizer import from_bytes  # Deferred, as most runs read no list.
+
+    # Paths are not prose, so no encoding is ruled out, or ranked, by how messy its result looks.
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    if not matches:
+        raise _not_text(name)
+    encoding = min((match.encoding for match in matches), key=_ENCODINGS.index)
+    if encoding == "cp1252":
+        log.warning("%s is not UTF-8, so it is read as Windows-1252", name)
+    return "utf_8_sig" if encoding == "utf_8" else encoding
+
+
+def _not_text(name: str) -> DataError:
+    return DataError(
+        f"{name} is not a text file. A list has one image a line, in UTF-8, Windows-1252, or UTF-16 with a "
+        "byte-order mark; save a spreadsheet as CSV first"
+    )

@@ -1,0 +1,78 @@
+"""Labelled images, with their labels as a model's class indices."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.data.lists.dataset import Dataset
+from resrun.data.lists.labels import label_indices
+from resrun.data.lists.packed import Picked
+from resrun.errors import DataError
+from resrun.models import imagenet
+from resrun.training.targets import Labels
+
+Rows = NDArray[np.intp]
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    paths: Sequence[str]
+    labels: Labels
+
+    @classmethod
+    def of(cls, dataset: Dataset, classes: Sequence[str]) -> "Samples":
+        """Raises DataError for labels that `classes` lack."""
+        aliases = _aliases(classes)
+        try:
+            return cls(dataset.paths, label_indices(dataset, classes, aliases=aliases))
+        except DataError as error:
+            hint = "\nThose are ImageNet's classes. For a model of your own, give --model." if aliases else ""
+            raise DataError(f"{error}{hint}") from None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: Rows) -> "Samples":
+        return Samples(Picked(self.paths, rows), self.labels[rows])  # type: ignore[arg-type]
+
+    def fingerprint(self) -> str:
+        """The same wherever the images are kept, and from whatever folder the command is run."""
+        digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
+        for path in self.paths:
+            digest.update(PurePath(path).name.encode("utf-8", "surrogatepass") + b"\0")
+        return digest.hexdigest()
+
+
+def _aliases(classes: Sequence[str]) -> dict[str, int]:
+    """Whichever spelling of ImageNet's names a model has, WordNet's ids and the short names mean its classes."""
+    names = imagenet.class_names()
+    if len(classes) != len(names) or not classes[0].startswith(names[0]):
+        return {}
+    return {name: index for spelling in (names, imagenet.wordnet_ids()) for index, name in enumerate(spelling)}
+
+
+def _ranks(labels: Labels, random: np.random.Generator) -> tuple[Rows, Rows]:
+    """Each row's place in a shuffle of its own class, and that class's size."""
+    counts, shuffled = np.bincount(labels), random.permutation(len(labels))
+    order = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    ranks = np.empty(len(labels), np.intp)
+    ranks[order] = np.arange(len(labels)) - (counts.cumsum() - counts)[labels[order]]
+    return ranks, counts[labels]
+
+
+def stratified(labels: Labels, share: float, random: np.random.Generator) -> NDArray[np.bool_]:
+    """A mask of about `share` of each class. It never takes a class's last row."""
+    ranks, sizes = _ranks(labels, random)
+    return np.asarray(ranks < np.minimum(np.round(share * sizes), sizes - 1))
+
+
+def at_most(samples: Samples, count: int, random: np.random.Generator) -> Samples:
+    """A subset that keeps the classes' proportions, and takes one of every class first."""
+    if len(samples) <= count:
+        return samples
+    ranks, sizes = _ranks(samples.labels, random)
+    return samples.take(np.sort(np.argsort(ranks / sizes, kind="stable")[:count]))

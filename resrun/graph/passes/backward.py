@@ -1,0 +1,235 @@
+"""Deriving a training step from a forward graph: the loss, the gradients and the updates."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from resrun.errors import ModelError
+from resrun.graph import training_ops as ops
+from resrun.graph.graph import Graph, Node
+from resrun.graph.ops import (
+    Affine,
+    AvgPool,
+    BatchNorm,
+    FoldBatchNorm,
+    Fusable,
+    GlobalAvgPool,
+    MaxPool,
+    Op,
+    Shape,
+    Weighted,
+)
+from resrun.graph.passes.derivatives import Derivatives
+from resrun.graph.passes.fusion import folded, fuse
+from resrun.graph.tensor_ops import Binary, TensorOp
+
+TARGETS, SETTINGS, LOSS = ":targets", ":settings", ":loss"
+
+
+def velocity_of(parameter: str) -> str:
+    return f"{parameter}:velocity"
+
+
+def pending_of(parameter: str) -> str:
+    return f"{parameter}:pending"
+
+
+@dataclass(frozen=True)
+class Learning:
+    """What a step changes."""
+
+    rates: Mapping[str, float]  # the parameters that learn, each with its multiple of the learning rate
+    batch_statistics: frozenset[str]  # BatchNorm nodes in training mode; the others use their running statistics
+    accumulates: bool = False
+
+
+@dataclass(frozen=True)
+class TrainingStep:
+    """A step's nodes, with the backward ones filed under the forward node that they belong to."""
+
+    forward: Graph
+    loss: tuple[Node, ...]
+    backward: Mapping[str, tuple[Node, ...]]
+    state: Mapping[str, Shape]  # the optimiser's tensors
+    inputs: Mapping[str, Shape]
+
+    def graph(self, backward: tuple[Node, ...] | None = None) -> Graph:
+        """The whole step. Its outputs are the loss and the logits."""
+        if backward is None:
+            backward = tuple(n for node in reversed(self.forward.nodes) for n in self.backward[node.name])
+        nodes, parameters = (*self.forward.nodes, *self.loss, *backward), {**self.forward.parameters, **self.state}
+        return Graph(tuple(self.inputs), parameters, nodes, (LOSS, *self.forward.outputs))
+
+    def updates(self) -> Graph:
+        """The updates alone, from the pending gradients, in the order in which the backward pass completes those."""
+        nodes = tuple(
+            replace(node, inputs={role: value for role, value in node.inputs.items() if role != "gradient"})
+            for node in self.graph().nodes
+            if isinstance(node.op, ops.SgdUpdate)
+        )
+        return Graph((SETTINGS, LOSS), {**self.forward.parameters, **self.state}, nodes, ())
+
+
+def learnable(graph: Graph) -> list[str]:
+    """The layers' weights and biases. Running statistics and the operands of tensor ops stay as they are."""
+    used = (value for node in graph.nodes for role, value in node.inputs.items() if role in ("weight", "bias"))
+    return [value for value in dict.fromkeys(used) if value in graph.parameters]
+
+
+def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
+    (image,), (logits,) = graph.inputs, graph.outputs
+    shapes = graph.shapes({image: x})
+    forward = training_forward(graph, learning.batch_statistics)
+    loss = [Node("loss", ops.CrossEntropy(), {"x": logits, "targets": TARGETS}, (LOSS, f"{logits}:grad"))]
+    for node in graph.nodes:
+        if isinstance(node.op, BatchNorm) and node.name in learning.batch_statistics:
+            count = math.prod(shapes[node.output]) // shapes[node.output][1]
+            if count == 1:  # one value has no variance, and would only wear the running one down
+                continue
+            inputs = {"running_mean": node.inputs["mean"], "running_variance": node.inputs["variance"], "loss": LOSS}
+            inputs |= {"mean": f"{node.name}:mean", "variance": f"{node.name}:variance"}
+            loss.append(Node(f"{node.name}:running", ops.StatisticsUpdate(node.op.momentum, count), inputs, ()))
+    walk = _BackwardWalk(forward, forward.shapes({image: x}), learning, learning.rates, {logits: loss[0].outputs[1]})
+    backward = {node.name: walk.through(node) for node in reversed(forward.nodes)}
+    names = (velocity_of, pending_of) if learning.accumulates else (velocity_of,)
+    state = {name(parameter): shapes[parameter] for parameter in learning.rates for name in names}
+    inputs_shapes = {image: x, TARGETS: shapes[logits], SETTINGS: (len(ops.SGD_SETTINGS),)}
+    return TrainingStep(forward, tuple(loss), backward, state, inputs_shapes)
+
+
+def gradient_nodes(forward: Graph, dy: str, wanted: Sequence[str]) -> tuple[list[Node], list[str]]:
+    """For a fused graph with no inputs: the nodes that take `dy` back to `wanted`, and their gradients' names."""
+    gradients = {forward.outputs[0]: dy}
+    walk = _BackwardWalk(forward, forward.shapes({}), Learning({}, frozenset()), wanted, gradients)
+    nodes = [each for node in reversed(forward.nodes) for each in walk.through(node)]
+    return nodes, [gradients[value] for value in wanted]
+
+
+def training_forward(graph: Graph, batch_statistics: frozenset[str]) -> Graph:
+    return fuse(replace(graph, nodes=tuple(_with_statistics(graph, batch_statistics))))
+
+
+def _with_statistics(graph: Graph, batch_statistics: frozenset[str]) -> Iterator[Node]:
+    for node in graph.nodes:
+        if not isinstance(node.op, BatchNorm):
+            yield node
+        elif node.name in batch_statistics:
+            statistics = f"{node.name}:mean", f"{node.name}:variance"
+            yield Node(f"{node.name}:statistics", ops.BatchStatistics(), {"x": node.inputs["x"]}, statistics)
+            yield from folded(node, *statistics)
+        else:
+            yield from folded(node, node.inputs["mean"], node.inputs["variance"])
+
+
+class _BackwardWalk:
+    """Goes through a fused graph from its end, keeping the name of each value's gradient so far."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        shapes: Mapping[str, Shape],
+        learning: Learning,
+        wanted: Iterable[str],
+        gradients: dict[str, str],
+    ) -> None:
+        self._shapes, self._learning, self._gradients = shapes, learning, gradients
+        self._producers = {value: node for node in graph.nodes for value in node.outputs}
+        self._first_readers = {value: node for node in reversed(graph.nodes) for value in node.inputs.values()}
+        self._wanted = set(wanted)  # what needs a gradient. Frozen layers below these cost no backward work
+        for node in graph.nodes:
+            if self._wanted.intersection(node.inputs.values()):
+                self._wanted.update(node.outputs)
+
+    def through(self, node: Node) -> tuple[Node, ...]:
+        self._node, self._emitted = node, list[Node]()
+        if node.output in self._gradients and node.output in self._wanted:
+            self._differentiate(node.op, self._gradients.pop(node.output))
+        # A parameter changes as soon as nothing else reads it, so few gradients are alive at once.
+        for value in dict.fromkeys(node.inputs.values()):
+            if value in self._learning.rates and value in self._gradients and self._first_readers[value] is node:
+                inputs = {"parameter": value, "gradient": self._gradients[value], "velocity": velocity_of(value)}
+                inputs |= {"pending": pending_of(value)} if self._learning.accumulates else {}
+                self._emit(ops.SgdUpdate(self._learning.rates[value]), 0, settings=SETTINGS, loss=LOSS, **inputs)
+        return tuple(self._emitted)
+
+    def _emit(self, op: Op, outputs: int = 1, **inputs: str | None) -> tuple[str, ...]:
+        name = f"{self._node.name}:back{len(self._emitted)}"
+        given = {role: value for role, value in inputs.items() if value is not None}
+        self._emitted.append(Node(name, op, given, tuple(f"{name}.{index}" for index in range(outputs))))
+        return self._emitted[-1].outputs
+
+    def _add(self, value: str | None, gradient: str) -> None:
+        if value is not None and value in self._wanted:
+            if value in self._gradients:
+                op, role = (Affine(), "residual") if len(self._shapes[value]) in (2, 4) else (Binary("add"), "other")
+                (gradient,) = self._emit(op, 1, x=gradient, **{role: self._gradients[value]})
+            self._gradients[value] = gradient
+
+    def _differentiate(self, op: Op, dy: str) -> None:
+        x = self._node.inputs.get("x", "")
+        if isinstance(op, TensorOp):
+            derivatives = Derivatives(self._node, self._shapes, lambda op, **inputs: self._emit(op, 1, **inputs)[0])
+            for role, value in self._node.inputs.items():
+                if value in self._wanted:
+                    self._add(value, derivatives.of(role, dy))
+        elif isinstance(op, Weighted):
+            self._product(op, dy)
+        elif isinstance(op, Affine):
+            self._affine(op, dy)
+        elif isinstance(op, MaxPool):
+            self._add(x, *self._emit(ops.MaxPoolGrad(op), dy=dy, x=x, y=self._node.output))
+        elif isinstance(op, AvgPool | GlobalAvgPool):
+            self._add(x, *self._emit(ops.AvgPoolGrad(op, self._shapes[x]), dy=dy))
+        else:
+            raise ModelError(f"layer {self._node.name} ({type(op).__name__}) cannot be trained through")
+
+    def _fold(self) -> Node | None:
+        """The BatchNorm that gives the node its scale and bias."""
+        return self._producers[self._node.inputs["scale"]] if "scale" in self._node.inputs else None
+
+    def _ending(self, op: Fusable, dy: str, **centred: str) -> tuple[str, ...]:
+        inputs = self._node.inputs
+        sums = self._emit(
+            ops.EndingGrad(), 2 + bool(centred), dy=dy, y=self._node.output if op.relu else None, **centred
+        )
+        self._add(inputs.get("residual"), sums[0])
+        fold = self._fold()
+        self._add(fold.inputs["bias"] if fold else inputs.get("bias"), sums[1])
+        return sums
+
+    def _batch_norm_weight(self, fold: Node, dot: str, total: str, mean: str | None) -> None:
+        assert isinstance(fold.op, FoldBatchNorm)
+        if fold.inputs["weight"] in self._wanted:
+            inputs = {"dot": dot, "total": total, "variance": fold.inputs["variance"], "mean": mean}
+            self._add(fold.inputs["weight"], self._emit(ops.FoldGrad(fold.op.eps), 1, **inputs)[0])
+
+    def _affine(self, op: Affine, dy: str) -> None:
+        x, fold = self._node.inputs["x"], self._fold()
+        if fold is None:
+            self._add(x, self._ending(op, dy)[0])
+            return
+        assert isinstance(fold.op, FoldBatchNorm)
+        mean, variance, scale = fold.inputs["mean"], fold.inputs["variance"], fold.output
+        g, total, dot = self._ending(op, dy, x=x, mean=mean)
+        self._batch_norm_weight(fold, dot, total, mean=None)
+        if x in self._wanted and mean in self._producers:  # the statistics depend on x too
+            sums = {"mean": mean, "variance": variance, "scale": scale, "total": total, "dot": dot}
+            self._add(x, *self._emit(ops.BatchNormGrad(fold.op.eps), 1, dy=g, x=x, **sums))
+        elif x in self._wanted:
+            self._add(x, *self._emit(Affine(), x=g, scale=scale))
+
+    def _product(self, op: Weighted, dy: str) -> None:
+        inputs, fold = self._node.inputs, self._fold()
+        x, weight, scale = inputs["x"], inputs["weight"], inputs.get("scale")
+        plain = replace(op, relu=False)
+        has_ending = op.relu or len(inputs) > 2
+        g, total = self._ending(op, dy) if has_ending else (dy, "")
+        if weight in self._wanted or scale in self._wanted:
+            (gradient,) = self._emit(ops.WeightGrad(plain, self._shapes[weight]), dy=g, x=x)
+            if fold:
+                gradient, dot = self._emit(ops.ScaleGrad(), 2, gradient=gradient, weight=weight, scale=scale)
+                self._batch_norm_weight(fold, dot, total, fold.inputs["mean"])
+            self._add(weight, gradient)
+        if x in self._wanted:
+            gradient_op, earlier = ops.InputGrad(plain, self._shapes[x]), self._gradients.get(x)
+            (self._gradients[x],) = self._emit(gradient_op, dy=g, weight=weight, scale=scale, residual=earlier)

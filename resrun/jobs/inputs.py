@@ -1,0 +1,65 @@
+"""The images that a command is given: files, folders and a list."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from resrun.cli import console
+from resrun.data.images.discovery import Skipped, find_images
+from resrun.errors import DataError, UsageError
+from resrun.system.text import counted, printable
+
+
+class Survey(NamedTuple):
+    images: int
+    widest: int  # the length of the longest path
+
+
+@dataclass(frozen=True)
+class Images:
+    """They can be gone through more than once, in the same order, without holding a folder's worth of names."""
+
+    verb: str  # what the command does to them
+    paths: Sequence[str]
+    listed: Sequence[str] = ()
+    most: int | None = None
+    copies: Path | None = None  # a folder that the run fills, and so must not search
+
+    @classmethod
+    def given(
+        cls, verb: str, paths: list[str], list_file: str | None, root: str | None, column: str | None
+    ) -> "Images":
+        if "-" in paths:
+            if list_file is not None:
+                raise UsageError("give one list: either - or --list")
+            paths, list_file = [path for path in paths if path != "-"], "-"
+        if not paths and list_file is None:
+            raise UsageError(f"give the images to {verb}: files, folders, or --list FILE. See --help")
+        if len(paths) == 1 and os.path.isfile(paths[0]) and paths[0].lower().endswith((".txt", ".csv", ".tsv", ".lst")):
+            raise UsageError(f"to {verb} the images that a list names, give --list {paths[0]}")
+        if list_file is not None:
+            from resrun.data.lists.reading import ListOptions, read_paths
+
+            return cls(verb, paths, read_paths(list_file, ListOptions(root=root, path_column=column)))
+        if not any(map(os.path.lexists, paths)):
+            raise DataError(f"no such file or folder: {', '.join(map(printable, paths[:5]))}")
+        return cls(verb, paths)
+
+    def after(self, done: int, skipped: Skipped | None = None) -> Iterator[str]:
+        """All but the first `done`."""
+        return islice(find_images(chain(self.paths, self.listed), skipped, self.copies), done, self.most)
+
+    def __iter__(self) -> Iterator[str]:
+        return self.after(0)
+
+    def survey(self) -> Survey:
+        """Count them, and log what the search passed over."""
+        skipped, count, widest = Skipped(), 0, 0
+        for path in self.after(0, skipped):
+            count, widest = count + 1, max(widest, len(path))
+        note = skipped.summary()
+        console.log.info("%s to %s%s.", counted(count, "image"), self.verb, f"; {note}" if note else "")
+        return Survey(count, widest)

@@ -1,0 +1,46 @@
+"""A folder name for each class, which is safe and distinct on any file system."""
+
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+from resrun.data.images.discovery import is_hidden_name
+from resrun.jobs.sinks.formats import UNSURE
+
+LONGEST_NAME = 120  # bytes. File systems take 255, and encrypted ones 143
+
+_FORBIDDEN = frozenset('/\\:*?"<>|')
+_INVISIBLE = "Cc", "Cf", "Cs", "Zl", "Zp"
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE)
+
+
+def folder_names(classes: Sequence[str]) -> list[str]:
+    """Classes that would share a folder, with each other or with the unsure images, each add their index."""
+    names = [_cleaned(name) or f"class-{index}" for index, name in enumerate(classes)]
+    uses = Counter(map(folded, [UNSURE, *names]))
+    for index, name in enumerate(names):
+        if uses[folded(name)] > 1:
+            while folded(name := f"{name}-{index}") in uses:
+                pass
+            names[index] = name
+    return names
+
+
+def folded(name: str) -> str:
+    """Equal for names that macOS or Windows takes for the same."""
+    return unicodedata.normalize("NFD", name).upper().casefold()
+
+
+def clipped(name: str, most_bytes: int) -> str:
+    name = name[:most_bytes]
+    while len(os.fsencode(name)) > most_bytes:
+        name = name[:-1]
+    return name
+
+
+def _cleaned(name: str) -> str:
+    name = "".join("_" if c in _FORBIDDEN or unicodedata.category(c) in _INVISIBLE else c for c in name)
+    name = clipped(name.lstrip(". "), LONGEST_NAME).rstrip(". ")
+    return f"_{name}" if is_hidden_name(name) or _WINDOWS_DEVICE.fullmatch(name) else name

@@ -1,0 +1,73 @@
+"""Handing each image's result, in input order, to all that act on it."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from resrun.cli import console
+from resrun.system.text import counted, printable
+
+if TYPE_CHECKING:
+    from resrun.models.results import Result
+
+R = TypeVar("R", bound="Result")
+
+
+class Sink(Generic[R]):
+    """Something that acts on results. An image's number is its place among the inputs, from 0."""
+
+    def recall(self, number: int, result: "Result") -> None:
+        """An image that was done before `--resume`. Only its best prediction is known. These calls come first."""
+
+    def opened(self) -> AbstractContextManager[object]:
+        """Entered once the first result has come, so that a run that cannot start replaces nothing."""
+        return nullcontext()
+
+    def take(self, number: int, result: R) -> None:
+        raise NotImplementedError
+
+
+class Delivery(Generic[R]):
+    """`--resume` repeats no image that the output has taken, so one that cannot `recall` must come before that."""
+
+    def __init__(self, consumers: Sequence[Sink[R]], count: int) -> None:
+        self._consumers, self._count = consumers, count
+        self.done = self.failed = 0
+
+    def recall(self, earlier: Iterable["Result"]) -> None:
+        for result in earlier:
+            for consumer in self._consumers:
+                consumer.recall(self.done, result)
+            self._tally(result)
+        if self.done:
+            console.log.info("Resuming after %s.", counted(self.done, "image"))
+
+    def deliver(self, results: Iterator[R], did: str, output: Path | None) -> None:
+        """`results` are of the images after those that are `done`. `did` opens the last line of the log."""
+        start = time.perf_counter()
+        first = list(islice(results, 1))
+        try:
+            with ExitStack() as stack:
+                for consumer in self._consumers:
+                    stack.enter_context(consumer.opened())
+                bar = stack.enter_context(console.progress(self._count, "images", initial=self.done))
+                for result in chain(first, results):
+                    for consumer in self._consumers:
+                        consumer.take(self.done, result)
+                    self._tally(result)
+                    bar.update()
+        except KeyboardInterrupt:
+            advice = " Give --resume to carry on." if output and output.is_file() else ""
+            console.log.warning("Interrupted after %s of %s images.%s", f"{self.done:,}", f"{self._count:,}", advice)
+            raise
+        summary = f"{did} {self.done - self.failed:,} of {self.done:,} in {time.perf_counter() - start:.1f} s"
+        console.log.info("%s%s.", summary, f", into {output}" if output else "")
+
+    def _tally(self, result: "Result") -> None:
+        self.done += 1
+        if result.error is not None:
+            self.failed += 1
+            console.error(printable(f"{result.path}: {result.error}"))

@@ -1,0 +1,29 @@
+"""Telling whether two runs compute the same thing, wherever their models' files lie."""
+
+import json
+import zlib
+from dataclasses import asdict
+
+import numpy as np
+
+from resrun.graph.serialize import graph_to_json
+from resrun.models.network import Network
+from resrun.runtime.predictor import ImageOptions
+
+
+def fingerprint(network: Network, options: ImageOptions, backend: str) -> dict[str, object]:
+    """All that decides an image's result, by the names that a user knows. It reads each weight once."""
+    weights = zlib.crc32(json.dumps(graph_to_json(network.graph), sort_keys=True).encode())
+    for name in sorted(network.graph.parameters):
+        weights = zlib.crc32(np.ascontiguousarray(network.weights[name]).data, weights)
+    classes = zlib.crc32(json.dumps([network.classes, network.integer_labels]).encode())
+    preprocessing = asdict(options.preprocessing)
+    return {
+        "the model's checksum": f"{weights:08x}",
+        "the class names' checksum": f"{classes:08x}",
+        "the interpolation": preprocessing.pop("interpolation"),
+        "--image-size": preprocessing.pop("size"),
+        **{f"--{name}": value for name, value in preprocessing.items()},
+        "--exact-jpeg": options.exact_jpeg,
+        "--backend": backend,
+    }

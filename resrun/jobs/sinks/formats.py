@@ -1,0 +1,85 @@
+"""Classification results as text."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from resrun.system.text import printable
+
+if TYPE_CHECKING:
+    from resrun.models.results import Result
+
+BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+CSV_HEADER = "path", "rank", "index", "label", "probability", "error"
+UNSURE = "unsure"
+LABEL_WIDTH, NARROWEST_PATH = 24, 20
+AFTER_PATH = LABEL_WIDTH + 10  # columns
+
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?[0-9.]+")
+
+
+def is_unsure(result: "Result", min_probability: float | None) -> bool:
+    return any(best.probability < (min_probability or 0) for best in result.predictions[:1])
+
+
+@dataclass(frozen=True)
+class Formatter:
+    """With `min_probability`, csv gains a last column and jsonl a field, and the others mark the unsure images."""
+
+    name: str
+    path_width: int | None = None  # given for a terminal, where the table is aligned
+    integer_labels: bool = False
+    min_probability: float | None = None
+
+    def header(self) -> list[str]:
+        added = [] if self.min_probability is None else [UNSURE]
+        return [csv_line([*CSV_HEADER, *added])] if self.name == "csv" else []
+
+    def lines(self, number: int, result: "Result") -> Iterator[str]:
+        """A failed image has a line in csv and jsonl only. The log names it in every format."""
+        path, unsure = printable(result.path or ""), is_unsure(result, self.min_probability)
+        judged = self.min_probability is not None and result.error is None
+        if self.name == "jsonl":
+            yield json.dumps(result.to_dict() | ({UNSURE: unsure} if judged else {}))
+        elif self.name == "csv":
+            added = [] if self.min_probability is None else [str(unsure).lower() if judged else ""]
+            yield from (csv_line([*row, *added]) for row in _csv_rows(result))
+        elif result.error is not None:
+            return
+        elif self.name == "glow":
+            best = result.predictions[0]
+            answer = printable(best.label) if self.integer_labels else best.index
+            yield f"({number}) {path}: {UNSURE if unsure else answer}"
+        elif self.path_width is None:
+            guesses = (f"{printable(p.label)}\t{p.probability:.4f}" for p in result.predictions)
+            yield "\t".join([path, *guesses, *[UNSURE] * unsure])
+        else:
+            width = max(self.path_width, NARROWEST_PATH)
+            if len(path) > width:  # it takes a line of its own, so that it stays whole
+                yield path
+                path = ""
+            for rank, p in enumerate(result.predictions):
+                line = f"{'' if rank else path:{width}}  {printable(p.label):{LABEL_WIDTH}} {p.probability:6.1%}"
+                yield f"{line}  {UNSURE}" if unsure and not rank else line
+
+
+def _csv_rows(result: "Result") -> Iterator[tuple[object, ...]]:
+    path = result.path or ""
+    path = f"./{path}" if _FORMULA.match(path) else path  # still the same file, and no longer a formula
+    if result.error is not None:
+        yield path, "", "", "", "", result.error
+    for rank, p in enumerate(result.predictions, 1):
+        yield path, rank, p.index, p.label, f"{p.probability:.6g}", ""
+
+
+def csv_line(cells: Iterable[object]) -> str:
+    """One row, in which a spreadsheet finds no formula."""
+    texts = (printable(str(cell), keep="\t\n\r") for cell in cells)
+    line = io.StringIO()
+    csv.writer(line).writerow(f"'{t}" if _FORMULA.match(t) and not _NUMBER.fullmatch(t) else t for t in texts)
+    return line.getvalue().removesuffix("\r\n")

@@ -1,0 +1,179 @@
+"""A file of text for each image, which a later run can carry on wherever this one is killed.
+
+The text alone cannot say how far a run came: an image may have many lines or none, and names are escaped. So a journal
+lies beside it until the run ends: a line of settings, then an entry for each image, added after that image's text.
+"""
+
+import json
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
+
+from resrun import __version__
+from resrun.errors import UsageError, writing
+from resrun.system.atomic import remove_drafts, replacing
+from resrun.system.locking import locked
+from resrun.system.text import printable
+
+if TYPE_CHECKING:
+    from resrun.models.results import Result
+
+_ENTRY = struct.Struct("<IIIIif")
+_FAILED, _NO_CLASS = -1, -2
+_LONGEST_SETTINGS = 1 << 16
+
+
+class _Entry(NamedTuple):
+    name: int  # a checksum of the image's path,
+    stamp: int  # one of its size and time,
+    text: int  # and one of its text
+    length: int
+    best: int  # the likeliest class
+    probability: float
+
+
+def journal_of(output: Path) -> Path:
+    return Path(f"{os.path.realpath(output)}.resume")
+
+
+def is_unfinished(output: Path) -> bool:
+    return os.path.isfile(output) and os.path.isfile(journal_of(output))
+
+
+def refuse_to_clobber(output: Path, overwrite: bool, resume: bool) -> None:
+    """As in training, `--resume` starts anew where there is nothing to carry on."""
+    if overwrite or not output.is_file() or (resume and is_unfinished(output)):
+        return
+    if is_unfinished(output):
+        raise UsageError(f"{output} is an unfinished run: give --resume to carry on, or --overwrite to start anew")
+    finished = f", and has no {journal_of(output).name} beside it, so its run finished" if resume else ""
+    raise UsageError(f"{output} exists{finished}; give --overwrite to replace it")
+
+
+def can_keep_journal(output: Path) -> bool:
+    """Not for a pipe or a device, nor for a file in a folder that takes no others."""
+    return (output.is_file() or not output.exists()) and os.access(journal_of(output).parent, os.W_OK)
+
+
+@contextmanager
+def claim(output: Path, overwrite: bool, resume: bool) -> Iterator[bool]:
+    """Keep other runs away from `output`. Yields whether there is a run to carry on."""
+    with locked(Path(f"{journal_of(output)}.lock"), f"another run is writing {output}"):
+        refuse_to_clobber(output, overwrite, resume)  # again: such a run may have ended since the first look
+        yield resume and is_unfinished(output)
+
+
+class JournaledText:
+    """`settings` are all that decides the text, by the names that a user knows them by."""
+
+    def __init__(self, path: Path, header: str, settings: Mapping[str, Any], output: Path | None = None) -> None:
+        self._path, self._header, self._output = path, header.encode(), output or path
+        self._journal = journal_of(self._output)
+        self._settings = json.loads(json.dumps({"resrun's version": __version__, **settings}))
+        self._text_kept = self._journal_kept = 0  # the bytes that `earlier` found sound
+
+    def earlier(self, images: Iterable[str], classes: Sequence[str]) -> Iterator["Result"]:
+        """What the interrupted run finished. It changes no file, and raises UsageError if that run was another job."""
+        from resrun.models.results import Prediction, Result
+
+        images = iter(images)
+        with self._journal.open("rb") as journal, self._path.open("rb") as text:
+            self._check_settings(journal.readline(_LONGEST_SETTINGS))
+            if text.read(len(self._header)) != self._header:
+                if text.tell() >= len(self._header) and any(_entries(journal)):
+                    raise self.refusal(f"{self._path} has been edited, at its first line")
+                return
+            for number, entry in enumerate(_entries(journal), 1):
+                written = text.read(entry.length)
+                if len(written) < entry.length:  # after a power cut, either file may be the one that is behind
+                    return
+                if zlib.crc32(written) != entry.text:
+                    raise self.refusal(f"{self._path} has been edited, at the result of image {number:,}")
+                path = self._checked_image(next(images, None), number, entry)
+                self._text_kept, self._journal_kept = text.tell(), journal.tell()
+                best = (Prediction(entry.best, classes[entry.best], entry.probability),) if entry.best >= 0 else ()
+                yield Result(path, best, "failed before the run was interrupted" if entry.best == _FAILED else None)
+
+    def refusal(self, cause: str) -> UsageError:
+        return UsageError(f"cannot resume {self._output}: {cause}. To start anew, give --overwrite and not --resume")
+
+    def _check_settings(self, line: bytes) -> None:
+        try:
+            before = dict(json.loads(line))
+        except (ValueError, TypeError):
+            raise self.refusal(f"{self._journal.name} is damaged") from None
+        changes = [
+            f"{name} was {_shown(before.get(name))} and is now {_shown(value)}"
+            for name, value in self._settings.items()
+            if before.get(name) != value
+        ]
+        if changes:
+            raise self.refusal("; ".join(changes))
+
+    def _checked_image(self, path: str | None, number: int, entry: _Entry) -> str:
+        if path is None:
+            raise self.refusal(f"it has results for more images than the {number - 1:,} that are given now")
+        name, stamp = _identity(path)
+        if name != entry.name:
+            raise self.refusal(f"the inputs have changed: image {number:,} was not {printable(path)}")
+        if stamp != entry.stamp:
+            raise self.refusal(f"{printable(path)} has changed since it was read")
+        return path
+
+    @contextmanager
+    def appending(self) -> Iterator[Callable[["Result", str], None]]:
+        """A function that adds an image's text after all that `earlier` gave. A block that ends well ends the run."""
+        with writing(self._path), ExitStack() as files:
+            if not self._journal_kept:
+                remove_drafts(self._journal)
+                with replacing(self._journal) as draft:
+                    self._journal_kept = draft.write_bytes(json.dumps(self._settings).encode() + b"\n")
+            journal = files.enter_context(self._journal.open("ab"))
+            journal.truncate(self._journal_kept)
+            text = files.enter_context(self._path.open("ab"))
+            text.truncate(self._text_kept)
+            _put(text, b"" if self._text_kept else self._header)
+
+            def append(result: "Result", lines: str) -> None:
+                data, best, probability = lines.encode(), _NO_CLASS if result.error is None else _FAILED, 0.0
+                if result.predictions:
+                    best, probability = result.predictions[0].index, result.predictions[0].probability
+                _put(text, data)
+                entry = _ENTRY.pack(*_identity(result.path or ""), zlib.crc32(data), len(data), best, probability)
+                _put(journal, entry + _checksum(entry))
+
+            yield append
+            os.fsync(text.fileno())
+        self._journal.unlink(missing_ok=True)
+
+
+def _entries(journal: IO[bytes]) -> Iterator[_Entry]:
+    """Up to the first that is torn or damaged."""
+    while len(data := journal.read(_ENTRY.size)) == _ENTRY.size and journal.read(4) == _checksum(data):
+        yield _Entry(*_ENTRY.unpack(data))
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")
+
+
+def _identity(path: str) -> tuple[int, int]:
+    try:
+        status = os.stat(path)
+        stamp = zlib.crc32(b"%d %d" % (status.st_size, status.st_mtime_ns))
+    except (OSError, ValueError):
+        stamp = 0
+    return zlib.crc32(path.encode("utf-8", "surrogatepass")), stamp
+
+
+def _put(file: IO[bytes], data: bytes) -> None:
+    file.write(data)
+    file.flush()
+
+
+def _shown(value: object) -> str:
+    return "not given" if value is None or value is False else "given" if value is True else str(value)

@@ -1,0 +1,46 @@
+"""The consumers that write classification results as text."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from resrun.jobs.sinks.delivery import Sink
+from resrun.jobs.sinks.formats import Formatter
+from resrun.jobs.sinks.journal import JournaledText
+from resrun.jobs.sinks.lines import lines_to
+
+if TYPE_CHECKING:
+    from resrun.models.results import Result
+
+
+class StreamedRows(Sink["Result"]):
+    """To standard output, a pipe or a device."""
+
+    def __init__(self, formatter: Formatter, output: Path | None) -> None:
+        self._formatter, self._output = formatter, output
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with lines_to(self._output) as self._write:
+            for line in self._formatter.header():
+                self._write(line)
+            yield
+
+    def take(self, number: int, result: "Result") -> None:
+        if lines := list(self._formatter.lines(number, result)):
+            self._write("\n".join(lines))
+
+
+class ResumableRows(Sink["Result"]):
+    def __init__(self, formatter: Formatter, output: Path, settings: dict[str, object]) -> None:
+        self._formatter = formatter
+        self.text = JournaledText(output, "".join(f"{line}\n" for line in formatter.header()), settings)
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with self.text.appending() as self._append:
+            yield
+
+    def take(self, number: int, result: "Result") -> None:
+        self._append(result, "".join(f"{line}\n" for line in self._formatter.lines(number, result)))

@@ -1,0 +1,1 @@
+"""Families of networks. `table` has a row for each."""

@@ -1,0 +1,1 @@
+"""ResNet, Wide ResNet, ResNeXt and ResNet-D."""

@@ -1,0 +1,1 @@
+"""Reading and writing models' files. `table` has a row for each format."""

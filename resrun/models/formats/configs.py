@@ -1,0 +1,154 @@
+"""What timm's and transformers' config files say that the tensors cannot."""
+
+import logging
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from resrun.data.images.preprocessing import Preprocessing
+from resrun.errors import ModelError
+from resrun.graph.serialize import listed, number, typed
+from resrun.models.families.resnet.recognition import SUPPORTED
+
+log = logging.getLogger("resrun")
+
+Json = dict[str, Any]
+
+# timm's other families may share every tensor with these: resnetblur50 and resnetaa50 differ only in pooling.
+_TIMM_ARCHITECTURES = re.compile(r"resnet\d+[cdst]?|wide_resnet\d+_2|resnext\d+d?_\d+x\d+d")
+_TIMM_SETTINGS = {"act_layer": "relu", "global_pool": "avg", "in_chans": 3, "output_stride": 32}
+_TIMM_FREE_SETTINGS = (  # they act in training only, or they show in the tensors
+    *("drop_block_rate", "drop_path_rate", "drop_rate", "zero_init_last"),
+    *("avg_down", "base_width", "cardinality", "layers", "num_classes", "stem_type", "stem_width"),
+)
+_TIMM_FITS = {"center": "crop", "squash": "squash", "border": "pad"}
+
+_TRANSFORMERS_SETTINGS = {"downsample_in_bottleneck": False, "downsample_in_first_stage": False, "hidden_act": "relu"}
+_PROCESSOR_SETTINGS = {"do_center_crop": False, "do_rescale": True, "do_resize": True, "rescale_factor": 1 / 255}
+_PILLOW_FILTERS = dict(enumerate(("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")))
+_SQUASH_FROM = 384  # from this size up, transformers' processor squashes instead of cropping
+
+
+@dataclass(frozen=True)
+class Config:
+    """None stands for what the files do not say."""
+
+    preprocessing: Preprocessing | None = None
+    classes: tuple[str, ...] | None = None
+    licence: str | None = None
+
+
+def read_config(load: Callable[[str], Json | None]) -> Config:
+    """`load` gives the contents of a file beside the weights, or None. Refuses a network that we do not run."""
+    config = load("config.json") or {}
+    if "architecture" in config and ("pretrained_cfg" in config or "input_size" in config):
+        return _timm_config(config)
+    if "model_type" in config:
+        return _transformers_config(config, load)
+    return Config()
+
+
+def _require_settings(given: Mapping[str, Any], needed: Mapping[str, Any]) -> None:
+    for key, value in needed.items():
+        if given.get(key) not in (None, value):
+            raise ModelError(f"its config sets {key} to {given[key]!r}, and resrun runs only {value!r}")
+
+
+def _colour(value: object, what: str) -> tuple[float, float, float]:
+    """A mean or a deviation, given for each channel or once for all."""
+    values = [number(item, what) for item in (value if isinstance(value, list) else [value])]
+    if len(values) not in (1, 3):
+        raise ModelError(f"{what} must have 3 values, not {len(values)}")
+    red, green, blue = values * (3 // len(values))
+    return red, green, blue
+
+
+def _resize_before_crop(size: int, crop_share: object) -> int:
+    return int(number(size, "the image size", 1) / number(crop_share, "crop_pct", 0.25, 1))
+
+
+def _timm_config(config: Json) -> Config:
+    architecture = typed(config["architecture"], str, "architecture")
+    if not _TIMM_ARCHITECTURES.fullmatch(architecture):
+        raise ModelError(f"its architecture is {architecture}. {SUPPORTED}")
+    arguments = typed(config.get("model_args") or {}, dict, "model_args")
+    _require_settings(config, _TIMM_SETTINGS)
+    _require_settings(arguments, _TIMM_SETTINGS)
+    for key, value in arguments.items():
+        if value and key not in _TIMM_SETTINGS and key not in _TIMM_FREE_SETTINGS:
+            raise ModelError(f"its config sets {key} to {value!r}. {SUPPORTED}")
+    pretrained = typed(config.get("pretrained_cfg", config), dict, "pretrained_cfg")  # early configs are flat
+    licence = pretrained.get("license")
+    return Config(
+        _timm_preprocessing(pretrained),
+        _timm_classes(pretrained | config),
+        licence if isinstance(licence, str) else None,
+    )
+
+
+def _timm_preprocessing(settings: Json) -> Preprocessing:
+    """timm's evaluation transform, with its defaults."""
+    shape = listed(settings.get("input_size", [3, 224, 224]), int, "input_size")
+    if len(shape) != 3 or shape[0] != 3 or shape[1] != shape[2]:
+        raise ModelError(f"its input_size is {list(shape)}, and resrun makes square RGB inputs")
+    mode = typed(settings.get("crop_mode") or "center", str, "crop_mode")
+    preprocessing = Preprocessing(
+        size=shape[1],
+        resize=_resize_before_crop(shape[1], settings.get("crop_pct") or 0.875),
+        fit=_TIMM_FITS.get(mode, mode),
+        interpolation=settings.get("interpolation") or "bicubic",
+        mean=_colour(settings.get("mean", list(Preprocessing.mean)), "mean"),
+        std=_colour(settings.get("std", list(Preprocessing.std)), "std"),
+    )
+    if preprocessing.fit != "crop" and preprocessing.resize != preprocessing.size:
+        log.warning("timm trims the edges after crop_mode %r; resrun keeps the whole picture", mode)
+    return preprocessing
+
+
+def _timm_classes(config: Json) -> tuple[str, ...] | None:
+    labels = config.get("label_names") or config.get("labels")
+    if not labels:
+        return None
+    names = _by_index(labels, "label_names") if isinstance(labels, dict) else listed(labels, str, "label_names")
+    descriptions = typed(config.get("label_descriptions") or {}, dict, "label_descriptions")
+    return tuple(  # a WordNet id tells a reader nothing
+        typed(descriptions.get(name, name), str, "a label's description") if re.fullmatch(r"n\d{8}", name) else name
+        for name in names
+    )
+
+
+def _by_index(labels: object, what: str) -> tuple[str, ...]:
+    names = typed(labels, dict, what)
+    return tuple(typed(names.get(str(index)), str, f"entry {index} of {what}") for index in range(len(names)))
+
+
+def _transformers_config(config: Json, load: Callable[[str], Json | None]) -> Config:
+    if config["model_type"] != "resnet":
+        raise ModelError(f"its model type is {config['model_type']}. {SUPPORTED}")
+    _require_settings(config, _TRANSFORMERS_SETTINGS)
+    processor = load("preprocessor_config.json")
+    return Config(
+        None if processor is None else _transformers_preprocessing(processor),
+        _by_index(config["id2label"], "id2label") if config.get("id2label") else None,
+    )
+
+
+def _transformers_preprocessing(processor: Json) -> Preprocessing:
+    """ConvNextImageProcessor, which transformers pairs with ResNet, with its defaults."""
+    kind = str(processor.get("image_processor_type") or processor.get("feature_extractor_type") or "ConvNext")
+    if not kind.startswith("ConvNext"):
+        raise ModelError(f"its image processor is {kind}, and resrun follows only ConvNextImageProcessor")
+    _require_settings(processor, _PROCESSOR_SETTINGS)
+    size = processor.get("size", _SQUASH_FROM)
+    size = typed(size.get("shortest_edge") if isinstance(size, dict) else size, int, "the size's shortest_edge")
+    crops, normalizes = size < _SQUASH_FROM, processor.get("do_normalize", True)
+    resample = typed(processor.get("resample", 3), int, "resample")
+    return Preprocessing(
+        size=size,
+        resize=_resize_before_crop(size, processor.get("crop_pct") or 0.875) if crops else size,
+        fit="crop" if crops else "squash",
+        interpolation=_PILLOW_FILTERS.get(resample, str(resample)),
+        mean=_colour(processor.get("image_mean", 0.5) if normalizes else 0, "image_mean"),
+        std=_colour(processor.get("image_std", 0.5) if normalizes else 1, "image_std"),
+    )

@@ -1,0 +1,133 @@
+"""resrun's model file: a .safetensors file whose metadata describes the network."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from resrun.data.images.preprocessing import Preprocessing
+from resrun.errors import ModelError, OutputError, UsageError
+from resrun.graph.flattened import logits_shape
+from resrun.graph.graph import Graph
+from resrun.graph.int8_ops import byte_values
+from resrun.graph.serialize import graph_from_json, graph_to_json, listed, number, record, typed
+from resrun.models.formats.tensor_file import TensorFile
+from resrun.models.network import Network
+from resrun.models.weights import StateDict, Weights
+from resrun.system.atomic import replacing
+
+FORMAT_VERSION = 1
+METADATA_KEY = "resrun"  # the only key: safetensors orders several at random, and equal models should be equal files
+CHECKPOINT_KEY = "resrun-checkpoint"
+
+_FIELDS = ("version", "name", "graph", "classes", "integer_labels", "preprocessing")
+_PREPROCESSING_FIELDS = ("size", "resize", "fit", "interpolation", "mean", "std")
+
+
+def save_network(network: Network, path: str | os.PathLike[str]) -> None:
+    """Replace `path` with the whole file, or raise OutputError and leave it as it was."""
+    write_described(network, path, METADATA_KEY, lambda description: description, {})
+
+
+def write_described(
+    network: Network,
+    path: str | os.PathLike[str],
+    key: str,
+    wrap: Callable[[dict[str, Any]], dict[str, Any]],
+    more_tensors: Mapping[str, Any],
+) -> None:
+    """Write the weights and `more_tensors`, with the network's description wrapped and stored under `key`."""
+    with model_draft(path) as draft:
+        description = json.dumps(wrap(describe(network)), separators=(",", ":"))
+        save_file(_checked_tensors(network) | dict(more_tensors), draft, {key: description})
+
+
+@contextmanager
+def model_draft(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A draft that replaces `path` if the block ends well. Any failure becomes an OutputError."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise OutputError(f"cannot write {path}: it is a folder or a device, not a file")
+    try:
+        with replacing(Path(path)) as draft:
+            yield draft
+    except (ModelError, UsageError) as error:
+        raise OutputError(f"cannot write {path}: {error}") from None
+    except OSError as error:
+        raise OutputError(f"cannot write {path}: {error.strerror or error}") from None
+    except SafetensorError as error:
+        raise OutputError(f"cannot write {path}: {str(error).rpartition('I/O error: ')[2]}") from None
+
+
+def describe(network: Network) -> dict[str, Any]:
+    _check_classifier(network)
+    return {
+        "version": FORMAT_VERSION,
+        "name": network.name,
+        "graph": graph_to_json(network.graph),
+        "classes": network.classes,
+        "integer_labels": network.integer_labels,
+        "preprocessing": {field: getattr(network.preprocessing, field) for field in _PREPROCESSING_FIELDS},
+    }
+
+
+def _checked_tensors(network: Network) -> dict[str, Any]:
+    """The weights, uncopied where they can be. A file that would not load must not replace one that does."""
+    return dict(Weights(StateDict(dict(network.weights), copy=False), network.graph))
+
+
+def read_network(file: TensorFile) -> Network:
+    """Open a file that has `METADATA_KEY`. Raises ModelError or UsageError, without the file's name."""
+    try:
+        description = typed(json.loads(file.metadata[METADATA_KEY]), dict, "its description")
+    except (ValueError, RecursionError):
+        raise ModelError("its description is not JSON, so the file is damaged") from None
+    return network_from(description, lambda graph: Weights(file, graph))
+
+
+def network_from(description: dict[str, Any], weights: Callable[[Graph], Mapping[str, Any]]) -> Network:
+    version = typed(description.get("version"), int, "the format version")
+    if version > FORMAT_VERSION:
+        raise ModelError(
+            f"it has format version {version}, and this resrun reads up to {FORMAT_VERSION}. Upgrade resrun"
+        )
+    if version < 1:
+        raise ModelError(f"there is no format version {version}")
+    record(description, "its description", _FIELDS)
+    graph = graph_from_json(description["graph"])
+    network = Network(
+        name=typed(description["name"], str, "the name"),
+        graph=graph,
+        weights=weights(graph),
+        classes=listed(description["classes"], str, "the class names"),
+        preprocessing=_read_preprocessing(description["preprocessing"]),
+        integer_labels=typed(description["integer_labels"], bool, "integer_labels"),
+    )
+    _check_classifier(network)
+    return network
+
+
+def _read_preprocessing(value: object) -> Preprocessing:
+    settings = record(value, "the preprocessing", _PREPROCESSING_FIELDS)
+    for field in "mean", "std":
+        settings[field] = tuple(number(item, field) for item in typed(settings[field], list, field))
+    return Preprocessing(**settings)
+
+
+def _check_classifier(network: Network) -> None:
+    """Hold every layer to its shape rule, and the output to the class names."""
+    graph = network.graph
+    if len(graph.inputs) != 1 or len(graph.outputs) != 1:
+        raise ModelError("a classifier has one input and one output")
+    if graph.outputs[0] in byte_values(graph):
+        raise ModelError("its scores must be floats")
+    logits = logits_shape(graph, (1, *network.preprocessing.shape))
+    if logits != (1, len(network.classes)):
+        raise ModelError(f"it has {len(network.classes)} class names, but one image gives an output of shape {logits}")
+    if network.integer_labels and not all(re.fullmatch(r"[-+]?[0-9]+", name) for name in network.classes):
+        raise ModelError("it claims integer labels, but not every class name is an integer")

@@ -1,0 +1,198 @@
+"""Writing a network as an ONNX file, with its class names and preprocessing in the metadata."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from resrun.errors import ModelError, ShapeError
+from resrun.graph import ops, tensor_ops
+from resrun.graph.graph import Node
+from resrun.graph.int8_ops import Int8Conv, Quantize, parameter_bytes
+from resrun.models.formats.model_file import METADATA_KEY, describe, model_draft
+from resrun.models.network import Network
+
+OPSET = 17  # old enough for most runtimes
+DILATED_AVERAGE_OPSET = 19
+IR_VERSION = 9
+MOST_INLINE_BYTES = 2_000_000_000  # protobuf stops at 2 GiB
+DATA_ALIGNMENT = 4096  # so that a runtime can map each tensor
+END = np.iinfo(np.int64).max
+
+_PLAIN = {"abs": "Abs", "exp": "Exp", "log": "Log", "sigmoid": "Sigmoid", "tanh": "Tanh"}
+_BINARY = dict(zip(tensor_ops.BINARY, ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min"), strict=True))
+
+
+def save_onnx(network: Network, path: str | os.PathLike[str]) -> None:
+    """Replace `path` with the whole file. Weights over 2 GB go beside it, in a file whose name adds `.data`."""
+    graph, data = network.graph, Path(f"{os.fspath(path)}.data")
+    with ExitStack() as files:
+        draft = files.enter_context(model_draft(path))
+        model = _structure(network)
+        external = parameter_bytes(graph) > MOST_INLINE_BYTES
+        file = files.enter_context(files.enter_context(model_draft(data)).open("wb")) if external else None
+        for name in graph.parameters:
+            tensor = numpy_helper.from_array(network.weights[name], name)
+            if file:
+                offset = file.seek(-file.tell() % DATA_ALIGNMENT, os.SEEK_CUR)
+                onnx.external_data_helper.set_external_data(tensor, data.name, offset, file.write(tensor.raw_data))
+                tensor.ClearField("raw_data")
+            model.graph.initializer.append(tensor)
+        draft.write_bytes(model.SerializeToString())
+
+
+def _structure(network: Network) -> onnx.ModelProto:
+    """All but the weights."""
+    graph, description = network.graph, describe(network)
+    del description["graph"]
+    dilates = any(isinstance(node.op, ops.AvgPool) and node.op.window.dilation != (1, 1) for node in graph.nodes)
+    writer = _Writer(DILATED_AVERAGE_OPSET if dilates else OPSET)
+    for node in graph.nodes:
+        writer.write(node)
+    image = helper.make_tensor_value_info(graph.inputs[0], onnx.TensorProto.FLOAT, _input_shape(network))
+    logits = helper.make_tensor_value_info(graph.outputs[0], onnx.TensorProto.FLOAT, ["batch", len(network.classes)])
+    model = helper.make_model(
+        helper.make_graph(writer.nodes, network.name or "network", [image], [logits], writer.constants),
+        opset_imports=[helper.make_opsetid("", writer.opset)],
+        ir_version=IR_VERSION,
+        producer_name="resrun",
+    )
+    helper.set_model_props(model, {METADATA_KEY: json.dumps(description)})
+    return model
+
+
+def _input_shape(network: Network) -> list[str | int]:
+    """The size is fixed only where the network fits its own and not one twice as large."""
+    graph, (channels, size, _) = network.graph, network.preprocessing.shape
+    fitting = []
+    for side in size, 2 * size:
+        with suppress(ShapeError):
+            if graph.shapes({graph.inputs[0]: (1, channels, side, side)})[graph.outputs[0]][1] == len(network.classes):
+                fitting.append(side)
+    return ["batch", channels, size, size] if fitting == [size] else ["batch", channels, "height", "width"]
+
+
+def _window(window: ops.Window) -> dict[str, Any]:
+    attributes: dict[str, Any] = {"kernel_shape": window.kernel, "strides": window.stride}
+    attributes |= {"auto_pad": f"SAME_{window.same.upper()}"} if window.same else {"pads": window.padding}
+    attributes |= {"dilations": window.dilation} if window.dilation != (1, 1) else {}
+    return attributes | ({"ceil_mode": 1} if window.ceil else {})
+
+
+class _Writer:
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+
+    def write(self, node: Node) -> None:
+        self._name = node.name
+        (self._tensor_op if isinstance(node.op, tensor_ops.TensorOp) else self._layer)(node)
+        self.nodes[-1].name, self.nodes[-1].output[0] = node.name, node.output
+
+    def _add(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        name = f"{self._name}/{kind}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
+        return name
+
+    def _constant(self, value: float | Sequence[int], dtype: Callable[..., Any] = np.int64) -> str:
+        self.constants.append(numpy_helper.from_array(np.asarray(dtype(value)), f"{self._name}/{len(self.constants)}"))
+        return self.constants[-1].name
+
+    def _real(self, value: float) -> str:
+        return self._constant(value, np.float32)
+
+    def _layer(self, node: Node) -> None:
+        roles = "x", "other", "weight", "bias", "mean", "variance"
+        inputs = [node.inputs[role] for role in roles if role in node.inputs]
+        match op := node.op:
+            case ops.Conv():
+                self._add("Conv", *inputs, group=op.groups, **_window(op.window))
+            case ops.ConvTranspose():
+                self._add(
+                    "ConvTranspose", *inputs, group=op.groups, output_padding=op.output_padding, **_window(op.window)
+                )
+            case ops.Dense():
+                self._add("Gemm", *inputs, transB=1)
+            case ops.BatchNorm():
+                self._add("BatchNormalization", *inputs, epsilon=op.eps, momentum=1.0 - op.momentum)
+            case ops.MaxPool():
+                self._add("MaxPool", *inputs, **_window(op.window))
+            case ops.AvgPool():
+                self._add("AveragePool", *inputs, count_include_pad=int(op.count_padding), **_window(op.window))
+            case ops.GlobalAvgPool():
+                self._add("Flatten", self._add("GlobalAveragePool", *inputs))
+            case Quantize():
+                self._codes(self._add("Mul", node.inputs["x"], self._per_channel(node.inputs["scale"])))
+            case Int8Conv():
+                self._int8_conv(op, node.inputs)
+            case ops.Relu() | ops.Add() | ops.Softmax():
+                self._add(type(op).__name__, *inputs)
+            case _:
+                raise ModelError(f"layer {node.name} is a {type(op).__name__}, which has no ONNX form")
+
+    def _per_channel(self, vector: str) -> str:
+        return self._add("Reshape", vector, self._constant([-1, 1, 1]))
+
+    def _codes(self, x: str) -> None:
+        self._add("QuantizeLinear", x, self._real(1), self._constant(0, np.uint8))
+
+    def _int8_conv(self, op: Int8Conv, inputs: Mapping[str, str]) -> None:
+        def scaled(x: str, role: str) -> str:
+            return self._add("Mul", self._add("Cast", x, to=onnx.TensorProto.FLOAT), self._per_channel(inputs[role]))
+
+        sums = self._add("ConvInteger", inputs["x"], inputs["weight"], group=op.groups, **_window(op.window))
+        y = self._add("Add", scaled(sums, "scale"), self._per_channel(inputs["bias"]))
+        if "residual" in inputs:
+            y = self._add("Add", y, scaled(inputs["residual"], "residual_scale"))
+        if op.result == "codes":
+            self._codes(y)
+        elif op.result == "rectified":
+            self._add("Relu", y)
+
+    def _tensor_op(self, node: Node) -> None:
+        x = node.inputs.get("x", "")
+        match op := node.op:
+            case tensor_ops.Unary():
+                self._unary(op, x)
+            case tensor_ops.Binary():
+                self._add(_BINARY[op.function], x, node.inputs["other"])
+            case tensor_ops.Reduce() if not op.axes:
+                self._add("Identity", x)
+            case tensor_ops.Reduce() if op.function == "sum" or self.opset >= 18:
+                self._add(f"Reduce{op.function.title()}", x, self._constant(op.axes))
+            case tensor_ops.Reduce():
+                self._add(f"Reduce{op.function.title()}", x, axes=op.axes)
+            case tensor_ops.FLATTEN:
+                self._add("Flatten", x)
+            case tensor_ops.Reshape() | tensor_ops.Expand():
+                self._add(type(op).__name__, x, self._constant(op.sizes))
+            case tensor_ops.Transpose():
+                self._add("Transpose", x, perm=op.order)
+            case tensor_ops.Slice():
+                first, last = (0, END) if op.step > 0 else (END, -END)
+                bounds = first if op.start is None else op.start, last if op.stop is None else op.stop
+                self._add("Slice", x, *(self._constant([each]) for each in (*bounds, op.axis, op.step)))
+            case tensor_ops.Concat():
+                self._add("Concat", *(node.inputs[role] for role in op.roles(len(node.inputs))), axis=op.axis)
+            case tensor_ops.Pad():
+                self._add("Pad", x, self._constant(op.before + op.after), self._real(op.value))
+
+    def _unary(self, op: tensor_ops.Unary, x: str) -> None:
+        match op.function:
+            case "linear":
+                self._add("Add", self._add("Mul", x, self._real(op.alpha)), self._real(op.beta))
+            case "power":
+                self._add("Pow", x, self._real(op.alpha))
+            case "leaky_relu":
+                self._add("LeakyRelu", x, alpha=float(op.alpha))
+            case "clip":
+                self._add("Clip", x, self._real(op.alpha), self._real(op.beta))
+            case _:
+                self._add(_PLAIN[op.function], x)

@@ -1,0 +1,65 @@
+"""Joining what exporters write as several nodes into the ops that fusion and training know."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from resrun.graph.graph import Graph, Node
+from resrun.graph.ops import MAX_WINDOW, BatchNorm, Conv, Shape, Weighted
+from resrun.graph.tensor_ops import Binary, Pad
+from resrun.models.formats.onnx.names import Names
+from resrun.models.formats.onnx.values import Constant
+
+
+def merged(graph: Graph, shapes: dict[str, Shape], parameters: dict[str, Constant], names: Names) -> Graph:
+    """Zero padding moves into the convolution after it, and a number for each channel into the layer before it.
+
+    `parameters` is changed to match. The outputs keep their order, but may get other names.
+    """
+    readers = Counter(graph.outputs) + Counter(value for node in graph.nodes for value in node.inputs.values())
+    kept: dict[str, Node] = {}
+    moved: dict[str, str] = {}
+    for original in graph.nodes:
+        node = replace(original, inputs={role: moved.get(value, value) for role, value in original.inputs.items()})
+        before = kept.get(node.inputs.get("x", ""))
+        vector = _per_channel(node, shapes, parameters) if before and readers[original.inputs["x"]] == 1 else None
+        if before and vector and (joined := _absorbing(before, node, vector, parameters, names)):
+            kept[before.name], moved[node.name] = joined, before.name
+        else:
+            kept[node.name] = _padded(node, before) if before else node
+    sizes = {name: constant.shape for name, constant in parameters.items()}
+    outputs = [moved.get(name, name) for name in graph.outputs]
+    return replace(graph, parameters=sizes, nodes=tuple(kept.values())).with_outputs(outputs)
+
+
+def _per_channel(node: Node, shapes: dict[str, Shape], parameters: dict[str, Constant]) -> Constant | None:
+    if not isinstance(node.op, Binary) or (other := parameters.get(node.inputs["other"])) is None:
+        return None
+    x = shapes[node.inputs["x"]]
+    channels = x[1:2] + (1,) * (len(x) - 2)
+    return other.reshaped(x[1:2]) if len(x) > 1 and other.shape in (channels, (1, *channels)) else None
+
+
+def _absorbing(layer: Node, node: Node, vector: Constant, parameters: dict[str, Constant], names: Names) -> Node | None:
+    """`layer`, made to do what `node` does with `vector`, if it can be."""
+    if node.op == Binary("add") and isinstance(layer.op, Weighted) and "bias" not in layer.inputs:
+        parameters[bias := names.new(f"{layer.name}.bias")] = vector
+        return replace(layer, inputs={**layer.inputs, "bias": bias})
+    if isinstance(layer.op, BatchNorm) and node.op in (Binary("add"), Binary("multiply")):  # Caffe's Scale layer
+        apply, roles = (np.add, ["bias"]) if node.op == Binary("add") else (np.multiply, ["weight", "bias"])
+        for name in map(layer.inputs.__getitem__, roles):
+            parameters[name] = Constant.of(apply(parameters[name].read(), vector.read()))
+        return layer
+    return None
+
+
+def _padded(node: Node, before: Node) -> Node:
+    conv, pad = node.op, before.op
+    if not (isinstance(conv, Conv) and isinstance(pad, Pad)) or conv.window.same:
+        return node
+    top, left, bottom, right = map(sum, zip(conv.window.padding, pad.before[2:] + pad.after[2:], strict=True))
+    if pad.value or any(pad.before[:2] + pad.after[:2]) or max(top, left, bottom, right) > MAX_WINDOW:
+        return node
+    op = replace(conv, window=replace(conv.window, padding=(top, left, bottom, right)))
+    return replace(node, op=op, inputs={**node.inputs, "x": before.inputs["x"]})

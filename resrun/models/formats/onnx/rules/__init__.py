@@ -1,0 +1,6 @@
+"""A rule for each ONNX op. Importing this package fills `RULES`."""
+
+from resrun.models.formats.onnx.rules import constants, elementwise, layers, layout, reductions, windows
+from resrun.models.formats.onnx.rules.table import RULES
+
+__all__ = ["RULES", "constants", "elementwise", "layers", "layout", "reductions", "windows"]

@@ -1,0 +1,96 @@
+"""Reductions, and the normalisations that are made of them."""
+
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from resrun.graph.ops import GlobalAvgPool, Softmax, require
+from resrun.graph.tensor_ops import Pad
+from resrun.models.formats.onnx.rules.table import rule
+from resrun.models.formats.onnx.translator import MOST_PIECES, Integers, Translator, checked_axis
+from resrun.models.formats.onnx.values import Activation, Value
+
+_PLAIN = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min"}
+
+
+def reduced(t: Translator, function: str, x: Value, axes: Sequence[int]) -> Value:
+    """The result keeps `axes`."""
+    if function == "mean" and isinstance(x, Activation) and len(x.shape) == 4 and set(axes) == {2, 3}:
+        return t.reshape(t.emit(GlobalAvgPool(), x=x), (*x.shape[:2], 1, 1))
+    return t.reduce(function, x, axes)
+
+
+def _axes(t: Translator, x: Value, axes: Integers | None, none_if_empty: int) -> list[int]:
+    given = [checked_axis(axis, len(x.shape)) for axis in t.integers(axes or ())]
+    return given if given or none_if_empty else list(range(len(x.shape)))
+
+
+def _without(t: Translator, x: Value, axes: Sequence[int]) -> Value:
+    return t.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+@rule(*_PLAIN, "ReduceL1", "ReduceL2", "ReduceSumSquare")
+def reduction(
+    t: Translator, x: Value, axes: Integers | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Value:
+    over, op = _axes(t, x, axes, noop_with_empty_axes), t.layer.op
+    if op not in _PLAIN:
+        x = t.unary("abs", x) if op == "ReduceL1" else t.unary("power", x, 2)
+    y = reduced(t, _PLAIN.get(op, "sum"), x, over)
+    y = t.unary("power", y, 0.5) if op == "ReduceL2" else y
+    return y if keepdims else _without(t, y, over)
+
+
+@rule("ReduceProd", constant=True)
+def product(
+    t: Translator, x: Value, axes: Integers | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Value:
+    over = tuple(_axes(t, x, axes, noop_with_empty_axes))
+    return t.constant(t.array(x).prod(over, x.dtype, keepdims=bool(keepdims)))
+
+
+@rule("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(t: Translator, x: Value) -> Value:
+    return reduced(t, "max" if t.layer.op == "GlobalMaxPool" else "mean", x, range(2, len(x.shape)))
+
+
+@rule("Softmax", "LogSoftmax")
+def softmax(t: Translator, x: Value, *, axis: int | None = None) -> Value:
+    is_old, rank = t.opset < 13, len(x.shape)  # the old one flattens everything from its axis on
+    axis = checked_axis((1 if is_old else -1) if axis is None else axis, rank)
+    has_rows = axis == 1 and (is_old or math.prod(x.shape[2:]) == 1)
+    rows = t.reshape(x, (x.shape[0], math.prod(x.shape[1:]))) if has_rows else x
+    axes = [1] if has_rows else range(axis, rank if is_old else axis + 1)
+    if has_rows and t.layer.op == "Softmax":
+        y = t.emit(Softmax(), x=rows)
+    else:
+        shifted = t.binary("subtract", rows, t.reduce("max", rows, axes))
+        powers = t.unary("exp", shifted)
+        if t.layer.op == "Softmax":
+            y = t.binary("divide", powers, t.reduce("sum", powers, axes))
+        else:
+            y = t.binary("subtract", shifted, _log_of_sum(t, shifted, powers, axes))
+    if has_rows:
+        t.logits[y] = t.layer.op, rows
+    return t.reshape(y, x.shape)
+
+
+def _log_of_sum(t: Translator, shifted: Value, powers: Value, axes: Sequence[int]) -> Value:
+    """The largest of `powers` is 1. The rest are summed without it, so that their share is not rounded away."""
+    is_largest = t.unary("step", shifted, -1e-30)
+    ties = t.unary("linear", t.reduce("sum", is_largest, axes), 1, -1)
+    rest = t.binary("add", t.reduce("sum", t.binary("subtract", powers, is_largest), axes), ties)
+    total = t.unary("linear", rest, 1, 1)
+    lost = t.binary("subtract", rest, t.unary("linear", total, 1, -1))
+    return t.binary("add", t.unary("log", total), t.binary("divide", lost, total))
+
+
+@rule("LRN")
+def local_response_norm(
+    t: Translator, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    require(len(x.shape) >= 2 and 1 <= size <= MOST_PIECES, f"it needs channels, and a size from 1 to {MOST_PIECES}")
+    before, after = ((0, count, *[0] * (len(x.shape) - 2)) for count in ((size - 1) // 2, size // 2))
+    squares = t.emit(Pad(before, after), x=t.unary("power", x, 2))
+    total = reduce(partial(t.binary, "add"), (t.slice(squares, 1, start, start + x.shape[1]) for start in range(size)))
+    return t.binary("multiply", x, t.unary("power", t.unary("linear", total, alpha / size, bias), -beta))

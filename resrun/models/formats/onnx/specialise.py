@@ -1,0 +1,137 @@
+"""From an ONNX file and the shapes of its inputs to a graph."""
+
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.errors import ModelError, ShapeError
+from resrun.graph.graph import Graph
+from resrun.graph.ops import Shape
+from resrun.models.formats.onnx.allowance import Allowance
+from resrun.models.formats.onnx.file import Body, OnnxFile, OnnxNode
+from resrun.models.formats.onnx.merging import merged
+from resrun.models.formats.onnx.names import shown
+from resrun.models.formats.onnx.rules import RULES
+from resrun.models.formats.onnx.translator import Translator
+from resrun.models.formats.onnx.values import Activation, Constant, Value, checked_shape
+
+MOST_LISTED = 100
+
+
+class Parameters(Mapping[str, NDArray[Any]]):
+    """Each look-up reads one tensor."""
+
+    def __init__(self, constants: Mapping[str, Constant]) -> None:
+        self.constants = constants
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self.constants[name].read()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.constants
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.constants)
+
+    def __len__(self) -> int:
+        return len(self.constants)
+
+
+@dataclass(frozen=True)
+class Specialised:
+    """`inputs` and `outputs` go by the file's names. An output may also be a constant, or one of the inputs."""
+
+    graph: Graph
+    parameters: Parameters
+    inputs: Mapping[str, Activation]
+    outputs: Mapping[str, Value]
+
+
+def require_known_ops(file: OnnxFile) -> None:
+    unknown: Counter[str] = Counter()
+    for layer in file.body.every_layer():
+        if layer.op not in RULES:
+            unknown[shown(layer.op)] += 1
+        else:
+            extra = layer.attributes.keys() - RULES[layer.op].attributes
+            unknown.update(f"{layer.op} with {shown(name)}" for name in extra)
+    if unknown:
+        listed = [op if count == 1 else f"{op} ({count} times)" for op, count in sorted(unknown.items())]
+        more = f" and {len(listed) - MOST_LISTED} more" if len(listed) > MOST_LISTED else ""
+        raise ModelError(f"it has ops that resrun does not support: {', '.join(listed[:MOST_LISTED])}{more}")
+
+
+class Translation:
+    """A file's layers for these inputs: the shape of each float one, and the value of each other one.
+
+    Raises ShapeError where the shapes do not fit a layer, and ModelError where nothing would.
+    """
+
+    def __init__(self, file: OnnxFile, inputs: Mapping[str, Shape | Constant], allowance: Allowance) -> None:
+        sizes = [entry.sizes or ("?",) * 3 for entry in file.inputs.values()]
+        fixed = all(isinstance(size, int) for shape in sizes for size in shape[2:])
+        self.translator = Translator(file.opset, allowance, fixed=fixed)
+        values: dict[str, Value] = {
+            name: given if isinstance(given, Constant) else Activation(self.translator.names.new(name), given)
+            for name, given in inputs.items()
+        }
+        self._inputs = {name: value for name, value in values.items() if isinstance(value, Activation)}
+        for value in self._inputs.values():
+            checked_shape(value.shape)
+        with np.errstate(all="ignore"):  # NaN flows on, as it does at run time
+            self.outputs = dict(zip(file.body.outputs, self._body(file.body, values), strict=True))
+
+    def _body(self, body: Body, outer: MutableMapping[str, Value]) -> list[Value]:
+        values = ChainMap[str, Value](dict(body.constants), outer)
+        for layer in body.layers:
+            results = self._layer(layer, values)
+            values.update(zip(layer.outputs, results, strict=False))
+            for index, name in enumerate(layer.outputs[len(results) :], len(results)):
+                if name and (name in body.outputs or any(name in later.reads for later in body.layers)):
+                    raise ModelError(f"layer {layer.name} ({layer.op}): resrun does not compute its output {index + 1}")
+        return [values[name] for name in body.outputs]
+
+    def _layer(self, layer: OnnxNode, values: MutableMapping[str, Value]) -> Sequence[Value]:
+        self.translator.layer, where = layer, f"layer {layer.name} ({layer.op})"
+        inputs = [values[name] if name else None for name in layer.inputs]
+        try:
+            result = RULES[layer.op].translate(self.translator, *inputs, **layer.attributes)
+            results = [result] if isinstance(result, Activation | Constant) else result
+            if not isinstance(results, Body) and not all(isinstance(r, Activation | Constant) for r in results):
+                raise TypeError("a result is not a tensor")
+        except (ModelError, ShapeError) as error:
+            raise type(error)(f"{where}: {shown(error, 1000)}") from None
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            # The rules trust the number of their inputs and the types of their attributes.
+            raise ModelError(f"{where} has inputs or attributes that make no sense: {shown(error, 200)}") from None
+        return self._body(results, values) if isinstance(results, Body) else results
+
+    def finish(self, outputs: Mapping[str, Value]) -> Specialised:
+        """The part of the graph that computes `outputs`."""
+        t, sources = self.translator, {value.name: value.shape for value in self._inputs.values()}
+        wanted = {value.name: None for value in outputs.values() if isinstance(value, Activation)}
+        computed = tuple(name for name in wanted if name not in sources)
+        sizes = {name: constant.shape for name, constant in t.parameters.items()}
+        graph = Graph(tuple(sources), sizes, tuple(t.nodes), ()).with_outputs(computed)
+        constants = dict(t.parameters)
+        graph = merged(graph, graph.shapes(sources), constants, t.names)
+        renamed = dict(zip(computed, graph.outputs, strict=True))
+        read = {value for node in graph.nodes for value in node.inputs.values()}
+        return Specialised(
+            replace(graph, inputs=tuple(name for name in sources if name in read)),
+            Parameters({name: constants[name] for name in graph.parameters}),
+            self._inputs,
+            {
+                name: Activation(renamed.get(v.name, v.name), v.shape) if isinstance(v, Activation) else v
+                for name, v in outputs.items()
+            },
+        )
+
+
+def specialise(file: OnnxFile, inputs: Mapping[str, Shape | Constant], allowance: Allowance) -> Specialised:
+    translation = Translation(file, inputs, allowance)
+    return translation.finish(translation.outputs)

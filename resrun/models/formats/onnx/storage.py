@@ -1,0 +1,118 @@
+"""Tensors as the file stores them: inside its description, elsewhere in the file, or in files beside it."""
+
+import math
+import os
+import weakref
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from resrun.errors import ModelError
+from resrun.models.formats.onnx.names import shown, text
+from resrun.models.formats.onnx.values import FLOAT, Constant, checked_shape
+
+OWN_FILE = "\0"  # as an external tensor's location: the model file itself. No real path holds this
+PIECE_VALUES = 1 << 18  # converted at a time, so that a half-precision or transposed weight costs no second copy
+MOST_OPEN_FILES = 16  # some models have a file for each tensor, more than a process may hold open
+
+_FLOATS = "FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE"
+_INTEGERS = "BOOL", *(f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64))
+
+
+def type_name(element_type: int) -> str:
+    known = element_type in TensorProto.DataType.values()
+    return TensorProto.DataType.Name(element_type) if known else f"type {element_type}"
+
+
+def working_dtype(element_type: int) -> np.dtype[Any]:
+    """What values of an ONNX type are held as."""
+    if (name := type_name(element_type)) not in _FLOATS + _INTEGERS:
+        raise ModelError(f"resrun does not compute with values of {name}")
+    return FLOAT if name in _FLOATS else np.dtype(name.lower())
+
+
+class DataFile:
+    """Readable from any thread. One that is `held` open outlives its path being replaced or removed."""
+
+    def __init__(self, path: Path, *, held: bool = True) -> None:
+        self.label, self._path = shown(path, 1000), path.absolute()
+        descriptor = self._open()
+        self._opened = os.fstat(descriptor)
+        self.size = self._opened.st_size
+        self._descriptor = descriptor if held else None
+        if held:
+            weakref.finalize(self, os.close, descriptor)
+        else:
+            os.close(descriptor)
+
+    def _open(self) -> int:
+        if os.path.exists(self._path) and not os.path.isfile(self._path):  # opening a pipe would wait for ever
+            raise ModelError(f"cannot read {self.label}: it is not a regular file")
+        try:
+            return os.open(self._path, os.O_RDONLY)
+        except OSError as error:
+            raise ModelError(f"cannot read {self.label}: {error.strerror}") from None
+
+    def read(self, start: int, count: int) -> bytes:
+        descriptor = self._open() if self._descriptor is None else self._descriptor
+        try:
+            data, now = os.pread(descriptor, count, start), os.fstat(descriptor)
+        except OSError as error:
+            raise ModelError(f"cannot read {self.label}: {error.strerror}") from None
+        finally:
+            if self._descriptor is None:
+                os.close(descriptor)
+        if (len(data), now.st_size, now.st_mtime_ns) != (count, self.size, self._opened.st_mtime_ns):
+            raise ModelError(f"{self.label} was overwritten while in use. Load the model again")
+        return data
+
+
+def _fill(file: DataFile, start: int, stored: np.dtype[Any], out: NDArray[Any]) -> None:
+    if out.size <= PIECE_VALUES:
+        out[...] = np.frombuffer(file.read(start, out.size * stored.itemsize), stored).reshape(out.shape)
+    elif len(out) == 1:
+        _fill(file, start, stored, out[0])
+    else:
+        first, second = np.array_split(out, 2)
+        _fill(file, start, stored, first)
+        _fill(file, start + first.size * stored.itemsize, stored, second)
+
+
+class TensorStore:
+    """Turns a model's tensors into constants. Their places are checked at once, and their values read when needed."""
+
+    def __init__(self, path: Path, own: DataFile) -> None:
+        # In Hugging Face's cache the model and its data are both links into one other folder.
+        self._folders = path.absolute().parent.resolve(), path.resolve().parent
+        self._files = {OWN_FILE: own}
+
+    def constant(self, tensor: TensorProto) -> Constant:
+        try:
+            shape, dtype = checked_shape(tuple(tensor.dims)), working_dtype(tensor.data_type)
+            if tensor.data_location != TensorProto.EXTERNAL:
+                return Constant(shape, dtype, Constant.of(numpy_helper.to_array(tensor)).fill)
+            stored = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+            entries = {text(entry.key): text(entry.value) for entry in tensor.external_data}
+            file, size = self._file(entries.get("location", "")), math.prod(shape) * stored.itemsize
+            start, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+            if length != size:
+                raise ModelError(f"its shape {shape} takes {size} bytes, but it has {length}")
+            if not 0 <= start <= file.size - size:
+                raise ModelError(f"it lies outside {file.label}, which may be cut short. Copy or download it again")
+            return Constant(shape, dtype, partial(_fill, file, start, stored))
+        except (ModelError, ValueError, TypeError) as error:
+            raise ModelError(f"tensor {shown(text(tensor.name))}: {shown(error, 2000)}") from None
+
+    def _file(self, location: str) -> DataFile:
+        if location not in self._files:
+            places = [folder / location for folder in self._folders]
+            path = Path(os.path.realpath(next(filter(os.path.lexists, places), places[0])))
+            climbs = os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == os.pardir
+            if climbs or not (path.is_relative_to(self._folders[0]) or path.parent == self._folders[1]):
+                raise ModelError(f"its data is in {shown(location)}, which is outside the model's folder")
+            self._files[location] = DataFile(path, held=len(self._files) < MOST_OPEN_FILES)
+        return self._files[location]

@@ -1,0 +1,216 @@
+"""What the rules build a graph with. An op on constants is computed at once, and any other becomes a node."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.errors import ModelError, ShapeError
+from resrun.graph.graph import Node
+from resrun.graph.ops import Add, BatchNorm, Conv, ConvTranspose, Dense, Op, Pool, Relu, Shape, require
+from resrun.graph.tensor_ops import Binary, Concat, Expand, Reduce, Reshape, Slice, Transpose, Unary, broadcast
+from resrun.models.formats.onnx.allowance import Allowance
+from resrun.models.formats.onnx.file import OnnxNode
+from resrun.models.formats.onnx.folding import fold
+from resrun.models.formats.onnx.names import WEIGHTED, Names
+from resrun.models.formats.onnx.values import FLOAT, Activation, Constant, Value, checked_shape
+
+MOST_NODES = 100_000
+MOST_INTEGERS = 4096  # in a list of sizes or axes
+MOST_PIECES = 1024  # that a Gather or a Pad is cut into
+FOLDING_BYTES = 24  # for each value that folding reads or writes: the reference works in float64, with temporaries
+
+Integers = Value | Sequence[int]  # an input in new opsets is often an attribute in old ones
+
+_PYTORCH_ROLES = {"mean": "running_mean", "variance": "running_var"}
+
+
+class Translator:
+    """`fixed` says that the file fixes the size of its images."""
+
+    layer: OnnxNode  # the one being translated
+
+    def __init__(self, opset: int, allowance: Allowance, *, fixed: bool) -> None:
+        self.opset, self.allowance, self.fixed = opset, allowance, fixed
+        self.names = Names()
+        self.nodes: list[Node] = []
+        self.parameters: dict[str, Constant] = {}
+        self.logits: dict[Value, tuple[str, Value]] = {}  # by the result of a Softmax or LogSoftmax: it, and its input
+
+    def array(self, value: Value) -> NDArray[Any]:
+        if not isinstance(value, Constant):
+            raise ModelError("it needs a value that is known before the run, and this one comes from a float input")
+        self.allowance.spend(0, FOLDING_BYTES * value.size)
+        return value.read()
+
+    def integers(self, value: Integers) -> tuple[int, ...]:
+        if isinstance(value, Activation | Constant):
+            if math.prod(value.shape) > MOST_INTEGERS:
+                raise ModelError(f"a tensor of shape {value.shape} is too large for a list of sizes or axes")
+            value = self.array(value).ravel().tolist()
+        return tuple(map(int, value))
+
+    def constant(self, values: NDArray[Any] | np.generic) -> Constant:
+        self.allowance.spend(values.nbytes)
+        return Constant.of(values)
+
+    def emit(self, op: Op, **given: Value | None) -> Value:
+        inputs = {role: value for role, value in given.items() if value is not None}
+        constants = {role: value for role, value in inputs.items() if isinstance(value, Constant)}
+        sizes = [math.prod(value.shape) for value in inputs.values()]
+        # Windows are left to the kernels, which are faster and keep to the budget.
+        folds = len(constants) == len(inputs) and not isinstance(op, Conv | ConvTranspose | Pool)
+        if folds and not all(sizes) and isinstance(op, Unary | Binary | Reduce):  # the rules refuse empty tensors
+            shape = tuple(size or 1 for size in inputs["x"].shape)
+        else:
+            shape = _result_shape(op, inputs)
+        if folds:
+            self.allowance.spend(0, FOLDING_BYTES * (sum(sizes) + math.prod(shape)))
+            return self.constant(fold(op, {role: value.read() for role, value in constants.items()}))
+        if len(self.nodes) >= MOST_NODES:
+            raise ModelError(f"the network has over {MOST_NODES:,} layers")
+        assists = self.layer.op in WEIGHTED and not isinstance(op, Conv | ConvTranspose | Dense | BatchNorm)
+        name = self.names.new(f"{self.layer.name}.{type(op).__name__.lower()}" if assists else self.layer.name)
+        sources = {role: self._source(value, name, role) for role, value in inputs.items()}
+        self.nodes.append(Node(name, op, sources, (name,)))
+        return Activation(name, shape)
+
+    def _source(self, value: Value, layer: str, role: str) -> str:
+        """Each layer gets parameters of its own: exporters merge tensors that only happen to be equal."""
+        if isinstance(value, Activation):
+            return value.name
+        name = self.names.new(f"{layer}.{_PYTORCH_ROLES.get(role, role)}")
+        self.parameters[name] = replace(value, dtype=FLOAT)
+        return name
+
+    def reshape(self, x: Value, sizes: Sequence[int]) -> Value:
+        """Leading axes that stay are written as 0, so that the node also works for other batches and images."""
+        shape = checked_shape(tuple(sizes))
+        require(math.prod(shape) == math.prod(x.shape), f"the values of {x.shape} do not fill the shape {shape}")
+        if shape == x.shape:
+            return x
+        if isinstance(x, Constant):
+            return Constant.of(x.read().reshape(shape)) if x.size <= MOST_INTEGERS else x.reshaped(shape)
+        x = x.unshaped or x
+        if shape == x.shape:
+            return x
+        same = [*map(int.__eq__, x.shape, shape), False].index(False)
+        rest = (-1,) if len(shape) == same + 1 else shape[same:]
+        result = self.emit(Reshape((0,) * same + rest), x=x)
+        assert isinstance(result, Activation)
+        return replace(result, unshaped=x)
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        axes = list(range(len(x.shape)))
+        require(sorted(order) == axes, f"{tuple(order)} must name each axis of {x.shape} once")
+        if list(order) == axes:
+            return x
+        return x.transposed(tuple(order)) if isinstance(x, Constant) else self.emit(Transpose(tuple(order)), x=x)
+
+    def expand(self, x: Value, sizes: Shape) -> Value:
+        shape = checked_shape(broadcast(x.shape, sizes))
+        x = self.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+        if shape == x.shape:
+            return x
+        if isinstance(x, Constant):
+            self.allowance.spend(x.nbytes)
+            return Constant.of(self.array(x), shape)
+        return self.emit(Expand(tuple(new if old == 1 else 1 for old, new in zip(x.shape, shape, strict=True))), x=x)
+
+    def slice(self, x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
+        op = Slice(axis, start, stop, step)
+        shape = (*x.shape[:axis], len(op.indices(x.shape)), *x.shape[axis + 1 :])
+        if not all(shape):
+            return Constant.of(np.zeros((), x.dtype), shape)
+        return x if not start and stop is None and step == 1 else self.emit(op, x=x)
+
+    def concat(self, parts: Sequence[Value], axis: int) -> Value:
+        parts = [part for part in parts if all(part.shape)] or parts[:1]
+        if len(parts) == 1:
+            return parts[0]
+        return self.emit(Concat(axis), **dict(zip(Concat.roles(len(parts)), parts, strict=True)))
+
+    def take(self, x: Value, axis: int, indices: NDArray[Any]) -> Value:
+        """NumPy's `take` for a vector of indices. At run time, it is slices that are joined."""
+        size = x.shape[axis]
+        require(bool(np.all((-size <= indices) & (indices < size))), f"an index is outside axis {axis} of {x.shape}")
+        shape = checked_shape((*x.shape[:axis], len(indices), *x.shape[axis + 1 :]))
+        if not all(shape):
+            return Constant.of(np.zeros((), x.dtype), shape)
+        if isinstance(x, Constant):
+            self.allowance.spend(0, FOLDING_BYTES * (x.size + math.prod(shape)))
+            return self.constant(x.read().take(indices, axis))
+        indices = indices.astype(np.int64) % size
+        breaks = np.flatnonzero(np.diff(indices) != 1) + 1
+        if len(breaks) >= MOST_PIECES:
+            raise ModelError(f"it picks over {MOST_PIECES:,} separate runs of values")
+        return self.concat([self.slice(x, axis, int(r[0]), int(r[-1]) + 1) for r in np.split(indices, breaks)], axis)
+
+    def unary(self, function: str, x: Value, alpha: float = 0.0, beta: float = 0.0) -> Value:
+        if (function, alpha, beta) in (("linear", 1, 0), ("power", 1, 0), ("clip", -math.inf, math.inf)):
+            return x
+        if (function, alpha, beta) == ("clip", 0, math.inf) and isinstance(x, Activation):
+            if x.unshaped and x.shape == (*x.unshaped.shape, 1, 1):  # so that it fuses with a dense layer
+                return self.reshape(self.unary(function, x.unshaped, alpha, beta), x.shape)
+            if len(x.shape) in (2, 4):
+                return self.emit(Relu(), x=x)
+        return self.emit(Unary(function, float(alpha), float(beta)), x=x)
+
+    def binary(self, function: str, x: Value, other: Value) -> Value:
+        if isinstance(x, Activation) and isinstance(other, Activation):
+            is_residual = function == "add" and x.shape == other.shape and len(x.shape) in (2, 4)
+            return self.emit(Add() if is_residual else Binary(function), x=x, other=other)
+        if isinstance(other, Activation) and function in ("add", "multiply", "maximum", "minimum"):
+            x, other = other, x
+        result = None
+        if isinstance(x, Activation) and (number := self.scalar(other)) is not None:
+            result = self._with_number(function, x, number)
+        elif isinstance(other, Activation) and (number := self.scalar(x)) is not None:
+            if function == "subtract":
+                result = self.unary("linear", other, -1, number)
+            elif function == "divide":
+                result = self.unary("linear", self.unary("power", other, -1), number)
+        if result is None:
+            return self.emit(Binary(function), x=x, other=other)
+        return self.reshape(result, broadcast(x.shape, other.shape))
+
+    def scalar(self, value: Value) -> float | None:
+        """The value as a number, if it is a single one that is known."""
+        if isinstance(value, Constant) and value.size == 1 and not math.isnan(number := float(value.read().item())):
+            return number
+        return None
+
+    def _with_number(self, function: str, x: Value, number: float) -> Value | None:
+        if function == "divide":
+            return self.unary("linear", x, 1 / number) if 1e-30 < abs(number) < 1e30 else None
+        name, alpha, beta = {
+            "add": ("linear", 1, number),
+            "subtract": ("linear", 1, -number),
+            "multiply": ("linear", number, 0),
+            "pow": ("power", number, 0),
+            "maximum": ("clip", number, math.inf),
+            "minimum": ("clip", -math.inf, number),
+        }[function]
+        return self.unary(name, x, alpha, beta)
+
+    def reduce(self, function: str, x: Value, axes: Sequence[int]) -> Value:
+        return self.emit(Reduce(function, tuple(sorted(set(axes)))), x=x) if axes else x
+
+
+def _result_shape(op: Op, inputs: dict[str, Value]) -> Shape:
+    shapes = {role: value.shape for role, value in inputs.items()}
+    try:
+        require(all(map(all, shapes.values())), "no input may be empty")
+        return checked_shape(op.shapes(**shapes)[0])
+    except ShapeError as error:
+        listed = ", ".join(f"{role} {shape}" for role, shape in list(shapes.items())[:8])
+        raise ShapeError(f"it got {listed}: {error}") from None
+
+
+def checked_axis(axis: SupportsIndex, rank: int) -> int:
+    """Counted from 0 up."""
+    require(-rank <= int(axis) < rank, f"there is no axis {axis} among {rank}")
+    return int(axis) % rank

@@ -1,6 +1,0 @@
-"""A rule for each ONNX op. Importing this package fills `RULES`."""
-
-from resrun.models.onnx.rules import constants, elementwise, layers, layout, reductions, windows
-from resrun.models.onnx.rules.table import RULES
-
-__all__ = ["RULES", "constants", "elementwise", "layers", "layout", "reductions", "windows"]

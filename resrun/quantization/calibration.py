@@ -1,0 +1,138 @@
+"""Watching a network's activations on some images, and from those the values of its int8 form."""
+
+import math
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.engine.backend import Array, Backend, Schedule, Workload
+from resrun.engine.plan import FLOAT_BYTES
+from resrun.engine.reference import compute
+from resrun.errors import ModelError, UsageError
+from resrun.graph.graph import Node
+from resrun.graph.int8_ops import is_int8, parameter_bytes
+from resrun.graph.ops import Conv, FoldBatchNorm, Shape
+from resrun.graph.passes.fusion import for_inference
+from resrun.graph.passes.int8 import candidates, coded_results, parameter, with_int8
+from resrun.models.network import Network, batch_counters
+from resrun.quantization.ranges import PEAKS, Exact, Ranges
+from resrun.quantization.rounding import BLOCK, Moments, rounded
+from resrun.runtime.predictor import LEAST_DECODE_BYTES
+
+WORKING_COPIES = 8  # of one activation or one layer's weights, while NumPy works on it
+BLAS_BYTES = 16_000_000
+
+
+class Calibration:
+    """For images of the shape (C, H, W). Layers at or under a name in `keep_float` stay as they are."""
+
+    def __init__(self, network: Network, image: Shape, keep_float: Collection[str] = ()) -> None:
+        graph = network.graph
+        if is_int8(graph):
+            raise UsageError(f"{network.name} is already an int8 model")
+        self._network, self._image, self.images = network, image, 0
+        self._shapes = graph.shapes({graph.inputs[0]: (1, *image)})
+        if not (possible := candidates(graph, self._shapes)):
+            raise ModelError(
+                f"{network.name} has no layer to put in int8: that takes a convolution which follows a ReLU, "
+                "with channels in multiples of 4"
+            )
+        self.layers = _without(possible, keep_float)
+        self._graph, self._coded = with_int8(graph, self.layers, self._shapes), coded_results(graph, self.layers)
+        self._ranges = {x: Ranges(self._shapes[x][1]) for x, _ in map(_source, self.layers)}
+        self._moments = {source: Moments(source[1]) for source in map(_source, self.layers)}
+        self._folds = {n.output: n for n in for_inference(graph).nodes if isinstance(n.op, FoldBatchNorm)}
+
+    @contextmanager
+    def room_in(self, backend: Backend, threads: int) -> Iterator[Schedule]:
+        """Hold what calibrating takes of the backend's budget. Raises BudgetError if it is not there."""
+        watched = [math.prod(self._shapes[x]) for x in self._ranges]
+        largest = max(*watched, *(math.prod(self._shapes[layer.inputs["weight"]]) for layer in self.layers))
+        statistics = sum(self._shapes[x][1] * (min(BLOCK, self._shapes[x][1]) + PEAKS) for x, _ in self._moments)
+        held = FLOAT_BYTES * (statistics + sum(watched) + WORKING_COPIES * largest) + BLAS_BYTES
+        held += parameter_bytes(self._graph)
+        spare = held + FLOAT_BYTES * sum(watched) + LEAST_DECODE_BYTES  # the arena too keeps all that is watched
+        job = Workload(self._image, self._network.graph.outputs[0], 1, spare_bytes=spare)
+        advice = "The int8 model runs in much less, so quantize it where there is room."
+        schedule = backend.schedule(replace(job, work="quantizing this model", advice=advice))
+        backend.prepare()
+        with backend.setting_aside(held):
+            yield replace(schedule, threads=threads)
+
+    def watch(self, backend: Backend, schedule: Schedule, x: Array) -> None:
+        """Take in one normalised image."""
+        results = backend.run({self._network.graph.inputs[0]: x[None]}, list(self._ranges), schedule)
+        values = {name: y.reshape(y.shape[1], -1) for name, y in zip(self._ranges, results, strict=True)}
+        for name, value in values.items():
+            if not value.max() < 1e15:  # so that sums of squares stay finite too
+                raise ModelError(f"{name} is not finite, or is huge: the weights or the images' values are damaged")
+            self._ranges[name].add(value)
+        for (name, _), moments in self._moments.items():
+            moments.add(values[name])
+        self.images += 1
+
+    def network(self) -> Network:
+        if not self.images:
+            raise UsageError("quantizing needs images to calibrate on: give a few dozen")
+        importance = {x: np.zeros(self._shapes[x][1]) for x in self._ranges}
+        for layer in self.layers:
+            (x, groups), (weight, _) = _source(layer), self._folded(layer)
+            squares = np.einsum("oihw,oihw->oi", weight, weight, dtype=np.float64)
+            importance[x] += squares.reshape(groups, -1, weight.shape[1]).sum(1).ravel()
+        steps = {x: ranges.steps(importance[x]) for x, ranges in self._ranges.items()}
+        made: dict[str, NDArray[Any]] = {parameter(x, "code_scale"): 1 / step for x, step in steps.items()}
+        for layer in self.layers:
+            made |= {parameter(layer.name, role): value for role, value in self._values(layer, steps).items()}
+        weights = {name: np.array(self._network.weights[name]) for name in batch_counters(self._graph)}
+        for name in self._graph.parameters:
+            value = made[name] if name in made else self._network.weights[name]
+            weights[name] = value if value.dtype == np.int8 else value.astype(np.float32)
+        return replace(self._network, name=f"{self._network.name}-int8", graph=self._graph, weights=weights)
+
+    def _folded(self, layer: Node) -> tuple[Array, Exact]:
+        """The weight and the bias, with the BatchNorm in them."""
+        inputs, stored = layer.inputs, self._network.weights
+        fold = self._folds.get(inputs.get("scale", ""))
+        values: ChainMap[str, Any] = ChainMap(compute(fold, stored) if fold else {}, stored)  # type: ignore[arg-type]
+        weight = values[inputs["weight"]]
+        if fold:
+            weight = weight * values[inputs["scale"]].astype(np.float32)[:, None, None, None]
+        return weight, values[inputs["bias"]] if "bias" in inputs else np.zeros(len(weight))
+
+    def _values(self, layer: Node, steps: dict[str, Exact]) -> dict[str, NDArray[Any]]:
+        (x, groups), (weight, bias) = _source(layer), self._folded(layer)
+        moments, grouped = self._moments[x, groups], (groups, -1, *weight.shape[1:])
+        per_code = weight.reshape(grouped) * steps[x].astype(np.float32).reshape(groups, 1, -1, 1, 1)
+        weight = per_code.reshape(weight.shape)
+        integers, scale = rounded(weight, groups, moments.carries(steps[x]))
+        # The bias takes over what the rounding still adds to the mean.
+        lost = weight.sum((2, 3)) - integers.sum((2, 3), np.float32) * scale[:, None]
+        bias = bias + (lost.reshape(grouped[:3]) @ (moments.mean / steps[x]).reshape(groups, -1, 1)).ravel()
+
+        def step_of(value: str | None) -> Exact:
+            return steps[value] if value in self._coded else np.ones(len(weight))
+
+        unit, residual = step_of(layer.output), step_of(layer.inputs.get("residual"))
+        return {"weight": integers, "scale": scale / unit, "bias": bias / unit, "residual_scale": residual / unit}
+
+
+def _source(layer: Node) -> tuple[str, int]:
+    assert isinstance(layer.op, Conv)
+    return layer.inputs["x"], layer.op.groups
+
+
+def _without(layers: list[Node], names: Iterable[str]) -> list[Node]:
+    kept: set[str] = set()
+    for name in names:
+        under = {layer.name for layer in layers if f"{layer.name}.".startswith(f"{name}.")}
+        if not under:
+            raise UsageError(f"no layer that would be int8 has the name {name!r}; `resrun profile` lists the layers")
+        kept |= under
+    if len(kept) == len(layers):
+        raise UsageError("that keeps every layer in float32, and leaves none for int8")
+    return [layer for layer in layers if layer.name not in kept]

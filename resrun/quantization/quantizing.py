@@ -1,0 +1,52 @@
+"""From a model and a user's images to an int8 network."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from resrun.data.images.loader import ImageSource
+from resrun.engine.backend import Array
+from resrun.errors import ImageError, UsageError
+from resrun.models.network import Network
+from resrun.quantization.calibration import Calibration
+from resrun.runtime.predictor import ImageOptions
+
+if TYPE_CHECKING:
+    from resrun.api.model import Model
+
+log = logging.getLogger("resrun")
+
+
+def from_array(model: "Model", x: Array, keep_float: Collection[str]) -> Network:
+    seen = model._network.preprocessing
+    widest = max(max(mean, 1 - mean) / std for mean, std in zip(seen.mean, seen.std, strict=True))
+    if (largest := x.max(initial=0)) > 10 * widest:
+        log.warning("These values reach %.3g, but the model's normalised images stay within %.3g.", largest, widest)
+    calibration, backend = Calibration(model._network, x.shape[1:], keep_float), model._backend
+    with calibration.room_in(backend, model._runtime.threads) as schedule:
+        for image in x:
+            if not np.isfinite(image).all():
+                raise UsageError("the images to calibrate on hold NaN or infinity")
+            calibration.watch(backend, schedule, image)
+        return calibration.network()
+
+
+def from_pictures(
+    model: "Model",
+    images: Iterable[ImageSource],
+    keep_float: Collection[str],
+    tell: Callable[[ImageError | None], None],
+) -> Network:
+    """`tell` hears of each image: None, or why it is left out."""
+    preprocessing, backend = model._network.preprocessing, model._backend
+    calibration = Calibration(model._network, preprocessing.shape, keep_float)
+    with calibration.room_in(backend, model._runtime.threads) as schedule:
+        with closing(model._pipeline(ImageOptions(preprocessing)).pixels(images)) as squares:  # type: ignore[type-var]
+            for pixels in squares:
+                if not isinstance(pixels, ImageError):
+                    calibration.watch(backend, schedule, preprocessing.normalize(pixels[None])[0])
+                tell(pixels if isinstance(pixels, ImageError) else None)
+        return calibration.network()

@@ -1,0 +1,98 @@
+"""Rounding a layer's weights so that their errors cancel on the inputs that the layer really sees.
+
+Each weight's error is passed to those not yet rounded, as far as their inputs go together with its own. Between
+channels that is the measured covariance, as in GPTQ (arXiv 2210.17323). Between taps it is a fixed likeness.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.engine.backend import Array
+from resrun.graph.int8_ops import MOST_RUN_SUM, RUN, run_sums
+from resrun.quantization.ranges import Exact
+
+BLOCK = 256  # channels whose covariance is kept, so that memory grows only as the width does
+DAMPING, SHARED_DAMPING = 0.1, 0.01  # the covariance is of few images, so its diagonal is trusted more
+NEIGHBOUR_LIKENESS = 0.75  # the correlation of adjacent pixels
+LARGEST_WEIGHT = 127
+
+
+def _blocked(x: NDArray[Any]) -> NDArray[Any]:
+    """(groups, inputs, n) -> (blocks, inputs in a block, n), with zeros after each group's last input."""
+    size = min(x.shape[1], BLOCK)
+    if spare := -x.shape[1] % size:
+        x = np.pad(x, ((0, 0), (0, spare), (0, 0)))
+    return x.reshape(-1, size, x.shape[2])
+
+
+class Moments:
+    """The mean and covariance of a layer's input channels."""
+
+    def __init__(self, groups: int) -> None:
+        self._groups, self._pixels = groups, 0
+
+    def add(self, x: Array) -> None:
+        """One image's (channels, pixels)."""
+        if not self._pixels:  # sums about the first image's mean lose little to rounding
+            self._origin, self._sums, self._products = x.mean(1, keepdims=True), np.zeros(len(x)), np.float32(0)
+        x = x - self._origin
+        blocks = self._blocks(x)
+        self._sums += x.sum(1)
+        self._products += blocks @ blocks.swapaxes(1, 2)
+        self._pixels += x.shape[1]
+
+    def _blocks(self, x: NDArray[Any]) -> NDArray[Any]:
+        return _blocked(x.reshape(self._groups, len(x) // self._groups, -1))
+
+    @property
+    def mean(self) -> Exact:
+        return np.asarray(self._origin[:, 0] + self._sums / self._pixels)
+
+    def carries(self, steps: Exact) -> Array:
+        """[block, i, j]: the share of input i's error that the later input j takes over, for codes of these steps."""
+        offset, unit = self._blocks(self._sums / self._pixels), self._blocks(1 / steps)
+        covariance = (self._products / self._pixels - offset * offset.swapaxes(1, 2)) * (unit * unit.swapaxes(1, 2))
+        variance = np.einsum("bii->bi", covariance)  # a view
+        variance += DAMPING * abs(variance) + SHARED_DAMPING * abs(variance).mean(1, keepdims=True) + 1 / 12
+        upper = np.linalg.cholesky(covariance[:, ::-1, ::-1])[:, ::-1, ::-1]
+        return np.asarray(upper / np.einsum("bii->bi", upper)[:, None], np.float32)
+
+
+def rounded(weight: Array, groups: int, carries: Array) -> tuple[NDArray[np.int8], Array]:
+    """Integer weights whose runs cannot overflow, and each filter's scale."""
+    outputs, inputs, height, width = weight.shape
+    largest = np.maximum(weight.max((1, 2, 3)), -weight.min((1, 2, 3)))
+    scale = np.maximum(run_sums(weight) / MOST_RUN_SUM, largest / LARGEST_WEIGHT).clip(np.finfo(np.float32).tiny)
+    integers, alike = np.empty(weight.shape, np.int8), NEIGHBOUR_LIKENESS
+    above: list[Any] = [0] * (width + 1)  # the errors of the last row of taps, after a column of none
+    for row in range(height):
+        beside: list[Any] = [0]
+        for column in range(width):
+            tap = (weight[:, :, row, column] / scale[:, None]).reshape(groups, -1, inputs).swapaxes(1, 2)
+            wanted = _blocked(tap) + alike * (above[column + 1] + beside[column] - alike * above[column])
+            error = _rounding_errors(np.ascontiguousarray(wanted), carries)
+            got = np.rint(wanted - error).reshape(groups, -1, outputs // groups)[:, :inputs]
+            integers[:, :, row, column] = got.swapaxes(1, 2).reshape(outputs, inputs)
+            beside.append(error)
+        above = beside
+    return integers, scale
+
+
+def _rounding_errors(wanted: Array, carries: Array) -> Array:
+    """`wanted` (blocks, inputs, filters) less its integers. None of those takes more than is left of its run's sum."""
+    error = np.zeros_like(wanted)
+    for start in range(0, wanted.shape[1], RUN):
+        run = slice(start, start + RUN)
+        aims = wanted[:, run] + carries[:, :start, run].swapaxes(1, 2) @ error[:, :start]
+        most = np.full((2, *wanted[:, 0].shape), MOST_RUN_SUM, np.float32)
+        least = -most
+        for index in range(start, start + aims.shape[1]):
+            aim = aims[:, index - start] + (carries[:, None, start:index, index] @ error[:, start:index])[:, 0]
+            half = index // 2 % 2
+            integer = np.maximum(least[half], np.minimum(np.rint(aim), np.minimum(most[half], LARGEST_WEIGHT)))
+            most[half] -= np.maximum(integer, 0)
+            least[half] -= np.minimum(integer, 0)
+            error[:, index] = wanted[:, index] - integer
+    return error

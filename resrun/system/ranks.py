@@ -1,0 +1,78 @@
+"""What the processes of a job do together, and what that comes to when there is only one.
+
+Rank 0 leads: it alone reads lists, logs and writes files. All ranks must make the same calls in the same order.
+"""
+
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from resrun.system.counting import ceil_div
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Takes an order from the leader and a stream of files, and gives a result for each file, in turn.
+Work = Callable[[Any, Iterable[Any]], Iterable[R]]
+
+
+class Ranks:
+    """This one is a single process."""
+
+    rank, size = 0, 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, count: int) -> range:
+        """This rank's part of `count` things. Parts differ by one at most, and none is larger than the leader's."""
+        return range(ceil_div(count * self.rank, self.size), ceil_div(count * (self.rank + 1), self.size))
+
+    def together(self) -> AbstractContextManager[None]:
+        """A block that all ranks leave in the same way: an error or an interrupt on one is raised on all."""
+        return nullcontext()
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value, once all have come."""
+        return [value]
+
+    def unlike_the_leader(self, value: object) -> str | None:
+        """The name of the first rank whose value is not the leader's."""
+        return None
+
+    def lead(self, task: Callable[[], T], work: Work[Any] | None = None) -> T:
+        """Run `task` on the leader, and give every rank its result. The others do `work` for its calls of `map`."""
+        return task()
+
+    def map(self, work: Work[R], order: object, files: Iterable[Any], threads: int) -> Iterable[R]:
+        """`work(order, files)`. Within a task that has helpers, each rank takes some of the files."""
+        return work(order, files)
+
+    def most_waiting(self, threads: int) -> int:
+        """About how many of the other ranks' results `map` may hold until their turn."""
+        return 0
+
+    def summing(self, buckets: Sequence["NDArray[Any]"]) -> AbstractContextManager[Callable[[int], None]]:
+        """By the block's end each bucket holds its sum over the ranks. The block starts on all ranks, or on none.
+
+        It yields `send(count)`, which starts on the first `count` buckets while the caller goes on.
+        """
+        return nullcontext(lambda count: None)
+
+    def align(self, tensors: Mapping[str, "NDArray[Any]"]) -> int:
+        """Give every rank the leader's values, in place. Returns how many of the tensors differed."""
+        return 0
+
+
+ALONE = Ranks()
+JOINED = ContextVar("ranks", default=ALONE)  # only the commands join any, and only they look here
+
+
+def checksums(tensors: Mapping[str, "NDArray[Any]"]) -> dict[str, int]:
+    return {name: zlib.crc32(tensors[name].reshape(-1).view("u1").data) for name in sorted(tensors)}

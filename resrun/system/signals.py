@@ -1,0 +1,72 @@
+"""Ctrl-C and SIGTERM, taken at safe moments."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+
+@contextmanager
+def _handling(signals: Iterable[int], handler: Callable[[int, Any], object]) -> Iterator[None]:
+    ours = threading.current_thread() is threading.main_thread()  # no other thread receives signals
+    before = {number: signal.getsignal(number) for number in signals if ours}
+    before = {number: earlier for number, earlier in before.items() if earlier not in (None, signal.SIG_IGN)}
+    try:
+        for number in before:
+            signal.signal(number, handler)
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C and SIGTERM until the block ends."""
+    received: list[int] = []
+    with _handling((signal.SIGINT, signal.SIGTERM), lambda number, _: received.append(number)):
+        yield
+    if received:
+        signal.raise_signal(received[0])
+
+
+def terminate_as_interrupt() -> AbstractContextManager[None]:
+    """Let SIGTERM raise KeyboardInterrupt, so that one piece of code saves the work for both."""
+    is_noted = isinstance(signal.getsignal(signal.SIGTERM), NotedSignals)
+    return _handling([] if is_noted else [signal.SIGTERM], signal.default_int_handler)
+
+
+class NotedSignals:
+    """A handler whose KeyboardInterrupt waits for `check`, and is raised once however many signals come."""
+
+    def __init__(self) -> None:
+        self._received = self._answered = self._at_once = False
+
+    def __call__(self, number: int, frame: object) -> None:
+        self._received = True
+        if self._at_once:
+            self.check()
+
+    def check(self) -> None:
+        if self._received and not self._answered:
+            self.answered()
+            raise KeyboardInterrupt
+
+    def answered(self) -> None:
+        self._answered = True
+
+    @contextmanager
+    def raising(self, at_once: bool) -> Iterator[None]:
+        before = self._at_once
+        try:
+            self._at_once = at_once
+            yield
+        finally:
+            self._at_once = before
+
+
+@contextmanager
+def noting_signals() -> Iterator[NotedSignals]:
+    with _handling((signal.SIGINT, signal.SIGTERM), noted := NotedSignals()):
+        yield noted

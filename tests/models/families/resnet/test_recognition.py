@@ -1,0 +1,91 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from resrun.errors import ModelError
+from resrun.models.families.resnet.layers import resnet_graph
+from resrun.models.families.resnet.recognition import torchvision_names
+from resrun.models.sources import open_network
+from tests.models.tiny import BASIC, DEEP, GROUPED, assert_same_weights, seeded_state
+
+
+@pytest.mark.parametrize(
+    "spec", [BASIC, GROUPED, DEEP, replace(BASIC, deep_stem=(2, 2, 8)), replace(BASIC, pooled_shortcuts=True)]
+)
+def test_the_graph_follows_from_the_tensors(spec):
+    assert open_network(seeded_state(spec, 5)).graph == resnet_graph(spec, 5)
+
+
+def test_any_prefix_that_all_tensors_share_is_dropped():
+    state = {f"encoder.cnn.{name}": tensor for name, tensor in seeded_state().items()}
+    assert_same_weights(open_network(state).weights, seeded_state())
+    with pytest.raises(ModelError, match=r"but also head\.weight.*#encoder\.cnn"):
+        open_network(state | {"head.weight": np.zeros(4, np.float32)})
+
+
+def test_shortcuts_of_both_kinds_are_refused():
+    with pytest.raises(ModelError, match=r"no layer uses: layer1\.0\.downsample\.0\.weight"):
+        open_network(seeded_state() | {"layer2.0.downsample.2.weight": np.zeros(4, np.float32)})
+
+
+def test_a_tensor_under_two_names_is_refused():
+    with pytest.raises(ModelError, match="under two names"):
+        open_network(seeded_state() | {"classifier.1.bias": np.zeros(3, np.float32)})
+
+
+def test_transformers_names_map_to_torchvisions():
+    block = "resnet.encoder.stages.2.layers.10"
+    expected = {
+        "conv1.weight": "resnet.embedder.embedder.convolution.weight",
+        "bn1.running_var": "resnet.embedder.embedder.normalization.running_var",
+        "layer3.10.conv1.weight": f"{block}.layer.0.convolution.weight",
+        "layer3.10.bn3.bias": f"{block}.layer.2.normalization.bias",
+        "layer3.10.downsample.0.weight": f"{block}.shortcut.convolution.weight",
+        "layer3.10.downsample.1.weight": f"{block}.shortcut.normalization.weight",
+        "fc.bias": "classifier.1.bias",
+    }
+    assert torchvision_names(expected.values()) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("layer1.0.se.fc1.weight", "squeeze-and-excitation"),
+        ("layer1.0.se.conv.weight", "ECA"),
+        ("layer1.0.conv2.fc1.weight", "ResNeSt"),
+        ("conv1.3.weight", "no layer uses"),
+        ("maxpool.1.filt", "blur pooling"),
+        ("stages.0.blocks.0.norm1.weight", "pre-activation"),
+        ("vit.embeddings.cls_token", "transformer"),
+        ("layer1.0.gate.weight", "no layer uses"),
+    ],
+)
+def test_a_foreign_layer_is_refused_by_name(name, message):
+    with pytest.raises(ModelError, match=message) as caught:
+        open_network(seeded_state() | {name: np.zeros(4, np.float32)})
+    assert name in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("dropped", "message"), [("running", "GroupNorm"), ("fc.", "no classifier"), ("", "no tensors")]
+)
+def test_absent_parts_are_named(dropped, message):
+    with pytest.raises(ModelError, match=message):
+        open_network({name: tensor for name, tensor in seeded_state().items() if dropped not in name})
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("conv1.weight", (4, 3, 3, 3), "3x3 filters"),
+        ("conv1.weight", (4, 1, 7, 7), "1 channel"),
+        ("conv1.weight", (4,), "needs 4 sizes"),
+        ("fc.weight", (0, 32), "needs 2 sizes"),
+        ("layer1.0.conv2.weight", (4, 0, 3, 3), "needs 4 sizes"),
+        ("layer1.0.conv2.weight", (4, 3, 3, 3), "where the network needs"),
+    ],
+)
+def test_odd_shapes_are_refused(name, shape, message):
+    with pytest.raises(ModelError, match=message):
+        open_network(seeded_state() | {name: np.zeros(shape, np.float32)})

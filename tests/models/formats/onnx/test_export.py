@@ -1,0 +1,54 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import resrun
+from resrun.models.formats.onnx import export
+from tests.commands import call
+from tests.graphs import assert_close, seeded
+from tests.nets import every_layer
+
+
+def sizes(value):
+    return [dim.dim_value or dim.dim_param for dim in value.type.tensor_type.shape.dim]
+
+
+def test_the_command_writes_a_valid_file_that_describes_itself(tiny_file, tmp_path):
+    path, model = tmp_path / "m.ONNX", resrun.load(tiny_file)
+    assert call("export", "--model", tiny_file, "--output", path, "--fit", "pad", "--image-size", 40).status == 0
+    onnx.checker.check_model(path, full_check=True)
+    file, x = onnx.load(path), seeded({"x": (2, 3, 21, 18)})["x"]
+    description = json.loads(file.metadata_props[0].value)
+    assert (description["classes"], description["preprocessing"]["fit"]) == (list(model.classes), "pad")
+    assert sizes(file.graph.input[0]) == ["batch", 3, "height", "width"]
+    assert_close(ReferenceEvaluator(file).run(None, {"x": x})[0], model(x), 1e-4)
+
+
+def test_a_size_that_the_layers_fix_is_declared(tmp_path):
+    resrun.create(every_layer(), image_size=20).save(tmp_path / "m.onnx")
+    assert sizes(onnx.load(tmp_path / "m.onnx").graph.input[0]) == ["batch", 3, 20, 20]
+
+
+def test_weights_too_large_for_protobuf_go_beside_the_file(tiny_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "MOST_INLINE_BYTES", 100)
+    model = resrun.load(tiny_file)
+    model.save(tmp_path / "m.onnx")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
+    onnx.checker.check_model(tmp_path / "m.onnx")
+    for tensor in onnx.load(tmp_path / "m.onnx").graph.initializer:
+        np.testing.assert_array_equal(onnx.numpy_helper.to_array(tensor), model.state_dict()[tensor.name])
+
+
+@pytest.mark.parametrize(
+    ("output", "status", "message"),
+    [("m.pth", 2, ".onnx or .safetensors"), ("old.onnx", 2, "--overwrite"), ("none/m.onnx", 1, "cannot write")],
+)
+def test_a_wrong_output_is_refused(tiny_file, tmp_path, output, status, message):
+    (tmp_path / "old.onnx").write_text("mine")
+    ending = call("export", "--model", tiny_file, "--output", tmp_path / output)
+    assert ending.status == status
+    assert message in ending.err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
