@@ -1,7 +1,5 @@
 """Small graphs with seeded values, and running them with a guard zone around every buffer."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
 from resrun.engine.backend import Schedule
@@ -14,9 +12,10 @@ from resrun.graph.graph import Builder, Graph, Node
 from resrun.graph.ops import BatchNorm, Conv
 from resrun.graph.passes.fusion import for_inference
 from resrun.kernels.library import load_library
+from resrun.system.pool import Lane
 
 GUARD = 256
-HELPERS = ThreadPoolExecutor(3)
+HELPERS = Lane(64)
 
 
 def seeded(shapes, seed=0):
@@ -67,10 +66,7 @@ def run_guarded(graph, inputs, weights, isa, threads=1, training=False):
     steps, guarded = (*plan.setup, *plan.steps), Guarded()
 
     def memory(buffer):
-        return guarded.get(buffer, buffer.floats)
-
-    def stored(name):
-        return np.int8 if weights[name].dtype == np.int8 else np.float32
+        return guarded.get(buffer, buffer.size // 4).view(buffer.dtype)
 
     def view(tensor):
         return tensor.indexed(memory(tensor.buffer))
@@ -78,7 +74,7 @@ def run_guarded(graph, inputs, weights, isa, threads=1, training=False):
     used = {buffer for step in steps for buffer in step.buffers}
     for buffer in used:
         if buffer.home is Home.PARAMETER:
-            memory(buffer).view(stored(buffer.name))[:] = weights[buffer.name].ravel()
+            memory(buffer)[:] = weights[buffer.name].ravel()
         elif buffer.name == ":zeros":
             memory(buffer)[:] = 0
     for name, tensor in plan.inputs.items():
@@ -89,7 +85,7 @@ def run_guarded(graph, inputs, weights, isa, threads=1, training=False):
         Program([step], memory, scratch, libraries).run(HELPERS)
     guarded.check()
     parameters = (buffer for buffer in used if buffer.home is Home.PARAMETER)
-    after = {b.name: memory(b).view(stored(b.name)).reshape(graph.parameters[b.name]) for b in parameters}
+    after = {b.name: memory(b).reshape(graph.parameters[b.name]) for b in parameters}
     return {name: view(tensor) for name, tensor in plan.outputs.items()} | after
 
 

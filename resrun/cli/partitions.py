@@ -9,7 +9,7 @@ from resrun.system.machine import format_bytes
 from resrun.system.text import counted, printable, table
 
 if TYPE_CHECKING:
-    from resrun.engine.partitions import MemoryPlan
+    from resrun.engine.partitions import MemoryPlan, PartitionSummary
 
 DOT_FILE = Path("partitions.dot")
 _SIZES = "inputs", "outputs", "weights", "activations"

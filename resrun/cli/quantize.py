@@ -19,6 +19,7 @@ from resrun.system.text import counted, printable
 
 if TYPE_CHECKING:
     from resrun.api.model import Model
+    from resrun.quantization.comparing import Agreement
 
 MOST_IMAGES = 384  # more change little, so a large folder is sampled
 FEWEST_TO_HOLD_OUT = 96  # then every third calibrates, and the others check

@@ -1,7 +1,7 @@
 """`Ranks` for several processes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from resrun.cluster import dealing
 from resrun.cluster.channel import Channel
 from resrun.cluster.post import wait
+from resrun.system.pool import Lane
 from resrun.system.ranks import Ranks, Work, checksums
 from resrun.system.signals import NotedSignals
 
@@ -35,7 +36,7 @@ class Team(Ranks):
         self.rank, self.size, self._comm, self._signals = comm.rank, comm.size, comm, signals
         self.names = [f"rank {rank} on {host}" for rank, host in enumerate(hosts)]
         self._channel = Channel(comm, signals, self.names[self.rank])
-        self._transfers = ThreadPoolExecutor(1, "resrun-mpi")
+        self._transfers = Lane(1)
         self._has_helpers = False
         self._dealer: dealing.Dealer[Any] | None = None
 

@@ -23,7 +23,7 @@ def lifetimes(steps: Sequence[Step], inputs: Iterable[Buffer], outputs: Iterable
 
 def place(spans: Lifetimes) -> tuple[dict[Buffer, int], int]:
     """Offsets and the total size. Largest first, each buffer takes the lowest gap that is free for its whole life."""
-    order = sorted(spans, key=lambda buffer: -buffer.floats)
+    order = sorted(spans, key=lambda buffer: -buffer.size)
     first, last = np.array([spans[buffer] for buffer in order], np.int64).reshape(-1, 2).T
     starts, ends = np.zeros(len(order), np.int64), np.zeros(len(order), np.int64)
     for index, buffer in enumerate(order):

@@ -37,7 +37,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Schedule:
-    """How a job shares the cores: `workers` run a batch each, and each splits its layers over `threads`."""
+    """How a workload shares the cores: `workers` run a batch each, and each splits its layers over `threads`."""
 
     workers: int = 1
     threads: int = 1
@@ -46,16 +46,29 @@ class Schedule:
     streamed: frozenset[str] = frozenset()  # weights that are read from the file for each batch; inputs read in place
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """A schedule, and the bytes that it takes."""
+
+    schedule: Schedule = Schedule()
+    held: int = 0  # between runs
+    passing: int = 0  # besides, during a run
+
+
 class Backend(Protocol):
     def best_batch(self, image: Shape) -> int:
         """The images that one worker would run at once, given enough of them and of memory."""
         ...
 
-    def schedule(self, job: Workload) -> Schedule:
+    def schedule(self, load: Workload) -> Schedule:
         """The fastest way that fits in memory. Raises BudgetError if none does."""
         ...
 
-    def memory_plan(self, job: Workload, schedule: Schedule) -> MemoryPlan | None:
+    def schedule_whole(self, shapes: Mapping[str, Shape], in_place: frozenset[str]) -> Footprint:
+        """The same for inputs that cannot be cut into batches. Those `in_place` are read where the caller has them."""
+        ...
+
+    def memory_plan(self, load: Workload, schedule: Schedule) -> MemoryPlan | None:
         """None if the backend plans no memory."""
         ...
 

@@ -1,9 +1,7 @@
 """The fast backend: plans a graph for each input shape, packs its weights once, and runs the kernels."""
 
 import threading
-from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -11,12 +9,12 @@ from functools import lru_cache, partial
 import numpy as np
 
 from resrun.engine import scheduling
-from resrun.engine.backend import Array, NamedTensors, Schedule, Workload
+from resrun.engine.backend import Array, Footprint, NamedTensors, Schedule, Workload
 from resrun.engine.budget import Budget
 from resrun.engine.ledger import Ledger
 from resrun.engine.lowering import Target, lower
 from resrun.engine.partitions import MemoryPlan
-from resrun.engine.plan import FLOAT_BYTES, Buffer, Home, Plan
+from resrun.engine.plan import Buffer, Home, Plan
 from resrun.engine.program import Memory, Program, allocate
 from resrun.engine.trace import Trace
 from resrun.engine.workspace import Workspace
@@ -27,31 +25,19 @@ from resrun.graph.ops import Shape
 from resrun.graph.passes.fusion import for_inference
 from resrun.kernels.isa import InstructionSet
 from resrun.kernels.library import Library
-from resrun.system.pool import PerProcess
+from resrun.system.pool import Lane, PerProcess
 
 KEPT_PLANS = 16
 
 
 @dataclass
 class _Process:
-    helpers: ThreadPoolExecutor
     ledger: Ledger
     setup: threading.Lock = field(default_factory=threading.Lock)
 
 
-class _InQuads(UserDict[str, Memory]):
-    """Weights as plans count them, with four int8 values in the place of a float."""
-
-    def __init__(self, weights: NamedTensors) -> None:
-        self.data = weights  # type: ignore[assignment]
-
-    def __getitem__(self, name: str) -> Memory:
-        tensor = self.data[name]
-        return tensor.reshape(-1).view(np.float32) if tensor.dtype == np.int8 else tensor
-
-
 def _start(threads: int, room: int) -> _Process:
-    return _Process(ThreadPoolExecutor(threads, "resrun"), Ledger(room, most_idle=threads + 2))
+    return _Process(Ledger(room, most_idle=threads + 2))
 
 
 def _plan(graph: Graph, shapes: tuple[tuple[str, Shape], ...], outputs: tuple[str, ...], target: Target) -> Plan:
@@ -65,7 +51,7 @@ class CpuBackend:
 
     def __init__(self, graph: Graph, weights: NamedTensors, threads: int, budget: Budget, isa: InstructionSet) -> None:
         self._graph, self._threads, self._budget, self._isa = graph, threads, budget, isa
-        self._weights = _InQuads(weights)
+        self._weights, self._helpers = weights, Lane(threads)
         self._kernel_sets = ["inference", "int8"] if is_int8(graph) else ["inference"]
         self._kept: dict[Buffer, Memory] = {}
         # Neither holds `self`, so that dropping a model frees its memory at once.
@@ -79,9 +65,9 @@ class CpuBackend:
             for block in blocks(graph)
         ]
 
-    def plan(self, job: Workload, schedule: Schedule) -> Plan:
-        shapes = ((self._graph.inputs[0], (schedule.batch, *job.image)),)
-        return self._plan(shapes, (job.output,), self._target(schedule))
+    def plan(self, load: Workload, schedule: Schedule) -> Plan:
+        shapes = ((self._graph.inputs[0], (schedule.batch, *load.image)),)
+        return self._plan(shapes, (load.output,), self._target(schedule))
 
     def _target(self, schedule: Schedule) -> Target:
         return Target(self._isa, schedule.threads, schedule.winograd, schedule.streamed)
@@ -89,9 +75,16 @@ class CpuBackend:
     def best_batch(self, image: Shape) -> int:
         return self._best_batch(image)
 
-    def schedule(self, job: Workload) -> Schedule:
-        batch, plan = self.best_batch(job.image), partial(self.plan, job)
-        return scheduling.choose(job, self._threads, batch, self._budget, plan, self._block_weights)
+    def schedule(self, load: Workload) -> Schedule:
+        batch, plan = self.best_batch(load.image), partial(self.plan, load)
+        return scheduling.choose(load, self._threads, batch, self._budget, plan, self._block_weights)
+
+    def schedule_whole(self, shapes: Mapping[str, Shape], in_place: frozenset[str]) -> Footprint:
+        def plan(schedule: Schedule) -> Plan:
+            return self._plan(tuple(shapes.items()), self._graph.outputs, self._target(schedule))
+
+        from_file = frozenset(name for name, shape in self._graph.parameters.items() if len(shape) > 1)
+        return scheduling.choose_whole(self._threads, self._budget, plan, in_place, from_file)
 
     def run(
         self, inputs: Mapping[str, Array], outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None
@@ -103,11 +96,11 @@ class CpuBackend:
             for name, tensor in plan.inputs.items():
                 np.copyto(workspace.view(tensor), inputs[name])
             in_place = {name: np.require(inputs[name], np.float32, ("C", "A")) for name in inputs.keys() - plan.inputs}
-            workspace.run(process.helpers, trace, in_place)
+            workspace.run(self._helpers, trace, in_place)
             return [workspace.view(plan.outputs[name]).astype(np.float32, order="C") for name in outputs]
 
-    def memory_plan(self, job: Workload, schedule: Schedule) -> MemoryPlan:
-        return scheduling.explain(self._graph, job, schedule, self.plan(job, schedule), self._budget)
+    def memory_plan(self, load: Workload, schedule: Schedule) -> MemoryPlan:
+        return scheduling.explain(self._graph, load, schedule, self.plan(load, schedule), self._budget)
 
     def setting_aside(self, size: int) -> AbstractContextManager[float]:
         return self._process.get().ledger.lowered(size)
@@ -150,7 +143,7 @@ class CpuBackend:
         constants = {buffer for buffer in missing if buffer.home is Home.CONSTANT}
         block = allocate(sum(buffer.nbytes for buffer in constants))
         for buffer in constants:
-            kept[buffer], block = block[: buffer.floats], block[buffer.nbytes // FLOAT_BYTES :]
+            kept[buffer], block = buffer.at(block), block[buffer.nbytes :]
         steps = [step for step in plan.setup if constants.intersection(step.buffers)]
         scratch = [allocate(max((step.scratch_bytes for step in steps), default=0)) for _ in range(self._threads)]
 
@@ -158,6 +151,6 @@ class CpuBackend:
             return kept[buffer] if buffer in kept else self._weights[buffer.name]
 
         for step in steps:  # one at a time, so that one layer's unpacked weights are in memory at most
-            Program([step], memory, scratch, libraries).run(process.helpers)
+            Program([step], memory, scratch, libraries).run(self._helpers)
         self._kept = kept
         process.ledger.kept = sum(buffer.nbytes for buffer in kept)

@@ -1,7 +1,6 @@
 """Running a small graph once, on arrays that stay where the caller has them."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
@@ -15,7 +14,7 @@ from resrun.graph.ops import Shape
 from resrun.kernels.isa import current_isa
 from resrun.kernels.library import load_library
 from resrun.system import machine
-from resrun.system.pool import PerProcess
+from resrun.system.pool import Lane
 
 KEPT_PLANS = 256
 UNCHECKED_BYTES = 1 << 28  # asking the system what is free would take longer than a small call
@@ -34,7 +33,9 @@ def _target() -> Target:
     return Target(current_isa(), machine.usable_threads(), training=True)
 
 
-_HELPERS = PerProcess(lambda: ThreadPoolExecutor(_target().threads, "resrun"))
+@cache
+def _helpers() -> Lane:
+    return Lane(_target().threads)
 
 
 @lru_cache(KEPT_PLANS)
@@ -50,5 +51,5 @@ def run_once(call: EagerCall, arrays: Mapping[str, Array]) -> list[Array]:
         size, has = map(machine.format_bytes, (needed, free))
         raise BudgetError(f"this call needs {size} of memory, but this machine can spare {has}")
     workspace = Workspace.on_arrays(plan, arrays, [load_library(name, _target().isa) for name in plan.kernel_sets])
-    workspace.run(_HELPERS.get())
+    workspace.run(_helpers())
     return [workspace.view(tensor).copy() for tensor in plan.outputs.values()]

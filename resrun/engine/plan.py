@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from resrun.graph.int8_ops import FLOAT
 from resrun.graph.ops import Shape
 from resrun.kernels.arguments import Arguments
 from resrun.kernels.pointer import ABSENT, Floats, Pointer
@@ -35,12 +36,21 @@ class Home(Enum):
 @dataclass(frozen=True)
 class Buffer:
     name: str
-    floats: int
+    count: int
     home: Home
+    dtype: np.dtype[Any] = FLOAT
+
+    @property
+    def size(self) -> int:
+        return self.count * self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
-        return aligned(self.floats * FLOAT_BYTES)
+        """With the padding that aligns the next one."""
+        return aligned(self.size)
+
+    def at(self, block: NDArray[np.uint8], offset: int = 0) -> NDArray[Any]:
+        return block[offset : offset + self.size].view(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -80,11 +90,9 @@ class Tensor:
     buffer: Buffer
     shape: Shape
     channels_last: bool
-    coded: bool = False
 
     def indexed(self, memory: NDArray[Any]) -> NDArray[Any]:
         """The buffer's memory, indexed as PyTorch would."""
-        memory = memory.view(np.uint8) if self.coded else memory
         if not self.channels_last:
             return memory.reshape(self.shape)
         images, channels, height, width = self.shape

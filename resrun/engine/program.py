@@ -12,13 +12,13 @@ from typing import Any, cast, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.engine.plan import ALIGNMENT, FLOAT_BYTES, Buffer, Step
+from resrun.engine.plan import ALIGNMENT, Buffer, Step
 from resrun.engine.trace import Trace
 from resrun.kernels.library import Library
 from resrun.kernels.pointer import ABSENT, Pointer
 from resrun.kernels.tickets import COUNTER_WORDS, FINISHED, NEXT_TICKET, STEP_WORDS
 
-Memory = NDArray[np.float32]
+Memory = NDArray[Any]
 
 # ctypes releases the GIL during a call.
 _Runner = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)
@@ -30,11 +30,11 @@ _YIELD_ADDRESS = ctypes.cast(_YIELD_CORE, ctypes.c_void_p).value
 TASKS_BETWEEN_SIGNALS = 32
 
 
-def allocate(size: int) -> Memory:
+def allocate(size: int) -> NDArray[np.uint8]:
     """`size` bytes of zeros that start on a cache line. NumPy asks for huge pages for large arrays."""
-    raw = np.zeros((size + ALIGNMENT) // FLOAT_BYTES, np.float32)
-    start = -raw.ctypes.data % ALIGNMENT // FLOAT_BYTES
-    return raw[start : start + size // FLOAT_BYTES]
+    raw = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size]
 
 
 class Program:
@@ -50,7 +50,7 @@ class Program:
         self._steps, self._scratch = steps, scratch
         self._memory = {buffer: memory(buffer) for step in steps for buffer in step.buffers}
         for buffer, array in self._memory.items():
-            if array.size != buffer.floats or array.dtype != np.float32 or not array.flags.c_contiguous:
+            if array.size != buffer.count or array.dtype != buffer.dtype or not array.flags.c_contiguous:
                 raise AssertionError(f"{buffer} is bound to {array.dtype} {array.shape}")
         addresses = {buffer: array.ctypes.data for buffer, array in self._memory.items()}
         kernels = {kernel: address for library in libraries for kernel, address in library.addresses.items()}
@@ -77,12 +77,11 @@ class Program:
         counters[[NEXT_TICKET, FINISHED]] = first
 
         # A cancelled helper waits in its queue until that thread next runs, and must not hold streamed weights so long.
-        in_use = [self]
+        in_use = [self._take_tasks]
 
         def work(thread: int, most_tasks: int) -> bool:
-            (program,) = in_use
-            table, scratch = program._table.ctypes.data, program._scratch[thread].ctypes.data
-            return bool(program._runner(table, counters.ctypes.data, end, scratch, most_tasks, _YIELD_ADDRESS))
+            (take_tasks,) = in_use
+            return take_tasks(counters, end, thread, most_tasks)
 
         joined = []
         try:
@@ -97,6 +96,10 @@ class Program:
                     helper.result()
             in_use.clear()
 
+    def _take_tasks(self, counters: NDArray[np.int64], end: int, thread: int, most_tasks: int) -> bool:
+        table, scratch = self._table.ctypes.data, self._scratch[thread].ctypes.data
+        return bool(self._runner(table, counters.ctypes.data, end, scratch, most_tasks, _YIELD_ADDRESS))
+
 
 @cache
 def _field_types(arguments: type) -> tuple[object, ...]:
@@ -104,7 +107,8 @@ def _field_types(arguments: type) -> tuple[object, ...]:
 
 
 def _address(pointer: Pointer[Any], addresses: dict[Any, int]) -> int:
-    return 0 if pointer.buffer is None else addresses[pointer.buffer] + pointer.index * FLOAT_BYTES
+    buffer = cast(Buffer | None, pointer.buffer)
+    return 0 if buffer is None else addresses[buffer] + pointer.index * buffer.dtype.itemsize
 
 
 def _encode(arguments: Any, addresses: dict[Any, int]) -> Iterator[int]:

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from resrun.engine.backend import Schedule, Workload
+from resrun.engine.backend import Footprint, Schedule, Workload
 from resrun.engine.budget import Budget
 from resrun.engine.partitions import MemoryPlan, describe
 from resrun.engine.plan import Plan
@@ -37,31 +37,31 @@ def best_batch(graph: Graph, image: Shape) -> int:
     return max(BATCH, min(LARGEST_BATCH, wanted))
 
 
-def needed_bytes(job: Workload, schedule: Schedule, plan: Plan) -> int:
-    running = schedule.workers * (plan.arena_bytes + schedule.batch * job.bytes_per_image)
+def needed_bytes(load: Workload, schedule: Schedule, plan: Plan) -> int:
+    running = schedule.workers * (plan.arena_bytes + schedule.batch * load.bytes_per_image)
     # Weights are packed before the first arena is made, unless they are streamed.
-    return plan.kept_bytes + max(plan.read_bytes, running + plan.streamed_bytes) + job.spare_bytes
+    return plan.kept_bytes + max(plan.read_bytes, running + plan.streamed_bytes) + load.spare_bytes
 
 
 def choose(
-    job: Workload, threads: int, batch: int, budget: Budget, plan: Planner, weights: Sequence[frozenset[str]]
+    load: Workload, threads: int, batch: int, budget: Budget, plan: Planner, weights: Sequence[frozenset[str]]
 ) -> Schedule:
     """Give up speed in steps: smaller batches, fewer workers, no Winograd, then streaming the last `weights`."""
 
     def need(schedule: Schedule) -> int:
-        return needed_bytes(job, schedule, plan(schedule))
+        return needed_bytes(load, schedule, plan(schedule))
 
-    for schedule in _resident(job, threads, batch):
+    for schedule in _resident(load, threads, batch):
         if need(schedule) <= budget.room:
             return schedule
 
     def streaming(batch: int, block_count: int) -> Schedule:
         return Schedule(1, threads, batch, False, frozenset().union(*weights[len(weights) - block_count :]))
 
-    smallest = streaming(min(job.batch or 1, job.count), len(weights))
-    budget.require(min(need(smallest), need(replace(smallest, streamed=frozenset()))), job.work, job.advice)
-    for batch in [] if job.batch else STREAMING_BATCHES:
-        larger = replace(smallest, batch=min(batch, job.count))
+    smallest = streaming(min(load.batch or 1, load.count), len(weights))
+    budget.require(min(need(smallest), need(replace(smallest, streamed=frozenset()))), load.work, load.advice)
+    for batch in [] if load.batch else STREAMING_BATCHES:
+        larger = replace(smallest, batch=min(batch, load.count))
         if need(larger) <= budget.room and plan(larger).arena_bytes <= STREAMING_ARENA_SHARE * budget.room:
             smallest = larger
             break
@@ -69,24 +69,38 @@ def choose(
     return streaming(smallest.batch, fewest)
 
 
-def _resident(job: Workload, threads: int, best: int) -> Iterator[Schedule]:
+def _resident(load: Workload, threads: int, best: int) -> Iterator[Schedule]:
     """With enough images each thread takes its own, and waits for no other. With few, threads share each layer."""
-    workers = min(threads, job.most_workers or threads, ceil_div(job.count, job.batch or 1))
-    batch = min(job.batch, job.count) if job.batch else max(1, min(best, job.count // workers))
-    while batch > BATCH and not job.batch:
+    workers = min(threads, load.most_workers or threads, ceil_div(load.count, load.batch or 1))
+    batch = min(load.batch, load.count) if load.batch else max(1, min(best, load.count // workers))
+    while batch > BATCH and not load.batch:
         yield Schedule(workers, threads // workers, batch)
         batch //= 2
     while workers:
         yield Schedule(workers, threads // workers, batch)
-        batch = batch if job.batch else 1
+        batch = batch if load.batch else 1
         yield Schedule(workers, threads // workers, batch)
         workers //= 2
     yield Schedule(1, threads, batch, winograd=False)
 
 
-def explain(graph: Graph, job: Workload, schedule: Schedule, plan: Plan, budget: Budget) -> MemoryPlan:
+def choose_whole(
+    threads: int, budget: Budget, plan: Planner, in_place: frozenset[str], weights: frozenset[str]
+) -> Footprint:
+    """For one run that all threads share: give up Winograd, then stream the `weights`."""
+    needs = []
+    for winograd, streamed in (True, in_place), (False, in_place), (False, in_place | weights):
+        chosen = plan(schedule := Schedule(threads=threads, winograd=winograd, streamed=streamed))
+        held, passing = chosen.kept_bytes + chosen.arena_bytes, chosen.read_bytes_without(in_place)
+        if held + passing <= budget.room:
+            return Footprint(schedule, held, passing)
+        needs.append(held + passing)
+    raise budget.refusal(min(needs), "running this model", "Smaller inputs need less.")
+
+
+def explain(graph: Graph, load: Workload, schedule: Schedule, plan: Plan, budget: Budget) -> MemoryPlan:
     """The layers whose weights stay in memory are one partition, and each block that streams is another."""
-    graph = graph.with_outputs([job.output])
+    graph = graph.with_outputs([load.output])
     runs: list[tuple[Block, str]] = []
     for block in blocks(graph):
         streams = any(schedule.streamed.intersection(node.inputs.values()) for node in block)
@@ -94,12 +108,12 @@ def explain(graph: Graph, job: Workload, schedule: Schedule, plan: Plan, budget:
             runs.append((block, "weights read for each batch" if streams else "weights kept in memory"))
         else:
             runs[-1] = runs[-1][0] + block, runs[-1][1]
-    shapes = graph.shapes({graph.inputs[0]: (schedule.batch, *job.image)})
+    shapes = graph.shapes({graph.inputs[0]: (schedule.batch, *load.image)})
     streamed = sum(size for name, size in value_bytes(graph, graph.parameters).items() if name in schedule.streamed)
     return MemoryPlan(
         f"{counted(schedule.workers, 'worker')} of {counted(schedule.threads, 'thread')}, batch {schedule.batch}",
         describe(graph, shapes, plan, runs),
-        budget.fixed + needed_bytes(replace(job, spare_bytes=job.usual_bytes), schedule, plan),
+        budget.fixed + needed_bytes(replace(load, spare_bytes=load.usual_bytes), schedule, plan),
         budget.limit,
         f"{format_bytes(streamed)} of weights read again for each batch" if streamed else "all weights stay in memory",
     )

@@ -6,7 +6,7 @@ from itertools import groupby, pairwise
 from types import MappingProxyType
 
 from resrun.engine.backend import NamedTensors
-from resrun.engine.plan import FLOAT_BYTES, Buffer, Home, Plan, Step, Tensor
+from resrun.engine.plan import Buffer, Home, Plan, Step, Tensor
 from resrun.engine.program import Memory, Program, allocate
 from resrun.engine.trace import Trace
 from resrun.kernels.library import Library
@@ -29,7 +29,7 @@ class Workspace:
         self.plan, self._kept, self._weights, self._libraries = plan, kept, weights, libraries
         self._arena = allocate(plan.arena_bytes)
         starts = (plan.activation_bytes + thread * plan.scratch_bytes for thread in range(plan.threads))
-        self._scratch = [self._slice(start, plan.scratch_bytes // FLOAT_BYTES) for start in starts]
+        self._scratch = [self._arena[start : start + plan.scratch_bytes] for start in starts]
         # A step that streams is bound only while it runs, since its weights have no address before.
         self._stages: list[list[Program | Step]] = []
         for first, end in pairwise([0, *stops, len(plan.steps)]):
@@ -43,9 +43,7 @@ class Workspace:
         cls, plan: Plan, parameters: NamedTensors, libraries: Sequence[Library], stops: Sequence[int] = ()
     ) -> "Workspace":
         """For a plan with no set-up, which reads its parameters where they lie. Its only constants are zeros."""
-        kept = {
-            b: parameters[b.name] if b.home is Home.PARAMETER else allocate(b.nbytes)[: b.floats] for b in plan.kept
-        }
+        kept = {b: parameters[b.name] if b.home is Home.PARAMETER else b.at(allocate(b.size)) for b in plan.kept}
         return cls(plan, kept, {}, libraries, stops)
 
     def view(self, tensor: Tensor) -> Memory:
@@ -73,10 +71,7 @@ class Workspace:
     def _bind(self, steps: Sequence[Step], memory: Callable[[Buffer], Memory]) -> Program:
         return Program(steps, memory, self._scratch, self._libraries)
 
-    def _slice(self, offset: int, floats: int) -> Memory:
-        return self._arena[offset // FLOAT_BYTES : offset // FLOAT_BYTES + floats]
-
     def _memory(self, buffer: Buffer) -> Memory:
         if buffer.home is Home.ARENA:
-            return self._slice(self.plan.offsets[buffer], buffer.floats)
+            return buffer.at(self._arena, self.plan.offsets[buffer])
         return self._weights[buffer.name] if buffer.home is Home.STREAMED else self._kept[buffer]

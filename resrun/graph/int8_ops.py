@@ -4,6 +4,7 @@ A code is an activation as an integer from 0 to 255. Only what has come through 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from resrun.errors import ShapeError, UsageError
 from resrun.graph.graph import Graph
 from resrun.graph.ops import Conv, Op, Product, Shape, Shapes, Window, require
 
+FLOAT, CODE, INT8 = np.dtype(np.float32), np.dtype(np.uint8), np.dtype(np.int8)
 LARGEST_CODE = 255
 QUAD = 4  # the codes or weights in 32 bits
 # Without VNNI, a CPU is fast only while it sums in 16 bits. So a filter's inputs go in runs, and each run is two such
@@ -94,23 +96,24 @@ def require_trainable(graph: Graph) -> None:
         )
 
 
-def byte_values(graph: Graph) -> frozenset[str]:
-    """Codes and int8 weights. Raises ShapeError where a layer would mistake them for floats, or the reverse."""
-    values = {node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Int8Conv)}
+def value_types(graph: Graph) -> defaultdict[str, np.dtype[Any]]:
+    """Each value's type. Raises ShapeError where a layer would mistake codes or weights for floats, or the reverse."""
+    types = defaultdict[str, np.dtype[Any]](lambda: FLOAT)
+    types |= {node.inputs["weight"]: INT8 for node in graph.nodes if isinstance(node.op, Int8Conv)}
     for node in graph.nodes:
         op = node.op
         for role, value in node.inputs.items():
             wanted = isinstance(op, Int8Conv) and role in ("x", "weight")
-            if wanted != (value in values) and not (isinstance(op, Int8Conv) and role == "residual"):
+            if wanted != (types[value] != FLOAT) and not (isinstance(op, Int8Conv) and role == "residual"):
                 raise ShapeError(f"the {role} of layer {node.name} must be {'8-bit' if wanted else 'floats'}")
         if isinstance(op, Quantize) or (isinstance(op, Int8Conv) and op.result == "codes"):
-            values.add(node.output)
-    return frozenset(values)
+            types[node.output] = CODE
+    return types
 
 
 def value_bytes(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int]:
-    small = byte_values(graph)
-    return {name: math.prod(shape) * (1 if name in small else 4) for name, shape in shapes.items()}
+    types = value_types(graph)
+    return {name: math.prod(shape) * types[name].itemsize for name, shape in shapes.items()}
 
 
 def parameter_bytes(graph: Graph) -> int:

@@ -1,4 +1,4 @@
-"""What the int8 kernels are told. Four bytes, a quad, take the place of one float, so buffers are counted in quads."""
+"""What the int8 kernels are told. They read codes and weights a quad at a time, so their pointers step by 32 bits."""
 
 from typing import NamedTuple
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from resrun.errors import ModelError
 from resrun.graph.graph import Graph
-from resrun.graph.int8_ops import MOST_RUN_SUM, byte_values, run_sums
+from resrun.graph.int8_ops import INT8, MOST_RUN_SUM, run_sums, value_types
 from resrun.graph.ops import BatchNorm, Shape
 from resrun.models.network import batch_counters
 from resrun.system.text import some_of
@@ -92,7 +92,7 @@ class Weights(Mapping[str, NDArray[Any]]):
     def __init__(self, tensors: Tensors, graph: Graph, stored_names: Mapping[str, str] | None = None) -> None:
         self._tensors = tensors
         self._counters = frozenset(batch_counters(graph))
-        self._integers = byte_values(graph)
+        self._integers = {name for name, dtype in value_types(graph).items() if dtype == INT8}
         self._variances = {node.inputs["variance"] for node in graph.nodes if isinstance(node.op, BatchNorm)}
         self._stored = {
             name: (stored_names or {}).get(name, name) for name in (*graph.parameters, *batch_counters(graph))

@@ -18,12 +18,13 @@ from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.reference import Interpreter
 from resrun.errors import BudgetError, ModelError, ShapeError, UsageError
 from resrun.graph.graph import Graph
+from resrun.graph.int8_ops import FLOAT
 from resrun.graph.ops import Shape
 from resrun.graph.passes.fusion import for_inference
 from resrun.models.formats.onnx.allowance import Allowance
 from resrun.models.formats.onnx.file import Input, OnnxFile
 from resrun.models.formats.onnx.specialise import Specialised, specialise
-from resrun.models.formats.onnx.values import FLOAT, Constant
+from resrun.models.formats.onnx.values import Constant
 from resrun.system.pool import PerProcess
 
 KEPT_GRAPHS = 4

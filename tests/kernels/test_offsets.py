@@ -45,7 +45,7 @@ def test_a_kernel_reaches_the_last_row(isa, case):
     huge, role, others = node(STEP, HUGE)
     values = seeded({role: SMALL, **others})
     plan = lower(Graph((role,), others, (huge,), ("y",)), {role: HUGE}, Target(isa, 2, training=True))
-    memory = {buffer: untouched(buffer.floats) for step in plan.steps for buffer in step.buffers}
+    memory = {buffer: untouched(buffer.count) for step in plan.steps for buffer in step.buffers}
     for buffer in (buffer for buffer in memory if buffer.name in others):
         memory[buffer][:] = values[buffer.name].ravel()
     plan.inputs[role].indexed(memory[plan.inputs[role].buffer])[:, :, ::STEP] = values[role]

@@ -24,7 +24,7 @@ def test_denormals_are_flushed_in_kernels_and_not_for_the_caller():
 
 def test_a_helper_that_never_joined_holds_no_memory():
     plan = lower(single(Affine(relu=True)), {"x": (64, 4096)}, Target(current_isa(), threads=2))
-    x, busy = allocate(4 * 64 * 4096), threading.Event()
+    x, busy = np.zeros(64 * 4096, np.float32), threading.Event()
     with ThreadPoolExecutor(1) as helpers:
         helpers.submit(busy.wait)
         libraries = [load_library("inference", current_isa())]

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, get_args, get_type_hints
 
+import numpy as np
+
 from resrun.engine import arena
 from resrun.engine.lowering.views import Order, View, channels_last, loops, row_major
 from resrun.engine.plan import Buffer, Home, Plan, Step, Tensor
 from resrun.graph.graph import Graph, Node
-from resrun.graph.int8_ops import QUAD, byte_values
+from resrun.graph.int8_ops import CODE, FLOAT, value_types
 from resrun.graph.ops import Op, Shape, Window
 from resrun.graph.passes.rectified import rectified
 from resrun.kernels.arguments import MAP_BLOCK, Arguments, CountZerosArgs, Function, MapArgs, Sliding
@@ -37,7 +39,7 @@ class Context:
     def __init__(self, graph: Graph, shapes: Mapping[str, Shape], target: Target) -> None:
         self.isa, self.threads, self.winograd = target.isa, target.threads, target.winograd
         self.shapes = graph.shapes(shapes)
-        self._bytes = byte_values(graph)  # only whole and dense, so their views are never walked
+        self._types = value_types(graph)  # only floats have views that are not whole and dense
         self.setup: list[Step] = []
         self.steps: list[Step] = []
         self._views: dict[str, View] = {}
@@ -54,8 +56,8 @@ class Context:
 
     def _define(self, value: str, home: Home, order: Order) -> None:
         shape = self.shapes[value]
-        floats = math.prod(shape) // (QUAD if value in self._bytes else 1)
-        self._views[value] = View.dense(Pointer(Buffer(value, floats, home)), shape, order)
+        buffer = Buffer(value, math.prod(shape), home, self._types[value])
+        self._views[value] = View.dense(Pointer(buffer), shape, order)
 
     def _buffer(self, value: str) -> Buffer:
         return cast(Buffer, self._views[value].start.buffer)
@@ -128,9 +130,7 @@ class Context:
     def leaving(self, value: str) -> Tensor:
         """The value in a buffer of its own, in PyTorch's layout or else channels-last."""
         x, buffer = self._views[value], self._buffer(value)
-        if value in self._bytes:
-            return Tensor(buffer, x.shape, channels_last=True, coded=True)
-        whole = buffer.home is Home.ARENA and buffer.floats == math.prod(x.shape)
+        whole = buffer.home is Home.ARENA and buffer.count == math.prod(x.shape)
         if whole and (x.is_dense(row_major(x.shape)) or x.is_dense(channels_last(x.shape))):
             return Tensor(buffer, x.shape, channels_last=not x.is_dense(row_major(x.shape)))
         return Tensor(cast(Buffer, self._copy(x, row_major(x.shape)).buffer), x.shape, channels_last=False)
@@ -146,11 +146,11 @@ class Context:
         arguments = MapArgs(x.start, other.start, y.start, function, alpha, beta, walk, blocks, tasks)
         self.emit(arguments, tasks, scratch_bytes=8 * self.isa.lanes)
 
-    def temporary(self, purpose: str, floats: int, *, constant: bool = False) -> Floats:
+    def temporary(self, purpose: str, count: int, *, constant: bool = False, dtype: np.dtype[Any] = FLOAT) -> Floats:
         """A buffer of the node's own. Plans share a constant by name, so `purpose` must tell its layouts apart."""
         if constant:
-            return Pointer(Buffer(f"{self.node.name}:{purpose}", floats, Home.CONSTANT))
-        return Pointer(Buffer(f"{self.node.name}:{purpose} at {len(self.steps)}", floats, Home.ARENA))
+            return Pointer(Buffer(f"{self.node.name}:{purpose}", count, Home.CONSTANT, dtype))
+        return Pointer(Buffer(f"{self.node.name}:{purpose} at {len(self.steps)}", count, Home.ARENA, dtype))
 
     def zeros(self, floats: int) -> Floats:
         return Pointer(Buffer(":zeros", 1 << (floats - 1).bit_length(), Home.CONSTANT))
@@ -160,7 +160,7 @@ class Context:
         (self.setup if constant else self.steps).append(step)
 
     def is_coded(self, role: str) -> bool:
-        return self.node.inputs.get(role) in self._bytes
+        return role in self.node.inputs and self._types[self.node.inputs[role]] == CODE
 
     def is_rectified(self, x: Floats) -> bool:
         """Whether `x` is an input that has come through a ReLU, and so may be full of zeros."""

@@ -1,14 +1,16 @@
 """The ops of an int8 model."""
 
+import numpy as np
+
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
 from resrun.engine.lowering.direct import TABLE_ENTRIES
 from resrun.engine.lowering.product import TASK_PRODUCTS, choose_grouping, split
-from resrun.engine.plan import FLOAT_BYTES
 from resrun.graph.int8_ops import QUAD, Int8Conv, Quantize
 from resrun.kernels.arguments import ConvArgs
 from resrun.kernels.int8_arguments import Int8ConvArgs, Int8PackArgs, QuantizeArgs
 from resrun.system.counting import ceil_div
 
+QUADS = np.dtype(np.int32)  # four packed weights, or one sum
 TASK_WEIGHT_BYTES = 1 << 17  # every tile reads them all, so they must stay in the second-level cache
 TASK_TILES = 256
 
@@ -27,14 +29,14 @@ def int8_conv(op: Int8Conv, c: Context) -> None:
     g = choose_grouping(isa, op.groups, group_inputs // QUAD, outputs // op.groups)
     taps, panels, constant = w.kernel_height * w.kernel_width, ceil_div(outputs, isa.panel), c.is_constant("weight")
     panel_size = (taps * g.depth + 1) * isa.panel
-    packed = c.temporary("packed", panels * panel_size, constant=constant)
+    packed = c.temporary("packed", panels * panel_size, constant=constant, dtype=QUADS)
     c.emit(Int8PackArgs(c.plain("weight"), packed, g, taps), panels, constant=constant)
 
     tiles = ceil_div(w.images * w.out_height * w.out_width, isa.tile_rows)
     wanted = max(c.wanted_tasks, tiles * isa.tile_rows * panels * panel_size // TASK_PRODUCTS)
     most_tiles = max(1, min(TASK_TILES, TABLE_ENTRIES // (isa.tile_rows * (taps + 1))))
     row_tasks, column_tasks = split(tiles, most_tiles, panels, wanted)
-    column_tasks = max(column_tasks, ceil_div(panels, max(1, TASK_WEIGHT_BYTES // (FLOAT_BYTES * panel_size))))
+    column_tasks = max(column_tasks, ceil_div(panels, max(1, TASK_WEIGHT_BYTES // (QUADS.itemsize * panel_size))))
 
     x, scale, bias, residual, residual_scale = map(c.input, ("x", "scale", "bias", "residual", "residual_scale"))
     coded_residual, coded_y = c.is_coded("residual"), op.result == "codes"
@@ -43,6 +45,6 @@ def int8_conv(op: Int8Conv, c: Context) -> None:
     buffers = x, packed, bias, residual, y, c.zeros(w.channels)
     conv = ConvArgs(*buffers, w, g, *y_steps, op.result == "rectified", taps, g.depth, row_tasks, column_tasks)
     tables = ceil_div(panels, column_tasks) * isa.tile_vectors + ceil_div(tiles, row_tasks) * isa.tile_rows * (taps + 1)
-    scratch_bytes = FLOAT_BYTES * isa.tile_rows * isa.panel + 8 * tables
+    scratch_bytes = QUADS.itemsize * isa.tile_rows * isa.panel + 8 * tables
     arguments = Int8ConvArgs(conv, scale, residual_scale, coded_residual, coded_y)
     c.emit(arguments, row_tasks * column_tasks, scratch_bytes=scratch_bytes)

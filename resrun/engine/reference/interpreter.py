@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.engine.backend import Array, NamedTensors, Schedule, Workload
+from resrun.engine.backend import Array, Footprint, NamedTensors, Schedule, Workload
 from resrun.engine.trace import Trace, span
 from resrun.graph.graph import Graph, Node
 from resrun.graph.ops import Op, Shape
@@ -45,10 +45,13 @@ class Interpreter:
     def best_batch(self, image: Shape) -> int:
         return 1
 
-    def schedule(self, job: Workload) -> Schedule:
-        return Schedule(batch=job.batch or 1)
+    def schedule(self, load: Workload) -> Schedule:
+        return Schedule(batch=load.batch or 1)
 
-    def memory_plan(self, job: Workload, schedule: Schedule) -> None:
+    def schedule_whole(self, shapes: Mapping[str, Shape], in_place: frozenset[str]) -> Footprint:
+        return Footprint()
+
+    def memory_plan(self, load: Workload, schedule: Schedule) -> None:
         return None
 
     def setting_aside(self, size: int) -> AbstractContextManager[float]:

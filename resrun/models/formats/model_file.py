@@ -15,7 +15,7 @@ from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError, OutputError, UsageError
 from resrun.graph.flattened import logits_shape
 from resrun.graph.graph import Graph
-from resrun.graph.int8_ops import byte_values
+from resrun.graph.int8_ops import FLOAT, value_types
 from resrun.graph.serialize import graph_from_json, graph_to_json, listed, number, record, typed
 from resrun.models.formats.tensor_file import TensorFile
 from resrun.models.network import Network
@@ -124,7 +124,7 @@ def _check_classifier(network: Network) -> None:
     graph = network.graph
     if len(graph.inputs) != 1 or len(graph.outputs) != 1:
         raise ModelError("a classifier has one input and one output")
-    if graph.outputs[0] in byte_values(graph):
+    if value_types(graph)[graph.outputs[0]] != FLOAT:
         raise ModelError("its scores must be floats")
     logits = logits_shape(graph, (1, *network.preprocessing.shape))
     if logits != (1, len(network.classes)):

@@ -12,6 +12,7 @@ from resrun.data.images.preprocessing import MAX_SIZE, Preprocessing
 from resrun.engine.budget import Budget
 from resrun.errors import ModelError, ShapeError
 from resrun.graph.graph import Graph, Node
+from resrun.graph.int8_ops import FLOAT
 from resrun.graph.ops import Conv, Dense, Shape, Weighted
 from resrun.graph.serialize import graph_to_json, typed
 from resrun.graph.tensor_ops import Binary, Concat, Expand, Pad, Reduce, Reshape, Slice, Transpose
@@ -20,7 +21,7 @@ from resrun.models.formats.onnx.allowance import Allowance
 from resrun.models.formats.onnx.file import OnnxFile, read_file
 from resrun.models.formats.onnx.names import shown
 from resrun.models.formats.onnx.specialise import Translation, require_known_ops, specialise
-from resrun.models.formats.onnx.values import FLOAT, Activation, Constant
+from resrun.models.formats.onnx.values import Activation, Constant
 from resrun.models.formats.table import loading
 from resrun.models.imagenet import default_classes
 from resrun.models.network import Network, NoClassifierError, Signature

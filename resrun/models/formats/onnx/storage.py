@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from resrun.errors import ModelError
+from resrun.graph.int8_ops import FLOAT
 from resrun.models.formats.onnx.names import shown, text
-from resrun.models.formats.onnx.values import FLOAT, Constant, checked_shape
+from resrun.models.formats.onnx.values import Constant, checked_shape
 
 OWN_FILE = "\0"  # as an external tensor's location: the model file itself. No real path holds this
 PIECE_VALUES = 1 << 18  # converted at a time, so that a half-precision or transposed weight costs no second copy

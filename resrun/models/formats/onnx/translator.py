@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from resrun.errors import ModelError, ShapeError
 from resrun.graph.graph import Node
+from resrun.graph.int8_ops import FLOAT
 from resrun.graph.ops import Add, BatchNorm, Conv, ConvTranspose, Dense, Op, Pool, Relu, Shape, require
 from resrun.graph.tensor_ops import Binary, Concat, Expand, Reduce, Reshape, Slice, Transpose, Unary, broadcast
 from resrun.models.formats.onnx.allowance import Allowance
 from resrun.models.formats.onnx.file import OnnxNode
 from resrun.models.formats.onnx.folding import fold
 from resrun.models.formats.onnx.names import WEIGHTED, Names
-from resrun.models.formats.onnx.values import FLOAT, Activation, Constant, Value, checked_shape
+from resrun.models.formats.onnx.values import Activation, Constant, Value, checked_shape
 
 MOST_NODES = 100_000
 MOST_INTEGERS = 4096  # in a list of sizes or axes

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from resrun.errors import ModelError
+from resrun.graph.int8_ops import FLOAT
 from resrun.graph.ops import Shape
 
-FLOAT = np.dtype(np.float32)
 MOST_VALUES = 1 << 34  # in one tensor: 69 GB of floats
 MOST_AXES = 32
 

@@ -1,6 +1,6 @@
 """Mutates checkpoints. Each must load or get a ModelError, quickly.
 
-For a longer run: python -m tests.models.fuzz SECONDS [SEED] [CHECKPOINT...]
+For a longer run: python -m tests.models.formats.torch.fuzz SECONDS [SEED] [CHECKPOINT...]
 """
 
 import argparse

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from resrun.errors import ModelError
+from resrun.graph.int8_ops import FLOAT
 from resrun.models.formats.onnx.rules.table import rule
 from resrun.models.formats.onnx.storage import working_dtype
 from resrun.models.formats.onnx.translator import Translator, checked_axis
-from resrun.models.formats.onnx.values import FLOAT, Activation, Constant, Value
+from resrun.models.formats.onnx.values import Activation, Constant, Value
 
 _UNARY: dict[str, tuple[str, float, float]] = {
     "Abs": ("abs", 0, 0),

@@ -1,0 +1,126 @@
+"""Running training steps: on the fast kernels, or on the reference."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Protocol
+
+from resrun.engine.backend import Array, NamedTensors
+from resrun.engine.budget import Budget
+from resrun.engine.lowering import Target, lower
+from resrun.engine.plan import Plan
+from resrun.engine.reference import interpret
+from resrun.engine.step_planning import StepPlan, plan_step
+from resrun.engine.trace import Trace
+from resrun.engine.workspace import Workspace
+from resrun.graph.graph import Graph
+from resrun.graph.ops import Shape
+from resrun.graph.passes.backward import Learning, training_step
+from resrun.kernels.library import Library
+from resrun.system.pool import Lane
+
+KEPT_PLANS = 4
+
+# Takes the shapes of the optimiser's state that a step needs. Gives that state and the weights, to change in place.
+TensorSource = Callable[[Mapping[str, Shape]], NamedTensors]
+
+
+@dataclass(frozen=True)
+class BatchPart:
+    """Images of a batch that run at once, with their targets and the optimiser's settings."""
+
+    batch: Shape
+    inputs: Mapping[str, Array]
+    trace: Trace | None = None
+    # Groups of state tensors, in the order that a step completes them. `completed` hears how many groups are done.
+    buckets: Sequence[Collection[str]] = ()
+    completed: Callable[[int], None] | None = None
+
+
+class TrainingBackend(Protocol):
+    def plan(self, batch: Shape, budget: Budget, part: int | None) -> StepPlan | None:
+        """None if the backend plans no memory. Raises BudgetError before any is taken."""
+        ...
+
+    def prepare(self, batch: Shape, budget: Budget) -> None:
+        """Compile for a planned batch, if this machine never has."""
+        ...
+
+    def train_step(self, part: BatchPart, tensors: TensorSource) -> list[Array]:
+        """The loss and the logits, for part of a prepared batch."""
+        ...
+
+    def update(self, updates: Graph, inputs: Mapping[str, Array], tensors: NamedTensors) -> None:
+        """Run a graph of updates alone. It and its tensors must be the same each time."""
+        ...
+
+
+@dataclass
+class ReferenceTraining:
+    graph: Graph
+    learning: Learning
+
+    def plan(self, batch: Shape, budget: Budget, part: int | None) -> None:
+        return None
+
+    def prepare(self, batch: Shape, budget: Budget) -> None:
+        pass
+
+    def train_step(self, part: BatchPart, tensors: TensorSource) -> list[Array]:
+        step = training_step(self.graph, part.batch, self.learning)
+        return interpret(step.graph(), part.inputs, tensors(step.state))
+
+    def update(self, updates: Graph, inputs: Mapping[str, Array], tensors: NamedTensors) -> None:
+        interpret(updates, inputs, tensors)
+
+
+@dataclass
+class CpuTraining:
+    graph: Graph
+    learning: Learning
+    target: Target
+    memory: list[Workspace]  # the last step's. It is the model's, which empties it when inference wants the room
+    _plans: dict[Shape, StepPlan] = field(default_factory=dict)
+    _libraries: Sequence[Library] = ()
+    _updater: Workspace | None = None
+
+    def __post_init__(self) -> None:
+        self._helpers = Lane(self.target.threads)
+
+    def plan(self, batch: Shape, budget: Budget, part: int | None) -> StepPlan:
+        if batch not in self._plans:  # not made again when the budget changes, since the parts decide the bits
+            plan = plan_step(self.graph, batch, self.learning, self.target, budget, part)
+            self._plans = dict([*self._plans.items(), (batch, plan)][-KEPT_PLANS:])
+        return self._plans[batch]
+
+    def prepare(self, batch: Shape, budget: Budget) -> None:
+        self._libraries = budget.libraries(self._plans[batch].plan.kernel_sets, self.target.isa)
+
+    def train_step(self, part: BatchPart, tensors: TensorSource) -> list[Array]:
+        chosen = self._plans[part.batch]
+        plan = chosen.plan
+        if not (self.memory and self.memory[0].plan is plan):
+            self.memory.clear()
+            stops = _stops(plan, part.buckets)
+            self.memory.append(Workspace.on_arrays(plan, tensors(chosen.step.state), self._libraries, stops))
+        workspace = self.memory[0]
+        for name, tensor in plan.inputs.items():
+            view, given = workspace.view(tensor), part.inputs[name]
+            # A short last part is filled up with blank images whose targets are zero, so they add no gradient.
+            view[: len(given)], view[len(given) :] = given, 0
+        workspace.run(self._helpers, part.trace, {}, part.completed)
+        return [workspace.view(tensor).copy() for tensor in plan.outputs.values()]
+
+    def update(self, updates: Graph, inputs: Mapping[str, Array], tensors: NamedTensors) -> None:
+        if self._updater is None:
+            plan = lower(updates, {name: x.shape for name, x in inputs.items()}, self.target)
+            self._updater = Workspace.on_arrays(plan, tensors, self._libraries)
+        for name, tensor in self._updater.plan.inputs.items():
+            self._updater.view(tensor)[:] = inputs[name]
+        self._updater.run(self._helpers)
+
+
+def _stops(plan: Plan, buckets: Sequence[Collection[str]]) -> list[int]:
+    """For each bucket, the number of steps after which it and those before it are complete."""
+    done = {buffer.name: count for count, step in enumerate(plan.steps, 1) for buffer in step.buffers}
+    return list(accumulate((max(map(done.__getitem__, bucket), default=0) for bucket in buckets), max))
