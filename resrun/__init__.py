@@ -17,17 +17,16 @@ from resrun.errors import (
     TrainingError,
     UsageError,
 )
+from resrun.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from resrun import functional, nn
+    from resrun.api.evaluation import evaluate
     from resrun.api.model import Model, create, load
     from resrun.api.trainer import Trainer
-    from resrun.evaluation.scoring import ClassScore, Evaluation, evaluate
-    from resrun.models.results import Prediction, Result
+    from resrun.api.training import TrainingResult, train
+    from resrun.models.results import ClassScore, Evaluation, Prediction, Result
     from resrun.training.history import Epoch
-    from resrun.training.start import TrainingResult, train
-
-__version__ = "0.1.0"
 
 __all__ = [
     "BudgetError",
@@ -63,11 +62,11 @@ _HOMES = {
     "Prediction": "models.results",
     "Result": "models.results",
     "Epoch": "training.history",
-    "ClassScore": "evaluation.scoring",
-    "Evaluation": "evaluation.scoring",
-    "evaluate": "evaluation.scoring",
-    "TrainingResult": "training.start",
-    "train": "training.start",
+    "ClassScore": "models.results",
+    "Evaluation": "models.results",
+    "evaluate": "api.evaluation",
+    "TrainingResult": "api.training",
+    "train": "api.training",
     "Trainer": "api.trainer",
 }
 

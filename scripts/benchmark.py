@@ -32,7 +32,7 @@ from PIL import Image
 import resrun
 from resrun.data.images.discovery import find_images
 from resrun.data.images.loader import load_pixels
-from resrun.models.table import MODELS
+from resrun.models.families.table import MODELS
 from resrun.system.machine import usable_threads
 
 TORCH_SCRIPT = Path(__file__).with_name("torch_resnet.py")
@@ -228,7 +228,7 @@ def race_files(options: argparse.Namespace, folder: str) -> None:
     photos = list(islice(cycle(map(os.path.abspath, photos)), options.images))
     listing.write_text("\n".join(photos))
     model = resrun.load(options.model)
-    preprocessing = model._network.preprocessing
+    preprocessing = model._session.network.preprocessing
 
     def parts() -> float:
         start = time.perf_counter()

@@ -55,7 +55,7 @@ def main():
     job = parser.parse_args()
     model = resrun.load(job.model)
     preprocessing, samples = (
-        model._network.preprocessing,
+        model._session.network.preprocessing,
         Samples.of(read_dataset(job.labelled, ListOptions()), model.classes),
     )
     calibration, x = (

@@ -9,6 +9,7 @@ from PIL import Image
 from resrun.kernels.isa import INSTRUCTION_SETS
 from resrun.models.formats.model_file import save_network
 from tests.models.tiny import tiny_network
+from tests.training.stripes import write_images, write_start_model
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 # A shell starts background jobs with Ctrl-C ignored, and the tests and their children would inherit that.
@@ -53,3 +54,24 @@ def pictures(tmp_path):
     for name, size in {"a.png": 300, "b.jpg": 41, "c.png": 1, "sub/d.png": 64, "sub/e.bmp": 20}.items():
         Image.fromarray(rng.integers(0, 256, (3, 4, 3), np.uint8)).resize((size, size + size // 3)).save(folder / name)
     return folder
+
+
+@pytest.fixture(scope="session")
+def start_file(tmp_path_factory):
+    return write_start_model(tmp_path_factory.mktemp("start") / "start.safetensors")
+
+
+@pytest.fixture(scope="session")
+def stripes(tmp_path_factory):
+    """A folder of three classes, 20 images each."""
+    return write_images(tmp_path_factory.mktemp("stripes"), 20, seed=0)
+
+
+@pytest.fixture(scope="session")
+def other_stripes(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("other"), 10, seed=1)
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

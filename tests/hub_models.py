@@ -3,9 +3,9 @@
 from functools import cache
 
 from resrun.errors import ModelError
+from resrun.models.families.table import MODELS
 from resrun.models.formats import hub
 from resrun.models.sources import WEIGHTS_FILE, open_network
-from resrun.models.table import MODELS
 from tests.conftest import skip_or_fail
 
 HUB_MODELS = ("resnet18", "resnet50", "microsoft/resnet-50")

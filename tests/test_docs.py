@@ -13,9 +13,9 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import resrun
-from resrun.models.families.resnet.layers import ResNetSpec, resnet_graph
+from resrun.models.families.resnet.layers import ResNetSpec
+from resrun.models.families.table import MODELS
 from resrun.models.initialize import fresh_weights
-from resrun.models.table import MODELS
 from tests.models.formats.torch.writer import Tensor, zip_format
 from tests.models.tiny import TIMM_CONFIG
 from tests.training.stripes import CLASSES, write_images
@@ -43,7 +43,7 @@ def belongings(tmp_path_factory):
         Image.open(path).save(home / "photos" / f"{path.stem}.jpg")
     shutil.copy(next(home.glob("photos/*")), home / "cat.jpg")
     (home / "names.txt").write_text("\n".join(CLASSES))
-    state = fresh_weights(resnet_graph(ResNetSpec("basic", (1, 1), stem_width=8), len(CLASSES)), 0)
+    state = fresh_weights(ResNetSpec("basic", (1, 1), stem_width=8).graph(len(CLASSES)), 0)
     model = resrun.load(state, class_names=CLASSES, image_size=32)
     model.save(home / "model.safetensors")
     model.save(home / "net.onnx")

@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from resrun.api.model import Model, checked_images
-from resrun.errors import ShapeError, UsageError, checked_number
+from resrun.api.model import Model
+from resrun.errors import UsageError, checked_number
+from resrun.runtime.arrays import checked_images
 from resrun.system.signals import uninterrupted
 from resrun.training.freezing import what_learns
 from resrun.training.stepper import Sgd, Stepper
-from resrun.training.targets import soft_targets
 
 
 class Trainer:
@@ -31,7 +31,7 @@ class Trainer:
         self.model, self.lr, self.momentum, self.weight_decay = model, lr, momentum, weight_decay
         self._nesterov, self._smoothing = nesterov, checked_number("label_smoothing", label_smoothing, most=1)
         self._sgd()
-        self._stepper = Stepper(model, what_learns(model._network.graph, freeze, freeze_bn))
+        self._stepper = Stepper(model._session, what_learns(model._session.network, freeze, freeze_bn))
 
     def _sgd(self) -> Sgd:
         lr, momentum = checked_number("lr", self.lr), checked_number("momentum", self.momentum, most=1)
@@ -42,13 +42,11 @@ class Trainer:
 
         If that is not finite, raises TrainingError and leaves the model as it was. Ctrl-C waits for the step.
         """
-        x, labels, classes = checked_images(x), np.asarray(labels), len(self.model.classes)
-        if labels.shape != x.shape[:1] or not len(x):
-            raise ShapeError(f"a step needs images, and a label for each; it got {x.shape} and {labels.shape}")
-        if labels.dtype.kind not in "iu" or labels.min() < 0 or labels.max() >= classes:
-            raise UsageError(f"labels must be integers from 0 to {classes - 1}")
-        targets = soft_targets(labels, classes, self._smoothing, 1 / len(x))
-        with self.model._turn.get():
+        x, labels, session = checked_images(x), np.asarray(labels), self._stepper.session
+        task, classes = session.network.task, len(session.network.classes)
+        task.check_labels(labels, x.shape, classes)
+        targets = task.targets(labels, classes, self._smoothing, 1 / len(x))
+        with session.turn.get():
             self._stepper.prepare(x.shape)
             with uninterrupted():
                 return self._stepper.step(x, targets, self._sgd())[0]

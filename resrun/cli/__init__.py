@@ -1,1 +1,1 @@
-"""Arguments in, text out."""
+"""The commands' front. It parses, calls a job, and prints."""

@@ -4,29 +4,31 @@ import io
 import logging
 import os
 import sys
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from resrun.cli import tables
+from resrun.jobs.sinks.lines import lines_to, write_line
+from resrun.runtime.observer import Observer
 from resrun.system.text import printable
 
 if TYPE_CHECKING:
-    from tqdm import tqdm
+    from resrun.engine.partitions import MemoryPlan
 
 log = logging.getLogger("resrun")
 
-
-def write(line: str, *, results: bool = False) -> None:
-    """Print a line above any progress bar."""
-    from tqdm import tqdm
-
-    stream = sys.stdout if results else sys.stderr
-    tqdm.write(f"{line}\n", stream, end="")  # in one piece, since a launcher merges streams as their bytes come
-    stream.flush()
+GRAPHVIZ_FILE = Path("partitions.dot")
+# A bar spans the whole run, so that the time left is the run's.
+_TASK_BAR = "{desc} {percentage:3.0f}%|{bar}| {rate_noinv_fmt}, {remaining} left{postfix}"
 
 
 def _write_if_possible(line: str, *, results: bool = False) -> None:
     """A reader that has gone, or a full log, is no reason to stop hours of work."""
     try:
-        write(line, results=results)
+        write_line(line, results=results)
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), (sys.stdout if results else sys.stderr).fileno())
 
@@ -44,21 +46,42 @@ def start() -> None:
     log.setLevel(logging.INFO)
 
 
-def set_quiet(quiet: bool, verbose: bool = False) -> None:
-    log.setLevel(logging.WARNING if quiet else logging.DEBUG if verbose else logging.INFO)
+@dataclass(frozen=True)
+class Console(Observer):
+    quiet: bool = False
+    verbose: bool = False
+    log_partition: bool | None = None
+    dump_partition: bool | None = None
 
+    def set_level(self) -> None:
+        log.setLevel(logging.WARNING if self.quiet else logging.DEBUG if self.verbose else logging.INFO)
 
-def announce(line: str) -> None:
-    _write_if_possible(line, results=True)
+    def planned(self, plan: "MemoryPlan") -> None:
+        if self.log_partition is not False:
+            log.info("%s", tables.plan_table(plan) if self.log_partition else tables.plan_line(plan))
+        if self.dump_partition:
+            with lines_to(GRAPHVIZ_FILE) as write:
+                write(tables.plan_graphviz(plan))
+            log.info("Wrote the partitions to %s", GRAPHVIZ_FILE)
 
+    def announce(self, line: str) -> None:
+        _write_if_possible(line, results=True)
 
-def error(message: str) -> None:
-    log.error("%s", message)
+    @contextmanager
+    def working(self, task: str, images: int, done: int = 0) -> Iterator[Callable[..., Any]]:
+        """A bar, shown on a terminal only."""
+        from tqdm import tqdm
 
+        hidden = not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO))
+        style: dict[str, Any] = {"desc": task, "bar_format": _TASK_BAR, "smoothing": 0.1} if task else {}
+        with tqdm(
+            total=images, initial=done, unit=" images", leave=False, dynamic_ncols=True, disable=hidden, **style
+        ) as bar:
 
-def progress(total: int, unit: str, **settings: Any) -> "tqdm[NoReturn]":
-    """A bar, shown on a terminal only."""
-    from tqdm import tqdm
+            def advance(images: int, loss: float | None = None) -> None:
+                if loss is not None:
+                    bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+                    log.debug("%s: loss so far %.4f", task, loss)
+                bar.update(images)
 
-    hidden = not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO))
-    return tqdm(total=total, unit=f" {unit}", leave=False, dynamic_ncols=True, disable=hidden, **settings)
+            yield advance

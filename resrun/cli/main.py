@@ -3,32 +3,21 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
 import typer
 
-from resrun.cli import console
-from resrun.cli.classify import classify
-from resrun.cli.embed import embed
-from resrun.cli.evaluate import evaluate
-from resrun.cli.export import export
+from resrun.cli import commands, console
+from resrun.cli.flags import Version
 from resrun.cli.glow import normalised
-from resrun.cli.info import info
-from resrun.cli.launching import on_every_rank, on_one_rank, prepare_output, sharing_images
-from resrun.cli.options import Version
-from resrun.cli.plan import plan
-from resrun.cli.profile import profile
-from resrun.cli.quantize import quantize
-from resrun.cli.train import train
-from resrun.cli.verify import verify
 from resrun.errors import Error, UsageError
+from resrun.jobs.launching import prepare_output
 from resrun.system.machine import OUT_OF_MEMORY
 
 FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
-_UNDER_MPI = {train: on_every_rank, classify: sharing_images, evaluate: sharing_images, embed: sharing_images}
 
 
-def _app(*commands: Callable[..., None]) -> typer.Typer:
+def _app(*chosen: Callable[..., None]) -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -36,27 +25,27 @@ def _app(*commands: Callable[..., None]) -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    for command in commands:
-        app.command(no_args_is_help=False)(_UNDER_MPI.get(command, on_one_rank)(command))
+    for command in chosen:
+        app.command(no_args_is_help=False)(command)
     return app
 
 
-def _top_level(version: Annotated[bool, Version] = False) -> None:
+def _top_level(version: Version = False) -> None:
     """Classify images and train ResNet and ResNeXt models on ordinary CPUs."""
 
 
 def resrun() -> NoReturn:
-    app = _app(classify, train, evaluate, embed, plan, export, quantize, profile, verify, info)
+    app = _app(*commands.COMMANDS)
     app.callback()(_top_level)
     _run(app, "resrun")
 
 
 def resnet_runtime() -> NoReturn:
-    _run(_app(classify), "resnet-runtime")
+    _run(_app(commands.classify), "resnet-runtime")
 
 
 def resnet_training() -> NoReturn:
-    _run(_app(train), "resnet-training")
+    _run(_app(commands.train), "resnet-training")
 
 
 def _run(app: typer.Typer, name: str) -> NoReturn:
@@ -67,13 +56,13 @@ def _run(app: typer.Typer, name: str) -> NoReturn:
     try:
         app(normalised(sys.argv[1:]), prog_name=name)  # typer itself exits quietly on a closed pipe
     except Error as error:
-        console.error(str(error))
+        console.log.error("%s", error)
         sys.exit(WRONG_CALL if isinstance(error, UsageError) else FAILED)
     except MemoryError:
-        console.error(OUT_OF_MEMORY)
+        console.log.error("%s", OUT_OF_MEMORY)
         sys.exit(FAILED)
     except OSError as error:
-        console.error(str(error))
+        console.log.error("%s", error)
         sys.exit(FAILED)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from resrun.cluster.launch import SWITCH, Launch
 from resrun.errors import Error, UsageError
 from resrun.system import machine
-from resrun.system.ranks import JOINED, Ranks
+from resrun.system.ranks import Ranks
 from resrun.system.signals import noting_signals
 
 if TYPE_CHECKING:
@@ -36,7 +36,6 @@ def joined(launch: Launch) -> Iterator[Ranks]:
             claims[rank] for rank, host in enumerate(hosts) if host == hosts[comm.rank] and rank != comm.rank
         )
         team, beats = Team(comm, hosts, signals), comm.Dup()
-        before = JOINED.set(team)
         try:
             with watching(beats, team.names, int(seconds)), team.together():
                 yield team
@@ -45,7 +44,6 @@ def joined(launch: Launch) -> Iterator[Ranks]:
                 signals.check()  # an interrupt that killed a child process shows first as that child's failure
                 raise
         finally:
-            JOINED.reset(before)
             beats.Free()
 
 

@@ -70,8 +70,8 @@ class Team(Ranks):
         self._channel.flush()
         return value
 
-    def unlike_the_leader(self, value: object) -> str | None:
-        values = self.gather(value)
+    def unlike_the_leader(self, value: Callable[[], object]) -> str | None:
+        values = self.gather(value())
         return next((name for name, each in zip(self.names, values, strict=True) if each != values[0]), None)
 
     def lead(self, task: Callable[[], T], work: Work[Any] | None = None) -> T:

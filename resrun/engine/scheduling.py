@@ -30,7 +30,7 @@ Planner = Callable[[Schedule], Plan]
 
 def best_batch(graph: Graph, image: Shape) -> int:
     """For one worker. Dense layers use each weight once for an image, so large ones need many images at once."""
-    shapes = graph.shapes({graph.inputs[0]: (1, *image)})
+    shapes = graph.shapes_for(image)
     products = sum(multiply_adds(node, shapes) for node in graph.nodes)
     weights = sum(map(math.prod, graph.parameters.values()))
     wanted = PRODUCTS_PER_WEIGHT * weights // max(1, products) if weights > CACHED_WEIGHTS else 0
@@ -108,7 +108,7 @@ def explain(graph: Graph, load: Workload, schedule: Schedule, plan: Plan, budget
             runs.append((block, "weights read for each batch" if streams else "weights kept in memory"))
         else:
             runs[-1] = runs[-1][0] + block, runs[-1][1]
-    shapes = graph.shapes({graph.inputs[0]: (schedule.batch, *load.image)})
+    shapes = graph.shapes_for(load.image, schedule.batch)
     streamed = sum(size for name, size in value_bytes(graph, graph.parameters).items() if name in schedule.streamed)
     return MemoryPlan(
         f"{counted(schedule.workers, 'worker')} of {counted(schedule.threads, 'thread')}, batch {schedule.batch}",

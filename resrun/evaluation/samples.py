@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 
 import numpy as np
@@ -13,9 +13,22 @@ from resrun.data.lists.labels import label_indices
 from resrun.data.lists.packed import Picked
 from resrun.errors import DataError
 from resrun.models import imagenet
-from resrun.training.targets import Labels
+from resrun.models.tasks.task import Labels
+
+MOST_UNREADABLE = 200  # that are kept by name
 
 Rows = NDArray[np.intp]
+
+
+@dataclass
+class Unreadable:
+    count: int = 0
+    first: list[tuple[str, str]] = field(default_factory=list)  # (path, cause)
+
+    def add(self, path: str, cause: str) -> None:
+        self.count += 1
+        if len(self.first) < MOST_UNREADABLE:
+            self.first.append((path, cause))
 
 
 @dataclass(frozen=True, eq=False)

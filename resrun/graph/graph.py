@@ -54,6 +54,10 @@ class Graph:
                 raise ShapeError(f"layer {node.name} ({type(node.op).__name__}) got {listed}: {error}") from None
         return shapes
 
+    def shapes_for(self, image: Shape, batch: int = 1) -> dict[str, Shape]:
+        """The same, where the only input is a batch of images of (C, H, W)."""
+        return self.shapes({self.inputs[0]: (batch, *image)})
+
     def with_outputs(self, outputs: Iterable[str]) -> "Graph":
         """The part of the graph that computes `outputs`."""
         outputs = tuple(outputs)

@@ -1,32 +1,52 @@
-"""Finding the features that a classifier's last layer reads."""
+"""The end of a classifier: its last layer, and the features that this reads."""
 
 import math
 from collections.abc import Mapping
 
-from resrun.graph.graph import Graph
-from resrun.graph.ops import Conv, Dense, Shape
+from resrun.graph.graph import Graph, Node
+from resrun.graph.ops import Conv, Dense, GlobalAvgPool, Shape
+from resrun.graph.tensor_ops import Reshape
 
 
-def features_of(graph: Graph, shapes: Mapping[str, Shape]) -> str | None:
-    """The input of the dense layer, or convolution, that gives one score for each class. None if there is none.
+class Head:
+    """The layers that lead to the scores in one line, each reading one value that depends on the image."""
 
-    After that layer there may be others that keep the number of values, as an imported bias or reshape does.
-    """
-    varying = set(graph.inputs)
-    for node in graph.nodes:
-        if varying.intersection(node.inputs.values()):
-            varying.update(node.outputs)
-    makers = {value: node for node in graph.nodes for value in node.outputs}
-    value = graph.outputs[0]
-    while value in makers:
-        node = makers[value]
-        sources = varying.intersection(node.inputs.values())
-        if len(sources) != 1:
-            return None
-        source = sources.pop()
-        if isinstance(node.op, Dense | Conv):
-            return source if source in makers and shapes[source][0] == shapes[graph.inputs[0]][0] else None
-        if math.prod(shapes[source]) != math.prod(shapes[value]):
-            return None
-        value = source
-    return None
+    def __init__(self, graph: Graph) -> None:
+        varying, makers = set(graph.inputs), dict[str, Node]()
+        for node in graph.nodes:
+            if varying.intersection(node.inputs.values()):
+                varying.update(node.outputs)
+                makers |= dict.fromkeys(node.outputs, node)
+        self._graph, self._line, value = graph, list[tuple[Node, str]](), graph.outputs[0]  # from the end back
+        while value in makers and len(sources := varying.intersection(makers[value].inputs.values())) == 1:
+            self._line.append((makers[value], value := sources.pop()))
+
+    def _is_linear(self, node: Node) -> bool:
+        return isinstance(node.op, Dense) and node.inputs["weight"] in self._graph.parameters
+
+    @property
+    def linear(self) -> Node | None:
+        """The last layer, if it is a dense one that can be fitted or replaced."""
+        return next((node for node, _ in self._line[:1] if self._is_linear(node)), None)
+
+    def features(self, shapes: Mapping[str, Shape]) -> str | None:
+        """The input of the dense layer, or convolution, that gives one score for each class.
+
+        After that layer there may be others that keep the number of values, as an imported bias or reshape does.
+        """
+        (image,) = self._graph.inputs
+        for node, source in self._line:
+            if isinstance(node.op, Dense | Conv):
+                return source if source != image and shapes[source][0] == shapes[image][0] else None
+            if math.prod(shapes[source]) != math.prod(shapes[node.output]):
+                return None
+        return None
+
+    @property
+    def pooled(self) -> tuple[str, str | None] | None:
+        """The feature map whose average gives the scores, and the weight between them. SqueezeNet has none."""
+        layers = (node for node, _ in self._line if not isinstance(node.op, Reshape))
+        node, weight = next(layers, None), None
+        if node and self._is_linear(node):
+            weight, node = node.inputs["weight"], next(layers, None)
+        return (node.inputs["x"], weight) if node and isinstance(node.op, GlobalAvgPool) else None

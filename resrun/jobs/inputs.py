@@ -1,5 +1,6 @@
 """The images that a command is given: files, folders and a list."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,10 +8,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from resrun.cli import console
 from resrun.data.images.discovery import Skipped, find_images
+from resrun.data.lists.options import ListOptions
+from resrun.data.lists.reading import read_paths
 from resrun.errors import DataError, UsageError
+from resrun.jobs.requests import Inputs
 from resrun.system.text import counted, printable
+
+log = logging.getLogger("resrun")
 
 
 class Survey(NamedTuple):
@@ -29,9 +34,8 @@ class Images:
     copies: Path | None = None  # a folder that the run fills, and so must not search
 
     @classmethod
-    def given(
-        cls, verb: str, paths: list[str], list_file: str | None, root: str | None, column: str | None
-    ) -> "Images":
+    def given(cls, verb: str, inputs: Inputs) -> "Images":
+        paths, list_file = inputs.paths or [], inputs.list_file
         if "-" in paths:
             if list_file is not None:
                 raise UsageError("give one list: either - or --list")
@@ -41,9 +45,7 @@ class Images:
         if len(paths) == 1 and os.path.isfile(paths[0]) and paths[0].lower().endswith((".txt", ".csv", ".tsv", ".lst")):
             raise UsageError(f"to {verb} the images that a list names, give --list {paths[0]}")
         if list_file is not None:
-            from resrun.data.lists.reading import ListOptions, read_paths
-
-            return cls(verb, paths, read_paths(list_file, ListOptions(root=root, path_column=column)))
+            return cls(verb, paths, read_paths(list_file, ListOptions(inputs.root, inputs.path_column)))
         if not any(map(os.path.lexists, paths)):
             raise DataError(f"no such file or folder: {', '.join(map(printable, paths[:5]))}")
         return cls(verb, paths)
@@ -61,5 +63,5 @@ class Images:
         for path in self.after(0, skipped):
             count, widest = count + 1, max(widest, len(path))
         note = skipped.summary()
-        console.log.info("%s to %s%s.", counted(count, "image"), self.verb, f"; {note}" if note else "")
+        log.info("%s to %s%s.", counted(count, "image"), self.verb, f"; {note}" if note else "")
         return Survey(count, widest)

@@ -1,6 +1,6 @@
 """A network made of `resrun.nn` layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from resrun.data.images.preprocessing import Preprocessing
@@ -10,7 +10,6 @@ from resrun.graph.graph import Builder, Graph
 from resrun.graph.int8_ops import parameter_bytes
 from resrun.graph.ops import BatchNorm, Conv, ConvTranspose, Weighted
 from resrun.graph.tensor_ops import FLATTEN
-from resrun.nn import Layer
 from resrun.system import machine
 
 INPUT = "input"
@@ -18,9 +17,9 @@ INPUT = "input"
 SIZES = 224, 32, 28, 64, 96, 128, 256, 299, 227, *range(1, 1025)
 
 
-def custom_graph(net: Layer) -> Graph:
+def custom_graph(add_layers: Callable[[Builder, str, str], str]) -> Graph:
     builder = Builder((INPUT,))
-    graph = builder.finish(net._add_to(builder, "", INPUT))
+    graph = builder.finish(add_layers(builder, "", INPUT))
     if not any(isinstance(node.op, Weighted) for node in graph.nodes):
         raise ShapeError("a network needs a Conv2d, a ConvTranspose2d or a Linear layer")
     if any(node.name == INPUT for node in graph.nodes):

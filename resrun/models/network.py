@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -10,9 +10,8 @@ from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError
 from resrun.graph.graph import Graph
 from resrun.graph.ops import BatchNorm
-
-if TYPE_CHECKING:
-    from resrun.models.formats.onnx.file import OnnxFile
+from resrun.models.tasks.single_label import SINGLE_LABEL
+from resrun.models.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -41,12 +40,13 @@ class Network:
     preprocessing: Preprocessing
     integer_labels: bool = False
     signature: Signature | None = None  # where it is not simply the graph's
+    task: Task = field(default=SINGLE_LABEL, repr=False)
 
 
 class NoClassifierError(ModelError):
-    """A sound ONNX file that cannot be a `Network`. `resrun.load` makes a `GraphModel` of it."""
+    """A sound ONNX file that cannot be a `Network`. `resrun.load` makes a `GraphSession` of it."""
 
-    def __init__(self, file: "OnnxFile", reason: str) -> None:
+    def __init__(self, file: Any, reason: str) -> None:
         super().__init__(f"{file.path} is not an image classifier: {reason}")
         self.file = file
 

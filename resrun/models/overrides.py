@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -57,11 +57,6 @@ class Overrides:
             fit,
         )
 
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Overrides":
-        """From those of a call's arguments that `of` takes."""
-        return cls.of(*map(arguments.get, ("class_names", "mean", "std", "resize", "image_size", "fit")))
-
     def preprocessing(self, own: Preprocessing) -> Preprocessing:
         changes: dict[str, Any] = {"resize": self.resize} if self.resize else {}
         for name, values in ("mean", self.mean), ("std", self.std):
@@ -82,7 +77,7 @@ class Overrides:
         preprocessing = self.preprocessing(network.preprocessing)
         if size := self.image_size:
             try:
-                network.graph.shapes({network.graph.inputs[0]: (1, *preprocessing.shape)})
+                network.graph.shapes_for(preprocessing.shape)
             except ShapeError as error:
                 raise ShapeError(f"the model does not take images of {size}x{size}: {error}") from None
         return replace(network, preprocessing=preprocessing)

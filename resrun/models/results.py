@@ -1,6 +1,6 @@
-"""What classifying an image gives."""
+"""What classifying and scoring give."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 
@@ -33,3 +33,33 @@ class Result(_Fields):
         if self.error is not None:
             return {"path": self.path, "error": self.error}
         return {"path": self.path, "predictions": [asdict(prediction) for prediction in self.predictions]}
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    """A share with nothing to count, such as the precision of a class that was never predicted, is 0."""
+
+    index: int
+    label: str
+    images: int
+    precision: float
+    recall: float
+    f1: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Shares are fractions of `images`, which counts those that could be read."""
+
+    images: int
+    top1: float
+    top5: float
+    loss: float
+    classes: tuple[ClassScore, ...] = field(repr=False)  # those that occur as a label or as a prediction
+    confusions: dict[tuple[int, int], int] = field(repr=False)  # (true index, predicted index) -> images
+    errors: tuple[Result, ...] = ()
+
+    def confusion_matrix(self) -> list[list[int]]:
+        """A row for each true class and a column for each predicted one, in the order of `classes`."""
+        indices = [score.index for score in self.classes]
+        return [[self.confusions.get((true, predicted), 0) for predicted in indices] for true in indices]

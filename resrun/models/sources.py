@@ -14,21 +14,27 @@ from typing import Any
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.budget import Budget
 from resrun.errors import ModelError, ShapeError, UsageError
-from resrun.models.custom import custom_graph, fitted
-from resrun.models.families.resnet.layers import resnet_graph
-from resrun.models.families.resnet.recognition import infer_resnet, torchvision_names
+from resrun.graph.graph import Graph
+from resrun.models.custom import fitted
+from resrun.models.families.family import CC_BY_NC, is_non_commercial
+from resrun.models.families.table import MODELS, find_entry, recognise_network
 from resrun.models.formats import hub
 from resrun.models.formats.configs import Config, Json, read_config
-from resrun.models.formats.model_file import CHECKPOINT_KEY, METADATA_KEY, read_network
-from resrun.models.formats.table import file_tensors, loading, open_file, split_part, state_tensors
-from resrun.models.formats.tensor_file import COPY_AGAIN, TensorFile
+from resrun.models.formats.open_file import COPY_AGAIN
+from resrun.models.formats.table import (
+    SUFFIXES,
+    ModelSource,
+    file_tensors,
+    format_of_file,
+    loading,
+    split_part,
+    state_tensors,
+)
 from resrun.models.imagenet import default_classes
 from resrun.models.initialize import fresh_weights
 from resrun.models.network import Network
 from resrun.models.overrides import NO_OVERRIDES, Overrides
-from resrun.models.table import CC_BY_NC, MODELS, find_entry, is_non_commercial
 from resrun.models.weights import Tensors, Weights
-from resrun.nn import Layer
 from resrun.system import machine
 from resrun.system.text import some_of
 
@@ -37,13 +43,12 @@ log = logging.getLogger("resrun")
 WEIGHTS_FILE = "model.safetensors"
 
 _WEIGHTS_FILES = (WEIGHTS_FILE, "pytorch_model.bin")  # of a folder or a repository, in order of preference
-_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar", ".onnx")
 # Facebook's weakly and semi-supervised weights, whose configs on the hub need not state their licence.
 _NON_COMMERCIAL_IDS = re.compile(r"timm/.*\.fb_(wsl|ssl|swsl)_", re.IGNORECASE)
 
 
 def open_network(
-    source: str | os.PathLike[str] | Mapping[str, Any],
+    source: ModelSource,
     *,
     progress: bool = True,
     overrides: Overrides = NO_OVERRIDES,
@@ -59,54 +64,43 @@ def open_network(
 def _open(source: object, progress: bool, overrides: Overrides, budget: Callable[[], Budget]) -> Network:
     if isinstance(source, Mapping):
         return _open_state_dict(source, overrides)
-    if isinstance(source, Layer):
-        raise UsageError("layers only describe a network: make a model of them with resrun.create")
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"a model is a name, a Hugging Face id, a path or a state dict, not {type(source).__name__}")
     text = os.fspath(source)
     path, part = split_part(Path(os.path.expanduser(text)))
-    is_name = isinstance(source, str) and not text.lower().endswith(_FILE_SUFFIXES)
+    is_name = isinstance(source, str) and not text.lower().endswith(SUFFIXES)
     if is_name and (text in MODELS or not text or not os.path.lexists(path)):
         if hub.is_hub_id(text):
-            return _open_hub(text, text, progress, overrides)
+            return _open_hub(text, text, progress, overrides, budget)
         if not os.path.dirname(text):
-            return _open_hub(find_entry(text).hub_id, text, progress, overrides)
-    if path.suffix.lower() == ".onnx" and not os.path.isdir(path):
-        from resrun.models.formats.onnx.classifier import open_classifier  # deferred, as onnx is slow to import
-
-        return open_classifier(path, overrides, budget)
-    return _open_local(path, part, overrides)
+            return _open_hub(find_entry(text).hub_id, text, progress, overrides, budget)
+    return _open_local(path, part, overrides, budget)
 
 
-def unread_network(
-    source: str | os.PathLike[str] | Mapping[str, Any], *, overrides: Overrides = NO_OVERRIDES, **how: Any
-) -> Network:
+def unread_network(source: ModelSource, *, overrides: Overrides = NO_OVERRIDES, **how: Any) -> Network:
     """As `open_network`, for a caller that needs no weights. A name from the table downloads nothing."""
     if not (isinstance(source, str) and source in MODELS):
         return open_network(source, overrides=overrides, **how)
     classes = default_classes(1000)
-    graph = resnet_graph(MODELS[source].spec, len(classes))
+    graph = MODELS[source].spec.graph(len(classes))
     return overrides.applied_to(Network(source, graph, MappingProxyType({}), classes, Preprocessing()))
 
 
 def fresh_network(
-    net: str | Layer, *, classes: int | Sequence[str] | None = None, seed: int = 0, image_size: int | None = None
+    net: str | Graph, *, classes: int | Sequence[str] | None = None, seed: int = 0, image_size: int | None = None
 ) -> Network:
-    """A network from the table or of `nn` layers, with random weights. `classes` is their number or their names."""
+    """A named network or a user's own graph, with random weights. `classes` is their number or their names."""
     if not isinstance(seed, Integral) or seed < 0:
         raise UsageError(f"the seed must be an integer from 0 up, not {seed!r}")
     if isinstance(net, str):
         name, names = net, _class_names(1000 if classes is None else classes)
-        graph, preprocessing = resnet_graph(find_entry(net).spec, len(names)), Preprocessing().adjusted(image_size)
-    elif isinstance(net, Layer):
-        name, graph = "custom", custom_graph(net)
+        graph, preprocessing = find_entry(net).spec.graph(len(names)), Preprocessing().adjusted(image_size)
+    else:
+        name, graph = "custom", net
         preprocessing, count = fitted(graph, image_size)
         names = tuple(map(str, range(count))) if classes is None else _class_names(classes)
         if len(names) != count:
             raise ShapeError(f"classes gives {len(names)} classes, but the network has {count} outputs")
-    else:
-        kind = f"{type(net).__module__}.{type(net).__name__}"
-        raise UsageError(f"a network is a name, or layers from resrun.nn; not {kind}")
     return Network(name, graph, fresh_weights(graph, seed), names, preprocessing)
 
 
@@ -127,23 +121,20 @@ def _open_state_dict(state: Mapping[str, Any], overrides: Overrides) -> Network:
         return replace(network, weights=dict(network.weights))
 
 
-def _open_local(path: Path, part: str, overrides: Overrides) -> Network:
+def _open_local(path: Path, part: str, overrides: Overrides, budget: Callable[[], Budget]) -> Network:
     if os.path.isdir(path):
         path = _weights_in(path)
-    file = open_file(path, part=part)
 
     def load(filename: str) -> Json | None:
         beside = path.with_name(filename)
         return _read_json(beside, COPY_AGAIN) if os.path.exists(beside) else None
 
     with loading(path):
-        if isinstance(file, TensorFile) and METADATA_KEY in file.metadata:
-            return read_network(file)
-        if isinstance(file, TensorFile) and CHECKPOINT_KEY in file.metadata:
-            raise ModelError("it is a training checkpoint, which --resume reads. The model is the file beside it")
+        if network := format_of_file(path).network(path, COPY_AGAIN, overrides, budget):
+            return network
         # A config describes the folder's own weights, and need not fit other files there.
         config = read_config(load) if path.name in _WEIGHTS_FILES else Config()
-        network = _from_checkpoint(file_tensors(file, part), config, str(path), overrides)
+        network = _from_checkpoint(file_tensors(path, COPY_AGAIN, part), config, str(path), overrides)
     _warn_of_licence(str(path), config.licence)
     return network
 
@@ -153,14 +144,14 @@ def _weights_in(folder: Path) -> Path:
         if os.path.lexists(folder / name):
             return folder / name
     try:
-        found = [name for name in os.listdir(folder) if name.lower().endswith(_FILE_SUFFIXES)]
+        found = [name for name in os.listdir(folder) if name.lower().endswith(SUFFIXES)]
     except OSError as error:
         raise ModelError(f"cannot read {folder}: {error.strerror}") from None
     advice = f". Name the file that you mean: it holds {some_of(found)}" if found else ""
     raise ModelError(f"the folder {folder} has no {' or '.join(_WEIGHTS_FILES)}{advice}")
 
 
-def _open_hub(repo: str, name: str, progress: bool, overrides: Overrides) -> Network:
+def _open_hub(repo: str, name: str, progress: bool, overrides: Overrides, budget: Callable[[], Budget]) -> Network:
     def load(filename: str) -> Json | None:
         path = hub.fetch(repo, filename, progress=progress, optional=True)
         return None if path is None else _read_json(path, hub.remedy(path))
@@ -173,11 +164,9 @@ def _open_hub(repo: str, name: str, progress: bool, overrides: Overrides) -> Net
             raise ModelError(f"the repository has no {' or '.join(_WEIGHTS_FILES)}")
         if not path.with_name("config.json").exists():  # the weights may be of a newer commit than the config
             config = read_config(load)
-        file = open_file(path, hub.remedy(path))
-        if isinstance(file, TensorFile) and METADATA_KEY in file.metadata:
-            network = read_network(file)
-        else:
-            network = _from_checkpoint(file_tensors(file), config, repo, overrides)
+        remedy = hub.remedy(path)
+        network = format_of_file(path).network(path, remedy, overrides, budget)
+        network = network or _from_checkpoint(file_tensors(path, remedy, ""), config, repo, overrides)
     return replace(network, name=name)
 
 
@@ -200,14 +189,12 @@ def _warn_of_licence(label: str, licence: str | None) -> None:
 
 def _from_checkpoint(tensors: Tensors, config: Config, label: str, overrides: Overrides) -> Network:
     """A network from tensors that do not describe their own graph."""
-    stored_names = torchvision_names(tensors.layouts)
-    spec, count = infer_resnet({name: tensors.layouts[stored].shape for name, stored in stored_names.items()})
-    graph = resnet_graph(spec, count)
+    name, (spec, count, stored_names) = recognise_network({name: each.shape for name, each in tensors.layouts.items()})
+    graph = spec.graph(count)
     weights = Weights(tensors, graph, stored_names)
     classes = config.classes or default_classes(count)
     if len(classes) != count:
         raise ModelError(f"its config names {len(classes)} classes, but its classifier has {count}")
     if config.preprocessing is None:
         overrides.log_assumed(label, Preprocessing())
-    name = next((entry.name for entry in MODELS.values() if entry.spec == spec), "resnet")
     return Network(name, graph, weights, classes, config.preprocessing or Preprocessing())

@@ -36,7 +36,7 @@ class Calibration:
         if is_int8(graph):
             raise UsageError(f"{network.name} is already an int8 model")
         self._network, self._image, self.images = network, image, 0
-        self._shapes = graph.shapes({graph.inputs[0]: (1, *image)})
+        self._shapes = graph.shapes_for(image)
         if not (possible := candidates(graph, self._shapes)):
             raise ModelError(
                 f"{network.name} has no layer to put in int8: that takes a convolution which follows a ReLU, "

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,21 +11,19 @@ from resrun.engine.backend import Array
 from resrun.errors import ImageError, UsageError
 from resrun.models.network import Network
 from resrun.quantization.calibration import Calibration
-from resrun.runtime.predictor import ImageOptions
-
-if TYPE_CHECKING:
-    from resrun.api.model import Model
+from resrun.runtime.predictor import Predictor
+from resrun.runtime.session import Session
 
 log = logging.getLogger("resrun")
 
 
-def from_array(model: "Model", x: Array, keep_float: Collection[str]) -> Network:
-    seen = model._network.preprocessing
+def from_array(session: Session, x: Array, keep_float: Collection[str]) -> Network:
+    seen = session.network.preprocessing
     widest = max(max(mean, 1 - mean) / std for mean, std in zip(seen.mean, seen.std, strict=True))
     if (largest := x.max(initial=0)) > 10 * widest:
         log.warning("These values reach %.3g, but the model's normalised images stay within %.3g.", largest, widest)
-    calibration, backend = Calibration(model._network, x.shape[1:], keep_float), model._backend
-    with calibration.room_in(backend, model._runtime.threads) as schedule:
+    calibration, backend = Calibration(session.network, x.shape[1:], keep_float), session.backend
+    with calibration.room_in(backend, session.runtime.threads) as schedule:
         for image in x:
             if not np.isfinite(image).all():
                 raise UsageError("the images to calibrate on hold NaN or infinity")
@@ -35,16 +32,16 @@ def from_array(model: "Model", x: Array, keep_float: Collection[str]) -> Network
 
 
 def from_pictures(
-    model: "Model",
+    session: Session,
     images: Iterable[ImageSource],
     keep_float: Collection[str],
     tell: Callable[[ImageError | None], None],
 ) -> Network:
     """`tell` hears of each image: None, or why it is left out."""
-    preprocessing, backend = model._network.preprocessing, model._backend
-    calibration = Calibration(model._network, preprocessing.shape, keep_float)
-    with calibration.room_in(backend, model._runtime.threads) as schedule:
-        with closing(model._pipeline(ImageOptions(preprocessing)).pixels(images)) as squares:  # type: ignore[type-var]
+    preprocessing, backend = session.network.preprocessing, session.backend
+    calibration = Calibration(session.network, preprocessing.shape, keep_float)
+    with calibration.room_in(backend, session.runtime.threads) as schedule:
+        with closing(Predictor(session).pixels(images)) as squares:
             for pixels in squares:
                 if not isinstance(pixels, ImageError):
                     calibration.watch(backend, schedule, preprocessing.normalize(pixels[None])[0])

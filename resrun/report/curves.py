@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from resrun.system.counting import ceil_div
-from resrun.training.history import Epoch
+from resrun.training.history import Epoch, saved_epoch
 
 MOST_EPOCHS = 200
 WIDTH, HEIGHT = 460, 200  # of the plot, inside its labels
@@ -25,10 +25,6 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     saved_x: float
-
-
-def saved_epoch(history: Sequence[Epoch]) -> Epoch:
-    return next(epoch for epoch in reversed(history) if epoch.kept)
 
 
 def thinned(history: Sequence[Epoch]) -> list[Epoch]:

@@ -14,9 +14,9 @@ from PIL import Image
 
 from resrun.engine.backend import Array
 from resrun.engine.plan import FLOAT_BYTES
-from resrun.graph.graph import Graph, Node
-from resrun.graph.ops import Dense, GlobalAvgPool, Shape
-from resrun.graph.tensor_ops import Reshape
+from resrun.graph.graph import Graph
+from resrun.graph.head import Head
+from resrun.graph.ops import Shape
 
 LONGEST_SIDE = 16  # a larger map is averaged down to this
 
@@ -26,7 +26,7 @@ class NoMaps(Exception):
 
 
 @dataclass(frozen=True)
-class Head:
+class MapSource:
     features: str  # the value that is pooled ...
     shape: Shape  # ... and its (C, H, W)
     weight: str | None  # None where the pooled channels are themselves the logits, as in SqueezeNet
@@ -36,30 +36,16 @@ class Head:
         return FLOAT_BYTES * math.prod(self.shape)
 
 
-def find_head(graph: Graph, image: Shape) -> Head:
-    producers = {node.output: node for node in graph.nodes}
-
-    def source(value: str) -> Node | None:
-        node = producers.get(value)
-        return source(node.inputs["x"]) if node and isinstance(node.op, Reshape) else node
-
-    node, weight = source(graph.outputs[0]), None
-    if node and _is_linear(node) and node.inputs["weight"] in graph.parameters:
-        weight = node.inputs["weight"]
-        node = source(node.inputs["x"])
-    if not (node and isinstance(node.op, GlobalAvgPool)):
+def map_source(graph: Graph, image: Shape) -> MapSource:
+    if not (found := Head(graph).pooled):
         raise NoMaps("this network does not end in global average pooling and one dense layer")
-    shapes = graph.shapes({graph.inputs[0]: (1, *image)})
-    pooled, read = shapes[node.inputs["x"]], shapes[weight or graph.outputs[0]][1]
+    (features, weight), shapes = found, graph.shapes_for(image)
+    pooled, read = shapes[features], shapes[weight or graph.outputs[0]][1]
     if pooled[:2] != (1, read):
         raise NoMaps("this network's classifier reads more than one pooled feature map")
     if pooled[2:] == (1, 1):
         raise NoMaps("at this image size, the network's last feature map is a single pixel")
-    return Head(node.inputs["x"], pooled[1:], weight)
-
-
-def _is_linear(node: Node) -> bool:
-    return node.op == Dense() and node.inputs.keys() <= {"x", "weight", "bias"}
+    return MapSource(features, pooled[1:], weight)
 
 
 def class_rows(weight: Array | None, channels: int, classes: Collection[int]) -> dict[int, Array]:

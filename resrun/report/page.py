@@ -10,20 +10,21 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from resrun import __version__
-from resrun.api.model import Model
 from resrun.errors import writing
-from resrun.evaluation.scoring import Evaluation
+from resrun.evaluation.samples import Unreadable
+from resrun.models.results import Evaluation
 from resrun.report import curves
 from resrun.report.pictures import Picture, Pictures
 from resrun.report.tables import tables
-from resrun.report.tally import BANDS, TalliedImage, Tally, Unreadable
+from resrun.report.tally import BANDS, TalliedImage, Tally
 from resrun.report.text import LONGEST_NAME, LONGEST_PATH, clipped
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
+from resrun.runtime.session import Session
 from resrun.system.atomic import replacing
-from resrun.system.text import counted
-from resrun.training.history import Epoch
+from resrun.system.text import counted, printable
+from resrun.training.history import Epoch, saved_epoch
+from resrun.version import __version__
 
 _SCRIPTS = "job.js", "cards.js", "gallery.js", "classes.js", "matrix.js"  # each uses those before it
 
@@ -44,19 +45,17 @@ class Contents:
 def write_page(
     path: Path,
     contents: Contents,
-    model: Model,
+    session: Session,
     options: ImageOptions,
     observer: Observer,
-    printable: Callable[[str], str],
 ) -> None:
-    """`printable` spells out control characters and bytes that are not text, as the job's other output does."""
     tally, evaluation = contents.tally, contents.evaluation
 
     def text(value: str, most: int = LONGEST_PATH) -> str:
         return clipped(printable(clipped(value, most)), most)
 
     def class_name(index: int) -> str:
-        return text(model.classes[index], LONGEST_NAME)
+        return text(session.network.classes[index], LONGEST_NAME)
 
     def cell_size(entry: TalliedImage) -> int:
         if evaluation and entry.label is not None:
@@ -70,7 +69,7 @@ def write_page(
                 advance(1)
 
     shown = tally.chosen(cell_size)
-    pictures = Pictures(shown, model, options)
+    pictures = Pictures(shown, session, options)
     epochs = curves.thinned(contents.history) if contents.history else []
     stream = (
         _environment(text=text, class_name=class_name)
@@ -85,7 +84,7 @@ def write_page(
             no_maps=pictures.no_maps,
             tables=tables(tally, evaluation, shown, class_name),
             epochs=epochs,
-            saved=curves.saved_epoch(epochs) if epochs else None,
+            saved=saved_epoch(epochs) if epochs else None,
             charts=curves.charts(epochs) if epochs else [],
         )
     )

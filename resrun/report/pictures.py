@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from resrun.api.model import Model
 from resrun.engine.backend import Array
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.errors import BudgetError, ImageError
-from resrun.report.maps import Head, NoMaps, activation_maps, class_rows, find_head
+from resrun.report.maps import MapSource, NoMaps, activation_maps, class_rows, map_source
 from resrun.report.tally import TalliedImage
-from resrun.runtime.predictor import ImageOptions, Pipeline
+from resrun.runtime.predictor import ImageOptions, Predictor
+from resrun.runtime.session import Session
 
 THUMBNAIL_BYTES = 8_000_000  # for them all
 SIDE, SMALL_SIDE, MOST_AT_FULL_SIDE = 224, 160, 400
@@ -32,19 +32,19 @@ class Picture:
 
 @dataclass(frozen=True)
 class _Mapper:
-    head: Head
+    source: MapSource
     rows: dict[int, Array]
-    pipeline: Pipeline
+    predictor: Predictor
 
 
 class Pictures:
     """Each is made as it is asked for, so they are never all in memory. `no_maps` says why they have none, if so."""
 
-    def __init__(self, entries: Sequence[TalliedImage], model: Model, options: ImageOptions) -> None:
-        self._entries, self._model, self._options = entries, model, options
+    def __init__(self, entries: Sequence[TalliedImage], session: Session, options: ImageOptions) -> None:
+        self._entries, self._session, self._options = entries, session, options
         self._mapper: _Mapper | None = None
         self.no_maps = ""
-        model._adopt(model._network)  # frees what the job packed, so that this pass has the whole budget
+        session.release()  # frees what the job packed, so that this pass has the whole budget
         try:
             self._mapper = self._new_mapper() if entries else None
         except NoMaps as reason:
@@ -53,25 +53,26 @@ class Pictures:
             self.no_maps = "the memory budget has no room for them"
 
     def _new_mapper(self) -> _Mapper:
-        network, budget = self._model._network, self._model._budget
-        head = find_head(network.graph, self._options.preprocessing.shape)
+        network, budget = self._session.network, self._session.budget
+        source = map_source(network.graph, self._options.preprocessing.shape)
         classes = {index for entry in self._entries for index in _mapped_classes(entry)}
-        budget = budget.spending(FLOAT_BYTES * len(classes) * head.shape[0])
-        if head.weight:  # it may be stored in another type, and so be there twice while it is read
-            budget.require(3 * FLOAT_BYTES * math.prod(network.graph.parameters[head.weight]), "the classifier", "")
-        options = replace(self._options, result_bytes=head.feature_bytes + 3 * self._options.preprocessing.size**2)
-        pipeline = self._model._pipeline(options, head.features, budget)
-        pipeline.memory_plan(len(self._entries))
-        weight = network.weights[head.weight] if head.weight else None
-        return _Mapper(head, class_rows(weight, head.shape[0], classes), pipeline)
+        budget = budget.spending(FLOAT_BYTES * len(classes) * source.shape[0])
+        if source.weight:  # it may be stored in another type, and so be there twice while it is read
+            budget.require(3 * FLOAT_BYTES * math.prod(network.graph.parameters[source.weight]), "the classifier", "")
+        options = replace(self._options, result_bytes=source.feature_bytes + 3 * self._options.preprocessing.size**2)
+        predictor = Predictor(Session(network, self._session.runtime, budget), options, source.features)
+        predictor.schedule(len(self._entries))
+        weight = network.weights[source.weight] if source.weight else None
+        return _Mapper(source, class_rows(weight, source.shape[0], classes), predictor)
 
     def __iter__(self) -> Iterator[Picture]:
         paths, mapper = (entry.path for entry in self._entries), self._mapper
         if mapper is None:
-            for entry, pixels in zip(self._entries, self._model._pipeline(self._options).pixels(paths), strict=True):
+            for entry, pixels in zip(self._entries, Predictor(self._session, self._options).pixels(paths), strict=True):
                 yield self._picture(entry, pixels)
             return
-        for entry, (_, seen) in zip(self._entries, mapper.pipeline.run_with_pixels(paths), strict=True):
+        outcomes = mapper.predictor.map_here(paths, lambda pixels, features: (pixels, features))
+        for entry, (_, seen) in zip(self._entries, outcomes, strict=True):
             if isinstance(seen, ImageError):
                 yield self._picture(entry, seen)
             else:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from resrun.evaluation.scoring import Evaluation
+from resrun.models.results import Evaluation
 from resrun.report.tally import TalliedImage, Tally
 
 MOST_CLASSES = 2500  # above the two for each picture that are always listed

@@ -2,19 +2,16 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from resrun.engine.backend import Array
 from resrun.report.sample import Shortlist, in_turns
-from resrun.report.text import LONGEST_PATH, clipped
 
 MOST_PICTURES = 1000
 MOST_NOTABLE = 100
-MOST_UNREADABLE = 200
 MOST_PREDICTIONS = 5
 BANDS = 20  # of confidence
 # More than are shown, since only at the end is it known which groups are the largest.
@@ -55,17 +52,6 @@ class TalliedImage(NamedTuple):
         return self.label, self.predicted, self.flagged
 
 
-@dataclass
-class Unreadable:
-    count: int = 0
-    first: list[tuple[str, str]] = field(default_factory=list)  # (path, cause)
-
-    def add(self, path: str, cause: str) -> None:
-        self.count += 1
-        if len(self.first) < MOST_UNREADABLE:
-            self.first.append((clipped(path, LONGEST_PATH), clipped(cause, LONGEST_PATH)))
-
-
 class Tally:
     """The notable images are the most confident mistakes or, with no labels, the least confident images."""
 
@@ -89,9 +75,8 @@ class Tally:
     def add_classified(self, path: str, predictions: Sequence[tuple[int, float]], unsure: bool) -> None:
         self._notable.add(self._add(path, predictions, unsure))
 
-    def add_scored(self, path: str, label: int, logits: Array) -> None:
-        probabilities = np.exp(logits - np.logaddexp.reduce(logits, dtype=np.float64))
-        best = np.argsort(-logits, kind="stable")[:MOST_PREDICTIONS].tolist()
+    def add_scored(self, path: str, label: int, probabilities: NDArray[np.float64]) -> None:
+        best = np.argsort(-probabilities, kind="stable")[:MOST_PREDICTIONS].tolist()
         predictions = [(index, float(probabilities[index])) for index in best]
         entry = self._add(path, predictions, best[0] != label, label, float(probabilities[label]))
         if entry.flagged:

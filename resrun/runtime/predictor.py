@@ -1,10 +1,13 @@
-"""Images through a network, in order: some threads decode while others compute."""
+"""`Predictor`: images in, results out. Some threads decode while others compute."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,16 +18,17 @@ from resrun.engine.backend import Array, Backend, Schedule, Workload
 from resrun.engine.partitions import MemoryPlan
 from resrun.engine.scheduling import STREAMING_BATCHES
 from resrun.engine.trace import Trace, span
-from resrun.errors import BudgetError, ImageError
+from resrun.errors import BudgetError, ImageError, ModelError, UsageError
+from resrun.runtime.session import PROBABILITIES, Session
 from resrun.system.machine import format_bytes
-from resrun.system.pool import ordered_map
+from resrun.system.pool import Lane, PerProcess, ordered_map, settle
 
 LEAST_DECODE_BYTES = 24_000_000  # room for a camera's JPEG without unpacking the weights
 USUAL_DECODE_BYTES = 4_000_000  # for each thread, with photos of about a megapixel
 BATCHES_AHEAD = 2  # for each worker: one that runs and one that waits
 
 Pixels = NDArray[np.uint8]
-Seen = tuple[Pixels, Array]  # the square that the network saw, and the value that it made of that
+Outcome = tuple[ImageSource, Array | ImageError]
 T = TypeVar("T")
 
 
@@ -38,15 +42,37 @@ class ImageOptions:
     result_bytes: int = 0  # what the caller is given for an image, where that is too large to overlook
 
 
-class Pipeline:
-    """Computes one of a graph's values for each image."""
+@dataclass(frozen=True)
+class PredictOrder:
+    """What the leader asks the other ranks to compute."""
 
-    def __init__(self, backend: Backend, threads: int, names: tuple[str, str], options: ImageOptions):
-        self._backend, self._threads, self._options = backend, threads, options
-        self._input, self._output = names
+    options: ImageOptions
+    output: str
 
-    def job(self, count: int) -> Workload:
-        size, options = self._options.preprocessing.size, self._options
+    def carry_out(self, session: Session, images: Iterable[ImageSource]) -> Iterator[Outcome]:
+        return Predictor(session, self.options, self.output).map_here(images, _value)
+
+
+def with_helpers(session: Session, task: Callable[[], T]) -> T:
+    """Run `task` on the leader, while the other ranks run their share of its images through their own `session`."""
+    return session.runtime.ranks.lead(task, lambda order, images: order.carry_out(session, images))
+
+
+class NotFiniteError(ModelError):
+    """The model's outputs hold NaN or infinity."""
+
+
+class Predictor:
+    """Computes one of a session's values for each image. The options default to the model's own."""
+
+    def __init__(self, session: Session, options: ImageOptions | None = None, output: str = PROBABILITIES) -> None:
+        self.session, self.options = session, options or ImageOptions(session.network.preprocessing)
+        self._output, self._threads = output, session.runtime.threads
+        self._submitted = PerProcess(deque[tuple[ImageSource, Future[Any], Callable[..., Any]]])
+        self._server = Lane(1)
+
+    def workload(self, count: int) -> Workload:
+        size, options = self.options.preprocessing.size, self.options
         # Each image of a batch is held as floats and stacked, and as bytes in this batch and those that wait.
         held = 3 * size * size * (4 + 1 + 2 * BATCHES_AHEAD)
         held += options.result_bytes * (BATCHES_AHEAD + 2)  # batches that wait, the caller's, and its last
@@ -56,55 +82,87 @@ class Pipeline:
             options.preprocessing.shape, self._output, count, *limits, held, max(usual, LEAST_DECODE_BYTES), usual
         )
 
+    def schedule(self, count: int) -> Schedule:
+        return self.session.backend.schedule(self.workload(count))
+
     def memory_plan(self, count: int) -> MemoryPlan | None:
-        job = self.job(count)
-        return self._backend.memory_plan(job, self._backend.schedule(job))
+        return self.session.backend.memory_plan(self.workload(count), self.schedule(count))
 
-    def run(self, images: Iterable[ImageSource]) -> Iterator[tuple[ImageSource, Array | ImageError]]:
-        return self._run(images, lambda pixels, value: value)
+    def map(self, images: Iterable[ImageSource]) -> Iterator[Outcome]:
+        """In order, and in flat memory. Within `with_helpers`, every rank takes some of the images."""
+        session, order = self.session, PredictOrder(replace(self.options, trace=None), self._output)
+        backend, ranks = session.backend, session.runtime.ranks
+        for image, value in ranks.map(lambda _, own: self.map_here(own, _value), order, images, self._threads):
+            if not session.is_current(backend):
+                raise UsageError("the model took a training step while it was classifying; start again after the step")
+            if not isinstance(value, ImageError) and not np.isfinite(value).all():
+                raise NotFiniteError(
+                    f"{session.name} gives outputs that are not finite: its weights are damaged or diverged"
+                )
+            yield image, value
 
-    def run_with_pixels(self, images: Iterable[ImageSource]) -> Iterator[tuple[ImageSource, Seen | ImageError]]:
-        return self._run(images, lambda pixels, value: (pixels, value))
+    def submit(self, image: ImageSource, finish: Callable[[ImageSource, Array | ImageError], T]) -> Future[T]:
+        """The future result of `finish` for one image. It shares a batch with those that are waiting when it starts."""
+        self._submitted.get().append((image, future := Future[T](), finish))
+        self._server.submit(self._serve)
+        return future
 
-    def pixels(self, images: Iterable[ImageSource]) -> Iterator[Pixels | ImageError]:
+    def _serve(self) -> None:
+        submitted, running = self._submitted.get(), deque[tuple[Future[Any], Callable[..., Any]]]()
+
+        def taken() -> Iterator[ImageSource]:
+            while submitted:
+                image, future, finish = submitted.popleft()
+                if future.set_running_or_notify_cancel():
+                    running.append((future, finish))
+                    yield image
+
+        images = taken()
+        if first := list(islice(images, 1)):  # so that a model that cannot start has a caller to tell
+            try:
+                for outcome in self.map(chain(first, images)):
+                    future, finish = running.popleft()
+                    settle(future, partial(finish, *outcome))
+            except Exception as error:
+                for future, _ in running:
+                    future.set_exception(error)
+
+    def pixels(self, images: Iterable[ImageSource]) -> Generator[Pixels | ImageError, None, None]:
         """The squares that the network would see. It does not run."""
-        held = 3 * self._options.preprocessing.size**2 * (self._threads + 2)
-        with self._backend.setting_aside(held) as room:
-            yield from ordered_map(lambda image: self._decode(image, room), images, self._threads, self._threads + 1)
+        backend, held = self.session.backend, 3 * self.options.preprocessing.size**2 * (self._threads + 2)
+        with backend.setting_aside(held) as room:
+            yield from ordered_map(partial(self._decode, backend, room), images, self._threads, self._threads + 1)
 
-    def _run(
+    def map_here(
         self, images: Iterable[ImageSource], keep: Callable[[Pixels, Array], T]
     ) -> Iterator[tuple[ImageSource, T | ImageError]]:
-        images = iter(images)
+        """`keep` of each image's square and its value, unchecked, in this process alone."""
+        backend, images = self.session.backend, iter(images)
         # Enough to tell a short job, whose threads must share each image, from a long one.
-        batch = self._options.batch_size or self._backend.best_batch(self._options.preprocessing.shape)
-        first = list(islice(images, max(*STREAMING_BATCHES, self._threads * batch)))
-        if not first:
+        batch = self.options.batch_size or backend.best_batch(self.options.preprocessing.shape)
+        if not (first := list(islice(images, max(*STREAMING_BATCHES, self._threads * batch)))):
             return
-        job = self.job(len(first))
-        schedule = self._backend.schedule(job)
-        self._backend.prepare()
-        held = schedule.workers * schedule.batch * job.bytes_per_image
-        with self._backend.setting_aside(held) as room:
-            yield from self._overlapped(chain(first, images), schedule, room, keep)
-
-    def _overlapped(
-        self, images: Iterable[ImageSource], schedule: Schedule, room: float, keep: Callable[[Pixels, Array], T]
-    ) -> Iterator[tuple[ImageSource, T | ImageError]]:
+        load = self.workload(len(first))
+        schedule = backend.schedule(load)
+        backend.prepare()
         ahead = BATCHES_AHEAD * schedule.workers
-        decoded = ordered_map(lambda i: (i, self._decode(i, room)), images, self._threads, ahead * schedule.batch)
-        batches = iter(lambda: list(islice(decoded, schedule.batch)), [])
-        done = ordered_map(lambda batch: self._compute(batch, schedule, keep), batches, schedule.workers, ahead)
-        with closing(decoded), closing(done):
-            yield from chain.from_iterable(done)
+        with backend.setting_aside(schedule.workers * schedule.batch * load.bytes_per_image) as room:
+            decode = partial(self._decode, backend, room)
+            decoded = ordered_map(lambda i: (i, decode(i)), chain(first, images), self._threads, ahead * schedule.batch)
+            batches = iter(lambda: list(islice(decoded, schedule.batch)), [])
+            done = ordered_map(
+                lambda batch: self._compute(backend, schedule, batch, keep), batches, schedule.workers, ahead
+            )
+            with closing(decoded), closing(done):
+                yield from chain.from_iterable(done)
 
-    def _decode(self, image: ImageSource, room: float) -> Pixels | ImageError:
+    def _decode(self, backend: Backend, room: float, image: ImageSource) -> Pixels | ImageError:
         def reserve(size: int) -> AbstractContextManager[object]:
             if size > room:
                 raise BudgetError(f"the budget leaves {format_bytes(room)}")
-            return self._backend.reserve(size)
+            return backend.reserve(size)
 
-        options = self._options
+        options = self.options
         with span(options.trace, "decode", "image", path=source_name(image)):
             try:
                 return load_pixels(image, options.preprocessing, fast_jpeg=not options.exact_jpeg, reserve=reserve)
@@ -113,19 +171,22 @@ class Pipeline:
 
     def _compute(
         self,
-        batch: list[tuple[ImageSource, Pixels | ImageError]],
+        backend: Backend,
         schedule: Schedule,
+        batch: list[tuple[ImageSource, Pixels | ImageError]],
         keep: Callable[[Pixels, Array], T],
     ) -> list[tuple[ImageSource, T | ImageError]]:
         good = [pixels for _, pixels in batch if not isinstance(pixels, ImageError)]
         rows: Iterator[Array] = iter(())
         if good:
-            trace = self._options.trace
+            trace = self.options.trace
             with span(trace, "infer", "batch", images=len(good)):
-                inputs = {self._input: self._options.preprocessing.normalize(np.stack(good))}
-                rows = iter(
-                    self._backend.run(inputs, [self._output], schedule, trace if trace and trace.layers else None)[0]
-                )
+                inputs = {self.session.network.graph.inputs[0]: self.options.preprocessing.normalize(np.stack(good))}
+                rows = iter(backend.run(inputs, [self._output], schedule, trace if trace and trace.layers else None)[0])
         return [
             (image, pixels if isinstance(pixels, ImageError) else keep(pixels, next(rows))) for image, pixels in batch
         ]
+
+
+def _value(pixels: Pixels, value: Array) -> Array:
+    return value

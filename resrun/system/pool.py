@@ -61,11 +61,17 @@ def _work(queue: _Queue, worker: object) -> None:
                 return
             future, call = queue.calls.popleft()
         if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
-        del future, call  # the error's traceback holds this frame, which must not hold the error in turn
+            settle(future, call)
+        del future, call  # an error's traceback holds these frames, which must not hold the error in turn
+
+
+def settle(future: Future[R], call: Callable[[], R]) -> None:
+    """Give a running future the call's result, or its error."""
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)
+        del future
 
 
 def ordered_map(function: Callable[[T], R], items: Iterable[T], workers: int, ahead: int) -> Generator[R, None, None]:

@@ -6,7 +6,6 @@ Rank 0 leads: it alone reads lists, logs and writes files. All ranks must make t
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from resrun.system.counting import ceil_div
@@ -42,8 +41,8 @@ class Ranks:
         """Each rank's value, once all have come."""
         return [value]
 
-    def unlike_the_leader(self, value: object) -> str | None:
-        """The name of the first rank whose value is not the leader's."""
+    def unlike_the_leader(self, value: Callable[[], object]) -> str | None:
+        """The name of the first rank whose value is not the leader's. A single process never computes it."""
         return None
 
     def lead(self, task: Callable[[], T], work: Work[Any] | None = None) -> T:
@@ -71,7 +70,7 @@ class Ranks:
 
 
 ALONE = Ranks()
-JOINED = ContextVar("ranks", default=ALONE)  # only the commands join any, and only they look here
+OTHER_MODEL = "every rank must have the same model, but the weights are not those of rank 0"
 
 
 def checksums(tensors: Mapping[str, "NDArray[Any]"]) -> dict[str, int]:

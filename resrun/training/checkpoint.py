@@ -1,8 +1,9 @@
 """The checkpoint file: a model, its optimiser's state, and how far its run has come."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +70,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
             raise ModelError(f"it has version {run['version']}, and this resrun reads {FORMAT_VERSION}. Upgrade resrun")
         network = network_from(run["model"], lambda graph: Weights(file, _with_state(graph, file)))
         progress = Progress(**run["progress"] | {"history": [Epoch(**row) for row in run["progress"]["history"]]})
-        names = set(_state_shapes(network.graph))
-        state, weights = _Part(network.weights, names, True), _Part(network.weights, names, False)
+        tensors, names = network.weights, _state_shapes(network.graph)
+        state = _Lazy((name for name in tensors if name in names), tensors.__getitem__)
+        weights = _Lazy((name for name in tensors if name not in names), tensors.__getitem__)
         rest = Recipe(**run["recipe"]), progress, run["data"], run["threads"], run["part"]
         return Checkpoint(replace(network, weights=weights), state, *rest, tuple(run.get("other_parts", ())))
     except (ModelError, UsageError) as error:
@@ -84,11 +86,11 @@ def read_on_the_leader(path: Path, ranks: Ranks) -> Checkpoint | None:
     saved = read_checkpoint(path) if ranks.leads and path.exists() else None
 
     def outline() -> Checkpoint | None:
-        if not saved or ranks.size == 1:
+        if not saved:
             return None
-        return replace(
-            saved, network=replace(saved.network, weights=_Blank(saved.network.weights)), state=_Blank(saved.state)
-        )
+        zeros = partial(_zeros, {**saved.network.graph.parameters, **_state_shapes(saved.network.graph)})
+        weights, state = _Lazy(saved.network.weights, zeros), _Lazy(saved.state, zeros)
+        return replace(saved, network=replace(saved.network, weights=weights), state=state)
 
     blank = ranks.lead(outline)
     return saved or blank
@@ -103,14 +105,14 @@ def _with_state(graph: Graph, file: TensorFile) -> Graph:
     return replace(graph, parameters={**graph.parameters, **shapes})
 
 
-class _Part(Mapping[str, NDArray[Any]]):
-    """The tensors that are, or are not, among `names`."""
+class _Lazy(Mapping[str, NDArray[Any]]):
+    """Tensors that take no memory until they are looked up."""
 
-    def __init__(self, tensors: Mapping[str, NDArray[Any]], names: set[str], among: bool) -> None:
-        self._tensors, self._names = tensors, [name for name in tensors if (name in names) == among]
+    def __init__(self, names: Iterable[str], read: Callable[[str], NDArray[Any]]) -> None:
+        self._names, self._read = list(names), read
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        return self._tensors[name]
+        return self._read(name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -119,17 +121,5 @@ class _Part(Mapping[str, NDArray[Any]]):
         return len(self._names)
 
 
-class _Blank(Mapping[str, NDArray[Any]]):
-    """Zeros in the layouts of `tensors`. Like a file's, they take no memory until they are looked up."""
-
-    def __init__(self, tensors: Mapping[str, NDArray[Any]]) -> None:
-        self._layouts = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        return np.zeros(*self._layouts[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._layouts)
-
-    def __len__(self) -> int:
-        return len(self._layouts)
+def _zeros(shapes: Mapping[str, Shape], name: str) -> NDArray[Any]:
+    return np.zeros(shapes[name], np.float32) if name in shapes else np.zeros((), np.int64)  # a BatchNorm's counter

@@ -12,16 +12,15 @@ from numpy.typing import NDArray
 from resrun.data.images.augment import Augmentation, augmented_pixels
 from resrun.data.images.decode import ImageTooLargeError
 from resrun.data.images.preprocessing import Preprocessing
-from resrun.engine.budget import Budget
 from resrun.engine.ledger import Ledger
 from resrun.errors import BudgetError, DataError, ImageError
-from resrun.evaluation.samples import Samples
+from resrun.evaluation.samples import Samples, Unreadable
+from resrun.models.tasks.task import Labels
 from resrun.runtime.observer import Observer
+from resrun.runtime.session import Session
 from resrun.system.counting import ceil_div
 from resrun.system.pool import ordered_map
-from resrun.system.ranks import Ranks
 from resrun.training.recipe import Stream, random_for
-from resrun.training.targets import Labels
 
 log = logging.getLogger("resrun")
 
@@ -33,18 +32,16 @@ BYTES_PER_VALUE = 3 + 4
 @dataclass(frozen=True)
 class Checked:
     samples: Samples
-    unreadable: int
     decode_bytes: int  # the most that one image takes
-    hungriest: str  # that image
+    largest: str  # that image
 
 
-def check_images(
-    samples: Samples, preprocessing: Preprocessing, threads: int, budget: Budget, observer: Observer, ranks: Ranks
-) -> Checked:
+def check_images(samples: Samples, session: Session, observer: Observer, left_out: Unreadable) -> Checked:
     """Decode every image once, so that a bad one is named now and not hours into training.
 
     One that the budget cannot decode refuses the run: memory must never change the data set.
     """
+    budget, threads, ranks = session.budget, session.runtime.threads, session.runtime.ranks
     ledger, plain = Ledger(budget.room, 1), Augmentation(None, False)
 
     def check(path: str) -> int | ImageError:
@@ -56,7 +53,7 @@ def check_images(
             return ledger.borrow(size)
 
         try:
-            augmented_pixels(path, preprocessing, plain, np.random.default_rng(0), reserve)
+            augmented_pixels(path, session.network.preprocessing, plain, np.random.default_rng(0), reserve)
         except ImageTooLargeError as error:
             raise BudgetError(str(error)) from None
         except ImageError as error:
@@ -66,33 +63,32 @@ def check_images(
     def work(_: object, paths: Iterable[str]) -> Iterable[int | ImageError]:
         return ordered_map(check, paths, threads, 4 * threads)
 
-    readable, hungriest = ranks.lead(
-        lambda: _tally(samples, ranks.map(work, None, samples.paths, threads), observer), work
+    readable, largest = ranks.lead(
+        lambda: _tally(samples, ranks.map(work, None, samples.paths, threads), observer, left_out), work
     )
-    unreadable = len(samples) - int(readable.sum())
-    return Checked(samples.take(np.flatnonzero(readable)) if unreadable else samples, unreadable, *hungriest)
+    return Checked(samples if readable.all() else samples.take(np.flatnonzero(readable)), *largest)
 
 
 def _tally(
-    samples: Samples, outcomes: Iterable[int | ImageError], observer: Observer
+    samples: Samples, outcomes: Iterable[int | ImageError], observer: Observer, left_out: Unreadable
 ) -> tuple[NDArray[np.bool_], tuple[int, str]]:
     """Which images can be read, and the one that takes the most bytes."""
-    readable, unreadable, hungriest = np.ones(len(samples), bool), 0, (0, "")
+    readable, unreadable, largest = np.ones(len(samples), bool), 0, (0, "")
     with observer.working("checking images", len(samples)) as advance:
         for row, outcome in enumerate(outcomes):
             if isinstance(outcome, ImageError):
                 readable[row], unreadable = False, unreadable + 1
-                observer.unreadable(outcome)
+                left_out.add(outcome.name, outcome.cause)
                 if unreadable <= MOST_NAMED:
                     log.warning("leaving out %s", outcome)
-            elif outcome > hungriest[0]:
-                hungriest = outcome, samples.paths[row]
+            elif outcome > largest[0]:
+                largest = outcome, samples.paths[row]
             advance(1)
     if unreadable == len(samples):
         raise DataError(f"none of the {unreadable:,} images can be read")
     if unreadable:
         log.warning("%s of %s images cannot be read, and are left out.", f"{unreadable:,}", f"{len(samples):,}")
-    return readable, hungriest
+    return readable, largest
 
 
 @dataclass(frozen=True)

@@ -9,19 +9,21 @@ from resrun.graph.graph import Graph, Node
 from resrun.graph.int8_ops import require_trainable
 from resrun.graph.ops import BatchNorm, Conv, Pool
 from resrun.graph.passes.backward import Learning, learnable
+from resrun.models.families.table import stage_of
+from resrun.models.network import Network
 
 STAGES = "stem", "layer1", "layer2", "layer3", "layer4"
 
 
 def what_learns(
-    graph: Graph, freeze: str | None, freeze_bn: bool, layer_decay: float = 1.0, accumulates: bool = False
+    network: Network, freeze: str | None, freeze_bn: bool, layer_decay: float = 1.0, accumulates: bool = False
 ) -> Learning:
     """Everything after the stage `freeze`. A frozen stage's BatchNorm keeps its statistics too.
 
     Each stage learns at `layer_decay` times the rate of the next, and a BatchNorm as the stage before its own.
     The head learns as slowly as the stem: it is fitted already, and its gradients are the largest.
     """
-    require_trainable(graph)
+    require_trainable(graph := network.graph)
     stages = _stages(graph)
     free = graph.nodes[_frozen_count(stages, freeze) :]
     norms = frozenset() if freeze_bn else frozenset(node.name for node in free if isinstance(node.op, BatchNorm))
@@ -29,14 +31,13 @@ def what_learns(
     for node in free:
         rate = layer_decay ** (last - stages[node.name] + isinstance(node.op, BatchNorm))
         rates |= {name: rate for name in node.inputs.values() if name in learners}
-    return Learning(rates, norms, accumulates)
+    return Learning(rates, norms, accumulates, network.task.loss)
 
 
 def _stages(graph: Graph) -> dict[str, int]:
-    """Each node's place in STAGES, or 0 in the head. Without a ResNet's names, a stage starts where the map shrinks."""
+    """Each node's place in STAGES, or 0 in the head. Without a family's names, a stage starts where the map shrinks."""
     runs = blocks(graph)
-    tops = [[node.name.partition(".")[0] for node in run] for run in runs]
-    stages = [max((STAGES.index(top) for top in names if top in STAGES), default=0) for names in tops]
+    stages = [max(stage_of(node.name) for node in run) for run in runs]
     if any(stages):  # an imported block's last ReLU may have lost its name
         end = max(index for index, stage in enumerate(stages) if stage)
         stages[:end] = accumulate(stages[:end], max)

@@ -5,7 +5,7 @@ A random head would send large, meaningless gradients into the pretrained layers
 
 import tempfile
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import IO
@@ -13,17 +13,19 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.api.model import Model
 from resrun.data.lists.labels import are_integers
 from resrun.engine.backend import Array
-from resrun.errors import ImageError, OutputError
+from resrun.errors import OutputError
 from resrun.evaluation.samples import Samples
 from resrun.graph.graph import Graph, Node
+from resrun.graph.head import Head
 from resrun.graph.ops import Dense
 from resrun.models.network import Network
+from resrun.models.tasks.task import Task
+from resrun.runtime.answers import raising
 from resrun.runtime.observer import Observer
-from resrun.runtime.predictor import ImageOptions
-from resrun.training.targets import soft_targets
+from resrun.runtime.predictor import Predictor
+from resrun.runtime.session import Session
 
 MOST_IMAGES = 50_000
 CHUNK_FLOATS = 1 << 20  # features are read back in pieces, so that memory does not grow with the images
@@ -32,9 +34,11 @@ CONVERGED = 1e-3  # the gradient's length, as a share of the first
 PENALTY = 0.1  # times features / images
 
 
-def head_of(graph: Graph) -> Node:
-    """The dense layer that `with_classes` leaves at the end."""
-    return graph.nodes[-1]
+def _head_inputs(graph: Graph) -> Mapping[str, str]:
+    """Of the dense layer that `with_classes` leaves at the end."""
+    linear = Head(graph).linear
+    assert linear
+    return linear.inputs
 
 
 def with_classes(network: Network, classes: tuple[str, ...]) -> Network:
@@ -43,11 +47,10 @@ def with_classes(network: Network, classes: tuple[str, ...]) -> Network:
     A network that does not end in a dense layer, such as SqueezeNet, gets one on top of its scores.
     """
     graph = network.graph
-    *body, old = graph.nodes
-    if isinstance(old.op, Dense) and old.inputs["weight"] in graph.parameters:
-        features = graph.parameters[old.inputs["weight"]][1]
+    if old := Head(graph).linear:
+        features, body = graph.parameters[old.inputs["weight"]][1], [node for node in graph.nodes if node is not old]
     else:
-        name, features, body = f"{old.name}.head", len(network.classes), [*body, old]
+        name, features, body = f"{graph.nodes[-1].name}.head", len(network.classes), list(graph.nodes)
         old = Node(name, Dense(), {"x": graph.outputs[0], "weight": f"{name}.weight"}, (name,))
     head = {**old.inputs, "bias": old.inputs.get("bias", f"{old.name}.bias")}
     shapes = {head["weight"]: (len(classes), features), head["bias"]: (len(classes),)}
@@ -58,36 +61,35 @@ def with_classes(network: Network, classes: tuple[str, ...]) -> Network:
 
 
 def fitting_bytes(graph: Graph) -> int:
-    classes, features = graph.parameters[head_of(graph).inputs["weight"]]
+    classes, features = graph.parameters[_head_inputs(graph)["weight"]]
     return 4 * (7 * classes * features + 5 * CHUNK_FLOATS)
 
 
 def cache_bytes(graph: Graph, images: int) -> int:
-    return 4 * min(images, MOST_IMAGES) * graph.parameters[head_of(graph).inputs["weight"]][1]
+    return 4 * min(images, MOST_IMAGES) * graph.parameters[_head_inputs(graph)["weight"]][1]
 
 
 def fit_head(
-    model: Model,
+    session: Session,
     samples: Samples,
     class_weights: NDArray[np.float64],
     smoothing: float,
-    options: ImageOptions,
     folder: Path,
     observer: Observer,
 ) -> None:
     """Replace the model's head by regularised logistic regression on its features, which are cached in `folder`."""
-    head = head_of(model._network.graph).inputs
-    classes, width = model._network.graph.parameters[head["weight"]]
+    head = _head_inputs(session.network.graph)
+    classes, width = session.network.graph.parameters[head["weight"]]
     try:
         with tempfile.TemporaryFile(dir=folder) as cache:
             with observer.working("fitting the head", len(samples)) as advance:
-                for _, features in model._pipeline(options, head["x"]).run(samples.paths):
-                    if isinstance(features, ImageError):
-                        raise features
-                    cache.write(features.tobytes())
+                for _, features in Predictor(session, output=head["x"]).map(samples.paths):
+                    cache.write(raising(features).tobytes())
                     advance(1)
-            weights = model._weights_to_change()
-            problem = _Regression(cache, width, classes, samples, class_weights[samples.labels], smoothing)
+            weights = session.mutable_weights()
+            problem = _Regression(
+                cache, width, classes, samples, class_weights[samples.labels], smoothing, session.network.task
+            )
             weights[head["weight"]][...], weights[head["bias"]][...] = problem.solve()
     except OSError as error:
         raise OutputError(f"cannot cache features in {folder}: {error.strerror}") from None
@@ -104,7 +106,9 @@ class _Regression:
         samples: Samples,
         weights: NDArray[np.float64],
         smoothing: float,
+        task: Task,
     ) -> None:
+        self._task = task
         self._cache, self._width, self._classes, self._smoothing = cache, width, classes, smoothing
         self._labels, self._weights = samples.labels, weights / max(weights.sum(), 1e-30)
         self._mean, self._scale = np.zeros(width, np.float32), 1.0
@@ -127,10 +131,8 @@ class _Regression:
         gradient = self._penalty * w
         gradient[:, -1] = 0
         for rows, x in self._chunks():
-            logits = x @ w.T
-            powers = np.exp(logits - logits.max(1, keepdims=True))
-            targets = soft_targets(self._labels[rows], self._classes, self._smoothing, self._weights[rows])
-            gradient += (powers * (targets.sum(1) / powers.sum(1))[:, None] - targets).T @ x
+            targets = self._task.targets(self._labels[rows], self._classes, self._smoothing, self._weights[rows])
+            gradient += self._task.loss_gradient(x @ w.T, targets).T @ x
         return gradient
 
     def _curvature(self) -> float:

@@ -43,3 +43,7 @@ def is_worth_keeping(top1: float, images: int, history: Sequence[Epoch], slack: 
 
 def epochs_since_best(history: Sequence[Epoch]) -> float:
     return history[-1].epoch - max(history, key=lambda epoch: epoch.val_top1).epoch
+
+
+def saved_epoch(history: Sequence[Epoch]) -> Epoch:
+    return next(epoch for epoch in reversed(history) if epoch.kept)

@@ -8,15 +8,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.api.model import Model
 from resrun.engine.backend import Array
 from resrun.errors import DataError, ImageError, TrainingError
 from resrun.evaluation.samples import Samples
-from resrun.evaluation.scoring import NotFiniteError, score
+from resrun.evaluation.scoring import score
 from resrun.graph.passes.backward import velocity_of
-from resrun.models.shared import led
+from resrun.models.formats.model_file import save_network
+from resrun.models.tasks.task import Labels
 from resrun.runtime.observer import Observer
-from resrun.runtime.predictor import ImageOptions
+from resrun.runtime.predictor import NotFiniteError, with_helpers
+from resrun.runtime.session import Session
 from resrun.system.counting import ceil_div
 from resrun.system.ranks import Ranks
 from resrun.system.signals import uninterrupted
@@ -26,7 +27,6 @@ from resrun.training.history import Epoch, epochs_since_best, is_worth_keeping, 
 from resrun.training.outputs import Outputs
 from resrun.training.recipe import Recipe
 from resrun.training.stepper import Stepper
-from resrun.training.targets import Labels, soft_targets
 
 log = logging.getLogger("resrun")
 
@@ -38,15 +38,12 @@ CHECKPOINT_SECONDS = 300  # within a long epoch
 class Loop:
     """Every rank runs it. The leader's clock decides, and the leader alone writes."""
 
-    ranks: Ranks
-    model: Model
     stepper: Stepper
     recipe: Recipe
     feed: Feed
     validation: Samples
     unseen: bool  # whether `validation` is kept out of training, so that its score can choose an epoch
     class_weights: NDArray[np.float64]
-    options: ImageOptions
     outputs: Outputs
     observer: Observer
     fingerprint: str
@@ -54,6 +51,14 @@ class Loop:
     deadline: float  # on the monotonic clock
     progress: Progress = field(default_factory=Progress)
     _saved_at: float = 0.0
+
+    @property
+    def session(self) -> Session:
+        return self.stepper.session
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.session.runtime.ranks
 
     def run(self) -> bool:
         """Returns whether the run finished. If not, as after any interrupt, its checkpoint remains."""
@@ -91,18 +96,16 @@ class Loop:
 
     def align(self) -> int:
         """Give every rank the leader's weights and momentum. Returns how many tensors differed."""
-        if self.ranks.size == 1:
-            return 0
-        return self.ranks.align(self.model._weights_to_change() | self._velocities())
+        return self.ranks.align(self.session.mutable_weights() | self._velocities())
 
     def _velocities(self) -> dict[str, Array]:
-        names = set(map(velocity_of, self.model._network.graph.parameters))
+        names = set(map(velocity_of, self.session.network.graph.parameters))
         return {name: tensor for name, tensor in self.stepper.state.items() if name in names}
 
     def _clock(self) -> tuple[bool, bool]:
         """Whether the time is up, and whether a checkpoint is due."""
-        # Saving between accumulated batches regroups the ranks' sums, and the bits must not depend on timing.
-        now, may_save = time.monotonic(), self.ranks.size == 1 or not self.progress.step % self.recipe.accumulate
+        now = time.monotonic()  # the bits must not depend on it
+        may_save = self.stepper.saves_exactly or not self.progress.step % self.recipe.accumulate
         return self.ranks.lead(lambda: (now > self.deadline, may_save and now > self._saved_at + CHECKPOINT_SECONDS))
 
     def _is_finished(self) -> bool:
@@ -119,7 +122,7 @@ class Loop:
         progress, feed = self.progress, self.feed
         if self._clock()[0]:
             return False
-        self.observer.epoch_started(progress.epoch, self.recipe.epochs)
+        self.observer.announce(f"Training - epoch #{progress.epoch} from total {self.recipe.epochs}")  # as in Glow
         per_epoch = feed.steps * feed.batch_size
         done = progress.epoch * per_epoch + progress.step * feed.batch_size
         task = f"epoch {progress.epoch + 1}/{self.recipe.epochs}"
@@ -153,21 +156,22 @@ class Loop:
         )
         sgd = recipe.sgd(progress.epoch * updates + update, recipe.epochs * updates)
         weights = self.class_weights[labels] / (sharing * images)
-        targets = soft_targets(labels, len(self.model.classes), recipe.label_smoothing, weights)
+        network = self.session.network
+        targets = network.task.targets(labels, len(network.classes), recipe.label_smoothing, weights)
         preprocessing = self.feed.preprocessing
         x = preprocessing.normalize(pixels) if len(pixels) else np.empty((0, *preprocessing.shape), np.float32)
         loss, logits = self.stepper.step(x, targets, sgd, apply=place == sharing - 1)
         progress.lr, progress.scored = sgd.lr, False
         progress.images += images
         progress.loss_sum += loss * sharing * images
-        progress.right += sum(self.ranks.gather(int((logits.argmax(1) == labels).sum())))
+        progress.right += sum(self.ranks.gather(network.task.hits(logits, labels)))
         progress.epoch, progress.step = divmod(progress.epoch * steps + progress.step + 1, steps)
 
     def _score(self) -> None:
         progress = self.progress
         if differing := self.align():
             log.info("The ranks round differently, so all take rank 0's values of %d tensors.", differing)
-        result = led(self.model, self.ranks, lambda: score(self.model, self.validation, self.options, self.observer))
+        result = with_helpers(self.session, lambda: score(self.session, self.validation, None, self.observer))
         if result.errors:
             raise ImageError(str(result.errors[0].path), str(result.errors[0].error))
         kept = is_worth_keeping(result.top1, result.images, progress.history, 0 if self.unseen else COLLAPSE)
@@ -179,7 +183,7 @@ class Loop:
         with uninterrupted():
             if self.ranks.leads:
                 if kept:
-                    self.model.save(self.outputs.model)
+                    save_network(self.session.network, self.outputs.model)
                 write_history(self.outputs.history, [*progress.history, epoch])
             self.progress = replace(progress, scored=True, history=[*progress.history, epoch])
             self._save()
@@ -192,8 +196,8 @@ class Loop:
                 self.stepper.collect_pending()
             if self.ranks.leads:
                 state = self.stepper.state if mid_update else self._velocities()
-                run = self.recipe, self.progress, self.fingerprint, self.model._runtime.threads
-                checkpoint = Checkpoint(self.model._network, state, *run, self.parts[0], tuple(self.parts[1:]))
+                run = self.recipe, self.progress, self.fingerprint, self.session.runtime.threads
+                checkpoint = Checkpoint(self.session.network, state, *run, self.parts[0], tuple(self.parts[1:]))
                 save_checkpoint(checkpoint, self.outputs.checkpoint)
             self._saved_at = time.monotonic()
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from resrun.errors import OutputError, UsageError
 from resrun.system.atomic import remove_drafts
-from resrun.system.locking import TakenError, locked
+from resrun.system.locking import TakenError
 from resrun.system.machine import format_bytes
+from resrun.system.outputs import OutputFile
 
 SUFFIX = ".safetensors"
 
@@ -53,14 +54,15 @@ class Outputs:
 def claim(output: str | os.PathLike[str] | None, overwrite: bool, resume: bool) -> Iterator[Outputs]:
     """Lock the named output or, with none, the first default name that is free."""
     for outputs in _default_outputs(overwrite, resume) if output is None else [_checked(Path(output))]:
+        model = OutputFile(outputs.model, overwrite, resume, (outputs.checkpoint,))
+        model.require_folder()
         with ExitStack() as held:
             try:
-                held.enter_context(locked(outputs.lock, f"another run is writing {outputs.model}"))
+                held.enter_context(model.claimed(outputs.lock))
             except TakenError:
                 if output is None and not (overwrite or resume):
                     continue
                 raise
-            _refuse_to_clobber(outputs, overwrite, resume)
             for path in outputs.files:
                 remove_drafts(path)
             yield outputs
@@ -72,8 +74,6 @@ def _checked(model: Path) -> Outputs:
         raise UsageError(f"{model} is a folder; the output is a file, such as {model / 'model.safetensors'}")
     if model.suffix != SUFFIX:
         raise UsageError(f"the output's name must end in {SUFFIX}, unlike {model}")
-    if not model.parent.is_dir():
-        raise OutputError(f"cannot write {model}: there is no folder {model.parent}")
     return Outputs(model)
 
 
@@ -90,15 +90,3 @@ def _default_outputs(overwrite: bool, resume: bool) -> Iterator[Outputs]:
         outputs = Outputs(Path(f"model-{number}{SUFFIX}" if number > 1 else f"model{SUFFIX}"))
         if overwrite or not any(map(os.path.lexists, outputs.files)):
             yield outputs
-
-
-def _refuse_to_clobber(outputs: Outputs, overwrite: bool, resume: bool) -> None:
-    if overwrite or (resume and outputs.checkpoint.exists()):
-        return
-    if outputs.checkpoint.exists():
-        raise UsageError(
-            f"{outputs.model} is an unfinished run: give --resume to carry on, or --overwrite to start anew"
-        )
-    if outputs.model.exists():
-        finished = ", and has no checkpoint to resume, so its run finished" if resume else ""
-        raise UsageError(f"{outputs.model} exists{finished}; give --overwrite to replace it")

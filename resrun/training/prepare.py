@@ -3,26 +3,30 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.api.model import Model, Runtime
 from resrun.data.lists.dataset import Dataset, plain_label, read_dataset
 from resrun.data.lists.labels import new_classes
+from resrun.data.lists.options import ListOptions
 from resrun.errors import BudgetError, DataError, ModelError, UsageError
-from resrun.evaluation.samples import Samples, at_most, stratified
+from resrun.evaluation.samples import Samples, Unreadable, at_most, stratified
 from resrun.graph.int8_ops import parameter_bytes, require_trainable
+from resrun.models.families.table import DEFAULT_MODEL
+from resrun.models.formats.table import ModelSource
 from resrun.models.initialize import fresh_weights, looks_untrained
 from resrun.models.network import Network
-from resrun.models.shared import OTHER_MODEL, led, model_for
+from resrun.models.overrides import Overrides
 from resrun.models.sources import open_network, unread_network
-from resrun.models.table import DEFAULT_MODEL
 from resrun.runtime.observer import Observer
-from resrun.runtime.predictor import ImageOptions
+from resrun.runtime.predictor import with_helpers
+from resrun.runtime.session import Session
+from resrun.runtime.settings import Runtime
 from resrun.system.machine import format_bytes
-from resrun.system.ranks import Ranks, checksums
+from resrun.system.ranks import OTHER_MODEL, checksums
 from resrun.system.text import counted
 from resrun.training import head
 from resrun.training.checkpoint import Checkpoint, Progress, read_on_the_leader
@@ -31,7 +35,6 @@ from resrun.training.loop import Loop
 from resrun.training.memory import plan_run
 from resrun.training.outputs import Outputs
 from resrun.training.recipe import LEAST_HELD_OUT, MOST_HELD_OUT, Recipe, Stream, random_for
-from resrun.training.request import Request
 
 log = logging.getLogger("resrun")
 
@@ -39,10 +42,25 @@ MOST_SCORED_TRAINING_IMAGES = 2000
 LEAST_FOR_STATISTICS = 4  # images on a rank
 
 
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. `choices` holds the recipe's settings that they gave."""
+
+    data: str | os.PathLike[str]
+    val: str | os.PathLike[str] | None
+    lists: ListOptions
+    model: Session | ModelSource
+    overrides: Overrides
+    choices: Mapping[str, Any]
+    resume: bool
+    deadline: float  # on the monotonic clock
+
+
 def prepare(
-    request: Request, runtime: Runtime, observer: Observer, outputs: Outputs, deadline: float, ranks: Ranks
-) -> tuple[Loop, str, int]:
-    """The loop with its head fitted, words for the images that it scores, and how many images were left out."""
+    request: Request, runtime: Runtime, observer: Observer, outputs: Outputs, left_out: Unreadable
+) -> tuple[Loop, str]:
+    """The loop with its head fitted, and words for the images that it scores."""
+    ranks = runtime.ranks
     saved = read_on_the_leader(outputs.checkpoint, ranks) if request.resume else None
     if saved:
         saved.recipe.require_same(request.choices)
@@ -57,11 +75,7 @@ def prepare(
     val_dataset = ranks.lead(lambda: None if request.val is None else read_dataset(request.val, request.lists))
     recipe = saved.recipe if saved else Recipe.from_choices({"model": DEFAULT_MODEL, **request.choices}, len(dataset))
     network = saved.network if saved else _starting_network(request, recipe, dataset, runtime)
-    if (
-        ranks.size > 1
-        and not (saved or recipe.from_scratch)
-        and (other := ranks.unlike_the_leader(checksums(network.weights)))
-    ):
+    if not (saved or recipe.from_scratch) and (other := ranks.unlike_the_leader(lambda: checksums(network.weights))):
         raise ModelError(f"{OTHER_MODEL} ({other})")
     given = [Samples.of(each, network.classes) for each in (dataset, val_dataset) if each is not None]
     _weights_by_name(recipe, network.classes)
@@ -71,27 +85,25 @@ def prepare(
         if looks_untrained(network):
             log.warning("The model looks untrained, but the defaults are for fine-tuning. Try --from-scratch.")
 
-    model = model_for(network, runtime, ranks)
+    session = Session(network, runtime)
     parts = [saved.part, *saved.other_parts] if saved else []
     part = parts[ranks.rank] if len(parts) == ranks.size else None
     fits_head = not (saved or recipe.keep_head or recipe.from_scratch)
     weight_bytes = parameter_bytes(network.graph)
     if ranks.leads:
         outputs.require_space(weight_bytes, head.cache_bytes(network.graph, len(dataset)) if fits_head else 0)
-    part = _first_plan(model, recipe, len(_split(given, recipe)[0]), part, ranks)
+    part = _first_plan(session, recipe, len(_split(given, recipe)[0]), part)
 
-    checked = [
-        check_images(each, network.preprocessing, runtime.threads, model._budget, observer, ranks) for each in given
-    ]
+    checked = [check_images(each, session, observer, left_out) for each in given]
     training, validation, scored_on = _split([each.samples for each in checked], recipe)
     fingerprint = training.fingerprint() + (validation.fingerprint() if validation else "")
     if saved and saved.data != fingerprint:
         raise DataError("the images or labels are not those that the run began with. --overwrite starts it anew")
-    batch, hungriest = even_batch_size(len(training), recipe.batch_size), max(checked, key=lambda c: c.decode_bytes)
+    batch, costliest = even_batch_size(len(training), recipe.batch_size), max(checked, key=lambda c: c.decode_bytes)
     try:
-        plan = plan_run(model, recipe, batch, len(training), hungriest.decode_bytes, part, ranks)
+        plan = plan_run(session, recipe, batch, len(training), costliest.decode_bytes, part)
     except BudgetError as error:
-        raise BudgetError(f"{hungriest.hungriest} is large, and with room to decode it, {error}") from None
+        raise BudgetError(f"{costliest.largest} is large, and with room to decode it, {error}") from None
 
     task = f"{network.name} on {len(training):,} images in {len(network.classes)} classes"
     log.info("Training %s. Scoring on %s.", task, scored_on)
@@ -103,7 +115,6 @@ def prepare(
     if recipe.epochs:
         plan.stepper.prepare((len(ranks.share(batch)), *network.preprocessing.shape))
     weights = _class_weights(recipe, network.classes, training)
-    options = ImageOptions(network.preprocessing)
     feed = Feed(
         training,
         network.preprocessing,
@@ -116,55 +127,52 @@ def prepare(
     )
     scored = validation or at_most(training, MOST_SCORED_TRAINING_IMAGES, random_for(recipe.seed, Stream.SUBSET))
     loop = Loop(
-        ranks=ranks,
-        model=model,
         stepper=plan.stepper,
         recipe=recipe,
         feed=feed,
         validation=scored,
         unseen=validation is not None,
         class_weights=weights,
-        options=options,
         outputs=outputs,
         observer=observer,
         fingerprint=fingerprint,
         parts=ranks.gather(plan.part),
-        deadline=deadline,
+        deadline=request.deadline,
     )
-    model._backend.prepare()
+    session.backend.prepare()
     if saved:
         _resume(loop, saved)
     elif fits_head:
         subset = at_most(training, head.MOST_IMAGES, random_for(recipe.seed, Stream.SUBSET))
-        problem = subset, weights, recipe.label_smoothing, options
-        led(model, ranks, lambda: head.fit_head(model, *problem, outputs.model.parent, observer))
-    model._weights_to_change()
+        problem = subset, weights, recipe.label_smoothing
+        with_helpers(session, lambda: head.fit_head(session, *problem, outputs.model.parent, observer))
+    session.mutable_weights()
     loop.align()
     if chooses_rate:
-        loop.recipe = ranks.lead(lambda: recipe.with_rate_for(model._network, feed.steps))
+        loop.recipe = ranks.lead(lambda: recipe.with_rate_for(session.network, feed.steps))
     if recipe.epochs:
         log.info("Epochs: %d, at batch %d and learning rate %g.", recipe.epochs, batch, loop.recipe.lr)
     log.debug("%s", loop.recipe)
-    return loop, scored_on, sum(each.unreadable for each in checked)
+    return loop, scored_on
 
 
-def _first_plan(model: Model, recipe: Recipe, images: int, part: int | None, ranks: Ranks) -> int | None:
+def _first_plan(session: Session, recipe: Recipe, images: int, part: int | None) -> int | None:
     """Refuse a hopeless budget before any image is decoded. Returns a resumed run's `part`, if that still fits."""
     batch = even_batch_size(images, recipe.batch_size)
     try:
-        plan_run(model, recipe, batch, images, part=part, ranks=ranks)
+        plan_run(session, recipe, batch, images, part=part)
     except BudgetError:
         if part is None:
             raise
-        part = plan_run(model, recipe, batch, images, ranks=ranks).part
+        part = plan_run(session, recipe, batch, images).part
         log.warning("In this budget a batch is split otherwise than before, so the run ends the same only to rounding.")
     return part
 
 
 def _starting_network(request: Request, recipe: Recipe, dataset: Dataset, runtime: Runtime) -> Network:
-    source, overrides = DEFAULT_MODEL if request.model is None else request.model, request.overrides
-    if isinstance(source, Model):
-        network = overrides.applied_to(replace(source._network, weights=source.state_dict()))
+    source, overrides = request.model, request.overrides
+    if isinstance(source, Session):
+        network = overrides.applied_to(replace(source.network, weights=source.copied_weights()))
     else:
         opener = unread_network if recipe.from_scratch else open_network
         network = opener(source, progress=log.isEnabledFor(logging.INFO), overrides=overrides, budget=runtime.budget)
@@ -235,7 +243,7 @@ def _resume(loop: Loop, saved: Checkpoint) -> None:
     if (ranks := 1 + len(saved.other_parts)) != loop.ranks.size:
         effect = "it ends the same only to rounding" if saved.recipe.freeze_bn else "BatchNorm's statistics differ"
         log.warning("The run had %s. With %d, %s.", counted(ranks, "rank"), loop.ranks.size, effect)
-    elif saved.threads != loop.model._runtime.threads:
+    elif saved.threads != loop.session.runtime.threads:
         log.warning("The run began with --threads %d. With others, it ends the same only to rounding.", saved.threads)
     if progress.history and not loop.ranks.lead(loop.outputs.model.exists):
         log.warning("%s is gone, so the best model is chosen from here on.", loop.outputs.model)

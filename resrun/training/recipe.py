@@ -1,4 +1,4 @@
-"""A run's settings, and the defaults that make up the recipe. docs/training.md gives the evidence for them."""
+"""A run's settings, and the defaults that make up the recipe. docs/architecture.md gives their reasons."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,8 @@ from resrun.data.images.augment import Augmentation
 from resrun.data.images.preprocessing import MAX_SIZE
 from resrun.errors import UsageError, checked_count, checked_number
 from resrun.graph.graph import Graph
-from resrun.graph.ops import BatchNorm, Conv, Dense
+from resrun.graph.head import Head
+from resrun.graph.ops import BatchNorm, Conv
 from resrun.models.network import Network
 from resrun.training.stepper import Sgd
 
@@ -168,8 +169,7 @@ class Recipe:
         # Curvature limits this rate, not noise, so a larger batch does not raise it.
         lr *= math.sqrt(min(1, self.batch_size * self.accumulate / BATCH))
         lr *= math.sqrt(min(1, self.epochs * steps_per_epoch / self.accumulate / FULL_RATE_UPDATES))
-        last = network.graph.nodes[-1]
-        if isinstance(last.op, Dense):
+        if last := Head(network.graph).linear:
             sharpness = float(network.weights[last.inputs["weight"]].var(0).sum())
             lr *= SHARPEST_HEAD / max(SHARPEST_HEAD, sharpness)
         return replace(self, lr=float(f"{lr:.2g}"))

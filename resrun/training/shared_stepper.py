@@ -5,25 +5,19 @@ Each bucket of those is summed over the ranks while the pass goes on. Then every
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from resrun.api.model import Model
 from resrun.engine.backend import Array
-from resrun.engine.lowering import Target, lower
-from resrun.engine.plan import FLOAT_BYTES, Plan
-from resrun.engine.reference import interpret
-from resrun.engine.step_planning import StepPlan
+from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.trace import Trace
-from resrun.engine.workspace import Workspace
 from resrun.graph.ops import Shape
 from resrun.graph.passes.backward import LOSS, SETTINGS, Learning, training_step
-from resrun.graph.training_ops import SGD_SETTINGS
-from resrun.system.ranks import Ranks
+from resrun.runtime.session import Session
 from resrun.training.stepper import Sgd, Stepper
 
 BUCKET_FLOATS = 1 << 20  # large enough to hide a network's latency, when cut into a piece for each of 64 ranks
@@ -34,21 +28,23 @@ class SharedStepper(Stepper):
     """Each rank steps on its own images, which may be none, with targets that are weighted for the whole batch."""
 
     transfer_bytes = 3 * FLOAT_BYTES * BUCKET_FLOATS  # MPI's own buffers
+    saves_exactly = False  # it regroups the ranks' sums
 
-    def __init__(self, model: Model, learning: Learning, reserved: int, part: int | None, ranks: Ranks) -> None:
-        super().__init__(model, replace(learning, accumulates=True), reserved, part)
-        self._ranks, network = ranks, model._network
+    def __init__(self, session: Session, learning: Learning, reserved: int, part: int | None) -> None:
+        super().__init__(session, replace(learning, accumulates=True), reserved, part)
+        self._ranks, network = session.runtime.ranks, session.network
         step = training_step(network.graph, (1, *network.preprocessing.shape), self._learning)
         self._updates, self._state_shapes = step.updates(), step.state
         names = [node.inputs["pending"] for node in self._updates.nodes]
         ends = list(accumulate((math.prod(step.state[name]) for name in names), initial=0))
         self._places = {name: slice(*place) for name, place in zip(names, pairwise(ends), strict=True)}
         self._borders = [0, *reversed(range(ends[-1] - LAST_BUCKET_FLOATS, 0, -BUCKET_FLOATS)), ends[-1]]
+        self._bucket_names = [
+            [name for name, at in self._places.items() if first <= at.start < end]
+            for first, end in pairwise(self._borders)
+        ]
         norms = (node for node in network.graph.nodes if node.name in learning.batch_statistics)
         self._running = [node.inputs[role] for node in norms for role in ("mean", "variance")]
-
-    def plan(self, x: Shape) -> StepPlan | None:
-        return super().plan((max(1, x[0]), *x[1:]))
 
     @cached_property
     def _pending(self) -> Array:
@@ -58,19 +54,12 @@ class SharedStepper(Stepper):
     def _buckets(self) -> list[Array]:
         return [self._pending[first:end] for first, end in pairwise(self._borders)]
 
-    def _tensors(self, state: Iterable[tuple[str, Shape]]) -> dict[str, Array]:
+    def _tensors(self, state: Mapping[str, Shape]) -> dict[str, Array]:
         if not self.state:
             self.state = {
                 name: self._pending[at].reshape(self._state_shapes[name]) for name, at in self._places.items()
             }
         return super()._tensors(state)
-
-    def _stops(self, plan: Plan) -> Sequence[int]:
-        done = {buffer.name: count for count, step in enumerate(plan.steps, 1) for buffer in step.buffers}
-        return [
-            max((done[name] for name, at in self._places.items() if at.start < end), default=0)
-            for end in self._borders[1:]
-        ]
 
     def _step(
         self,
@@ -79,9 +68,9 @@ class SharedStepper(Stepper):
         sgd: Sgd,
         apply: bool,
         trace: Trace | None,
-        reached: Callable[[int], None] | None = None,
+        completed: Callable[[int], None] | None = None,
     ) -> tuple[float, Array]:
-        tensors = self._tensors(self._state_shapes.items())
+        tensors = self._tensors(self._state_shapes)
         running = [tensors[name] for name in self._running]
         statistics = np.zeros(sum(map(len, running)))
         with self._ranks.summing([*(self._buckets if apply else []), *([statistics] if running else [])]) as send:
@@ -95,26 +84,12 @@ class SharedStepper(Stepper):
         for vector in running:
             vector[:], statistics = statistics[: len(vector)] / images, statistics[len(vector) :]
         if apply:
-            self._update({SETTINGS: sgd.settings(True), LOSS: np.zeros(1, np.float32)}, tensors)
+            self._backend.update(self._updates, {SETTINGS: sgd.settings(True), LOSS: np.zeros(1, np.float32)}, tensors)
         return loss, logits
-
-    def _update(self, inputs: Mapping[str, Array], tensors: Mapping[str, Array]) -> None:
-        if self._runtime.backend != "CPU":
-            interpret(self._updates, inputs, tensors)
-            return
-        for name, tensor in self._updater.plan.inputs.items():
-            self._updater.view(tensor)[:] = inputs[name]
-        self._updater.run(self._helpers.get())
-
-    @cached_property
-    def _updater(self) -> Workspace:
-        target = Target(self._runtime.isa, self._runtime.threads, training=True)
-        plan = lower(self._updates, {SETTINGS: (len(SGD_SETTINGS),), LOSS: (1,)}, target)
-        return Workspace.on_arrays(plan, self._tensors([]), self._libraries)
 
     def restore(self, state: Mapping[str, Array]) -> None:
         if state:
-            self._tensors(self._state_shapes.items())
+            self._tensors(self._state_shapes)
         for name in state.keys() & self.state.keys():
             self.state[name][...] = state[name]
 

@@ -60,10 +60,31 @@ def test_a_split_batch_gives_the_same_step_when_batch_norm_is_frozen(start_file,
 
 
 def test_a_batch_of_one_and_changing_shapes(start_file):
-    trainer = resrun.Trainer(resrun.load(start_file))
-    losses = [trainer.step(X[:count, :, :size, :size], LABELS[:count]) for count, size in [(1, 1), (6, 9), (1, 20)]]
-    assert np.isfinite(losses).all()
-    assert all(np.isfinite(tensor).all() for tensor in trainer.model.state_dict().values())
+    fast, reference = (resrun.Trainer(resrun.load(start_file, backend=name)) for name in ("CPU", "Interpreter"))
+    for count, size in (6, 9), (1, 20), (6, 9):
+        batch = X[:count, :, :size, :size], LABELS[:count]
+        assert fast.step(*batch) == pytest.approx(reference.step(*batch), rel=1e-4)
+    weights = fast.model.state_dict()
+    for name, expected in reference.model.state_dict().items():
+        assert_close(weights[name], expected, 1e-4, name)
+
+
+def test_one_value_for_each_channel_leaves_the_running_statistics(start_file):
+    before, model = resrun.load(start_file).state_dict(), resrun.load(start_file)
+    loss = resrun.Trainer(model).step(X[:1, :, :1, :1], LABELS[:1])
+    # Each BatchNorm then gives its bias, which is zero here, so only the classifier's bias reaches the loss.
+    assert loss == pytest.approx(np.logaddexp.reduce(before["fc.bias"]) - before["fc.bias"][0], rel=1e-3)
+    after = model.state_dict()
+    assert all(np.array_equal(after[name], before[name]) for name in before if "running" in name)
+    assert all(np.isfinite(tensor).all() for tensor in after.values())
+
+
+@pytest.mark.parametrize("threads", [5, 16, 64])
+def test_many_threads_take_the_same_steps(start_file, threads):
+    (losses, weights), (expected_losses, expected) = (trained(resrun.load(start_file, each)) for each in (threads, 1))
+    assert losses == pytest.approx(expected_losses, rel=1e-5)
+    for name in expected:
+        assert_close(weights[name], expected[name], 1e-4, name)
 
 
 @pytest.mark.parametrize("backend", ["CPU", "Interpreter"])

@@ -10,17 +10,18 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from resrun.api.model import Model, Runtime
 from resrun.cluster.joining import joined
 from resrun.cluster.launch import launched
 from resrun.engine import step_planning
 from resrun.errors import Error, ImageError
-from resrun.system.ranks import checksums
+from resrun.models.tasks.single_label import SINGLE_LABEL
+from resrun.runtime.session import Session
+from resrun.runtime.settings import Runtime
+from resrun.system.ranks import ALONE, checksums
 from resrun.training import shared_stepper
 from resrun.training.freezing import what_learns
 from resrun.training.shared_stepper import SharedStepper
 from resrun.training.stepper import Sgd, Stepper
-from resrun.training.targets import soft_targets
 from tests.cluster import mpiexec
 from tests.commands import finish
 from tests.graphs import assert_close
@@ -28,7 +29,7 @@ from tests.models.tiny import tiny_network
 
 SGD = Sgd(0.01, 0.9, 0.01, True)
 X = np.random.default_rng(0).standard_normal((8, 3, 32, 32), np.float32)
-TARGETS = soft_targets(np.arange(8) % 3, 3, 0.1, 1 / 8)
+TARGETS = SINGLE_LABEL.targets(np.arange(8) % 3, 3, 0.1, 1 / 8)
 
 
 def test_three_ranks():
@@ -96,10 +97,10 @@ def check_align_mends_a_rank_that_has_drifted(ranks):
     assert (ranks.align(tensors), tensors["other"].sum(), tensors["count"]) == (2, 0, 0)
 
 
-def stepper(freeze_bn, ranks=None, part=None):
-    model = Model(tiny_network(), Runtime(1, None, "CPU"))
-    learning = replace(what_learns(model._network.graph, None, freeze_bn), accumulates=True)
-    return model._network.weights, SharedStepper(model, learning, 0, part, ranks) if ranks else Stepper(model, learning)
+def stepper(freeze_bn, ranks=ALONE, part=None):
+    session = Session(network := tiny_network(), Runtime(1, None, "CPU", ranks=ranks))
+    learning = replace(what_learns(network, None, freeze_bn), accumulates=True)
+    return network.weights, (Stepper if ranks is ALONE else SharedStepper)(session, learning, 0, part)
 
 
 def step(ranks, shared, **settings):
@@ -108,7 +109,7 @@ def step(ranks, shared, **settings):
 
 
 def assert_agree(ranks, weights, expected):
-    assert ranks.unlike_the_leader(checksums(weights)) is None
+    assert ranks.unlike_the_leader(lambda: checksums(weights)) is None
     for name in expected:
         assert_close(weights[name], expected[name], 1e-5, name)
 
@@ -160,7 +161,7 @@ def check_buckets_are_summed_while_the_backward_pass_runs(ranks):
 
     trace = HoldingBack()
     shared.step(X, TARGETS * (ranks.rank > 0), SGD, trace=trace)  # the leader's own gradients are zero
-    assert (trace.waited, ranks.unlike_the_leader(checksums(weights))) == (True, None)
+    assert (trace.waited, ranks.unlike_the_leader(lambda: checksums(weights))) == (True, None)
 
 
 def checks():

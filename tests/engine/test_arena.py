@@ -8,8 +8,7 @@ from resrun.engine.lowering import Target, lower
 from resrun.engine.plan import Buffer, Home
 from resrun.graph.passes.fusion import for_inference
 from resrun.kernels.isa import current_isa
-from resrun.models.families.resnet.layers import resnet_graph
-from resrun.models.table import MODELS
+from resrun.models.families.table import MODELS
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -26,6 +25,6 @@ def test_buffers_alive_together_never_overlap(seed):
 
 
 def test_depth_costs_no_activation_memory():
-    graphs = (for_inference(resnet_graph(MODELS[name].spec, 10)) for name in ("resnet50", "resnet152"))
+    graphs = (for_inference(MODELS[name].spec.graph(10)) for name in ("resnet50", "resnet152"))
     small, deep = (lower(graph, {"x": (1, 3, 224, 224)}, Target(current_isa())).activation_bytes for graph in graphs)
     assert small == deep < 2 * 4 * 256 * 56 * 56

@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 from PIL import Image
 
@@ -95,10 +94,14 @@ print(status("VmHWM") - before)
 
 def test_a_model_changes_plans_as_its_inputs_change(resnet50):
     free, tight = resrun.load(resnet50), resrun.load(resnet50, memory="200MB")
+    backend, packed = tight._session.backend, []
     for shape in (2, 3, 64, 64), (1, 3, 900, 900), (3, 3, 64, 64):
         x = seeded({"x": shape})["x"]
         assert_close(tight(x), free(x), 1e-4)
-        assert np.sum([array.nbytes for array in tight._backend._kept.values()]) < 200e6
+        packed.append(sum(array.nbytes for array in backend._kept.values()))
+        arenas = sum(workspace.plan.arena_bytes for workspace in backend._process.get().ledger._idle)
+        assert 0 < arenas <= tight._session.budget.room - packed[-1]
+    assert packed[1] < min(packed[0], packed[2])  # the large image took the room of some weights, and gave it back
 
 
 def test_plan_downloads_and_compiles_nothing(tmp_path):

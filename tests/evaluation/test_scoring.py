@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import resrun
-from resrun.evaluation.scoring import class_scores
+from resrun.models.tasks.single_label import class_scores
 from tests.hub_models import require_model
 
 

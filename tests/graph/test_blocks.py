@@ -1,10 +1,9 @@
 from resrun.graph.blocks import blocks
-from resrun.models.families.resnet.layers import resnet_graph
 from tests.models.tiny import BASIC
 
 
 def test_a_residual_branch_is_never_cut():
-    graph = resnet_graph(BASIC, 3)
+    graph = BASIC.graph(3)
     runs = blocks(graph)
     assert tuple(node for run in runs for node in run) == graph.nodes
     spans = [(run[0].name, run[-1].name) for run in runs if len(run) > 1]

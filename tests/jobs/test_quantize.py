@@ -26,7 +26,7 @@ def test_it_reports_the_true_agreement_and_a_speed(quantize, tiny_file, pictures
     assert f"{agreed} of 5 calibration images" in ending.out
     assert re.search(r"Speed-up on this machine: \d+\.\d\dx", ending.out)
     assert "few images" in ending.err
-    assert resrun.load("q.safetensors")._network.preprocessing.fit == "squash"
+    assert resrun.load("q.safetensors")._session.network.preprocessing.fit == "squash"
 
 
 def test_disagreement_is_counted_and_warned_of(quantize, pictures, monkeypatch):

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from resrun.errors import ModelError, UsageError
-from resrun.models.families.resnet.layers import resnet_graph
 from resrun.models.initialize import fresh_weights
 from resrun.models.sources import fresh_network
 from tests.models.tiny import GROUPED, assert_same_weights
@@ -29,7 +28,7 @@ def test_distributions_are_torchvisions():
 
 
 def test_the_seed_decides():
-    graph = resnet_graph(GROUPED, 3)
+    graph = GROUPED.graph(3)
     assert_same_weights(fresh_weights(graph, 1), fresh_weights(graph, 1))
     assert not np.array_equal(fresh_weights(graph, 1)["conv1.weight"], fresh_weights(graph, 2)["conv1.weight"])
 

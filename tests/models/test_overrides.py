@@ -37,7 +37,7 @@ def test_the_options_replace_what_is_assumed_and_are_saved(tmp_path, caplog):
         )
     assert "with the options given: bilinear to 40, crop 32, mean 0.5, deviation 1, 2, 3." in caplog.text
     model.save(tmp_path / "m.safetensors")
-    network = resrun.load(tmp_path / "m.safetensors")._network
+    network = resrun.load(tmp_path / "m.safetensors")._session.network
     settings = network.preprocessing
     assert network.classes == NAMES
     assert (settings.size, settings.resize, settings.mean, settings.std) == (32, 40, (0.5,) * 3, (1, 2, 3))

@@ -8,11 +8,10 @@ from safetensors.numpy import load_file, save_file
 
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError, UsageError
-from resrun.models.families.resnet.layers import resnet_graph
+from resrun.models.families.table import MODELS
 from resrun.models.formats import hub
 from resrun.models.formats.model_file import save_network
 from resrun.models.sources import open_network
-from resrun.models.table import MODELS
 from tests.hub_models import pretrained
 from tests.models.formats.torch.writer import zip_format
 from tests.models.tiny import TIMM_CONFIG, assert_same_weights, seeded_state, tiny_network, write_folder
@@ -99,7 +98,7 @@ def test_timm_weights(name):
     network = pretrained(name)
     assert (network.name, network.classes[892]) == (name, "wall clock")
     assert network.preprocessing == Preprocessing(224, 235, "crop", "bicubic")
-    assert network.graph == resnet_graph(MODELS[name].spec, 1000)
+    assert network.graph == MODELS[name].spec.graph(1000)
     assert_same_weights(network.weights, load_file(hub.fetch(MODELS[name].hub_id, "model.safetensors")))
 
 
@@ -107,7 +106,7 @@ def test_transformers_weights():
     network = pretrained("microsoft/resnet-50")
     assert network.classes[0] == "tench, Tinca tinca"
     assert network.preprocessing == Preprocessing(224, 256, "crop", "bicubic")
-    assert network.graph == resnet_graph(MODELS["resnet50"].spec, 1000)
+    assert network.graph == MODELS["resnet50"].spec.graph(1000)
     stored = load_file(hub.fetch("microsoft/resnet-50", "model.safetensors"))
     expected = stored["resnet.encoder.stages.2.layers.4.layer.1.convolution.weight"]
     np.testing.assert_array_equal(network.weights["layer3.4.conv2.weight"], expected)

@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from resrun.data.images.preprocessing import Preprocessing
-from resrun.models.families.resnet.layers import ResNetSpec, resnet_graph
+from resrun.models.families.resnet.layers import ResNetSpec
 from resrun.models.network import Network, batch_counters
 
 BASIC = ResNetSpec("basic", (1, 2), stem_width=4)
@@ -22,7 +22,7 @@ TIMM_CONFIG = {
 def seeded_state(spec=GROUPED, classes=3, seed=0):
     """A state dict in which no two tensors are alike. RandomState's stream is the same in every NumPy."""
     random = np.random.RandomState(seed)
-    graph = resnet_graph(spec, classes)
+    graph = spec.graph(classes)
     state = {
         name: random.uniform(*((0.5, 1.5) if name.endswith("running_var") else (-0.5, 0.5)), shape).astype(np.float32)
         for name, shape in graph.parameters.items()
@@ -33,7 +33,7 @@ def seeded_state(spec=GROUPED, classes=3, seed=0):
 def tiny_network(seed=0):
     preprocessing = Preprocessing(32, 36, "pad", "bicubic", (0.5, 0.4, 0.3), (0.2, 0.25, 0.3))
     classes = ("daisy", "rosé", "向日葵")
-    return Network("tiny", resnet_graph(GROUPED, 3), seeded_state(seed=seed), classes, preprocessing)
+    return Network("tiny", GROUPED.graph(3), seeded_state(seed=seed), classes, preprocessing)
 
 
 def write_folder(folder, state, **configs):

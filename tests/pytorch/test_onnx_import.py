@@ -51,7 +51,7 @@ def test_resnext101_32x8d(twin, export, answer):
     net, x = twin.load("resnext101_32x8d"), twin.photos(2)[0]
     model = export(net, {"x": x[:1, :, :64, :64]}, dynamo=False)
     assert_close(model(x), answer(net, x), 1e-4)
-    assert fused_ops(model._network.graph) == fused_ops(unread_network("resnext101_32x8d").graph)
+    assert fused_ops(model._session.network.graph) == fused_ops(unread_network("resnext101_32x8d").graph)
 
 
 @pytest.mark.parametrize(("dynamo", "dynamic"), [(False, ()), (False, (0, 2, 3)), (True, (0,))])
@@ -61,7 +61,7 @@ def test_a_resnext_keeps_its_names_and_learns(torch, twin, export, answer, monke
     net(torch.from_numpy(x))  # moves BatchNorm's statistics
     model = export(net, {"x": noise(2, 3, 32, 32)}, dynamo, dynamic)
     assert_close(model(x), answer(net, x), 1e-4)
-    assert fused_ops(model._network.graph) == fused_ops(resrun.load(net.state_dict())._network.graph)
+    assert fused_ops(model._session.network.graph) == fused_ops(resrun.load(net.state_dict())._session.network.graph)
     assert {
         "conv1.weight",
         "layer3.0.conv2.weight",

@@ -9,15 +9,17 @@ from safetensors.numpy import load_file, save_file
 
 import resrun
 from resrun import nn
-from resrun.api.model import Model, Runtime
+from resrun.api.model import Model
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.backend import Schedule
-from resrun.engine.verify import relative_error
+from resrun.engine.verify import compare, relative_error
 from resrun.graph.graph import Builder
 from resrun.graph.int8_ops import Int8Conv
 from resrun.graph.ops import AvgPool, Relu, Window
 from resrun.graph.tensor_ops import FLATTEN, Concat, Unary
 from resrun.models.network import Network
+from resrun.runtime.session import Session
+from resrun.runtime.settings import Runtime
 from tests.graphs import add_conv, seeded
 from tests.models.tiny import BASIC, DEEP, GROUPED
 from tests.quantization.lively import X, error_beside_spread, lively_state
@@ -26,7 +28,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def in_int8(model):
-    return [node.name for node in model._network.graph.nodes if isinstance(node.op, Int8Conv)]
+    return [node.name for node in model._session.network.graph.nodes if isinstance(node.op, Int8Conv)]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +51,10 @@ def test_logits_stay_close_on_other_images(spec, backend):
     assert len(in_int8(small)) >= 7
     assert 0 < error_beside_spread(small(X[16:]), before) < 0.1
     np.testing.assert_array_equal(model(X[16:]), before)
-    assert all(comparison.passed for comparison in small._verify(None, 32))
+    session = small._session
+    assert all(
+        check.passed for check in compare(session.network.graph, session.network.weights, session.backend, X[:1], 2)
+    )
 
 
 def test_grouped_layers_are_int8():
@@ -100,7 +105,7 @@ def test_joined_and_clipped_inputs_are_coded_and_a_convolutional_classifier_is_n
     x = b.add("pool", AvgPool(Window.square(32)), x=b.add("last", Relu(), x=add_conv(b, "c", x, 16, 8, window)))
     graph = b.finish(b.add("y", FLATTEN, x=add_conv(b, "head", x, 8, 4, window)))
     network = Network("n", graph, seeded(graph.parameters), tuple("abcd"), Preprocessing(32, 32))
-    model = Model(network, Runtime(1, None, "CPU"))
+    model = Model(Session(network, Runtime(1, None, "CPU")))
     small, picture = model.quantize(X), np.random.default_rng(0).integers(80, 170, (32, 32, 3), np.uint8)
     assert in_int8(small) == ["b", "c"]
     assert error_beside_spread(small(X), model(X)) < 0.1
@@ -110,7 +115,10 @@ def test_joined_and_clipped_inputs_are_coded_and_a_convolutional_classifier_is_n
 def test_pictures_calibrate_as_their_normalised_array(tiny_file):
     model = resrun.load(tiny_file)
     pictures = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)
-    first, second = model.quantize(iter(pictures)), model.quantize(model._network.preprocessing.normalize(pictures))
+    first, second = (
+        model.quantize(iter(pictures)),
+        model.quantize(model._session.network.preprocessing.normalize(pictures)),
+    )
     np.testing.assert_array_equal(first(X), second(X))
     assert first.classes == model.classes
 
@@ -125,9 +133,9 @@ def test_the_same_bits_from_the_file_at_any_batch_and_threads(small, saved):
 
 def test_weights_stream_from_the_file(small, saved):
     loaded = resrun.load(saved)
-    graph = loaded._network.graph
+    graph = loaded._session.network.graph
     streaming = Schedule(streamed=frozenset(name for name, shape in graph.parameters.items() if len(shape) > 1))
-    np.testing.assert_array_equal(loaded._backend.run({"x": X}, graph.outputs, streaming)[0], small(X))
+    np.testing.assert_array_equal(loaded._session.backend.run({"x": X}, graph.outputs, streaming)[0], small(X))
 
 
 @pytest.mark.parametrize("backend", ["CPU", "Interpreter"])

@@ -10,7 +10,6 @@ import numpy as np
 from PIL import Image
 
 from resrun.data.images.preprocessing import Preprocessing
-from resrun.models.families.resnet.layers import resnet_graph
 from resrun.models.formats.model_file import save_network
 from resrun.models.network import Network
 from tests.models.tiny import GROUPED, seeded_state
@@ -80,7 +79,7 @@ def varied_network(classes, **preprocessing):
             tensor[...] = np.abs(tensor) + 0.4
     state["fc.weight"] -= state["fc.weight"].mean(1, keepdims=True)
     settings = replace(Preprocessing(32, 40), **preprocessing)
-    return Network("varied", resnet_graph(GROUPED, len(classes)), state, tuple(classes), settings)
+    return Network("varied", GROUPED.graph(len(classes)), state, tuple(classes), settings)
 
 
 def write_model(path, classes, **preprocessing):

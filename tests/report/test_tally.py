@@ -4,8 +4,10 @@ from operator import itemgetter
 
 import numpy as np
 
+from resrun.evaluation.samples import MOST_UNREADABLE, Unreadable
+from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.report.sample import Shortlist, in_turns
-from resrun.report.tally import MOST_PICTURES, MOST_UNREADABLE, WORKING_BYTES, Tally, Unreadable
+from resrun.report.tally import MOST_PICTURES, WORKING_BYTES, Tally
 
 
 def test_a_shortlist_is_what_sorting_the_whole_stream_gives_in_any_order():
@@ -44,7 +46,7 @@ def test_with_a_thousand_classes_the_commonest_and_surest_mistakes_have_pictures
         predicted = rng.choice([label, label + 1 if label < 30 else label, rng.integers(1000)], p=[0.2, 0.6, 0.2])
         logits = np.zeros(1000, np.float32)
         logits[predicted] = rng.uniform(1, 9)
-        tally.add_scored(f"{number}.jpg", label, logits)
+        tally.add_scored(f"{number}.jpg", label, SINGLE_LABEL.probabilities(logits))
         cells[label, predicted] += 1
         if predicted != label:
             sureness[number] = logits.max()

@@ -26,7 +26,7 @@ def onnx_file(path, nodes, y=("N", 4), **shapes):
 
 
 def normalised(model, images):
-    preprocessing = model._network.preprocessing
+    preprocessing = model._session.network.preprocessing
     return preprocessing.normalize(np.stack([load_pixels(image, preprocessing) for image in images]))
 
 

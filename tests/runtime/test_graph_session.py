@@ -40,7 +40,7 @@ def test_threads_with_many_shapes(path):
     with ThreadPoolExecutor(4) as pool:
         for x, outputs in zip(images, pool.map(lambda x: model.run({"x": x, "w": w}), images), strict=True):
             assert_close(outputs["y"], reference(FILE, x=x, w=w)["y"])
-    assert len(model._ready) == KEPT_GRAPHS
+    assert len(model._runner._kept) == KEPT_GRAPHS
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_run_beyond_the_budget_is_refused(path):
         model.run({"x": noise(1, 4, 300, 300), "w": noise(512, 4, 3, 3)})
     for side in range(80, 84):  # each holds about 13 MB, and needs as much again for its result
         model.run({"x": noise(2, 4, side, side), "w": noise(512, 4, 3, 3)})
-        assert sum(ready.held for ready in model._ready.values()) < 50e6
+        assert sum(ready.held for ready in model._runner._kept) < 50e6
 
 
 def test_a_large_weight_is_read_where_it_lies(tmp_path):
@@ -103,5 +103,5 @@ def test_a_large_weight_is_read_where_it_lies(tmp_path):
     model.run(inputs)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    (ready,) = model._ready.values()
+    (ready,) = model._runner._kept
     assert peak + ready.held + ready.passing < 1.1 * inputs["w"].nbytes  # the kernels' packed copy, and no other

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from resrun.data.images.preprocessing import Preprocessing
-from resrun.models.families.resnet.layers import ResNetSpec, resnet_graph
+from resrun.models.families.resnet.layers import ResNetSpec
 from resrun.models.formats.model_file import save_network
 from resrun.models.initialize import fresh_weights
 from resrun.models.network import Network
@@ -27,6 +27,6 @@ def write_images(folder, per_class, seed):
 
 
 def write_start_model(path):
-    graph = resnet_graph(ResNetSpec("basic", (1, 1), stem_width=8), 4)
+    graph = ResNetSpec("basic", (1, 1), stem_width=8).graph(4)
     save_network(Network("tiny", graph, fresh_weights(graph, 0), tuple("abcd"), Preprocessing(32, 32)), path)
     return path

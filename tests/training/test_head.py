@@ -3,6 +3,7 @@ import io
 import numpy as np
 
 from resrun.evaluation.samples import Samples
+from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.training import head
 
 
@@ -11,7 +12,9 @@ def test_the_fit_is_the_minimum_of_its_loss_in_any_number_of_chunks(monkeypatch)
     labels = rng.integers(0, 3, 90)
     features = (5 + rng.standard_normal((3, 12))[labels] + rng.standard_normal((90, 12))).astype(np.float32)
     monkeypatch.setattr(head, "CHUNK_FLOATS", 100)
-    problem = head._Regression(io.BytesIO(features.tobytes()), 12, 3, Samples([], labels), np.ones(90), 0.1)
+    problem = head._Regression(
+        io.BytesIO(features.tobytes()), 12, 3, Samples([], labels), np.ones(90), 0.1, SINGLE_LABEL
+    )
     weight, bias = problem.solve()
 
     def loss(weight, bias):

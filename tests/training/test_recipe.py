@@ -3,9 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import resrun
 from resrun import UsageError, nn
-from resrun.models.families.resnet.layers import ResNetSpec, resnet_graph
-from resrun.models.sources import fresh_network
+from resrun.models.families.resnet.layers import ResNetSpec
 from resrun.training.freezing import what_learns
 from resrun.training.recipe import Recipe
 from tests.models.tiny import tiny_network
@@ -28,7 +28,7 @@ def test_the_default_rate_follows_the_square_of_the_weights_scale():
 
 
 def test_rates_fall_by_stage():
-    rates = what_learns(tiny_network().graph, None, True, layer_decay=0.5).rates
+    rates = what_learns(tiny_network(), None, True, layer_decay=0.5).rates
     names = "layer2.0.conv1.weight", "layer2.0.bn1.bias", "layer1.1.conv3.weight", "conv1.weight", "fc.weight"
     assert [rates[name] for name in names] == [1, 0.5, 0.5, 0.25, 0.25]
 
@@ -49,7 +49,7 @@ def test_a_larger_batch_does_not_raise_the_default_rate_and_a_short_run_lowers_i
 
 def test_the_default_rate_falls_in_proportion_to_depth():
     def rate(blocks):
-        graph = resnet_graph(ResNetSpec("basic", (blocks,), stem_width=4), 3)
+        graph = ResNetSpec("basic", (blocks,), stem_width=4).graph(3)
         weights = {name: np.ones(shape, np.float32) for name, shape in graph.parameters.items()}
         network = replace(tiny_network(), graph=graph, weights=weights)
         return Recipe.from_choices({"model": "m"}, 100).with_rate_for(network, 10).lr
@@ -59,7 +59,10 @@ def test_the_default_rate_falls_in_proportion_to_depth():
 
 def test_a_convolution_with_no_batch_norm_learns_at_a_rate_for_its_scale():
     layers = nn.Conv2d(3, 2, 1), nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.Conv2d(2, 2, 1), nn.Flatten()
-    network, recipe = fresh_network(nn.Sequential(*layers), image_size=1), Recipe.from_choices({"model": "m"}, 100)
+    network, recipe = (
+        resrun.create(nn.Sequential(*layers), image_size=1)._session.network,
+        Recipe.from_choices({"model": "m"}, 100),
+    )
     for name, value in ("0.weight", 1), ("1.weight", 2), ("3.weight", 6):
         network.weights[name].fill(value)
     assert recipe.with_weight_rates_for(network).weight_rates == pytest.approx({"0.weight": 3 / 72, "3.weight": 1})
@@ -69,9 +72,9 @@ def test_a_convolution_with_no_batch_norm_learns_at_a_rate_for_its_scale():
 def test_without_a_resnets_names_a_stage_starts_where_the_map_shrinks():
     convs = [nn.Conv2d(3, 3, 1, stride) for stride in (2, 1, 2, 1)]
     net = nn.Sequential(*convs, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(3, 2))
-    graph = fresh_network(net).graph
-    rates = what_learns(graph, None, True, layer_decay=0.5).rates
+    network = resrun.create(net)._session.network
+    rates = what_learns(network, None, True, layer_decay=0.5).rates
     assert [rates[f"{layer}.weight"] for layer in (0, 1, 2, 3, 6)] == [0.5, 0.5, 1, 1, 0.0625]
-    assert {name.partition(".")[0] for name in what_learns(graph, "layer3", True).rates} == {"2", "3", "6"}
+    assert {name.partition(".")[0] for name in what_learns(network, "layer3", True).rates} == {"2", "3", "6"}
     with pytest.raises(UsageError, match="no stage layer1, only layer3, layer4"):
-        what_learns(graph, "layer1", True)
+        what_learns(network, "layer1", True)

@@ -12,7 +12,7 @@ from typing import IO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, ImagePalette
 
 from resrun.data.images import colour
 from resrun.data.images.containers import file_size
@@ -97,7 +97,7 @@ def _file_header(file: IO[bytes], path: str, least_side: int | None) -> Header:
     pending = [image]  # emptied on use, so that the decoder's buffers are freed as soon as it is done
 
     def decode() -> tuple[Image.Image, int]:
-        pixels = _loaded(pending.pop())
+        pixels = _Loaded(pending.pop())
         if has_low_bytes and colour.needs_low_bytes(pixels):
             colour.merge_low_bytes(pixels, _low_bytes(form, file))
         return pixels, orientation
@@ -120,7 +120,7 @@ def _image_header(image: Image.Image) -> Header:
         with lock_for(image):
             if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
                 raise UnreadableError("its file was closed before its pixels were loaded")
-            pixels = _loaded(image)
+            pixels = _Loaded(image)
             pixels.readonly = 1  # Pillow then copies before any write
             return pixels, _orientation(image)  # only now: loading a TIFF applies its orientation and drops the tag
 
@@ -147,10 +147,15 @@ def _array_header(array: NDArray[np.uint8]) -> Header:
     return Header(size, size, pixel_bytes, packed_bytes, is_rgb, lambda: (Image.fromarray(samples), 1))
 
 
-def _loaded(image: Image.Image) -> Image.Image:
-    """The decoded pixels, not copied, in a plain image that holds neither the file nor the decoder."""
-    under_our_pixel_limit(image.load)
-    return image._new(image.im)
+class _Loaded(Image.Image):
+    """An image's decoded pixels, not copied, without its file or its decoder. It is set up as a plugin's image is."""
+
+    def __init__(self, image: Image.Image) -> None:
+        super().__init__()
+        under_our_pixel_limit(image.load)
+        self.im, self._mode, self._size, self.info = image.im, image.im.mode, image.im.size, image.info.copy()
+        if self.mode in ("P", "PA"):
+            self.palette = image.palette.copy() if image.palette else ImagePalette.ImagePalette()
 
 
 def _orientation(image: Image.Image) -> int:
@@ -179,4 +184,4 @@ def _low_bytes(form: Format, file: IO[bytes]) -> Image.Image:
         is_big_endian = raw_mode.endswith("B") or (raw_mode.endswith("N") and sys.byteorder == "big")
         swapped = raw_mode[:-1] + ("L" if is_big_endian else "B")
         image.tile[index] = tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
-    return _loaded(image)
+    return _Loaded(image)

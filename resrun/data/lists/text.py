@@ -4,7 +4,6 @@ import csv
 import io
 import itertools
 import logging
-import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -18,7 +17,6 @@ log = logging.getLogger("resrun")
 MAX_LIST_BYTES = 10**9
 _MAX_LINE_LENGTH = 100_000
 _SAMPLE_LINES = 100
-# In order of trust. Valid UTF-8 is never an accident, while nearly any bytes are valid Windows-1252.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # Besides spaces: the byte-order marks of concatenated files, DOS's end-of-file mark, and what web pages paste.
 PADDING = " \t\r\n\ufeff\x1a\xa0\u200b\u3000"
@@ -122,14 +120,13 @@ def _read_bytes(source: str, name: str) -> bytes:
 def _find_encoding(data: bytes, name: str) -> str:
     from charset_normalizer import from_bytes  # Deferred, as most runs read no list.
 
-    # Paths are not prose, so no encoding is ruled out, or ranked, by how messy its result looks.
-    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    if not matches:
+    # Paths are not prose, so none of the text is sampled for how messy it looks: the first encoding that fits is taken.
+    match = from_bytes(data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if match is None:
         raise _not_text(name)
-    encoding = min((match.encoding for match in matches), key=_ENCODINGS.index)
-    if encoding == "cp1252":
+    if match.encoding == "cp1252":
         log.warning("%s is not UTF-8, so it is read as Windows-1252", name)
-    return "utf_8_sig" if encoding == "utf_8" else encoding
+    return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
 
 
 def _not_text(name: str) -> DataError:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from resrun.errors import ModelError
 from resrun.graph import training_ops as ops
@@ -41,6 +41,7 @@ class Learning:
     rates: Mapping[str, float]  # the parameters that learn, each with its multiple of the learning rate
     batch_statistics: frozenset[str]  # BatchNorm nodes in training mode; the others use their running statistics
     accumulates: bool = False
+    loss: Op = field(default_factory=ops.CrossEntropy)
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
     (image,), (logits,) = graph.inputs, graph.outputs
     shapes = graph.shapes({image: x})
     forward = training_forward(graph, learning.batch_statistics)
-    loss = [Node("loss", ops.CrossEntropy(), {"x": logits, "targets": TARGETS}, (LOSS, f"{logits}:grad"))]
+    loss = [Node("loss", learning.loss, {"x": logits, "targets": TARGETS}, (LOSS, f"{logits}:grad"))]
     for node in graph.nodes:
         if isinstance(node.op, BatchNorm) and node.name in learning.batch_statistics:
             count = math.prod(shapes[node.output]) // shapes[node.output][1]

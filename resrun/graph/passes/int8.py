@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from resrun.graph.graph import Graph, Node
-from resrun.graph.head import features_of
+from resrun.graph.head import Head
 from resrun.graph.int8_ops import Int8Conv, Quantize, fits_int8
 from resrun.graph.ops import Conv, Shape
 from resrun.graph.passes.fusion import for_inference
@@ -14,7 +14,7 @@ from resrun.graph.passes.rectified import rectified
 def candidates(graph: Graph, shapes: Mapping[str, Shape]) -> list[Node]:
     """The fused convolutions that read what a ReLU left, with weights that fit. A classifier stays in float32."""
     fused = for_inference(graph)
-    unsigned = rectified(fused) - {features_of(graph, shapes)}
+    unsigned = rectified(fused) - {Head(graph).features(shapes)}
     return [
         node
         for node in fused.nodes

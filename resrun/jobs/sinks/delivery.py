@@ -1,25 +1,26 @@
 """Handing each image's result, in input order, to all that act on it."""
 
+import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from resrun.cli import console
+from resrun.models.results import Result
+from resrun.runtime.observer import Observer
 from resrun.system.text import counted, printable
 
-if TYPE_CHECKING:
-    from resrun.models.results import Result
+log = logging.getLogger("resrun")
 
-R = TypeVar("R", bound="Result")
+R = TypeVar("R", bound=Result)
 
 
 class Sink(Generic[R]):
     """Something that acts on results. An image's number is its place among the inputs, from 0."""
 
-    def recall(self, number: int, result: "Result") -> None:
+    def recall(self, number: int, result: Result) -> None:
         """An image that was done before `--resume`. Only its best prediction is known. These calls come first."""
 
     def opened(self) -> AbstractContextManager[object]:
@@ -33,17 +34,17 @@ class Sink(Generic[R]):
 class Delivery(Generic[R]):
     """`--resume` repeats no image that the output has taken, so one that cannot `recall` must come before that."""
 
-    def __init__(self, consumers: Sequence[Sink[R]], count: int) -> None:
-        self._consumers, self._count = consumers, count
+    def __init__(self, sinks: Sequence[Sink[R]], count: int, observer: Observer) -> None:
+        self._sinks, self._count, self._observer = sinks, count, observer
         self.done = self.failed = 0
 
-    def recall(self, earlier: Iterable["Result"]) -> None:
+    def recall(self, earlier: Iterable[Result]) -> None:
         for result in earlier:
-            for consumer in self._consumers:
-                consumer.recall(self.done, result)
+            for sink in self._sinks:
+                sink.recall(self.done, result)
             self._tally(result)
         if self.done:
-            console.log.info("Resuming after %s.", counted(self.done, "image"))
+            log.info("Resuming after %s.", counted(self.done, "image"))
 
     def deliver(self, results: Iterator[R], did: str, output: Path | None) -> None:
         """`results` are of the images after those that are `done`. `did` opens the last line of the log."""
@@ -51,23 +52,23 @@ class Delivery(Generic[R]):
         first = list(islice(results, 1))
         try:
             with ExitStack() as stack:
-                for consumer in self._consumers:
-                    stack.enter_context(consumer.opened())
-                bar = stack.enter_context(console.progress(self._count, "images", initial=self.done))
+                for sink in self._sinks:
+                    stack.enter_context(sink.opened())
+                advance = stack.enter_context(self._observer.working("", self._count, self.done))
                 for result in chain(first, results):
-                    for consumer in self._consumers:
-                        consumer.take(self.done, result)
+                    for sink in self._sinks:
+                        sink.take(self.done, result)
                     self._tally(result)
-                    bar.update()
+                    advance(1)
         except KeyboardInterrupt:
             advice = " Give --resume to carry on." if output and output.is_file() else ""
-            console.log.warning("Interrupted after %s of %s images.%s", f"{self.done:,}", f"{self._count:,}", advice)
+            log.warning("Interrupted after %s of %s images.%s", f"{self.done:,}", f"{self._count:,}", advice)
             raise
         summary = f"{did} {self.done - self.failed:,} of {self.done:,} in {time.perf_counter() - start:.1f} s"
-        console.log.info("%s%s.", summary, f", into {output}" if output else "")
+        log.info("%s%s.", summary, f", into {output}" if output else "")
 
-    def _tally(self, result: "Result") -> None:
+    def _tally(self, result: Result) -> None:
         self.done += 1
         if result.error is not None:
             self.failed += 1
-            console.error(printable(f"{result.path}: {result.error}"))
+            log.error("%s", printable(f"{result.path}: {result.error}"))

@@ -7,12 +7,12 @@ from dataclasses import asdict
 import numpy as np
 
 from resrun.graph.serialize import graph_to_json
-from resrun.models.network import Network
-from resrun.runtime.predictor import ImageOptions
+from resrun.runtime.predictor import Predictor
 
 
-def fingerprint(network: Network, options: ImageOptions, backend: str) -> dict[str, object]:
+def fingerprint(predictor: Predictor) -> dict[str, object]:
     """All that decides an image's result, by the names that a user knows. It reads each weight once."""
+    network, options = predictor.session.network, predictor.options
     weights = zlib.crc32(json.dumps(graph_to_json(network.graph), sort_keys=True).encode())
     for name in sorted(network.graph.parameters):
         weights = zlib.crc32(np.ascontiguousarray(network.weights[name]).data, weights)
@@ -25,5 +25,5 @@ def fingerprint(network: Network, options: ImageOptions, backend: str) -> dict[s
         "--image-size": preprocessing.pop("size"),
         **{f"--{name}": value for name, value in preprocessing.items()},
         "--exact-jpeg": options.exact_jpeg,
-        "--backend": backend,
+        "--backend": predictor.session.runtime.backend,
     }

@@ -6,14 +6,10 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from resrun.models.results import Result
 from resrun.system.text import printable
 
-if TYPE_CHECKING:
-    from resrun.models.results import Result
-
-BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 CSV_HEADER = "path", "rank", "index", "label", "probability", "error"
 UNSURE = "unsure"
 LABEL_WIDTH, NARROWEST_PATH = 24, 20
@@ -23,7 +19,7 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?[0-9.]+")
 
 
-def is_unsure(result: "Result", min_probability: float | None) -> bool:
+def is_unsure(result: Result, min_probability: float | None) -> bool:
     return any(best.probability < (min_probability or 0) for best in result.predictions[:1])
 
 
@@ -40,7 +36,7 @@ class Formatter:
         added = [] if self.min_probability is None else [UNSURE]
         return [csv_line([*CSV_HEADER, *added])] if self.name == "csv" else []
 
-    def lines(self, number: int, result: "Result") -> Iterator[str]:
+    def lines(self, number: int, result: Result) -> Iterator[str]:
         """A failed image has a line in csv and jsonl only. The log names it in every format."""
         path, unsure = printable(result.path or ""), is_unsure(result, self.min_probability)
         judged = self.min_probability is not None and result.error is None
@@ -68,7 +64,7 @@ class Formatter:
                 yield f"{line}  {UNSURE}" if unsure and not rank else line
 
 
-def _csv_rows(result: "Result") -> Iterator[tuple[object, ...]]:
+def _csv_rows(result: Result) -> Iterator[tuple[object, ...]]:
     path = result.path or ""
     path = f"./{path}" if _FORMULA.match(path) else path  # still the same file, and no longer a formula
     if result.error is not None:

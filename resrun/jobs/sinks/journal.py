@@ -9,18 +9,16 @@ import os
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from resrun import __version__
 from resrun.errors import UsageError, writing
+from resrun.models.results import Prediction, Result
 from resrun.system.atomic import remove_drafts, replacing
-from resrun.system.locking import locked
+from resrun.system.outputs import OutputFile
 from resrun.system.text import printable
-
-if TYPE_CHECKING:
-    from resrun.models.results import Result
+from resrun.version import __version__
 
 _ENTRY = struct.Struct("<IIIIif")
 _FAILED, _NO_CLASS = -1, -2
@@ -40,18 +38,8 @@ def journal_of(output: Path) -> Path:
     return Path(f"{os.path.realpath(output)}.resume")
 
 
-def is_unfinished(output: Path) -> bool:
-    return os.path.isfile(output) and os.path.isfile(journal_of(output))
-
-
-def refuse_to_clobber(output: Path, overwrite: bool, resume: bool) -> None:
-    """As in training, `--resume` starts anew where there is nothing to carry on."""
-    if overwrite or not output.is_file() or (resume and is_unfinished(output)):
-        return
-    if is_unfinished(output):
-        raise UsageError(f"{output} is an unfinished run: give --resume to carry on, or --overwrite to start anew")
-    finished = f", and has no {journal_of(output).name} beside it, so its run finished" if resume else ""
-    raise UsageError(f"{output} exists{finished}; give --overwrite to replace it")
+def journaled(output: Path, overwrite: bool, resume: bool) -> OutputFile:
+    return OutputFile(output, overwrite, resume, (journal_of(output), output))
 
 
 def can_keep_journal(output: Path) -> bool:
@@ -59,12 +47,8 @@ def can_keep_journal(output: Path) -> bool:
     return (output.is_file() or not output.exists()) and os.access(journal_of(output).parent, os.W_OK)
 
 
-@contextmanager
-def claim(output: Path, overwrite: bool, resume: bool) -> Iterator[bool]:
-    """Keep other runs away from `output`. Yields whether there is a run to carry on."""
-    with locked(Path(f"{journal_of(output)}.lock"), f"another run is writing {output}"):
-        refuse_to_clobber(output, overwrite, resume)  # again: such a run may have ended since the first look
-        yield resume and is_unfinished(output)
+def claim(output: OutputFile) -> AbstractContextManager[bool]:
+    return output.claimed(Path(f"{journal_of(output.path)}.lock"))
 
 
 class JournaledText:
@@ -76,10 +60,8 @@ class JournaledText:
         self._settings = json.loads(json.dumps({"resrun's version": __version__, **settings}))
         self._text_kept = self._journal_kept = 0  # the bytes that `earlier` found sound
 
-    def earlier(self, images: Iterable[str], classes: Sequence[str]) -> Iterator["Result"]:
+    def earlier(self, images: Iterable[str], classes: Sequence[str]) -> Iterator[Result]:
         """What the interrupted run finished. It changes no file, and raises UsageError if that run was another job."""
-        from resrun.models.results import Prediction, Result
-
         images = iter(images)
         with self._journal.open("rb") as journal, self._path.open("rb") as text:
             self._check_settings(journal.readline(_LONGEST_SETTINGS))
@@ -125,7 +107,7 @@ class JournaledText:
         return path
 
     @contextmanager
-    def appending(self) -> Iterator[Callable[["Result", str], None]]:
+    def appending(self) -> Iterator[Callable[[Result, str], None]]:
         """A function that adds an image's text after all that `earlier` gave. A block that ends well ends the run."""
         with writing(self._path), ExitStack() as files:
             if not self._journal_kept:
@@ -138,7 +120,7 @@ class JournaledText:
             text.truncate(self._text_kept)
             _put(text, b"" if self._text_kept else self._header)
 
-            def append(result: "Result", lines: str) -> None:
+            def append(result: Result, lines: str) -> None:
                 data, best, probability = lines.encode(), _NO_CLASS if result.error is None else _FAILED, 0.0
                 if result.predictions:
                     best, probability = result.predictions[0].index, result.predictions[0].probability

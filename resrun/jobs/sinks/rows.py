@@ -1,20 +1,17 @@
-"""The consumers that write classification results as text."""
+"""The sinks that write classification results as text."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from resrun.jobs.sinks.delivery import Sink
 from resrun.jobs.sinks.formats import Formatter
 from resrun.jobs.sinks.journal import JournaledText
 from resrun.jobs.sinks.lines import lines_to
-
-if TYPE_CHECKING:
-    from resrun.models.results import Result
+from resrun.models.results import Result
 
 
-class StreamedRows(Sink["Result"]):
+class StreamedRows(Sink[Result]):
     """To standard output, a pipe or a device."""
 
     def __init__(self, formatter: Formatter, output: Path | None) -> None:
@@ -27,12 +24,12 @@ class StreamedRows(Sink["Result"]):
                 self._write(line)
             yield
 
-    def take(self, number: int, result: "Result") -> None:
+    def take(self, number: int, result: Result) -> None:
         if lines := list(self._formatter.lines(number, result)):
             self._write("\n".join(lines))
 
 
-class ResumableRows(Sink["Result"]):
+class ResumableRows(Sink[Result]):
     def __init__(self, formatter: Formatter, output: Path, settings: dict[str, object]) -> None:
         self._formatter = formatter
         self.text = JournaledText(output, "".join(f"{line}\n" for line in formatter.header()), settings)
@@ -42,5 +39,5 @@ class ResumableRows(Sink["Result"]):
         with self.text.appending() as self._append:
             yield
 
-    def take(self, number: int, result: "Result") -> None:
+    def take(self, number: int, result: Result) -> None:
         self._append(result, "".join(f"{line}\n" for line in self._formatter.lines(number, result)))

@@ -9,17 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from resrun.errors import OutputError, UsageError, writing
 from resrun.jobs.sinks.class_folders import LONGEST_NAME, clipped, folded, folder_names
 from resrun.jobs.sinks.delivery import Sink
 from resrun.jobs.sinks.formats import UNSURE, is_unsure
+from resrun.models.results import Result
 from resrun.system.locking import locked
 from resrun.system.text import printable
-
-if TYPE_CHECKING:
-    from resrun.models.results import Result
 
 DRAFT, LOCK = ".resrun-draft", ".resrun-lock"
 
@@ -60,7 +57,7 @@ def _check_class_folders(folder: Path, names: Sequence[str], inputs: Iterable[st
             raise UsageError(f"the copies would mix with the images in {path}; give --sort-into another folder")
 
 
-class Sorter(Sink["Result"]):
+class Sorter(Sink[Result]):
     """A copy keeps its name if it can. Otherwise its name says where it came from, so no search for a free one is long.
 
     A file that has one of those names and the image's bytes is its copy from an earlier run. `claims` holds the plain
@@ -72,13 +69,13 @@ class Sorter(Sink["Result"]):
     ) -> None:
         self._folder, self._names, self._min_probability, self._claims = folder, names, min_probability, claims
 
-    def recall(self, number: int, result: "Result") -> None:
+    def recall(self, number: int, result: Result) -> None:
         self._sort(result, trust_times=True)  # comparing their bytes would read all that was done, twice
 
-    def take(self, number: int, result: "Result") -> None:
+    def take(self, number: int, result: Result) -> None:
         self._sort(result, trust_times=False)
 
-    def _sort(self, result: "Result", trust_times: bool) -> None:
+    def _sort(self, result: Result, trust_times: bool) -> None:
         if result.path is None or result.error is not None:
             return
         name = UNSURE if is_unsure(result, self._min_probability) else self._names[result.predictions[0].index]

@@ -9,14 +9,13 @@ from typing import Any
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError
 from resrun.graph.serialize import listed, number, typed
-from resrun.models.families.resnet.recognition import SUPPORTED
+from resrun.models.families.family import SUPPORTED
+from resrun.models.families.table import FAMILIES
 
 log = logging.getLogger("resrun")
 
 Json = dict[str, Any]
 
-# timm's other families may share every tensor with these: resnetblur50 and resnetaa50 differ only in pooling.
-_TIMM_ARCHITECTURES = re.compile(r"resnet\d+[cdst]?|wide_resnet\d+_2|resnext\d+d?_\d+x\d+d")
 _TIMM_SETTINGS = {"act_layer": "relu", "global_pool": "avg", "in_chans": 3, "output_stride": 32}
 _TIMM_FREE_SETTINGS = (  # they act in training only, or they show in the tensors
     *("drop_block_rate", "drop_path_rate", "drop_rate", "zero_init_last"),
@@ -70,7 +69,7 @@ def _resize_before_crop(size: int, crop_share: object) -> int:
 
 def _timm_config(config: Json) -> Config:
     architecture = typed(config["architecture"], str, "architecture")
-    if not _TIMM_ARCHITECTURES.fullmatch(architecture):
+    if not any(family.timm_architectures.fullmatch(architecture) for family in FAMILIES):
         raise ModelError(f"its architecture is {architecture}. {SUPPORTED}")
     arguments = typed(config.get("model_args") or {}, dict, "model_args")
     _require_settings(config, _TIMM_SETTINGS)
@@ -124,7 +123,7 @@ def _by_index(labels: object, what: str) -> tuple[str, ...]:
 
 
 def _transformers_config(config: Json, load: Callable[[str], Json | None]) -> Config:
-    if config["model_type"] != "resnet":
+    if config["model_type"] not in (family.name for family in FAMILIES):
         raise ModelError(f"its model type is {config['model_type']}. {SUPPORTED}")
     _require_settings(config, _TRANSFORMERS_SETTINGS)
     processor = load("preprocessor_config.json")

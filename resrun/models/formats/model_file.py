@@ -17,6 +17,7 @@ from resrun.graph.flattened import logits_shape
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import FLOAT, value_types
 from resrun.graph.serialize import graph_from_json, graph_to_json, listed, number, record, typed
+from resrun.models.formats.open_file import COPY_AGAIN
 from resrun.models.formats.tensor_file import TensorFile
 from resrun.models.network import Network
 from resrun.models.weights import StateDict, Weights
@@ -81,13 +82,23 @@ def _checked_tensors(network: Network) -> dict[str, Any]:
     return dict(Weights(StateDict(dict(network.weights), copy=False), network.graph))
 
 
-def read_network(file: TensorFile) -> Network:
-    """Open a file that has `METADATA_KEY`. Raises ModelError or UsageError, without the file's name."""
+def read_network(path: Path, remedy: str = COPY_AGAIN) -> Network | None:
+    """None for a .safetensors file that is not resrun's. Raises ModelError or UsageError, without the file's name."""
+    file = TensorFile(path, remedy)
+    if (description := description_in(file.metadata)) is not None:
+        return network_from(description, lambda graph: Weights(file, graph))
+    if CHECKPOINT_KEY in file.metadata:
+        raise ModelError("it is a training checkpoint, which --resume reads. The model is the file beside it")
+    return None
+
+
+def description_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
+    if METADATA_KEY not in metadata:
+        return None
     try:
-        description = typed(json.loads(file.metadata[METADATA_KEY]), dict, "its description")
+        return typed(json.loads(metadata[METADATA_KEY]), dict, "its description")
     except (ValueError, RecursionError):
         raise ModelError("its description is not JSON, so the file is damaged") from None
-    return network_from(description, lambda graph: Weights(file, graph))
 
 
 def network_from(description: dict[str, Any], weights: Callable[[Graph], Mapping[str, Any]]) -> Network:

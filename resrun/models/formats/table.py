@@ -1,20 +1,75 @@
-"""A checkpoint's tensors, from a file of any format or from memory, with no network in mind."""
+"""The file formats, and choosing one for a path."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from resrun.engine.budget import Budget
 from resrun.errors import ModelError, UsageError
-from resrun.models.formats.tensor_file import COPY_AGAIN, TensorFile
+from resrun.models.formats.model_file import read_network, save_network
+from resrun.models.formats.open_file import COPY_AGAIN
+from resrun.models.formats.tensor_file import state_dict_in
 from resrun.models.formats.torch.file import TorchFile, is_torch_file
 from resrun.models.formats.unwrap import unwrap
-from resrun.models.weights import Renamed, StateDict, Tensors, is_tensor
+from resrun.models.network import Network
+from resrun.models.overrides import Overrides
+from resrun.models.weights import StateDict, Tensors, is_tensor
+
+ModelSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def open_tensors(source: str | os.PathLike[str] | Mapping[str, Any]) -> Tensors:
-    """The state dict in a mapping, a .safetensors file or a PyTorch checkpoint, without wrappers and their prefixes.
+@dataclass(frozen=True)
+class FileFormat:
+    """Readers take a path and the remedy for a damaged file. They leave naming the file to `loading`."""
+
+    suffixes: tuple[str, ...]
+    recognises: Callable[[Path], bool]
+    # The state dict under a #KEY, from which a family tells the network.
+    tensors: Callable[[Path, str, str], Tensors] | None = None
+    # The network, if the file describes its own.
+    network: Callable[[Path, str, Overrides, Callable[[], Budget]], Network | None] = lambda *_: None
+    save: Callable[[Network, str | os.PathLike[str]], None] | None = None
+
+
+def _open_onnx(path: Path, remedy: str, overrides: Overrides, budget: Callable[[], Budget]) -> Network:
+    from resrun.models.formats.onnx.classifier import open_classifier  # deferred, as onnx is slow to import
+
+    return open_classifier(path, overrides, budget)
+
+
+def _save_onnx(network: Network, path: str | os.PathLike[str]) -> None:
+    from resrun.models.formats.onnx.export import save_onnx
+
+    save_onnx(network, path)
+
+
+FORMATS = (
+    FileFormat((".onnx",), lambda path: path.suffix.lower() == ".onnx", network=_open_onnx, save=_save_onnx),
+    FileFormat((".pth", ".pt", ".bin", ".ckpt", ".tar"), is_torch_file, TorchFile),
+    # Last, since its reader says what a file of no known format seems to be.
+    FileFormat((".safetensors",), lambda _: True, state_dict_in, lambda *file: read_network(*file[:2]), save_network),
+)
+SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
+SAVERS = {suffix: each.save for each in FORMATS if each.save for suffix in each.suffixes}
+
+
+def format_of_file(path: Path) -> FileFormat:
+    return next(each for each in FORMATS if each.recognises(path))
+
+
+def file_tensors(path: Path, remedy: str, part: str) -> Tensors:
+    return next(each.tensors for each in FORMATS if each.tensors and each.recognises(path))(path, remedy, part)
+
+
+def state_tensors(state: Mapping[str, Any]) -> Tensors:
+    return StateDict(unwrap(state, is_tensor, "The state dict"))
+
+
+def open_tensors(source: ModelSource) -> Tensors:
+    """The state dict in a mapping or a file, without wrappers and their prefixes.
 
     A path may end in #KEY, to choose among several. Tensors are read when they are asked for.
     """
@@ -24,9 +79,14 @@ def open_tensors(source: str | os.PathLike[str] | Mapping[str, Any]) -> Tensors:
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"weights are a path or a state dict, not {type(source).__name__}")
     path, part = split_part(Path(os.path.expanduser(source)))
-    file = open_file(path, part=part)
     with loading(path):
-        return file_tensors(file, part)
+        return file_tensors(path, COPY_AGAIN, part)
+
+
+def save_by_suffix(network: Network, path: str | os.PathLike[str]) -> None:
+    if (suffix := Path(path).suffix.lower()) in (".pt", ".pth"):
+        raise UsageError(f"cannot write {path}: resrun saves .safetensors and .onnx files")
+    SAVERS.get(suffix, save_network)(network, path)
 
 
 @contextmanager
@@ -35,30 +95,13 @@ def loading(label: object) -> Iterator[None]:
     try:
         yield
     except (ModelError, UsageError) as error:
-        named = str(error).startswith((f"{label} is ", f"cannot read {label}:", f"cannot load {label}:"))
-        raise ModelError(str(error) if named else f"cannot load {label}: {error}") from None
+        starts = f"{label} is ", f"{label} was ", f"cannot read {label}:", f"cannot load {label}:"
+        if isinstance(error, ModelError) and str(error).startswith(starts):
+            raise
+        raise ModelError(f"cannot load {label}: {error}") from None
 
 
 def split_part(path: Path) -> tuple[Path, str]:
     """`run.pth#ema` as the file and the key. A file that really has such a name comes first."""
     file, _, part = str(path).rpartition("#")
     return (Path(file), part) if not os.path.lexists(path) and os.path.isfile(file) else (path, "")
-
-
-def open_file(path: Path, remedy: str = COPY_AGAIN, part: str = "") -> TensorFile | TorchFile:
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise ModelError(f"cannot read {path}: it is not a regular file")
-    if not is_torch_file(path):
-        return TensorFile(path, remedy)
-    with loading(path):
-        return TorchFile(path, remedy, part)
-
-
-def file_tensors(file: TensorFile | TorchFile, part: str = "") -> Tensors:
-    if isinstance(file, TorchFile):  # which has to unwrap before it knows its tensors
-        return file
-    return Renamed(file, unwrap({name: name for name in file.layouts}, lambda _: True, str(file.path), part))
-
-
-def state_tensors(state: Mapping[str, Any]) -> Tensors:
-    return StateDict(unwrap(state, is_tensor, "The state dict"))

@@ -1,7 +1,6 @@
 """Reading a .safetensors file one tensor at a time."""
 
 import importlib
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from resrun.errors import ModelError
-from resrun.models.weights import TensorLayout
-
-COPY_AGAIN = "Copy or download it again"
+from resrun.models.formats.open_file import COPY_AGAIN, GIT_LFS_POINTER, OpenFile
+from resrun.models.formats.unwrap import unwrap
+from resrun.models.weights import Renamed, TensorLayout, Tensors
 
 _DTYPES = {
     "F16": "float16",
@@ -35,17 +34,12 @@ class TensorFile:
 
     def __init__(self, path: Path, remedy: str = COPY_AGAIN) -> None:
         self.path, self._remedy = path, remedy
+        self._open_file = OpenFile(path)
         try:
-            self._location = path.resolve()
-            self._opened = path.stat()
-            with path.open("rb") as file:
-                start = file.read(64)
             # A memory map would keep every page that was read in the resident set, and die on a shrinking file.
             opened: Any = safe_open(path, "numpy", backend="pread")
-        except SafetensorError as error:
-            raise self._unreadable(start, error) from None
-        except OSError as error:
-            raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
+        except (SafetensorError, OSError) as error:
+            raise self._unreadable(self._open_file.first_bytes(64), error) from None
         self._file = opened
         self.metadata: Mapping[str, str] = self._file.metadata() or {}
         self.layouts: Mapping[str, TensorLayout] = {name: self._layout(name) for name in self._file.offset_keys()}
@@ -60,7 +54,7 @@ class TensorFile:
         """Say what the file is, given that safetensors refused it."""
         if not start:
             return self.damaged("the file is empty")
-        if start.startswith(b"version https://git-lfs"):
+        if start.startswith(GIT_LFS_POINTER):
             return ModelError(f"{self.path} is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`")
         if start.startswith(_COMPRESSED_STARTS) and start[8:9] != b"{":
             return ModelError(f"{self.path} is a compressed file. Unpack it first")
@@ -87,14 +81,11 @@ class TensorFile:
             tensor: NDArray[Any] = self._file.get_tensor(name)
         except (SafetensorError, OSError) as error:
             raise self.damaged(f"{name} cannot be read ({error})") from None
-        if self._was_overwritten():
-            raise ModelError(f"{self.path} was overwritten while in use. Load the model again")
+        finally:  # the true cause of any damage that the read met
+            self._open_file.require_unchanged()
         return tensor
 
-    def _was_overwritten(self) -> bool:
-        """Whether the open file itself was written to, as `cp` does. That would mix two models' tensors."""
-        try:
-            now = self._location.stat()
-        except OSError:
-            return False
-        return os.path.samestat(now, self._opened) and now.st_mtime_ns != self._opened.st_mtime_ns
+
+def state_dict_in(path: Path, remedy: str = COPY_AGAIN, part: str = "") -> Tensors:
+    file = TensorFile(path, remedy)
+    return Renamed(file, unwrap({name: name for name in file.layouts}, lambda _: True, str(path), part))

@@ -8,7 +8,7 @@ from tests.data.images.pictures import encode, exif, scene, write
 # A fresh process, so that no memory freed earlier is there to be reused.
 MEASURE = r"""
 import contextlib, re, sys
-from resrun.data.loader import Preprocessing, load_pixels
+from resrun.data.images.loader import Preprocessing, load_pixels
 
 def status(key):
     return 1024 * int(re.search(key + r":\s+(\d+)", open("/proc/self/status").read())[1])

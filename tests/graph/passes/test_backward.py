@@ -11,7 +11,6 @@ from resrun.graph.passes.backward import LOSS, SETTINGS, TARGETS, Learning, grad
 from resrun.graph.passes.recompute import Keep, Partitioner, backward_of, peak_of
 from resrun.graph.training_ops import InputGrad, WeightGrad
 from resrun.kernels.isa import current_isa
-from resrun.models.families.resnet.layers import resnet_graph
 from tests.graphs import add_batch_norm, add_conv, assert_close, run_guarded, seeded
 from tests.models.tiny import BASIC, GROUPED, seeded_state
 from tests.nets import tensor_graph
@@ -36,8 +35,8 @@ def odd_graph():
 
 NETWORKS = {
     "tensors": tensor_graph,
-    "basic": lambda: (resnet_graph(BASIC, 3), seeded_state(BASIC)),
-    "grouped": lambda: (resnet_graph(GROUPED, 3), seeded_state(GROUPED)),
+    "basic": lambda: (BASIC.graph(3), seeded_state(BASIC)),
+    "grouped": lambda: (GROUPED.graph(3), seeded_state(GROUPED)),
     "odd": odd_graph,
 }
 

@@ -8,13 +8,12 @@ from resrun.graph.graph import Builder
 from resrun.graph.ops import Add, Relu, Window
 from resrun.graph.passes.fusion import for_inference
 from resrun.kernels.isa import current_isa
-from resrun.models.families.resnet.layers import resnet_graph
-from resrun.models.table import MODELS
+from resrun.models.families.table import MODELS
 from tests.graphs import add_batch_norm, add_conv, assert_close, assert_matches_reference, seeded
 
 
 def test_resnet50_is_left_with_convolutions_pools_and_its_classifier():
-    nodes = for_inference(resnet_graph(MODELS["resnet50"].spec, 10)).nodes
+    nodes = for_inference(MODELS["resnet50"].spec.graph(10)).nodes
     kinds = Counter(type(node.op).__name__ for node in nodes)
     assert kinds == {"Conv": 53, "FoldBatchNorm": 53, "MaxPool": 1, "GlobalAvgPool": 1, "Dense": 1}
     assert sum("residual" in node.inputs for node in nodes) == 16

@@ -18,8 +18,8 @@ from huggingface_hub import constants
 from safetensors.numpy import save
 
 from resrun.errors import ModelError
+from resrun.models.families.table import MODELS
 from resrun.models.sources import open_network
-from resrun.models.table import MODELS
 from tests.models.formats.torch.writer import zip_format
 from tests.models.tiny import TIMM_CONFIG, assert_same_weights, seeded_state
 

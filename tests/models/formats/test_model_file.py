@@ -131,7 +131,7 @@ def test_a_write_that_runs_out_of_room_leaves_the_old_file(tmp_path):
     (path := tmp_path / "m").write_bytes(b"old")
     script = """
 import resource, sys
-from resrun.models.model_file import save_network
+from resrun.models.formats.model_file import save_network
 from resrun.models.sources import open_network
 network = open_network(sys.argv[1])
 resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))

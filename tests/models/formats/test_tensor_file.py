@@ -98,7 +98,7 @@ def test_a_file_overwritten_in_place_is_noticed(path):
     with pytest.raises(ModelError, match="overwritten while in use"):
         weights["fc.bias"]
     path.write_bytes(b"")
-    with pytest.raises(ModelError, match=r"fc\.bias cannot be read"):
+    with pytest.raises(ModelError, match="overwritten while in use"):
         weights["fc.bias"]
 
 

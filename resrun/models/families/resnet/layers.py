@@ -40,20 +40,19 @@ class ResNetSpec:
         if self.block == "basic" and self.groups != 1:
             raise UsageError("only bottleneck blocks have groups")
 
-
-def resnet_graph(spec: ResNetSpec, classes: int) -> Graph:
-    """The network from the images "x" to the logits "fc"."""
-    net = Builder()
-    x, channels = _stem(net, spec)
-    x = net.add("relu", Relu(), x=_batch_norm(net, "bn1", x, channels))
-    x = net.add("maxpool", MaxPool(Window.square(3, stride=2, padding=1)), x=x)
-    for stage, depth in enumerate(spec.depths):
-        for index in range(depth):
-            stride = 2 if stage > 0 and index == 0 else 1
-            x, channels = _block(net, f"layer{stage + 1}.{index}", x, channels, spec, stage, stride)
-    x = net.add("avgpool", GlobalAvgPool(), x=x)
-    weight, bias = net.parameter("fc.weight", classes, channels), net.parameter("fc.bias", classes)
-    return net.finish(net.add("fc", Dense(), x=x, weight=weight, bias=bias))
+    def graph(self, classes: int) -> Graph:
+        """The network from the images "x" to the logits "fc"."""
+        net = Builder()
+        x, channels = _stem(net, self)
+        x = net.add("relu", Relu(), x=_batch_norm(net, "bn1", x, channels))
+        x = net.add("maxpool", MaxPool(Window.square(3, stride=2, padding=1)), x=x)
+        for stage, depth in enumerate(self.depths):
+            for index in range(depth):
+                stride = 2 if stage > 0 and index == 0 else 1
+                x, channels = _block(net, f"layer{stage + 1}.{index}", x, channels, self, stage, stride)
+        x = net.add("avgpool", GlobalAvgPool(), x=x)
+        weight, bias = net.parameter("fc.weight", classes, channels), net.parameter("fc.bias", classes)
+        return net.finish(net.add("fc", Dense(), x=x, weight=weight, bias=bias))
 
 
 def _stem(net: Builder, spec: ResNetSpec) -> tuple[str, int]:

@@ -7,11 +7,10 @@ from itertools import count, takewhile
 
 from resrun.errors import ModelError
 from resrun.graph.ops import Shape
+from resrun.models.families.family import SUPPORTED, Recognised
 from resrun.models.families.resnet.layers import EXPANSION, ResNetSpec
 from resrun.system.text import some_of
 
-SUPPORTED = "resrun runs plain ResNet, Wide ResNet, ResNeXt and ResNet-D classifiers"
-OTHER_NETWORKS = "For another network, export it as ONNX, or build it with resrun.nn and call load_state_dict"
 _FIRST_BLOCK = "layer1.0.conv1.weight"
 _DEEP_STEM = "conv1.0.weight", "conv1.3.weight", "conv1.6.weight"
 
@@ -25,6 +24,12 @@ _FOREIGN_LAYERS = {
     "pre-activation blocks (ResNet v2)": r"^stages\.\d+\.blocks\.\d+\.norm1\.|^bit\.encoder\.",
     "quantized layers": r"zero_point$|_packed_params",
 }
+
+
+def recognise(shapes: Mapping[str, Shape]) -> Recognised | None:
+    stored_names = torchvision_names(shapes)
+    found = infer_resnet({name: shapes[stored] for name, stored in stored_names.items()})
+    return found and Recognised(*found, stored_names)
 
 
 def torchvision_names(stored: Collection[str]) -> dict[str, str]:
@@ -61,7 +66,7 @@ def _from_transformers(name: str) -> str:
     return f"layer{int(stage) + 1}.{block}.{inside}.{tensor}"
 
 
-def infer_resnet(shapes: Mapping[str, Shape]) -> tuple[ResNetSpec, int]:
+def infer_resnet(shapes: Mapping[str, Shape]) -> tuple[ResNetSpec, int] | None:
     """The spec and the number of classes that a few tensors imply. `Weights` then holds all the others to them."""
     if foreign := _foreign_layers(shapes):
         raise ModelError(f"it has {' and '.join(foreign)}. {SUPPORTED}")
@@ -72,10 +77,7 @@ def infer_resnet(shapes: Mapping[str, Shape]) -> tuple[ResNetSpec, int]:
             f"If the ResNet is the whole classifier, add #{prefixes[0][:-1]} to a file's name"
         )
     if _FIRST_BLOCK not in shapes or not shapes.keys() & {"conv1.weight", _DEEP_STEM[0]}:
-        raise ModelError(
-            f"it has no ResNet under torchvision's, timm's or transformers' names: "
-            f"it holds {some_of(shapes) or 'no tensors'}. {SUPPORTED}. {OTHER_NETWORKS}"
-        )
+        return None
     if "fc.weight" not in shapes:
         raise ModelError(f"it has no classifier (fc.weight). {SUPPORTED}")
     stem = _stem_widths(shapes)

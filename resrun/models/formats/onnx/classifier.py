@@ -1,6 +1,5 @@
 """An ONNX file as a `Network`, if it is an image classifier."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,13 +15,12 @@ from resrun.graph.int8_ops import FLOAT
 from resrun.graph.ops import Conv, Dense, Shape, Weighted
 from resrun.graph.serialize import graph_to_json, typed
 from resrun.graph.tensor_ops import Binary, Concat, Expand, Pad, Reduce, Reshape, Slice, Transpose
-from resrun.models.formats.model_file import METADATA_KEY, network_from
+from resrun.models.formats.model_file import description_in, network_from
 from resrun.models.formats.onnx.allowance import Allowance
 from resrun.models.formats.onnx.file import OnnxFile, read_file
 from resrun.models.formats.onnx.names import shown
 from resrun.models.formats.onnx.specialise import Translation, require_known_ops, specialise
 from resrun.models.formats.onnx.values import Activation, Constant
-from resrun.models.formats.table import loading
 from resrun.models.imagenet import default_classes
 from resrun.models.network import Network, NoClassifierError, Signature
 from resrun.models.overrides import Overrides
@@ -54,22 +52,21 @@ class _Tensors:
 def open_classifier(path: Path, overrides: Overrides, budget: Callable[[], Budget]) -> Network:
     """Raises NoClassifierError, which holds the file, for a sound file of another kind."""
     allowance = Allowance(budget)
-    with loading(path):
-        file = read_file(path, allowance)
-        require_known_ops(file)
-        try:
-            return _network(file, overrides, allowance)
-        except _Unlike as unlike:
-            reason = str(unlike)
-        if all(entry.is_fixed and entry.dtype == FLOAT for entry in file.inputs.values()):
-            shapes: dict[str, Any] = {name: entry.sizes for name, entry in file.inputs.items()}
-            specialise(file, shapes, Allowance(budget))  # so that what is wrong shows now
+    file = read_file(path, allowance)
+    require_known_ops(file)
+    try:
+        return _network(file, overrides, allowance)
+    except _Unlike as unlike:
+        reason = str(unlike)
+    if all(entry.is_fixed and entry.dtype == FLOAT for entry in file.inputs.values()):
+        shapes: dict[str, Any] = {name: entry.sizes for name, entry in file.inputs.items()}
+        specialise(file, shapes, Allowance(budget))  # so that what is wrong shows now
     raise NoClassifierError(file, reason)
 
 
 def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance) -> Network:
     batch, channels, fixed = _image_input(file, overrides.image_size)
-    description = _description(file)
+    description = description_in(file.metadata)
     size = overrides.image_size or Preprocessing().size
     if description and not overrides.image_size:
         size = typed(typed(description.get("preprocessing"), dict, "the preprocessing").get("size"), int, "the size")
@@ -77,7 +74,7 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance) -> Netw
     graph, constants, signature = _for_any_batch(file, batch, image, allowance)
     if not all(fixed) and not _suits_other_sizes(graph, file, batch, image, fixed, allowance):
         graph = _pinned(graph, image)
-    classes = graph.shapes({graph.inputs[0]: (1, *image)})[graph.outputs[0]][1]
+    classes = graph.shapes_for(image)[graph.outputs[0]][1]
     weights = Weights(_Tensors(constants, file.path), graph)
     if description:
         network = network_from({**description, "graph": graph_to_json(graph)}, lambda _: weights)
@@ -111,15 +108,6 @@ def _first_channels(file: OnnxFile) -> int:
     weights = (file.body.constants.get("".join(layer.inputs[1:2])) for layer in file.body.layers if layer.op == "Conv")
     first = next(weights, None)
     return 1 if first and first.shape[1:2] == (1,) else 3
-
-
-def _description(file: OnnxFile) -> dict[str, Any] | None:
-    if METADATA_KEY not in file.metadata:
-        return None
-    try:
-        return typed(json.loads(file.metadata[METADATA_KEY]), dict, "its description")
-    except (ValueError, RecursionError):
-        raise ModelError("its description is not JSON, so the file is damaged") from None
 
 
 Translated = tuple[Graph, dict[str, Constant], Signature]

@@ -13,8 +13,9 @@ from resrun.errors import ModelError
 from resrun.models.formats.onnx.allowance import Allowance
 from resrun.models.formats.onnx.names import layer_name, shown, text
 from resrun.models.formats.onnx.proto import read_proto
-from resrun.models.formats.onnx.storage import DataFile, TensorStore, working_dtype
+from resrun.models.formats.onnx.storage import TensorStore, working_dtype
 from resrun.models.formats.onnx.values import Constant
+from resrun.models.formats.open_file import OpenFile
 
 _STANDARD_DOMAINS = "", "ai.onnx"
 
@@ -80,7 +81,7 @@ class OnnxFile:
 
 def read_file(path: Path, allowance: Allowance) -> OnnxFile:
     """Raises ModelError, mostly without the file's name."""
-    data = DataFile(path)
+    data = OpenFile(path)
     model = read_proto(data, allowance)
     if not model.graph.output:
         cause = "it has no graph with an output" if data.size else "the file is empty"

@@ -11,7 +11,8 @@ from onnx import ModelProto, TensorProto
 
 from resrun.errors import ModelError
 from resrun.models.formats.onnx.allowance import Allowance
-from resrun.models.formats.onnx.storage import OWN_FILE, DataFile
+from resrun.models.formats.onnx.storage import OWN_FILE
+from resrun.models.formats.open_file import GIT_LFS_POINTER, OpenFile
 
 LARGE_BYTES = 1024
 MOST_FIELDS = 500_000  # that are walked by hand; a network of 1,000 layers has about 20,000
@@ -24,12 +25,12 @@ _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 _LONGEST_HEADER = 20
 
 
-def read_proto(file: DataFile, allowance: Allowance) -> ModelProto:
+def read_proto(file: OpenFile, allowance: Allowance) -> ModelProto:
     model = ModelProto()
     try:
         _FieldWalk(file, allowance).merge(model, 0, file.size)
     except DecodeError:
-        if file.read(0, min(file.size, 32)).startswith(b"version https://git-lfs"):
+        if file.first_bytes(32).startswith(GIT_LFS_POINTER):
             raise ModelError("it is a Git LFS pointer, not the model. Fetch that with `git lfs pull`") from None
         raise ModelError("it is cut short or damaged, or is not an ONNX file. Copy or download it again") from None
     return model
@@ -46,7 +47,7 @@ def _varint(data: bytes, start: int) -> tuple[int, int]:
 
 
 class _FieldWalk:
-    def __init__(self, file: DataFile, allowance: Allowance) -> None:
+    def __init__(self, file: OpenFile, allowance: Allowance) -> None:
         self._file, self._allowance, self._fields = file, allowance, 0
 
     def merge(self, message: Any, start: int, end: int) -> None:

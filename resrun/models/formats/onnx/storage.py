@@ -2,7 +2,6 @@
 
 import math
 import os
-import weakref
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from resrun.errors import ModelError
 from resrun.graph.int8_ops import FLOAT
 from resrun.models.formats.onnx.names import shown, text
 from resrun.models.formats.onnx.values import Constant, checked_shape
+from resrun.models.formats.open_file import OpenFile
 
 OWN_FILE = "\0"  # as an external tensor's location: the model file itself. No real path holds this
 PIECE_VALUES = 1 << 18  # converted at a time, so that a half-precision or transposed weight costs no second copy
@@ -36,43 +36,7 @@ def working_dtype(element_type: int) -> np.dtype[Any]:
     return FLOAT if name in _FLOATS else np.dtype(name.lower())
 
 
-class DataFile:
-    """Readable from any thread. One that is `held` open outlives its path being replaced or removed."""
-
-    def __init__(self, path: Path, *, held: bool = True) -> None:
-        self.label, self._path = shown(path, 1000), path.absolute()
-        descriptor = self._open()
-        self._opened = os.fstat(descriptor)
-        self.size = self._opened.st_size
-        self._descriptor = descriptor if held else None
-        if held:
-            weakref.finalize(self, os.close, descriptor)
-        else:
-            os.close(descriptor)
-
-    def _open(self) -> int:
-        if os.path.exists(self._path) and not os.path.isfile(self._path):  # opening a pipe would wait for ever
-            raise ModelError(f"cannot read {self.label}: it is not a regular file")
-        try:
-            return os.open(self._path, os.O_RDONLY)
-        except OSError as error:
-            raise ModelError(f"cannot read {self.label}: {error.strerror}") from None
-
-    def read(self, start: int, count: int) -> bytes:
-        descriptor = self._open() if self._descriptor is None else self._descriptor
-        try:
-            data, now = os.pread(descriptor, count, start), os.fstat(descriptor)
-        except OSError as error:
-            raise ModelError(f"cannot read {self.label}: {error.strerror}") from None
-        finally:
-            if self._descriptor is None:
-                os.close(descriptor)
-        if (len(data), now.st_size, now.st_mtime_ns) != (count, self.size, self._opened.st_mtime_ns):
-            raise ModelError(f"{self.label} was overwritten while in use. Load the model again")
-        return data
-
-
-def _fill(file: DataFile, start: int, stored: np.dtype[Any], out: NDArray[Any]) -> None:
+def _fill(file: OpenFile, start: int, stored: np.dtype[Any], out: NDArray[Any]) -> None:
     if out.size <= PIECE_VALUES:
         out[...] = np.frombuffer(file.read(start, out.size * stored.itemsize), stored).reshape(out.shape)
     elif len(out) == 1:
@@ -86,7 +50,7 @@ def _fill(file: DataFile, start: int, stored: np.dtype[Any], out: NDArray[Any]) 
 class TensorStore:
     """Turns a model's tensors into constants. Their places are checked at once, and their values read when needed."""
 
-    def __init__(self, path: Path, own: DataFile) -> None:
+    def __init__(self, path: Path, own: OpenFile) -> None:
         # In Hugging Face's cache the model and its data are both links into one other folder.
         self._folders = path.absolute().parent.resolve(), path.resolve().parent
         self._files = {OWN_FILE: own}
@@ -108,12 +72,12 @@ class TensorStore:
         except (ModelError, ValueError, TypeError) as error:
             raise ModelError(f"tensor {shown(text(tensor.name))}: {shown(error, 2000)}") from None
 
-    def _file(self, location: str) -> DataFile:
+    def _file(self, location: str) -> OpenFile:
         if location not in self._files:
             places = [folder / location for folder in self._folders]
             path = Path(os.path.realpath(next(filter(os.path.lexists, places), places[0])))
             climbs = os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == os.pardir
             if climbs or not (path.is_relative_to(self._folders[0]) or path.parent == self._folders[1]):
                 raise ModelError(f"its data is in {shown(location)}, which is outside the model's folder")
-            self._files[location] = DataFile(path, held=len(self._files) < MOST_OPEN_FILES)
+            self._files[location] = OpenFile(path, held=len(self._files) < MOST_OPEN_FILES)
         return self._files[location]

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.errors import ModelError
-from resrun.models.formats.tensor_file import COPY_AGAIN
+from resrun.models.formats.open_file import COPY_AGAIN, Damaged, OpenFile
 from resrun.models.formats.torch.layouts import MAX_AXES, SIGNATURE_BYTES, Saved, Storage, format_of
-from resrun.models.formats.torch.pickles import Call, Damaged, Global, Reference, TooLarge
-from resrun.models.formats.torch.records import OpenFile
+from resrun.models.formats.torch.pickles import Call, Global, Reference, TooLarge
 from resrun.models.formats.torch.views import StorageView
 from resrun.models.formats.unwrap import NoStateDict, unwrap
 from resrun.models.weights import TensorLayout
@@ -35,12 +34,7 @@ _NOT_DENSE = {
 
 
 def is_torch_file(path: Path) -> bool:
-    """Told from its contents. Whichever reader gets a file that cannot be opened says why."""
-    try:
-        with path.open("rb") as file:
-            return format_of(file.read(SIGNATURE_BYTES)) is not None
-    except OSError:
-        return False
+    return format_of(OpenFile(path).first_bytes(SIGNATURE_BYTES)) is not None
 
 
 class TorchFile:
@@ -54,7 +48,7 @@ class TorchFile:
         self.path, self._remedy = path, remedy
         with self._refusing():
             self._file = OpenFile(path)
-            reader = format_of(self._file.read(0, min(SIGNATURE_BYTES, self._file.size)))
+            reader = format_of(self._file.first_bytes(SIGNATURE_BYTES))
             if reader is None:
                 raise ModelError("it is not a PyTorch checkpoint")
             saved = reader(self._file)
@@ -83,19 +77,13 @@ class TorchFile:
             raise self.damaged(f"{where}{error}") from None
         except TooLarge as error:
             raise ModelError(f"{where}{error}. Save the weights alone, with {_EXPORT}") from None
-        except OSError as error:
-            raise ModelError(f"cannot read {self.path}: {error.strerror or error}") from None
 
     def damaged(self, cause: str) -> ModelError:
         return ModelError(f"{self.path} is damaged: {cause}. {self._remedy}")
 
     def read(self, name: str) -> NDArray[Any]:
         with self._refusing(name):
-            try:
-                return self._views[name].read()
-            finally:  # the true cause of any damage that the read met
-                if self._file.was_overwritten():
-                    raise ModelError(f"{self.path} was overwritten while in use. Load the model again")
+            return self._views[name].read()
 
 
 def _state_dict(saved: Saved, label: str, part: str) -> dict[str, Any]:

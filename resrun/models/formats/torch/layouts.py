@@ -9,8 +9,9 @@ from itertools import islice
 from typing import IO, Any
 
 from resrun.errors import ModelError
-from resrun.models.formats.torch.pickles import MAX_BYTES, Call, Damaged, Global, PickleReader, Reference, TooLarge
-from resrun.models.formats.torch.records import OpenFile, Record
+from resrun.models.formats.open_file import Damaged, OpenFile
+from resrun.models.formats.torch.pickles import MAX_BYTES, Call, Global, PickleReader, Reference, TooLarge
+from resrun.models.formats.torch.records import Record
 from resrun.system.text import some_of
 
 SIGNATURE_BYTES = 265  # up to the end of tar's

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from resrun.errors import ModelError
+from resrun.models.formats.open_file import Damaged
 
 # A tensor takes about 30, and a logged loss 1. That leaves room for long histories, and ends in seconds.
 MAX_INSTRUCTIONS = 1_000_000
@@ -19,10 +20,6 @@ _NUMBERS = {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FL
 _TEXTS = {"STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"}
 _UNUSED = {"NONE", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8", "EXT1", "EXT2", "EXT4"}
 _OPERANDS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "EMPTY_TUPLE": 0, "APPEND": 1, "SETITEM": 2}
-
-
-class Damaged(ModelError):
-    """A file contradicts its format. The reader that knows the file adds its name and a remedy."""
 
 
 class TooLarge(ModelError):

@@ -2,51 +2,17 @@
 
 import io
 import os
-import threading
-import weakref
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from resrun.models.formats.torch.pickles import Damaged, TooLarge
+from resrun.models.formats.open_file import Damaged, OpenFile
+from resrun.models.formats.torch.pickles import TooLarge
 
 CHUNK = 1 << 20  # the most that a read holds beside its result
 _DEFLATED_CHUNK = 1 << 16
 _RESTART_SPACING = 4 << 20  # a restart point holds about 100 kB
-
-
-class OpenFile:
-    """It stays readable after its path is replaced or removed."""
-
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        weakref.finalize(self, os.close, self._descriptor)
-        self._opened = os.fstat(self._descriptor)
-        self._seeking = threading.Lock()
-        self.size = self._opened.st_size
-
-    def require(self, start: int, size: int) -> None:
-        if start < 0 or size < 0 or start + size > self.size:
-            raise Damaged("it is cut short, or its data is not where it says")
-
-    def read(self, start: int, size: int) -> bytes:
-        self.require(start, size)
-        if hasattr(os, "pread"):
-            data = os.pread(self._descriptor, size, start)
-        else:  # Windows, which has no fork to share the position with
-            with self._seeking:
-                os.lseek(self._descriptor, start, os.SEEK_SET)
-                data = os.read(self._descriptor, size)
-        if len(data) < size:
-            raise Damaged("it is cut short")
-        return data
-
-    def was_overwritten(self) -> bool:
-        """Whether the open file itself was written to, as `cp` and `torch.save` do."""
-        now = os.fstat(self._descriptor)
-        return (now.st_mtime_ns, now.st_size) != (self._opened.st_mtime_ns, self._opened.st_size)
 
 
 class _Restart(NamedTuple):

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.graph.ops import Shape
+from resrun.models.formats.open_file import Damaged
 from resrun.models.formats.torch.layouts import Storage
-from resrun.models.formats.torch.pickles import Damaged, TooLarge
+from resrun.models.formats.torch.pickles import TooLarge
 from resrun.models.formats.torch.records import CHUNK
 
 

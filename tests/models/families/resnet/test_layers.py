@@ -4,14 +4,14 @@ import pytest
 import resrun
 from resrun.errors import UsageError
 from resrun.graph.ops import Window
-from resrun.models.families.resnet.layers import ResNetSpec, resnet_graph
-from resrun.models.table import MODELS
+from resrun.models.families.resnet.layers import ResNetSpec
+from resrun.models.families.table import MODELS
 from tests.graphs import assert_close
 from tests.models.tiny import DEEP, assert_same_weights, seeded_state
 
 
 def test_resnext_has_torchvisions_names_and_shapes():
-    graph = resnet_graph(MODELS["resnext101_32x8d"].spec, 10)
+    graph = MODELS["resnext101_32x8d"].spec.graph(10)
     shapes = graph.shapes({"x": (2, 3, 224, 193)})
     assert shapes["layer1.0.conv2.weight"] == (256, 8, 3, 3)
     assert shapes["layer2.0.downsample.0.weight"] == (512, 256, 1, 1)
@@ -21,13 +21,13 @@ def test_resnext_has_torchvisions_names_and_shapes():
 
 
 def test_a_bottleneck_strides_in_its_3x3():
-    ops = {node.name: node.op for node in resnet_graph(MODELS["resnet50"].spec, 10).nodes}
+    ops = {node.name: node.op for node in MODELS["resnet50"].spec.graph(10).nodes}
     assert ops["layer2.0.conv1"].window == Window.square(1)
     assert ops["layer2.0.conv2"].window == Window.square(3, 2, 1)
 
 
 def test_resnet_d_has_timms_names_and_shapes():
-    shapes = resnet_graph(MODELS["resnet26t"].spec, 10).shapes({"x": (1, 3, 225, 193)})
+    shapes = MODELS["resnet26t"].spec.graph(10).shapes({"x": (1, 3, 225, 193)})
     assert [shapes[f"conv1.{place}.weight"] for place in (0, 3, 6)] == [(24, 3, 3, 3), (32, 24, 3, 3), (64, 32, 3, 3)]
     assert shapes["layer1.0.downsample.1.weight"] == (256, 64, 1, 1)
     assert shapes["layer2.0.downsample.0"] == (1, 256, 29, 25)

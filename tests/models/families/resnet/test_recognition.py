@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from resrun.errors import ModelError
-from resrun.models.families.resnet.layers import resnet_graph
 from resrun.models.families.resnet.recognition import torchvision_names
 from resrun.models.sources import open_network
 from tests.models.tiny import BASIC, DEEP, GROUPED, assert_same_weights, seeded_state
@@ -14,7 +13,7 @@ from tests.models.tiny import BASIC, DEEP, GROUPED, assert_same_weights, seeded_
     "spec", [BASIC, GROUPED, DEEP, replace(BASIC, deep_stem=(2, 2, 8)), replace(BASIC, pooled_shortcuts=True)]
 )
 def test_the_graph_follows_from_the_tensors(spec):
-    assert open_network(seeded_state(spec, 5)).graph == resnet_graph(spec, 5)
+    assert open_network(seeded_state(spec, 5)).graph == spec.graph(5)
 
 
 def test_any_prefix_that_all_tensors_share_is_dropped():

@@ -21,7 +21,7 @@ def path(tmp_path):
 
 
 def ops_of(model):
-    return [type(node.op).__name__ for node in for_inference(model._network.graph).nodes]
+    return [type(node.op).__name__ for node in for_inference(model._session.network.graph).nodes]
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 16, 16), (4, 3, 16, 16), ("n", 3, "h", "w"), (1, 1, 16, 16)])
@@ -33,7 +33,7 @@ def test_any_batch_and_size_work_and_survive_saving(path, shape):
         assert_close(model(x), reference(small_classifier(("n", *x.shape[1:])), x=x)["y"])
         np.testing.assert_array_equal(again(x), model(x))
     assert ops_of(model) == ["FoldBatchNorm", "Conv", "Conv", "GlobalAvgPool", "Dense"]
-    assert model._network.preprocessing.shape == (shape[1], *[224 if shape[2] == "h" else 16] * 2)
+    assert model._session.network.preprocessing.shape == (shape[1], *[224 if shape[2] == "h" else 16] * 2)
 
 
 def test_tensors_have_pytorchs_names(path):
@@ -145,7 +145,7 @@ def test_our_own_description_is_read(path, caplog):
     file = small_classifier(("n", 3, "h", "w"))
     helper.set_model_props(file, {"resrun": json.dumps(description | {"preprocessing": settings})})
     with caplog.at_level(logging.INFO, "resrun"):
-        network = resrun.load(saved(file, path))._network
+        network = resrun.load(saved(file, path))._session.network
     assert (network.name, network.classes, network.integer_labels) == ("mine", ("1", "5", "9"), True)
     assert (network.preprocessing.size, network.preprocessing.fit, caplog.text) == (20, "pad", "")
     for damaged in "{", "[]", json.dumps(description), json.dumps(description | {"preprocessing": {"size": -5}}):
@@ -171,7 +171,7 @@ def test_the_commands_fine_tune_it_and_keep_the_options(path, tmp_path):
     options = "--mean", "0.5", "--std", "0.3,0.3,0.3", "--resize", 32, "--freeze", "stem"
     ending = call("train", data, "--model", path, "--output", tuned, "--epochs", 2, *options)
     assert ending.status == 0, ending.err
-    network = resrun.load(tuned)._network
+    network = resrun.load(tuned)._session.network
     assert (network.classes, network.preprocessing.mean, network.preprocessing.resize) == (CLASSES, (0.5,) * 3, 32)
     assert resrun.evaluate(data, tuned).top1 > 0.9
     assert call("verify", "--model", path).status == 0

@@ -111,7 +111,7 @@ def test_a_weight_is_read_late_and_once_even_to_transpose_it(path):
     resrun.load(path)
     tracemalloc.start()
     try:
-        weights = resrun.load(path)._network.weights
+        weights = resrun.load(path)._session.network.weights
         opening = tracemalloc.get_traced_memory()[1]
         weight = weights["y.weight"]
         assert max(opening, tracemalloc.get_traced_memory()[1] - head.nbytes) < head.nbytes / 8

@@ -87,7 +87,7 @@ def test_shape_arithmetic_leaves_no_node(tmp_path):
     constants = {"zero": 0, "axis": [0], "one": [1], "two": [2], "far": [2**63 - 1], "nine": np.float32(9)}
     model = resrun.load(saved(model_of(nodes, {"x": ("n", 4, 5, 6)}, "y", constants), tmp_path / "m.onnx"))
     assert_close(model(X), 3 * X.reshape(2, 2, 60))
-    (ready,) = model._ready.values()
+    (ready,) = model._runner._kept
     assert [node.op for node in ready.specialised.graph.nodes] == [Reshape((0, 2, 60)), Unary("linear", 3)]
     assert model(X[:1]).shape == (1, 4, 5, 6)
 

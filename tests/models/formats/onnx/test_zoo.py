@@ -17,7 +17,7 @@ def fused_ops(graph):
 
 @pytest.mark.parametrize("name", ZOO)
 def test_each_is_a_classifier_for_any_batch(name):
-    network = resrun.load(ZOO[name])._network
+    network = resrun.load(ZOO[name])._session.network
     graph = network.graph
     assert graph.shapes({graph.inputs[0]: (5, 3, 224, 224)})[graph.outputs[0]] == (5, 1000)
     assert (network.preprocessing.size, network.classes[0]) == (224, "tench")
@@ -26,12 +26,12 @@ def test_each_is_a_classifier_for_any_batch(name):
 
 
 def test_resnet50_fuses_like_the_built_in_one_and_takes_any_size():
-    graph = resrun.load(ZOO["resnet50"], image_size=320)._network.graph
+    graph = resrun.load(ZOO["resnet50"], image_size=320)._session.network.graph
     assert fused_ops(graph) == fused_ops(unread_network("resnet50").graph)
 
 
 def test_caffes_scale_layers_join_their_batch_norms():
-    assert not any(isinstance(node.op, Binary) for node in resrun.load(ZOO["densenet121"])._network.graph.nodes)
+    assert not any(isinstance(node.op, Binary) for node in resrun.load(ZOO["densenet121"])._session.network.graph.nodes)
 
 
 def test_a_size_that_the_layers_cannot_take_is_refused():

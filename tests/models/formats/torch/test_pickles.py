@@ -6,8 +6,9 @@ from collections import OrderedDict
 
 import pytest
 
+from resrun.models.formats.open_file import Damaged
 from resrun.models.formats.torch import pickles
-from resrun.models.formats.torch.pickles import Damaged, PickleReader, TooLarge
+from resrun.models.formats.torch.pickles import PickleReader, TooLarge
 
 
 def load(contents):

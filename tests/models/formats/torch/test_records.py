@@ -4,9 +4,10 @@ import zlib
 import numpy as np
 import pytest
 
+from resrun.models.formats.open_file import Damaged, OpenFile
 from resrun.models.formats.torch import records
-from resrun.models.formats.torch.pickles import Damaged, TooLarge
-from resrun.models.formats.torch.records import OpenFile, Record
+from resrun.models.formats.torch.pickles import TooLarge
+from resrun.models.formats.torch.records import Record
 
 DATA = np.random.default_rng(0).integers(0, 4, 50_000, np.uint8).tobytes() + bytes(50_000)
 DEFLATED = zlib.compress(DATA, wbits=-15)

@@ -1,0 +1,79 @@
+"""`train`: from a list of images to a saved model."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from resrun.api.model import Model, refuse_layers
+from resrun.jobs import train as job
+from resrun.jobs.requests import Train, from_names
+from resrun.models.formats.table import ModelSource
+from resrun.models.overrides import ClassNames, Numbers
+from resrun.runtime.observer import Observer
+from resrun.training.history import Epoch
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    model: Model  # the best epoch's, as saved
+    history: tuple[Epoch, ...] = field(repr=False)
+    path: Path
+    accuracy: float  # the saved model's top-1 ...
+    scored_on: str  # ... on these images
+    unreadable: int  # images that were left out
+    finished: bool  # False if the time limit came first
+
+
+def train(
+    data: PathLike,
+    model: Model | ModelSource | None = None,
+    *,
+    val: PathLike | None = None,
+    output: PathLike | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    accumulate: int | None = None,
+    lr: float | None = None,
+    layer_decay: float | None = None,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    nesterov: bool | None = None,
+    label_smoothing: float | None = None,
+    class_weights: str | Mapping[str, float] | None = None,
+    augment: str | None = None,
+    freeze: str | None = None,
+    freeze_bn: bool | None = None,
+    from_scratch: bool | None = None,
+    keep_head: bool | None = None,
+    image_size: int | None = None,
+    resize: int | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    class_names: ClassNames | None = None,
+    fit: str | None = None,
+    val_split: float | None = None,
+    patience: int | None = None,
+    time_limit: float | None = None,
+    seed: int | None = None,
+    threads: int | None = None,
+    memory: int | str | None = None,
+    backend: str = "CPU",
+    root: PathLike | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
+) -> TrainingResult:
+    """What `resrun train` does, with its options as arguments. None takes the default, and `time_limit` is seconds.
+
+    A `model` that is passed in is copied, not changed. Ctrl-C and SIGTERM save, then raise KeyboardInterrupt.
+    """
+    refuse_layers(model)
+    source = model._session if isinstance(model, Model) else model
+    session, *facts = job.train(
+        from_names(Train, locals() | {"model": source, "root": root and os.fspath(root)}), Observer()
+    )
+    return TrainingResult(Model(session), *facts)  # type: ignore[arg-type]

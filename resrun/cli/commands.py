@@ -1,0 +1,168 @@
+"""The commands. Each imports its job only when it runs, so that `--help` does not wait for NumPy."""
+
+import json
+from dataclasses import asdict, replace
+from typing import Annotated, Literal
+
+import typer
+from typer import Option
+
+from resrun.cli import flags, tables
+from resrun.cli.console import Console, log
+from resrun.cli.declaring import command
+from resrun.jobs import requests
+from resrun.jobs.launching import on_every_rank, sharing_images
+from resrun.system.machine import format_bytes
+from resrun.system.text import counted, printable, table
+
+FORMAT_BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+LOW_AGREEMENT, LOW_SPEED_UP = 0.9, 1.1
+_PREPROCESSING = "fit resize mean std class_names"
+_GLOW = "backend cpu_memory"
+
+
+def _end(failures: int) -> None:
+    if failures:
+        raise typer.Exit(1)
+
+
+@command(flags.ClassifyFlags, launch=sharing_images)
+def classify(request: requests.Classify, console: Console) -> None:
+    """Classify images.
+
+    Folders are searched to any depth, in sorted order. Glow's flags also work with one dash, as in -backend=CPU.
+    """
+    from resrun.jobs.classify import classify
+
+    output, resources = request.destination.output, request.resources
+    glow = resources.backend, resources.cpu_memory, console.log_partition, console.dump_partition
+    otherwise = "glow" if requests.given(request.glow) or any(flag is not None for flag in glow) else "table"
+    chosen = request.format or FORMAT_BY_SUFFIX.get(output.suffix.lower() if output else "", otherwise)
+    _end(classify(replace(request, format=chosen), console))
+
+
+@command(flags.TrainFlags, launch=on_every_rank)
+def train(request: requests.Train, console: Console) -> None:
+    """Train a classifier on labelled images.
+
+    Glow's flags also work with one dash, as in -mini-batch=16.
+    """
+    from resrun.jobs.train import Trained, train
+    from resrun.runtime.observer import Observer
+
+    def show(result: Trained) -> None:
+        if result.unreadable:
+            log.warning("Images left out because they could not be read: %s.", f"{result.unreadable:,}")
+        console.announce(printable(f"Saved {result.path}. Its accuracy below is of {result.scored_on}."))
+        console.announce(f"Total accuracy: {100 * result.accuracy:.2f}")
+
+    train(request, console if request.resources.ranks.leads else Observer(), show)
+
+
+@command(flags.EvaluateFlags, without="resume cpu_memory", launch=sharing_images)
+def evaluate(request: requests.Evaluate, console: Console) -> None:
+    """Score a model on labelled images.
+
+    It prints top-1, top-5, each class's precision, recall and F1, and the confusions."""
+    from resrun.jobs.evaluate import evaluate
+
+    _end(evaluate(request, console))
+
+
+@command(flags.EmbedFlags, without=f"class_names {_GLOW}", launch=sharing_images)
+def embed(request: requests.Embed, console: Console) -> None:
+    """Write each image's pooled features.
+
+    They make a float32 array with a row for each image that can be read. A text file names the rows' images.
+    """
+    from resrun.jobs.embed import embed
+
+    _end(embed(request, console))
+
+
+@command(flags.PlanFlags, without=f"{_PREPROCESSING} backend log_partition")
+def plan(
+    request: requests.PlanMemory,
+    console: Console,
+    format: Annotated[Literal["table", "json"], Option(help="JSON gives sizes in bytes.")] = "table",
+) -> None:
+    """Show a run's partitions and peak memory, without running it."""
+    from resrun.jobs.plan import plan
+
+    result = plan(request)
+    print(json.dumps(asdict(result)) if format == "json" else tables.plan_table(result))
+    replace(console, log_partition=False).planned(result)
+
+
+@command(flags.ExportFlags, without=f"threads memory {_GLOW}")
+def export(request: requests.Export, console: Console) -> None:
+    """Write a model as ONNX or safetensors, with its class names and preprocessing."""
+    from resrun.jobs.export import export
+
+    export(request)
+
+
+@command(flags.QuantizeFlags, without=_GLOW)
+def quantize(request: requests.QuantizeModel, console: Console) -> None:
+    """Write an int8 model, which is smaller and usually faster.
+
+    It is calibrated on a few dozen images like those that it will classify. They need no labels.
+    """
+    from resrun.jobs.quantize import quantize
+
+    result, held_out, failed = quantize(request, console)
+    print(printable(f"Saved {request.output}: {format_bytes(request.output.stat().st_size)}."))
+    if result.images:
+        share, (before, after) = result.agreed / result.images, result.rates
+        images = counted(result.images, "other image" if held_out else "calibration image")
+        print(f"Agreement with float32: {share:.1%}, or {result.agreed} of {images}.")
+        rates = f"from {before:.1f} to {after:.1f} decoded images a second"
+        print(f"Speed-up on this machine: {after / before:.2f}x, {rates}.")
+        if share < LOW_AGREEMENT:
+            log.warning("That agreement is low. Give more images like the real ones, or try --keep-float.")
+        if after < LOW_SPEED_UP * before:
+            log.warning("On this CPU the int8 model saves memory, but little or no time.")
+    _end(failed)
+
+
+@command(flags.ProfileFlags, without=f"{_PREPROCESSING} accumulate from_scratch memory {_GLOW}")
+def profile(
+    request: requests.ProfileLayers,
+    console: Console,
+    format: Annotated[Literal["table", "json"], Option(help="JSON gives seconds for the batch.")] = "table",
+) -> None:
+    """Time each layer, and show the kernel chosen for it."""
+    from resrun.jobs.profile import profile
+
+    result, images, threads = profile(request)
+    if format == "json":
+        print(json.dumps({"images": images, "threads": threads, **asdict(result)}))
+    else:
+        print(tables.profile_tables(result, images, threads))
+
+
+@command(flags.VerifyFlags, without=f"{_PREPROCESSING} memory {_GLOW}")
+def verify(request: requests.Verify, console: Console) -> None:
+    """Compare the fast kernels with the NumPy reference."""
+    from resrun.engine.verify import TOLERANCE
+    from resrun.jobs.verify import verify
+
+    checks = verify(request)
+    rows = [
+        (c.layer, c.op, "x".join(map(str, c.shape)), f"{c.error:.1e}", "ok" if c.passed else "FAILED") for c in checks
+    ]
+    print(table([("layer", "op", "output", "error", ""), *rows]))
+    failed = sum(not check.passed for check in checks)
+    print(f"{len(checks) - failed} of {len(checks)} are within {TOLERANCE:.0e} of the largest value.")
+    _end(failed)
+
+
+@command(flags.Flags)
+def info() -> None:
+    """Show the machine, the caches and the known models."""
+    from resrun.jobs.info import info
+
+    print(*map(table, info()), sep="\n\n")
+
+
+COMMANDS = classify, train, evaluate, embed, plan, export, quantize, profile, verify, info

@@ -1,0 +1,120 @@
+"""`resrun classify`. A predictor turns images into results, in input order, and a delivery hands those to its sinks."""
+
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from resrun.engine.trace import ChromeTrace, Trace
+from resrun.errors import UsageError, checked_number, writing
+from resrun.jobs.inputs import Images
+from resrun.jobs.opening import open_session
+from resrun.jobs.requests import Classify
+from resrun.jobs.sinks import journal
+from resrun.jobs.sinks.delivery import Delivery, Sink
+from resrun.jobs.sinks.fingerprint import fingerprint
+from resrun.jobs.sinks.formats import AFTER_PATH, UNSURE, Formatter
+from resrun.jobs.sinks.lines import check_text_output
+from resrun.jobs.sinks.rows import ResumableRows, StreamedRows
+from resrun.models.results import Result
+from resrun.runtime.answers import ranked
+from resrun.runtime.observer import Observer
+from resrun.runtime.predictor import ImageOptions, Predictor
+from resrun.system.outputs import OutputFile
+
+log = logging.getLogger("resrun")
+
+
+def classify(request: Classify, observer: Observer) -> int:
+    """Returns how many images failed."""
+    to, glow, least, sort_into = request.destination, request.glow, request.min_probability, request.sort_into
+    resumable = _checked(request)
+    images = replace(Images.given("classify", request.inputs), most=glow.max_images, copies=sort_into)
+    count, widest = images.survey()
+    session = open_session(request.model, request.resources)
+    network = session.network
+    formatter = Formatter(
+        request.format, None if to.output else _path_width(widest, least), network.integer_labels, least
+    )
+    with ExitStack() as stack:
+        resuming = resumable and stack.enter_context(journal.claim(resumable))
+        trace = stack.enter_context(_tracing(glow.trace_path, bool(glow.auto_instrument)))
+        batch_size = request.decoding.batch_size or (1 if glow.num_devices else None)
+        options = ImageOptions(network.preprocessing, request.decoding.exact_jpeg, batch_size, glow.num_devices, trace)
+        predictor, sinks = Predictor(session, options), list[Sink[Result]]()
+        if to.report:  # before the plan, which must leave room for it
+            from resrun.jobs.sinks.report import Report, ReportSink
+
+            sinks.append(ReportSink(Report(to.report, session, options, observer), request.inputs.named, least))
+        if plan := predictor.memory_plan(count):
+            observer.planned(plan)
+        session.backend.prepare()
+
+        rows: Sink[Result] = StreamedRows(formatter, to.output)
+        earlier: Iterator[Result] = iter(())
+        if resumable:
+            settings = fingerprint(predictor) | {"--format": request.format, "--topk": request.topk}
+            settings |= {"--min-probability": least, "--sort-into": sort_into and os.path.realpath(sort_into)}
+            rows = ResumableRows(formatter, resumable.path, settings)
+            earlier = rows.text.earlier(images, network.classes) if resuming else earlier
+        sinks.insert(0, rows)
+        if sort_into:
+            from resrun.jobs.sinks.sorting import sorting_into
+
+            sinks.insert(0, stack.enter_context(sorting_into(sort_into, network.classes, least, images.paths)))
+        delivery = Delivery(sinks, count, observer)
+        delivery.recall(earlier)
+        outcomes = predictor.map(images.after(delivery.done))
+        delivery.deliver((ranked(network.classes, request.topk, *each) for each in outcomes), "Classified", to.output)
+    return delivery.failed
+
+
+def _checked(request: Classify) -> OutputFile | None:
+    """Fail before the search. Returns the output, if it is one that a later run could carry on."""
+    to, trace_path = request.destination, request.glow.trace_path
+    if request.glow.auto_instrument and not trace_path:
+        log.warning("-auto-instrument does nothing without -trace-path")
+    if request.min_probability is not None:
+        checked_number("--min-probability", request.min_probability, most=1)
+    inputs = request.model.model, request.model.class_names, *request.inputs.named
+    if output := to.output and journal.journaled(to.output, to.overwrite, to.resume):
+        check_text_output(output, inputs)
+    resumable = output if output and journal.can_keep_journal(output.path) else None
+    if to.resume and not resumable:
+        raise UsageError("--resume needs the --output of the run to carry on: a file, in a folder that can be written")
+    if trace_path:
+        check_text_output(OutputFile(trace_path, overwrite=True), inputs)
+    if to.report:
+        from resrun.jobs.sinks.report import check_report
+
+        check_report(to.report, to, inputs, to.output, trace_path, request.sort_into)
+    if request.sort_into:
+        from resrun.jobs.sinks.sorting import check_destination
+
+        check_destination(request.sort_into, request.inputs.paths or [])
+    return resumable
+
+
+def _path_width(widest: int, min_probability: float | None) -> int | None:
+    """For the table on a terminal."""
+    beside = AFTER_PATH + (0 if min_probability is None else len(UNSURE) + 2)
+    return min(widest, shutil.get_terminal_size().columns - beside) if sys.stdout.isatty() else None
+
+
+@contextmanager
+def _tracing(path: Path | None, layers: bool) -> Iterator[Trace | None]:
+    if path is None:
+        yield None
+        return
+    with writing(path):
+        file = path.open("w", encoding="utf-8")
+    with file:
+        trace = ChromeTrace(file, layers=layers)
+        try:
+            yield trace
+        finally:
+            trace.close()

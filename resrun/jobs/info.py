@@ -1,0 +1,38 @@
+"""`resrun info`."""
+
+import platform
+
+import llvmlite.binding as llvm
+from huggingface_hub import constants, try_to_load_from_cache
+
+from resrun.kernels.isa import current_isa
+from resrun.kernels.library import cache_folder, is_compiled
+from resrun.kernels.sets import KERNEL_SETS
+from resrun.models.families.table import DEFAULT_MODEL, MODELS
+from resrun.models.sources import WEIGHTS_FILE
+from resrun.system import machine
+from resrun.version import __version__
+
+Rows = list[tuple[str, ...]]
+
+
+def info() -> tuple[Rows, Rows]:
+    """Facts about this machine, and the models that have names."""
+    isa = current_isa()
+    compiled = ", ".join(name for name in KERNEL_SETS if is_compiled(name, isa)) or "nothing yet"
+    facts: Rows = [
+        ("resrun", f"{__version__}, on Python {platform.python_version()}"),
+        ("CPU", f"{llvm.get_host_cpu_name()} ({platform.machine()})"),
+        ("vectors", f"{isa.name}: {32 * isa.lanes} bits, in a {isa.tile_rows}x{isa.panel} register tile"),
+        ("int8", f"{isa.name}, {isa.dot}"),
+        ("threads", str(machine.usable_threads())),
+        ("memory", f"{machine.format_bytes(machine.usable_memory())} usable"),
+        ("kernel cache", f"{cache_folder()} (compiled: {compiled})"),
+        ("weights cache", str(constants.HF_HUB_CACHE)),
+    ]
+    models: Rows = [("model", "weights", "licence", "")]
+    for name, entry in MODELS.items():
+        downloaded = isinstance(try_to_load_from_cache(entry.hub_id, WEIGHTS_FILE), str)
+        notes = {"default": name == DEFAULT_MODEL, "downloaded": downloaded, "non-commercial": entry.non_commercial}
+        models.append((name, entry.hub_id, entry.licence, ", ".join(note for note, holds in notes.items() if holds)))
+    return facts, models

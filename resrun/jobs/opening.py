@@ -1,0 +1,63 @@
+"""Opening the model that a request names, on every rank that will run its images."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from resrun.data.images.loader import ImageSource
+from resrun.errors import ModelError
+from resrun.jobs.requests import ModelChoice, Resources
+from resrun.models.overrides import Overrides
+from resrun.models.sources import open_network
+from resrun.runtime.predictor import PredictOrder
+from resrun.runtime.session import Session
+from resrun.runtime.settings import Runtime
+from resrun.system.ranks import OTHER_MODEL, checksums
+
+log = logging.getLogger("resrun")
+
+
+def runtime_of(resources: Resources) -> Runtime:
+    memory = resources.cpu_memory * 1024 if resources.cpu_memory else resources.memory  # to Glow, 0 is no limit
+    backend = resources.backend or "CPU"
+    return Runtime(resources.threads, memory, backend, whole_process=resources.whole_process, ranks=resources.ranks)
+
+
+def overrides_of(choice: ModelChoice) -> Overrides:
+    return Overrides.of(choice.class_names, choice.mean, choice.std, choice.resize, choice.image_size, choice.fit)
+
+
+@dataclass(frozen=True)
+class _OpenOrder:
+    source: str
+    overrides: Overrides
+    checksums: dict[str, int]
+
+
+def open_session(choice: ModelChoice, resources: Resources) -> Session:
+    """Any other ranks must each be an `Assistant`."""
+    overrides, runtime, progress = overrides_of(choice), runtime_of(resources), log.isEnabledFor(logging.INFO)
+    network = open_network(choice.model, progress=progress, overrides=overrides, budget=runtime.budget)
+    if runtime.ranks.size > 1:
+        order = _OpenOrder(choice.model, overrides, checksums(network.weights))
+        list(runtime.ranks.map(lambda _, nothing: nothing, order, (), 1))
+    return Session(network, runtime)
+
+
+class Assistant:
+    """The work of a rank that does nothing but run the leader's images, on the model that the leader last opened."""
+
+    _session: Session
+
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+
+    def __call__(self, order: _OpenOrder | PredictOrder, images: Iterable[ImageSource]) -> Iterable[object]:
+        if isinstance(order, PredictOrder):
+            return order.carry_out(self._session, images)
+        runtime = runtime_of(self._resources)
+        network = open_network(order.source, progress=False, overrides=order.overrides, budget=runtime.budget)
+        if checksums(network.weights) != order.checksums:
+            raise ModelError(OTHER_MODEL)
+        self._session = Session(network, runtime)
+        return images

@@ -1,0 +1,37 @@
+"""`resrun plan`."""
+
+import logging
+from importlib import import_module
+
+from resrun.engine.partitions import MemoryPlan
+from resrun.errors import UsageError
+from resrun.jobs.opening import overrides_of, runtime_of
+from resrun.jobs.requests import PlanMemory, given
+from resrun.models.families.table import MODELS
+from resrun.models.sources import unread_network
+from resrun.runtime.predictor import ImageOptions, Predictor
+from resrun.runtime.session import Session
+from resrun.training.head import with_classes
+from resrun.training.memory import plan_run
+from resrun.training.recipe import Recipe
+
+log = logging.getLogger("resrun")
+
+
+def plan(request: PlanMemory) -> MemoryPlan:
+    model, images, choices = request.model.model, request.images, given(request.step)
+    if not request.train and (request.classes or choices.keys() - {"batch_size"}):
+        raise UsageError("those options are for training: add --train")
+    runtime, progress = runtime_of(request.resources), log.isEnabledFor(logging.INFO)
+    if model in MODELS and not request.step.from_scratch:
+        import_module("huggingface_hub.file_download")  # a run would, and the plan measures this process
+    network = unread_network(model, progress=progress, overrides=overrides_of(request.model), budget=runtime.budget)
+    if request.train:
+        recipe = Recipe.from_choices({"model": model, **choices}, images)
+        network = with_classes(network, tuple(map(str, range(request.classes or len(network.classes)))))
+        result = plan_run(Session(network, runtime), recipe, min(images, recipe.batch_size), images).memory
+    else:
+        options = ImageOptions(network.preprocessing, batch_size=request.step.batch_size)
+        result = Predictor(Session(network, runtime), options).memory_plan(images)
+    assert result
+    return result

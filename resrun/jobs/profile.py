@@ -1,0 +1,82 @@
+"""`resrun profile`."""
+
+import logging
+from itertools import cycle, islice
+
+import numpy as np
+
+from resrun.data.images.discovery import find_images
+from resrun.data.images.loader import load_pixels
+from resrun.engine.backend import Array, Schedule
+from resrun.engine.profile import Profile, measure
+from resrun.engine.trace import Trace
+from resrun.errors import UsageError
+from resrun.graph.ops import Product
+from resrun.graph.passes.fusion import for_inference
+from resrun.graph.passes.recompute import backward_of
+from resrun.jobs.opening import open_session
+from resrun.jobs.requests import ProfileLayers
+from resrun.runtime.session import Session
+from resrun.training.freezing import what_learns
+from resrun.training.stepper import Sgd, Stepper
+
+log = logging.getLogger("resrun")
+
+TRAINING_BATCH = 16
+
+
+def profile(request: ProfileLayers) -> tuple[Profile, int, int]:
+    """The times, and the images and threads that they are for."""
+    step = request.step
+    if not request.train and (step.freeze, step.freeze_bn) != (None, None):
+        raise UsageError("those options are for training: add --train")
+    session = open_session(request.model, request.resources)
+    preprocessing, count = session.network.preprocessing, step.batch_size or (TRAINING_BATCH if request.train else 1)
+    if request.paths:
+        pixels = np.stack(
+            [load_pixels(path, preprocessing) for path in islice(cycle(find_images(request.paths)), count)]
+        )
+    else:
+        log.warning("Timing on noise. Real photos leave other zeros to skip, so give a few for true times.")
+        pixels = np.random.default_rng(0).integers(0, 256, (count, preprocessing.size, preprocessing.size, 3), np.uint8)
+    x = preprocessing.normalize(pixels)
+    if request.train:
+        result = _profile_training(session, x, request.rounds, step.freeze, step.freeze_bn is not False)
+    else:
+        result = _profile_inference(session, x, request.rounds)
+    return result, count, session.runtime.threads
+
+
+def _zeros(session: Session, x: Array) -> dict[str, float]:
+    """Of each layer's input. An image at a time, since all of its activations are then held at once."""
+    graph, schedule = session.network.graph, Schedule(threads=session.runtime.threads)
+    inputs = {node.name: node.inputs["x"] for node in for_inference(graph).nodes if isinstance(node.op, Product)}
+    values = list(dict.fromkeys(inputs.values()))
+    runs = (session.backend.run({graph.inputs[0]: image[None]}, values, schedule) for image in x)
+    shares = dict(zip(values, np.mean([[np.mean(value == 0) for value in run] for run in runs], axis=0), strict=True))
+    return {name: float(shares[value]) for name, value in inputs.items()}
+
+
+def _profile_inference(session: Session, x: Array, rounds: int) -> Profile:
+    """The batch runs as one, with the threads sharing each layer."""
+    graph, schedule = for_inference(session.network.graph), Schedule(threads=session.runtime.threads, batch=len(x))
+    inputs, backend = {graph.inputs[0]: x}, session.backend
+    shapes = graph.shapes({graph.inputs[0]: x.shape})
+    return measure(
+        lambda trace: backend.run(inputs, graph.outputs, schedule, trace), graph, shapes, _zeros(session, x), rounds
+    )
+
+
+def _profile_training(session: Session, x: Array, rounds: int, freeze: str | None, freeze_bn: bool) -> Profile:
+    """Steps at a rate of zero, which change only the running statistics."""
+    zeros, classes = _zeros(session, x), len(session.network.classes)
+    stepper = Stepper(session, what_learns(session.network, freeze, freeze_bn), part=len(x))
+    targets = session.network.task.targets(np.arange(len(x)) % classes, classes, 0, 1 / len(x))
+
+    def run(trace: Trace | None) -> None:
+        stepper.step(x, targets, Sgd(lr=0, momentum=0.9, weight_decay=0, nesterov=False), trace=trace)
+
+    chosen = stepper.plan(x.shape)
+    assert chosen
+    graph = chosen.step.graph(backward_of(chosen.partitions))
+    return measure(run, graph, graph.shapes(chosen.step.inputs), zeros, rounds)

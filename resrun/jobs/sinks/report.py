@@ -1,0 +1,105 @@
+"""`--report`: gathering a page from a job's results. It reads the images that it shows itself.
+
+Import it before the model is opened, so that the budget counts its code.
+"""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from resrun.engine.backend import Array
+from resrun.errors import OutputError, UsageError
+from resrun.evaluation.samples import Unreadable
+from resrun.jobs.requests import Destination
+from resrun.jobs.sinks.delivery import Sink
+from resrun.jobs.sinks.formats import is_unsure
+from resrun.models.results import Evaluation, Result
+from resrun.report.page import Contents, write_page
+from resrun.report.tally import Tally
+from resrun.runtime.observer import Observer
+from resrun.runtime.predictor import ImageOptions
+from resrun.runtime.session import Session
+from resrun.system.outputs import OutputFile
+from resrun.system.text import counted
+
+log = logging.getLogger("resrun")
+
+_SIGNATURE = b'<meta name="generator" content="resrun '
+
+
+def check_report(path: Path, to: Destination, inputs: Iterable[str | None], *outputs: Path | None) -> None:
+    """Fail before the work. A resumed run may replace a report, as its earlier part may have written one."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"a report's name must end in .html, unlike {path}")
+    if os.path.realpath(path) in (os.path.realpath(output) for output in outputs if output):
+        raise UsageError(f"{path} is another of this run's outputs; give the report a name of its own")
+    OutputFile(path, to.overwrite or (to.resume and _is_report(path))).check(inputs)
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is not a plain file")
+    if not os.access(folder := os.path.dirname(os.path.realpath(path)), os.W_OK):  # the draft is made there
+        raise OutputError(f"cannot write {path}: {folder} is missing or read-only")
+
+
+def _is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _SIGNATURE in file.read(200)
+
+
+class Report:
+    """Make it before the model first runs, as it takes its memory out of the model's budget."""
+
+    def __init__(self, path: Path, session: Session, options: ImageOptions, observer: Observer) -> None:
+        self._path, self._session, self._observer = path, session, observer
+        self._options = replace(options, batch_size=None, trace=None)
+        self.tally, self.unreadable = Tally(len(session.network.classes)), Unreadable()
+        session.set_aside(self.tally.most_bytes)
+
+    def scored(self, path: str, label: int, logits: Array) -> None:
+        self.tally.add_scored(path, label, self._session.network.task.probabilities(logits))
+
+    def write(self, kind: str, subject: str, evaluation: Evaluation | None = None, **more: Any) -> None:
+        """`more` are further fields of `Contents`."""
+        for failed in evaluation.errors if evaluation else ():
+            self.unreadable.add(str(failed.path), str(failed.error))
+        contents, seen = (
+            Contents(kind, subject, self.tally, self.unreadable, evaluation, **more),
+            self._options.preprocessing,
+        )
+        facts = {"Model": self._session.name, "Input": f"{seen.size} pixels, by {seen.fit}", **contents.facts}
+        write_page(self._path, replace(contents, facts=facts), self._session, self._options, self._observer)
+        log.info("Wrote the report %s.", self._path)
+
+
+class ReportSink(Sink[Result]):
+    """Put it after the rows. It then writes before their journal goes, so `--resume` can still make a lost page."""
+
+    def __init__(self, report: Report, inputs: Sequence[str], min_probability: float | None) -> None:
+        self._report, self._min_probability, self._recalled = report, min_probability, 0
+        self._subject = inputs[0] + (f" and {len(inputs) - 1:,} more" if inputs[1:] else "")
+
+    def recall(self, number: int, result: Result) -> None:
+        self._recalled += 1
+        self.take(number, result)
+
+    def take(self, number: int, result: Result) -> None:
+        if result.error is not None:
+            self._report.unreadable.add(str(result.path), result.error)
+        else:
+            predictions = [(each.index, each.probability) for each in result.predictions]
+            self._report.tally.add_classified(str(result.path), predictions, is_unsure(result, self._min_probability))
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        yield
+        resumed = (
+            f"The job was resumed after {counted(self._recalled, 'image')}. "
+            "This page covers those too, with their likeliest class only."
+        )
+        notes = [resumed] if self._recalled else []
+        self._report.write("Classified", self._subject, min_probability=self._min_probability, notes=notes)

@@ -1,0 +1,41 @@
+"""What a task decides: the activation, the loss, the targets and the metrics."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.engine.backend import Array
+from resrun.graph.ops import Op
+from resrun.models.results import Evaluation, Result
+
+Labels = NDArray[np.int64]
+
+
+class Metrics(Protocol):
+    def add(self, label: int, logits: Array) -> None: ...
+
+    def evaluation(self, errors: tuple[Result, ...]) -> Evaluation: ...
+
+
+class Task(Protocol):
+    activation: Op  # logits -> probabilities
+    loss: Op  # logits and targets -> the loss, and its gradient
+
+    def check_labels(self, labels: NDArray[Any], x: tuple[int, ...], classes: int) -> None:
+        """Raises UsageError for a caller's labels that do not suit a batch of shape `x`."""
+
+    def targets(self, labels: Labels, classes: int, smoothing: float, weights: float | NDArray[np.float64]) -> Array:
+        """A row for each image, scaled by its weight in the loss."""
+
+    def probabilities(self, logits: Array) -> NDArray[np.float64]:
+        """`activation` in NumPy, for one image."""
+
+    def loss_gradient(self, logits: Array, targets: Array) -> Array:
+        """`loss`'s gradient in NumPy, for fitting a head."""
+
+    def hits(self, logits: Array, labels: Labels) -> int:
+        """How many images of a batch are right."""
+
+    def metrics(self, classes: Sequence[str]) -> Metrics: ...

@@ -1,0 +1,139 @@
+"""`Session`: a classifier that is ready to run on this machine, and the memory that it may use."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from resrun.engine.backend import Array, Backend
+from resrun.engine.batching import run_batch
+from resrun.engine.budget import Budget
+from resrun.engine.plan import FLOAT_BYTES
+from resrun.engine.workspace import Workspace
+from resrun.errors import ShapeError, UsageError
+from resrun.graph.graph import Node
+from resrun.graph.int8_ops import parameter_bytes
+from resrun.models.formats.unwrap import unwrap
+from resrun.models.network import Network, Signature
+from resrun.models.weights import Tensors, Weights
+from resrun.runtime.arrays import checked_images, require_inputs
+from resrun.runtime.settings import Runtime
+from resrun.system.pool import PerProcess
+from resrun.system.signals import uninterrupted
+
+PROBABILITIES = ":probabilities"
+RESULT_BYTES = 500  # beside its numbers: a path, and Python's objects
+
+
+class Session:
+    """Any number of threads may run it. With a `budget`, it shares that of another session, and they take turns."""
+
+    def __init__(self, network: Network, runtime: Runtime, budget: Budget | None = None) -> None:
+        self.network, self.runtime = network, runtime
+        self.budget = budget or runtime.budget().spending(self._waiting_bytes())
+        self.turn = PerProcess(threading.RLock)  # held through a training step, so that a new call waits for it
+        self.optimiser_bytes: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        self.step_memory: list[Workspace] = []  # the last training step's, until inference wants the room
+        self._backend: Backend | None = None
+
+    def _waiting_bytes(self) -> int:
+        """Of the other ranks' results, which wait here for their turn."""
+        if not (waiting := self.runtime.ranks.most_waiting(self.runtime.threads)):
+            return 0
+        graph = self.network.graph
+        shapes = graph.shapes_for(self.network.preprocessing.shape)
+        widest = max(shapes[node.output][-1] for node in graph.nodes if len(shapes[node.output]) == 2)
+        return waiting * (FLOAT_BYTES * widest + RESULT_BYTES)
+
+    @property
+    def name(self) -> str:
+        return self.network.name
+
+    @property
+    def summary(self) -> str:
+        return f"{len(self.network.classes)} classes"
+
+    @property
+    def backend(self) -> Backend:
+        """It computes any of the graph's values, or PROBABILITIES."""
+        with self.turn.get():
+            if self._backend is None:
+                self.step_memory.clear()
+                graph, budget = self.network.graph, self.budget.spending(sum(self.optimiser_bytes.values()))
+                last = Node("softmax", self.network.task.activation, {"x": graph.outputs[0]}, (PROBABILITIES,))
+                graph = replace(graph, nodes=(*graph.nodes, last), outputs=last.outputs)
+                self._backend = self.runtime.inference_backend(graph, self.network.weights, budget)
+            return self._backend
+
+    def is_current(self, backend: Backend) -> bool:
+        """False once the weights that it packed have changed."""
+        return backend is self._backend
+
+    def release(self) -> None:
+        """Free the packed weights. The next run packs them again."""
+        self._backend = None
+
+    def set_aside(self, size: int) -> None:
+        """Take bytes out of the budget for good. That counts from the next time that the weights are packed."""
+        self.budget = self.budget.spending(size)
+
+    def __call__(self, x: ArrayLike) -> Array:
+        x, graph = checked_images(x), self.network.graph
+        if not len(x):
+            return np.empty((0, len(self.network.classes)), np.float32)
+        try:
+            return run_batch(self.backend, graph, x)
+        except ShapeError:
+            graph.shapes({graph.inputs[0]: x.shape})  # raises again, with the caller's batch size, not a worker's
+            raise
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        graph = self.network.graph
+        signature = self.network.signature or Signature(graph.inputs[0], graph.outputs[0])
+        require_inputs(inputs, [signature.input])
+        try:
+            y = self(inputs[signature.input])
+        except UsageError as error:
+            raise type(error)(f"input {signature.input!r}: {error}") from None
+        if signature.ending:
+            y -= y.max(1, keepdims=True)
+            y -= np.log(np.exp(y).sum(1, keepdims=True))
+            y = np.exp(y) if signature.ending == "Softmax" else y
+        return {signature.output: y.reshape(y.shape + (1,) * signature.extra_axes)}
+
+    def _unread_bytes(self) -> int:
+        """The size of the weights, while they are still in their file."""
+        return 0 if isinstance(self.network.weights, dict) else parameter_bytes(self.network.graph)
+
+    def training_budget(self, optimiser: object) -> Budget:
+        others = sum(size for holder, size in self.optimiser_bytes.items() if holder is not optimiser)
+        return self.budget.spending(self._unread_bytes() + others)
+
+    def mutable_weights(self) -> dict[str, NDArray[Any]]:
+        """The weights, read into memory if need be. All that was packed from them is dropped."""
+        self.release()
+        if not isinstance(weights := self.network.weights, dict):
+            weights = dict(weights)
+            self.set_aside(self._unread_bytes())
+            self.network = replace(self.network, weights=weights)
+        return weights
+
+    def copied_weights(self) -> dict[str, NDArray[Any]]:
+        return {name: np.array(tensor) for name, tensor in self.network.weights.items()}
+
+    def load_weights(self, tensors: Tensors) -> None:
+        """Take every one, or else none."""
+        with self.turn.get():
+            # Opening drops prefixes such as `net.`, which this model's own names may have too.
+            own = unwrap({name: name for name in self.network.weights}, lambda _: True, "The model")
+            new = Weights(tensors, self.network.graph, {name: bare for bare, name in own.items()})
+            for _ in new.values():  # reading checks them, and holding them all would double the memory
+                pass
+            weights = self.mutable_weights()
+            with uninterrupted():
+                for name, tensor in new.items():
+                    weights[name][...] = tensor

@@ -1,0 +1,62 @@
+import math
+
+import pytest
+
+from resrun.errors import ModelError
+from resrun.models.families.resnet.recognition import infer_resnet
+from resrun.models.families.table import MODELS, find_entry
+
+# Millions of trained parameters, to one decimal.
+PARAMETERS = {
+    "resnet18": 11.7,
+    "resnet34": 21.8,
+    "resnet50": 25.6,
+    "resnet101": 44.5,
+    "resnet152": 60.2,
+    "wide_resnet50_2": 68.9,
+    "wide_resnet101_2": 126.9,
+    "resnext50_32x4d": 25.0,
+    "resnext101_32x4d": 44.2,
+    "resnext101_32x8d": 88.8,
+    "resnext101_64x4d": 83.5,
+    "resnext101_32x8d_wsl": 88.8,
+    "resnext101_32x16d": 194.0,
+    "resnext101_32x32d": 468.5,
+    "resnext101_32x48d": 828.4,
+    "resnet18d": 11.7,
+    "resnet26d": 16.0,
+    "resnet34d": 21.8,
+    "resnet50d": 25.6,
+    "resnet101d": 44.6,
+    "resnet152d": 60.2,
+    "resnet200d": 64.7,
+    "resnext50d_32x4d": 25.0,
+    "resnet10t": 5.4,
+    "resnet14t": 10.1,
+    "resnet26t": 16.0,
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_row_is_the_published_network(name):
+    entry = MODELS[name]
+    shapes = entry.spec.graph(1000).parameters
+    count = sum(math.prod(shape) for key, shape in shapes.items() if "running" not in key)
+    assert round(count / 1e6, 1) == PARAMETERS[name]
+    assert infer_resnet(shapes) == (entry.spec, 1000)
+    assert entry.hub_id.startswith(f"timm/{name.removesuffix('_wsl')}.")
+    assert entry.non_commercial == ("wsl" in entry.hub_id)
+
+
+@pytest.mark.parametrize(
+    ("typo", "advice"),
+    [
+        ("ResNet-50", "Did you mean resnet50 or"),
+        ("resnext50", "resnext50_32x4d"),
+        ("resnet50.tv2_in1k", r"Did you mean timm/resnet50.tv2_in1k\?"),
+        ("vgg", "The names are resnet18, "),
+    ],
+)
+def test_a_typo_gets_advice(typo, advice):
+    with pytest.raises(ModelError, match=advice):
+        find_entry(typo)

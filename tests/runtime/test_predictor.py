@@ -1,0 +1,58 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+import pytest
+
+import resrun
+from resrun.engine.cpu import CpuBackend
+
+IMAGES = list(np.random.default_rng(0).integers(0, 256, (200, 20, 30, 3), np.uint8))
+
+
+@pytest.mark.parametrize("threads", [5, 16, 64])
+def test_many_threads_give_the_same_bits(tiny_file, threads):
+    one, many = (resrun.load(tiny_file, each) for each in (1, threads))
+    for count in 1, 7, 200:
+        assert many.classify(IMAGES[:count]) == one.classify(IMAGES[:count])
+    x = np.random.default_rng(1).standard_normal((3, 3, 150, 130), np.float32)
+    np.testing.assert_array_equal(many(x), one(x))
+
+
+def test_each_caller_gets_its_own_result(tiny_file):
+    model = resrun.load(tiny_file)
+    with ThreadPoolExecutor(8) as callers:
+        results = list(callers.map(lambda image: model.submit(image, topk=2).result(timeout=60), IMAGES))
+    assert results == model.classify(IMAGES, topk=2)
+
+
+def test_images_that_wait_share_batches_and_may_be_cancelled(tiny_file, monkeypatch):
+    model, run, sizes, started, go = resrun.load(tiny_file, 2), CpuBackend.run, [], threading.Event(), threading.Event()
+
+    def held_back(self, inputs, *rest):
+        sizes.append(len(inputs["x"]))
+        started.set()
+        assert go.wait(60)
+        return run(self, inputs, *rest)
+
+    monkeypatch.setattr(CpuBackend, "run", held_back)
+    first = model.submit(IMAGES[0])
+    assert started.wait(60)
+    futures = [model.submit(image) for image in IMAGES[:13]]
+    assert futures.pop(4).cancel()
+    go.set()
+    assert not wait([first, *futures], timeout=60).not_done
+    assert sizes == [1, 3, 3, 3, 3]
+
+
+def test_a_bad_image_fails_only_its_own_future(tiny_file):
+    model = resrun.load(tiny_file)
+    before, bad, after = map(model.submit, (IMAGES[0], "missing.png", IMAGES[1]))
+    assert (bad.exception(60).name, bad.exception().cause) == ("missing.png", "not found")
+    assert [before.result(60), after.result(60)] == model.classify(IMAGES[:2])
+
+
+def test_a_model_that_cannot_run_fails_every_future(tiny_file):
+    model = resrun.load(tiny_file, memory="5MB")
+    futures = [model.submit(image) for image in IMAGES[:30]]
+    assert {type(future.exception(60)) for future in futures} == {resrun.BudgetError}

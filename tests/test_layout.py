@@ -1,0 +1,29 @@
+"""What import-linter and ruff cannot hold."""
+
+import ast
+from collections import Counter
+from pathlib import Path
+
+import resrun
+from resrun.cli import flags
+from resrun.jobs import requests
+
+SOURCES = {path: ast.parse(path.read_bytes()) for path in Path(resrun.__file__).parent.rglob("*.py")}
+
+
+def test_each_class_has_a_name_of_its_own():
+    names = Counter(node.name for tree in SOURCES.values() for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_only_one_module_makes_a_pool_of_threads():
+    assert [path.name for path, tree in SOURCES.items() if "ThreadPoolExecutor" in ast.dump(tree)] == ["pool.py"]
+
+
+def test_every_option_of_a_request_has_a_flag():
+    declared = {
+        name for kind in vars(flags).values() if isinstance(kind, type) for name in getattr(kind, "__annotations__", ())
+    }
+    kinds = [kind for kind in vars(requests).values() if hasattr(kind, "__dataclass_fields__")]
+    options = {option.name for kind in kinds for option in requests.options_of(kind)}
+    assert options - declared == {"ranks", "whole_process"}
