@@ -1,12 +1,16 @@
 """Time resrun beside PyTorch, ONNX Runtime and OpenVINO. Needs `pip install '.[benchmark]'`.
 
-    benchmark.py infer resnet50 PHOTOS --batch 16
+    benchmark.py infer resnet50 PHOTOS --batch 16 [--int8]
     benchmark.py train resnet50 PHOTOS --batch 32
     benchmark.py start resnet50 PHOTOS
     benchmark.py files resnet50 PHOTOS --images 600 [--megapixels 12]
 
 Every engine gets the same weights, photos and threads, in a process of its own. They take turns, round
-after round, so that a busy machine slows them alike. The result is the median of the rounds' ratios.
+after round, so that a busy machine slows them alike. Each time is the median of the rounds, and each ratio is
+that time divided by resrun's. The range of the single rounds' ratios, in brackets, shows the noise.
+
+With --int8, resrun's int8 model races its own float32 one, and the peers run ONNX Runtime's int8 model.
+Both are calibrated on the photos that follow the batch.
 """
 
 import argparse
@@ -20,7 +24,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
 from multiprocessing import get_context
@@ -38,10 +42,13 @@ from resrun.system.machine import usable_threads
 TORCH_SCRIPT = Path(__file__).with_name("torch_resnet.py")
 TURN_SECONDS = 0.6
 REST_SECONDS = 0.25  # lets the last engine's threads stop spinning
-AGREEMENT = 1e-3
+AGREEMENT = 1e-3  # of the largest output
+INT8_CORRELATION = 0.9  # rounding moves every logit, so this only catches an engine that computes something else
+CALIBRATION_IMAGES = 32
 LR, MOMENTUM = 1e-4, 0.9  # slow, so that steps on one batch leave the activations realistic
 
 Run = Callable[[], object]
+Agreement = Callable[[np.ndarray, np.ndarray], bool]
 
 
 @dataclass(frozen=True)
@@ -157,8 +164,34 @@ def race(turns: dict[str, Callable[[], float]], rounds: int, images: int) -> Non
             seconds[name].append(turn())
     ours = seconds["resrun"]
     for name, times in seconds.items():
-        ratio = statistics.median(theirs / own for theirs, own in zip(times, ours, strict=True))
-        print(f"{name:13} {1e3 * statistics.median(times) / images:8.1f} ms/image  {ratio:5.2f}x resrun's time")
+        median, ratios = statistics.median(times), np.divide(times, ours)
+        print(
+            f"{name:14} {1e3 * median / images:8.1f} ms/image  {median / statistics.median(ours):5.2f}x resrun's time"
+            f"  ({ratios.min():.2f} to {ratios.max():.2f})"
+        )
+
+
+def nearly_equal(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    return bool(np.abs(theirs - ours).max() <= AGREEMENT * np.abs(theirs).max())
+
+
+def correlated(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    return bool(np.corrcoef(ours, theirs)[0, 1] >= INT8_CORRELATION)
+
+
+def int8_engines(case: Case, calibration: np.ndarray, folder: str) -> dict[str, Callable[[], Run]]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    from int8_accuracy import quantize_onnx
+
+    small = replace(case, weights=f"{folder}/int8.safetensors", onnx=f"{folder}/int8.onnx")
+    resrun.load(case.weights, case.threads).quantize(calibration).save(small.weights)
+    quantize_onnx(case.onnx, small.onnx, calibration)
+    return {
+        "resrun": partial(with_resrun, small),
+        "resrun float32": partial(with_resrun, case),
+        "ONNX Runtime": partial(with_onnx_runtime, small),
+        "OpenVINO": partial(with_openvino, small),
+    }
 
 
 def race_engines(options: argparse.Namespace, folder: str) -> None:
@@ -167,19 +200,24 @@ def race_engines(options: argparse.Namespace, folder: str) -> None:
 
     weights, onnx = f"{folder}/model.safetensors", f"{folder}/model.onnx"
     (resrun.create if options.fresh else resrun.load)(options.model).save(weights)
-    x = np.array(
-        [torch_resnet.read_photo(path) for path in islice(cycle(find_images([options.photos])), options.batch)]
-    )
+    photos = map(torch_resnet.read_photo, cycle(find_images([options.photos])))
+    x = np.array(list(islice(photos, options.batch)))
     if options.mode == "infer":
         with warnings.catch_warnings(action="ignore"):
             naming = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
             torch.onnx.export(torch_resnet.load(weights), torch.from_numpy(x[:1]), onnx, dynamo=False, **naming)
     case = Case(weights, onnx, x, options.threads, options.memory)
-    engines = {name: partial(make, case) for name, make in ENGINES[options.mode].items() if name not in options.without}
-    race_in_processes(engines, options.rounds, options.batch)
+    if options.int8:
+        engines = int8_engines(case, np.array(list(islice(photos, CALIBRATION_IMAGES))), folder)
+    else:
+        engines = {name: partial(make, case) for name, make in ENGINES[options.mode].items()}
+    engines = {name: make for name, make in engines.items() if name not in options.without}
+    race_in_processes(engines, options.rounds, options.batch, correlated if options.int8 else nearly_equal)
 
 
-def race_in_processes(engines: dict[str, Callable[[], Run]], rounds: int, images: int) -> None:
+def race_in_processes(
+    engines: dict[str, Callable[[], Run]], rounds: int, images: int, agree: Agreement = nearly_equal
+) -> None:
     with ExitStack() as processes:
         turns, answers = {}, {}
         for name, make in engines.items():
@@ -187,7 +225,7 @@ def race_in_processes(engines: dict[str, Callable[[], Run]], rounds: int, images
             answers[name] = process.submit(start_engine, make).result()
             turns[name] = lambda process=process: process.submit(take_turn).result()
         for name, answer in answers.items():
-            if not np.abs(answer - answers["resrun"]).max() <= AGREEMENT * np.abs(answer).max():
+            if not agree(answers["resrun"], answer):
                 sys.exit(f"resrun and {name} give different answers")
         race(turns, rounds, images)
 
@@ -258,6 +296,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("photos", help="a folder of real photos")
     parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--int8", action="store_true", help="for infer: race the int8 models")
     parser.add_argument("--images", type=int, default=600, help="for files")
     parser.add_argument("--megapixels", type=float, help="for files: enlarge the photos to this size")
     parser.add_argument("--threads", type=int, default=usable_threads())
@@ -266,6 +305,8 @@ def main() -> None:
     parser.add_argument("--fresh", action="store_true", help="use random weights, and download nothing")
     parser.add_argument("--without", action="append", default=[], metavar="PEER", help="leave a peer out")
     options = parser.parse_args()
+    if options.int8 and options.mode != "infer":
+        parser.error("--int8 is for infer")
     with tempfile.TemporaryDirectory() as folder:
         {"start": race_commands, "files": race_files}.get(options.mode, race_engines)(options, folder)
 

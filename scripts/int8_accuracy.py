@@ -20,10 +20,9 @@ from resrun.data.lists.dataset import read_dataset
 from resrun.data.lists.reading import ListOptions
 from resrun.evaluation.samples import Samples
 
-# Without VNNI, ONNX Runtime's 8-bit weights can saturate, so its documentation advises the reduced range.
 PEERS = {
-    "ONNX Runtime, min/max": (quantization.CalibrationMethod.MinMax, True),
-    "ONNX Runtime, percentile": (quantization.CalibrationMethod.Percentile, True),
+    "ONNX Runtime, min/max": quantization.CalibrationMethod.MinMax,
+    "ONNX Runtime, percentile": quantization.CalibrationMethod.Percentile,
 }
 
 
@@ -35,15 +34,27 @@ class Reader(quantization.CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def peer_logits(model, calibration, x, method, reduce_range):
+def quantize_onnx(source, target, calibration, method=quantization.CalibrationMethod.MinMax):
+    """Write ONNX Runtime's statically quantised form of the file `source`, whose input is named x."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        plain, folded, small = (Path(folder, f"{name}.onnx") for name in ("plain", "folded", "small"))
-        model.save(plain)
-        quantization.quant_pre_process(plain, folded, skip_symbolic_shape=True)
-        settings = {"activation_type": quantization.QuantType.QUInt8, "calibrate_method": method}
+        folded = Path(folder, "folded.onnx")
+        quantization.quant_pre_process(source, folded, skip_symbolic_shape=True)
         quantization.quantize_static(
-            folded, small, Reader(calibration), per_channel=True, reduce_range=reduce_range, **settings
+            folded,
+            target,
+            Reader(calibration),
+            per_channel=True,
+            reduce_range=True,  # without VNNI, 8-bit weights can saturate, so ONNX Runtime's documentation advises this
+            activation_type=quantization.QuantType.QUInt8,
+            calibrate_method=method,
         )
+
+
+def peer_logits(model, calibration, x, method):
+    with tempfile.TemporaryDirectory() as folder:
+        plain, small = Path(folder, "plain.onnx"), Path(folder, "small.onnx")
+        model.save(plain)
+        quantize_onnx(plain, small, calibration, method)
         session = onnxruntime.InferenceSession(small)
         return np.concatenate([session.run(None, {"x": image[None]})[0] for image in x])
 
@@ -72,8 +83,8 @@ def main():
 
     show("float32", exact)
     show("resrun int8", model.quantize(calibration)(x).argmax(1))
-    for name, settings in PEERS.items():
-        show(name, peer_logits(model, calibration, x, *settings).argmax(1))
+    for name, method in PEERS.items():
+        show(name, peer_logits(model, calibration, x, method).argmax(1))
 
 
 if __name__ == "__main__":
