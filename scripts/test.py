@@ -6,4 +6,5 @@ import environment
 
 if __name__ == "__main__":
     environment.prepare("test")
-    sys.exit(environment.run(environment.PYTHON, "-m", "pytest", *sys.argv[1:], folder=environment.ROOT))
+    workers = "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"
+    sys.exit(environment.run(environment.PYTHON, "-m", "pytest", *workers, *sys.argv[1:], folder=environment.ROOT))

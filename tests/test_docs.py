@@ -77,7 +77,21 @@ def test_the_commands_run(page, belongings, tmp_path):
         done = subprocess.run(
             command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=300
         )
-        assert done.returncode == 0, f"{command[-1]}\n{done.stderr}"
+        text = command[-1]
+        assert done.returncode == 0, f"{text}\n{done.stderr}"
+        assert not re.search(r"^(Traceback|error:)", done.stderr, re.M), done.stderr
+        written = re.findall(r"""(?:(?:-output|-report|-sort-into|-trace-path)[ =]|\.save\(")([\w./-]+)""", text)
+        for path in map(folder.joinpath, written):
+            assert any(path.glob("*/*.jpg")) if path.is_dir() else path.stat().st_size, f"{text}: {path} is empty"
+        if re.search(r"(resnet-runtime|resrun classify) photos/", text):
+            results = done.stdout + "".join(
+                (folder / name).read_text() for name in written if name.endswith((".csv", ".jsonl"))
+            )
+            assert all(photo.name in results for photo in folder.glob("photos/*.jpg")), f"{text}\n{results}"
+        if re.search("resnet-training|resrun train", text):
+            assert re.search(r"^Total accuracy: \d+", done.stdout, re.M), f"{text}\n{done.stdout}"
+        if "print(" in text or (re.search("resrun (evaluate|plan|profile|info)", text) and not written):
+            assert done.stdout.strip(), text
 
 
 def test_ci_runs_the_commands_that_set_up():
@@ -95,3 +109,9 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
+
+
+def test_the_architecture_names_files_that_exist():
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    assert len(names) > 40
+    assert [name for name in names if not ((ROOT / "resrun" / name).exists() or (ROOT / name).exists())] == []

@@ -16,9 +16,9 @@ from unittest import mock
 
 import numpy as np
 from PIL import Image
+from resrun.models.model_file import save_network
 
 import resrun
-from resrun.models.model_file import save_network
 from resrun.training.stepper import Stepper
 from tests.commands import call
 from tests.interrupting import interrupted_after

@@ -1,6 +1,6 @@
 """Upper bounds, from an image's header, on the resident memory that decoding it takes.
 
-The figures follow the buffers that each decoder allocates. docs/images.md compares them with measured peaks.
+The figures follow the buffers that each decoder allocates. Tests hold them to measured peaks.
 """
 
 import math
