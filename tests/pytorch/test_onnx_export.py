@@ -3,11 +3,13 @@ import onnx
 import pytest
 
 import resrun
-from resrun.api.model import Model, Runtime
+from resrun.api.model import Model
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.graph.graph import Builder
 from resrun.graph.ops import AvgPool, Dense, GlobalAvgPool, MaxPool, Window
 from resrun.models.network import Network
+from resrun.runtime.session import Session
+from resrun.runtime.settings import Runtime
 from tests.graphs import add_conv, assert_close, seeded
 from tests.nets import every_layer, tensor_graph
 
@@ -51,5 +53,5 @@ def test_what_only_an_imported_network_has(torch, tmp_path, make):
     graph, weights = make()
     network = Network("odd", graph, weights, tuple("abc"), Preprocessing(22, 22))
     assert_onnx_runtime_agrees(
-        Model(network, Runtime(None, None, "CPU")), seeded({"x": (2, 3, 22, 22)})["x"], tmp_path / "m.onnx"
+        Model(Session(network, Runtime(None, None, "CPU"))), seeded({"x": (2, 3, 22, 22)})["x"], tmp_path / "m.onnx"
     )
