@@ -1,6 +1,7 @@
 """What import-linter and ruff cannot hold."""
 
 import ast
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -16,8 +17,9 @@ def test_each_class_has_a_name_of_its_own():
     assert [name for name, count in names.items() if count > 1] == []
 
 
-def test_only_one_module_makes_a_pool_of_threads():
-    assert [path.name for path, tree in SOURCES.items() if "ThreadPoolExecutor" in ast.dump(tree)] == ["pool.py"]
+def test_only_the_pool_and_the_watchdog_start_threads():
+    starting = (path.name for path, tree in SOURCES.items() if re.search(r"='Thread(PoolExecutor)?'", ast.dump(tree)))
+    assert sorted(starting) == ["pool.py", "watchdog.py"]
 
 
 def test_every_option_of_a_request_has_a_flag():

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -22,7 +23,7 @@ from resrun.models.overrides import ClassNames, Numbers, Overrides
 from resrun.models.results import Result
 from resrun.models.sources import fresh_network, open_network
 from resrun.nn import Layer
-from resrun.runtime.answers import embedder, raising, ranked
+from resrun.runtime.answers import embedder, ranked
 from resrun.runtime.arrays import checked_images
 from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
@@ -102,13 +103,13 @@ class Model:
             raise UsageError(f'errors must be "raise" or "keep", not {errors!r}')
         predictor = Predictor(self._session, self._options(fit, image_size, batch_size, exact_jpeg))
         topk, keep = checked_count("topk", topk), errors == "keep"
-        outcomes = predictor.map(_each_image(images, keep))
-        return (ranked(self.classes, topk, image, y if keep else raising(y)) for image, y in outcomes)
+        outcomes = (predictor.map if keep else predictor.map_or_raise)(_each_image(images, keep))
+        return (ranked(self.classes, topk, image, y) for image, y in outcomes)
 
     def submit(self, image: ImageSource, topk: int = 5) -> Future[Result]:
         """Start classifying one image, in a batch with other callers'. A bad one's future raises ImageError."""
         classes, topk = self.classes, checked_count("topk", topk)
-        return self._shared_predictor.submit(image, lambda image, y: ranked(classes, topk, image, raising(y)))
+        return self._shared_predictor.submit(image, partial(ranked, classes, topk))
 
     def embed(
         self,
@@ -124,7 +125,7 @@ class Model:
         An image that cannot be read raises ImageError.
         """
         predictor, width = embedder(self._session, self._options(fit, image_size, batch_size, exact_jpeg))
-        rows = (raising(y).reshape(-1) for _, y in predictor.map(_each_image(images, False)))
+        rows = (y.reshape(-1) for _, y in predictor.map_or_raise(_each_image(images, False)))
         return np.fromiter(rows, np.dtype((np.float32, (width,))))
 
     def quantize(

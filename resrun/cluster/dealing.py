@@ -16,7 +16,7 @@ R = TypeVar("R")
 FILES_PER_THREAD = 4  # in a chunk
 CHUNKS_AHEAD = 2  # for each rank. The leader works too, and answers only between its own results
 CHUNKS_WAITING = 8  # for each rank: finished, but behind one that is not. Past this, only the laggard is dealt to
-CHUNKS_IN_WORK = 4  # about what a rank's pipeline reads ahead
+CHUNKS_IN_WORK = 4  # about what a rank's predictor reads ahead
 
 _ASK = "ask"
 

@@ -36,10 +36,6 @@ class _Process:
     setup: threading.Lock = field(default_factory=threading.Lock)
 
 
-def _start(threads: int, room: int) -> _Process:
-    return _Process(Ledger(room, most_idle=threads + 2))
-
-
 def _plan(graph: Graph, shapes: tuple[tuple[str, Shape], ...], outputs: tuple[str, ...], target: Target) -> Plan:
     graph = graph.with_outputs(outputs)
     graph.shapes(dict(shapes))  # so that errors name the user's layers, not the fused ones
@@ -55,7 +51,7 @@ class CpuBackend:
         self._kernel_sets = ["inference", "int8"] if is_int8(graph) else ["inference"]
         self._kept: dict[Buffer, Memory] = {}
         # Neither holds `self`, so that dropping a model frees its memory at once.
-        self._process = PerProcess(partial(_start, threads, budget.room))
+        self._process = PerProcess(lambda: _Process(Ledger(budget.room, most_idle=threads + 2)))
         self._plan = lru_cache(KEPT_PLANS)(partial(_plan, graph))
         self._best_batch = lru_cache(KEPT_PLANS)(partial(scheduling.best_batch, graph))
         self._block_weights = [

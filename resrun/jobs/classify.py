@@ -12,7 +12,7 @@ from pathlib import Path
 from resrun.engine.trace import ChromeTrace, Trace
 from resrun.errors import UsageError, checked_number, writing
 from resrun.jobs.inputs import Images
-from resrun.jobs.opening import open_session
+from resrun.jobs.opening import memory_limit, open_session
 from resrun.jobs.requests import Classify
 from resrun.jobs.sinks import journal
 from resrun.jobs.sinks.delivery import Delivery, Sink
@@ -78,6 +78,7 @@ def _checked(request: Classify) -> OutputFile | None:
     to, trace_path = request.destination, request.glow.trace_path
     if request.glow.auto_instrument and not trace_path:
         log.warning("-auto-instrument does nothing without -trace-path")
+    memory_limit(request.resources)
     if request.min_probability is not None:
         checked_number("--min-probability", request.min_probability, most=1)
     inputs = request.model.model, request.model.class_names, *request.inputs.named

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from resrun.data.images.loader import ImageSource
-from resrun.errors import ModelError
+from resrun.errors import ModelError, UsageError
 from resrun.jobs.requests import ModelChoice, Resources
 from resrun.models.overrides import Overrides
 from resrun.models.sources import open_network
@@ -17,9 +17,14 @@ from resrun.system.ranks import OTHER_MODEL, checksums
 log = logging.getLogger("resrun")
 
 
+def memory_limit(resources: Resources) -> int | str | None:
+    if resources.memory is not None and resources.cpu_memory:
+        raise UsageError("--memory and -cpu-memory set the same limit: give one")
+    return resources.cpu_memory * 1024 if resources.cpu_memory else resources.memory  # to Glow, 0 is no limit
+
+
 def runtime_of(resources: Resources) -> Runtime:
-    memory = resources.cpu_memory * 1024 if resources.cpu_memory else resources.memory  # to Glow, 0 is no limit
-    backend = resources.backend or "CPU"
+    memory, backend = memory_limit(resources), resources.backend or "CPU"
     return Runtime(resources.threads, memory, backend, whole_process=resources.whole_process, ranks=resources.ranks)
 
 

@@ -11,9 +11,6 @@ from resrun.models.families.table import MODELS
 from resrun.models.sources import unread_network
 from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
-from resrun.training.head import with_classes
-from resrun.training.memory import plan_run
-from resrun.training.recipe import Recipe
 
 log = logging.getLogger("resrun")
 
@@ -26,7 +23,11 @@ def plan(request: PlanMemory) -> MemoryPlan:
     if model in MODELS and not request.step.from_scratch:
         import_module("huggingface_hub.file_download")  # a run would, and the plan measures this process
     network = unread_network(model, progress=progress, overrides=overrides_of(request.model), budget=runtime.budget)
-    if request.train:
+    if request.train:  # imported only now, since the plan measures this process
+        from resrun.training.head import with_classes
+        from resrun.training.memory import plan_run
+        from resrun.training.recipe import Recipe
+
         recipe = Recipe.from_choices({"model": model, **choices}, images)
         network = with_classes(network, tuple(map(str, range(request.classes or len(network.classes)))))
         result = plan_run(Session(network, runtime), recipe, min(images, recipe.batch_size), images).memory

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
 from resrun.data.lists.options import ListOptions
-from resrun.errors import UsageError
 from resrun.models.families.table import DEFAULT_MODEL
 from resrun.system.ranks import ALONE, Ranks
 
@@ -26,10 +25,6 @@ class Resources:
     backend: str | None = None
     whole_process: bool = False  # whether `memory` bounds the process, or only what the job adds to it
     ranks: Ranks = field(default=ALONE, compare=False)
-
-    def __post_init__(self) -> None:
-        if self.memory is not None and self.cpu_memory:
-            raise UsageError("--memory and -cpu-memory set the same limit: give one")
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,6 @@ from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
 
 
-def raising(value: Array | ImageError) -> Array:
-    if isinstance(value, ImageError):
-        raise value
-    return value
-
-
 def ranked(classes: Sequence[str], topk: int, image: ImageSource, probabilities: Array | ImageError) -> Result:
     path = os.fspath(image) if isinstance(image, str | os.PathLike) else None
     if isinstance(probabilities, ImageError):

@@ -3,7 +3,6 @@
 import math
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -74,7 +73,9 @@ class GraphSession:
         """The only output for the only input."""
         inputs, outputs = self._file.inputs, self._file.body.outputs
         if (len(inputs), len(outputs)) != (1, 1):
-            raise UsageError(f"model(x) needs one input and one output. Use model.run({{name: array}}) {self.summary}")
+            raise UsageError(
+                f"model(x) needs one input and one output. Use model.run({{name: array}}): it goes {self.summary}"
+            )
         return self.run(dict.fromkeys(inputs, x))[outputs[0]]
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
@@ -99,13 +100,14 @@ class GraphSession:
 
     def _ready_for(self, inputs: tuple[_Given, ...]) -> _Ready:
         """Graphs for other shapes are dropped if this one needs their room."""
-        with suppress(BudgetError):
+        try:
             ready = self._prepared(inputs)
-            if sum(each.held for each in self._kept) + ready.passing <= self._budget.room:
-                return ready
-            del ready
-        self._prepared.cache_clear()
-        return self._prepared(inputs)
+        except BudgetError:
+            self._prepared.cache_clear()
+            ready = self._prepared(inputs)
+        if sum(each.held for each in self._kept) + ready.passing > self._budget.room:
+            self._prepared.cache_clear()
+        return ready
 
 
 def _prepare(

@@ -69,7 +69,7 @@ class Predictor:
         self.session, self.options = session, options or ImageOptions(session.network.preprocessing)
         self._output, self._threads = output, session.runtime.threads
         self._submitted = PerProcess(deque[tuple[ImageSource, Future[Any], Callable[..., Any]]])
-        self._server = Lane(1)
+        self._server, self._latest_turn = Lane(1), PerProcess(list[Future[None]])
 
     def workload(self, count: int) -> Workload:
         size, options = self.options.preprocessing.size, self.options
@@ -88,7 +88,7 @@ class Predictor:
     def memory_plan(self, count: int) -> MemoryPlan | None:
         return self.session.backend.memory_plan(self.workload(count), self.schedule(count))
 
-    def map(self, images: Iterable[ImageSource]) -> Iterator[Outcome]:
+    def map(self, images: Iterable[ImageSource]) -> Generator[Outcome, None, None]:
         """In order, and in flat memory. Within `with_helpers`, every rank takes some of the images."""
         session, order = self.session, PredictOrder(replace(self.options, trace=None), self._output)
         backend, ranks = session.backend, session.runtime.ranks
@@ -101,10 +101,19 @@ class Predictor:
                 )
             yield image, value
 
-    def submit(self, image: ImageSource, finish: Callable[[ImageSource, Array | ImageError], T]) -> Future[T]:
+    def map_or_raise(self, images: Iterable[ImageSource]) -> Iterator[tuple[ImageSource, Array]]:
+        with closing(self.map(images)) as outcomes:  # or the error's traceback would hold their share of the budget
+            for image, value in outcomes:
+                if isinstance(value, ImageError):
+                    raise value
+                yield image, value
+
+    def submit(self, image: ImageSource, finish: Callable[[ImageSource, Array], T]) -> Future[T]:
         """The future result of `finish` for one image. It shares a batch with those that are waiting when it starts."""
         self._submitted.get().append((image, future := Future[T](), finish))
-        self._server.submit(self._serve)
+        latest = self._latest_turn.get()
+        if not latest or latest[0].running() or latest[0].done():  # one that has yet to start will find this image
+            latest[:] = [self._server.submit(self._serve)]
         return future
 
     def _serve(self) -> None:
@@ -117,15 +126,17 @@ class Predictor:
                     running.append((future, finish))
                     yield image
 
-        images = taken()
-        if first := list(islice(images, 1)):  # so that a model that cannot start has a caller to tell
+        while first := list(islice(images := taken(), 1)):  # so that a model that cannot start has a caller to tell
             try:
-                for outcome in self.map(chain(first, images)):
+                for image, value in self.map(chain(first, images)):
                     future, finish = running.popleft()
-                    settle(future, partial(finish, *outcome))
+                    if isinstance(value, ImageError):
+                        future.set_exception(value)
+                    else:
+                        settle(future, partial(finish, image, value))
             except Exception as error:
-                for future, _ in running:
-                    future.set_exception(error)
+                while running:
+                    running.popleft()[0].set_exception(error)
 
     def pixels(self, images: Iterable[ImageSource]) -> Generator[Pixels | ImageError, None, None]:
         """The squares that the network would see. It does not run."""

@@ -1,13 +1,14 @@
 """The process's one pool of threads. Each user takes a lane of it, which bounds how many it keeps busy."""
 
+import atexit
 import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from functools import partial
+from queue import Queue
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -26,12 +27,43 @@ class PerProcess(Generic[T]):
         return self._values[process] if process in self._values else self._values.setdefault(process, self._make())
 
 
-# It starts a thread only when none is idle. It has no limit of its own, since work in one lane waits on another's.
-_POOL = PerProcess(partial(ThreadPoolExecutor, sys.maxsize, "resrun"))
+class _Pool:
+    """It starts a thread only when none is idle, and has no limit, since work in one lane waits on another's.
+
+    ThreadPoolExecutor would not do: Ctrl-C can make it count a thread that is not there, and it takes no work at exit.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[Queue[Callable[[], None]]] = []
+        self._inboxes: list[Queue[Callable[[], None]]] = []
+
+    def start(self, call: Callable[[], None]) -> None:
+        try:
+            inbox = self._idle.pop()
+        except IndexError:
+            self._inboxes.append(inbox := Queue())
+            threading.Thread(target=self._serve, args=[inbox], name="resrun", daemon=True).start()
+        inbox.put(call)
+
+    def _serve(self, inbox: Queue[Callable[[], None]]) -> None:
+        while True:
+            try:
+                inbox.get()()
+            finally:
+                inbox.task_done()
+            self._idle.append(inbox)
+
+    def finish(self) -> None:
+        while busy := [inbox for inbox in self._inboxes if inbox.unfinished_tasks]:
+            busy[0].join()
+
+
+_POOL = PerProcess(_Pool)
+atexit.register(lambda: _POOL.get().finish())
 
 
 @dataclass
-class _Queue:
+class _Backlog:
     calls: deque[tuple[Future[Any], Callable[[], Any]]] = field(default_factory=deque)
     workers: set[object] = field(default_factory=set)
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -41,25 +73,25 @@ class Lane(Executor):
     """Starts calls in order, on at most `width` of the pool's threads. It holds none while it is idle."""
 
     def __init__(self, width: int) -> None:
-        self._width, self._queue = width, PerProcess(_Queue)
+        self._width, self._backlog = width, PerProcess(_Backlog)
 
     def submit(self, function: Callable[..., R], /, *arguments: Any, **keywords: Any) -> Future[R]:
-        queue, future = self._queue.get(), Future[R]()
-        with queue.lock:
-            queue.calls.append((future, partial(function, *arguments, **keywords)))
-            if len(queue.workers) < self._width:
-                _POOL.get().submit(_work, queue, worker := object())
-                queue.workers.add(worker)  # last, so that Ctrl-C cannot leave a place taken by no thread
+        backlog, future = self._backlog.get(), Future[R]()
+        with backlog.lock:
+            backlog.calls.append((future, partial(function, *arguments, **keywords)))
+            if len(backlog.workers) < self._width:
+                _POOL.get().start(partial(_work, backlog, worker := object()))
+                backlog.workers.add(worker)  # last, so that Ctrl-C cannot leave a place taken by no thread
         return future
 
 
-def _work(queue: _Queue, worker: object) -> None:
+def _work(backlog: _Backlog, worker: object) -> None:
     while True:
-        with queue.lock:
-            if not queue.calls:
-                queue.workers.discard(worker)
+        with backlog.lock:
+            if not backlog.calls:
+                backlog.workers.discard(worker)
                 return
-            future, call = queue.calls.popleft()
+            future, call = backlog.calls.popleft()
         if future.set_running_or_notify_cancel():
             settle(future, call)
         del future, call  # an error's traceback holds these frames, which must not hold the error in turn

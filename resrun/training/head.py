@@ -22,7 +22,6 @@ from resrun.graph.head import Head
 from resrun.graph.ops import Dense
 from resrun.models.network import Network
 from resrun.models.tasks.task import Task
-from resrun.runtime.answers import raising
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import Predictor
 from resrun.runtime.session import Session
@@ -83,8 +82,8 @@ def fit_head(
     try:
         with tempfile.TemporaryFile(dir=folder) as cache:
             with observer.working("fitting the head", len(samples)) as advance:
-                for _, features in Predictor(session, output=head["x"]).map(samples.paths):
-                    cache.write(raising(features).tobytes())
+                for _, features in Predictor(session, output=head["x"]).map_or_raise(samples.paths):
+                    cache.write(features.tobytes())
                     advance(1)
             weights = session.mutable_weights()
             problem = _Regression(

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -56,3 +58,36 @@ def test_a_model_that_cannot_run_fails_every_future(tiny_file):
     model = resrun.load(tiny_file, memory="5MB")
     futures = [model.submit(image) for image in IMAGES[:30]]
     assert {type(future.exception(60)) for future in futures} == {resrun.BudgetError}
+
+
+@pytest.mark.parametrize("method", ["classify", "embed"])
+def test_errors_that_the_caller_keeps_hold_none_of_the_budget(tiny_file, method):
+    model, errors = resrun.load(tiny_file), []
+    ledger = model._session.backend._process.get().ledger
+    total = ledger.total
+    for _ in range(3):
+        with pytest.raises(resrun.ImageError) as caught:
+            getattr(model, method)(["missing.png", *IMAGES])
+        errors.append(caught.value)
+    assert ledger.total == total
+
+
+def test_a_long_stream_of_callers_leaves_no_backlog(tiny_file, monkeypatch):
+    model, started, go = resrun.load(tiny_file), threading.Event(), threading.Event()
+    monkeypatch.setattr(CpuBackend, "prepare", lambda self: started.set() or go.wait(60))
+    futures = [model.submit(IMAGES[0])]
+    assert started.wait(60)
+    futures += map(model.submit, IMAGES)
+    turns = len(model._shared_predictor._server._backlog.get().calls)
+    go.set()
+    assert (turns, wait(futures, timeout=60).not_done) == (1, set())
+
+
+def test_futures_finish_before_python_exits(tiny_file, pictures):
+    script = """
+import resrun, sys
+model = resrun.load(sys.argv[1])
+for _ in range(30):
+    model.submit(sys.argv[2], 2).add_done_callback(lambda future: print(len(future.result().predictions)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, tiny_file, pictures / "a.png"]).split() == [b"2"] * 30

@@ -28,7 +28,7 @@ class OpenFile:
             self._opened = os.fstat(descriptor)
             if held:
                 self._held = os.dup(descriptor)
-                weakref.finalize(self, os.close, self._held)
+                weakref.finalize(self, os.close, self._held).atexit = False  # work that is queued may still read
         self.size = self._opened.st_size
 
     @contextmanager

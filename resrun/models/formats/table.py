@@ -34,6 +34,10 @@ class FileFormat:
     save: Callable[[Network, str | os.PathLike[str]], None] | None = None
 
 
+def _open_model_file(path: Path, remedy: str, overrides: Overrides, budget: Callable[[], Budget]) -> Network | None:
+    return read_network(path, remedy)
+
+
 def _open_onnx(path: Path, remedy: str, overrides: Overrides, budget: Callable[[], Budget]) -> Network:
     from resrun.models.formats.onnx.classifier import open_classifier  # deferred, as onnx is slow to import
 
@@ -50,7 +54,7 @@ FORMATS = (
     FileFormat((".onnx",), lambda path: path.suffix.lower() == ".onnx", network=_open_onnx, save=_save_onnx),
     FileFormat((".pth", ".pt", ".bin", ".ckpt", ".tar"), is_torch_file, TorchFile),
     # Last, since its reader says what a file of no known format seems to be.
-    FileFormat((".safetensors",), lambda _: True, state_dict_in, lambda *file: read_network(*file[:2]), save_network),
+    FileFormat((".safetensors",), lambda _: True, state_dict_in, _open_model_file, save_network),
 )
 SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
 SAVERS = {suffix: each.save for each in FORMATS if each.save for suffix in each.suffixes}
