@@ -49,6 +49,9 @@ class Model:
             return self._runner
         raise ModelError(f"{self._runner.refusal}. In Python, resrun.load(...).run(inputs) computes its outputs")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._runner,)
+
     def __repr__(self) -> str:
         return f"<resrun.Model {self.name}, {self._runner.summary}, {self._runner.runtime.backend} backend>"
 
@@ -128,6 +131,23 @@ class Model:
         rows = (y.reshape(-1) for _, y in predictor.map_or_raise(_each_image(images, False)))
         return np.fromiter(rows, np.dtype((np.float32, (width,))))
 
+    def preprocess(
+        self,
+        images: ImageSource | Iterable[ImageSource],
+        *,
+        fit: str | None = None,
+        image_size: int | None = None,
+        exact_jpeg: bool = False,
+    ) -> Array:
+        """The normalised (N, C, H, W) floats that `model(x)` takes, of all that `classify` takes."""
+        return Predictor(self._session, self._options(fit, image_size, None, exact_jpeg)).inputs(
+            _each_image(images, False)
+        )
+
+    def features(self, x: ArrayLike, stage: str = "layer4") -> Array:
+        """The (N, C, H, W) output of "stem", or of "layer1" to "layer4", for normalised images."""
+        return self._session.features(x, stage)
+
     def quantize(
         self,
         images: ImageSource | Iterable[ImageSource] | ArrayLike,
@@ -191,14 +211,17 @@ def load(
     std: Numbers | None = None,
     resize: int | None = None,
     image_size: int | None = None,
+    bgr: bool = False,
+    multi_label: bool = False,
 ) -> Model:
     """Open a model by its name, Hugging Face id, file or folder, or from a state dict.
 
-    `memory` bounds what the model adds to this process: bytes, or text such as "2GB". The last five say what a
+    `memory` bounds what the model adds to this process: bytes, or text such as "2GB". The last seven say what a
     file does not: `class_names` is a list or a text file, `mean` and `std` are of pixels from 0 to 1, and the
-    shorter side is scaled to `resize` before the central `image_size` is cropped.
+    shorter side is scaled to `resize` before the central `image_size` is cropped. With `bgr` the network takes
+    blue first, and with `multi_label` each class has its own sigmoid.
     """
-    overrides = Overrides.of(class_names, mean, std, resize, image_size)
+    overrides = Overrides.of(class_names, mean, std, resize, image_size, None, bgr, multi_label)
     runtime = Runtime(threads, memory, backend)
     refuse_layers(source)
     try:

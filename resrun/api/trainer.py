@@ -4,11 +4,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from resrun.api.model import Model
-from resrun.errors import UsageError, checked_number
+from resrun.errors import TrainingError, UsageError, checked_number
 from resrun.runtime.arrays import checked_images
 from resrun.system.signals import uninterrupted
 from resrun.training.freezing import what_learns
 from resrun.training.stepper import Sgd, Stepper
+
+LARGEST_FLOAT32 = np.finfo(np.float32).max
 
 
 class Trainer:
@@ -45,6 +47,8 @@ class Trainer:
         x, labels, session = checked_images(x), np.asarray(labels), self._stepper.session
         task, classes = session.network.task, len(session.network.classes)
         task.check_labels(labels, x.shape, classes)
+        if not (x.min(initial=0) >= -LARGEST_FLOAT32 and x.max(initial=0) <= LARGEST_FLOAT32):
+            raise TrainingError("the images hold NaN or infinity, so no step was taken")
         targets = task.targets(labels, classes, self._smoothing, 1 / len(x))
         with session.turn.get():
             self._stepper.prepare(x.shape)

@@ -66,6 +66,7 @@ def train(
     root: PathLike | None = None,
     path_column: str | None = None,
     label_column: str | None = None,
+    bgr: bool = False,
 ) -> TrainingResult:
     """What `resrun train` does, with its options as arguments. None takes the default, and `time_limit` is seconds.
 

@@ -17,7 +17,7 @@ from resrun.system.text import counted, printable, table
 
 FORMAT_BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 LOW_AGREEMENT, LOW_SPEED_UP = 0.9, 1.1
-_PREPROCESSING = "fit resize mean std class_names"
+_PREPROCESSING = "fit resize mean std bgr class_names multi_label"
 _GLOW = "backend cpu_memory"
 
 
@@ -41,7 +41,7 @@ def classify(request: requests.Classify, console: Console) -> None:
     _end(classify(replace(request, format=chosen), console))
 
 
-@command(flags.TrainFlags, launch=on_every_rank)
+@command(flags.TrainFlags, without="multi_label", launch=on_every_rank)
 def train(request: requests.Train, console: Console) -> None:
     """Train a classifier on labelled images.
 
@@ -69,7 +69,7 @@ def evaluate(request: requests.Evaluate, console: Console) -> None:
     _end(evaluate(request, console))
 
 
-@command(flags.EmbedFlags, without=f"class_names {_GLOW}", launch=sharing_images)
+@command(flags.EmbedFlags, without=f"class_names multi_label {_GLOW}", launch=sharing_images)
 def embed(request: requests.Embed, console: Console) -> None:
     """Write each image's pooled features.
 

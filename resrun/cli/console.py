@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from resrun.cli import tables
 from resrun.jobs.sinks.lines import lines_to, write_line
 from resrun.runtime.observer import Observer
+from resrun.system.progress import ProgressLog
 from resrun.system.text import printable
 
 if TYPE_CHECKING:
@@ -69,10 +70,11 @@ class Console(Observer):
 
     @contextmanager
     def working(self, task: str, images: int, done: int = 0) -> Iterator[Callable[..., Any]]:
-        """A bar, shown on a terminal only."""
+        """A bar on a terminal, and elsewhere a line now and then."""
         from tqdm import tqdm
 
         hidden = not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO))
+        lines = ProgressLog(task or "working", total=images, done=done)
         style: dict[str, Any] = {"desc": task, "bar_format": _TASK_BAR, "smoothing": 0.1} if task else {}
         with tqdm(
             total=images, initial=done, unit=" images", leave=False, dynamic_ncols=True, disable=hidden, **style
@@ -82,6 +84,6 @@ class Console(Observer):
                 if loss is not None:
                     bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
                     log.debug("%s: loss so far %.4f", task, loss)
-                bar.update(images)
+                (lines.advance if hidden else bar.update)(images)
 
             yield advance

@@ -62,6 +62,10 @@ class Flags:
         str | None, Option(metavar="R,G,B", help="Subtracted from pixels that run from 0 to 1. Default: the model's.")
     ]
     std: Annotated[str | None, Option(metavar="R,G,B", help="What pixels are then divided by. Default: the model's.")]
+    bgr: Annotated[bool, Option("--bgr", help="The network takes blue first. --mean and --std stay red first.")]
+    multi_label: Annotated[
+        bool, Option("--multi-label", help="Each class has its own sigmoid, not a share of a softmax.")
+    ]
     class_names: Annotated[
         str | None, Option(metavar="FILE", help="The model's class names, one on each line. Default: its own.")
     ]

@@ -54,7 +54,8 @@ def _run(app: typer.Typer, name: str) -> NoReturn:
     prepare_output()
     console.start()
     try:
-        app(normalised(sys.argv[1:]), prog_name=name)  # typer itself exits quietly on a closed pipe
+        sys.argv[1:] = normalised(sys.argv[1:])  # on Windows, typer expands *.jpg only in arguments that it finds there
+        app(prog_name=name)  # typer itself exits quietly on a closed pipe
     except Error as error:
         console.log.error("%s", error)
         sys.exit(WRONG_CALL if isinstance(error, UsageError) else FAILED)

@@ -20,7 +20,7 @@ def score(
 ) -> Evaluation:
     network = session.network
     metrics, errors = network.task.metrics(network.classes), list[Result]()
-    outcomes = Predictor(session, options, network.graph.outputs[0]).map(samples.paths)
+    outcomes = Predictor(session, options, network.scoring_graph.outputs[0]).map(samples.paths)
     with observer.working("scoring", len(samples)) as advance:
         for (path, logits), label in zip(outcomes, map(int, samples.labels), strict=True):
             advance(1)

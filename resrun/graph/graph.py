@@ -58,6 +58,11 @@ class Graph:
         """The same, where the only input is a batch of images of (C, H, W)."""
         return self.shapes({self.inputs[0]: (batch, *image)})
 
+    def followed_by(self, name: str, op: Op, output: str) -> "Graph":
+        """The graph with one more op on its only output."""
+        node = Node(name, op, {"x": self.outputs[0]}, (output,))
+        return replace(self, nodes=(*self.nodes, node), outputs=(output,))
+
     def with_outputs(self, outputs: Iterable[str]) -> "Graph":
         """The part of the graph that computes `outputs`."""
         outputs = tuple(outputs)

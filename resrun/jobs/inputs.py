@@ -13,6 +13,7 @@ from resrun.data.lists.options import ListOptions
 from resrun.data.lists.reading import read_paths
 from resrun.errors import DataError, UsageError
 from resrun.jobs.requests import Inputs
+from resrun.system.progress import ProgressLog
 from resrun.system.text import counted, printable
 
 log = logging.getLogger("resrun")
@@ -60,7 +61,7 @@ class Images:
     def survey(self) -> Survey:
         """Count them, and log what the search passed over."""
         skipped, count, widest = Skipped(), 0, 0
-        for path in self.after(0, skipped):
+        for path in ProgressLog("searching").over(self.after(0, skipped)):
             count, widest = count + 1, max(widest, len(path))
         note = skipped.summary()
         log.info("%s to %s%s.", counted(count, "image"), self.verb, f"; {note}" if note else "")

@@ -29,7 +29,7 @@ def runtime_of(resources: Resources) -> Runtime:
 
 
 def overrides_of(choice: ModelChoice) -> Overrides:
-    return Overrides.of(choice.class_names, choice.mean, choice.std, choice.resize, choice.image_size, choice.fit)
+    return Overrides.of(**{name: value for name, value in vars(choice).items() if name != "model"})
 
 
 @dataclass(frozen=True)

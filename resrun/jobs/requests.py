@@ -37,7 +37,9 @@ class ModelChoice:
     resize: int | None = None
     mean: Any = None
     std: Any = None
+    bgr: bool = False
     class_names: Any = None
+    multi_label: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A graph together with everything that travels with its weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -10,18 +10,11 @@ from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError
 from resrun.graph.graph import Graph
 from resrun.graph.ops import BatchNorm
+from resrun.graph.tensor_ops import Unary
+from resrun.models.signature import Signature
+from resrun.models.tasks.sigmoid import BINARY, MULTI_LABEL
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.models.tasks.task import Task
-
-
-@dataclass(frozen=True)
-class Signature:
-    """What `Model.run` calls a classifier's images and its result, and what that result has beyond the logits."""
-
-    input: str
-    output: str
-    ending: str = ""  # or the ONNX op that was taken off the end: Softmax or LogSoftmax
-    extra_axes: int = 0  # of size 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +34,41 @@ class Network:
     integer_labels: bool = False
     signature: Signature | None = None  # where it is not simply the graph's
     task: Task = field(default=SINGLE_LABEL, repr=False)
+
+    @property
+    def width(self) -> int:
+        """How many values the graph gives for an image."""
+        return 1 if self.task == BINARY else len(self.classes)
+
+    @property
+    def scoring_graph(self) -> Graph:
+        """The graph, with a logit for each class."""
+        graph, widening = self.graph, self.task.widening
+        return graph.followed_by(f"{graph.nodes[-1].name}:widen", widening, ":logits") if widening else graph
+
+
+def with_sigmoids(network: Network) -> Network:
+    """A lone logit tells two classes apart, and several are each a label of its own."""
+    if network.task != SINGLE_LABEL:
+        return network
+    if len(network.classes) > 1:
+        return replace(network, task=MULTI_LABEL)
+    return replace(network, task=BINARY, classes=two_classes(*network.classes), integer_labels=False)
+
+
+def two_classes(positive: str) -> tuple[str, str]:
+    return ("0", "1") if positive in ("0", "1", "LABEL_0") else (f"not {positive}", positive)
+
+
+def with_implied_task(network: Network) -> Network:
+    """For a network that does not state its task. A softmax of one logit, or of sigmoids, would be a wrong answer."""
+    graph = network.graph
+    *body, last = graph.nodes
+    if last.op == Unary("sigmoid") and last.outputs == graph.outputs and body:
+        signature = network.signature or Signature(graph.inputs[0], graph.outputs[0])
+        bare = replace(graph, nodes=tuple(body), outputs=(last.inputs["x"],))
+        return with_sigmoids(replace(network, graph=bare, signature=replace(signature, ending="Sigmoid")))
+    return with_sigmoids(network) if len(network.classes) == 1 else network
 
 
 class NoClassifierError(ModelError):

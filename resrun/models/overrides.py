@@ -12,7 +12,8 @@ from typing import Any
 from resrun.data.images.preprocessing import MAX_SIZE, Preprocessing
 from resrun.data.lists.text import PADDING, ListText
 from resrun.errors import DataError, ShapeError, UsageError, checked_count, checked_number
-from resrun.models.network import Network
+from resrun.models.network import Network, two_classes, with_sigmoids
+from resrun.models.tasks.sigmoid import BINARY
 
 log = logging.getLogger("resrun")
 
@@ -28,7 +29,7 @@ _AFTER_WORDNET_ID = re.compile(r"n[0-9]{8}[\s,:]+(.+)")
 
 @dataclass(frozen=True)
 class Overrides:
-    """Each that is not None takes the place of the model's own."""
+    """Each that is given takes the place of the model's own."""
 
     classes: tuple[str, ...] | None = None
     mean: tuple[float, ...] | None = None
@@ -36,6 +37,8 @@ class Overrides:
     resize: int | None = None
     image_size: int | None = None
     fit: str | None = None
+    bgr: bool = False
+    multi_label: bool = False
 
     @classmethod
     def of(
@@ -46,6 +49,8 @@ class Overrides:
         resize: int | None = None,
         image_size: int | None = None,
         fit: str | None = None,
+        bgr: bool = False,
+        multi_label: bool = False,
     ) -> "Overrides":
         """From the arguments of `resrun.load`, or the text of the commands' options."""
         return cls(
@@ -55,10 +60,13 @@ class Overrides:
             None if resize is None else checked_count("resize", resize),
             None if image_size is None else checked_count("image_size", image_size, most=MAX_SIZE),
             fit,
+            bool(bgr),
+            bool(multi_label),
         )
 
     def preprocessing(self, own: Preprocessing) -> Preprocessing:
         changes: dict[str, Any] = {"resize": self.resize} if self.resize else {}
+        changes["bgr"] = own.bgr or self.bgr
         for name, values in ("mean", self.mean), ("std", self.std):
             if values and len(values) not in (1, len(own.mean)):
                 raise UsageError(
@@ -68,12 +76,19 @@ class Overrides:
         return replace(own.adjusted(self.image_size), **changes).adjusted(fit=self.fit)
 
     def applied_to(self, network: Network) -> Network:
-        if self.classes and len(self.classes) != len(network.classes):
-            raise UsageError(
-                f"there are {len(self.classes)} class names, but the model has {len(network.classes)} classes"
+        network = with_sigmoids(network) if self.multi_label else network
+        if len(network.classes) == 1:
+            log.warning(
+                "The model has a single class, which it gives to every image. "
+                "If its one logit tells two classes apart, classify with --multi-label."
             )
-        if self.classes:
-            network = replace(network, classes=self.classes, integer_labels=False)
+        if names := self.classes:
+            names = two_classes(*names) if network.task == BINARY and len(names) == 1 else names
+            if len(names) != len(network.classes):
+                raise UsageError(
+                    f"there are {len(names)} class names, but the model has {len(network.classes)} classes"
+                )
+            network = replace(network, classes=names, integer_labels=False)
         preprocessing = self.preprocessing(network.preprocessing)
         if size := self.image_size:
             try:

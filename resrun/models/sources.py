@@ -32,7 +32,7 @@ from resrun.models.formats.table import (
 )
 from resrun.models.imagenet import default_classes
 from resrun.models.initialize import fresh_weights
-from resrun.models.network import Network
+from resrun.models.network import Network, with_implied_task
 from resrun.models.overrides import NO_OVERRIDES, Overrides
 from resrun.models.weights import Tensors, Weights
 from resrun.system import machine
@@ -101,7 +101,7 @@ def fresh_network(
         names = tuple(map(str, range(count))) if classes is None else _class_names(classes)
         if len(names) != count:
             raise ShapeError(f"classes gives {len(names)} classes, but the network has {count} outputs")
-    return Network(name, graph, fresh_weights(graph, seed), names, preprocessing)
+    return with_implied_task(Network(name, graph, fresh_weights(graph, seed), names, preprocessing))
 
 
 def _class_names(classes: Any) -> tuple[str, ...]:
@@ -197,4 +197,4 @@ def _from_checkpoint(tensors: Tensors, config: Config, label: str, overrides: Ov
         raise ModelError(f"its config names {len(classes)} classes, but its classifier has {count}")
     if config.preprocessing is None:
         overrides.log_assumed(label, Preprocessing())
-    return Network(name, graph, weights, classes, config.preprocessing or Preprocessing())
+    return with_implied_task(Network(name, graph, weights, classes, config.preprocessing or Preprocessing()))

@@ -23,6 +23,7 @@ from resrun.models.network import Network, batch_counters
 from resrun.quantization.ranges import PEAKS, Exact, Ranges
 from resrun.quantization.rounding import BLOCK, Moments, rounded
 from resrun.runtime.predictor import LEAST_DECODE_BYTES
+from resrun.system.progress import ProgressLog
 
 WORKING_COPIES = 8  # of one activation or one layer's weights, while NumPy works on it
 BLAS_BYTES = 16_000_000
@@ -86,7 +87,7 @@ class Calibration:
             importance[x] += squares.reshape(groups, -1, weight.shape[1]).sum(1).ravel()
         steps = {x: ranges.steps(importance[x]) for x, ranges in self._ranges.items()}
         made: dict[str, NDArray[Any]] = {parameter(x, "code_scale"): 1 / step for x, step in steps.items()}
-        for layer in self.layers:
+        for layer in ProgressLog("rounding weights", "layers", len(self.layers)).over(self.layers):
             made |= {parameter(layer.name, role): value for role, value in self._values(layer, steps).items()}
         weights = {name: np.array(self._network.weights[name]) for name in batch_counters(self._graph)}
         for name in self._graph.parameters:

@@ -12,6 +12,7 @@ from resrun.errors import ImageError
 from resrun.models.network import Network
 from resrun.runtime.predictor import Predictor
 from resrun.runtime.session import Session
+from resrun.system.progress import ProgressLog
 
 ROUNDS, ROUND_SECONDS = 3, 0.4
 
@@ -29,7 +30,7 @@ def compare(session: Session, other: Network, paths: Sequence[str]) -> Agreement
     both = session, Session(other, session.runtime, session.budget)
     answers, errors = [], dict[object, ImageError]()
     for each in both:
-        outcomes = dict(Predictor(each).map(paths))
+        outcomes = dict(ProgressLog(f"running {each.name}", total=len(paths)).over(Predictor(each).map(paths)))
         each.release()
         errors |= {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, ImageError)}
         answers.append({path: int(y.argmax()) for path, y in outcomes.items() if not isinstance(y, ImageError)})

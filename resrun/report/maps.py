@@ -48,8 +48,10 @@ def map_source(graph: Graph, image: Shape) -> MapSource:
     return MapSource(features, pooled[1:], weight)
 
 
-def class_rows(weight: Array | None, channels: int, classes: Collection[int]) -> dict[int, Array]:
-    """Copies, so that the rest of a large classifier can go."""
+def class_rows(weight: Array | None, channels: int, classes: Collection[int], binary: bool = False) -> dict[int, Array]:
+    """Copies, so that the rest of a large classifier can go. A lone logit's row is against class 0 and for class 1."""
+    if binary:
+        return {k: (2 * k - 1) * class_rows(weight, channels, [0])[0] for k in classes}
     return {k: np.eye(1, channels, k, np.float32)[0] if weight is None else weight[k].copy() for k in classes}
 
 

@@ -12,6 +12,7 @@ from PIL import Image
 from resrun.engine.backend import Array
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.errors import BudgetError, ImageError
+from resrun.models.tasks.sigmoid import BINARY
 from resrun.report.maps import MapSource, NoMaps, activation_maps, class_rows, map_source
 from resrun.report.tally import TalliedImage
 from resrun.runtime.predictor import ImageOptions, Predictor
@@ -63,7 +64,7 @@ class Pictures:
         predictor = Predictor(Session(network, self._session.runtime, budget), options, source.features)
         predictor.schedule(len(self._entries))
         weight = network.weights[source.weight] if source.weight else None
-        return _Mapper(source, class_rows(weight, source.shape[0], classes), predictor)
+        return _Mapper(source, class_rows(weight, source.shape[0], classes, network.task == BINARY), predictor)
 
     def __iter__(self) -> Iterator[Picture]:
         paths, mapper = (entry.path for entry in self._entries), self._mapper

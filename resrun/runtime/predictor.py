@@ -16,7 +16,7 @@ from resrun.data.images.loader import ImageSource, load_pixels, source_name
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.backend import Array, Backend, Schedule, Workload
 from resrun.engine.partitions import MemoryPlan
-from resrun.engine.scheduling import STREAMING_BATCHES
+from resrun.engine.scheduling import BATCH, STREAMING_BATCHES
 from resrun.engine.trace import Trace, span
 from resrun.errors import BudgetError, ImageError, ModelError, UsageError
 from resrun.runtime.session import PROBABILITIES, Session
@@ -88,6 +88,14 @@ class Predictor:
     def memory_plan(self, count: int) -> MemoryPlan | None:
         return self.session.backend.memory_plan(self.workload(count), self.schedule(count))
 
+    def most_waiting_bytes(self) -> int:
+        """What `map` may set aside for the images in flight, however many there are."""
+        best = self.session.backend.best_batch(self.options.preprocessing.shape)
+        count = max(*STREAMING_BATCHES, self._threads * best)
+        # Batches are halved until they fit, so a shorter job may stop at nearly twice a long one's.
+        batch = min(best, max(BATCH, 2 * self.schedule(count).batch + 1))
+        return max(*STREAMING_BATCHES, self._threads * batch) * self.workload(count).bytes_per_image
+
     def map(self, images: Iterable[ImageSource]) -> Generator[Outcome, None, None]:
         """In order, and in flat memory. Within `with_helpers`, every rank takes some of the images."""
         session, order = self.session, PredictOrder(replace(self.options, trace=None), self._output)
@@ -143,6 +151,18 @@ class Predictor:
         backend, held = self.session.backend, 3 * self.options.preprocessing.size**2 * (self._threads + 2)
         with backend.setting_aside(held) as room:
             yield from ordered_map(partial(self._decode, backend, room), images, self._threads, self._threads + 1)
+
+    def inputs(self, images: Iterable[ImageSource]) -> Array:
+        """The same, normalised and stacked. Raises the first ImageError."""
+        preprocessing = self.options.preprocessing
+
+        def normalised(pixels: Pixels | ImageError) -> Array:
+            if isinstance(pixels, ImageError):
+                raise pixels
+            return preprocessing.normalize(pixels[None]).reshape(preprocessing.shape)
+
+        with closing(self.pixels(images)) as squares:
+            return np.fromiter(map(normalised, squares), np.dtype((np.float32, preprocessing.shape)))
 
     def map_here(
         self, images: Iterable[ImageSource], keep: Callable[[Pixels, Array], T]

@@ -15,10 +15,11 @@ from resrun.engine.budget import Budget
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.workspace import Workspace
 from resrun.errors import ShapeError, UsageError
-from resrun.graph.graph import Node
-from resrun.graph.int8_ops import parameter_bytes
+from resrun.graph.int8_ops import FLOAT, parameter_bytes, value_types
 from resrun.models.formats.unwrap import unwrap
-from resrun.models.network import Network, Signature
+from resrun.models.network import Network
+from resrun.models.signature import Signature
+from resrun.models.stages import stage_output
 from resrun.models.weights import Tensors, Weights
 from resrun.runtime.arrays import checked_images, require_inputs
 from resrun.runtime.settings import Runtime
@@ -39,6 +40,11 @@ class Session:
         self.optimiser_bytes: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self.step_memory: list[Workspace] = []  # the last training step's, until inference wants the room
         self._backend: Backend | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The weights travel too, since their file may be gone, changed or on another machine."""
+        with self.turn.get():
+            return _unpickled, (self.runtime, replace(self.network, weights=self.copied_weights()))
 
     def _waiting_bytes(self) -> int:
         """Of the other ranks' results, which wait here for their turn."""
@@ -63,9 +69,11 @@ class Session:
         with self.turn.get():
             if self._backend is None:
                 self.step_memory.clear()
-                graph, budget = self.network.graph, self.budget.spending(sum(self.optimiser_bytes.values()))
-                last = Node("softmax", self.network.task.activation, {"x": graph.outputs[0]}, (PROBABILITIES,))
-                graph = replace(graph, nodes=(*graph.nodes, last), outputs=last.outputs)
+                budget = self.budget.spending(sum(self.optimiser_bytes.values()))
+                activation = self.network.task.activation
+                graph = self.network.scoring_graph.followed_by(
+                    type(activation).__name__.lower(), activation, PROBABILITIES
+                )
                 self._backend = self.runtime.inference_backend(graph, self.network.weights, budget)
             return self._backend
 
@@ -84,12 +92,21 @@ class Session:
     def __call__(self, x: ArrayLike) -> Array:
         x, graph = checked_images(x), self.network.graph
         if not len(x):
-            return np.empty((0, len(self.network.classes)), np.float32)
+            return np.empty((0, self.network.width), np.float32)
         try:
             return run_batch(self.backend, graph, x)
         except ShapeError:
             graph.shapes({graph.inputs[0]: x.shape})  # raises again, with the caller's batch size, not a worker's
             raise
+
+    def features(self, x: ArrayLike, stage: str) -> Array:
+        x, graph = checked_images(x), self.network.graph
+        value = stage_output(graph, stage)
+        if value_types(graph)[value] != FLOAT:
+            raise UsageError(f"an int8 model keeps {stage}'s output as codes. Use the float32 model that it came from")
+        graph = graph.with_outputs([value])
+        shape = graph.shapes({graph.inputs[0]: (max(1, len(x)), *x.shape[1:])})[value]
+        return run_batch(self.backend, graph, x) if len(x) else np.empty((0, *shape[1:]), np.float32)
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         graph = self.network.graph
@@ -99,11 +116,7 @@ class Session:
             y = self(inputs[signature.input])
         except UsageError as error:
             raise type(error)(f"input {signature.input!r}: {error}") from None
-        if signature.ending:
-            y -= y.max(1, keepdims=True)
-            y -= np.log(np.exp(y).sum(1, keepdims=True))
-            y = np.exp(y) if signature.ending == "Softmax" else y
-        return {signature.output: y.reshape(y.shape + (1,) * signature.extra_axes)}
+        return {signature.output: signature.result(y)}
 
     def _unread_bytes(self) -> int:
         """The size of the weights, while they are still in their file."""
@@ -137,3 +150,7 @@ class Session:
             with uninterrupted():
                 for name, tensor in new.items():
                     weights[name][...] = tensor
+
+
+def _unpickled(runtime: Runtime, network: Network) -> Session:
+    return Session(network, runtime.another(parameter_bytes(network.graph)))

@@ -1,7 +1,7 @@
 """`Runtime`: the threads, memory, backend and ranks that a model runs with."""
 
 import logging
-from copy import copy
+from typing import Any
 
 from resrun.engine.backend import Backend, NamedTensors, backend_name
 from resrun.engine.budget import Budget
@@ -37,10 +37,14 @@ class Runtime:
         if memory is not None and self.backend == "Interpreter":
             log.warning("The Interpreter backend is a plain reference, and does not keep to a memory budget.")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What is measured is measured again."""
+        return Runtime, (self.threads, self._memory, self.backend)
+
     def another(self, held: int) -> "Runtime":
         """The same settings for a second model, which already holds some bytes."""
-        runtime = copy(self)
-        runtime.baseline = machine.resident_memory() - held
+        runtime = Runtime(self.threads, self._memory, self.backend)
+        runtime.baseline -= held
         return runtime
 
     def budget(self) -> Budget:

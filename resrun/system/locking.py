@@ -1,10 +1,16 @@
 """Keeping two runs off one output."""
 
+import errno
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from resrun.errors import OutputError, writing
+
+log = logging.getLogger("resrun")
+
+_NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP  # as on some NFS and Lustre mounts
 
 
 class TakenError(OutputError):
@@ -22,6 +28,10 @@ def locked(path: Path, refusal: str) -> Iterator[None]:
             lock.acquire()
         except Timeout:
             raise TakenError(refusal) from None
+        except (NotImplementedError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+                raise
+            log.warning("%s has no file locks, so nothing keeps a second run off this output.", path.parent)
     try:
         yield
     finally:

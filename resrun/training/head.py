@@ -21,10 +21,12 @@ from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
 from resrun.graph.ops import Dense
 from resrun.models.network import Network
+from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.models.tasks.task import Task
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import Predictor
 from resrun.runtime.session import Session
+from resrun.system.progress import ProgressLog
 
 MOST_IMAGES = 50_000
 CHUNK_FLOATS = 1 << 20  # features are read back in pieces, so that memory does not grow with the images
@@ -49,13 +51,14 @@ def with_classes(network: Network, classes: tuple[str, ...]) -> Network:
     if old := Head(graph).linear:
         features, body = graph.parameters[old.inputs["weight"]][1], [node for node in graph.nodes if node is not old]
     else:
-        name, features, body = f"{graph.nodes[-1].name}.head", len(network.classes), list(graph.nodes)
+        name, features, body = f"{graph.nodes[-1].name}.head", network.width, list(graph.nodes)
         old = Node(name, Dense(), {"x": graph.outputs[0], "weight": f"{name}.weight"}, (name,))
     head = {**old.inputs, "bias": old.inputs.get("bias", f"{old.name}.bias")}
     shapes = {head["weight"]: (len(classes), features), head["bias"]: (len(classes),)}
     graph = Graph(graph.inputs, {**graph.parameters, **shapes}, (*body, replace(old, inputs=head)), old.outputs)
     zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     weights = network.weights | zeros if isinstance(network.weights, dict) else ChainMap(zeros, network.weights)  # type: ignore[arg-type]
+    network = replace(network, task=SINGLE_LABEL)
     return replace(network, graph=graph, weights=weights, classes=classes, integer_labels=are_integers(classes))
 
 
@@ -147,7 +150,7 @@ class _Regression:
         """Nesterov's method, restarted whenever it overshoots. Returns the weight and bias for raw features."""
         w = ahead = np.zeros((self._classes, self._width + 1), np.float32)
         step, run, first = 1 / self._curvature(), 0, 0.0
-        for _ in range(MOST_ITERATIONS):
+        for _ in ProgressLog("solving for the head", "iterations").over(range(MOST_ITERATIONS)):
             gradient = self._gradient(ahead)
             length = float(np.linalg.norm(gradient))
             first = first or length

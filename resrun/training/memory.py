@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from resrun.engine.partitions import MemoryPlan
-from resrun.engine.scheduling import BATCH, LARGEST_BATCH, STREAMING_BATCHES
 from resrun.engine.step_planning import explain_step
 from resrun.runtime.predictor import LEAST_DECODE_BYTES, USUAL_DECODE_BYTES, Predictor
 from resrun.runtime.session import Session
@@ -45,10 +44,9 @@ def plan_run(
     budget = stepper.budget.spending(chosen.nbytes - chosen.plan.arena_bytes if chosen else 0)
     scorer = Predictor(Session(network, session.runtime, budget))
     if scoring := scorer.memory_plan(images):
-        most = threads * LARGEST_BATCH  # there may be more images to score than to train on
-        schedule, load = scorer.schedule(most), scorer.workload(most)
-        waiting = max(*STREAMING_BATCHES, BATCH * threads, schedule.workers * schedule.batch) * load.bytes_per_image
-        budget.require(largest_decode + waiting, "scoring", "Give more memory, or make the image smaller.")
+        budget.require(
+            largest_decode + scorer.most_waiting_bytes(), "scoring", "Give more memory, or make the image smaller."
+        )
     if chosen:  # what the step leaves over lets several large images be decoded at once
         decode_bytes = stepper.budget.room - chosen.nbytes - held
     if scoring and not (recipe.keep_head or recipe.from_scratch):

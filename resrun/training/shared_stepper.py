@@ -33,7 +33,7 @@ class SharedStepper(Stepper):
     def __init__(self, session: Session, learning: Learning, reserved: int, part: int | None) -> None:
         super().__init__(session, replace(learning, accumulates=True), reserved, part)
         self._ranks, network = session.runtime.ranks, session.network
-        step = training_step(network.graph, (1, *network.preprocessing.shape), self._learning)
+        step = training_step(network.scoring_graph, (1, *network.preprocessing.shape), self._learning)
         self._updates, self._state_shapes = step.updates(), step.state
         names = [node.inputs["pending"] for node in self._updates.nodes]
         ends = list(accumulate((math.prod(step.state[name]) for name in names), initial=0))

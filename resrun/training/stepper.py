@@ -1,8 +1,9 @@
 """SGD steps on a model's own weights, within the model's memory budget."""
 
+import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,7 +16,11 @@ from resrun.engine.training import BatchPart
 from resrun.errors import TrainingError
 from resrun.graph.ops import Shape
 from resrun.graph.passes.backward import SETTINGS, TARGETS, Learning, pending_of
+from resrun.models.tasks.sigmoid import MULTI_LABEL
+from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.runtime.session import Session
+
+log = logging.getLogger("resrun")
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,6 @@ class Sgd:
         return np.array([self.lr, self.momentum, self.weight_decay, self.nesterov, apply], np.float32)
 
 
-def diverged(lr: float, what: str = "the loss") -> TrainingError:
-    return TrainingError(f"{what} is no longer finite. The learning rate, {lr:g}, is probably too high: try a third")
-
-
 class Stepper:
     """`reserved` bytes of the budget are left for the caller. `part` fixes how a batch is split."""
 
@@ -40,9 +41,13 @@ class Stepper:
     saves_exactly = True  # whether `collect_pending` leaves the bits of the run alone
 
     def __init__(self, session: Session, learning: Learning, reserved: int = 0, part: int | None = None) -> None:
+        if session.network.task == MULTI_LABEL:
+            log.warning("Training gives each image one label, so this multi-label model becomes a single-label one.")
+            session.network = replace(session.network, task=SINGLE_LABEL)
+            session.release()
         self.session, self._learning, self._reserved, self._part = session, learning, reserved, part
         self.state: dict[str, Array] = {}  # the optimiser's tensors
-        self._backend = session.runtime.training_backend(session.network.graph, learning, session.step_memory)
+        self._backend = session.runtime.training_backend(session.network.scoring_graph, learning, session.step_memory)
         self._bucket_names: Sequence[Collection[str]] = ()
 
     @property
@@ -71,7 +76,7 @@ class Stepper:
         self.prepare(x.shape)
         with self.session.turn.get():
             result = self._step(x, targets, sgd, apply, trace)
-            self._count_batch(sgd)
+            self._count_batch()
             return result
 
     def _step(
@@ -99,18 +104,18 @@ class Stepper:
             if not np.isfinite(part_loss[0]):
                 for name in self.state.keys() & map(pending_of, self._learning.rates):
                     self.state[name].fill(0)
-                raise diverged(sgd.lr)
+                raise TrainingError(
+                    f"the loss is no longer finite. The learning rate, {sgd.lr:g}, is probably too high: try a third"
+                )
             loss += float(part_loss[0])
             logits.append(part_logits)
         return loss, np.concatenate(logits)[: len(x)]
 
-    def _count_batch(self, sgd: Sgd) -> None:
+    def _count_batch(self) -> None:
         network = self.session.network
         for node in network.graph.nodes:
             if node.name in self._learning.batch_statistics:
                 network.weights[f"{node.name}.num_batches_tracked"][...] += 1
-                if not np.isfinite(network.weights[node.inputs["variance"]]).all():  # the loss survives this
-                    raise diverged(sgd.lr, f"the variance in {node.name}")
 
     def restore(self, state: Mapping[str, Array]) -> None:
         self.state = dict(state)

@@ -91,7 +91,16 @@ def test_many_threads_take_the_same_steps(start_file, threads):
 def test_a_loss_that_is_not_finite_raises_and_changes_nothing(start_file, backend):
     model = resrun.load(start_file, backend=backend)
     with pytest.raises(resrun.TrainingError, match="learning rate"):
-        resrun.Trainer(model).step(X * np.inf, LABELS)
+        resrun.Trainer(model).step(np.sign(X) * np.float32(3e38), LABELS)
+    assert_same_weights(model.state_dict(), resrun.load(start_file).state_dict())
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e300])
+def test_images_that_are_not_finite_are_blamed_and_not_the_rate(start_file, value):
+    model, x = resrun.load(start_file), X.astype(np.float64)
+    x[3, 1, 2, 2] = value
+    with pytest.raises(resrun.TrainingError, match="the images hold NaN or infinity"):
+        resrun.Trainer(model).step(x, LABELS)
     assert_same_weights(model.state_dict(), resrun.load(start_file).state_dict())
 
 
@@ -136,6 +145,11 @@ def test_a_stream_never_mixes_old_and_new_weights(start_file):
         next(results)
 
 
-def test_a_variance_that_overflows_is_divergence(start_file):
+def test_a_variance_that_overflows_is_divergence_and_changes_nothing(start_file):
+    trainer = resrun.Trainer(model := resrun.load(start_file), 0.02, 0.9, 1e-2)
+    trainer.step(X, LABELS)
     with pytest.raises(resrun.TrainingError, match="no longer finite"):
-        resrun.Trainer(resrun.load(start_file)).step(np.where(X > 3, np.float32(1e25), X), LABELS)
+        trainer.step(np.where(X > 3, np.float32(1e25), X), LABELS)
+    model.save("saved.safetensors")
+    trainer.step(X, LABELS)  # the momentum too is as it was
+    assert_same_weights(model.state_dict(), trained(resrun.load(start_file), 2)[1])

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import typer.core
 
 import resrun
 from tests.commands import call, finish, measure, start
@@ -129,3 +130,17 @@ def test_verify(tiny_file):
     ending = call("verify", "--model", tiny_file)
     assert ending.status == 0
     assert ending.out.count(" ok\n") == 16
+
+
+def test_on_windows_a_pattern_is_expanded(tiny_file, pictures, monkeypatch):
+    class Windows:
+        name = "nt"
+
+        def __getattr__(self, name):
+            return getattr(os, name)
+
+    monkeypatch.setattr(typer.core, "os", Windows())
+    ending = call("classify", pictures / "*.png", "-model", tiny_file, "--format=table")
+    assert sorted(line.split("\t")[0] for line in ending.out.splitlines()) == [
+        str(pictures / n) for n in ("a.png", "c.png")
+    ]

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import resrun
+from resrun import nn
 from resrun.engine.cpu import CpuBackend
+from resrun.runtime.predictor import Predictor
 
 IMAGES = list(np.random.default_rng(0).integers(0, 256, (200, 20, 30, 3), np.uint8))
 
@@ -91,3 +93,13 @@ for _ in range(30):
     model.submit(sys.argv[2], 2).add_done_callback(lambda future: print(len(future.result().predictions)))
 """
     assert subprocess.check_output([sys.executable, "-c", script, tiny_file, pictures / "a.png"]).split() == [b"2"] * 30
+
+
+@pytest.mark.parametrize("memory", [None, "70MB", "90MB", "110MB"])
+def test_no_job_holds_more_waiting_images_than_training_plans_for(memory):
+    wide = nn.Sequential(nn.AvgPool2d(8), nn.Flatten(), nn.Linear(3 * 28 * 28, 500))
+    predictor = Predictor(resrun.create(wide, threads=2, memory=memory)._session)
+    schedules = [predictor.schedule(count) for count in range(1, 140, 3)]
+    most = max(each.workers * each.batch for each in schedules)
+    assert most > 2 * 3
+    assert most * predictor.workload(1).bytes_per_image <= predictor.most_waiting_bytes()

@@ -30,6 +30,7 @@ class Preprocessing:
     interpolation: str = "bilinear"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    bgr: bool = False  # the order that the network takes. `mean` and `std` are always red first
 
     def __post_init__(self) -> None:
         if type(self.size) is not int or not 1 <= self.size <= MAX_SIZE:
@@ -45,6 +46,8 @@ class Preprocessing:
             raise UsageError(
                 f"mean and std must be a finite number per channel, with std above 0: {self.mean}, {self.std}"
             )
+        if type(self.bgr) is not bool or (self.bgr and len(self.mean) != 3):
+            raise UsageError(f"bgr is true or false, and only for networks of 3 channels; this has {len(self.mean)}")
 
     @classmethod
     def for_channels(cls, channels: int) -> "Preprocessing":
@@ -70,8 +73,15 @@ class Preprocessing:
         if len(self.mean) not in (1, 3):
             raise UsageError(f"this network takes {len(self.mean)} channels, and pictures give 3, or 1 as grey")
         count, height, width, _ = pixels.shape
-        mean, std = np.tile(self.mean, width), np.tile(self.std, width)  # NumPy is slow along an axis of 3
-        rows: NDArray[Any] = pixels.astype(np.float32) if len(self.mean) == 3 else pixels @ np.array(LUMA, np.float32)
+        order = slice(None, None, -1 if self.bgr else 1)
+        pixels = pixels[..., order]
+        mean, std = (
+            np.tile(self.mean[order], width),
+            np.tile(self.std[order], width),
+        )  # NumPy is slow along an axis of 3
+        rows: NDArray[Any] = (
+            pixels.astype(np.float32, "C") if len(self.mean) == 3 else pixels @ np.array(LUMA, np.float32)
+        )
         rows = rows.reshape(count, height, -1)
         rows *= (1 / (255 * std)).astype(np.float32)
         rows -= (mean / std).astype(np.float32)

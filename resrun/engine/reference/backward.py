@@ -20,7 +20,8 @@ def unpadded(window: Window, padded_x: Exact, x: Shape) -> Exact:
 @defines
 def batch_statistics(op: ops.BatchStatistics, x: Exact) -> tuple[Exact, Exact]:
     pixels = 0, *range(2, x.ndim)
-    return x.mean(pixels), x.var(pixels)
+    variance = x.var(pixels)
+    return x.mean(pixels), np.where(variance > np.finfo(np.float32).max, np.inf, variance)  # a model could not hold it
 
 
 @defines

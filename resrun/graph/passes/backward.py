@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from resrun.errors import ModelError
 from resrun.graph import training_ops as ops
-from resrun.graph.graph import Graph, Node
+from resrun.graph.graph import Builder, Graph, Node
 from resrun.graph.ops import (
     Affine,
     AvgPool,
@@ -21,7 +21,7 @@ from resrun.graph.ops import (
 )
 from resrun.graph.passes.derivatives import Derivatives
 from resrun.graph.passes.fusion import folded, fuse
-from resrun.graph.tensor_ops import Binary, TensorOp
+from resrun.graph.tensor_ops import Binary, Concat, Reduce, TensorOp
 
 TARGETS, SETTINGS, LOSS = ":targets", ":settings", ":loss"
 
@@ -81,7 +81,8 @@ def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
     (image,), (logits,) = graph.inputs, graph.outputs
     shapes = graph.shapes({image: x})
     forward = training_forward(graph, learning.batch_statistics)
-    loss = [Node("loss", learning.loss, {"x": logits, "targets": TARGETS}, (LOSS, f"{logits}:grad"))]
+    variances = [f"{node.name}:variance" for node in graph.nodes if node.name in learning.batch_statistics]
+    loss = _loss_nodes(learning.loss, logits, variances)
     for node in graph.nodes:
         if isinstance(node.op, BatchNorm) and node.name in learning.batch_statistics:
             count = math.prod(shapes[node.output]) // shapes[node.output][1]
@@ -96,6 +97,19 @@ def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
     state = {name(parameter): shapes[parameter] for parameter in learning.rates for name in names}
     inputs_shapes = {image: x, TARGETS: shapes[logits], SETTINGS: (len(ops.SGD_SETTINGS),)}
     return TrainingStep(forward, tuple(loss), backward, state, inputs_shapes)
+
+
+def _loss_nodes(op: Op, logits: str, variances: Sequence[str]) -> list[Node]:
+    """A variance that overflows scales its channel to zero, and the loss survives. So it is made to spoil the loss."""
+    plain = ":plain loss" if variances else LOSS
+    nodes = [Node("loss", op, {"x": logits, "targets": TARGETS}, (plain, f"{logits}:grad"))]
+    if variances:
+        net = Builder(nodes=nodes)
+        joined = net.add("loss:variances", Concat(0), **dict(zip(Concat.roles(len(variances)), variances, strict=True)))
+        total = net.add("loss:total", Reduce("sum", (0,)), x=joined)
+        zero_or_nan = net.add("loss:check", Binary("subtract"), x=total, other=total)
+        nodes.append(Node("loss:checked", Binary("add"), {"x": plain, "other": zero_or_nan}, (LOSS,)))
+    return nodes
 
 
 def gradient_nodes(forward: Graph, dy: str, wanted: Sequence[str]) -> tuple[list[Node], list[str]]:

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 from resrun.models.results import Result
 from resrun.runtime.observer import Observer
+from resrun.system.progress import ProgressLog
 from resrun.system.text import counted, printable
 
 log = logging.getLogger("resrun")
@@ -39,7 +40,7 @@ class Delivery(Generic[R]):
         self.done = self.failed = 0
 
     def recall(self, earlier: Iterable[Result]) -> None:
-        for result in earlier:
+        for result in ProgressLog("checking what was done").over(earlier):
             for sink in self._sinks:
                 sink.recall(self.done, result)
             self._tally(result)

@@ -7,6 +7,7 @@ from dataclasses import asdict
 import numpy as np
 
 from resrun.graph.serialize import graph_to_json
+from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.runtime.predictor import Predictor
 
 
@@ -24,6 +25,7 @@ def fingerprint(predictor: Predictor) -> dict[str, object]:
         "the interpolation": preprocessing.pop("interpolation"),
         "--image-size": preprocessing.pop("size"),
         **{f"--{name}": value for name, value in preprocessing.items()},
+        "--multi-label": network.task == MULTI_LABEL,
         "--exact-jpeg": options.exact_jpeg,
         "--backend": predictor.session.runtime.backend,
     }

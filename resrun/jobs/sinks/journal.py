@@ -91,7 +91,7 @@ class JournaledText:
         changes = [
             f"{name} was {_shown(before.get(name))} and is now {_shown(value)}"
             for name, value in self._settings.items()
-            if before.get(name) != value
+            if _shown(before.get(name)) != _shown(value)  # a switch that an older release lacked was off
         ]
         if changes:
             raise self.refusal("; ".join(changes))

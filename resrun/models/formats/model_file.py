@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,19 @@ from resrun.graph.int8_ops import FLOAT, value_types
 from resrun.graph.serialize import graph_from_json, graph_to_json, listed, number, record, typed
 from resrun.models.formats.open_file import COPY_AGAIN
 from resrun.models.formats.tensor_file import TensorFile
-from resrun.models.network import Network
+from resrun.models.network import Network, with_implied_task
+from resrun.models.tasks.sigmoid import BINARY
+from resrun.models.tasks.single_label import SINGLE_LABEL
+from resrun.models.tasks.table import TASKS
 from resrun.models.weights import StateDict, Weights
 from resrun.system.atomic import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds the task and bgr. A model that needs neither is written as version 1, which 0.1.0 reads
 METADATA_KEY = "resrun"  # the only key: safetensors orders several at random, and equal models should be equal files
 CHECKPOINT_KEY = "resrun-checkpoint"
 
 _FIELDS = ("version", "name", "graph", "classes", "integer_labels", "preprocessing")
+_ADDED_IN_2: dict[str, Any] = {"task": SINGLE_LABEL.name, "bgr": False}
 _PREPROCESSING_FIELDS = ("size", "resize", "fit", "interpolation", "mean", "std")
 
 
@@ -67,14 +72,25 @@ def model_draft(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 def describe(network: Network) -> dict[str, Any]:
     _check_classifier(network)
-    return {
-        "version": FORMAT_VERSION,
+    description = {
+        "version": 1,
         "name": network.name,
         "graph": graph_to_json(network.graph),
         "classes": network.classes,
         "integer_labels": network.integer_labels,
         "preprocessing": {field: getattr(network.preprocessing, field) for field in _PREPROCESSING_FIELDS},
     }
+    added = {"task": network.task.name, "bgr": network.preprocessing.bgr}
+    # Version 1 leaves the task to be implied, which is right only for a plain classifier.
+    is_plain = added == _ADDED_IN_2 and not _implies_sigmoids(network)
+    return description if is_plain else description | {"version": 2} | added
+
+
+def _implies_sigmoids(network: Network) -> bool:
+    """Training on a single class gives one logit too, but names the class."""
+    is_trained_on_one = len(network.classes) == 1 and (network.classes != ("0",) or network.integer_labels)
+    ends_in_sigmoid = with_implied_task(network).graph != network.graph
+    return ends_in_sigmoid or (len(network.classes) == 1 and not is_trained_on_one)
 
 
 def _checked_tensors(network: Network) -> dict[str, Any]:
@@ -109,18 +125,23 @@ def network_from(description: dict[str, Any], weights: Callable[[Graph], Mapping
         )
     if version < 1:
         raise ModelError(f"there is no format version {version}")
-    record(description, "its description", _FIELDS)
+    description = _ADDED_IN_2 | record(
+        description, "its description", (*_FIELDS, *(_ADDED_IN_2 if version > 1 else ()))
+    )
+    if (task := typed(description["task"], str, "the task")) not in TASKS:
+        raise ModelError(f"its task is {task!r}, and this resrun knows only {', '.join(TASKS)}. Upgrade resrun")
     graph = graph_from_json(description["graph"])
     network = Network(
         name=typed(description["name"], str, "the name"),
         graph=graph,
         weights=weights(graph),
         classes=listed(description["classes"], str, "the class names"),
-        preprocessing=_read_preprocessing(description["preprocessing"]),
+        preprocessing=replace(_read_preprocessing(description["preprocessing"]), bgr=description["bgr"]),
         integer_labels=typed(description["integer_labels"], bool, "integer_labels"),
+        task=TASKS[task],
     )
     _check_classifier(network)
-    return network
+    return with_implied_task(network) if version == 1 and _implies_sigmoids(network) else network
 
 
 def _read_preprocessing(value: object) -> Preprocessing:
@@ -138,7 +159,7 @@ def _check_classifier(network: Network) -> None:
     if value_types(graph)[graph.outputs[0]] != FLOAT:
         raise ModelError("its scores must be floats")
     logits = logits_shape(graph, (1, *network.preprocessing.shape))
-    if logits != (1, len(network.classes)):
+    if logits != (1, network.width) or (network.task == BINARY and len(network.classes) != 2):
         raise ModelError(f"it has {len(network.classes)} class names, but one image gives an output of shape {logits}")
     if network.integer_labels and not all(re.fullmatch(r"[-+]?[0-9]+", name) for name in network.classes):
         raise ModelError("it claims integer labels, but not every class name is an integer")

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +17,12 @@ from resrun.models.results import ClassScore, Evaluation, Result
 from resrun.models.tasks.task import Labels, Task
 
 
-class _SingleLabel:
-    activation: Op = Softmax()
-    loss: Op = CrossEntropy()
+@dataclass(frozen=True)  # so that a pickled copy is equal
+class SingleLabel:
+    name: ClassVar[str] = "single-label"
+    widening: ClassVar[Op | None] = None
+    activation: ClassVar[Op] = Softmax()
+    loss: ClassVar[Op] = CrossEntropy()
 
     def check_labels(self, labels: NDArray[Any], x: tuple[int, ...], classes: int) -> None:
         if labels.shape != x[:1] or not x[0]:
@@ -43,21 +47,25 @@ class _SingleLabel:
         return int((logits.argmax(1) == labels).sum())
 
     def metrics(self, classes: Sequence[str]) -> "_Confusions":
-        return _Confusions(classes)
+        return _Confusions(classes, self._loss_of)
+
+    def _loss_of(self, logits: Array, label: int) -> float:
+        return float(np.logaddexp.reduce(logits, dtype=np.float64) - logits[label])
 
 
-SINGLE_LABEL: Task = _SingleLabel()
+SINGLE_LABEL: Task = SingleLabel()
 
 
 class _Confusions:
-    def __init__(self, classes: Sequence[str]) -> None:
+    def __init__(self, classes: Sequence[str], loss_of: Callable[[Array, int], float]) -> None:
+        self._loss_of = loss_of
         self._classes, self._counts, self._in_top5, self._loss = classes, Counter[tuple[int, int]](), 0, 0.0
 
     def add(self, label: int, logits: Array) -> None:
         best = np.argsort(-logits, kind="stable")[:5].tolist()
         self._counts[label, best[0]] += 1
         self._in_top5 += label in best
-        self._loss += float(np.logaddexp.reduce(logits, dtype=np.float64) - logits[label])
+        self._loss += self._loss_of(logits, label)
 
     def evaluation(self, errors: tuple[Result, ...]) -> Evaluation:
         counts, images = self._counts, self._counts.total()

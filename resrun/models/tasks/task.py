@@ -1,7 +1,7 @@
 """What a task decides: the activation, the loss, the targets and the metrics."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,12 @@ class Metrics(Protocol):
 
 
 class Task(Protocol):
-    activation: Op  # logits -> probabilities
-    loss: Op  # logits and targets -> the loss, and its gradient
+    """In the methods, `logits` have a column for each class."""
+
+    name: ClassVar[str]  # in model files
+    widening: ClassVar[Op | None]  # the network's output -> those logits, where it has fewer columns
+    activation: ClassVar[Op]  # logits -> probabilities
+    loss: ClassVar[Op]  # logits and targets -> the loss, and its gradient
 
     def check_labels(self, labels: NDArray[Any], x: tuple[int, ...], classes: int) -> None:
         """Raises UsageError for a caller's labels that do not suit a batch of shape `x`."""

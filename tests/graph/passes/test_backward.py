@@ -61,7 +61,7 @@ def test_gradients_match_finite_differences(name, frozen_statistics):
         values = inputs | before | {parameter: before[parameter] + change}
         for node in (*step.forward.nodes, step.loss[0]):
             values |= compute(node, values)
-        return values[LOSS].item()
+        return values[step.loss[0].output].item()
 
     for parameter in learnable(NETWORKS[name]()[0]):
         change = 1e-7 * np.random.default_rng(0).standard_normal(before[parameter].shape)

@@ -22,8 +22,9 @@ from resrun.models.formats.onnx.names import shown
 from resrun.models.formats.onnx.specialise import Translation, require_known_ops, specialise
 from resrun.models.formats.onnx.values import Activation, Constant
 from resrun.models.imagenet import default_classes
-from resrun.models.network import Network, NoClassifierError, Signature
+from resrun.models.network import Network, NoClassifierError, with_implied_task
 from resrun.models.overrides import Overrides
+from resrun.models.signature import Signature
 from resrun.models.weights import TensorLayout, Weights
 
 MOST_CLASSES = 10**6
@@ -81,7 +82,8 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance) -> Netw
         return replace(network, signature=signature)
     preprocessing = Preprocessing.for_channels(channels).adjusted(image[1] if image[1] == image[2] else size)
     overrides.log_assumed(str(file.path), preprocessing)
-    return Network(file.path.stem, graph, weights, default_classes(classes), preprocessing, signature=signature)
+    network = Network(file.path.stem, graph, weights, default_classes(classes), preprocessing, signature=signature)
+    return with_implied_task(network)
 
 
 def _image_input(file: OnnxFile, image_size: int | None) -> tuple[int | None, int, list[int | None]]:

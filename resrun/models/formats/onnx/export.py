@@ -56,7 +56,7 @@ def _structure(network: Network) -> onnx.ModelProto:
     for node in graph.nodes:
         writer.write(node)
     image = helper.make_tensor_value_info(graph.inputs[0], onnx.TensorProto.FLOAT, _input_shape(network))
-    logits = helper.make_tensor_value_info(graph.outputs[0], onnx.TensorProto.FLOAT, ["batch", len(network.classes)])
+    logits = helper.make_tensor_value_info(graph.outputs[0], onnx.TensorProto.FLOAT, ["batch", network.width])
     model = helper.make_model(
         helper.make_graph(writer.nodes, network.name or "network", [image], [logits], writer.constants),
         opset_imports=[helper.make_opsetid("", writer.opset)],
@@ -73,7 +73,7 @@ def _input_shape(network: Network) -> list[str | int]:
     fitting = []
     for side in size, 2 * size:
         with suppress(ShapeError):
-            if graph.shapes({graph.inputs[0]: (1, channels, side, side)})[graph.outputs[0]][1] == len(network.classes):
+            if graph.shapes({graph.inputs[0]: (1, channels, side, side)})[graph.outputs[0]][1] == network.width:
                 fitting.append(side)
     return ["batch", channels, size, size] if fitting == [size] else ["batch", channels, "height", "width"]
 
