@@ -1,0 +1,48 @@
+"""Class names, in the forms in which training scripts store them in a model's file."""
+
+import ast
+import json
+from collections.abc import Mapping
+from numbers import Integral
+
+# The longest text that is parsed: ImageNet-21k's names take under 1 MB. Python's parser needs
+# some hundred bytes for each character.
+_MAX_LITERAL_CHARACTERS = 2 << 20
+_MAX_JSON_CHARACTERS = 16 << 20
+
+
+def names_from(value: object, count: int) -> tuple[str, ...] | None:
+    """The names of `count` classes, in order, or None if `value` does not name exactly those.
+
+    `value` is a list of names, a mapping from index to name or from name to index, or the JSON
+    or Python text of one of these.
+    """
+    if isinstance(value, str):
+        value = _parsed(value)
+    if not isinstance(value, list | tuple | Mapping) or len(value) != count:
+        return None
+    if isinstance(value, Mapping):
+        value = _in_order(value)
+    if not value or not all(isinstance(name, str) and name for name in value):
+        return None
+    return tuple(value)
+
+
+def _parsed(text: str) -> object:
+    for parse, limit in (json.loads, _MAX_JSON_CHARACTERS), (ast.literal_eval, _MAX_LITERAL_CHARACTERS):
+        if len(text) <= limit:
+            try:
+                return parse(text.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return None
+
+
+def _in_order(mapping: Mapping[object, object]) -> list[object]:
+    """The names by index, with None for an index that has no name."""
+    # The values tell the direction, since JSON turns indices that are keys into text.
+    count = len(mapping)
+    if all(isinstance(index, Integral) for index in mapping.values()):
+        mapping = {index: name for name, index in mapping.items()}
+    by_index = {str(index): name for index, name in mapping.items()}
+    return [by_index.get(str(index)) for index in range(count)]
