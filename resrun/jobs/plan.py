@@ -9,6 +9,7 @@ from resrun.jobs.opening import overrides_of, runtime_of
 from resrun.jobs.requests import PlanMemory, given
 from resrun.models.families.table import MODELS
 from resrun.models.sources import unread_network
+from resrun.runtime.answers import embedder
 from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
 
@@ -29,10 +30,14 @@ def plan(request: PlanMemory) -> MemoryPlan:
         from resrun.training.recipe import Recipe
 
         recipe = Recipe.from_choices({"model": model, **choices}, images)
+        if not (request.classes or network.classes):
+            raise UsageError(f"{network.name} has no classifier, so give the number of classes with --classes")
         network = with_classes(network, tuple(map(str, range(request.classes or len(network.classes)))))
         result = plan_run(Session(network, runtime), recipe, min(images, recipe.batch_size), images).memory
     else:
         options = ImageOptions(network.preprocessing, batch_size=request.step.batch_size)
-        result = Predictor(Session(network, runtime), options).memory_plan(images)
+        session = Session(network, runtime)
+        predictor = Predictor(session, options) if network.classes else embedder(session, options)[0]
+        result = predictor.memory_plan(images)
     assert result
     return result

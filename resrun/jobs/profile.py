@@ -39,7 +39,10 @@ def profile(request: ProfileLayers) -> tuple[Profile, int, int]:
     else:
         log.warning("Timing on noise. Real photos leave other zeros to skip, so give a few for true times.")
         pixels = np.random.default_rng(0).integers(0, 256, (count, preprocessing.size, preprocessing.size, 3), np.uint8)
-    x = preprocessing.normalize(pixels)
+    if request.paths or len(preprocessing.mean) in (1, 3):
+        x = preprocessing.normalize(pixels)
+    else:  # no picture has these channels
+        x = np.random.default_rng(0).standard_normal((count, *preprocessing.shape), np.float32)
     if request.train:
         result = _profile_training(session, x, request.rounds, step.freeze, step.freeze_bn is not False)
     else:

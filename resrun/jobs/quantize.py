@@ -45,6 +45,7 @@ def quantize(request: QuantizeModel, observer: Observer) -> Quantized:
     sample = list(islice(images, 0, None, max(1, ceil_div(images.survey().images, MOST_IMAGES))))
     held_out = [path for index, path in enumerate(sample) if index % 3] if len(sample) >= FEWEST_TO_HOLD_OUT else []
     session = open_session(request.model, request.resources)
+    session.network.require_classifier()
     calibrating = sample[::3] if held_out else sample
     keep_float = [name for each in request.keep_float or [] for name in each.split(",")]
     readable = _write(session, calibrating, keep_float, request.output, observer)

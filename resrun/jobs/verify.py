@@ -18,5 +18,8 @@ def verify(request: Verify) -> list[LayerCheck]:
         session = open_session(request.model, request.resources)
     network, seen = session.network, session.network.preprocessing
     noise = np.random.default_rng(0).integers(0, 256, (seen.resize, seen.resize, 3), np.uint8)
-    x = seen.normalize(load_pixels(noise if request.image is None else request.image, seen)[None])
+    if request.image is None and len(seen.mean) not in (1, 3):  # no picture has these channels
+        x = np.random.default_rng(0).standard_normal((1, *seen.shape), np.float32)
+    else:
+        x = seen.normalize(load_pixels(noise if request.image is None else request.image, seen)[None])
     return list(compare(network.graph, network.weights, session.backend, x, session.runtime.threads))

@@ -10,6 +10,25 @@ from numbers import Integral
 _MAX_LITERAL_CHARACTERS = 2 << 20
 _MAX_JSON_CHARACTERS = 16 << 20
 
+# In order of preference: a mapping states each index, where a list may be in another order.
+_KEYS = (
+    *("class_to_idx", "idx_to_class", "class_to_index", "index_to_class", "id2label", "label2id"),
+    *("classes", "CLASSES", "class_names", "classnames", "label_names", "categories", "labels"),
+)
+_PLACES = "", "meta.dataset_meta.", "meta.", "metadata.", "hyper_parameters.", "hparams.", "config.", "args."
+
+
+def class_lists_in(saved: object) -> dict[str, object]:
+    """The values in a checkpoint, or in a file's metadata, whose keys say that they name the classes."""
+    found: dict[str, object] = {}
+    for path in (place + key for place in _PLACES for key in _KEYS):
+        value = saved
+        for step in path.split("."):
+            value = value.get(step) if isinstance(value, Mapping) else None
+        if isinstance(value, list | tuple | Mapping) or (isinstance(value, str) and not value.isdigit()):
+            found[path] = value
+    return found
+
 
 def names_from(value: object, count: int) -> tuple[str, ...] | None:
     """The names of `count` classes, in order, or None if `value` does not name exactly those.
@@ -21,11 +40,9 @@ def names_from(value: object, count: int) -> tuple[str, ...] | None:
         value = _parsed(value)
     if not isinstance(value, list | tuple | Mapping) or len(value) != count:
         return None
-    if isinstance(value, Mapping):
-        value = _in_order(value)
-    if not value or not all(isinstance(name, str) and name for name in value):
-        return None
-    return tuple(value)
+    ordered = _in_order(value) if isinstance(value, Mapping) else value
+    names = tuple(str(name) for name in ordered if isinstance(name, str) and name)
+    return names if names and len(names) == count else None
 
 
 def _parsed(text: str) -> object:

@@ -24,6 +24,7 @@ class Network:
     `weights` holds the graph's parameters as C-contiguous float32 or int8, and an int64 scalar for each of
     `batch_counters(graph)`. It may read a file on every look-up, so keep a tensor that is needed twice.
     `integer_labels` says that the class names are the integers that a user's list had as labels.
+    A backbone has no classes, and its graph ends in the pooled features.
     """
 
     name: str
@@ -34,10 +35,20 @@ class Network:
     integer_labels: bool = False
     signature: Signature | None = None  # where it is not simply the graph's
     task: Task = field(default=SINGLE_LABEL, repr=False)
+    why_no_classes: str = field(default="it is a backbone, with no head", repr=False)
+
+    def require_classifier(self) -> None:
+        if not self.classes:
+            raise ModelError(
+                f"{self.name} has no classifier that resrun can run: {self.why_no_classes}. "
+                "As it is, embed gives its features, and train, without --keep-head, fits a new classifier"
+            )
 
     @property
     def width(self) -> int:
         """How many values the graph gives for an image."""
+        if not self.classes:
+            return self.graph.shapes_for(self.preprocessing.shape)[self.graph.outputs[0]][1]
         return 1 if self.task == BINARY else len(self.classes)
 
     @property
@@ -49,7 +60,7 @@ class Network:
 
 def with_sigmoids(network: Network) -> Network:
     """A lone logit tells two classes apart, and several are each a label of its own."""
-    if network.task != SINGLE_LABEL:
+    if network.task != SINGLE_LABEL or not network.classes:
         return network
     if len(network.classes) > 1:
         return replace(network, task=MULTI_LABEL)

@@ -83,6 +83,7 @@ class Overrides:
                 "If its one logit tells two classes apart, classify with --multi-label."
             )
         if names := self.classes:
+            network.require_classifier()
             names = two_classes(*names) if network.task == BINARY and len(names) == 1 else names
             if len(names) != len(network.classes):
                 raise UsageError(
@@ -102,13 +103,14 @@ class Overrides:
         sized = assumed.adjusted(self.image_size)
         mean, std = (", ".join(map("{:g}".format, given or ())) for given in (self.mean, self.std))
         statistics = f"mean {mean or 'as in ImageNet'}, deviation {std or 'as in ImageNet'}"
+        usual = "ImageNet's mean and deviation" + (", of grey pictures" if len(assumed.mean) == 1 else "")
         log.info(
             "%s carries no preprocessing, so it gets torchvision's%s: bilinear to %d, crop %d, %s.",
             label,
             ", with the options given" if mean or std or self.resize else "",
             self.resize or sized.resize,
             sized.size,
-            statistics if mean or std else "ImageNet's mean and deviation",
+            statistics if mean or std else usual,
         )
 
 

@@ -15,9 +15,10 @@ from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.budget import Budget
 from resrun.errors import ModelError, ShapeError, UsageError
 from resrun.graph.graph import Graph
+from resrun.models.checkpoints import from_checkpoint
 from resrun.models.custom import fitted
 from resrun.models.families.family import CC_BY_NC, is_non_commercial
-from resrun.models.families.table import MODELS, find_entry, recognise_network
+from resrun.models.families.table import MODELS, find_entry
 from resrun.models.formats import hub
 from resrun.models.formats.configs import Config, Json, read_config
 from resrun.models.formats.open_file import COPY_AGAIN
@@ -34,7 +35,6 @@ from resrun.models.imagenet import default_classes
 from resrun.models.initialize import fresh_weights
 from resrun.models.network import Network, with_implied_task
 from resrun.models.overrides import NO_OVERRIDES, Overrides
-from resrun.models.weights import Tensors, Weights
 from resrun.system import machine
 from resrun.system.text import some_of
 
@@ -117,7 +117,7 @@ def _class_names(classes: Any) -> tuple[str, ...]:
 
 def _open_state_dict(state: Mapping[str, Any], overrides: Overrides) -> Network:
     with loading("the state dict"):
-        network = _from_checkpoint(state_tensors(state), Config(), "The state dict", overrides)
+        network = from_checkpoint(state_tensors(state), Config(), "The state dict", overrides)
         return replace(network, weights=dict(network.weights))
 
 
@@ -134,7 +134,7 @@ def _open_local(path: Path, part: str, overrides: Overrides, budget: Callable[[]
             return network
         # A config describes the folder's own weights, and need not fit other files there.
         config = read_config(load) if path.name in _WEIGHTS_FILES else Config()
-        network = _from_checkpoint(file_tensors(path, COPY_AGAIN, part), config, str(path), overrides)
+        network = from_checkpoint(file_tensors(path, COPY_AGAIN, part), config, str(path), overrides)
     _warn_of_licence(str(path), config.licence)
     return network
 
@@ -166,7 +166,7 @@ def _open_hub(repo: str, name: str, progress: bool, overrides: Overrides, budget
             config = read_config(load)
         remedy = hub.remedy(path)
         network = format_of_file(path).network(path, remedy, overrides, budget)
-        network = network or _from_checkpoint(file_tensors(path, remedy, ""), config, repo, overrides)
+        network = network or from_checkpoint(file_tensors(path, remedy, ""), config, repo, overrides)
     return replace(network, name=name)
 
 
@@ -185,16 +185,3 @@ def _read_json(path: Path, remedy: str) -> Json:
 def _warn_of_licence(label: str, licence: str | None) -> None:
     if licence and is_non_commercial(licence):
         log.warning("The weights of %s are for non-commercial use only (%s).", label, licence.upper())
-
-
-def _from_checkpoint(tensors: Tensors, config: Config, label: str, overrides: Overrides) -> Network:
-    """A network from tensors that do not describe their own graph."""
-    name, (spec, count, stored_names) = recognise_network({name: each.shape for name, each in tensors.layouts.items()})
-    graph = spec.graph(count)
-    weights = Weights(tensors, graph, stored_names)
-    classes = config.classes or default_classes(count)
-    if len(classes) != count:
-        raise ModelError(f"its config names {len(classes)} classes, but its classifier has {count}")
-    if config.preprocessing is None:
-        overrides.log_assumed(label, Preprocessing())
-    return with_implied_task(Network(name, graph, weights, classes, config.preprocessing or Preprocessing()))

@@ -11,6 +11,7 @@ from resrun.errors import ModelError
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import INT8, MOST_RUN_SUM, run_sums, value_types
 from resrun.graph.ops import BatchNorm, Shape
+from resrun.models.class_names import class_lists_in
 from resrun.models.network import batch_counters
 from resrun.system.text import some_of
 
@@ -36,15 +37,23 @@ class Tensors(Protocol):
         """The error for contents that make no sense."""
 
 
+class SavedTensors(Tensors, Protocol):
+    class_lists: Mapping[str, object]  # what was saved beside them that may name the classes, by its key
+
+
 def is_tensor(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype")
 
 
 class Renamed:
-    """Some of a file's tensors, under other names. `stored_names` maps ours to the file's."""
+    """Some of a file's tensors, under other names. `stored_names` maps ours to the file's.
 
-    def __init__(self, tensors: Tensors, stored_names: Mapping[str, str]) -> None:
+    `saved` is what the file holds around them.
+    """
+
+    def __init__(self, tensors: Tensors, stored_names: Mapping[str, str], saved: object = None) -> None:
         self._tensors, self._stored = tensors, stored_names
+        self.class_lists: Mapping[str, object] = class_lists_in(saved)
         self.layouts: Mapping[str, TensorLayout] = {
             name: tensors.layouts[stored] for name, stored in stored_names.items()
         }

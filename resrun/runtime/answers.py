@@ -27,7 +27,8 @@ def embedder(session: Session, options: ImageOptions) -> tuple[Predictor, int]:
     """A predictor of the features that enter the classifier, and their number."""
     graph = session.network.graph
     shapes = graph.shapes_for(options.preprocessing.shape)
-    if (features := Head(graph).features(shapes)) is None:
+    features = Head(graph).features(shapes) if session.network.classes else graph.outputs[0]
+    if features is None:
         raise ModelError(
             f"{session.name} has no features to embed: its scores do not come from one last dense layer. "
             "Use a model that ends in one, such as resnet50"

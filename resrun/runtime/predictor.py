@@ -72,6 +72,8 @@ class Predictor:
         self._server, self._latest_turn = Lane(1), PerProcess(list[Future[None]])
 
     def workload(self, count: int) -> Workload:
+        if self._output == PROBABILITIES:
+            self.session.network.require_classifier()
         size, options = self.options.preprocessing.size, self.options
         # Each image of a batch is held as floats and stacked, and as bytes in this batch and those that wait.
         held = 3 * size * size * (4 + 1 + 2 * BATCHES_AHEAD)

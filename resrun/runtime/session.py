@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,8 +15,9 @@ from resrun.engine.batching import run_batch
 from resrun.engine.budget import Budget
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.workspace import Workspace
-from resrun.errors import ShapeError, UsageError
+from resrun.errors import ModelError, ShapeError, UsageError
 from resrun.graph.int8_ops import FLOAT, parameter_bytes, value_types
+from resrun.models.checkpoints import recognised
 from resrun.models.formats.unwrap import unwrap
 from resrun.models.network import Network
 from resrun.models.signature import Signature
@@ -61,7 +63,7 @@ class Session:
 
     @property
     def summary(self) -> str:
-        return f"{len(self.network.classes)} classes"
+        return f"{len(self.network.classes)} classes" if self.network.classes else "no classifier"
 
     @property
     def backend(self) -> Backend:
@@ -90,6 +92,7 @@ class Session:
         self.budget = self.budget.spending(size)
 
     def __call__(self, x: ArrayLike) -> Array:
+        self.network.require_classifier()
         x, graph = checked_images(x), self.network.graph
         if not len(x):
             return np.empty((0, self.network.width), np.float32)
@@ -143,7 +146,13 @@ class Session:
         with self.turn.get():
             # Opening drops prefixes such as `net.`, which this model's own names may have too.
             own = unwrap({name: name for name in self.network.weights}, lambda _: True, "The model")
-            new = Weights(tensors, self.network.graph, {name: bare for bare, name in own.items()})
+            stored_names: Mapping[str, str] = {name: bare for bare, name in own.items()}
+            if tensors.layouts.keys() - own.keys():  # it may be this network, under names that `load` takes
+                with suppress(ModelError):
+                    _, found, used = recognised(tensors)
+                    if found.graph == self.network.graph:
+                        tensors, stored_names = used, found.stored_names
+            new = Weights(tensors, self.network.graph, stored_names)
             for _ in new.values():  # reading checks them, and holding them all would double the memory
                 pass
             weights = self.mutable_weights()

@@ -45,13 +45,14 @@ def _head_inputs(graph: Graph) -> Mapping[str, str]:
 def with_classes(network: Network, classes: tuple[str, ...]) -> Network:
     """The network with a head of zeros for these classes. Its other weights are still read when they are needed.
 
-    A network that does not end in a dense layer, such as SqueezeNet, gets one on top of its scores.
+    A network that does not end in a dense layer, such as SqueezeNet, gets one on top of its scores or features.
     """
     graph = network.graph
     if old := Head(graph).linear:
         features, body = graph.parameters[old.inputs["weight"]][1], [node for node in graph.nodes if node is not old]
     else:
-        name, features, body = f"{graph.nodes[-1].name}.head", network.width, list(graph.nodes)
+        name = f"{graph.nodes[-1].name}.head" if network.classes else "fc"
+        features, body = network.width, list(graph.nodes)
         old = Node(name, Dense(), {"x": graph.outputs[0], "weight": f"{name}.weight"}, (name,))
     head = {**old.inputs, "bias": old.inputs.get("bias", f"{old.name}.bias")}
     shapes = {head["weight"]: (len(classes), features), head["bias"]: (len(classes),)}

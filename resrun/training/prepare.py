@@ -179,6 +179,7 @@ def _starting_network(request: Request, recipe: Recipe, dataset: Dataset, runtim
     require_trainable(network.graph)
     if not recipe.keep_head:
         network = head.with_classes(network, new_classes(dataset))
+    network.require_classifier()
     if recipe.from_scratch:
         network = replace(network, weights=fresh_weights(network.graph, recipe.seed, network.weights))
     return network

@@ -41,6 +41,7 @@ class Stepper:
     saves_exactly = True  # whether `collect_pending` leaves the bits of the run alone
 
     def __init__(self, session: Session, learning: Learning, reserved: int = 0, part: int | None = None) -> None:
+        session.network.require_classifier()
         if session.network.task == MULTI_LABEL:
             log.warning("Training gives each image one label, so this multi-label model becomes a single-label one.")
             session.network = replace(session.network, task=SINGLE_LABEL)

@@ -52,7 +52,7 @@ def test_a_damaged_tensor_is_named(load, name, value, message):
         ("layer2.0.bn1.bias", None, "lacks layer2.0.bn1.bias"),
         ("layer2.0.bn1.bias", np.zeros(5, np.float32), r"has shape \(5,\), where the network needs \(8,\)"),
         ("layer2.0.bn1.bias", np.zeros(8, np.int32), "holds int32"),
-        ("conv1.bias", np.zeros(4, np.float32), "no layer uses: conv1.bias"),
+        ("conv1.scale", np.zeros(4, np.float32), "no layer uses: conv1.scale"),
         ("layer1.3.conv1.weight", np.zeros(4, np.float32), "no layer uses: layer1.3.conv1.weight"),
     ],
 )

@@ -13,7 +13,7 @@ CC_BY_NC = "CC-BY-NC-4.0"
 
 
 class Spec(Protocol):
-    """One member of a family. Equal specs give equal graphs."""
+    """One member of a family. With no classes, its graph ends in the pooled features."""
 
     def graph(self, classes: int) -> Graph: ...
 
@@ -37,9 +37,13 @@ def is_non_commercial(licence: str) -> bool:
 
 
 class Recognised(NamedTuple):
-    spec: Spec
-    classes: int
-    stored_names: Mapping[str, str]  # the graph's name for each tensor -> the checkpoint's
+    graph: Graph
+    classes: int  # 0 for a graph that ends in the pooled features
+    stored_names: Mapping[str, str]  # the graph's name for each tensor -> the checkpoint's. Others are left out
+    channels: int = 3
+    image_size: int | None = None  # where it is not ImageNet's
+    refusal: str = ""  # why there are no classes
+    assumed: tuple[str, ...] = ()  # what the tensors cannot show, for the log
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ def recognise_network(shapes: Mapping[str, Shape]) -> tuple[str, Recognised]:
     """The name and the network that a checkpoint's tensors imply."""
     for family in FAMILIES:
         if found := family.recognise(shapes):
-            return next((model.name for model in family.models if model.spec == found.spec), family.name), found
+            names = (model.name for model in family.models if model.spec.graph(found.classes) == found.graph)
+            return next(names, family.name), found
     raise ModelError(
         f"it has no ResNet under torchvision's, timm's or transformers' names: "
         f"it holds {some_of(shapes) or 'no tensors'}. {SUPPORTED}. "

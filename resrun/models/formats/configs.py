@@ -16,10 +16,10 @@ log = logging.getLogger("resrun")
 
 Json = dict[str, Any]
 
-_TIMM_SETTINGS = {"act_layer": "relu", "global_pool": "avg", "in_chans": 3, "output_stride": 32}
+_TIMM_SETTINGS = {"act_layer": "relu", "global_pool": "avg", "output_stride": 32}
 _TIMM_FREE_SETTINGS = (  # they act in training only, or they show in the tensors
     *("drop_block_rate", "drop_path_rate", "drop_rate", "zero_init_last"),
-    *("avg_down", "base_width", "cardinality", "layers", "num_classes", "stem_type", "stem_width"),
+    *("avg_down", "base_width", "cardinality", "in_chans", "layers", "num_classes", "stem_type", "stem_width"),
 )
 _TIMM_FITS = {"center": "crop", "squash": "squash", "border": "pad"}
 
@@ -36,6 +36,7 @@ class Config:
     preprocessing: Preprocessing | None = None
     classes: tuple[str, ...] | None = None
     licence: str | None = None
+    multi_label: bool = False
 
 
 def read_config(load: Callable[[str], Json | None]) -> Config:
@@ -54,13 +55,18 @@ def _require_settings(given: Mapping[str, Any], needed: Mapping[str, Any]) -> No
             raise ModelError(f"its config sets {key} to {given[key]!r}, and resrun runs only {value!r}")
 
 
-def _colour(value: object, what: str) -> tuple[float, float, float]:
+def _colour(value: object, what: str, channels: int) -> tuple[float, ...]:
     """A mean or a deviation, given for each channel or once for all."""
     values = [number(item, what) for item in (value if isinstance(value, list) else [value])]
-    if len(values) not in (1, 3):
-        raise ModelError(f"{what} must have 3 values, not {len(values)}")
-    red, green, blue = values * (3 // len(values))
-    return red, green, blue
+    if len(values) not in (1, 3, channels):
+        raise ModelError(f"{what} must have {channels} values, not {len(values)}")
+    return tuple(values)
+
+
+def _statistics(means: object, deviations: object, channels: int, prefix: str = "") -> dict[str, Any]:
+    mean, std = _colour(means, f"{prefix}mean", channels), _colour(deviations, f"{prefix}std", channels)
+    count = max(len(mean), len(std), 3 if channels == 3 else 1)
+    return {"mean": mean * (count // len(mean)), "std": std * (count // len(std))}
 
 
 def _resize_before_crop(size: int, crop_share: object) -> int:
@@ -89,16 +95,17 @@ def _timm_config(config: Json) -> Config:
 def _timm_preprocessing(settings: Json) -> Preprocessing:
     """timm's evaluation transform, with its defaults."""
     shape = listed(settings.get("input_size", [3, 224, 224]), int, "input_size")
-    if len(shape) != 3 or shape[0] != 3 or shape[1] != shape[2]:
-        raise ModelError(f"its input_size is {list(shape)}, and resrun makes square RGB inputs")
+    if len(shape) != 3 or shape[1] != shape[2]:
+        raise ModelError(f"its input_size is {list(shape)}, and resrun makes square inputs")
     mode = typed(settings.get("crop_mode") or "center", str, "crop_mode")
     preprocessing = Preprocessing(
         size=shape[1],
         resize=_resize_before_crop(shape[1], settings.get("crop_pct") or 0.875),
         fit=_TIMM_FITS.get(mode, mode),
         interpolation=settings.get("interpolation") or "bicubic",
-        mean=_colour(settings.get("mean", list(Preprocessing.mean)), "mean"),
-        std=_colour(settings.get("std", list(Preprocessing.std)), "std"),
+        **_statistics(
+            settings.get("mean", list(Preprocessing.mean)), settings.get("std", list(Preprocessing.std)), shape[0]
+        ),
     )
     if preprocessing.fit != "crop" and preprocessing.resize != preprocessing.size:
         log.warning("timm trims the edges after crop_mode %r; resrun keeps the whole picture", mode)
@@ -126,14 +133,19 @@ def _transformers_config(config: Json, load: Callable[[str], Json | None]) -> Co
     if config["model_type"] not in (family.name for family in FAMILIES):
         raise ModelError(f"its model type is {config['model_type']}. {SUPPORTED}")
     _require_settings(config, _TRANSFORMERS_SETTINGS)
-    processor = load("preprocessor_config.json")
+    processor, channels = load("preprocessor_config.json"), typed(config.get("num_channels", 3), int, "num_channels")
+    if config.get("problem_type") == "regression":
+        log.warning(
+            "This is a regression model, so its probabilities mean nothing. In Python, model(x) gives its values."
+        )
     return Config(
-        None if processor is None else _transformers_preprocessing(processor),
+        None if processor is None else _transformers_preprocessing(processor, channels),
         _by_index(config["id2label"], "id2label") if config.get("id2label") else None,
+        multi_label=config.get("problem_type") == "multi_label_classification",
     )
 
 
-def _transformers_preprocessing(processor: Json) -> Preprocessing:
+def _transformers_preprocessing(processor: Json, channels: int) -> Preprocessing:
     """ConvNextImageProcessor, which transformers pairs with ResNet, with its defaults."""
     kind = str(processor.get("image_processor_type") or processor.get("feature_extractor_type") or "ConvNext")
     if not kind.startswith("ConvNext"):
@@ -142,12 +154,12 @@ def _transformers_preprocessing(processor: Json) -> Preprocessing:
     size = processor.get("size", _SQUASH_FROM)
     size = typed(size.get("shortest_edge") if isinstance(size, dict) else size, int, "the size's shortest_edge")
     crops, normalizes = size < _SQUASH_FROM, processor.get("do_normalize", True)
+    mean, std = (processor.get("image_mean", 0.5), processor.get("image_std", 0.5)) if normalizes else (0, 1)
     resample = typed(processor.get("resample", 3), int, "resample")
     return Preprocessing(
         size=size,
         resize=_resize_before_crop(size, processor.get("crop_pct") or 0.875) if crops else size,
         fit="crop" if crops else "squash",
         interpolation=_PILLOW_FILTERS.get(resample, str(resample)),
-        mean=_colour(processor.get("image_mean", 0.5) if normalizes else 0, "image_mean"),
-        std=_colour(processor.get("image_std", 0.5) if normalizes else 1, "image_std"),
+        **_statistics(mean, std, channels, "image_"),
     )

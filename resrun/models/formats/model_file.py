@@ -17,6 +17,7 @@ from resrun.errors import ModelError, OutputError, UsageError
 from resrun.graph.flattened import logits_shape
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import FLOAT, value_types
+from resrun.graph.ops import GlobalAvgPool
 from resrun.graph.serialize import graph_from_json, graph_to_json, listed, number, record, typed
 from resrun.models.formats.open_file import COPY_AGAIN
 from resrun.models.formats.tensor_file import TensorFile
@@ -27,7 +28,7 @@ from resrun.models.tasks.table import TASKS
 from resrun.models.weights import StateDict, Weights
 from resrun.system.atomic import replacing
 
-FORMAT_VERSION = 2  # adds the task and bgr. A model that needs neither is written as version 1, which 0.1.0 reads
+FORMAT_VERSION = 2  # adds the task, bgr and backbones. A model that needs none is written as version 1
 METADATA_KEY = "resrun"  # the only key: safetensors orders several at random, and equal models should be equal files
 CHECKPOINT_KEY = "resrun-checkpoint"
 
@@ -82,7 +83,7 @@ def describe(network: Network) -> dict[str, Any]:
     }
     added = {"task": network.task.name, "bgr": network.preprocessing.bgr}
     # Version 1 leaves the task to be implied, which is right only for a plain classifier.
-    is_plain = added == _ADDED_IN_2 and not _implies_sigmoids(network)
+    is_plain = network.classes and added == _ADDED_IN_2 and not _implies_sigmoids(network)
     return description if is_plain else description | {"version": 2} | added
 
 
@@ -159,7 +160,9 @@ def _check_classifier(network: Network) -> None:
     if value_types(graph)[graph.outputs[0]] != FLOAT:
         raise ModelError("its scores must be floats")
     logits = logits_shape(graph, (1, *network.preprocessing.shape))
-    if logits != (1, network.width) or (network.task == BINARY and len(network.classes) != 2):
+    is_backbone = not network.classes and len(logits) == 2 and isinstance(graph.nodes[-1].op, GlobalAvgPool)
+    fits = is_backbone or logits == (1, len(network.classes) and network.width)
+    if not fits or (network.task == BINARY and len(network.classes) != 2):
         raise ModelError(f"it has {len(network.classes)} class names, but one image gives an output of shape {logits}")
     if network.integer_labels and not all(re.fullmatch(r"[-+]?[0-9]+", name) for name in network.classes):
         raise ModelError("it claims integer labels, but not every class name is an integer")

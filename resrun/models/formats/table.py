@@ -1,5 +1,6 @@
 """The file formats, and choosing one for a path."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +17,9 @@ from resrun.models.formats.torch.file import TorchFile, is_torch_file
 from resrun.models.formats.unwrap import unwrap
 from resrun.models.network import Network
 from resrun.models.overrides import Overrides
-from resrun.models.weights import StateDict, Tensors, is_tensor
+from resrun.models.weights import Renamed, SavedTensors, StateDict, Tensors, is_tensor
+
+log = logging.getLogger("resrun")
 
 ModelSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -28,7 +31,7 @@ class FileFormat:
     suffixes: tuple[str, ...]
     recognises: Callable[[Path], bool]
     # The state dict under a #KEY, from which a family tells the network.
-    tensors: Callable[[Path, str, str], Tensors] | None = None
+    tensors: Callable[[Path, str, str], SavedTensors] | None = None
     # The network, if the file describes its own.
     network: Callable[[Path, str, Overrides, Callable[[], Budget]], Network | None] = lambda *_: None
     save: Callable[[Network, str | os.PathLike[str]], None] | None = None
@@ -64,12 +67,13 @@ def format_of_file(path: Path) -> FileFormat:
     return next(each for each in FORMATS if each.recognises(path))
 
 
-def file_tensors(path: Path, remedy: str, part: str) -> Tensors:
+def file_tensors(path: Path, remedy: str, part: str) -> SavedTensors:
     return next(each.tensors for each in FORMATS if each.tensors and each.recognises(path))(path, remedy, part)
 
 
-def state_tensors(state: Mapping[str, Any]) -> Tensors:
-    return StateDict(unwrap(state, is_tensor, "The state dict"))
+def state_tensors(state: Mapping[str, Any]) -> SavedTensors:
+    tensors = unwrap(state, is_tensor, "The state dict")
+    return Renamed(StateDict(tensors), {name: name for name in tensors}, state)
 
 
 def open_tensors(source: ModelSource) -> Tensors:
@@ -90,6 +94,8 @@ def open_tensors(source: ModelSource) -> Tensors:
 def save_by_suffix(network: Network, path: str | os.PathLike[str]) -> None:
     if (suffix := Path(path).suffix.lower()) in (".pt", ".pth"):
         raise UsageError(f"cannot write {path}: resrun saves .safetensors and .onnx files")
+    if not network.classes:
+        log.warning("%s gets only the backbone, which gives features and no classes.", path)
     SAVERS.get(suffix, save_network)(network, path)
 
 
@@ -106,6 +112,8 @@ def loading(label: object) -> Iterator[None]:
 
 
 def split_part(path: Path) -> tuple[Path, str]:
-    """`run.pth#ema` as the file and the key. A file that really has such a name comes first."""
-    file, _, part = str(path).rpartition("#")
-    return (Path(file), part) if not os.path.lexists(path) and os.path.isfile(file) else (path, "")
+    """`run.pth#ema` as the file and the key, or keys. A file that really has such a name comes first."""
+    file = text = str(path)
+    while "#" in file and not os.path.lexists(file):
+        file = file.rpartition("#")[0]
+    return (Path(file), text[len(file) + 1 :]) if os.path.isfile(file) else (path, "")

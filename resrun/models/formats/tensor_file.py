@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from resrun.errors import ModelError
 from resrun.models.formats.open_file import COPY_AGAIN, GIT_LFS_POINTER, OpenFile
 from resrun.models.formats.unwrap import unwrap
-from resrun.models.weights import Renamed, TensorLayout, Tensors
+from resrun.models.weights import Renamed, SavedTensors, TensorLayout
 
 _DTYPES = {
     "F16": "float16",
@@ -86,6 +86,6 @@ class TensorFile:
         return tensor
 
 
-def state_dict_in(path: Path, remedy: str = COPY_AGAIN, part: str = "") -> Tensors:
+def state_dict_in(path: Path, remedy: str = COPY_AGAIN, part: str = "") -> SavedTensors:
     file = TensorFile(path, remedy)
-    return Renamed(file, unwrap({name: name for name in file.layouts}, lambda _: True, str(path), part))
+    return Renamed(file, unwrap({name: name for name in file.layouts}, lambda _: True, str(path), part), file.metadata)

@@ -38,8 +38,8 @@ class NoStateDict(ModelError):
 def unwrap(root: object, is_tensor: Callable[[Any], bool], label: str, part: str = "") -> State:
     """The network's tensors by their plain names. `part` picks a key or a prefix, and the log gets any other choice."""
     found = _state_dicts(root, is_tensor)
-    if part:
-        found = _named(found, part)
+    for step in filter(None, part.split("#")):
+        found = _named(found, step)
     # A loss may have class weights, and that makes it no rival.
     found = {key: state for key, state in found.items() if not _TRAINING_ONLY.search(key)} or found
     key = _preferred(found)
@@ -92,6 +92,10 @@ def _named(found: dict[str, State], part: str) -> dict[str, State]:
     prefix = f"{part.removesuffix('.')}."
     by_key = {key: state for key, state in found.items() if f"{key}.".startswith(prefix)}
     by_prefix = {key: inner for key, state in found.items() if (inner := _under(state, prefix))}
+    if not (by_key or by_prefix):  # messages give a prefix as it is without its wrappers, and it may follow a key
+        for key, state in found.items():
+            if inner := _under(_without_prefixes(state, ""), prefix.removeprefix(f"{key}.")):
+                by_prefix[key] = inner
     if not (by_key or by_prefix):
         choices = {key for key in found if key} | {_head(name) for name in next(iter(found.values()))}
         raise ModelError(f"it has no key or prefix {part!r}. It has {some_of(choices, 8)}")
@@ -108,9 +112,10 @@ def _preferred(found: Mapping[str, State]) -> str:
     best = min(map(rank, found))
     tied = [key for key in found if rank(key) == best]
     if len(tied) > 1:
+        largest = max(tied, key=lambda key: len(found[key]))
         raise ModelError(
             f"it has several state dicts, under {some_of(tied, 6)}. "
-            f"Choose one by adding #{tied[0]} to a file's name, or pass that state dict itself"
+            f"Choose one by adding #{largest} to a file's name, or pass that state dict itself"
         )
     return tied[0]
 
@@ -131,7 +136,7 @@ def _without_prefixes(state: State, label: str) -> State:
         if len(kept := heads - beside) != 1 or not kept <= _WRAPPERS or kept & state.keys():
             break
         (wrapper,) = kept
-        if beside:
+        if beside and label:
             log.info("%s has %s beside %s, which alone is used.", label, some_of(beside), wrapper)
         state = _under(state, f"{wrapper}.")
     plain = {_INNER_WRAPPERS.sub("", name): tensor for name, tensor in state.items()}

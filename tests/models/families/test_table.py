@@ -3,7 +3,7 @@ import math
 import pytest
 
 from resrun.errors import ModelError
-from resrun.models.families.resnet.recognition import infer_resnet
+from resrun.models.families.resnet.recognition import recognise
 from resrun.models.families.table import MODELS, find_entry
 
 # Millions of trained parameters, to one decimal.
@@ -43,7 +43,7 @@ def test_each_row_is_the_published_network(name):
     shapes = entry.spec.graph(1000).parameters
     count = sum(math.prod(shape) for key, shape in shapes.items() if "running" not in key)
     assert round(count / 1e6, 1) == PARAMETERS[name]
-    assert infer_resnet(shapes) == (entry.spec, 1000)
+    assert recognise(shapes)[:2] == (entry.spec.graph(1000), 1000)
     assert entry.hub_id.startswith(f"timm/{name.removesuffix('_wsl')}.")
     assert entry.non_commercial == ("wsl" in entry.hub_id)
 

@@ -2,19 +2,26 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from itertools import count, takewhile
 
 from resrun.errors import ModelError
 from resrun.graph.ops import Shape
 from resrun.models.families.family import SUPPORTED, Recognised
-from resrun.models.families.resnet.layers import EXPANSION, ResNetSpec
+from resrun.models.families.heads import AVERAGED, MOMENTUM_COPY, THROUGH_ONNX, ending_of, unexplained
+from resrun.models.families.resnet.layers import body_of, features_of, has_small_stem, shape_of, with_classifier
 from resrun.system.text import some_of
 
-_FIRST_BLOCK = "layer1.0.conv1.weight"
-_DEEP_STEM = "conv1.0.weight", "conv1.3.weight", "conv1.6.weight"
+SMALL_IMAGE = 32
 
-# These only make a refusal readable. Any tensor that the network does not use refuses a checkpoint.
+# A body starts with its first block. In nn.Sequential(*resnet.children()) that is number 4, or 3 with no max pool.
+_FIRST_BLOCK = re.compile(r"(.*\.|)(layer1|3|4)\.0\.conv1\.weight")
+_IN_THE_BODY = re.compile(r"(conv1|bn1|relu|act1|maxpool|layer\d+)\.")
+_TRANSFORMERS_LAYER = re.compile(
+    r"(.*?)(?:resnet\.)?(?:embedder\.embedder|encoder\.stages\.(\d)\.layers\.(\d+)\.(?:layer\.(\d)|shortcut))"
+    r"\.(convolution|normalization)\.(\w+)"
+)
+
+# These only make a refusal readable. Any tensor in the body that the network does not use refuses a checkpoint.
 _FOREIGN_LAYERS = {
     "transformer layers": r"cls_token|pos_embed|position_embeddings|(^|\.)(attn|attention|self_attn|attnpool)\.",
     "efficient channel attention (ECA)": r"\.(se|eca)\.conv\.weight$",
@@ -23,108 +30,100 @@ _FOREIGN_LAYERS = {
     "blur pooling": r"\.filt$",
     "pre-activation blocks (ResNet v2)": r"^stages\.\d+\.blocks\.\d+\.norm1\.|^bit\.encoder\.",
     "quantized layers": r"zero_point$|_packed_params",
+    "pruning masks, which torch.nn.utils.prune.remove takes out": r"\.weight_mask$",
 }
 
 
-def recognise(shapes: Mapping[str, Shape]) -> Recognised | None:
-    stored_names = torchvision_names(shapes)
-    found = infer_resnet({name: shapes[stored] for name, stored in stored_names.items()})
-    return found and Recognised(*found, stored_names)
+def recognise(stored: Mapping[str, Shape]) -> Recognised | None:
+    names = _body_names(torchvision_names(stored), stored)
+    shapes = {name: stored[source] for name, source in names.items()}
+    _refuse_foreign_layers(names.values() or stored)
+    if not names:
+        return None
+    if "bn1.weight" in shapes and not any(name.endswith(".running_mean") for name in shapes):
+        raise ModelError(f"it has GroupNorm or another norm without running statistics (bn1.weight). {SUPPORTED}")
+    graph, inside = body_of(shapes), set(names.values())
+    channels = graph.parameters[graph.nodes[0].inputs["weight"]][1]
+    steps = zip(*(name.split(".") for name in inside), strict=False)
+    prefix = "".join(f"{step[0]}." for step in takewhile(lambda step: len(set(step)) == 1, steps))
+    others = {name: shape for name, shape in stored.items() if name not in inside}
+    _refuse_unexplained(unexplained(others, channels), prefix)
+    classifier, remark = ending_of(others, f"{prefix}fc", features_of(graph))
+    classes, assumed = 0, [remark] if classifier is not None and remark else []
+    if classifier is not None:
+        head = {f"fc.{name.rpartition('.')[2]}": name for name in others if name.rpartition(".")[0] == classifier}
+        classes = shape_of(stored, head["fc.weight"], 2)[0]
+        graph, names = with_classifier(graph, classes, "fc.bias" in head), names | head
+    if is_small := has_small_stem(shapes):
+        assumed.append(
+            f"its 3x3 stem is taken for CIFAR's, with stride 1 and no max pool, and for images of {SMALL_IMAGE} pixels "
+            f"unless --image-size says otherwise. If the stem differs, {THROUGH_ONNX}."
+        )
+    refusal = "" if classes else remark
+    return Recognised(graph, classes, names, channels, SMALL_IMAGE if is_small else None, refusal, tuple(assumed))
 
 
 def torchvision_names(stored: Collection[str]) -> dict[str, str]:
-    """torchvision's name -> the stored name, which may be transformers' or have a prefix that all the others share."""
-    prefix = next(iter(_prefixes(stored)), "")
-    if not all(name.startswith(prefix) for name in stored):
-        prefix = ""
-    names = {_from_transformers(name.removeprefix(prefix)): name for name in stored}
+    """torchvision's name, after any prefix -> the stored name, which may be transformers' or pytorch-cifar's."""
+    names = {re.sub(r"(\.\d+)\.shortcut(\.\d\.\w+)$", r"\1.downsample\2", _from_transformers(n)): n for n in stored}
     if len(names) < len(stored):
         raise ModelError(f"it has a tensor under two names: {some_of(set(stored) - set(names.values()))}")
     return names
 
 
-def _prefixes(names: Collection[str]) -> list[str]:
-    """Each prefix, such as "backbone.", that a ResNet is under."""
-    return [name.removesuffix(_FIRST_BLOCK) for name in names if name.endswith(f".{_FIRST_BLOCK}")]
-
-
 def _from_transformers(name: str) -> str:
-    if found := re.fullmatch(r"classifier\.1\.(weight|bias)", name):
-        return f"fc.{found[1]}"
-    found = re.fullmatch(
-        r"(?:resnet\.)?(?:embedder\.embedder|encoder\.stages\.(\d)\.layers\.(\d+)\.(?:layer\.(\d)|shortcut))"
-        r"\.(convolution|normalization)\.(\w+)",
-        name,
-    )
-    if not found:
+    if not (found := _TRANSFORMERS_LAYER.fullmatch(name)):
         return name
-    stage, block, layer, kind, tensor = found.groups()
+    prefix, stage, block, layer, kind, tensor = found.groups()
     module, position = ("conv", 0) if kind == "convolution" else ("bn", 1)
     if stage is None:
-        return f"{module}1.{tensor}"
+        return f"{prefix}{module}1.{tensor}"
     inside = f"downsample.{position}" if layer is None else f"{module}{int(layer) + 1}"
-    return f"layer{int(stage) + 1}.{block}.{inside}.{tensor}"
+    return f"{prefix}layer{int(stage) + 1}.{block}.{inside}.{tensor}"
 
 
-def infer_resnet(shapes: Mapping[str, Shape]) -> tuple[ResNetSpec, int] | None:
-    """The spec and the number of classes that a few tensors imply. `Weights` then holds all the others to them."""
-    if foreign := _foreign_layers(shapes):
-        raise ModelError(f"it has {' and '.join(foreign)}. {SUPPORTED}")
-    if _FIRST_BLOCK not in shapes and (prefixes := _prefixes(shapes)):
-        others = [name for name in shapes if not name.startswith(prefixes[0])]
+def _body_names(names: Mapping[str, str], stored: Mapping[str, Shape]) -> dict[str, str]:
+    """The stem's and the stages' tensors by their plain names. Empty if there is no ResNet."""
+    starts: dict[str, str] = {}
+    for found in filter(None, map(_FIRST_BLOCK.fullmatch, names)):
+        prefix, first = found.groups()
+        stem = f"{prefix}conv1" if first == "layer1" else f"{prefix}0"
+        weight = names.get(f"{stem}.weight") or names.get(f"{stem}.0.weight")
+        if weight and (first != "3" or stored[weight][2:] == (3, 3)):
+            starts[prefix] = min(first, starts.get(prefix, first))
+    trained = [each for each in starts if not (AVERAGED.search(each) or MOMENTUM_COPY.search(each))] or list(starts)
+    if not trained:
+        return {}
+    if len(trained) > 1:
         raise ModelError(
-            f"it has a ResNet under the prefix {prefixes[0]!r}, but also {some_of(others)}. "
-            f"If the ResNet is the whole classifier, add #{prefixes[0][:-1]} to a file's name"
+            f"it has several ResNets, under {some_of([each or 'no prefix' for each in trained])}. "
+            f"To use one alone, add #{next(filter(None, trained))[:-1]} to a file's name. To run all, {THROUGH_ONNX}"
         )
-    if _FIRST_BLOCK not in shapes or not shapes.keys() & {"conv1.weight", _DEEP_STEM[0]}:
-        return None
-    if "fc.weight" not in shapes:
-        raise ModelError(f"it has no classifier (fc.weight). {SUPPORTED}")
-    stem = _stem_widths(shapes)
-    classes, _ = _shape(shapes, "fc.weight", 2)
-    depths = tuple(takewhile(bool, (_depth(shapes, stage) for stage in count(1))))
-    if "layer1.0.conv3.weight" in shapes:
-        inner, per_group, _, _ = _shape(shapes, "layer1.0.conv2.weight", 4)
-        width = max(1, _shape(shapes, "layer1.0.conv3.weight", 4)[0] // EXPANSION)
-        spec = ResNetSpec("bottleneck", depths, max(1, inner // per_group), per_group, width)
-    else:
-        spec = ResNetSpec("basic", depths, stem_width=_shape(shapes, _FIRST_BLOCK, 4)[0])
-    pooled = any(name.endswith(".downsample.2.weight") for name in shapes)
-    if len(stem) == 1:
-        return replace(spec, stem_width=stem[0], pooled_shortcuts=pooled), classes
-    return replace(spec, deep_stem=stem, pooled_shortcuts=pooled), classes
+    prefix, numbered = trained[0], {}
+    if (first := starts[prefix]) != "layer1":
+        stages = takewhile(lambda number: f"{prefix}{number}.0.conv1.weight" in names, count(int(first)))
+        numbered = {"0": "conv1", "1": "bn1"} | {str(n): f"layer{stage}" for stage, n in enumerate(stages, 1)}
+    parts = ((name.removeprefix(prefix).partition("."), names[name]) for name in names if name.startswith(prefix))
+    plain = {f"{numbered.get(module, module)}.{rest}": source for (module, _, rest), source in parts}
+    return {name: source for name, source in plain.items() if _IN_THE_BODY.match(name)}
 
 
-def _stem_widths(shapes: Mapping[str, Shape]) -> tuple[int, ...]:
-    """The filters of each convolution in the stem."""
-    names, kernel = (("conv1.weight",), 7) if "conv1.weight" in shapes else (_DEEP_STEM, 3)
-    _, channels, height, width = _shape(shapes, names[0], 4)
-    if (channels, height, width) != (3, kernel, kernel):
+def _refuse_foreign_layers(names: Collection[str]) -> None:
+    shown = {kind: next(filter(re.compile(pattern).search, names), None) for kind, pattern in _FOREIGN_LAYERS.items()}
+    if found := [f"{kind} ({name})" for kind, name in shown.items() if name]:
+        raise ModelError(f"it has {' and '.join(found)}. {SUPPORTED}")
+
+
+def _refuse_unexplained(names: Collection[str], prefix: str) -> None:
+    if not names:
+        return
+    if prefix and not any(name.startswith(prefix) for name in names):
         raise ModelError(
-            f"its stem has {height}x{width} filters over {channels} channel(s), not {kernel}x{kernel} over RGB. "
-            f"{SUPPORTED}"
+            f"it has a ResNet under the prefix {prefix!r}, but also {some_of(names)}, which may change the result. "
+            f"To run it whole, {THROUGH_ONNX}. To use the ResNet alone, add #{prefix[:-1]} to a file's name"
         )
-    return tuple(_shape(shapes, name, 4)[0] for name in names)
-
-
-def _foreign_layers(shapes: Mapping[str, Shape]) -> list[str]:
-    """Each kind of layer that we do not run, with a tensor that shows it."""
-    found = []
-    for kind, pattern in _FOREIGN_LAYERS.items():
-        if name := next(filter(re.compile(pattern).search, shapes), None):
-            found.append(f"{kind} ({name})")
-    if "bn1.weight" in shapes and not any(name.endswith(".running_mean") for name in shapes):
-        found.append("GroupNorm or another norm without running statistics (bn1.weight)")
-    return found
-
-
-def _depth(names: Collection[str], stage: int) -> int:
-    return next(block for block in count() if f"layer{stage}.{block}.conv1.weight" not in names)
-
-
-def _shape(shapes: Mapping[str, Shape], name: str, axes: int) -> Shape:
-    if name not in shapes:
-        raise ModelError(f"it lacks {name}")
-    if len(shapes[name]) != axes or 0 in shapes[name]:
-        raise ModelError(f"{name} has shape {shapes[name]}, where the network needs {axes} sizes above 0")
-    return shapes[name]
+    _refuse_foreign_layers(names)
+    raise ModelError(
+        f"it has tensors that no layer uses: {some_of(names)}. If they change the result, {THROUGH_ONNX}. "
+        "If not, delete them from the state dict"
+    )

@@ -24,13 +24,13 @@ def test_any_prefix_that_all_tensors_share_is_dropped():
 
 
 def test_shortcuts_of_both_kinds_are_refused():
-    with pytest.raises(ModelError, match=r"no layer uses: layer1\.0\.downsample\.0\.weight"):
+    with pytest.raises(ModelError, match=r"layer2\.0\.downsample\.1\.weight has shape"):
         open_network(seeded_state() | {"layer2.0.downsample.2.weight": np.zeros(4, np.float32)})
 
 
 def test_a_tensor_under_two_names_is_refused():
     with pytest.raises(ModelError, match="under two names"):
-        open_network(seeded_state() | {"classifier.1.bias": np.zeros(3, np.float32)})
+        open_network(seeded_state() | {"layer1.0.shortcut.1.bias": np.zeros(16, np.float32)})
 
 
 def test_transformers_names_map_to_torchvisions():
@@ -42,7 +42,6 @@ def test_transformers_names_map_to_torchvisions():
         "layer3.10.bn3.bias": f"{block}.layer.2.normalization.bias",
         "layer3.10.downsample.0.weight": f"{block}.shortcut.convolution.weight",
         "layer3.10.downsample.1.weight": f"{block}.shortcut.normalization.weight",
-        "fc.bias": "classifier.1.bias",
     }
     assert torchvision_names(expected.values()) == expected
 
@@ -67,7 +66,7 @@ def test_a_foreign_layer_is_refused_by_name(name, message):
 
 
 @pytest.mark.parametrize(
-    ("dropped", "message"), [("running", "GroupNorm"), ("fc.", "no classifier"), ("", "no tensors")]
+    ("dropped", "message"), [("running", "GroupNorm"), ("fc.weight", "no layer uses: fc.bias"), ("", "no tensors")]
 )
 def test_absent_parts_are_named(dropped, message):
     with pytest.raises(ModelError, match=message):
@@ -77,8 +76,7 @@ def test_absent_parts_are_named(dropped, message):
 @pytest.mark.parametrize(
     ("name", "shape", "message"),
     [
-        ("conv1.weight", (4, 3, 3, 3), "3x3 filters"),
-        ("conv1.weight", (4, 1, 7, 7), "1 channel"),
+        ("conv1.weight", (4, 3, 5, 5), "5x5 filters"),
         ("conv1.weight", (4,), "needs 4 sizes"),
         ("fc.weight", (0, 32), "needs 2 sizes"),
         ("layer1.0.conv2.weight", (4, 0, 3, 3), "needs 4 sizes"),

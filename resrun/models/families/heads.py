@@ -1,0 +1,98 @@
+"""What a checkpoint holds beside a network's body: a classifier, layers that can be left out, or neither."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from resrun.graph.ops import Shape
+from resrun.models.imagenet import CLASS_COUNT
+from resrun.system.text import some_of
+
+THROUGH_ONNX = "export it as ONNX, with torch.onnx.export(net.eval(), (x,), 'net.onnx')"
+
+
+def _words(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(^|[_.])({pattern})\d*($|[_.])", re.IGNORECASE)
+
+
+AVERAGED = _words("ema|swa|averaged")
+MOMENTUM_COPY = _words("momentum|encoder_k|target|teacher")  # as self-supervised methods keep
+_LOSS = _words("criterion|loss")
+_NO_SCORES = (  # a linear layer that gives an embedding, or the classes of a margin loss
+    "proj|projector|projection|predictor|prototypes|contrastive|embed|embedder|embedding|neck|bottleneck"
+    "|arc|arcface|cosface|cosine|margin|metric|criterion|loss|aux|bbox|box|reg|regressor|regression"
+)
+_NOT_A_CLASSIFIER = _words(_NO_SCORES)
+_SELF_SUPERVISED = _words("encoder_[qk]|base_encoder|momentum")
+_AFTER_THE_BODY = _words(
+    f"{_NO_SCORES}|fc|heads?|classifier|linear|mlp|fpn|rpn|decoder|transformer|queue|momentum|encoder_k|target|teacher"
+)
+_CHANGES_THE_FEATURES = re.compile(r"(^|\.)p$|pool|(^|[._])(?<!running_)(mean|std)$", re.IGNORECASE)
+_MOST_PICTURE_CHANNELS = 8
+
+
+class Ending(NamedTuple):
+    classifier: str | None  # the linear layer, by its name in the checkpoint
+    remark: str  # why there is none, or else what is assumed of it
+
+
+def unexplained(others: Mapping[str, Shape], channels: int) -> list[str]:
+    """The tensors that may act before the pooled features, so that leaving them out could change those."""
+    others = _acting(others)
+    with_layers = {name.partition(".")[0] for name, shape in others.items() if len(shape) > 1}
+    layers, found = _layers(others), []
+    for name, shape in others.items():
+        layer = layers[name.rpartition(".")[0]]
+        is_norm = {"weight", "bias"} <= layer.keys() and len(layer["weight"]) == 1 and layer["weight"] != (channels,)
+        is_named = name.partition(".")[0] in with_layers and _AFTER_THE_BODY.search(name)
+        follows = _is_linear(layer) or is_norm or is_named or name.endswith("queue_ptr")
+        makes_the_input = len(shape) == 4 and shape[0] == channels and shape[1] <= _MOST_PICTURE_CHANNELS
+        if not follows or makes_the_input or _CHANGES_THE_FEATURES.search(name):
+            found.append(name)
+    return found
+
+
+def ending_of(others: Mapping[str, Shape], own: str, features: int) -> Ending:
+    """`own` is the name that the body's own classifier would have."""
+    layers, remarks = _layers(_acting(others)), []
+    if not layers:
+        return Ending(None, "it is a backbone, with no head")
+    shapes = {name: layer["weight"] for name, layer in layers.items() if _is_linear(layer)}
+    if len(layers) == len(shapes) == 2 and shapes.get(own) == (CLASS_COUNT, features) and features != CLASS_COUNT:
+        (new,) = layers.keys() - {own}
+        if shapes[new][1] == features:
+            del layers[own]
+            remarks.append(f"{new} is taken for the classifier, and ImageNet's {own} beside it for unused.")
+    name, *more = layers
+    if more or name not in shapes:
+        what = f"its head has several layers ({some_of(layers)})" if more else f"{name} is not a linear layer"
+        return Ending(None, f"{what}, and a checkpoint does not say what comes between them and the body")
+    if _NOT_A_CLASSIFIER.search(name.removeprefix(own.removesuffix("fc"))) or _SELF_SUPERVISED.search(name):
+        return Ending(None, f"by its name, {name} gives something other than class scores")
+    if shapes[name][1] != features and name != own:
+        return Ending(None, f"{name} takes {shapes[name][1]} features, where average pooling gives {features}")
+    if name.endswith(".0") and shapes[name][0] > 1:
+        remarks.append(f"{name} may have an activation after it. If that is a sigmoid, give --multi-label.")
+    return Ending(name, " ".join(remarks))
+
+
+def _acting(others: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Without a loss's class weights, and without averages of the weights."""
+    return {
+        name: shape
+        for name, shape in others.items()
+        if not (AVERAGED.search(name) or (_LOSS.search(name) and len(shape) < 2))
+    }
+
+
+def _layers(tensors: Mapping[str, Shape]) -> dict[str, dict[str, Shape]]:
+    layers = defaultdict[str, dict[str, Shape]](dict)
+    for name, shape in tensors.items():
+        layer, _, role = name.rpartition(".")
+        layers[layer][role] = shape
+    return layers
+
+
+def _is_linear(layer: Mapping[str, Shape]) -> bool:
+    return len(layer.get("weight", ())) == 2 and layer.keys() <= {"weight", "bias"}
