@@ -24,11 +24,12 @@ _NO_SCORES = (  # a linear layer that gives an embedding, or the classes of a ma
     "|arc|arcface|cosface|cosine|margin|metric|criterion|loss|aux|bbox|box|reg|regressor|regression"
 )
 _NOT_A_CLASSIFIER = _words(_NO_SCORES)
-_SELF_SUPERVISED = _words("encoder_[qk]|base_encoder|momentum")
+_MOCO = _words("encoder_[qk]")  # whose fc is a projection
 _AFTER_THE_BODY = _words(
     f"{_NO_SCORES}|fc|heads?|classifier|linear|mlp|fpn|rpn|decoder|transformer|queue|momentum|encoder_k|target|teacher"
 )
 _CHANGES_THE_FEATURES = re.compile(r"(^|\.)p$|pool|(^|[._])(?<!running_)(mean|std)$", re.IGNORECASE)
+_ATTENTION = _words("se|se_?(block|layer|module)|cbam|eca|ca|att|attn|attention|gate")
 _MOST_PICTURE_CHANNELS = 8
 
 
@@ -37,18 +38,20 @@ class Ending(NamedTuple):
     remark: str  # why there is none, or else what is assumed of it
 
 
-def unexplained(others: Mapping[str, Shape], channels: int) -> list[str]:
+def unexplained(others: Mapping[str, Shape], own: str, channels: int) -> list[str]:
     """The tensors that may act before the pooled features, so that leaving them out could change those."""
     others = _acting(others)
     with_layers = {name.partition(".")[0] for name, shape in others.items() if len(shape) > 1}
     layers, found = _layers(others), []
     for name, shape in others.items():
         layer = layers[name.rpartition(".")[0]]
+        if name.rpartition(".")[0] == own and _is_linear(layer):
+            continue
         is_norm = {"weight", "bias"} <= layer.keys() and len(layer["weight"]) == 1 and layer["weight"] != (channels,)
         is_named = name.partition(".")[0] in with_layers and _AFTER_THE_BODY.search(name)
         follows = _is_linear(layer) or is_norm or is_named or name.endswith("queue_ptr")
         makes_the_input = len(shape) == 4 and shape[0] == channels and shape[1] <= _MOST_PICTURE_CHANNELS
-        if not follows or makes_the_input or _CHANGES_THE_FEATURES.search(name):
+        if not follows or makes_the_input or _CHANGES_THE_FEATURES.search(name) or _ATTENTION.search(name):
             found.append(name)
     return found
 
@@ -68,7 +71,7 @@ def ending_of(others: Mapping[str, Shape], own: str, features: int) -> Ending:
     if more or name not in shapes:
         what = f"its head has several layers ({some_of(layers)})" if more else f"{name} is not a linear layer"
         return Ending(None, f"{what}, and a checkpoint does not say what comes between them and the body")
-    if _NOT_A_CLASSIFIER.search(name.removeprefix(own.removesuffix("fc"))) or _SELF_SUPERVISED.search(name):
+    if _NOT_A_CLASSIFIER.search(name.removeprefix(own.removesuffix("fc"))) or _MOCO.search(name):
         return Ending(None, f"by its name, {name} gives something other than class scores")
     if shapes[name][1] != features and name != own:
         return Ending(None, f"{name} takes {shapes[name][1]} features, where average pooling gives {features}")
@@ -78,11 +81,12 @@ def ending_of(others: Mapping[str, Shape], own: str, features: int) -> Ending:
 
 
 def _acting(others: Mapping[str, Shape]) -> dict[str, Shape]:
-    """Without a loss's class weights, and without averages of the weights."""
+    """Without a loss's class weights."""
+    layers = _layers(others)
     return {
         name: shape
         for name, shape in others.items()
-        if not (AVERAGED.search(name) or (_LOSS.search(name) and len(shape) < 2))
+        if len(shape) > 1 or not _LOSS.search(name) or _is_linear(layers[name.rpartition(".")[0]])
     }
 
 

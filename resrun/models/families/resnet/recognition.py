@@ -35,7 +35,8 @@ _FOREIGN_LAYERS = {
 
 
 def recognise(stored: Mapping[str, Shape]) -> Recognised | None:
-    names = _body_names(torchvision_names(stored), stored)
+    renamed = torchvision_names(stored)
+    names = _body_names(renamed, stored)
     shapes = {name: stored[source] for name, source in names.items()}
     _refuse_foreign_layers(names.values() or stored)
     if not names:
@@ -46,8 +47,10 @@ def recognise(stored: Mapping[str, Shape]) -> Recognised | None:
     channels = graph.parameters[graph.nodes[0].inputs["weight"]][1]
     steps = zip(*(name.split(".") for name in inside), strict=False)
     prefix = "".join(f"{step[0]}." for step in takewhile(lambda step: len(set(step)) == 1, steps))
-    others = {name: shape for name, shape in stored.items() if name not in inside}
-    _refuse_unexplained(unexplained(others, channels), prefix)
+    # A layer may be called "ema" too, so only a whole second ResNet counts as an average of the weights.
+    averages = {_average_of(name) for name in filter(_FIRST_BLOCK.fullmatch, renamed)} - {"", _average_of(prefix)}
+    others = {name: shape for name, shape in stored.items() if name not in inside and _average_of(name) not in averages}
+    _refuse_unexplained(unexplained(others, f"{prefix}fc", channels), prefix)
     classifier, remark = ending_of(others, f"{prefix}fc", features_of(graph))
     classes, assumed = 0, [remark] if classifier is not None and remark else []
     if classifier is not None:
@@ -106,6 +109,11 @@ def _body_names(names: Mapping[str, str], stored: Mapping[str, Shape]) -> dict[s
     parts = ((name.removeprefix(prefix).partition("."), names[name]) for name in names if name.startswith(prefix))
     plain = {f"{numbered.get(module, module)}.{rest}": source for (module, _, rest), source in parts}
     return {name: source for name, source in plain.items() if _IN_THE_BODY.match(name)}
+
+
+def _average_of(name: str) -> str:
+    """The start of the name, up to a word such as "ema"."""
+    return name[: found.end()] if (found := AVERAGED.search(name)) else ""
 
 
 def _refuse_foreign_layers(names: Collection[str]) -> None:
