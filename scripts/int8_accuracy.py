@@ -16,7 +16,7 @@ from onnxruntime import quantization
 import resrun
 from resrun.data.images.discovery import find_images
 from resrun.data.images.loader import load_pixels
-from resrun.data.lists.dataset import read_dataset
+from resrun.data.lists.downloads import read_dataset
 from resrun.data.lists.reading import ListOptions
 from resrun.evaluation.samples import Samples
 

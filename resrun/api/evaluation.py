@@ -3,7 +3,7 @@
 import os
 
 from resrun.api.model import Model, load
-from resrun.data.lists.dataset import read_dataset
+from resrun.data.lists.downloads import read_dataset
 from resrun.data.lists.options import ListOptions
 from resrun.evaluation.samples import Samples
 from resrun.evaluation.scoring import score
@@ -24,7 +24,7 @@ def evaluate(
     path_column: str | None = None,
     label_column: str | None = None,
 ) -> Evaluation:
-    """Score a model on an image list, or on a folder with a subfolder for each class."""
+    """Score a model on an image list, a folder with a subfolder for each class, or a downloaded data set."""
     dataset = read_dataset(data, ListOptions(root and os.fspath(root), path_column, label_column))  # type: ignore[arg-type]
     session = (model if isinstance(model, Model) else load(model))._session
     session.network.require_classifier()

@@ -13,6 +13,7 @@ from PIL import Image
 
 from resrun.data.images.discovery import find_images
 from resrun.data.images.loader import ImageSource
+from resrun.data.images.streams import captured, is_stream
 from resrun.engine.backend import Array
 from resrun.errors import DataError, ImageError, ModelError, UsageError, checked_count
 from resrun.models.custom import custom_graph
@@ -112,7 +113,7 @@ class Model:
     def submit(self, image: ImageSource, topk: int = 5) -> Future[Result]:
         """Start classifying one image, in a batch with other callers'. A bad one's future raises ImageError."""
         classes, topk = self.classes, checked_count("topk", topk)
-        return self._shared_predictor.submit(image, partial(ranked, classes, topk))
+        return self._shared_predictor.submit(captured(image), partial(ranked, classes, topk))
 
     def embed(
         self,
@@ -262,10 +263,10 @@ def create(
 
 
 def _each_image(images: Any, keep_errors: bool) -> Iterator[ImageSource]:
-    alone = isinstance(images, str | bytes | os.PathLike | Image.Image) or not isinstance(images, Iterable)
+    alone = isinstance(images, str | os.PathLike | Image.Image) or is_stream(images) or not isinstance(images, Iterable)
     for image in [images] if alone or (isinstance(images, np.ndarray) and images.ndim < 4) else images:
         try:
-            yield from find_images([os.fspath(image)]) if isinstance(image, str | os.PathLike) else [image]
+            yield from find_images([os.fspath(image)]) if isinstance(image, str | os.PathLike) else [captured(image)]
         except DataError:
             if not keep_errors:
                 raise

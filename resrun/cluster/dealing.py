@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from resrun.cluster.channel import Channel
 from resrun.cluster.post import wait
+from resrun.data.files import stamp
 from resrun.errors import DataError
 
 R = TypeVar("R")
@@ -151,8 +152,8 @@ def serve(channel: Channel, work: Callable[[Iterable[Any]], Iterable[object]]) -
 
 def _size(file: object) -> int | None:
     try:
-        return os.stat(file).st_size if isinstance(file, str | os.PathLike) else None
-    except (OSError, ValueError):
+        return stamp(os.fspath(file))[0] if isinstance(file, str | os.PathLike) else None
+    except (OSError, ValueError, DataError):
         return None
 
 

@@ -2,14 +2,14 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.data.lists.dataset import Dataset
-from resrun.data.lists.labels import label_indices
+from resrun.data.lists.dataset import Dataset, plain_label
+from resrun.data.lists.labels import are_integers, label_indices
 from resrun.data.lists.packed import Picked
 from resrun.errors import DataError
 from resrun.models import imagenet
@@ -35,13 +35,20 @@ class Unreadable:
 class Samples:
     paths: Sequence[str]
     labels: Labels
+    were_indices: bool = False  # in the list, where they could be off by one
+    digests: NDArray[np.int64] | None = None  # of the pixels, once they have been decoded
 
     @classmethod
     def of(cls, dataset: Dataset, classes: Sequence[str]) -> "Samples":
         """Raises DataError for labels that `classes` lack."""
         aliases = _aliases(classes)
+        known, labels = {*map(plain_label, classes), *aliases}, set(dataset.labels)
+        if not labels & known and (names := [name for name in map(plain_label, dataset.wrappers) if name in known]):
+            labels = {names[-1]}  # it was no wrapper, but one class with subfolders
+            dataset = replace(dataset, labels=names[-1:] * len(dataset))
+        were_indices = are_integers(list(labels)) and not labels & known
         try:
-            return cls(dataset.paths, label_indices(dataset, classes, aliases=aliases))
+            return cls(dataset.paths, label_indices(dataset, classes, aliases=aliases), were_indices)
         except DataError as error:
             hint = "\nThose are ImageNet's classes. For a model of your own, give --model." if aliases else ""
             raise DataError(f"{error}{hint}") from None
@@ -50,7 +57,8 @@ class Samples:
         return len(self.labels)
 
     def take(self, rows: Rows) -> "Samples":
-        return Samples(Picked(self.paths, rows), self.labels[rows])  # type: ignore[arg-type]
+        digests = None if self.digests is None else self.digests[rows]
+        return Samples(Picked(self.paths, rows), self.labels[rows], digests=digests)  # type: ignore[arg-type]
 
     def fingerprint(self) -> str:
         """The same wherever the images are kept, and from whatever folder the command is run."""

@@ -2,7 +2,7 @@
 
 import logging
 
-from resrun.data.lists.dataset import read_dataset
+from resrun.data.lists.downloads import read_dataset
 from resrun.evaluation.samples import Samples
 from resrun.evaluation.scoring import score
 from resrun.jobs.opening import open_session

@@ -1,13 +1,13 @@
 """The images that a command is given: files, folders and a list."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from resrun.data import files
 from resrun.data.images.discovery import Skipped, find_images
 from resrun.data.lists.options import ListOptions
 from resrun.data.lists.reading import read_paths
@@ -43,11 +43,11 @@ class Images:
             paths, list_file = [path for path in paths if path != "-"], "-"
         if not paths and list_file is None:
             raise UsageError(f"give the images to {verb}: files, folders, or --list FILE. See --help")
-        if len(paths) == 1 and os.path.isfile(paths[0]) and paths[0].lower().endswith((".txt", ".csv", ".tsv", ".lst")):
+        if len(paths) == 1 and files.is_file(paths[0]) and paths[0].lower().endswith((".txt", ".csv", ".tsv", ".lst")):
             raise UsageError(f"to {verb} the images that a list names, give --list {paths[0]}")
         if list_file is not None:
             return cls(verb, paths, read_paths(list_file, ListOptions(inputs.root, inputs.path_column)))
-        if not any(map(os.path.lexists, paths)):
+        if not any(map(files.exists, paths)):
             raise DataError(f"no such file or folder: {', '.join(map(printable, paths[:5]))}")
         return cls(verb, paths)
 

@@ -53,9 +53,12 @@ def on_every_rank(command: Command, request: Any, *display: Any) -> None:
 
 def sharing_images(command: Command, *arguments: Any) -> None:
     """The leader runs the command. The other ranks run images for the model that it opens."""
+    from resrun.data.files import read_indexes
     from resrun.jobs.opening import Assistant
 
     def lead(request: Any, *display: Any) -> None:
+        if not request.resources.ranks.leads:
+            read_indexes(getattr(request.inputs, "named", None) or [getattr(request.inputs, "data", "")])
         request.resources.ranks.lead(lambda: command(request, *display), Assistant(request.resources))
 
     on_every_rank(lead, *arguments)

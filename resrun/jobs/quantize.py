@@ -1,11 +1,11 @@
 """`resrun quantize`."""
 
 import logging
-import os
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from resrun.data import files
 from resrun.errors import DataError, ImageError, UsageError
 from resrun.jobs.export import check_model_output
 from resrun.jobs.inputs import Images
@@ -39,7 +39,7 @@ def quantize(request: QuantizeModel, observer: Observer) -> Quantized:
     for path in request.inputs.paths or []:  # the model that a slip would give looks as good as any
         if path.lower().endswith((".safetensors", ".onnx", ".pth")):
             raise UsageError(f"the paths are images to calibrate on. For the model, give --model {printable(path)}")
-        if path != "-" and not os.path.lexists(path):
+        if path != "-" and not files.exists(path):
             raise DataError(f"no such file or folder: {printable(path)}")
     images = Images.given("choose from", request.inputs)
     sample = list(islice(images, 0, None, max(1, ceil_div(images.survey().images, MOST_IMAGES))))

@@ -1,9 +1,10 @@
 """Checking training images, and turning them into batches."""
 
+import hashlib
 import logging
 from collections.abc import Generator, Iterable
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -28,6 +29,8 @@ MOST_NAMED = 50
 # A batch is held as bytes while it is decoded ahead, gathered and stacked, and as floats.
 BYTES_PER_VALUE = 3 + 4
 
+_Outcome = tuple[int, int] | ImageError  # the bytes that decoding takes, and a digest of the pixels
+
 
 @dataclass(frozen=True)
 class Checked:
@@ -44,7 +47,7 @@ def check_images(samples: Samples, session: Session, observer: Observer, left_ou
     budget, threads, ranks = session.budget, session.runtime.threads, session.runtime.ranks
     ledger, plain = Ledger(budget.room, 1), Augmentation(None, False)
 
-    def check(path: str) -> int | ImageError:
+    def check(path: str) -> _Outcome:
         sizes = []
 
         def reserve(size: int) -> AbstractContextManager[object]:
@@ -53,27 +56,29 @@ def check_images(samples: Samples, session: Session, observer: Observer, left_ou
             return ledger.borrow(size)
 
         try:
-            augmented_pixels(path, session.network.preprocessing, plain, np.random.default_rng(0), reserve)
+            pixels = augmented_pixels(path, session.network.preprocessing, plain, np.random.default_rng(0), reserve)
         except ImageTooLargeError as error:
             raise BudgetError(str(error)) from None
         except ImageError as error:
             return ImageError(error.name, error.cause)
-        return max(sizes)
+        return max(sizes), int.from_bytes(hashlib.sha256(pixels.tobytes()).digest()[:8], signed=True)
 
-    def work(_: object, paths: Iterable[str]) -> Iterable[int | ImageError]:
+    def work(_: object, paths: Iterable[str]) -> Iterable[_Outcome]:
         return ordered_map(check, paths, threads, 4 * threads)
 
-    readable, largest = ranks.lead(
+    readable, digests, largest = ranks.lead(
         lambda: _tally(samples, ranks.map(work, None, samples.paths, threads), observer, left_out), work
     )
+    samples = replace(samples, digests=digests)
     return Checked(samples if readable.all() else samples.take(np.flatnonzero(readable)), *largest)
 
 
 def _tally(
-    samples: Samples, outcomes: Iterable[int | ImageError], observer: Observer, left_out: Unreadable
-) -> tuple[NDArray[np.bool_], tuple[int, str]]:
-    """Which images can be read, and the one that takes the most bytes."""
+    samples: Samples, outcomes: Iterable[_Outcome], observer: Observer, left_out: Unreadable
+) -> tuple[NDArray[np.bool_], NDArray[np.int64], tuple[int, str]]:
+    """Which images can be read, their digests, and the one that takes the most bytes."""
     readable, unreadable, largest = np.ones(len(samples), bool), 0, (0, "")
+    digests = np.zeros(len(samples), np.int64)
     with observer.working("checking images", len(samples)) as advance:
         for row, outcome in enumerate(outcomes):
             if isinstance(outcome, ImageError):
@@ -81,14 +86,16 @@ def _tally(
                 left_out.add(outcome.name, outcome.cause)
                 if unreadable <= MOST_NAMED:
                     log.warning("leaving out %s", outcome)
-            elif outcome > largest[0]:
-                largest = outcome, samples.paths[row]
+            else:
+                size, digests[row] = outcome
+                if size > largest[0]:
+                    largest = size, samples.paths[row]
             advance(1)
     if unreadable == len(samples):
         raise DataError(f"none of the {unreadable:,} images can be read")
     if unreadable:
         log.warning("%s of %s images cannot be read, and are left out.", f"{unreadable:,}", f"{len(samples):,}")
-    return readable, largest
+    return readable, digests, largest
 
 
 @dataclass(frozen=True)

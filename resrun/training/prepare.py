@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.data.lists.dataset import Dataset, plain_label, read_dataset
-from resrun.data.lists.labels import new_classes
+from resrun.data import files
+from resrun.data.lists.dataset import Dataset, plain_label
+from resrun.data.lists.downloads import read_for_training
+from resrun.data.lists.labels import describe_classes, new_classes
 from resrun.data.lists.options import ListOptions
 from resrun.errors import BudgetError, DataError, ModelError, UsageError
 from resrun.evaluation.samples import Samples, Unreadable, at_most, stratified
@@ -27,14 +29,14 @@ from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
 from resrun.system.machine import format_bytes
 from resrun.system.ranks import OTHER_MODEL, checksums
-from resrun.system.text import counted
+from resrun.system.text import counted, printable
 from resrun.training import head
 from resrun.training.checkpoint import Checkpoint, Progress, read_on_the_leader
 from resrun.training.feed import Feed, check_images, even_batch_size
 from resrun.training.loop import Loop
 from resrun.training.memory import plan_run
 from resrun.training.outputs import Outputs
-from resrun.training.recipe import LEAST_HELD_OUT, MOST_HELD_OUT, Recipe, Stream, random_for
+from resrun.training.recipe import LEAST_HELD_OUT, MOST_HELD_OUT, VAL_SPLIT, Recipe, Stream, random_for
 
 log = logging.getLogger("resrun")
 
@@ -71,13 +73,15 @@ def prepare(
             )
     elif request.resume:
         log.info("There is no checkpoint for %s, so the run starts from the beginning.", outputs.model)
-    dataset = ranks.lead(lambda: read_dataset(request.data, request.lists))
-    val_dataset = ranks.lead(lambda: None if request.val is None else read_dataset(request.val, request.lists))
+    holds_out = "val_split" in request.choices or bool(saved and saved.recipe.val_split != VAL_SPLIT)
+    dataset, val_dataset = ranks.lead(lambda: read_for_training(request.data, request.val, request.lists, holds_out))
+    files.read_indexes(each.paths[0] for each in (dataset, val_dataset) if each)  # on every rank
     recipe = saved.recipe if saved else Recipe.from_choices({"model": DEFAULT_MODEL, **request.choices}, len(dataset))
     network = saved.network if saved else _starting_network(request, recipe, dataset, runtime)
     if not (saved or recipe.from_scratch) and (other := ranks.unlike_the_leader(lambda: checksums(network.weights))):
         raise ModelError(f"{OTHER_MODEL} ({other})")
     given = [Samples.of(each, network.classes) for each in (dataset, val_dataset) if each is not None]
+    log.info("Classes, with their images: %s.", describe_classes(network.classes, given[0].labels))
     _weights_by_name(recipe, network.classes)
     chooses_rate = not (saved or recipe.from_scratch or "lr" in request.choices)
     if chooses_rate:
@@ -107,7 +111,7 @@ def prepare(
 
     task = f"{network.name} on {len(training):,} images in {len(network.classes)} classes"
     log.info("Training %s. Scoring on %s.", task, scored_on)
-    _warn_of_weak_scores(recipe, given, validation)
+    _warn_of_weak_scores(recipe, training, validation)
     if ranks.size > 1 and recipe.epochs:
         _describe_sharing(recipe, batch, ranks.size, plan.stepper.learned_bytes)
     if plan.memory:
@@ -198,14 +202,23 @@ def _split(given: list[Samples], recipe: Recipe) -> tuple[Samples, Samples | Non
     return samples.take(np.flatnonzero(~held)), samples.take(np.flatnonzero(held)), f"{held.sum():,} held-out images"
 
 
-def _warn_of_weak_scores(recipe: Recipe, given: list[Samples], validation: Samples | None) -> None:
-    if len(given) == 2:
-        trained, scored = (np.fromiter(map(hash, map(os.path.abspath, each.paths)), np.int64) for each in given)
-        if shared := int(np.isin(scored, trained).sum()):
+def _warn_of_weak_scores(recipe: Recipe, training: Samples, validation: Samples | None) -> None:
+    if validation and validation.digests is not None and training.digests is not None:
+        if len(copies := np.flatnonzero(np.isin(validation.digests, training.digests))):
+            original = training.paths[int(np.argmax(training.digests == validation.digests[copies[0]]))]
             log.warning(
-                "%s of the validation images are training images too, so they flatter the score.", f"{shared:,}"
+                "%s of the validation images are training images too, or copies of them, so they flatter the score. "
+                "%s is the same picture as %s.",
+                f"{len(copies):,}",
+                printable(validation.paths[int(copies[0])]),
+                printable(original),
             )
-    elif recipe.val_split and validation is None:
+    elif recipe.val_split * len(training) >= LEAST_HELD_OUT:
+        log.info(
+            "The classes are too small to hold out %g of each. To score on unseen images, give --val.",
+            recipe.val_split,
+        )
+    elif recipe.val_split:
         log.info(
             "Holding out %g of them would give under %d images, too few to judge by.", recipe.val_split, LEAST_HELD_OUT
         )

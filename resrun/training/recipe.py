@@ -19,6 +19,7 @@ from resrun.training.stepper import Sgd
 
 AUGMENTS = "full", "crop", "none"
 WARM_UP_SHARE = 0.2
+VAL_SPLIT = 0.1
 MOST_HELD_OUT = 10_000
 LEAST_HELD_OUT = 20  # fewer would say nothing, and are better spent on training
 PASSES = 4500  # images that a default run trains on, within the limits on epochs
@@ -148,7 +149,7 @@ class Recipe:
             "freeze_bn": not scratch,
             "from_scratch": False,
             "keep_head": False,
-            "val_split": 0.1,
+            "val_split": VAL_SPLIT,
             "seed": 0,
             "weight_rates": {},
         }

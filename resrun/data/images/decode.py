@@ -1,7 +1,7 @@
 """Any image source -> the upright RGB picture that a viewer shows, decoded inside a memory reservation."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TypeAlias, TypeVar
 
 from PIL import Image
@@ -10,7 +10,7 @@ from resrun.data.images.colour import to_rgb
 from resrun.data.images.footprint import BLOCK_BYTES, FIXED_BYTES, stored_bytes
 from resrun.data.images.formats import TOO_MANY_PIXELS, UnreadableError
 from resrun.data.images.guards import quietly
-from resrun.data.images.sources import Header, ImageSource, read_header, source_name
+from resrun.data.images.sources import Header, ImageSource, read_header, source_name, unpacked_bytes
 from resrun.errors import BudgetError, ImageError
 
 # Given a number of bytes, holds them while it is entered. It may block, or raise BudgetError.
@@ -27,6 +27,7 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SMALL_FILE_BYTES = 1 << 20
 _OUT_OF_MEMORY = "there is not enough memory to decode it"
 
 
@@ -47,17 +48,35 @@ def open_picture(
     A JPEG file is decoded at 1/2, 1/4 or 1/8 of its size if that leaves both sides at least `least_side` long.
     `working_bytes` says what the block itself will allocate for a picture of a given size, to be reserved as well.
     """
-    name = source_name(source)
+    name, unpacked = source_name(source), unpacked_bytes(source)
+
+    def header_in(scope: ExitStack) -> Header:
+        return _attempt(name, lambda: read_header(source, least_side, scope), str)
+
+    def needs(header: Header) -> tuple[int, str]:
+        return unpacked + _peak_bytes(header, working_bytes), "decoding its {}x{} pixels".format(*header.full_size)
+
+    def hold(scope: ExitStack, size: int, work: str) -> None:
+        try:
+            scope.enter_context(reserve(size) if reserve else nullcontext())
+        except BudgetError as error:
+            raise ImageTooLargeError(name, f"{work} takes {size / 1e6:,.0f} MB: {error}") from error
+
     with ExitStack() as cleanup:
-        header = _attempt(name, lambda: read_header(source, least_side, cleanup), str)
-        if reserve:
-            peak = _peak_bytes(header, working_bytes)
+        if reserve and unpacked > _SMALL_FILE_BYTES:
+            # It is unpacked twice, as threads that held one reservation while they waited for another could deadlock.
+            with ExitStack() as trial:
+                hold(trial, unpacked, "unpacking it")
+                needed = needs(header_in(trial))
+            hold(cleanup, *needed)
+            header = header_in(cleanup)
+        else:
+            header = header_in(cleanup)
             try:
-                cleanup.enter_context(reserve(peak))
-            except BudgetError as error:
-                cause = "decoding its {}x{} pixels takes {:,.0f} MB: {}".format(*header.full_size, peak / 1e6, error)
+                hold(cleanup, *needs(header))
+            except ImageTooLargeError:
                 del header  # the traceback would keep its copy of the file alive
-                raise ImageTooLargeError(name, cause) from error
+                raise
         picture = _attempt(name, lambda: _upright_rgb(header), header.explain)
         cleanup.callback(picture.close)
         try:

@@ -1,14 +1,15 @@
-"""Finding the image files under the paths that a user names. Only names are judged; no file is opened."""
+"""Finding the image files under the paths that a user names. Only names are judged; no image is opened."""
 
-import errno
 import heapq
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import PurePath
 
+from resrun.data import files
 from resrun.errors import DataError
 
 # Spelled out, because asking Pillow would import every one of its plugins.
@@ -27,8 +28,6 @@ RAW_SUFFIXES = frozenset(
 _HOUSEKEEPING_FOLDERS = frozenset({"__MACOSX", "@eaDir"})
 _MOST_PATHS_NAMED = 5
 _SORTED_AT_ONCE = 4096
-# A folder's entry is its name, a NUL and one of these, which sorts as its name does.
-_FILE, _FOLDER, _LOOP, _UNKNOWN = "fdlu"
 
 
 def is_image_name(name: str) -> bool:
@@ -70,7 +69,7 @@ class Skipped:
 
 
 def find_images(paths: Iterable[str], skipped: Skipped | None = None, copies: PurePath | None = None) -> Iterator[str]:
-    """Yield each path in turn, a folder being replaced by the images below it, sorted by name.
+    """Yield each path in turn, a folder or zip being replaced by the images below it, sorted by name.
 
     What is named but missing, or found but unreadable, is yielded too, so that loading reports it by name.
     A search does not go into the folder `copies`, unless it starts below it.
@@ -79,13 +78,21 @@ def find_images(paths: Iterable[str], skipped: Skipped | None = None, copies: Pu
     searched: list[str] = []
     found_any = False
     for path in paths:
-        for image in _walk(path, skipped, copies) if os.path.isdir(path) else (path,):
+        for image in _walk(path, skipped, copies) if files.is_folder(path) else (path,):
             found_any = True
             yield image
         if not found_any:
             searched.append(path)
     if not found_any:
         raise DataError(_nothing_found(searched, skipped))
+
+
+def holds_images(folder: str) -> bool:
+    """Whether a search would yield anything. It stops at the first."""
+    with suppress(OSError):
+        if any(is_image_name(name) and not is_hidden_name(name) for name, _ in files.entries(folder)):
+            return True
+    return any(_walk(folder, Skipped(), None))
 
 
 def _walk(root: str, skipped: Skipped, copies: PurePath | None) -> Iterator[str]:
@@ -95,8 +102,12 @@ def _walk(root: str, skipped: Skipped, copies: PurePath | None) -> Iterator[str]
     if copies and copies in PurePath(os.path.realpath(root)).parents:
         copies = None
 
+    resolve: Callable[[str], str] = os.path.realpath
+    if files.is_zipped(root):
+        resolve = os.path.abspath
+
     def enter(folder: str) -> Iterator[str]:
-        real = PurePath(os.path.realpath(folder))
+        real = PurePath(resolve(folder))
         # A link to any folder that contains us leads back here, even if it points above the root.
         if any(ancestor.is_relative_to(real) for ancestor, _, _ in open_folders):
             skipped.loops += 1
@@ -116,11 +127,11 @@ def _walk(root: str, skipped: Skipped, copies: PurePath | None) -> Iterator[str]
             open_folders.pop()
         elif is_hidden_name(name):
             skipped.hidden += 1
-        elif kind == _FOLDER:
+        elif kind == files.FOLDER:
             yield from enter(prefix + name)
-        elif is_image_name(name) or kind == _UNKNOWN:
+        elif is_image_name(name) or kind == files.UNKNOWN:
             yield prefix + name
-        elif kind == _LOOP:
+        elif kind == files.LOOP:
             skipped.loops += 1
         elif is_raw_name(name):
             skipped.raw += 1
@@ -130,18 +141,11 @@ def _walk(root: str, skipped: Skipped, copies: PurePath | None) -> Iterator[str]
 
 def _sorted_entries(folder: str) -> Iterator[str]:
     """Sorted in runs that are each one string, so that a huge folder costs little more than the text of its names."""
-    runs = []
-    with os.scandir(folder) as listing:
-        while run := sorted(f"{entry.name}\0{_kind(entry)}" for entry in islice(listing, _SORTED_AT_ONCE)):
-            runs.append(re.finditer("[^/]+", "/".join(run)))
+    runs, listing = [], files.entries(folder)
+    # An entry is its name, a NUL and its kind, which sorts as its name does.
+    while run := sorted(map("\0".join, islice(listing, _SORTED_AT_ONCE))):
+        runs.append(re.finditer("[^/]+", "/".join(run)))
     return heapq.merge(*((match[0] for match in run) for run in runs))
-
-
-def _kind(entry: os.DirEntry[str]) -> str:
-    try:
-        return _FOLDER if entry.is_dir() else _FILE
-    except OSError as error:
-        return _LOOP if error.errno == errno.ELOOP else _UNKNOWN
 
 
 def _suffix(name: str) -> str:

@@ -179,7 +179,7 @@ def _amend_tiff(image: Any, file: IO[bytes]) -> None:
 
 
 def _amend_avif(image: Any, file: IO[bytes]) -> None:
-    # The depth and chroma layout decide how much memory decoding takes. The keys are those that pi-heif uses.
+    # The depth and chroma layout decide how much memory decoding takes. The keys are those that pillow-heif uses.
     boxes = b"".join(box.read(file) for box in containers.iso_boxes(file) if box.kind in (b"meta", b"moov"))
     if flags := b"".join(re.findall(rb"(?s)av1C\x81.(.)", boxes)):
         image.info["bit_depth"] = 10 if any(flag & 0x40 for flag in flags) else 8
@@ -225,7 +225,7 @@ _FORMATS = (
     Format(
         "HEIC",
         rb"....ftyp(he[iv][cxms]|mif1|msf1)",
-        "pi_heif.HeifImageFile",
+        "pillow_heif.HeifImageFile",
         without_metadata=containers.iso_without_metadata,
         is_cut_short=_iso_is_cut_short,
     ),

@@ -52,8 +52,8 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_locks.renew)  # the thread that held one does not exist in the child
 
 
-def lock_for(image: Image.Image) -> threading.Lock:
-    """Pillow decodes on first use, which goes wrong if two threads are handed the same image."""
+def lock_for(image: object) -> threading.Lock:
+    """Pillow decodes on first use, which goes wrong if two threads are handed the same image, or file."""
     return _locks.images[id(image) % len(_locks.images)]
 
 

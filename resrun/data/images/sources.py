@@ -1,4 +1,4 @@
-"""Files, PIL images and arrays behind one interface: first the size and cost of the pixels, then the pixels."""
+"""Every kind of image behind one interface: first the size and cost of the pixels, then the pixels."""
 
 import io
 import os
@@ -6,21 +6,26 @@ import re
 import stat
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import IO, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImagePalette
 
+from resrun.data import files
 from resrun.data.images import colour
 from resrun.data.images.containers import file_size
 from resrun.data.images.footprint import decoder_bytes, stored_bytes
 from resrun.data.images.formats import Format, UnreadableError, check_size, identify
 from resrun.data.images.guards import lock_for, under_our_pixel_limit
+from resrun.data.images.streams import FileBytes, captured, stream_name
+from resrun.errors import DataError
 
-ImageSource: TypeAlias = str | os.PathLike[str] | Image.Image | NDArray[np.uint8]
+ImageSource: TypeAlias = (
+    str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Image.Image | NDArray[np.uint8]
+)
 
 # Without this flag, opening a FIFO waits for a writer. It has no effect on a regular file.
 _DO_NOT_WAIT = 0 if sys.platform == "win32" else os.O_NONBLOCK
@@ -47,7 +52,15 @@ def source_name(source: object) -> str:
         return os.fsdecode(getattr(source, "filename", "")) or f"<PIL image {source.width}x{source.height}>"
     if isinstance(source, np.ndarray):
         return f"<array {'x'.join(map(str, source.shape))}>"
-    return f"<{type(source).__name__}>"
+    return stream_name(source)
+
+
+def unpacked_bytes(source: object) -> int:
+    """What an image's file takes in memory from `read_header` on, because it is in a zip."""
+    with suppress(DataError):  # `read_header` reports it
+        if isinstance(source, str | os.PathLike) and (found := files.member(os.fsdecode(source))):
+            return found.info.file_size * 9 // 8  # a buffer grows by an eighth at a time
+    return 0
 
 
 def read_header(source: object, least_side: int | None, cleanup: ExitStack) -> Header:
@@ -59,11 +72,19 @@ def read_header(source: object, least_side: int | None, cleanup: ExitStack) -> H
             return _image_header(source)
     if isinstance(source, np.ndarray):
         return _array_header(source)
-    raise UnreadableError("not an image: give a path, a PIL image or a uint8 array")
+    if isinstance(source := captured(source), FileBytes):
+        if source.fault:
+            raise UnreadableError(source.fault)
+        return _file_header(io.BytesIO(source.data), source.name, least_side)
+    raise UnreadableError("not an image: give a path, a file's bytes, an open file, a PIL image or a uint8 array")
 
 
 def _open_regular_file(path: str) -> IO[bytes]:
     try:
+        if found := files.member(path):
+            return found.unpacked()
+        if files.is_zipped(path) and files.is_folder(path):
+            raise UnreadableError("a zip or a folder in one, not an image file")
         mode = os.stat(path).st_mode
         if stat.S_ISDIR(mode):
             os.scandir(path).close()  # a search yields the folders that it cannot list; find out why
@@ -75,6 +96,8 @@ def _open_regular_file(path: str) -> IO[bytes]:
         raise UnreadableError("a link whose target is not found" if os.path.islink(path) else "not found") from None
     except OSError as error:
         raise UnreadableError((error.strerror or str(error)).lower()) from None
+    except DataError as error:
+        raise UnreadableError(str(error)) from None
     except ValueError:
         raise UnreadableError("not a valid path") from None
 
@@ -88,7 +111,7 @@ def _file_header(file: IO[bytes], path: str, least_side: int | None) -> Header:
         raise
     except Exception as error:  # plugins raise nearly every type on malformed files
         raise UnreadableError(form.explain(error, file)) from None
-    if isinstance(image.fp, io.BytesIO):  # a copy of the file without its broken metadata
+    if isinstance(image.fp, io.BytesIO) and image.fp is not file:  # a copy of the file without its broken metadata
         working += 2 * file_size(file)
     full_size, orientation, has_low_bytes = image.size, _orientation(image), _has_low_bytes(image)
     if least_side and image.format == "JPEG" and not image.info.get("lossless"):  # libjpeg cannot scale lossless
@@ -167,7 +190,7 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _raw_mode(tile: ImageFile._Tile) -> str:
+def _raw_mode(tile: Any) -> str:
     return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)
 
 

@@ -11,12 +11,15 @@ from decimal import Decimal
 
 import numpy as np
 
+from resrun.data import files
 from resrun.data.images.discovery import Skipped, find_images, is_hidden_name, is_image_name
-from resrun.data.lists.options import DEFAULT_OPTIONS, ListOptions
+from resrun.data.lists.names import looks_like_no_class
+from resrun.data.lists.options import ListOptions
 from resrun.data.lists.packed import PackedPaths, Picked
 from resrun.data.lists.problems import quoted
 from resrun.data.lists.reading import ImageList
-from resrun.errors import DataError, UsageError
+from resrun.data.lists.tags import ONE_LABEL, tagged
+from resrun.errors import DataError
 from resrun.system.text import counted
 
 log = logging.getLogger("resrun")
@@ -25,7 +28,6 @@ log = logging.getLogger("resrun")
 # "1,000" is left alone, as it may be a thousand.
 _NUMBER = re.compile(r"[+-]?[0-9]{1,18}((\.[0-9]*)?([eE][+-]0?[0-9])?|,(?!000$)0+)")
 _FROM_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
-_SPLIT_NAMES = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
 _MOST_EXAMPLES = 3
 
 
@@ -37,6 +39,7 @@ class Dataset:
     paths: Sequence[str]
     labels: Sequence[str]
     lines: Sequence[int] | None = None
+    wrappers: tuple[str, ...] = ()  # the names of the folders that were passed through to reach the classes
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -50,14 +53,6 @@ class Dataset:
     def where(self, index: int) -> str:
         """A row's place, for a message: its line, or in a folder its path."""
         return quoted(self.paths[index]) if self.lines is None else f"line {self.lines[index]}"
-
-
-def read_dataset(source: str | os.PathLike[str], options: ListOptions = DEFAULT_OPTIONS) -> Dataset:
-    """Read and check a list or a folder of classes. One DataError reports all missing files and bad lines."""
-    if not isinstance(source, str | os.PathLike):
-        raise UsageError(f"labelled images are given as the path of a list or a folder, not as {type(source).__name__}")
-    source = os.fspath(source)
-    return _read_folder(source) if os.path.isdir(source) else _read_list(source, options)
 
 
 def plain_label(text: str) -> str:
@@ -82,7 +77,7 @@ class _LabelColumn:
         return Picked([plain_label(text) for text in self._code_of], self._codes)
 
 
-def _read_list(source: str, options: ListOptions) -> Dataset:
+def read_list(source: str, options: ListOptions) -> Dataset:
     listing = ImageList(source, options)
     paths, labels, lines, hashes = PackedPaths(listing.base), _LabelColumn(), array("I"), array("q")
     for entry, label in listing.labelled_entries():
@@ -94,6 +89,14 @@ def _read_list(source: str, options: ListOptions) -> Dataset:
     dataset = Dataset(listing.name, paths, labels.finish(), lines)
     del listing  # Its text is the largest thing alive.
     _warn_of_repeats(dataset, hashes)
+    if several := tagged(set(dataset.labels)):
+        examples = ", ".join(map(quoted, several[:_MOST_EXAMPLES]))
+        log.warning(
+            "%s: labels such as %s look like several tags, but each is taken as one class. %s",
+            dataset.source,
+            examples,
+            ONE_LABEL,
+        )
     return dataset
 
 
@@ -113,10 +116,11 @@ def _warn_of_repeats(dataset: Dataset, path_hashes: Sequence[int]) -> None:
                 f"and {quoted(labels[b])} on {dataset.where(b)}"
                 for a, b in zip(earlier[rows[:_MOST_EXAMPLES]], later[rows[:_MOST_EXAMPLES]], strict=True)
             )
+            examples += f". {ONE_LABEL}" if fault.startswith("conflicting") else ""
             log.warning("%s has %s, and all rows are kept: %s", dataset.source, counted(len(rows), fault), examples)
 
 
-def _read_folder(folder: str) -> Dataset:
+def read_folder(folder: str) -> Dataset:
     prefix = os.path.join(folder, "")
     paths, labels, skipped = PackedPaths(folder), _LabelColumn(), Skipped()
     filled: set[str] = set()
@@ -128,7 +132,7 @@ def _read_folder(folder: str) -> Dataset:
             paths.append(relative)
             labels.append(top)
             filled.add(top)
-        elif is_image_name(path) and not os.path.isdir(path):
+        elif is_image_name(path) and not files.is_folder(path):
             loose += 1
         else:
             raise DataError(f"cannot read {quoted(path)}; check its permissions")
@@ -144,15 +148,15 @@ def _check_class_folders(folder: str, filled: set[str], loose: int) -> None:
             f"{folder} holds {counted(loose, 'image')} but no subfolders of images. "
             "Put each class in a subfolder of its own, or give a list with labels"
         )
-    if len(filled) > 1 and {name.lower() for name in filled} <= _SPLIT_NAMES:
-        splits = sorted(filled, key=lambda name: (not name.lower().startswith("train"), name))
-        raise DataError(
-            f"the subfolders of {folder} ({', '.join(splits)}) are splits, not classes. "
-            f"Name one of them, such as {os.path.join(folder, splits[0])}"
+    if len(filled) > 1 and (odd := sorted(filter(looks_like_no_class, filled))):
+        log.warning(
+            "%s: the subfolder %s is taken as a class. If it holds the data set, name it instead",
+            folder,
+            quoted(odd[0]),
         )
     if loose:
         log.warning("%s: left out %s in the top folder, outside every class", folder, counted(loose, "image"))
-    others = sorted(name for name in os.listdir(folder) if name not in filled and not is_hidden_name(name))
-    if empty := [name for name in others if os.path.isdir(os.path.join(folder, name))]:
+    subfolders = (name for name, kind in files.entries(folder) if kind == files.FOLDER)
+    if empty := sorted(name for name in subfolders if name not in filled and not is_hidden_name(name)):
         examples = ", ".join(map(quoted, empty[:_MOST_EXAMPLES]))
         log.warning("%s: left out %s with no images: %s", folder, counted(len(empty), "subfolder"), examples)

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
+from resrun.data import files
 from resrun.data.images.discovery import is_image_name
 
 # What pandas makes of the id 101 in a column that has a gap.
@@ -18,11 +19,12 @@ class Locator:
         self.base = base
         self._name_encoding = "cp1252" if list_encoding == "cp1252" else "utf_8"
         self._prefix = os.path.join(base, "")
+        self._is_zipped = files.is_zipped(base)
         self._suffixes_by_folder: dict[str, list[str]] = {}
 
     def matches(self, written: str) -> list[str]:
         """The files that a path can mean, relative to the base. Only an id with no suffix can have several."""
-        path = _tidy(written)
+        path = self.tidy(written)
         if self._is_file(path):
             return [path]
         for spelling in dict.fromkeys((path, *self._respellings(written))):
@@ -30,12 +32,17 @@ class Locator:
                 return [spelling]
             if spelling and not is_image_name(spelling):
                 completed = (spelling + suffix for suffix in self._suffixes_in(os.path.dirname(spelling)))
-                if files := [file for file in completed if self._is_file(file)]:
-                    return files
+                if found := [file for file in completed if self._is_file(file)]:
+                    return found
         return []
 
+    def tidy(self, path: str) -> str:
+        if self._is_zipped:  # A list in a zip cannot name files outside it.
+            return os.path.splitdrive(path)[1].lstrip("/\\").removeprefix("./")
+        return os.path.expanduser(path) if path.startswith("~/") else path.removeprefix("./")
+
     def _respellings(self, written: str) -> Iterator[str]:
-        path = _tidy(written.replace("\\", "/"))
+        path = self.tidy(written.replace("\\", "/"))
         yield path
         if not path.isascii():
             # macOS and Linux spell accents in different ways, and `find` prints a name's bytes whatever they are.
@@ -46,19 +53,15 @@ class Locator:
             yield whole_number[1]
 
     def _is_file(self, path: str) -> bool:
-        return os.path.isfile(path if os.path.isabs(path) else self._prefix + path)
+        return files.is_file(path if os.path.isabs(path) else self._prefix + path)
 
     def _suffixes_in(self, folder: str) -> list[str]:
         """A folder's few image suffixes: trying those is quick, and takes no memory for each file."""
         if folder not in self._suffixes_by_folder:
             try:
-                with os.scandir(os.path.join(self.base, folder) or ".") as entries:
-                    suffixes = {os.path.splitext(entry.name)[1] for entry in entries if is_image_name(entry.name)}
+                names = (name for name, _ in files.entries(os.path.join(self.base, folder) or "."))
+                suffixes = {os.path.splitext(name)[1] for name in names if is_image_name(name)}
             except (OSError, ValueError):
                 return []
             self._suffixes_by_folder[folder] = sorted(suffixes)
         return self._suffixes_by_folder[folder]
-
-
-def _tidy(path: str) -> str:
-    return os.path.expanduser(path) if path.startswith("~/") else path.removeprefix("./")

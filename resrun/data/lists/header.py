@@ -1,4 +1,4 @@
-"""A list's title and header, and the column that holds its labels."""
+"""A list's title and header."""
 
 import itertools
 import logging
@@ -6,21 +6,18 @@ import re
 
 from resrun.data.lists.layout import ListLayout, Row, column_at
 from resrun.data.lists.options import ListOptions
-from resrun.errors import DataError
 
 log = logging.getLogger("resrun")
-
-# Fewer than the rows at the top of a sample, which are the only ones that follow each other.
-_ROWS_COUNTED = 50
 
 # Header names are compared in lower case, without spaces or punctuation.
 PATH_NAME = re.compile(r"(image|img|photo|picture|file|full|rel|relative)(file)?(name|path)?s?|paths?|fname")
 ID_NAME = re.compile(r"(image|img|photo|picture|file)?ids?|name")
-_LABEL_NAMES = (
+LABEL_NAMES = (
     re.compile(r"labels?"),
     re.compile(r"(class|label|target|category)(id|idx|index|name)?|classes|y"),
 )
 _OTHER_NAME = re.compile(r"index|idx|no|nr|row|unnamed\d+|split|fold|width|height|date|notes?|comments?|remarks?|url")
+_COORDINATE = re.compile(r"b?(box)?([xy](min|max|center|centre|[012])?|[wh]|left|top|right|bottom)|b?box")
 
 
 def find_header(name: str, layout: ListLayout, rows: list[Row], options: ListOptions) -> tuple[ListLayout, list[Row]]:
@@ -30,14 +27,14 @@ def find_header(name: str, layout: ListLayout, rows: list[Row], options: ListOpt
 
     def is_label_title(title: str) -> bool:
         key = title_key(title)
-        return key in wanted or any(pattern.fullmatch(key) for pattern in _LABEL_NAMES)
+        return key in wanted or any(pattern.fullmatch(key) for pattern in LABEL_NAMES)
 
     def fits(row: Row) -> bool:
         if layout.delimiter != " ":
             return len(row.columns) > 1 or layout.width == 1  # "Images" above two columns is a title.
         # Any title splits at spaces, so there a header must show more: the right width, and a telling name.
         return len(row.columns) == layout.width and (
-            any(map(is_label_title, row.columns)) or _names_no_label(title_key(row.path))
+            any(map(is_label_title, row.columns)) or names_no_label(title_key(row.path))
         )
 
     def known_names(row: Row) -> int:
@@ -66,38 +63,6 @@ def find_header(name: str, layout: ListLayout, rows: list[Row], options: ListOpt
     return layout._replace(width=width, first_line=first_line, header=titles), rows[start:]
 
 
-def find_label_column(name: str, layout: ListLayout, rows: list[Row], wanted: str | None) -> int | None:
-    """The column of labels, or None if the list has none."""
-    titles = {column: title_key(title) for column, title in enumerate(layout.header) if column != layout.path_column}
-    if wanted is not None:
-        if wanted.isdecimal():
-            width = max([layout.width, *(len(row.columns) for row in rows)])
-            chosen = [column for column in range(width) if column == int(wanted) - 1 != layout.path_column]
-        else:
-            chosen = [column for column, title in titles.items() if title == title_key(wanted)]
-        if not chosen:
-            raise DataError(f"{name} has no labels in a column {wanted!r} for --label-column; {_describe(layout)}")
-        return _only(name, layout, chosen)
-    for pattern in _LABEL_NAMES:
-        if named := [column for column, title in titles.items() if pattern.fullmatch(title)]:
-            return _only(name, layout, named)
-    candidates = [
-        column
-        for column in range(layout.width)
-        if column != layout.path_column
-        and any(column_at(row.columns, column) for row in rows)
-        and not _names_no_label(titles.get(column, ""))
-    ]
-    if layout.header[:1] == ("",):  # pandas leaves its index unnamed.
-        candidates = [column for column in candidates if column != 0]
-    # Glow's `a.png,0`, `b.png,1`, `c.png,2` are labels, though they count up as row numbers do.
-    if candidates != [layout.path_column + 1]:
-        candidates = [column for column in candidates if not _are_row_numbers(rows, column)]
-    if not candidates:
-        return None
-    return _only(name, layout, candidates) if layout.header else candidates[-1]
-
-
 def title_key(title: str) -> str:
     return re.sub(r"[\W_]", "", title.casefold())
 
@@ -106,6 +71,8 @@ def _looks_like_data(row: Row, layout: ListLayout, rows: list[Row]) -> bool:
     """Whether a row near the top is an entry, perhaps a faulty one, that must not be dropped as a title."""
     if row.names_an_image:
         return True
+    if PATH_NAME.fullmatch(title_key(row.path)) and layout.has_suffixes and "." not in row.path:
+        return False  # Classes can be columns, with numbers for titles.
     if [column for column in row.columns if column] == [str(column) for column in range(sum(map(bool, row.columns)))]:
         return False  # pandas heads unnamed columns 0, 1, 2.
     if re.fullmatch(r"\S+\.\w{2,5}" if layout.has_suffixes else r"\S*\d\S*", row.path):
@@ -115,26 +82,8 @@ def _looks_like_data(row: Row, layout: ListLayout, rows: list[Row]) -> bool:
 
 
 def _is_known_name(title: str) -> bool:
-    return _names_no_label(title) or any(pattern.fullmatch(title) for pattern in _LABEL_NAMES)
+    return names_no_label(title) or any(pattern.fullmatch(title) for pattern in LABEL_NAMES)
 
 
-def _names_no_label(title: str) -> bool:
-    return any(pattern.fullmatch(title) for pattern in (PATH_NAME, ID_NAME, _OTHER_NAME))
-
-
-def _are_row_numbers(rows: list[Row], column: int) -> bool:
-    values = [column_at(row.columns, column) for row in rows[:_ROWS_COUNTED]]
-    return len(values) >= 3 and any(values == [str(first + n) for n in range(len(values))] for first in (0, 1))
-
-
-def _only(name: str, layout: ListLayout, columns: list[int]) -> int:
-    if len(columns) > 1:
-        choices = " or ".join(f"{column + 1} ({layout.header[column]!r})" for column in columns[:10])
-        raise DataError(f"{name}: the labels could be in column {choices}; choose one with --label-column")
-    return columns[0]
-
-
-def _describe(layout: ListLayout) -> str:
-    if layout.header:
-        return f"its header is {', '.join(map(repr, layout.header))}"
-    return f"it has no header, and the paths are column {layout.path_column + 1} of {layout.width}"
+def names_no_label(title: str) -> bool:
+    return any(pattern.fullmatch(title) for pattern in (PATH_NAME, ID_NAME, _OTHER_NAME, _COORDINATE))

@@ -19,6 +19,7 @@ _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _NO_ALIASES: Mapping[str, int] = MappingProxyType({})
 _UNKNOWN = -1
 _MOST_CLASSES_NAMED = 10
+_MOST_CLASSES_COUNTED = 50
 # Below this, one image a class is an ordinary smoke test rather than a sign of the wrong column.
 _MANY_CLASSES = 20
 
@@ -63,8 +64,21 @@ def label_indices(
         fault = "names several of the model's classes" if label in shared else "is not one of the model's classes"
         problems.add(dataset.where(row), f"the label {quoted(label)} {fault}")
     as_indices = f", or by index 0 to {len(names) - 1}" if by_index else ""
-    problems.raise_if_any(f"The model's classes are {_some(names)}{as_indices}.")
+    advice = f"The model's classes are {_some(names)}{as_indices}."
+    if by_index and problems.count and set(dataset.labels) <= {str(index + 1) for index in range(len(names))}:
+        advice += " These labels may all be one too high: if they count from 1, subtract 1 from each."
+    problems.raise_if_any(advice)
     return indices
+
+
+def describe_classes(classes: Sequence[str], indices: NDArray[np.int64]) -> str:
+    """The classes that have images, with their counts."""
+    counts = np.bincount(indices)
+    found = np.flatnonzero(counts)
+    text = ", ".join(f"{quoted(classes[index])} ({counts[index]:,})" for index in found[:_MOST_CLASSES_COUNTED])
+    if len(rest := counts[found[_MOST_CLASSES_COUNTED:]]):
+        text += f" and {len(rest):,} more, of {rest.min():,} to {counted(int(rest.max()), 'image')} each"
+    return text
 
 
 def _warn_of_odd_classes(dataset: Dataset, classes: Sequence[str]) -> None:

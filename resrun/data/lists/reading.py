@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from resrun.data.lists.header import find_label_column
+from resrun.data.lists.columns import LabelColumns, find_label_columns, is_marked
 from resrun.data.lists.layout import column_at
 from resrun.data.lists.options import DEFAULT_OPTIONS, ListOptions
 from resrun.data.lists.packed import PackedPaths
 from resrun.data.lists.problems import Problems, quoted
 from resrun.data.lists.sniffing import find_layout
+from resrun.data.lists.tags import ONE_LABEL
 from resrun.data.lists.text import ListText
 from resrun.errors import DataError
 from resrun.system.text import counted
@@ -50,7 +51,7 @@ class ImageList:
         self._text = ListText(source)
         self._options = options
         self._layout, self._sample = find_layout(self._text, options)
-        self._any_missing = False
+        self._advice: dict[str, None] = {}
         self.name = self._text.name
         self.base = self._layout.locator.base
         self.problems = Problems(self.name)
@@ -74,46 +75,51 @@ class ImageList:
             elif len(files) > 1:
                 self._reject(line, f"{quoted(written)} could be {' or '.join(map(quoted, files))}")
             else:
-                yield ListRow(line, files[0] if files else written.removeprefix("./"), bool(files), columns)
+                yield ListRow(line, files[0] if files else layout.locator.tidy(written), bool(files), columns)
         if comments:
             log.info("%s: skipped %s", self.name, counted(comments, "comment line"))
 
     def labelled_entries(self) -> Iterator[tuple[ListRow, str]]:
         """The entries whose files exist, each with its label as written."""
-        column = find_label_column(self.name, self._layout, self._sample, self._options.label_column)
+        column = find_label_columns(self.name, self._layout, self._sample, self._options.label_column)
         self._announce_labels(column)
+        advice = f"Relative paths were looked up in {os.path.abspath(self.base)}; --root names another folder."
         for entry in self.entries():
             if not entry.exists:
-                self._any_missing = True
+                self._advice[advice] = None
                 self._reject(entry.line, f"no such file: {quoted(entry.path)}")
             elif label := self._label(entry, column):
                 yield entry, label
 
     def finish(self, count: int) -> None:
         """Raise all that was wrong with a list that gave `count` images."""
-        advice = f"Relative paths were looked up in {os.path.abspath(self.base)}; --root names another folder."
-        self.problems.raise_if_any(advice if self._any_missing else "")
+        self.problems.raise_if_any("\n".join(self._advice))
         if not count:
             raise DataError(f"{self.name} lists no images")
 
-    def _announce_labels(self, column: int | None) -> None:
+    def _announce_labels(self, column: LabelColumns) -> None:
         layout = self._layout
         if column is None:
             advice = " (--label-column takes them from a column)" if layout.width > 1 else ""
             log.warning("%s has no labels, so each image takes the name of its folder%s", self.name, advice)
+        elif isinstance(column, dict):
+            log.info("%s has a column for each class, and a 1 marks an image's label", self.name)
         elif layout.width > 2:
             title = column_at(layout.header, column)
             shown = quoted(title) if title else column + 1
             log.info("%s: the labels are column %s (--label-column chooses another)", self.name, shown)
 
-    def _label(self, entry: ListRow, column: int | None) -> str | None:
+    def _label(self, entry: ListRow, column: LabelColumns) -> str | None:
         layout, columns = self._layout, entry.columns
-        if layout.label_is_phrase and column == layout.path_column + 1:
+        if layout.label_is_phrase and isinstance(column, int) and column == layout.path_column + 1:
             columns = [*columns[:column], " ".join(columns[column:])]
-        width = max(layout.width, 0 if column is None else column + 1)
+        width = max(layout.width, column + 1 if isinstance(column, int) else 0)
         if len(columns) > width:
             row = quoted(layout.delimiter.join(columns))
             self._reject(entry.line, f"{len(columns)} fields, where the list has {width}: {row}")
+            self._advice[f"If the extra fields are more labels: {ONE_LABEL}"] = None
+        elif isinstance(column, dict):
+            return self._marked_class(entry, column)
         elif column is None:
             folder = os.path.basename(os.path.dirname(entry.path))
             if folder not in ("", ".", ".."):
@@ -125,6 +131,19 @@ class ImageList:
             self._reject(entry.line, f"the label runs over several lines: {quoted(label)}")
         else:
             return label
+        return None
+
+    def _marked_class(self, entry: ListRow, classes: dict[int, str]) -> str | None:
+        marks = {name: is_marked(column_at(entry.columns, column)) for column, name in classes.items()}
+        marked = [name for name, mark in marks.items() if mark]
+        if None in marks.values():
+            self._reject(entry.line, f"{quoted(entry.path)} has a value other than 0 or 1 in a class's column")
+        elif len(marked) == 1:
+            return marked[0]
+        else:
+            labels = f"{len(marked)} labels: {quoted(', '.join(marked))}" if marked else "no label"
+            self._reject(entry.line, f"{quoted(entry.path)} has {labels}")
+            self._advice[f"{ONE_LABEL} --label-column takes one column, for the classes 0 and 1."] = None
         return None
 
     def _reject(self, line: int, cause: str) -> None:

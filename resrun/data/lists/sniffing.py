@@ -7,14 +7,17 @@ and base folder is tried, and the disk decides: the reading that finds the files
 import itertools
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from resrun.data import files
 from resrun.data.images.discovery import is_image_name
 from resrun.data.lists.files import Locator
 from resrun.data.lists.header import ID_NAME, PATH_NAME, find_header, title_key
 from resrun.data.lists.layout import ListLayout, Row, column_at, first_image
+from resrun.data.lists.names import image_folders
 from resrun.data.lists.options import ListOptions
 from resrun.data.lists.text import ListText, split
 from resrun.errors import DataError
@@ -45,13 +48,23 @@ class _Reading(NamedTuple):
         )
 
 
+def columns_found(source: str, options: ListOptions) -> int:
+    """How many columns a file has as a list, or 0 if it names no image that exists. It logs nothing."""
+    try:
+        best = max(_all_readings(ListText(source), options), key=_Reading.score, default=None)
+    except DataError:
+        return 0
+    return best.layout.width if best and best.files else 0
+
+
 def find_layout(text: ListText, options: ListOptions) -> tuple[ListLayout, list[Row]]:
     """The layout that fits a list best, and a sample of the rows below its header."""
+    if text.encoding == "cp1252":
+        log.warning("%s is not UTF-8, so it is read as Windows-1252", text.name)
     sample = text.sample()
     if not sample:
         raise DataError(f"{text.name} lists no images")
-    locators = [Locator(base, text.encoding) for base in _bases(text, options)]
-    readings = [reading for reading in _readings(sample, locators) if _has_path_column(reading, options.path_column)]
+    readings = _all_readings(text, options)
     if not readings:
         raise DataError(
             f"{text.name} has no column {options.path_column!r} for --path-column; it begins {sample[0][1].strip()!r}"
@@ -59,7 +72,23 @@ def find_layout(text: ListText, options: ListOptions) -> tuple[ListLayout, list[
     best = max(readings, key=_Reading.score)
     for rival in readings:
         _check_rival(text.name, best, rival)
+    if best.layout.locator.base not in _bases(text, options):
+        log.info("%s: its images are in %s (--root chooses another folder)", text.name, best.layout.locator.base)
     return find_header(text.name, _allow_phrases(best, options), best.rows, options)
+
+
+def _all_readings(text: ListText, options: ListOptions) -> list[_Reading]:
+    """From the usual bases, or if those have none of the files, from the first folder beside the list that has."""
+    sample = text.sample()
+
+    def from_bases(*bases: str) -> list[_Reading]:
+        readings = _readings(sample, [Locator(base, text.encoding) for base in bases])
+        return [reading for reading in readings if _has_path_column(reading, options.path_column)]
+
+    usual = from_bases(*_bases(text, options))
+    beside = image_folders(text.name) if options.root is None and files.is_file(text.name) else ()
+    tried = itertools.chain([usual], map(from_bases, beside))
+    return next((readings for readings in tried if any(reading.files for reading in readings)), usual)
 
 
 def _allow_phrases(reading: _Reading, options: ListOptions) -> ListLayout:
@@ -73,18 +102,19 @@ def _allow_phrases(reading: _Reading, options: ListOptions) -> ListLayout:
         for row in reading.rows
     )
     numbers = sum(tail[0].lstrip("-")[:1].isdecimal() for tail in tails)
-    if headed or 2 * numbers > len(tails):
+    end_in_numbers = all(re.fullmatch(r".+( -?[\d.]+){2}", " ".join(tail)) for tail in tails)  # a size or a box
+    if headed or end_in_numbers or 2 * numbers > len(tails):
         return layout
     return layout._replace(width=start + 1, label_is_phrase=True)
 
 
 def _bases(text: ListText, options: ListOptions) -> list[str]:
     if options.root is not None:
-        if not os.path.isdir(options.root):
+        if not files.is_folder(os.fspath(options.root)):
             raise DataError(f"--root {options.root} is not a folder")
         return [os.fspath(options.root)]
-    folder = os.path.dirname(text.name) if os.path.isfile(text.name) else ""
-    return [folder] if os.path.samefile(folder or ".", ".") else [folder, ""]
+    folder = os.path.dirname(text.name) if files.is_file(text.name) else ""
+    return [folder] if files.is_zipped(folder) or os.path.samefile(folder or ".", ".") else [folder, ""]
 
 
 def _readings(sample: list[tuple[int, str]], locators: list[Locator]) -> Iterator[_Reading]:
@@ -135,7 +165,7 @@ def _check_rival(name: str, best: _Reading, rival: _Reading) -> None:
         return
     pairs = [(a.file, b.file) for a, b in zip(best.rows, rival.rows, strict=True) if a.file and b.file]
     places = [(os.path.join(ours.locator.base, a), os.path.join(theirs.locator.base, b)) for a, b in pairs]
-    if 2 * len(rival.files) <= len(best.files) or all(os.path.samefile(*pair) for pair in places):
+    if 2 * len(rival.files) <= len(best.files) or all(files.same_file(*pair) for pair in places):
         return
     if theirs.path_column == ours.path_column:
         here, there = (os.path.abspath(layout.locator.base) for layout in (ours, theirs))

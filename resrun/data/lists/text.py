@@ -3,15 +3,13 @@
 import csv
 import io
 import itertools
-import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
 
+from resrun.data import files
 from resrun.data.images.discovery import is_image_name
 from resrun.errors import DataError
-
-log = logging.getLogger("resrun")
 
 # ImageNet-21k's 14 million lines take about half of this.
 MAX_LIST_BYTES = 10**9
@@ -100,16 +98,15 @@ def _read_bytes(source: str, name: str) -> bytes:
     try:
         if source == "-":
             data = sys.stdin.buffer.read(MAX_LIST_BYTES + 1)
-        elif os.path.isdir(source):
-            raise DataError(f"{name} is a folder, not a list of images")
+        elif files.is_folder(source):
+            raise DataError(f"{name} is a {'folder' if os.path.isdir(source) else 'zip'}, not a list of images")
+        elif files.is_file(source) and files.stamp(source)[0] > MAX_LIST_BYTES:
+            raise too_large
         else:
-            with open(source, "rb") as file:
+            with files.open_file(source) as file:
                 if is_image_name(source):
                     raise DataError(f"{name} is an image, not a list of images")
-                size = os.fstat(file.fileno()).st_size
-                if size > MAX_LIST_BYTES:
-                    raise too_large
-                data = file.read(size or MAX_LIST_BYTES + 1)  # A pipe has no size.
+                data = file.read(files.stamp(source)[0] or MAX_LIST_BYTES + 1)  # A pipe has no size.
     except OSError as error:
         raise DataError(f"cannot read {name}: {error.strerror}") from error
     if len(data) > MAX_LIST_BYTES:
@@ -124,8 +121,6 @@ def _find_encoding(data: bytes, name: str) -> str:
     match = from_bytes(data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
     if match is None:
         raise _not_text(name)
-    if match.encoding == "cp1252":
-        log.warning("%s is not UTF-8, so it is read as Windows-1252", name)
     return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
 
 

@@ -40,6 +40,12 @@ def clipped(name: str, most_bytes: int) -> str:
     return name
 
 
+def file_name(name: str) -> str:
+    """For a file from a zip, whose name no file system has had to accept."""
+    stem, suffix = os.path.splitext(name)
+    return f"{_cleaned(stem) or '_'}.{_cleaned(suffix)[:10]}".rstrip(".")
+
+
 def _cleaned(name: str) -> str:
     name = "".join("_" if c in _FORBIDDEN or unicodedata.category(c) in _INVISIBLE else c for c in name)
     name = clipped(name.lstrip(". "), LONGEST_NAME).rstrip(". ")

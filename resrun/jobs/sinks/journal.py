@@ -13,7 +13,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from resrun.errors import UsageError, writing
+from resrun.data import files
+from resrun.errors import DataError, UsageError, writing
 from resrun.models.results import Prediction, Result
 from resrun.system.atomic import remove_drafts, replacing
 from resrun.system.outputs import OutputFile
@@ -109,14 +110,14 @@ class JournaledText:
     @contextmanager
     def appending(self) -> Iterator[Callable[[Result, str], None]]:
         """A function that adds an image's text after all that `earlier` gave. A block that ends well ends the run."""
-        with writing(self._path), ExitStack() as files:
+        with writing(self._path), ExitStack() as opened:
             if not self._journal_kept:
                 remove_drafts(self._journal)
                 with replacing(self._journal) as draft:
                     self._journal_kept = draft.write_bytes(json.dumps(self._settings).encode() + b"\n")
-            journal = files.enter_context(self._journal.open("ab"))
+            journal = opened.enter_context(self._journal.open("ab"))
             journal.truncate(self._journal_kept)
-            text = files.enter_context(self._path.open("ab"))
+            text = opened.enter_context(self._path.open("ab"))
             text.truncate(self._text_kept)
             _put(text, b"" if self._text_kept else self._header)
 
@@ -145,9 +146,8 @@ def _checksum(data: bytes) -> bytes:
 
 def _identity(path: str) -> tuple[int, int]:
     try:
-        status = os.stat(path)
-        stamp = zlib.crc32(b"%d %d" % (status.st_size, status.st_mtime_ns))
-    except (OSError, ValueError):
+        stamp = zlib.crc32(b"%d %d" % files.stamp(path))
+    except (OSError, ValueError, DataError):
         stamp = 0
     return zlib.crc32(path.encode("utf-8", "surrogatepass")), stamp
 

@@ -5,13 +5,17 @@ import hashlib
 import os
 import shutil
 import sqlite3
+import time
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from resrun.data import files
+from resrun.data.zips import Member
 from resrun.errors import OutputError, UsageError, writing
-from resrun.jobs.sinks.class_folders import LONGEST_NAME, clipped, folded, folder_names
+from resrun.jobs.sinks.class_folders import LONGEST_NAME, clipped, file_name, folded, folder_names
 from resrun.jobs.sinks.delivery import Sink
 from resrun.jobs.sinks.formats import UNSURE, is_unsure
 from resrun.models.results import Result
@@ -87,8 +91,12 @@ class Sorter(Sink[Result]):
             raise OutputError(printable(f"cannot copy {result.path} into {folder}: {cause}")) from None
 
     def _place(self, path: str, folder: str, trust_times: bool) -> None:
+        member = files.member(path)
+
         def holds_it(target: str) -> bool:
-            return os.path.isfile(target) and filecmp.cmp(path, target, shallow=trust_times)
+            if not os.path.isfile(target):
+                return False
+            return _is_copy(member, target, trust_times) if member else filecmp.cmp(path, target, shallow=trust_times)
 
         def settles_at(target: str) -> bool:
             return holds_it(target) if os.path.lexists(target) else self._copy(path, target)
@@ -96,6 +104,8 @@ class Sorter(Sink[Result]):
         parent, name = os.path.split(path)
         parent = os.path.realpath(parent)
         source = _digest(os.path.join(parent, name))
+        if member:
+            parent, name = file_name(os.path.basename(parent)), file_name(name)
         stem, suffix = os.path.splitext(name)
         stem, suffix = clipped(f"{stem}-{os.path.basename(parent)}", LONGEST_NAME - 20), clipped(suffix, 10)
         plain, marked = os.path.join(folder, name), os.path.join(folder, f"{stem}-{source}")
@@ -114,13 +124,37 @@ class Sorter(Sink[Result]):
         """False if something took the name meanwhile. A hard link would need no look, but exFAT drives have none."""
         draft = self._folder / DRAFT
         draft.unlink(missing_ok=True)
-        shutil.copyfile(path, draft)
-        with suppress(OSError):  # some drives keep no permissions
-            shutil.copystat(path, draft)
+        if member := files.member(path):
+            draft.write_bytes(member.unpacked().getbuffer())
+            with suppress(OSError, OverflowError):
+                os.utime(draft, (_time_of(member),) * 2)
+        else:
+            shutil.copyfile(path, draft)
+            # Not `copystat`: with the flags of a photo that macOS has locked, the draft could never be renamed.
+            with suppress(OSError):  # some drives keep no permissions
+                status = os.stat(path)
+                os.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))
+                shutil.copymode(path, draft)
         os.makedirs(os.path.dirname(target), exist_ok=True)
         if is_free := not os.path.lexists(target):
             os.rename(draft, target)
         return is_free
+
+
+def _time_of(member: Member) -> float:
+    return time.mktime((*member.info.date_time, 0, 0, -1))
+
+
+def _is_copy(member: Member, target: str, trust_times: bool) -> bool:
+    status, checksum = os.stat(target), 0
+    if status.st_size != member.info.file_size:
+        return False
+    if trust_times and status.st_mtime == _time_of(member):
+        return True
+    with open(target, "rb") as file:
+        while chunk := file.read(1 << 16):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum == member.info.CRC
 
 
 def _digest(text: str) -> str:

@@ -2,7 +2,7 @@ import os
 import sys
 import tracemalloc
 
-import pi_heif
+import pillow_heif
 import pytest
 from PIL import Image
 
@@ -28,7 +28,7 @@ def found(*paths, skipped=None):
 
 
 def test_suffixes_are_all_that_pillow_registers_for_our_formats():
-    pi_heif.register_heif_opener()
+    pillow_heif.register_heif_opener()
     formats = {"JPEG", "MPO", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "DIB", "GIF", "PPM"}
     assert {suffix for suffix, name in Image.registered_extensions().items() if name in formats} == IMAGE_SUFFIXES
 

@@ -134,11 +134,11 @@ def test_png_orientation_may_follow_the_pixels(tmp_path):
     assert np.array_equal(shown(write(tmp_path, late)), scene().rotate(180))
 
 
-def test_a_jpeg_imports_one_plugin_and_not_pi_heif(tmp_path):
+def test_a_jpeg_imports_one_plugin_and_not_pillow_heif(tmp_path):
     program = (
         "import sys; from resrun.data.images.loader import load_pixels, Preprocessing;"
         "load_pixels(sys.argv[1], Preprocessing());"
-        "print(*[name for name in sys.modules if name.endswith(('ImagePlugin', 'pi_heif', 'ImageCms'))])"
+        "print(*[name for name in sys.modules if name.endswith(('ImagePlugin', 'pillow_heif', 'ImageCms'))])"
     )
     path = write(tmp_path, encode(scene(), "JPEG"))
     imported = subprocess.run([sys.executable, "-c", program, path], capture_output=True, text=True, check=True)

@@ -30,7 +30,7 @@ def test_arrays_of_any_layout():
         (np.broadcast_to(np.uint8(0), (20000, 20000)), "too many pixels"),
         (Image.new("RGB", (0, 4)), "<PIL image 0x4>: .*no pixels"),
         (None, "<NoneType>: not an image"),
-        (b"\xff\xd8\xff", "<bytes>: not an image"),
+        (b"\xff\xd8\xff", "<bytes>: the file is truncated"),
         ("no/such.jpg", "no/such.jpg: not found"),
         ("a\0.jpg", "not a valid path"),
         (".", "a folder"),

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from resrun.data.lists.dataset import plain_label, read_dataset
+from resrun.data.lists.dataset import plain_label
+from resrun.data.lists.downloads import read_dataset
 from resrun.data.lists.reading import ListOptions
 from resrun.errors import DataError
 
@@ -288,7 +289,6 @@ def test_a_folder_of_classes(caplog):
     [
         (["d/notes.txt"], "no images found"),
         (["d/a.png"], "holds 1 image but no subfolders"),
-        (["d/test/cat/a.png", "d/train/cat/a.png"], "are splits, not classes.*d/train"),
     ],
 )
 def test_a_folder_without_classes(files, message):

@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+import stat
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -148,3 +149,22 @@ def test_mistakes_are_explained(classify, pictures, arguments, status, message):
     ending = classify(*arguments)
     assert (ending.status, ending.out) == (status, "")
     assert message in ending.err
+
+
+def test_a_photo_that_macos_has_locked_does_not_lock_its_copy(classify, monkeypatch):
+    class Locked:
+        st_flags = stat.UF_IMMUTABLE
+
+        def __init__(self, status):
+            self._status = status
+
+        def __getattr__(self, name):
+            return getattr(self._status, name)
+
+    real_stat, flagged = os.stat, []
+    monkeypatch.setattr(os, "stat", lambda *arguments, **options: Locked(real_stat(*arguments, **options)))
+    monkeypatch.setattr(os, "chflags", lambda path, flags, **_: flagged.append(path), raising=False)
+    shutil.copystat("pictures/a.png", "pictures/b.jpg")  # shows that the simulation works
+    assert classify("pictures", "--sort-into=sorted").status == 0
+    assert flagged == ["pictures/b.jpg"]
+    assert len(contents("sorted")) == 5

@@ -1,0 +1,140 @@
+"""A zip as a tree of members, each read where it lies. No handle is kept, so threads and forks share nothing."""
+
+import io
+import logging
+import os
+import re
+import struct
+import threading
+import zipfile
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from resrun.errors import DataError
+from resrun.system.pool import PerProcess
+from resrun.system.text import counted, printable
+
+log = logging.getLogger("resrun")
+
+# ImageNet with its annotations has 2 million entries and 170 GB.
+MAX_ENTRIES = 3_000_000
+MAX_UNPACKED_BYTES = 10**12
+MAX_FILE_BYTES = 2 * 10**9
+_MAX_NAME_LENGTH = 1024
+_MAX_INDEX_BYTES = 10**9
+_KEPT_OPEN = 16
+_CHUNK_BYTES = 1 << 16
+_METHODS = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA
+_IS_ENCRYPTED, _IS_UTF_8 = 0x1, 0x800
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+Tree: TypeAlias = dict[str, "Tree | zipfile.ZipInfo"]
+
+_indexing = PerProcess(threading.Lock)
+
+
+class Member(NamedTuple):
+    archive: str
+    info: zipfile.ZipInfo
+
+    def unpacked(self) -> io.BytesIO:
+        """Raises OSError."""
+        if self.info.file_size > MAX_FILE_BYTES:
+            raise OSError(0, f"it unpacks to over {MAX_FILE_BYTES / 1e9:g} GB, the limit for a file in a zip")
+        with open(self.archive, "rb") as file:
+            try:
+                return self._read_from(file)
+            except MemoryError:
+                raise
+            except Exception:  # each decompressor has errors of its own
+                raise OSError(0, "its data in the zip is damaged") from None
+
+    def _read_from(self, file: io.BufferedReader) -> io.BytesIO:
+        file.seek(self.info.header_offset)
+        signature, *lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        file.seek(sum(lengths), os.SEEK_CUR)
+        data, stream = io.BytesIO(), zipfile.ZipExtFile(file, "r", self.info)
+        while chunk := stream.read(_CHUNK_BYTES):
+            data.write(chunk)
+        if signature != b"PK\3\4" or data.tell() != self.info.file_size:
+            raise zipfile.BadZipFile
+        data.seek(0)
+        return data
+
+
+def tree_of(archive: str, status: os.stat_result) -> Tree:
+    """Raises DataError for a zip that cannot be used."""
+    with _indexing.get():
+        try:
+            return _tree(os.path.abspath(archive), status.st_size, status.st_mtime_ns, status.st_ino)
+        except _RefusedZipError as cause:
+            raise DataError(printable(f"{archive} {cause}")) from None
+
+
+class _RefusedZipError(Exception):
+    pass
+
+
+class _BoundedIndex(io.BufferedReader):
+    """`zipfile` reads the index in one piece, which can be judged before it is parsed."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if (size or 0) > _MAX_INDEX_BYTES or (data := super().read(size)).count(b"PK\1\2") > MAX_ENTRIES:
+            raise _RefusedZipError(f"has over {MAX_ENTRIES:,} entries, the limit for a zip. Unpack it first")
+        return data
+
+
+@lru_cache(_KEPT_OPEN)
+def _tree(archive: str, size: int, *version: int) -> Tree:
+    infos = _index(archive)
+    _check(infos, size)
+    root: Tree = {}
+    repeated = 0
+    for info in infos:
+        *folders, name = _name_of(info).split("/")
+        node = root
+        for folder in folders:
+            if folder not in ("", "."):
+                if not isinstance(inner := node.setdefault(folder, {}), dict):
+                    node[folder] = inner = {}
+                node = inner
+        if name:
+            repeated += name in node
+            if not isinstance(node.get(name), dict):
+                node[name] = info
+    if repeated:
+        log.warning("%s repeats %s; the last file of each is read", printable(archive), counted(repeated, "name"))
+    return root
+
+
+def _index(archive: str) -> list[zipfile.ZipInfo]:
+    try:
+        with _BoundedIndex(io.FileIO(archive)) as file:
+            began_well = file.read(2) == b"PK"
+            with suppress(zipfile.BadZipFile, NotImplementedError, ValueError, struct.error):
+                return zipfile.ZipFile(file).infolist()
+    except OSError as error:
+        raise _RefusedZipError(f"cannot be read: {error.strerror}") from None
+    raise _RefusedZipError("is truncated or damaged; fetch it again" if began_well else "is not a zip file")
+
+
+def _check(infos: list[zipfile.ZipInfo], size: int) -> None:
+    if any(info.flag_bits & _IS_ENCRYPTED for info in infos):
+        raise _RefusedZipError("is encrypted. Unpack it with its password first")
+    if any(info.compress_type not in _METHODS for info in infos):
+        raise _RefusedZipError("is compressed by a method that we don't read, such as Deflate64. Unpack it first")
+    if sum(info.file_size for info in infos) > MAX_UNPACKED_BYTES:
+        raise _RefusedZipError(f"unpacks to over {MAX_UNPACKED_BYTES / 1e12:g} TB, the limit for a zip")
+    if sum(info.compress_size for info in infos) > size:
+        raise _RefusedZipError("is damaged, or one part of several: its entries claim more bytes than it has")
+    if any(len(info.filename) > _MAX_NAME_LENGTH for info in infos):
+        raise _RefusedZipError(f"has a name of over {_MAX_NAME_LENGTH:,} characters, the limit for a zip")
+
+
+def _name_of(info: zipfile.ZipInfo) -> str:
+    name = info.filename
+    if not (name.isascii() or info.flag_bits & _IS_UTF_8):
+        with suppress(UnicodeError):  # macOS writes UTF-8 without saying so
+            name = name.encode("cp437").decode()
+    return re.sub("^[A-Za-z]:/", "", name.replace("\\", "/"))

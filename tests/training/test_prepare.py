@@ -1,0 +1,57 @@
+import logging
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import resrun
+from resrun.data.lists.labels import describe_classes
+
+
+@pytest.fixture
+def train(start_file, caplog):
+    caplog.set_level(logging.INFO, "resrun")
+    return lambda data, **settings: resrun.train(data, start_file, epochs=0, **settings)
+
+
+def test_a_zip_of_splits_with_copies(train, stripes, other_stripes, caplog):
+    shutil.copytree(stripes, "d/x/train")
+    shutil.copytree(other_stripes, "d/x/valid")
+    for n in range(2):
+        shutil.copy(stripes / f"down/down{n}.png", f"d/x/valid/down/renamed{n}.png")
+    shutil.make_archive("d", "zip", "d")
+    result = train("d.zip")
+    assert result.scored_on == "the 32 validation images"
+    assert "'across' (20), 'blank' (20), 'down' (20)" in caplog.text
+    assert " 2 of the validation images" in caplog.text
+    assert resrun.evaluate("d.zip", result.model).top1 == result.accuracy
+    caplog.clear()
+    assert train("d.zip", val_split=0.4).scored_on == "24 held-out images"
+    assert "copies" not in caplog.text
+
+
+def test_copies_among_held_out_images(train, stripes, caplog):
+    Path("list.txt").write_text(f"{stripes}/down/down0.png,a\n{stripes}/down/down1.png,b\n" * 20)
+    train("list.txt", val_split=0.5)
+    assert "20 of the validation images" in caplog.text
+
+
+def test_small_classes_are_named_as_the_cause(train, stripes, caplog):
+    Path("list.txt").write_text("".join(f"{path},{n}\n" for n, path in enumerate(stripes.glob("*/*"))))
+    train("list.txt", val_split=0.5)
+    assert "classes are too small" in caplog.text
+
+
+def test_thousands_of_classes_take_a_few_lines():
+    text = describe_classes(list(map(str, range(2000))), np.arange(6000) % 2000)
+    assert text.endswith("'49' (3) and 1,950 more, of 3 to 3 images each")
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_labels_one_too_high(train, stripes, shift, caplog):
+    model = train(stripes).model
+    results = [result for result in model.classify(stripes) if result.predictions[0].index < 2]
+    Path("list.txt").write_text("".join(f"{r.path},{r.predictions[0].index + shift}\n" for r in results))
+    assert resrun.evaluate("list.txt", model).top1 == 1 - shift
+    assert ("one too high" in caplog.text) == bool(shift)
