@@ -31,6 +31,12 @@ def test_ranks_write_the_rows_and_the_copies_of_one_process(stripes, pictures, t
     assert shared.err.count("broken.png") == shared.err.count("Classified 65 of 66") == 1
 
 
+def test_ranks_read_a_zip(stripes, tiny_file):
+    job = "classify", shutil.make_archive("a", "zip", stripes), "--model", tiny_file, "--format=jsonl"
+    shared = mpiexec.run(2, *job)
+    assert (shared.status, shared.out, len(shared.out.splitlines())) == (0, call(*job).out, 60)
+
+
 def test_evaluate_and_embed(stripes, start_file):
     assert call("train", stripes, "--model", start_file, "--epochs=0").status == 0
     job = stripes, "--model=model.safetensors"

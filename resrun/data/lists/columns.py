@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+import unicodedata
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from resrun.data.lists.header import LABEL_NAMES, names_no_label, title_key
@@ -22,7 +24,7 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d{1,2})?")
 
 def is_marked(cell: str) -> bool | None:
     """Whether a class's cell holds 1 or 0, or None if it holds neither."""
-    return bool(match["yes"]) if (match := _MARK.fullmatch(cell)) else None
+    return bool(match["yes"]) if (match := _MARK.fullmatch(unicodedata.normalize("NFKC", cell))) else None
 
 
 def find_label_columns(name: str, layout: ListLayout, rows: list[Row], wanted: str | None) -> LabelColumns:
@@ -38,7 +40,7 @@ def find_label_columns(name: str, layout: ListLayout, rows: list[Row], wanted: s
         return _only(name, layout, chosen)
     entries = [row for row in rows if row.names_an_image]
     others = [column for column in range(layout.width) if column != layout.path_column]
-    marks = [c for c in others if entries and all(is_marked(cell) is not None for cell in _cells(entries, c))]
+    marks = [c for c in others if _mostly(is_marked(cell) is not None for cell in _cells(entries, c))]
     marks = [c for c in marks if (layout.header[c] if layout.header else any(_cells(entries, c)))]
     classes = {column: column_at(layout.header, column) or str(index) for index, column in enumerate(marks)}
     is_one_hot = all(sum(bool(is_marked(column_at(row.columns, c))) for c in marks) == 1 for row in entries)
@@ -72,17 +74,26 @@ def find_label_columns(name: str, layout: ListLayout, rows: list[Row], wanted: s
     return candidates[-1]
 
 
+def _mostly(facts: Iterable[object]) -> bool:
+    """A few bad cells must not change what a column is."""
+    truths = list(map(bool, facts))
+    return 3 * sum(truths) > 2 * len(truths)
+
+
 def _cells(rows: list[Row], column: int) -> list[str]:
     return [column_at(row.columns, column) for row in rows]
 
 
 def _without_measures(rows: list[Row], columns: list[int]) -> list[int]:
     """Leave out boxes and scores, in a list with no header to name them."""
-    numbers = {
-        column: [float(cell.replace(",", ".")) for cell in cells]
-        for column in columns
-        if (cells := _cells(rows, column)) and all(map(_NUMBER.fullmatch, cells))
-    }
+    numeric = [column for column in columns if _mostly(map(_NUMBER.fullmatch, filter(None, _cells(rows, column))))]
+    if words := [column for column in columns if column not in numeric]:
+        after = [column for column in numeric if column > words[-1]]
+        is_wordnet = _mostly(re.fullmatch(r"n\d{8}", cell) for cell in _cells(rows, words[-1]))
+        if len(after) > 1 and (is_wordnet or len(after) % 4 == 0):
+            columns = [column for column in columns if column not in after]
+    rows = [row for row in rows if all(_NUMBER.fullmatch(column_at(row.columns, column)) for column in numeric)]
+    numbers = {c: [float(cell.replace(",", ".")) for cell in _cells(rows, c)] for c in numeric if c in columns}
     if len(columns) < 2 or all(set(values) <= {0, 1} for values in numbers.values()):
         return columns
     fours = [range(c, c + 4) for c in numbers if all(c + step in numbers for step in range(4))]

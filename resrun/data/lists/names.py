@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -82,6 +83,9 @@ def image_folders(list_path: str) -> Iterator[str]:
             for name, each in zip(names, map(meaning, names), strict=True)
             if each.split in order and (each.split or each.says_images or len(names) == 1)
         ]
+        # Folders that differ only by a number each hold a part, and a list has one base.
+        uses = Counter(re.sub(r"\d+", "0", name) for *_, name in fitting)
+        fitting = [each for each in fitting if uses[re.sub(r"\d+", "0", each[-1])] == 1]
         for *_, name in sorted(fitting):
             yield (path := os.path.join(folder, name))
             yield from below(path, depth - 1)

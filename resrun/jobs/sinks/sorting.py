@@ -123,6 +123,8 @@ class Sorter(Sink[Result]):
     def _copy(self, path: str, target: str) -> bool:
         """False if something took the name meanwhile. A hard link would need no look, but exFAT drives have none."""
         draft = self._folder / DRAFT
+        if hasattr(os, "chflags") and draft.is_file() and not draft.is_symlink():
+            os.chflags(draft, 0)  # an earlier release could leave one locked
         draft.unlink(missing_ok=True)
         if member := files.member(path):
             draft.write_bytes(member.unpacked().getbuffer())

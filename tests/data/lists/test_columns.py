@@ -51,6 +51,18 @@ def test_of_several_the_last_is_taken_with_a_warning(caplog):
     assert labels("", "{path},{label},pug", label_column="2") == LABELS
 
 
+@pytest.mark.parametrize("cell", ["", "n/a"])
+def test_a_bad_cell_does_not_change_what_its_column_is(cell):
+    labels("", "{path},{label}")
+    for label in "pug", "70":
+        rows = [f"{n}.png,{label},{cell if n == 2 else n + 3},4,{50 + n},{60 + n}" for n in range(6)]
+        Path("list.txt").write_text("\n".join(rows))
+        assert set(read_dataset("list.txt").labels) == {label}
+    Path("list.txt").write_text("file,a,b\n" + "0.png,0,1\n" * 5 + f"1.png,{cell},0")
+    with pytest.raises(DataError, match=r"line 7: '1.png' has (no label|a value other than 0 or 1)"):
+        read_dataset("list.txt")
+
+
 def test_class_columns_with_no_header_are_numbered():
     assert labels("", "{path},{off},0,{on}") == ["2", "0"] * 3
 

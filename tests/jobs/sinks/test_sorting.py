@@ -163,8 +163,10 @@ def test_a_photo_that_macos_has_locked_does_not_lock_its_copy(classify, monkeypa
 
     real_stat, flagged = os.stat, []
     monkeypatch.setattr(os, "stat", lambda *arguments, **options: Locked(real_stat(*arguments, **options)))
-    monkeypatch.setattr(os, "chflags", lambda path, flags, **_: flagged.append(path), raising=False)
+    monkeypatch.setattr(os, "chflags", lambda path, flags, **_: flagged.append((Path(path).name, flags)), raising=False)
     shutil.copystat("pictures/a.png", "pictures/b.jpg")  # shows that the simulation works
+    os.mkdir("sorted")
+    Path("sorted/.resrun-draft").touch()
     assert classify("pictures", "--sort-into=sorted").status == 0
-    assert flagged == ["pictures/b.jpg"]
+    assert flagged == [("b.jpg", stat.UF_IMMUTABLE), (".resrun-draft", 0)]
     assert len(contents("sorted")) == 5
