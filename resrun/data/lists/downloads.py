@@ -141,7 +141,7 @@ def _search(folder: _Folder, options: ListOptions, wrappers: tuple[str, ...]) ->
     # A list and another split's class folders may name the classes differently.
     if has_classes and any(download.labelled(split) and split not in listed for split in (VAL, TEST)):
         return download
-    if not is_split and len(folder.filled) > 1 and folder.lists:
+    if not is_split and len(folder.filled) > 1 and any(name.lower().endswith(".csv") for name in folder.lists):
         raise DataError(
             f"the subfolders of {folder.path} are parts of one set of images, not classes. "
             "Give a list with their paths and labels, or move the images into one folder, images/, beside their list"
