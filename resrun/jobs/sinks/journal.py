@@ -58,7 +58,7 @@ class JournaledText:
     def __init__(self, path: Path, header: str, settings: Mapping[str, Any], output: Path | None = None) -> None:
         self._path, self._header, self._output = path, header.encode(), output or path
         self._journal = journal_of(self._output)
-        self._settings = json.loads(json.dumps({"resrun's version": __version__, **settings}))
+        self._settings = json.loads(json.dumps(settings))
         self._text_kept = self._journal_kept = 0  # the bytes that `earlier` found sound
 
     def earlier(self, images: Iterable[str], classes: Sequence[str]) -> Iterator[Result]:
@@ -114,7 +114,8 @@ class JournaledText:
             if not self._journal_kept:
                 remove_drafts(self._journal)
                 with replacing(self._journal) as draft:
-                    self._journal_kept = draft.write_bytes(json.dumps(self._settings).encode() + b"\n")
+                    first = {"resrun's version": __version__, **self._settings}  # 0.1.0 takes only its own journals
+                    self._journal_kept = draft.write_bytes(json.dumps(first).encode() + b"\n")
             journal = opened.enter_context(self._journal.open("ab"))
             journal.truncate(self._journal_kept)
             text = opened.enter_context(self._path.open("ab"))

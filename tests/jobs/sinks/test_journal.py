@@ -113,6 +113,16 @@ def test_a_moved_model_and_changes_to_images_still_to_come_are_taken(classify, t
     assert resumed == out.read_bytes()
 
 
+def test_a_later_release_carries_on(classify, out, monkeypatch):
+    with interrupted_after(2):
+        classify()
+    monkeypatch.setattr("resrun.jobs.sinks.journal.__version__", "9.0.0")
+    classify("--resume")
+    resumed = out.read_bytes()
+    classify("--overwrite")
+    assert resumed == out.read_bytes()
+
+
 def test_resume_starts_a_run_but_replaces_no_finished_one(classify, tiny_file, out):
     with interrupted_after(2):
         assert classify("--resume").status == 130
