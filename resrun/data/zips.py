@@ -24,8 +24,13 @@ MAX_FILE_BYTES = 2 * 10**9
 _MAX_NAME_LENGTH = 1024
 _MAX_INDEX_BYTES = 10**9
 _KEPT_OPEN = 16
-_CHUNK_BYTES = 1 << 16
-_METHODS = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA
+# `zipfile` bounds the output of Deflate alone, and 40 bytes of bzip2 can hold 45 MB.
+_CHUNK_BYTES = {
+    zipfile.ZIP_STORED: 1 << 16,
+    zipfile.ZIP_DEFLATED: 1 << 16,
+    zipfile.ZIP_BZIP2: 32,
+    zipfile.ZIP_LZMA: 512,
+}
 _IS_ENCRYPTED, _IS_UTF_8 = 0x1, 0x800
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
@@ -55,7 +60,8 @@ class Member(NamedTuple):
         signature, *lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
         file.seek(sum(lengths), os.SEEK_CUR)
         data, stream = io.BytesIO(), zipfile.ZipExtFile(file, "r", self.info)
-        while chunk := stream.read(_CHUNK_BYTES):
+        stream.MIN_READ_SIZE = _CHUNK_BYTES[self.info.compress_type]
+        while chunk := stream.read(stream.MIN_READ_SIZE):
             data.write(chunk)
         if signature != b"PK\3\4" or data.tell() != self.info.file_size:
             raise zipfile.BadZipFile
@@ -122,7 +128,7 @@ def _index(archive: str) -> list[zipfile.ZipInfo]:
 def _check(infos: list[zipfile.ZipInfo], size: int) -> None:
     if any(info.flag_bits & _IS_ENCRYPTED for info in infos):
         raise _RefusedZipError("is encrypted. Unpack it with its password first")
-    if any(info.compress_type not in _METHODS for info in infos):
+    if any(info.compress_type not in _CHUNK_BYTES for info in infos):
         raise _RefusedZipError("is compressed by a method that we don't read, such as Deflate64. Unpack it first")
     if sum(info.file_size for info in infos) > MAX_UNPACKED_BYTES:
         raise _RefusedZipError(f"unpacks to over {MAX_UNPACKED_BYTES / 1e12:g} TB, the limit for a zip")

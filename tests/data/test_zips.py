@@ -2,6 +2,7 @@ import io
 import multiprocessing
 import os
 import shutil
+import tracemalloc
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -41,6 +42,19 @@ def test_threads_and_forks_read_at_once(method):
     with multiprocessing.get_context("fork").Pool(2) as forks, ThreadPoolExecutor(4) as threads:
         forked = forks.map_async(read, paths)
         assert list(threads.map(read, paths)) == forked.get(60) == list(contents.values())
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_file_that_understates_its_size_is_not_unpacked_whole(method):
+    with zipfile.ZipFile("a.zip", "w", method) as archive:
+        archive.writestr("a.png", bytes(150_000_000))
+        archive.getinfo("a.png").file_size = 100
+    tracemalloc.start()
+    with pytest.raises(OSError, match="damaged"):
+        read("a.zip/a.png")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 110_000_000
 
 
 def test_names_stay_inside():
