@@ -83,7 +83,7 @@ def test_the_commands_run(page, belongings, tmp_path):
         written = re.findall(r"""(?:(?:-output|-report|-sort-into|-trace-path)[ =]|\.save\(")([\w./-]+)""", text)
         for path in map(folder.joinpath, written):
             assert any(path.glob("*/*.jpg")) if path.is_dir() else path.stat().st_size, f"{text}: {path} is empty"
-        if re.search(r"(resnet-runtime|resrun classify) photos/", text):
+        if re.search(r"(resnet-runtime|resrun classify) photos/", text) and "-max-images" not in text:
             results = done.stdout + "".join(
                 (folder / name).read_text() for name in written if name.endswith((".csv", ".jsonl"))
             )

@@ -84,7 +84,7 @@ class Model:
         batch_size: int | None = None,
         exact_jpeg: bool = False,
     ) -> list[Result]:
-        """The likeliest classes of each image: a path, a folder, a PIL image or an (H, W, C) uint8 array.
+        """The likeliest classes of each image: a path, folder or zip, an open file, bytes, a PIL image or an array.
 
         An image that cannot be read raises ImageError, or with `errors="keep"` fills its result's `error`.
         """

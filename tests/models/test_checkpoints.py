@@ -90,7 +90,6 @@ BACKBONES = {
     "projection": under("backbone.") | linear("projection_head", 4),
     "margin loss": STATE | ones("loss.W", 3, 7),
     "moco": under("encoder_q.", STATE) | under("encoder_k.", STATE) | ones("queue", 3, 9) | ones("queue_ptr", 1),
-    "moco's query alone": under("encoder_q.", STATE),
     "concatenated pools": numbered("0.") | linear("1.4", 3, 2 * FEATURES),
     "detector": under("backbone.body.") | ones("backbone.fpn.0.weight", 4, 8, 1, 1) | linear("roi_heads.fc6", 3),
 }

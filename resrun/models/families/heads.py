@@ -24,7 +24,6 @@ _NO_SCORES = (  # a linear layer that gives an embedding, or the classes of a ma
     "|arc|arcface|cosface|cosine|margin|metric|criterion|loss|aux|bbox|box|reg|regressor|regression"
 )
 _NOT_A_CLASSIFIER = _words(_NO_SCORES)
-_MOCO = _words("encoder_[qk]")  # whose fc is a projection
 _AFTER_THE_BODY = _words(
     f"{_NO_SCORES}|fc|heads?|classifier|linear|mlp|fpn|rpn|decoder|transformer|queue|momentum|encoder_k|target|teacher"
 )
@@ -71,7 +70,7 @@ def ending_of(others: Mapping[str, Shape], own: str, features: int) -> Ending:
     if more or name not in shapes:
         what = f"its head has several layers ({some_of(layers)})" if more else f"{name} is not a linear layer"
         return Ending(None, f"{what}, and a checkpoint does not say what comes between them and the body")
-    if _NOT_A_CLASSIFIER.search(name.removeprefix(own.removesuffix("fc"))) or _MOCO.search(name):
+    if _NOT_A_CLASSIFIER.search(name.removeprefix(own.removesuffix("fc"))):
         return Ending(None, f"by its name, {name} gives something other than class scores")
     if shapes[name][1] != features and name != own:
         return Ending(None, f"{name} takes {shapes[name][1]} features, where average pooling gives {features}")
