@@ -66,8 +66,18 @@ class Model:
         return self._session.network.classes
 
     def __call__(self, x: ArrayLike) -> Array:
-        """Normalised float images (N, C, H, W), of any size and strides -> logits (N, classes)."""
-        return self._runner(x)
+        """Normalised float images (N, C, H, W), of any size and strides -> logits (N, classes).
+
+        A channels-last ONNX file also takes its own (N, H, W, C). If it has one output, it then gives that.
+        """
+        if not isinstance(runner := self._runner, Session):
+            return runner(x)
+        x, signature, channels = checked_images(x), runner.signature, runner.network.preprocessing.shape[0]
+        if signature.channels_last and x.shape[3] != channels:
+            return runner(x)
+        if signature.answers_calls:
+            return runner.run({signature.input: x})[signature.output]
+        return runner(signature.channels_first(x, channels))
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Arrays by the names of the graph's inputs -> arrays by the names of its outputs."""

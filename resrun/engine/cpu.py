@@ -46,13 +46,15 @@ class CpuBackend:
     """Safe to call from several threads: they share the packed weights, and each run has its own arena."""
 
     def __init__(self, graph: Graph, weights: NamedTensors, threads: int, budget: Budget, isa: InstructionSet) -> None:
-        self._graph, self._threads, self._budget, self._isa = graph, threads, budget, isa
+        self._threads, self._budget, self._isa = threads, budget, isa
         self._weights, self._helpers = weights, Lane(threads)
         self._kernel_sets = ["inference", "int8"] if is_int8(graph) else ["inference"]
         self._kept: dict[Buffer, Memory] = {}
         # Neither holds `self`, so that dropping a model frees its memory at once.
         self._process = PerProcess(lambda: _Process(Ledger(budget.room, most_idle=threads + 2)))
         self._plan = lru_cache(KEPT_PLANS)(partial(_plan, graph))
+        # Side branches run only when they are asked for, so they have no say in the batch or in what is streamed.
+        self._graph = graph = graph.with_outputs(graph.outputs)
         self._best_batch = lru_cache(KEPT_PLANS)(partial(scheduling.best_batch, graph))
         self._block_weights = [
             frozenset(

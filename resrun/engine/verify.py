@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from resrun.engine.backend import Array, Backend, NamedTensors, Schedule
 from resrun.engine.reference import Interpreter, compute
 from resrun.graph.graph import Graph, Node
-from resrun.graph.int8_ops import LARGEST_CODE, Int8Conv, Quantize, is_int8
+from resrun.graph.int8_ops import LARGEST_CODE, Int8Conv, Quantize, Recode, is_int8, is_rounding
 from resrun.graph.ops import Affine, FoldBatchNorm, Shape
 from resrun.graph.passes.fusion import for_inference
 
@@ -60,9 +60,12 @@ def compare(graph: Graph, weights: NamedTensors, fast: Backend, x: Array, thread
 
 def layer_error(node: Node, values: Mapping[str, NDArray[Any]], got: NDArray[Any]) -> float:
     """Codes are held to the reference before its rounding, and only what passes half a code counts."""
+    if is_rounding(op := node.op):
+        steps = np.clip(np.asarray(values[node.inputs["x"]], np.float64) / op.alpha, op.beta, op.beta + LARGEST_CODE)
+        return float(np.maximum(np.abs(got / op.alpha - steps).max() - 0.5, 0)) / LARGEST_CODE
     if isinstance(node.op, Quantize):
         node = replace(node, op=Affine())
-    elif isinstance(node.op, Int8Conv) and node.op.result == "codes":
+    elif isinstance(node.op, Int8Conv | Recode) and node.op.result == "codes":
         node = replace(node, op=replace(node.op, result="floats"))
     else:
         return relative_error(got, compute(node, values)[node.output])

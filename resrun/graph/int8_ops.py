@@ -1,13 +1,13 @@
 """The ops of an int8 model, and the rules that keep its sums exact.
 
-A code is an activation as an integer from 0 to 255. Only what has come through a ReLU is coded, so 0 stands for zero.
+A code is an activation as an integer from 0 to 255. A convolution pads with the code 0, which after a ReLU is zero.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from resrun.errors import ShapeError, UsageError
 from resrun.graph.graph import Graph
 from resrun.graph.ops import Conv, Op, Product, Shape, Shapes, Window, require
+from resrun.graph.tensor_ops import Unary
 
 FLOAT, CODE, INT8 = np.dtype(np.float32), np.dtype(np.uint8), np.dtype(np.int8)
 LARGEST_CODE = 255
@@ -24,6 +25,7 @@ QUAD = 4  # the codes or weights in 32 bits
 RUN = 32
 MOST_RUN_SUM = 128  # of the positive weights in one sum, or of the negative ones; times 255, it fits in 16 bits
 MOST_FILTER_SIZE = RUN << 15  # then all of a filter's sums fit in 32 bits
+MOST_WIDE_FILTER_SIZE = 1 << 16  # the same, for weights of any size
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,30 @@ class Quantize(Op):
 
 
 @dataclass(frozen=True)
+class Recode(Op):
+    """x * scale + bias + residual * residual_scale, as floats or codes. x and the residual may be either."""
+
+    result: str = "floats"
+
+    def shapes(
+        self, x: Shape, scale: Shape, bias: Shape, residual: Shape | None = None, residual_scale: Shape | None = None
+    ) -> Shapes:
+        require(bias == scale and residual in (None, x), "the bias must fit the scale, and the residual the input")
+        require(residual_scale == (residual and scale), "a residual must come with a scale for each channel")
+        return Quantize().shapes(x, scale)
+
+
+@dataclass(frozen=True)
 class Int8Conv(Op, Product):
     """conv(codes, int8 weights) * scale + bias + residual * residual_scale, as floats, rectified floats or codes.
 
-    The residual may be floats or codes.
+    The residual may be floats or codes. `wide` weights need not keep to MOST_RUN_SUM, and are slower without VNNI.
     """
 
     window: Window
     groups: int = 1
     result: str = "floats"
+    wide: bool = False
 
     def shapes(
         self,
@@ -57,7 +74,7 @@ class Int8Conv(Op, Product):
         residual_scale: Shape | None = None,
     ) -> Shapes:
         y = Conv(self.window, self.groups).shapes(x, weight, scale, bias, residual)
-        require(fits_int8(weight, self.groups), "the int8 kernels do not take filters of this shape")
+        require(fits_int8(weight, self.groups, self.wide), "the int8 kernels do not take filters of this shape")
         require(residual_scale == (residual and scale), "a residual must come with a scale for each channel")
         return y
 
@@ -65,12 +82,16 @@ class Int8Conv(Op, Product):
 RESULTS = "floats", "rectified", "codes"
 
 
-def fits_int8(weight: Shape, groups: int) -> bool:
+def fits_int8(weight: Shape, groups: int, wide: bool = False) -> bool:
     """Channels must fill quads, and no group may begin inside a run and end outside it."""
     outputs, inputs = weight[:2]
     aligned = groups == 1 or RUN % inputs == 0 or inputs % RUN == 0
     size = math.prod(weight[2:]) * (inputs + -inputs % RUN)
-    return outputs % QUAD == inputs % QUAD == 0 and aligned and size <= MOST_FILTER_SIZE
+    return (
+        outputs % QUAD == inputs % QUAD == 0
+        and aligned
+        and size <= (MOST_WIDE_FILTER_SIZE if wide else MOST_FILTER_SIZE)
+    )
 
 
 def run_sums(weight: NDArray[Any]) -> NDArray[Any]:
@@ -85,8 +106,17 @@ def run_sums(weight: NDArray[Any]) -> NDArray[Any]:
     return most
 
 
+def bounded_weights(graph: Graph) -> set[str]:
+    """Those that some layer trusts to keep to MOST_RUN_SUM."""
+    return {node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Int8Conv) and not node.op.wide}
+
+
+def is_rounding(op: Op) -> TypeGuard[Unary]:
+    return isinstance(op, Unary) and op.function == "round"
+
+
 def is_int8(graph: Graph) -> bool:
-    return any(isinstance(node.op, Int8Conv | Quantize) for node in graph.nodes)
+    return any(isinstance(node.op, Int8Conv | Quantize | Recode) or is_rounding(node.op) for node in graph.nodes)
 
 
 def require_trainable(graph: Graph) -> None:
@@ -104,9 +134,12 @@ def value_types(graph: Graph) -> defaultdict[str, np.dtype[Any]]:
         op = node.op
         for role, value in node.inputs.items():
             wanted = isinstance(op, Int8Conv) and role in ("x", "weight")
-            if wanted != (types[value] != FLOAT) and not (isinstance(op, Int8Conv) and role == "residual"):
+            either = (
+                role == "residual" if isinstance(op, Int8Conv) else isinstance(op, Recode) and role in ("x", "residual")
+            )
+            if wanted != (types[value] != FLOAT) and not (either and types[value] == CODE):
                 raise ShapeError(f"the {role} of layer {node.name} must be {'8-bit' if wanted else 'floats'}")
-        if isinstance(op, Quantize) or (isinstance(op, Int8Conv) and op.result == "codes"):
+        if isinstance(op, Quantize) or (isinstance(op, Int8Conv | Recode) and op.result == "codes"):
             types[node.output] = CODE
     return types
 

@@ -110,6 +110,7 @@ class _Stored:
     activations: tuple[str, ...] = ("x",)
     optional_activations: tuple[str, ...] = ()
     operands: tuple[str, ...] = ()  # activations or parameters
+    flags: tuple[str, ...] = ()  # settings that are written only where they are true
 
 
 # Fused float ops are absent on purpose: they are one engine's choice, made again on every load.
@@ -142,6 +143,14 @@ _OPS = {
         ("weight", "scale", "bias"),
         ("residual_scale",),
         optional_activations=("residual",),
+        flags=("wide",),
+    ),
+    "recode": _Stored(
+        int8_ops.Recode,
+        {"result": _one_of(("floats", "codes"))},
+        ("scale", "bias"),
+        ("residual_scale",),
+        optional_activations=("residual",),
     ),
     "binary": _Stored(
         tensor_ops.Binary, {"function": _one_of(tensor_ops.BINARY)}, activations=(), operands=("x", "other")
@@ -152,6 +161,7 @@ _OPS = {
     "reduce": _Stored(tensor_ops.Reduce, {"function": _one_of(tensor_ops.REDUCTIONS), "axes": _integers}),
     "reshape": _Stored(tensor_ops.Reshape, {"sizes": _integers}),
     "slice": _Stored(tensor_ops.Slice, {"axis": _integer, "start": _bound, "stop": _bound, "step": _integer}),
+    "take": _Stored(tensor_ops.Take, {"axis": _integer, "length": _integer, "indices": _integers}),
     "transpose": _Stored(tensor_ops.Transpose, {"order": _integers}),
     "unary": _Stored(
         tensor_ops.Unary,
@@ -163,6 +173,14 @@ _OPS = {
     ),
 }
 _OP_NAMES = {stored.op: name for name, stored in _OPS.items()}
+
+
+def fits_version_1(graph: Graph) -> bool:
+    """Whether the first version of the model file has all these ops and settings."""
+    return not any(
+        isinstance(op, int8_ops.Recode | tensor_ops.Take) or int8_ops.is_rounding(op) or getattr(op, "wide", False)
+        for op in (node.op for node in graph.nodes)
+    )
 
 
 def graph_to_json(graph: Graph) -> dict[str, Any]:
@@ -183,6 +201,7 @@ def _node_to_json(node: Node) -> dict[str, Any]:
     if (op_name := _OP_NAMES.get(type(node.op))) is None:
         raise ModelError(f"layer {node.name} is a {type(node.op).__name__}, which a model file cannot hold")
     entry: dict[str, Any] = {"name": node.name, "op": op_name, "inputs": dict(node.inputs)}
+    entry |= {flag: True for flag in _OPS[op_name].flags if getattr(node.op, flag)}
     return entry | {setting: _setting_to_json(getattr(node.op, setting)) for setting in _OPS[op_name].settings}
 
 
@@ -222,7 +241,7 @@ def _node_from_json(entry: dict[str, Any], activations: Collection[str], paramet
     op_name = typed(entry.get("op"), str, f"the op of {layer}")
     if (stored := _OPS.get(op_name)) is None:
         raise ModelError(f"{layer} has the unknown op {reprlib.repr(op_name)}")
-    record(entry, layer, ("name", "op", "inputs", *stored.settings))
+    record(entry, layer, ("name", "op", "inputs", *stored.settings), stored.flags)
     what, operands = f"the input list of {layer}", stored.operands
     if stored.op is tensor_ops.Concat:
         operands = tuple(tensor_ops.Concat.roles(len(typed(entry["inputs"], dict, what))))
@@ -236,4 +255,5 @@ def _node_from_json(entry: dict[str, Any], activations: Collection[str], paramet
         if typed(source, str, f"the {role} of {layer}") not in known:
             raise ModelError(f"the {role} of {layer} is {source!r}, which is not {kind}")
     settings = {key: read(entry[key], f"the {key} of {layer}") for key, read in stored.settings.items()}
+    settings |= {flag: typed(entry.get(flag, False), bool, f"{flag} in {layer}") for flag in stored.flags}
     return Node(name, stored.op(**settings), dict(inputs), (name,))

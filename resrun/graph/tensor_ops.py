@@ -13,7 +13,8 @@ MAX_RANK = 6
 
 # linear is alpha * x + beta, power is x ** alpha, leaky_relu's slope is alpha, and clip's bounds are alpha and beta.
 # step is 1 where x > alpha, else 0. Only gradients use it, so no file holds it.
-UNARY = "linear", "power", "abs", "exp", "log", "sigmoid", "tanh", "leaky_relu", "clip", "step"
+# round gives the nearest of 256 multiples of alpha, of which alpha * beta is the lowest.
+UNARY = "linear", "power", "abs", "exp", "log", "sigmoid", "tanh", "leaky_relu", "clip", "step", "round"
 BINARY = "add", "subtract", "multiply", "divide", "pow", "maximum", "minimum"
 REDUCTIONS = "sum", "mean", "max", "min"
 
@@ -125,6 +126,21 @@ class Slice(TensorOp):
         _require_axes(x, self.axis)
         require(self.step != 0, "the step must not be 0")
         return _result((*x[: self.axis], len(self.indices(x)), *x[self.axis + 1 :]))
+
+
+@dataclass(frozen=True)
+class Take(TensorOp):
+    """NumPy's `take`, along an axis of exactly `length` values."""
+
+    axis: int
+    length: int
+    indices: tuple[int, ...]
+
+    def shapes(self, x: Shape) -> Shapes:
+        _require_axes(x, self.axis)
+        require(x[self.axis] == self.length, f"axis {self.axis} must have {self.length} values")
+        require(all(0 <= index < self.length for index in self.indices), "an index is outside the axis")
+        return _result((*x[: self.axis], len(self.indices), *x[self.axis + 1 :]))
 
 
 @dataclass(frozen=True)

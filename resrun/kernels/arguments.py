@@ -216,6 +216,7 @@ class Function(IntEnum):
     LEAKY_RELU = 16
     CLIP = 17
     STEP = 18
+    ROUND = 19
 
 
 class Axis(NamedTuple):

@@ -5,7 +5,7 @@ The weights are small, so a task's panels stay in cache together, and each tile'
 
 from resrun.kernels.conv import fill_tables
 from resrun.kernels.indexing import ceil_div, first_input, share
-from resrun.kernels.int8_arguments import RUN_QUADS, Int8ConvArgs, Int8PackArgs, QuantizeArgs
+from resrun.kernels.int8_arguments import RUN_QUADS, Int8ConvArgs, Int8PackArgs, QuantizeArgs, RecodeArgs
 from resrun.kernels.intrinsics.codes import (
     fma_line,
     from_integers,
@@ -17,7 +17,18 @@ from resrun.kernels.intrinsics.codes import (
     store_integer,
     store_line,
 )
-from resrun.kernels.intrinsics.integer_tile import CODE_OFFSET, add_grouped_quad, add_quad, add_run, finish, settle
+from resrun.kernels.intrinsics.integer_tile import (
+    CODE_OFFSET,
+    NARROW,
+    add_grouped_quad,
+    add_grouped_wide_quad,
+    add_quad,
+    add_run,
+    add_wide_quad,
+    finish,
+    settle,
+    store_totals,
+)
 from resrun.kernels.intrinsics.primitive import as_ints, jit, present
 from resrun.kernels.intrinsics.simd import LANES
 from resrun.kernels.intrinsics.tile import PANEL, ROWS, VECTORS, read_columns, read_rows, zero_tile
@@ -47,6 +58,23 @@ def _sum_tile(a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floats, tot
             sums = settle(totals, sums)
         weights = weights + g.depth * PANEL
     finish(totals, sums)
+
+
+@jit
+def _sum_wide_tile(a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floats, totals: Floats) -> None:
+    """For weights beyond the bound, on a CPU that would otherwise sum in 16 bits."""
+    w, g, sums = a.conv.window, a.conv.grouping, zero_tile()
+    for tap in range(w.kernel_height * w.kernel_width):
+        rows = read_rows(sources + tap * ROWS)
+        if g.span == PANEL:
+            x = a.conv.x + inputs[0]
+            for k in range(g.depth):
+                sums = add_wide_quad(sums, x + k, rows, weights + k * PANEL)
+        else:
+            for k in range(g.depth):
+                sums = add_grouped_wide_quad(sums, a.conv.x + k, rows, read_columns(inputs), weights + k * PANEL)
+        weights = weights + g.depth * PANEL
+    store_totals(totals, sums)
 
 
 @jit
@@ -96,7 +124,10 @@ def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
         rows = min(ROWS, pixels - (first_tile + tile) * ROWS)
         for panel in range(first_panel, end_panel):
             own_inputs, weights = inputs + (panel - first_panel) * VECTORS, c.weights + panel * panel_size
-            _sum_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
+            if NARROW and a.wide:
+                _sum_wide_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
+            else:
+                _sum_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
             first, column = targets[tile * ROWS] + panel * PANEL, panel * PANEL
             if column + PANEL <= outputs:  # compiled apart, with no masks
                 _end_tile(a, totals, first, rows, column, PANEL)
@@ -129,3 +160,20 @@ def quantize(a: QuantizeArgs, task: int, scratch: Floats) -> None:
         for c in range(0, a.channels, PANEL):
             at, left = pixel * a.channels + c, a.channels - c
             store_codes(a.y, at, load_line(a.x + at, left) * load_line(a.scale + c, left), left)
+
+
+@jit
+def recode(a: RecodeArgs, task: int, scratch: Floats) -> None:
+    first, end = share(a.pixels, task, a.tasks)
+    for pixel in range(first, end):
+        for c in range(0, a.channels, PANEL):
+            at, left = pixel * a.channels + c, a.channels - c
+            x = load_codes(a.x, at, left) if a.coded_x else load_line(a.x + at, left)
+            y = fma_line(x, load_line(a.scale + c, left), load_line(a.bias + c, left))
+            if present(a.residual):
+                residual = load_codes(a.residual, at, left) if a.coded_residual else load_line(a.residual + at, left)
+                y = fma_line(residual, load_line(a.residual_scale + c, left), y)
+            if a.coded_y:
+                store_codes(a.y, at, y, left)
+            else:
+                store_line(a.y + at, y, left)

@@ -16,6 +16,7 @@ class Int8ConvArgs(NamedTuple):
     residual_scale: Floats
     coded_residual: int
     coded_y: int
+    wide: int
 
 
 class Int8PackArgs(NamedTuple):
@@ -34,6 +35,23 @@ class QuantizeArgs(NamedTuple):
     x: Floats
     scale: Floats
     y: Floats
+    pixels: int
+    channels: int
+    tasks: int
+
+
+class RecodeArgs(NamedTuple):
+    """y = x * scale + bias + residual * residual_scale, where x, the residual and y are each floats or codes."""
+
+    x: Floats
+    scale: Floats
+    bias: Floats
+    residual: Floats
+    residual_scale: Floats
+    y: Floats
+    coded_x: int
+    coded_residual: int
+    coded_y: int
     pixels: int
     channels: int
     tasks: int

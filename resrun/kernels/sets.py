@@ -43,6 +43,7 @@ KERNEL_SETS: dict[str, dict[type[forward.Arguments], str]] = {
     },
     "int8": {
         int8.Int8ConvArgs: "int8.int8_conv",
+        int8.RecodeArgs: "int8.recode",
         int8.Int8PackArgs: "int8.int8_pack",
         int8.QuantizeArgs: "int8.quantize",
     },

@@ -13,6 +13,7 @@ from resrun.kernels.intrinsics.simd import (
     load_spaced,
     maximum,
     minimum,
+    nearest,
     splat,
     square_root,
     store,
@@ -73,6 +74,8 @@ def _apply(a: MapArgs, x: Vector, other: Vector, scratch: Floats) -> Vector:
         return maximum(x, splat(0) - x)
     if a.function == Function.STEP:
         return where_positive(x - alpha, splat(1))
+    if a.function == Function.ROUND:
+        return minimum(maximum(nearest(x / alpha), beta), beta + splat(255)) * alpha
     if a.function == Function.FILL:
         return alpha
     if a.function == Function.POWER and a.alpha == 2:

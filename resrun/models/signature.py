@@ -1,10 +1,57 @@
-"""How a classifier's file names and shapes its input and its result, for `Model.run`."""
+"""How a classifier's file names and shapes its input and its results, for `Model.run`."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from resrun.engine.backend import Array
+from resrun.errors import ShapeError
+from resrun.graph.graph import Graph, Node
+from resrun.graph.ops import Shape
+from resrun.graph.tensor_ops import FLATTEN, Concat
+
+JOINED = ":outputs"
+
+
+class FileOutput(NamedTuple):
+    value: str
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class AllOutputs:
+    """A file's outputs, as branches of its `classifier`. They read its weights, so they follow any change to those."""
+
+    classifier: Graph
+    whole: Graph
+    outputs: Mapping[str, FileOutput]
+    weights: dict[str, NDArray[Any]]  # that only the branches have
+
+    def added_to(self, graph: Graph) -> Graph:
+        """`graph` begins with the classifier, and gains the value JOINED: a row of all outputs for each image."""
+        own = {node.name for node in self.classifier.nodes}
+        rows = [f"{JOINED} {index}" for index in range(len(self.outputs))]
+        nodes = [node for node in self.whole.nodes if node.name not in own]
+        nodes += [
+            Node(row, FLATTEN, {"x": y.value}, (row,)) for row, y in zip(rows, self.outputs.values(), strict=True)
+        ]
+        nodes.append(Node(JOINED, Concat(1), dict(zip(Concat.roles(len(rows)), rows, strict=True)), (JOINED,)))
+        return replace(graph, parameters=self.whole.parameters, nodes=(*graph.nodes, *nodes))
+
+    def empty(self, x: Shape) -> dict[str, NDArray[Any]]:
+        """The outputs for images of this shape, yet to be filled. Raises ShapeError if they do not fit."""
+        shapes = self.whole.shapes_for(x[1:], max(1, x[0]))
+        return {name: np.empty((x[0], *shapes[y.value][1:]), y.dtype) for name, y in self.outputs.items()}
+
+    @staticmethod
+    def fill(outputs: Mapping[str, NDArray[Any]], joined: Array) -> None:
+        ends = np.cumsum([math.prod(y.shape[1:]) for y in outputs.values()])
+        for y, part in zip(outputs.values(), np.split(joined, ends[:-1], 1), strict=True):
+            y[...] = part.reshape(y.shape)
 
 
 @dataclass(frozen=True)
@@ -14,7 +61,25 @@ class Signature:
     input: str
     output: str
     ending: str = ""  # or the ONNX op that was taken off the end: Softmax, LogSoftmax or Sigmoid
-    extra_axes: int = 0  # of size 1
+    sizes: Shape = (0, -1)  # of the result: 0 is the batch, and -1 the rest
+    channels_last: bool = False
+    answers_calls: bool = False  # whether `model(x)`, for x in the file's layout, gives the result and not logits
+    all_outputs: AllOutputs | None = None  # where there is more than the ending gives
+
+    def branches_of(self, graph: Graph) -> AllOutputs | None:
+        """None too once quantizing has made another graph of the file's."""
+        return self.all_outputs if self.all_outputs and self.all_outputs.classifier == graph else None
+
+    def for_new_head(self) -> "Signature":
+        """The names and the layout stay. A sigmoid, a squeezed result and the other outputs belonged to the old one."""
+        fits = self.ending != "Sigmoid" and 0 in self.sizes
+        plain = Signature(self.input, self.output, channels_last=self.channels_last)
+        return replace(self, all_outputs=None) if fits else plain
+
+    def channels_first(self, x: Array, channels: int) -> Array:
+        if self.channels_last and x.shape[3] != channels:
+            raise ShapeError(f"the input must be (N, H, W, {channels}), not {x.shape}")
+        return x.transpose(0, 3, 1, 2) if self.channels_last else x
 
     def result(self, y: Array) -> Array:
         """From logits, which it overwrites."""
@@ -24,4 +89,6 @@ class Signature:
             y -= y.max(1, keepdims=True)
             y -= np.log(np.exp(y).sum(1, keepdims=True))
             y = np.exp(y) if self.ending == "Softmax" else y
-        return y.reshape(y.shape + (1,) * self.extra_axes)
+        if 0 not in self.sizes:
+            return y.reshape(self.sizes if y.size == 1 else -1)
+        return y.reshape([{0: len(y), -1: y.shape[1]}.get(size, size) for size in self.sizes])

@@ -130,7 +130,7 @@ def _open_local(path: Path, part: str, overrides: Overrides, budget: Callable[[]
         return _read_json(beside, COPY_AGAIN) if os.path.exists(beside) else None
 
     with loading(path):
-        if network := format_of_file(path).network(path, COPY_AGAIN, overrides, budget):
+        if network := format_of_file(path).network(path, COPY_AGAIN, part, overrides, budget):
             return network
         # A config describes the folder's own weights, and need not fit other files there.
         config = read_config(load) if path.name in _WEIGHTS_FILES else Config()
@@ -165,7 +165,7 @@ def _open_hub(repo: str, name: str, progress: bool, overrides: Overrides, budget
         if not path.with_name("config.json").exists():  # the weights may be of a newer commit than the config
             config = read_config(load)
         remedy = hub.remedy(path)
-        network = format_of_file(path).network(path, remedy, overrides, budget)
+        network = format_of_file(path).network(path, remedy, "", overrides, budget)
         network = network or from_checkpoint(file_tensors(path, remedy, ""), config, repo, overrides)
     return replace(network, name=name)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from resrun.errors import ModelError
 from resrun.graph.graph import Graph
-from resrun.graph.int8_ops import INT8, MOST_RUN_SUM, run_sums, value_types
+from resrun.graph.int8_ops import INT8, MOST_RUN_SUM, bounded_weights, run_sums, value_types
 from resrun.graph.ops import BatchNorm, Shape
 from resrun.models.class_names import class_lists_in
 from resrun.models.network import batch_counters
@@ -102,6 +102,7 @@ class Weights(Mapping[str, NDArray[Any]]):
         self._tensors = tensors
         self._counters = frozenset(batch_counters(graph))
         self._integers = {name for name, dtype in value_types(graph).items() if dtype == INT8}
+        self._bounded = bounded_weights(graph)
         self._variances = {node.inputs["variance"] for node in graph.nodes if isinstance(node.op, BatchNorm)}
         self._stored = {
             name: (stored_names or {}).get(name, name) for name in (*graph.parameters, *batch_counters(graph))
@@ -135,7 +136,7 @@ class Weights(Mapping[str, NDArray[Any]]):
             if name in self._counters:
                 return np.array(np.nan_to_num(float(tensor.item()), posinf=0, neginf=0)).astype(np.int64)
             if name in self._integers:
-                if run_sums(tensor).max() > MOST_RUN_SUM:
+                if name in self._bounded and run_sums(tensor).max() > MOST_RUN_SUM:
                     raise self._tensors.damaged(f"{stored} holds weights whose sums could overflow")
                 return tensor
             tensor = tensor.astype(np.float32, copy=False)

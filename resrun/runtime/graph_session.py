@@ -20,7 +20,7 @@ from resrun.graph.int8_ops import FLOAT
 from resrun.graph.ops import Shape
 from resrun.models.formats.onnx.allowance import Allowance
 from resrun.models.formats.onnx.file import Input, OnnxFile
-from resrun.models.formats.onnx.specialise import Specialised, specialise
+from resrun.models.formats.onnx.specialise import Specialised, known_inputs, specialise
 from resrun.models.formats.onnx.values import Constant
 from resrun.runtime.arrays import require_inputs
 from resrun.runtime.settings import Runtime
@@ -31,16 +31,16 @@ LARGE_VALUES = 1 << 16  # a weight of this size is read where the caller has it
 
 
 class _Given(NamedTuple):
-    """All about an input that the graph depends on. Integers count as constants, and so does an empty array."""
+    """All about an input that the graph depends on. Integers count as constants, as do scales and an empty array."""
 
     shape: Shape
     is_plain: bool  # whether the kernels can read it as it lies
     constant: bytes | None
 
     @classmethod
-    def of(cls, x: NDArray[Any], entry: Input) -> "_Given":
-        if entry.dtype != FLOAT or not x.size:
-            return cls(x.shape, False, x.tobytes())
+    def of(cls, x: NDArray[Any], entry: Input, is_known: bool) -> "_Given":
+        if is_known or not x.size:
+            return cls(x.shape, False, x.astype(entry.dtype, copy=False).tobytes())
         return cls(x.shape, x.dtype == FLOAT and x.flags.c_contiguous and x.flags.aligned, None)
 
 
@@ -61,8 +61,11 @@ class GraphSession:
     def __init__(self, file: OnnxFile, refusal: str, runtime: Runtime) -> None:
         self.name, self.refusal, self.runtime = file.path.stem, refusal, runtime
         self._file, self._budget, self._turn = file, runtime.budget(), PerProcess(threading.RLock)
-        self._kept = WeakSet[_Ready]()
+        self._kept, self._known = WeakSet[_Ready](), known_inputs(file)
         self._prepared = lru_cache(KEPT_GRAPHS)(partial(_prepare, file, runtime, self._budget, self._kept))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.runtime, self._file, self.refusal)
 
     @property
     def summary(self) -> str:
@@ -82,7 +85,9 @@ class GraphSession:
         require_inputs(inputs, self._file.inputs)
         arrays = {name: _checked(name, inputs[name], entry) for name, entry in self._file.inputs.items()}
         with self._turn.get():
-            ready = self._ready_for(tuple(map(_Given.of, arrays.values(), self._file.inputs.values())))
+            ready = self._ready_for(
+                tuple(_Given.of(x, self._file.inputs[name], name in self._known) for name, x in arrays.items())
+            )
             graph, outputs = ready.specialised.graph, ready.specialised.outputs
             given = {value.name: arrays[name] for name, value in ready.specialised.inputs.items()}
             fed = {name: given[name] for name in graph.inputs}
@@ -94,7 +99,8 @@ class GraphSession:
                     returned[name] = value.read()
                 else:  # no output shares memory with an input, or with another output
                     array = (given | computed)[value.name]
-                    returned[name] = np.array(array, np.float32, order="C") if value.name in taken else array
+                    array = np.rint(array) if value.coding else array
+                    returned[name] = np.array(array, value.dtype, order="C", copy=value.name in taken or None)
                     taken.add(value.name)
             return returned
 
@@ -108,6 +114,11 @@ class GraphSession:
         if sum(each.held for each in self._kept) + ready.passing > self._budget.room:
             self._prepared.cache_clear()
         return ready
+
+
+def _unpickled(runtime: Runtime, file: OnnxFile, refusal: str) -> GraphSession:
+    held = sum(constant.nbytes for constant in file.body.constants.values())
+    return GraphSession(file, refusal, runtime.another(held))
 
 
 def _prepare(

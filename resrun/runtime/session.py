@@ -1,6 +1,7 @@
 """`Session`: a classifier that is ready to run on this machine, and the memory that it may use."""
 
 import threading
+from collections import ChainMap
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +21,7 @@ from resrun.graph.int8_ops import FLOAT, parameter_bytes, value_types
 from resrun.models.checkpoints import recognised
 from resrun.models.formats.unwrap import unwrap
 from resrun.models.network import Network
-from resrun.models.signature import Signature
+from resrun.models.signature import JOINED, Signature
 from resrun.models.stages import stage_output
 from resrun.models.weights import Tensors, Weights
 from resrun.runtime.arrays import checked_images, require_inputs
@@ -76,7 +77,10 @@ class Session:
                 graph = self.network.scoring_graph.followed_by(
                     type(activation).__name__.lower(), activation, PROBABILITIES
                 )
-                self._backend = self.runtime.inference_backend(graph, self.network.weights, budget)
+                weights = self.network.weights
+                if branches := self.signature.branches_of(self.network.graph):
+                    graph, weights = branches.added_to(graph), ChainMap(branches.weights, weights)  # type: ignore[arg-type]
+                self._backend = self.runtime.inference_backend(graph, weights, budget)
             return self._backend
 
     def is_current(self, backend: Backend) -> bool:
@@ -111,15 +115,24 @@ class Session:
         shape = graph.shapes({graph.inputs[0]: (max(1, len(x)), *x.shape[1:])})[value]
         return run_batch(self.backend, graph, x) if len(x) else np.empty((0, *shape[1:]), np.float32)
 
-    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+    @property
+    def signature(self) -> Signature:
         graph = self.network.graph
-        signature = self.network.signature or Signature(graph.inputs[0], graph.outputs[0])
+        return self.network.signature or Signature(graph.inputs[0], graph.outputs[0])
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        graph, signature = self.network.graph, self.signature
         require_inputs(inputs, [signature.input])
         try:
-            y = self(inputs[signature.input])
+            x = signature.channels_first(checked_images(inputs[signature.input]), self.network.preprocessing.shape[0])
+            if not (branches := signature.branches_of(graph)):
+                return {signature.output: signature.result(self(x))}
+            outputs = branches.empty(x.shape)
+            if len(x):
+                branches.fill(outputs, run_batch(self.backend, replace(graph, outputs=(JOINED,)), x))
+            return outputs
         except UsageError as error:
             raise type(error)(f"input {signature.input!r}: {error}") from None
-        return {signature.output: signature.result(y)}
 
     def _unread_bytes(self) -> int:
         """The size of the weights, while they are still in their file."""

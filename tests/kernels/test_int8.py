@@ -7,8 +7,20 @@ import pytest
 
 from resrun.engine.reference import compute
 from resrun.engine.verify import layer_error
+from resrun.errors import ShapeError
 from resrun.graph.graph import Builder
-from resrun.graph.int8_ops import MOST_FILTER_SIZE, MOST_RUN_SUM, QUAD, RESULTS, RUN, Int8Conv, Quantize, run_sums
+from resrun.graph.int8_ops import (
+    MOST_FILTER_SIZE,
+    MOST_RUN_SUM,
+    MOST_WIDE_FILTER_SIZE,
+    QUAD,
+    RESULTS,
+    RUN,
+    Int8Conv,
+    Quantize,
+    Recode,
+    run_sums,
+)
 from resrun.graph.ops import Window
 from resrun.kernels import library
 from resrun.kernels.int8_arguments import RUN_QUADS
@@ -118,6 +130,40 @@ def test_the_largest_filter_fits_in_32_bits(isa):
     weight[2:] *= -1
     y = exact_sums(isa, Int8Conv(Window.square(32)), np.full((1, *weight.shape[1:]), 255), weight)
     assert y.max() == -y.min() > 0.99 * 2**31
+
+
+@pytest.mark.parametrize(
+    ("groups", "inputs", "outputs"), [(1, 132, 20), (1, 4, 8), (8, 4, 32), (4, 16, 16), (3, 64, 12)]
+)
+def test_wide_weights_are_exact_at_the_extremes(isa, groups, inputs, outputs):
+    rng = np.random.default_rng(0)
+    weight = rng.choice(np.int8([-128, -127, -1, 1, 127]), (outputs, inputs, 3, 3))
+    weight[0], weight[1] = -128, 127
+    x = rng.choice([0, 1, 128, 255], (2, groups * inputs, 3, 4))
+    x[0] = 255
+    y = exact_sums(isa, Int8Conv(Window.square(3, padding=1), groups, wide=True), x, weight)
+    assert y.min() == -128 * 255 * 9 * inputs
+
+
+def test_the_largest_wide_filter_fits_in_32_bits(isa):
+    weight = np.full((4, MOST_WIDE_FILTER_SIZE // 1024, 32, 32), -128, np.int8)
+    op = Int8Conv(Window.square(32), wide=True)
+    assert exact_sums(isa, op, np.full((1, *weight.shape[1:]), 255), weight).min() < -0.99 * 2**31
+    with pytest.raises(ShapeError, match="filters of this shape"):
+        op.shapes((1, 96, 32, 32), (4, 96, 32, 32), (4,), (4,))
+
+
+@pytest.mark.parametrize("result", ["floats", "codes"])
+@pytest.mark.parametrize(("x", "residual"), [("x", None), ("codes", "x"), ("x", "codes"), ("codes", "codes")])
+def test_recoding_matches_the_reference(isa, x, residual, result):
+    b = Builder()
+    b.add("codes", Quantize(), x="x", scale=b.parameter("x scale", 76))
+    inputs = {role: b.parameter(role, 76) for role in ("scale", "bias", *["residual_scale"] * bool(residual))}
+    graph = b.finish(b.add("y", Recode(result), x=x, **inputs, **({"residual": residual} if residual else {})))
+    values, given = seeded(graph.parameters), {"x": 200 * seeded({"x": (2, 76, 3, 5)})["x"]}
+    y = run_guarded(graph, given, values, isa)["y"]
+    values |= given | run_guarded(graph.with_outputs(["codes"]), given, values, isa)
+    assert layer_error(graph.nodes[-1], values, y) < 1e-6
 
 
 def test_codes_round_to_even_and_clip(isa):

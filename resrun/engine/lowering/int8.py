@@ -5,9 +5,9 @@ import numpy as np
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
 from resrun.engine.lowering.direct import TABLE_ENTRIES
 from resrun.engine.lowering.product import TASK_PRODUCTS, choose_grouping, split
-from resrun.graph.int8_ops import QUAD, Int8Conv, Quantize
+from resrun.graph.int8_ops import QUAD, Int8Conv, Quantize, Recode
 from resrun.kernels.arguments import ConvArgs
-from resrun.kernels.int8_arguments import Int8ConvArgs, Int8PackArgs, QuantizeArgs
+from resrun.kernels.int8_arguments import Int8ConvArgs, Int8PackArgs, QuantizeArgs, RecodeArgs
 from resrun.system.counting import ceil_div
 
 QUADS = np.dtype(np.int32)  # four packed weights, or one sum
@@ -20,6 +20,14 @@ def quantize(op: Quantize, c: Context) -> None:
     pixels, channels = pixels_and_channels(c.shape("x"))
     tasks = c.tasks(pixels, channels)
     c.emit(QuantizeArgs(c.input("x"), c.input("scale"), c.output(), pixels, channels, tasks), tasks)
+
+
+@rule
+def recode(op: Recode, c: Context) -> None:
+    pixels, channels = pixels_and_channels(c.shape("x"))
+    x, scale, bias, residual, residual_scale = map(c.input, ("x", "scale", "bias", "residual", "residual_scale"))
+    coded, tasks = (c.is_coded("x"), c.is_coded("residual"), op.result == "codes"), c.tasks(pixels, channels)
+    c.emit(RecodeArgs(x, scale, bias, residual, residual_scale, c.output(), *coded, pixels, channels, tasks), tasks)
 
 
 @rule
@@ -46,5 +54,5 @@ def int8_conv(op: Int8Conv, c: Context) -> None:
     conv = ConvArgs(*buffers, w, g, *y_steps, op.result == "rectified", taps, g.depth, row_tasks, column_tasks)
     tables = ceil_div(panels, column_tasks) * isa.tile_vectors + ceil_div(tiles, row_tasks) * isa.tile_rows * (taps + 1)
     scratch_bytes = QUADS.itemsize * isa.tile_rows * isa.panel + 8 * tables
-    arguments = Int8ConvArgs(conv, scale, residual_scale, coded_residual, coded_y)
+    arguments = Int8ConvArgs(conv, scale, residual_scale, coded_residual, coded_y, op.wide)
     c.emit(arguments, row_tasks * column_tasks, scratch_bytes=scratch_bytes)

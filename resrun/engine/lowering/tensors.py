@@ -69,6 +69,22 @@ def concat(op: ops.Concat, c: Context) -> None:
 
 
 @rule
+def take(op: ops.Take, c: Context) -> None:
+    """One copy for each run of evenly spaced indices."""
+    x, indices, start = c.view("x"), op.indices, 0
+    y = _output_around(c, x)
+    while start < len(indices):
+        first, end = indices[start], start + 1
+        step = indices[end] - first if end < len(indices) else 0
+        while end < len(indices) and indices[end] - indices[end - 1] == step:
+            end += 1
+        part = y.sliced(op.axis, range(start, end))
+        source = x.sliced(op.axis, range(first, indices[end - 1] + step, step) if step else range(first, first + 1))
+        c.apply(Function.COPY, part, source.broadcast_to(part.shape))
+        start = end
+
+
+@rule
 def pad(op: ops.Pad, c: Context) -> None:
     x = c.view("x")
     y = _output_around(c, x)

@@ -4,7 +4,7 @@ import numpy as np
 
 from resrun.engine.reference.forward import conv, per_channel
 from resrun.engine.reference.interpreter import Exact, defines
-from resrun.graph.int8_ops import LARGEST_CODE, Int8Conv, Quantize
+from resrun.graph.int8_ops import LARGEST_CODE, Int8Conv, Quantize, Recode
 from resrun.graph.ops import Conv
 
 
@@ -15,6 +15,13 @@ def coded(x: Exact) -> Exact:
 @defines
 def quantize(op: Quantize, x: Exact, scale: Exact) -> Exact:
     return coded(x * per_channel(scale, x))
+
+
+@defines
+def recode(op: Recode, x: Exact, scale: Exact, bias: Exact, **rest: Exact) -> Exact:
+    y = x * per_channel(scale, x) + per_channel(bias, x)
+    y = y + rest["residual"] * per_channel(rest["residual_scale"], x) if rest else y
+    return coded(y) if op.result == "codes" else y
 
 
 @defines

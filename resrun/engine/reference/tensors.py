@@ -19,6 +19,8 @@ def unary(op: ops.Unary, x: Exact) -> Exact:
             return np.where(x < 0, op.alpha * x, x)
         case "clip":
             return np.clip(x, op.alpha, op.beta)
+        case "round":
+            return np.asarray(np.clip(np.rint(x / op.alpha), op.beta, op.beta + 255) * op.alpha)
         case "step":
             return np.asarray(x > op.alpha, np.float64)
     return np.asarray(getattr(np, op.function)(x))
@@ -52,6 +54,11 @@ def expand(op: ops.Expand, x: Exact) -> Exact:
 @defines
 def sliced(op: ops.Slice, x: Exact) -> Exact:
     return x.take(op.indices(x.shape), op.axis)
+
+
+@defines
+def take(op: ops.Take, x: Exact) -> Exact:
+    return x.take(op.indices, op.axis)
 
 
 @defines

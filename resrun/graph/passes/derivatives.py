@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from itertools import zip_longest
 
 from resrun.graph import tensor_ops as ops
 from resrun.graph.graph import Node
@@ -32,6 +34,8 @@ class Derivatives:
                 return self._summed_to(x, dy)
             case ops.Slice():
                 return self._slice(op, dy)
+            case ops.Take():
+                return self._take(op, dy)
             case ops.Concat():
                 roles = op.roles(len(self._node.inputs))
                 start = sum(self._shapes[self._node.inputs[earlier]][op.axis] for earlier in roles[: roles.index(role)])
@@ -108,6 +112,17 @@ class Derivatives:
             return dy
         axes = tuple(axis for axis, size in enumerate((1,) * (len(y) - len(shape)) + shape) if size < y[axis])
         return self._emit(ops.Reshape(shape), x=self._emit(ops.Reduce("sum", axes), x=dy))
+
+    def _take(self, op: ops.Take, dy: str) -> str:
+        """Each value collects from its copies in turn, and from an added zero once it has no more."""
+        count, rank = len(op.indices), len(self._shapes[self._node.output])
+        copies: list[list[int]] = [[] for _ in range(op.length)]
+        for place, index in enumerate(op.indices):
+            copies[index].append(place)
+        padded = self._emit(ops.Pad((0,) * rank, tuple(int(axis == op.axis) for axis in range(rank))), x=dy)
+        turns = zip_longest(*copies, fillvalue=count)
+        parts = (self._emit(ops.Take(op.axis, count + 1, turn), x=padded) for turn in turns)
+        return reduce(partial(self._of_two, "add"), parts)
 
     def _slice(self, op: ops.Slice, dy: str) -> str:
         x, y = self._shapes[self._node.inputs["x"]], self._shapes[self._node.output]

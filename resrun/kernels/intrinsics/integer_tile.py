@@ -4,6 +4,7 @@ A CPU with a dot product adds all four into the lane. The others keep two 16-bit
 memory after each run. Tiles stay typed as floats, so that `tile` moves them; here their bits are taken as integers.
 """
 
+from itertools import product
 from typing import Any, cast
 
 from llvmlite import ir
@@ -112,6 +113,50 @@ def add_grouped_quad(b: Builder, tile: Tile, x: Floats, rows: Rows, columns: Col
     """As `add_quad`, but vector v takes its codes from x[rows[r] + columns[v]]."""
     starts = [advance(b, x, b.extract_value(columns, column)) for column in range(VECTORS)]
     return _add_steps(b, tile, starts, rows, weights, 1)
+
+
+def _add_wide_pairs(b: Builder, sums: Value, codes: Value, weights: Value) -> Value:
+    """Two 16-bit codes times two 16-bit weights, into each 32-bit lane."""
+    if ISA.dot == "pairs":
+        text, both = "vpmaddwd $4, $3, $1; vpaddd $1, $0, $0", ir.LiteralStructType([WHOLES, WHOLES])
+        return b.extract_value(_assembly(b, text, "=v,=v,0,v,v", both, sums, codes, weights), 0)
+    return b.add(sums, b.add(*_low_and_high(b, b.mul(codes, weights), WHOLES, True)))  # one product fits in 16 bits
+
+
+def _add_wide_step(b: Builder, tile: Tile, starts: list[Value], rows: Rows, weights: Floats) -> Tile:
+    """The even bytes of each quad, then the odd ones: both at once would not fit in the registers."""
+    sums = {cell: b.bitcast(emit_cell(b, tile, *cell), WHOLES) for cell in CELLS}
+    for (first, start), half in product(enumerate(starts), (0, 1)):
+        columns = range(first, VECTORS, len(starts))
+        vectors = {
+            column: _low_and_high(b, emit_load(b, advance(b, weights, column * LANES)), HALVES, True)[half]
+            for column in columns
+        }
+        for row in range(ROWS):
+            codes = _low_and_high(b, emit_splat(b, b.load(emit_row(b, start, rows, row))), HALVES, False)[half]
+            for column in columns:
+                sums[row, column] = _add_wide_pairs(b, sums[row, column], codes, vectors[column])
+    return emit_tile(b, lambda row, column: b.bitcast(sums[row, column], VECTOR))
+
+
+@primitive
+def add_wide_quad(b: Builder, tile: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
+    """As `add_quad`, for any weights. The tile holds 32-bit sums, and is never settled."""
+    return _add_wide_step(b, tile, [x], rows, weights)
+
+
+@primitive
+def add_grouped_wide_quad(
+    b: Builder, tile: Tile, x: Floats, rows: Rows, columns: ColumnOffsets, weights: Floats
+) -> Tile:
+    starts = [advance(b, x, b.extract_value(columns, column)) for column in range(VECTORS)]
+    return _add_wide_step(b, tile, starts, rows, weights)
+
+
+@primitive
+def store_totals(b: Builder, totals: Floats, tile: Tile) -> None:
+    for row, column in CELLS:
+        emit_store(b, advance(b, totals, row * PANEL + column * LANES), emit_cell(b, tile, row, column))
 
 
 def _add_to_totals(b: Builder, totals: Floats, tile: Tile) -> None:

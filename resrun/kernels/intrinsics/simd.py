@@ -148,6 +148,13 @@ def minimum(b: Builder, best: Vector, x: Vector) -> Vector:
 
 
 @primitive
+def nearest(b: Builder, x: Vector) -> Vector:
+    """The nearest whole number, or the even one, below 2 ** 22. Before SSE4, `rint` would call C's library."""
+    shift = ir.Constant(VECTOR, [1.5 * 2**23] * LANES)
+    return cast(Vector, b.fsub(b.fadd(x, shift), shift))
+
+
+@primitive
 def square_root(b: Builder, x: Vector) -> Vector:
     return cast(Vector, call(b, f"llvm.sqrt.v{LANES}f32", VECTOR, x))
 

@@ -18,7 +18,7 @@ from resrun.graph.flattened import logits_shape
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import FLOAT, value_types
 from resrun.graph.ops import GlobalAvgPool
-from resrun.graph.serialize import graph_from_json, graph_to_json, listed, number, record, typed
+from resrun.graph.serialize import fits_version_1, graph_from_json, graph_to_json, listed, number, record, typed
 from resrun.models.formats.open_file import COPY_AGAIN
 from resrun.models.formats.tensor_file import TensorFile
 from resrun.models.network import Network, with_implied_task
@@ -84,6 +84,7 @@ def describe(network: Network) -> dict[str, Any]:
     added = {"task": network.task.name, "bgr": network.preprocessing.bgr}
     # Version 1 leaves the task to be implied, which is right only for a plain classifier.
     is_plain = network.classes and added == _ADDED_IN_2 and not _implies_sigmoids(network)
+    is_plain = is_plain and fits_version_1(network.graph)
     return description if is_plain else description | {"version": 2} | added
 
 

@@ -32,19 +32,21 @@ class FileFormat:
     recognises: Callable[[Path], bool]
     # The state dict under a #KEY, from which a family tells the network.
     tensors: Callable[[Path, str, str], SavedTensors] | None = None
-    # The network, if the file describes its own.
-    network: Callable[[Path, str, Overrides, Callable[[], Budget]], Network | None] = lambda *_: None
+    # The network, if the file describes its own. The second text is the #KEY.
+    network: Callable[[Path, str, str, Overrides, Callable[[], Budget]], Network | None] = lambda *_: None
     save: Callable[[Network, str | os.PathLike[str]], None] | None = None
 
 
-def _open_model_file(path: Path, remedy: str, overrides: Overrides, budget: Callable[[], Budget]) -> Network | None:
+def _open_model_file(
+    path: Path, remedy: str, part: str, overrides: Overrides, budget: Callable[[], Budget]
+) -> Network | None:
     return read_network(path, remedy)
 
 
-def _open_onnx(path: Path, remedy: str, overrides: Overrides, budget: Callable[[], Budget]) -> Network:
+def _open_onnx(path: Path, remedy: str, part: str, overrides: Overrides, budget: Callable[[], Budget]) -> Network:
     from resrun.models.formats.onnx.classifier import open_classifier  # deferred, as onnx is slow to import
 
-    return open_classifier(path, overrides, budget)
+    return open_classifier(path, part, overrides, budget)
 
 
 def _save_onnx(network: Network, path: str | os.PathLike[str]) -> None:

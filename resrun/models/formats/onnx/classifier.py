@@ -1,9 +1,10 @@
 """An ONNX file as a `Network`, if it is an image classifier."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -11,27 +12,31 @@ from resrun.data.images.preprocessing import MAX_SIZE, Preprocessing
 from resrun.engine.budget import Budget
 from resrun.errors import ModelError, ShapeError
 from resrun.graph.graph import Graph, Node
-from resrun.graph.int8_ops import FLOAT
+from resrun.graph.int8_ops import FLOAT, Int8Conv
 from resrun.graph.ops import Conv, Dense, Shape, Weighted
 from resrun.graph.serialize import graph_to_json, typed
-from resrun.graph.tensor_ops import Binary, Concat, Expand, Pad, Reduce, Reshape, Slice, Transpose
-from resrun.models.formats.model_file import description_in, network_from
+from resrun.graph.tensor_ops import Binary, Concat, Expand, Pad, Reduce, Reshape, Slice, Take, Transpose
+from resrun.models.class_names import names_from
+from resrun.models.formats.model_file import METADATA_KEY, description_in, network_from
 from resrun.models.formats.onnx.allowance import Allowance
 from resrun.models.formats.onnx.file import OnnxFile, read_file
 from resrun.models.formats.onnx.names import shown
-from resrun.models.formats.onnx.specialise import Translation, require_known_ops, specialise
+from resrun.models.formats.onnx.rules.own_int8 import with_own_layers
+from resrun.models.formats.onnx.scores import UnlikeClassifier, find_scores
+from resrun.models.formats.onnx.specialise import Translation, known_inputs, require_known_ops, specialise
+from resrun.models.formats.onnx.translator import TO_FIRST
 from resrun.models.formats.onnx.values import Activation, Constant
 from resrun.models.imagenet import default_classes
-from resrun.models.network import Network, NoClassifierError, with_implied_task
+from resrun.models.network import Network, NoClassifierError, with_sigmoids
 from resrun.models.overrides import Overrides
-from resrun.models.signature import Signature
+from resrun.models.signature import AllOutputs, FileOutput, Signature
+from resrun.models.tasks.sigmoid import BINARY
 from resrun.models.weights import TensorLayout, Weights
 
-MOST_CLASSES = 10**6
+log = logging.getLogger("resrun")
 
-
-class _Unlike(Exception):
-    """How a file differs from a classifier."""
+NAME_KEYS = "names", "labels", "classes", "class_names", "id2label"  # in the metadata
+_LOGITS = "\0logits"  # beside the names of the file's outputs
 
 
 class _Tensors:
@@ -40,7 +45,7 @@ class _Tensors:
     def __init__(self, constants: Mapping[str, Constant], path: Path) -> None:
         self._constants, self._path = constants, path
         self.layouts: Mapping[str, TensorLayout] = {
-            name: TensorLayout(c.shape, "float32") for name, c in constants.items()
+            name: TensorLayout(c.shape, c.dtype.name) for name, c in constants.items()
         }
 
     def read(self, name: str) -> NDArray[Any]:
@@ -50,59 +55,110 @@ class _Tensors:
         return ModelError(f"{self._path} is damaged: {cause}. Export or download it again")
 
 
-def open_classifier(path: Path, overrides: Overrides, budget: Callable[[], Budget]) -> Network:
-    """Raises NoClassifierError, which holds the file, for a sound file of another kind."""
+def open_classifier(path: Path, output: str, overrides: Overrides, budget: Callable[[], Budget]) -> Network:
+    """`output` chooses among several. Raises NoClassifierError, which holds the file, for one of another kind."""
     allowance = Allowance(budget)
     file = read_file(path, allowance)
+    if output and output not in file.body.outputs:
+        raise ModelError(f"it has no output {shown(output)}, only {shown(', '.join(file.body.outputs), 1000)}")
+    file = replace(file, body=file.body.only([output])) if output else file
     require_known_ops(file)
+    file = replace(file, body=with_own_layers(file.body)) if METADATA_KEY in file.metadata else file
     try:
         return _network(file, overrides, allowance)
-    except _Unlike as unlike:
+    except UnlikeClassifier as unlike:
         reason = str(unlike)
-    if all(entry.is_fixed and entry.dtype == FLOAT for entry in file.inputs.values()):
+    if not known_inputs(file) and all(entry.is_fixed for entry in file.inputs.values()):
         shapes: dict[str, Any] = {name: entry.sizes for name, entry in file.inputs.items()}
         specialise(file, shapes, Allowance(budget))  # so that what is wrong shows now
     raise NoClassifierError(file, reason)
 
 
 def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance) -> Network:
-    batch, channels, fixed = _image_input(file, overrides.image_size)
+    images = _image_input(file, overrides.image_size)
     description = description_in(file.metadata)
     size = overrides.image_size or Preprocessing().size
     if description and not overrides.image_size:
         size = typed(typed(description.get("preprocessing"), dict, "the preprocessing").get("size"), int, "the size")
-    image = channels, *(side or size for side in fixed)
-    graph, constants, signature = _for_any_batch(file, batch, image, allowance)
-    if not all(fixed) and not _suits_other_sizes(graph, file, batch, image, fixed, allowance):
-        graph = _pinned(graph, image)
-    classes = graph.shapes_for(image)[graph.outputs[0]][1]
-    weights = Weights(_Tensors(constants, file.path), graph)
+    image = images.channels, *(side or size for side in images.sides)
+    whole, constants, signature, outputs = _for_any_batch(file, images, image, allowance)
+    # A file of a rarer form must `run` on every size that it allows, unless the user has chosen one.
+    is_rare = signature.answers_calls or len(file.body.outputs) > 1
+    if not all(images.sides) and not _suits_other_sizes(whole, file, images, image, is_rare, allowance):
+        if is_rare and not overrides.image_size:
+            raise UnlikeClassifier("its layers depend on the size of the images. Give the image size")
+        whole = _pinned(whole, image)
+    graph = whole.with_outputs(whole.outputs[:1])
+    if outputs:
+        rest = {name: constant for name, constant in constants.items() if name not in graph.parameters}
+        allowance.spend(sum(constant.nbytes for constant in rest.values()))
+        branches = AllOutputs(graph, whole, outputs, {name: constant.read() for name, constant in rest.items()})
+        signature = replace(signature, all_outputs=branches)
+    weights = Weights(_Tensors({name: constants[name] for name in graph.parameters}, file.path), graph)
     if description:
         network = network_from({**description, "graph": graph_to_json(graph)}, lambda _: weights)
-        return replace(network, signature=signature)
-    preprocessing = Preprocessing.for_channels(channels).adjusted(image[1] if image[1] == image[2] else size)
+    else:
+        preprocessing = _preprocessing(file, images.channels, image[1] if image[1] == image[2] else size, overrides)
+        network = _named(file, graph, weights, graph.shapes_for(image)[graph.outputs[0]][1], preprocessing)
+    return replace(with_sigmoids(network) if signature.ending == "Sigmoid" else network, signature=signature)
+
+
+def _preprocessing(file: OnnxFile, channels: int, size: int, overrides: Overrides) -> Preprocessing:
+    if file.metadata.get("author") == "Ultralytics" and file.metadata.get("task") == "classify":
+        return Preprocessing(size, size, mean=(0.0,) * channels, std=(1.0,) * channels)
+    preprocessing = Preprocessing.for_channels(channels).adjusted(size)
     overrides.log_assumed(str(file.path), preprocessing)
-    network = Network(file.path.stem, graph, weights, default_classes(classes), preprocessing, signature=signature)
-    return with_implied_task(network)
+    return preprocessing
 
 
-def _image_input(file: OnnxFile, image_size: int | None) -> tuple[int | None, int, list[int | None]]:
-    """The batch size, the channels, and the height and width. None is a size that the file leaves open."""
-    for kind, names in ("inputs", file.inputs), ("outputs", file.body.outputs):
-        if len(names) != 1:
-            raise _Unlike(f"it has {len(names)} {kind}, not one")
-    (entry,) = file.inputs.values()
+def _named(file: OnnxFile, graph: Graph, weights: Weights, width: int, preprocessing: Preprocessing) -> Network:
+    """One logit may come with the names of both its classes."""
+    texts = [text for key in NAME_KEYS for own, text in file.metadata.items() if own.lower() == key]
+    lists = [
+        [name.strip() for name in text.strip().split(mark)]
+        for text in texts
+        if not text.lstrip().startswith(("[", "{"))
+        for mark in "\n,"
+    ]
+    counts = (2, 1) if width == 1 else (width,)
+    names = next(filter(None, (names_from(value, count) for count in counts for value in (*texts, *lists))), None)
+    if texts and not names:
+        log.warning("The class names in %s do not fit its %d outputs, so they are not used.", file.path, width)
+    network = Network(file.path.stem, graph, weights, names or default_classes(width), preprocessing)
+    if width > 1:
+        return network
+    return replace(network, task=BINARY) if len(network.classes) == 2 else with_sigmoids(network)
+
+
+class _Images(NamedTuple):
+    """None is a size that the file leaves open."""
+
+    batch: int | None
+    channels: int
+    sides: list[int | None]
+    channels_last: bool
+
+
+def _image_input(file: OnnxFile, image_size: int | None) -> _Images:
+    if len(file.inputs) != 1:
+        raise UnlikeClassifier(f"it has {len(file.inputs)} inputs, not one")
+    ((name, entry),) = file.inputs.items()
     if entry.dtype != FLOAT:
-        raise _Unlike(f"its input holds {entry.dtype}, not floats")
+        raise UnlikeClassifier(f"its input holds {entry.dtype}, not floats")
     sizes = [size if isinstance(size, int) else None for size in (("?",) * 4 if entry.sizes is None else entry.sizes)]
+    orders = [layer.attributes.get("perm") for layer in file.body.layers if name in layer.inputs]
+    is_last = (
+        len(sizes) == 4 and sizes[1] not in (1, 3) and (sizes[3] in (1, 3) or (not sizes[3] and [*TO_FIRST] in orders))
+    )
+    sizes = [sizes[axis] for axis in TO_FIRST] if is_last else sizes
     if len(sizes) != 4 or sizes[1] not in (1, 3, None):
-        raise _Unlike(f"its input is {entry}, not (N, C, H, W) with 1 or 3 channels")
+        raise UnlikeClassifier(f"its input is {entry}, not (N, C, H, W) or (N, H, W, C) with 1 or 3 channels")
     batch, channels, *sides = sizes
     if max(side or 0 for side in sides) > MAX_SIZE:
-        raise _Unlike(f"its input, {entry}, is over {MAX_SIZE} pixels across")
+        raise UnlikeClassifier(f"its input, {entry}, is over {MAX_SIZE} pixels across")
     if sides[0] != sides[1] and not image_size:
-        raise _Unlike(f"its input, {entry}, is not square. If its layers take a square, give the image size")
-    return batch, channels or _first_channels(file), sides
+        raise UnlikeClassifier(f"its input, {entry}, is not square. If its layers take a square, give the image size")
+    return _Images(batch, channels or _first_channels(file), sides, is_last)
 
 
 def _first_channels(file: OnnxFile) -> int:
@@ -112,59 +168,81 @@ def _first_channels(file: OnnxFile) -> int:
     return 1 if first and first.shape[1:2] == (1,) else 3
 
 
-Translated = tuple[Graph, dict[str, Constant], Signature]
+class _Translated(NamedTuple):
+    """The graph's first output is the logits. `outputs` is empty where the signature alone gives the file's."""
+
+    graph: Graph
+    constants: dict[str, Constant]
+    signature: Signature
+    outputs: dict[str, FileOutput]
 
 
-def _for_any_batch(file: OnnxFile, batch: int | None, image: Shape, allowance: Allowance) -> Translated:
+def _for_any_batch(file: OnnxFile, images: _Images, image: Shape, allowance: Allowance) -> _Translated:
     """Two images tell the batch from other axes of size 1. Some files claim an open batch, but take only one image."""
     try:
-        return _translated(file, (batch or 2, *image), allowance)
+        return _translated(file, (images.batch or 2, *image), images.channels_last, allowance)
     except ShapeError as error:
-        if not batch:
-            return _for_any_batch(file, 1, image, allowance)
+        if not images.batch:
+            return _for_any_batch(file, images._replace(batch=1), image, allowance)
         (entry,) = file.inputs.values()
         if entry.is_fixed:
             raise
-        raise _Unlike(
+        raise UnlikeClassifier(
             f"it does not run on images of shape {image}. Give the image size that it takes ({error})"
         ) from None
 
 
-def _translated(file: OnnxFile, x: Shape, allowance: Allowance) -> Translated:
+def _translated(file: OnnxFile, x: Shape, channels_last: bool, allowance: Allowance) -> _Translated:
     (source,) = file.inputs
-    translation = Translation(file, {source: x}, allowance)
-    ((result, y),), t = translation.outputs.items(), translation.translator
-    if not isinstance(y, Activation) or len(y.shape) < 2 or y.shape[0] != x[0] or set(y.shape[2:]) - {1}:
-        raise _Unlike(f"its output for an input of {x} is {y.shape}, not a row of scores for each image")
-    if y.shape[1] > MOST_CLASSES:
-        raise _Unlike(f"its output has over {MOST_CLASSES:,} values for each image")
-    rows = t.reshape(y, y.shape[:2])
-    ending, logits = t.logits.get(rows, ("", rows))
-    specialised = translation.finish({result: logits})
+    translation = Translation(file, {source: x}, allowance, of_images=True, channels_last=channels_last)
+    t, is_alone = translation.translator, len(translation.outputs) == 1
+    scores = find_scores(t, translation.outputs, x[0], file.path, is_own=METADATA_KEY in file.metadata)
+    has_batch, width = scores.shape[:1] == x[:1], scores.logits.shape[1]
+    wanted = translation.outputs if not is_alone or (scores.is_altered and has_batch) else {}
+    specialised = translation.finish({_LOGITS: scores.logits, **wanted})
     graph, constants = specialised.graph, dict(specialised.parameters.constants)
-    if not any(isinstance(node.op, Conv | Dense) for node in graph.nodes):
-        raise _Unlike("it has no convolution and no dense layer")
-    _require_plain_layers(graph, graph.shapes({graph.inputs[0]: x}))
-    *body, head = graph.nodes
+    classifier = graph.with_outputs(graph.outputs[:1])
+    if scores.logits.name in graph.inputs or not any(
+        isinstance(node.op, Conv | Dense | Int8Conv) for node in classifier.nodes
+    ):
+        raise UnlikeClassifier("it has no convolution and no dense layer")
+    shapes, outputs = graph.shapes({graph.inputs[0]: x}), {}
+    _require_plain_layers(classifier, shapes)
+    try:
+        graph_to_json(classifier)
+    except ModelError as error:
+        raise UnlikeClassifier(shown(error, 1000)) from None
+    try:
+        for name in wanted:
+            if not isinstance(y := specialised.outputs[name], Activation) or y.shape[:1] != x[:1]:
+                raise UnlikeClassifier(f"its output {shown(name)} is not one for each image")
+            outputs[name] = FileOutput(y.name, y.dtype)
+        if wanted:
+            _require_plain_layers(graph, shapes)
+    except UnlikeClassifier as unlike:
+        raise UnlikeClassifier(f"{unlike}. Choose the scores alone, as in {file.path}#{shown(scores.output)}") from None
+    head = last = classifier.nodes[-1]
     if isinstance(head.op, Dense) and "bias" not in head.inputs:  # exporters drop one of zeros, and a new head needs it
-        constants[bias := t.names.new(f"{head.name}.bias")] = Constant.of(0.0, y.shape[1:2])
+        constants[bias := t.names.new(f"{head.name}.bias")] = Constant.of(0.0, (width,))
         head = replace(head, inputs={**head.inputs, "bias": bias})
     elif isinstance(head.op, Reshape):  # so that a larger image is refused, and never gives more scores
-        head = replace(head, op=Reshape((0, y.shape[1])))
-    graph = replace(graph, parameters={name: c.shape for name, c in constants.items()}, nodes=(*body, head))
-    return graph, constants, Signature(source, result, ending, len(y.shape) - 2)
+        head = replace(head, op=Reshape((0, width)))
+    nodes = tuple(head if node is last else node for node in graph.nodes)
+    graph = replace(graph, parameters={name: c.shape for name, c in constants.items()}, nodes=nodes)
+    sizes = (-1,) * len(scores.shape)
+    if len(scores.shape) > 1:
+        sizes = 0, *(-1 if axis == scores.shape.index(width, 1) else 1 for axis in range(1, len(scores.shape)))
+    answers_calls = is_alone and (channels_last or sizes[:2] != (0, -1))
+    signature = Signature(source, scores.output, scores.ending, sizes, channels_last, answers_calls)
+    return _Translated(graph, constants, signature, outputs)
 
 
 def _require_plain_layers(graph: Graph, shapes: Mapping[str, Shape]) -> None:
     for node in graph.nodes:
         if isinstance(node.op, Weighted) and node.inputs["weight"] not in graph.parameters:
-            raise _Unlike(f"the weights of layer {node.name} are computed in each run")
+            raise UnlikeClassifier(f"the weights of layer {node.name} are computed in each run")
         if not _keeps_images_apart(node, shapes, graph):
-            raise _Unlike(f"layer {node.name} works across the batch, or on a batch of one size only")
-    try:
-        graph_to_json(graph)
-    except ModelError as error:
-        raise _Unlike(shown(error, 1000)) from None
+            raise UnlikeClassifier(f"layer {node.name} works across the batch, or on a batch of one size only")
 
 
 def _keeps_images_apart(node: Node, shapes: Mapping[str, Shape], graph: Graph) -> bool:
@@ -179,7 +257,7 @@ def _keeps_images_apart(node: Node, shapes: Mapping[str, Shape], graph: Graph) -
             return sizes[0] == 1
         case Reduce(_, axes):
             return 0 not in axes
-        case Slice(axis):
+        case Slice(axis) | Take(axis):
             return axis > 0
         case Pad(before, after):
             return not before[0] and not after[0]
@@ -193,13 +271,16 @@ def _keeps_images_apart(node: Node, shapes: Mapping[str, Shape], graph: Graph) -
 
 
 def _suits_other_sizes(
-    graph: Graph, file: OnnxFile, batch: int | None, image: Shape, fixed: list[int | None], allowance: Allowance
+    graph: Graph, file: OnnxFile, images: _Images, image: Shape, odd_too: bool, allowance: Allowance
 ) -> bool:
     """False if the file computes something from the size of its images, which the graph now has as a constant."""
-    larger = image[0], *(side or 2 * now for side, now in zip(fixed, image[1:], strict=True))
+    others = (
+        (image[0], *(side or 2 * now + more for side, now in zip(images.sides, image[1:], strict=True)))
+        for more in range(1 + odd_too)
+    )
     try:
-        return _for_any_batch(file, batch, larger, allowance)[0] == graph
-    except (_Unlike, ModelError):
+        return all(_for_any_batch(file, images, other, allowance).graph == graph for other in others)
+    except (UnlikeClassifier, ModelError):
         return False
 
 

@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from resrun.errors import ModelError, ShapeError
 from resrun.graph import ops, tensor_ops
 from resrun.graph.graph import Node
-from resrun.graph.int8_ops import Int8Conv, Quantize, parameter_bytes
+from resrun.graph.int8_ops import Int8Conv, Quantize, Recode, parameter_bytes
 from resrun.models.formats.model_file import METADATA_KEY, describe, model_draft
 from resrun.models.network import Network
 
@@ -131,7 +131,12 @@ class _Writer:
             case Quantize():
                 self._codes(self._add("Mul", node.inputs["x"], self._per_channel(node.inputs["scale"])))
             case Int8Conv():
-                self._int8_conv(op, node.inputs)
+                sums = self._add(
+                    "ConvInteger", node.inputs["x"], node.inputs["weight"], group=op.groups, **_window(op.window)
+                )
+                self._int8_ending(sums, node.inputs, op.result)
+            case Recode():
+                self._int8_ending(node.inputs["x"], node.inputs, op.result)
             case ops.Relu() | ops.Add() | ops.Softmax():
                 self._add(type(op).__name__, *inputs)
             case _:
@@ -143,17 +148,18 @@ class _Writer:
     def _codes(self, x: str) -> None:
         self._add("QuantizeLinear", x, self._real(1), self._constant(0, np.uint8))
 
-    def _int8_conv(self, op: Int8Conv, inputs: Mapping[str, str]) -> None:
+    def _int8_ending(self, sums: str, inputs: Mapping[str, str], result: str) -> None:
+        """`rules.own_int8` reads exactly these nodes back."""
+
         def scaled(x: str, role: str) -> str:
             return self._add("Mul", self._add("Cast", x, to=onnx.TensorProto.FLOAT), self._per_channel(inputs[role]))
 
-        sums = self._add("ConvInteger", inputs["x"], inputs["weight"], group=op.groups, **_window(op.window))
         y = self._add("Add", scaled(sums, "scale"), self._per_channel(inputs["bias"]))
         if "residual" in inputs:
             y = self._add("Add", y, scaled(inputs["residual"], "residual_scale"))
-        if op.result == "codes":
+        if result == "codes":
             self._codes(y)
-        elif op.result == "rectified":
+        elif result == "rectified":
             self._add("Relu", y)
 
     def _tensor_op(self, node: Node) -> None:
@@ -179,6 +185,8 @@ class _Writer:
                 first, last = (0, END) if op.step > 0 else (END, -END)
                 bounds = first if op.start is None else op.start, last if op.stop is None else op.stop
                 self._add("Slice", x, *(self._constant([each]) for each in (*bounds, op.axis, op.step)))
+            case tensor_ops.Take():
+                self._add("Gather", x, self._constant(op.indices), axis=op.axis)
             case tensor_ops.Concat():
                 self._add("Concat", *(node.inputs[role] for role in op.roles(len(node.inputs))), axis=op.axis)
             case tensor_ops.Pad():
@@ -192,6 +200,9 @@ class _Writer:
                 self._add("Pow", x, self._real(op.alpha))
             case "leaky_relu":
                 self._add("LeakyRelu", x, alpha=float(op.alpha))
+            case "round":
+                grid = self._real(op.alpha), self._constant(-op.beta, np.uint8)
+                self._add("DequantizeLinear", self._add("QuantizeLinear", x, *grid), *grid)
             case "clip":
                 self._add("Clip", x, self._real(op.alpha), self._real(op.beta))
             case _:

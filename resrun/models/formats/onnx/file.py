@@ -1,7 +1,7 @@
 """An ONNX file as plain data, with its wiring checked and its nodes in running order."""
 
 import graphlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,12 @@ class Body:
     outputs: tuple[str, ...]
     reads: frozenset[str]
 
+    def only(self, outputs: Sequence[str]) -> "Body":
+        """The part that these values need."""
+        layers, needed = _needed(self.layers, outputs)
+        constants = {name: constant for name, constant in self.constants.items() if name in needed}
+        return Body(constants, layers, tuple(outputs), frozenset(needed - constants.keys()))
+
     def every_layer(self) -> Iterator[OnnxNode]:
         for layer in self.layers:
             yield layer
@@ -115,16 +121,22 @@ def _input(entry: ValueInfoProto) -> Input:
 
 def _body(graph: GraphProto, storage: TensorStore) -> Body:
     layers, outputs = [_layer(node, storage) for node in graph.node], tuple(text(entry.name) for entry in graph.output)
+    kept, needed = _needed(_running_order(layers), outputs)
+    constants = {
+        name: storage.constant(tensor) for tensor in graph.initializer if (name := text(tensor.name)) in needed
+    }
+    return Body(constants, kept, outputs, frozenset(needed - constants.keys()))
+
+
+def _needed(layers: Sequence[OnnxNode], outputs: Sequence[str]) -> tuple[tuple[OnnxNode, ...], set[str]]:
+    """The layers that lead to the outputs, and the names that those read from elsewhere."""
     needed, kept = set(outputs), []
-    for layer in reversed(_running_order(layers)):
+    for layer in reversed(layers):
         if used := needed.intersection(layer.outputs):
             kept.append(layer)
             needed -= used
             needed |= layer.reads
-    constants = {
-        name: storage.constant(tensor) for tensor in graph.initializer if (name := text(tensor.name)) in needed
-    }
-    return Body(constants, tuple(reversed(kept)), outputs, frozenset(needed - constants.keys()))
+    return tuple(reversed(kept)), needed
 
 
 def _running_order(layers: list[OnnxNode]) -> list[OnnxNode]:

@@ -7,7 +7,18 @@ from itertools import pairwise
 from onnx import NodeProto
 
 LONGEST_NAME = 100
-WEIGHTED = "Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization"
+WEIGHTED = (
+    "Conv",
+    "ConvTranspose",
+    "Gemm",
+    "MatMul",
+    "BatchNormalization",
+    "QLinearConv",
+    "QLinearMatMul",
+    "QGemm",
+    "ConvInteger",
+    "MatMulInteger",
+)
 
 
 def text(value: str | bytes) -> str:

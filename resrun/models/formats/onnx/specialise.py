@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 
 from resrun.errors import ModelError, ShapeError
 from resrun.graph.graph import Graph
+from resrun.graph.int8_ops import FLOAT
 from resrun.graph.ops import Shape
 from resrun.models.formats.onnx.allowance import Allowance
+from resrun.models.formats.onnx.codings import as_integers, as_numbers, translated
 from resrun.models.formats.onnx.file import Body, OnnxFile, OnnxNode
+from resrun.models.formats.onnx.integer_layers import with_integer_layers
 from resrun.models.formats.onnx.merging import merged
 from resrun.models.formats.onnx.names import shown
 from resrun.models.formats.onnx.rules import RULES
-from resrun.models.formats.onnx.translator import Translator
+from resrun.models.formats.onnx.translator import TO_LAST, Translator
 from resrun.models.formats.onnx.values import Activation, Constant, Value, checked_shape
 
 MOST_LISTED = 100
@@ -51,17 +54,35 @@ class Specialised:
     outputs: Mapping[str, Value]
 
 
-def require_known_ops(file: OnnxFile) -> None:
+def known_inputs(file: OnnxFile) -> set[str]:
+    """The inputs whose values, and not only their shapes, decide the graph."""
+    floats = {
+        value
+        for layer in file.body.every_layer()
+        for place, value in enumerate(layer.inputs)
+        if place in RULES[layer.op].known
+    }
+    return {name for name, entry in file.inputs.items() if entry.dtype != FLOAT or name in floats}
+
+
+def _unknown_ops(body: Body) -> Counter[str]:
     unknown: Counter[str] = Counter()
-    for layer in file.body.every_layer():
+    for layer in body.every_layer():
         if layer.op not in RULES:
             unknown[shown(layer.op)] += 1
         else:
             extra = layer.attributes.keys() - RULES[layer.op].attributes
             unknown.update(f"{layer.op} with {shown(name)}" for name in extra)
-    if unknown:
+    return unknown
+
+
+def require_known_ops(file: OnnxFile) -> None:
+    if unknown := _unknown_ops(file.body):
         listed = [op if count == 1 else f"{op} ({count} times)" for op, count in sorted(unknown.items())]
         more = f" and {len(listed) - MOST_LISTED} more" if len(listed) > MOST_LISTED else ""
+        usable = (name for name in file.body.outputs[:MOST_LISTED] if not _unknown_ops(file.body.only([name])))
+        if name := next(usable, None):
+            more += f". Not every output needs them: choose one, as in {file.path}#{shown(name)}"
         raise ModelError(f"it has ops that resrun does not support: {', '.join(listed[:MOST_LISTED])}{more}")
 
 
@@ -69,21 +90,37 @@ class Translation:
     """A file's layers for these inputs: the shape of each float one, and the value of each other one.
 
     Raises ShapeError where the shapes do not fit a layer, and ModelError where nothing would.
+    With `channels_last` the graph takes (N, C, H, W), for a file that takes (N, H, W, C).
     """
 
-    def __init__(self, file: OnnxFile, inputs: Mapping[str, Shape | Constant], allowance: Allowance) -> None:
+    def __init__(
+        self,
+        file: OnnxFile,
+        inputs: Mapping[str, Shape | Constant],
+        allowance: Allowance,
+        *,
+        of_images: bool = False,
+        channels_last: bool = False,
+    ) -> None:
         sizes = [entry.sizes or ("?",) * 3 for entry in file.inputs.values()]
         fixed = all(isinstance(size, int) for shape in sizes for size in shape[2:])
-        self.translator = Translator(file.opset, allowance, fixed=fixed)
+        self.translator = Translator(
+            file.opset, allowance, fixed=fixed, of_images=of_images, channels_last=channels_last
+        )
         values: dict[str, Value] = {
             name: given if isinstance(given, Constant) else Activation(self.translator.names.new(name), given)
             for name, given in inputs.items()
         }
         self._inputs = {name: value for name, value in values.items() if isinstance(value, Activation)}
-        for value in self._inputs.values():
-            checked_shape(value.shape)
+        for name, value in self._inputs.items():
+            checked_shape(self.translator.noted(value).shape)
+            self.translator.layer = OnnxNode(value.name, "Transpose", (), (), {})
+            values[name] = self.translator.transpose(value, TO_LAST) if channels_last else value
         with np.errstate(all="ignore"):  # NaN flows on, as it does at run time
-            self.outputs = dict(zip(file.body.outputs, self._body(file.body, values), strict=True))
+            self.outputs = dict(zip(file.body.outputs, map(self._leaving, self._body(file.body, values)), strict=True))
+
+    def _leaving(self, y: Value) -> Value:
+        return as_integers(as_numbers(self.translator, y), y.dtype) if isinstance(y, Activation) and y.coding else y
 
     def _body(self, body: Body, outer: MutableMapping[str, Value]) -> list[Value]:
         values = ChainMap[str, Value](dict(body.constants), outer)
@@ -99,7 +136,11 @@ class Translation:
         self.translator.layer, where = layer, f"layer {layer.name} ({layer.op})"
         inputs = [values[name] if name else None for name in layer.inputs]
         try:
-            result = RULES[layer.op].translate(self.translator, *inputs, **layer.attributes)
+            rule, t = RULES[layer.op], self.translator
+            if rule.coded:
+                result = rule.translate(t, *inputs, **layer.attributes)
+            else:
+                result = translated(t, rule.translate, inputs, layer.attributes)
             results = [result] if isinstance(result, Activation | Constant) else result
             if not isinstance(results, Body) and not all(isinstance(r, Activation | Constant) for r in results):
                 raise TypeError("a result is not a tensor")
@@ -119,6 +160,7 @@ class Translation:
         graph = Graph(tuple(sources), sizes, tuple(t.nodes), ()).with_outputs(computed)
         constants = dict(t.parameters)
         graph = merged(graph, graph.shapes(sources), constants, t.names)
+        graph = with_integer_layers(graph, graph.shapes(sources), constants, t.names)
         renamed = dict(zip(computed, graph.outputs, strict=True))
         read = {value for node in graph.nodes for value in node.inputs.values()}
         return Specialised(
@@ -126,7 +168,9 @@ class Translation:
             Parameters({name: constants[name] for name in graph.parameters}),
             self._inputs,
             {
-                name: Activation(renamed.get(v.name, v.name), v.shape) if isinstance(v, Activation) else v
+                name: Activation(renamed.get(v.name, v.name), v.shape, coding=v.coding)
+                if isinstance(v, Activation)
+                else v
                 for name, v in outputs.items()
             },
         )

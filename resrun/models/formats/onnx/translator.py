@@ -11,8 +11,20 @@ from numpy.typing import NDArray
 from resrun.errors import ModelError, ShapeError
 from resrun.graph.graph import Node
 from resrun.graph.int8_ops import FLOAT
-from resrun.graph.ops import Add, BatchNorm, Conv, ConvTranspose, Dense, Op, Pool, Relu, Shape, require
-from resrun.graph.tensor_ops import Binary, Concat, Expand, Reduce, Reshape, Slice, Transpose, Unary, broadcast
+from resrun.graph.ops import MAX_WINDOW, Add, BatchNorm, Conv, ConvTranspose, Dense, Op, Pool, Relu, Shape, require
+from resrun.graph.tensor_ops import (
+    Binary,
+    Concat,
+    Expand,
+    Pad,
+    Reduce,
+    Reshape,
+    Slice,
+    Take,
+    Transpose,
+    Unary,
+    broadcast,
+)
 from resrun.models.formats.onnx.allowance import Allowance
 from resrun.models.formats.onnx.file import OnnxNode
 from resrun.models.formats.onnx.folding import fold
@@ -24,22 +36,26 @@ MOST_INTEGERS = 4096  # in a list of sizes or axes
 MOST_PIECES = 1024  # that a Gather or a Pad is cut into
 FOLDING_BYTES = 24  # for each value that folding reads or writes: the reference works in float64, with temporaries
 
+TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)  # the orders that move an image's channels
+
 Integers = Value | Sequence[int]  # an input in new opsets is often an attribute in old ones
 
 _PYTORCH_ROLES = {"mean": "running_mean", "variance": "running_var"}
 
 
 class Translator:
-    """`fixed` says that the file fixes the size of its images."""
+    """`fixed` says that the file fixes the size of its images, and `of_images` that it is to be a classifier."""
 
     layer: OnnxNode  # the one being translated
 
-    def __init__(self, opset: int, allowance: Allowance, *, fixed: bool) -> None:
-        self.opset, self.allowance, self.fixed = opset, allowance, fixed
+    def __init__(self, opset: int, allowance: Allowance, *, fixed: bool, of_images: bool, channels_last: bool) -> None:
+        self.opset, self.allowance, self.fixed, self.of_images = opset, allowance, fixed, of_images
+        self._channels_last = channels_last
         self.names = Names()
         self.nodes: list[Node] = []
         self.parameters: dict[str, Constant] = {}
-        self.logits: dict[Value, tuple[str, Value]] = {}  # by the result of a Softmax or LogSoftmax: it, and its input
+        self.activations: dict[str, Activation] = {}
+        self.log_softmaxes: dict[str, str] = {}  # the input of each, by its result
 
     def array(self, value: Value) -> NDArray[Any]:
         if not isinstance(value, Constant):
@@ -60,6 +76,11 @@ class Translator:
 
     def emit(self, op: Op, **given: Value | None) -> Value:
         inputs = {role: value for role, value in given.items() if value is not None}
+        is_last = any(isinstance(x, Activation) and x.channels_first for x in inputs.values())
+        if is_last and (moved := _for_channels_first(op)) and all(len(x.shape) <= 4 for x in inputs.values()):
+            padded = {role: self.reshape(x, (1,) * (4 - len(x.shape)) + x.shape) for role, x in inputs.items()}
+            y = self.emit(moved, **{role: self.transpose(x, TO_FIRST) for role, x in padded.items()})
+            return self.transpose(y, TO_LAST)
         constants = {role: value for role, value in inputs.items() if isinstance(value, Constant)}
         sizes = [math.prod(value.shape) for value in inputs.values()]
         # Windows are left to the kernels, which are faster and keep to the budget.
@@ -77,7 +98,11 @@ class Translator:
         name = self.names.new(f"{self.layer.name}.{type(op).__name__.lower()}" if assists else self.layer.name)
         sources = {role: self._source(value, name, role) for role, value in inputs.items()}
         self.nodes.append(Node(name, op, sources, (name,)))
-        return Activation(name, shape)
+        return self.noted(Activation(name, shape))
+
+    def noted(self, x: Activation) -> Activation:
+        self.activations[x.name] = x
+        return x
 
     def _source(self, value: Value, layer: str, role: str) -> str:
         """Each layer gets parameters of its own: exporters merge tensors that only happen to be equal."""
@@ -95,21 +120,30 @@ class Translator:
             return x
         if isinstance(x, Constant):
             return Constant.of(x.read().reshape(shape)) if x.size <= MOST_INTEGERS else x.reshaped(shape)
-        x = x.unshaped or x
+        x = x.unshaped or (x.channels_first if x.shape[3:] == (1,) else None) or x
         if shape == x.shape:
             return x
         same = [*map(int.__eq__, x.shape, shape), False].index(False)
         rest = (-1,) if len(shape) == same + 1 else shape[same:]
         result = self.emit(Reshape((0,) * same + rest), x=x)
         assert isinstance(result, Activation)
-        return replace(result, unshaped=x)
+        return self.noted(replace(result, unshaped=x))
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         axes = list(range(len(x.shape)))
         require(sorted(order) == axes, f"{tuple(order)} must name each axis of {x.shape} once")
         if list(order) == axes:
             return x
-        return x.transposed(tuple(order)) if isinstance(x, Constant) else self.emit(Transpose(tuple(order)), x=x)
+        if isinstance(x, Constant):
+            return x.transposed(tuple(order))
+        if x.channels_first:
+            return self.transpose(x.channels_first, [TO_LAST[axis] for axis in order])
+        is_row = x.unshaped and x.unshaped.shape == (x.shape[0], max(x.shape[1:])) and order[0] == 0
+        if self._channels_last and is_row:
+            return self.reshape(x, [x.shape[axis] for axis in order])
+        y = self.emit(Transpose(tuple(order)), x=x)
+        assert isinstance(y, Activation)
+        return replace(y, channels_first=x) if self._channels_last and tuple(order) == TO_LAST else y
 
     def expand(self, x: Value, sizes: Shape) -> Value:
         shape = checked_shape(broadcast(x.shape, sizes))
@@ -146,6 +180,8 @@ class Translator:
             return self.constant(x.read().take(indices, axis))
         indices = indices.astype(np.int64) % size
         breaks = np.flatnonzero(np.diff(indices) != 1) + 1
+        if len(breaks) >= MOST_PIECES and len(indices) <= MAX_WINDOW:
+            return self.emit(Take(axis, size, tuple(indices.tolist())), x=x)
         if len(breaks) >= MOST_PIECES:
             raise ModelError(f"it picks over {MOST_PIECES:,} separate runs of values")
         return self.concat([self.slice(x, axis, int(r[0]), int(r[-1]) + 1) for r in np.split(indices, breaks)], axis)
@@ -153,6 +189,8 @@ class Translator:
     def unary(self, function: str, x: Value, alpha: float = 0.0, beta: float = 0.0) -> Value:
         if (function, alpha, beta) in (("linear", 1, 0), ("power", 1, 0), ("clip", -math.inf, math.inf)):
             return x
+        if function == "round" and isinstance(x, Activation) and x.unshaped:  # so that reshapes still cancel
+            return self.reshape(self.unary(function, x.unshaped, alpha, beta), x.shape)
         if (function, alpha, beta) == ("clip", 0, math.inf) and isinstance(x, Activation):
             if x.unshaped and x.shape == (*x.unshaped.shape, 1, 1):  # so that it fuses with a dense layer
                 return self.reshape(self.unary(function, x.unshaped, alpha, beta), x.shape)
@@ -199,6 +237,18 @@ class Translator:
 
     def reduce(self, function: str, x: Value, axes: Sequence[int]) -> Value:
         return self.emit(Reduce(function, tuple(sorted(set(axes)))), x=x) if axes else x
+
+
+def _for_channels_first(op: Op) -> Op | None:
+    """The op that does the same before the channels move last. Layers fuse only with no Transpose between them."""
+    match op:
+        case Unary() | Binary() | Relu() | Add():
+            return op
+        case Pad(before, after, value):
+            return Pad(tuple(before[axis] for axis in TO_FIRST), tuple(after[axis] for axis in TO_FIRST), value)
+        case Concat(axis) | Slice(axis) | Take(axis):
+            return replace(op, axis=TO_LAST[axis])
+    return None
 
 
 def _result_shape(op: Op, inputs: dict[str, Value]) -> Shape:

@@ -23,13 +23,39 @@ def checked_shape(shape: Shape) -> Shape:
 
 
 @dataclass(frozen=True)
+class Coding:
+    """The file sees the integers value / step + zero."""
+
+    step: float
+    zero: int
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
 class Activation:
-    """A value that is computed in each run. `unshaped` is the value that it is only a reshaping of."""
+    """A value that is computed in each run.
+
+    `unshaped` is the value that it is only a reshaping of, and `channels_first` the one that it is with channels last.
+    """
 
     name: str
     shape: Shape
     unshaped: "Activation | None" = None
-    dtype = FLOAT
+    channels_first: "Activation | None" = None
+    coding: Coding | None = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.coding.dtype if self.coding else FLOAT
+
+
+@dataclass(frozen=True, eq=False)
+class Levels:
+    """A quantized constant is (integers - zero) * scale."""
+
+    integers: "Constant"
+    zero: NDArray[Any]
+    scale: NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +65,14 @@ class Constant:
     shape: Shape
     dtype: np.dtype[Any]
     fill: Callable[[NDArray[Any]], None] = field(repr=False)
+    levels: Levels | None = None
 
     def __post_init__(self) -> None:
         checked_shape(self.shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The values travel, since their file may be gone, changed or on another machine."""
+        return Constant.of, (self.read(),)
 
     @classmethod
     def of(cls, values: ArrayLike, shape: Shape | None = None) -> "Constant":

@@ -15,6 +15,8 @@ from resrun.models.formats.onnx.rules import RULES
 
 DOCS = (Path(__file__).parents[4] / "docs" / "onnx.md").read_text()
 WINDOWED = "Conv", "ConvTranspose", "MaxPool", "AveragePool"
+QUANTIZED = {op for op in RULES if "Linear" in op or "Integer" in op}
+STANDARD = {op: rule for op, rule in RULES.items() if "." not in op}
 RESULTS = {TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL}  # shapes have the last three
 OTHER_FLOATS = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
 
@@ -26,6 +28,8 @@ EXCLUDED = {
     "test_training_dropout_mask": "at random",
     "test_training_dropout_zero_ratio": "at random",  # the ratio is an input, so it could be any
     "test_training_dropout_zero_ratio_mask": "at random",
+    "test_dequantizelinear_blocked": "for each block",
+    "test_quantizelinear_blocked_asymmetric": "for each block",
     "test_pow_types_int32_float32": "runs only floats",
     "test_pow_types_int64_float32": "runs only floats",
     "test_maxpool_with_argmax_2d_precomputed_pads": "does not compute its output 2",
@@ -44,12 +48,15 @@ def cases():
 def is_selected(case):
     """One node of an op that we claim, that gives float32, int32, int64 or bool, from those or from other floats.
 
-    A convolution or a pool must be 2-D.
+    A convolution or a pool must be 2-D. A quantized op may have bytes too.
     """
     graph = case.model.graph
     if len(graph.node) != 1 or "_expanded" in case.name or graph.node[0].domain or graph.node[0].op_type not in RULES:
         return False
     inputs, outputs = ({value.type.tensor_type.elem_type for value in side} for side in (graph.input, graph.output))
+    if graph.node[0].op_type in QUANTIZED:
+        types = {as_array(value).dtype.name for side in case.data_sets[0] for value in side}
+        return types <= {"float32", "int8", "uint8", "int32"}
     is_2d = graph.node[0].op_type not in WINDOWED or len(graph.input[0].type.tensor_type.shape.dim) == 4
     return is_2d and outputs <= RESULTS and inputs <= RESULTS | OTHER_FLOATS
 
@@ -87,7 +94,7 @@ def test_every_selected_case_passes(cases, tmp_path):
 
 def test_every_op_has_a_case(cases):
     passing = Counter(case.model.graph.node[0].op_type for case in cases if case.name not in EXCLUDED)
-    assert passing.keys() == RULES.keys()
+    assert passing.keys() == STANDARD.keys()
 
 
 def test_the_docs_list_the_ops():
@@ -95,8 +102,8 @@ def test_the_docs_list_the_ops():
         r"^\| ([^|]+) \| (`\w+`(?:, `\w+`)*) \|$", DOCS.partition("## Ops")[2].partition("\n## ")[0], re.M
     )
     listed = {op: kind.startswith("Only at import") for kind, ops in rows for op in re.findall(r"\w+", ops)}
-    assert listed == {op: rule.constant for op, rule in RULES.items()}
-    assert f"These {len(RULES)} ops" in DOCS
+    assert listed == {op: rule.constant for op, rule in STANDARD.items()}
+    assert f"These {len(STANDARD)} ops" in DOCS
 
 
 def test_the_docs_give_the_count(cases):

@@ -4,17 +4,24 @@ import math
 from collections.abc import Sequence
 from functools import partial, reduce
 
+import numpy as np
+
 from resrun.graph.ops import GlobalAvgPool, Softmax, require
 from resrun.graph.tensor_ops import Pad
+from resrun.models.formats.onnx.codings import as_integers, as_numbers
 from resrun.models.formats.onnx.rules.table import rule
 from resrun.models.formats.onnx.translator import MOST_PIECES, Integers, Translator, checked_axis
 from resrun.models.formats.onnx.values import Activation, Value
+
+EXACT_INTEGERS = 1 << 24  # in float32
 
 _PLAIN = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min"}
 
 
 def reduced(t: Translator, function: str, x: Value, axes: Sequence[int]) -> Value:
     """The result keeps `axes`."""
+    if function == "mean" and isinstance(x, Activation) and x.channels_first and set(axes) == {1, 2}:
+        return t.reshape(t.emit(GlobalAvgPool(), x=x.channels_first), (x.shape[0], 1, 1, x.shape[3]))
     if function == "mean" and isinstance(x, Activation) and len(x.shape) == 4 and set(axes) == {2, 3}:
         return t.reshape(t.emit(GlobalAvgPool(), x=x), (*x.shape[:2], 1, 1))
     return t.reduce(function, x, axes)
@@ -49,6 +56,20 @@ def product(
     return t.constant(t.array(x).prod(over, x.dtype, keepdims=bool(keepdims)))
 
 
+@rule("ArgMax", "ArgMin")
+def arg_extreme(t: Translator, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    """The winners get marks that rise towards the preferred end, and the highest mark tells the index."""
+    axis = checked_axis(axis, len(x.shape))
+    count, x = x.shape[axis], t.unary("linear", as_numbers(t, x), 1 if t.layer.op == "ArgMax" else -1)
+    require(count <= EXACT_INTEGERS, f"the axis may have at most {EXACT_INTEGERS:,} values")
+    wins = t.unary("linear", t.unary("step", t.binary("subtract", t.reduce("max", x, [axis]), x)), -1, 1)
+    marks = np.arange(count, dtype=np.float32)[:: 1 if select_last_index else -1]
+    marked = t.binary("multiply", wins, t.constant(marks.reshape(-1, *[1] * (len(x.shape) - axis - 1))))
+    y = t.reduce("max", marked, [axis])
+    y = y if select_last_index else t.unary("linear", y, -1, count - 1)
+    return as_integers(y if keepdims else _without(t, y, [axis]), np.int64)
+
+
 @rule("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(t: Translator, x: Value) -> Value:
     return reduced(t, "max" if t.layer.op == "GlobalMaxPool" else "mean", x, range(2, len(x.shape)))
@@ -70,8 +91,9 @@ def softmax(t: Translator, x: Value, *, axis: int | None = None) -> Value:
             y = t.binary("divide", powers, t.reduce("sum", powers, axes))
         else:
             y = t.binary("subtract", shifted, _log_of_sum(t, shifted, powers, axes))
-    if has_rows:
-        t.logits[y] = t.layer.op, rows
+    is_whole = math.prod(rows.shape[axis] for axis in axes) == math.prod(x.shape[1:]) and 0 not in axes
+    if is_whole and t.layer.op == "LogSoftmax" and isinstance(y, Activation) and isinstance(rows, Activation):
+        t.log_softmaxes[y.name] = rows.name
     return t.reshape(y, x.shape)
 
 

@@ -21,15 +21,23 @@ class Rule:
     translate: Translate  # gives the outputs, or a branch to translate in the node's place
     attributes: frozenset[str]
     constant: bool  # it works only on values that are known at import
+    coded: bool  # it takes computed integers as they are
+    known: tuple[int, ...]  # the float inputs that it needs at import, even where the caller of a run gives them
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(*ops: str, constant: bool = False) -> Callable[[F], F]:
+def rule(
+    *ops: str, constant: bool = False, coded: bool = False, known: tuple[int, ...] = (), like: Translate | None = None
+) -> Callable[[F], F]:
+    """A rule that passes its attributes on to another names that one as `like`."""
+
     def register(function: F) -> F:
-        attributes = frozenset(list(inspect.signature(function).parameters)[1:])
-        RULES.update(dict.fromkeys(ops, Rule(function, attributes, constant)))
+        attributes = frozenset(
+            name for each in (function, like or function) for name in list(inspect.signature(each).parameters)[1:]
+        )
+        RULES.update(dict.fromkeys(ops, Rule(function, attributes, constant, coded, known)))
         return function
 
     return register

@@ -25,10 +25,17 @@ def _window(kernel: Sequence[int], strides: Sizes, pads: Sizes, dilations: Sizes
     return Window(sizes[0], sizes[1], sizes[2], sizes[3], _SAME.get(auto_pad))
 
 
-def _kernel(weight: Value, kernel_shape: Sizes) -> Sequence[int]:
+def conv_window(
+    weight: Value,
+    auto_pad: str = "NOTSET",
+    dilations: Sizes = None,
+    kernel_shape: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Window:
     if len(weight.shape) != 4:
         raise ModelError(f"its weight has shape {weight.shape}, and resrun has only 2-D convolutions")
-    return kernel_shape or weight.shape[2:]
+    return _window(kernel_shape or weight.shape[2:], strides, pads, dilations, auto_pad)
 
 
 @rule("Conv")
@@ -45,7 +52,7 @@ def conv(
     pads: Sizes = None,
     strides: Sizes = None,
 ) -> Value:
-    window = _window(_kernel(weight, kernel_shape), strides, pads, dilations, auto_pad)
+    window = conv_window(weight, auto_pad, dilations, kernel_shape, pads, strides)
     features = x.unshaped if isinstance(x, Activation) and x.shape[2:] == (1, 1) else None
     if features and features.shape == x.shape[:2] and (group, window.kernel) == (1, (1, 1)) and not any(window.padding):
         y = t.emit(Dense(), x=features, weight=t.reshape(weight, weight.shape[:2]), bias=bias)  # a head, after pooling
@@ -69,7 +76,7 @@ def conv_transpose(
     pads: Sizes = None,
     strides: Sizes = None,
 ) -> Value:
-    window = _window(_kernel(weight, kernel_shape), strides, pads, dilations, auto_pad)
+    window = conv_window(weight, auto_pad, dilations, kernel_shape, pads, strides)
     require(len(x.shape) == 4, f"the input must be (N, C, H, W), not {x.shape}")
     extra = t.integers(output_padding)
     if output_shape or window.same:

@@ -1,0 +1,57 @@
+"""Computed integers. The engine has only floats, so an activation holds the real values that they stand for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from resrun.errors import ModelError
+from resrun.graph.int8_ops import FLOAT
+from resrun.models.formats.onnx.translator import Translator
+from resrun.models.formats.onnx.values import Activation, Coding, Constant, Value
+
+# These only pick or move the values of their first input, so they do the same to what those stand for.
+_MOVING = "Expand Flatten Gather GlobalMaxPool Identity MaxPool Pad ReduceMax ReduceMin Reshape Shape Size"
+_MOVING += " Slice Split Squeeze Tile Transpose Unsqueeze ArgMax ArgMin"
+_EXACT = "Clip", "Concat", "Max", "Min", "Relu"  # integers stay integers
+
+
+def as_numbers(t: Translator, x: Value) -> Value:
+    """The file's integers themselves, as floats."""
+    if isinstance(x, Constant):
+        return x if x.dtype == FLOAT else Constant(x.shape, FLOAT, lambda out: np.copyto(out, x.read()))
+    if not x.coding or (x.coding.step, x.coding.zero) == (1, 0):
+        return replace(x, coding=None)
+    moved = t.unary("linear", replace(x, coding=None), 1 / x.coding.step, x.coding.zero)
+    return t.unary("round", moved, 1, np.iinfo(x.dtype).min)
+
+
+def as_integers(x: Value, dtype: Any) -> Value:
+    """The reverse."""
+    if isinstance(x, Constant):
+        return Constant.of(np.rint(x.read()).astype(dtype))
+    return replace(x, coding=Coding(1, 0, np.dtype(dtype)))
+
+
+def translated(
+    t: Translator, translate: Callable[..., Any], inputs: Sequence[Value | None], attributes: Mapping[str, Any]
+) -> Any:
+    """For a rule that knows only floats. It gets those, and its results get the coding back."""
+    coding = next((x.coding for x in inputs if isinstance(x, Activation) and x.coding), None)
+    if not coding:
+        return translate(t, *inputs, **attributes)
+    op, (first, *rest) = t.layer.op, inputs
+    picks = op in _MOVING.split() or (op in ("Resize", "Upsample") and attributes.get("mode", "nearest") == "nearest")
+    if picks and isinstance(first, Activation) and first.coding:
+        if op == "Pad":
+            pads, filler, axes = (*rest, None, None)[:3]
+            rest = [pads, Constant.of(coding.step * ((t.array(filler).item() if filler else 0) - coding.zero)), axes]
+        result = translate(t, replace(first, coding=None), *rest, **attributes)
+    elif op in _EXACT:
+        result = translate(t, *(x and as_numbers(t, x) for x in inputs), **attributes)
+        coding = Coding(1, 0, coding.dtype)
+    else:
+        raise ModelError(f"it works on computed values of {coding.dtype}, and resrun runs only floats there")
+    results = [result] if isinstance(result, Activation | Constant) else result
+    return [replace(y, coding=y.coding or coding) if isinstance(y, Activation) else y for y in results]

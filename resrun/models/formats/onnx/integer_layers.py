@@ -1,0 +1,147 @@
+"""Moving a quantized file's convolutions, and the sums between them, from floats to codes.
+
+The weights are the file's own integers, and each result is rounded where the file rounds it.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from resrun.graph.graph import Graph, Node
+from resrun.graph.head import Head
+from resrun.graph.int8_ops import INT8, MOST_RUN_SUM, Int8Conv, Recode, fits_int8, is_rounding, run_sums
+from resrun.graph.ops import Add, Conv, MaxPool, Relu, Shape
+from resrun.graph.passes.int8 import parameter
+from resrun.graph.tensor_ops import Pad, Unary
+from resrun.models.formats.onnx.names import Names
+from resrun.models.formats.onnx.values import Constant
+
+
+class _Grid(NamedTuple):
+    """The code c stands for (c + lowest) * step."""
+
+    step: float
+    lowest: float
+
+
+def with_integer_layers(graph: Graph, shapes: dict[str, Shape], parameters: dict[str, Constant], names: Names) -> Graph:
+    """`parameters` gains the new layers' tensors."""
+    if not any(constant.levels for constant in parameters.values()) or not graph.outputs:
+        return graph
+    nodes = _Rewriting(graph, shapes, parameters, names).nodes
+    sizes = {name: constant.shape for name, constant in parameters.items()}
+    return replace(graph, parameters=sizes, nodes=tuple(nodes)).with_outputs(graph.outputs)
+
+
+def _grids(graph: Graph) -> dict[str, _Grid]:
+    """The values that codes can hold exactly. One that is never negative starts at zero, which suits padding."""
+    grids: dict[str, _Grid] = {}
+    unsigned: set[str] = set()
+    for node in graph.nodes:
+        op, x = node.op, node.inputs.get("x", "")
+        keeps = isinstance(op, MaxPool | Relu) or (isinstance(op, Pad) and not op.value)
+        clips = isinstance(op, Relu) or (isinstance(op, Unary) and op.function == "clip" and op.alpha == 0)
+        if clips or (x in unsigned and (keeps or is_rounding(op))):
+            unsigned.add(node.output)
+        if grid := _Grid(op.alpha, op.beta) if is_rounding(op) else keeps and grids.get(x):
+            grids[node.output] = _Grid(grid.step, 0) if node.output in unsigned else grid
+    return grids
+
+
+class _Rewriting:
+    """Every value stays available as floats. The caller drops the nodes that nothing then reads."""
+
+    def __init__(self, graph: Graph, shapes: dict[str, Shape], parameters: dict[str, Constant], names: Names) -> None:
+        self._shapes, self._parameters, self._names, self._grids = shapes, parameters, names, _grids(graph)
+        self._makers = {node.output: node for node in graph.nodes}
+        self._readers = defaultdict[str, list[Node | None]](list, {value: [None] for value in graph.outputs})
+        for node in graph.nodes:
+            for value in node.inputs.values():
+                self._readers[value].append(node)
+        self._features = Head(graph).features(shapes) if len(graph.inputs) == 1 else None
+        self._codes: dict[str, str] = {}
+        self.nodes: list[Node] = []
+        for node in graph.nodes:
+            self.nodes.append(self._convolution(node) or self._sum(node) or self._decoding(node) or node)
+
+    def _vectors(self, layer: str, count: int, **values: ArrayLike) -> dict[str, str]:
+        named = {role: self._names.new(parameter(layer, role)) for role in values}
+        self._parameters.update({named[role]: Constant.of(np.float32(values[role]), (count,)) for role in values})  # type: ignore[arg-type]
+        return named
+
+    def _rounds_onto_its_grid(self, node: Node | None) -> bool:
+        return node is not None and is_rounding(node.op) and self._grids[node.output].lowest == node.op.beta
+
+    def _rounded(self, value: str) -> str | None:
+        """What `value` becomes, if it is only rounded. Codes that start at zero do a ReLU's work too."""
+        reader, *others = self._readers[value]
+        if others or not reader:
+            return None
+        if isinstance(reader.op, Relu):
+            return self._rounded(reader.output)
+        return reader.output if self._rounds_onto_its_grid(reader) else None
+
+    def _as_codes(self, value: str) -> str:
+        if value not in self._codes:
+            (step, lowest), maker = self._grids[value], self._makers[value]
+            name = self._codes[value] = self._names.new(f"{value}.codes")
+            x = maker.inputs["x"] if self._rounds_onto_its_grid(maker) else value
+            vectors = self._vectors(name, self._shapes[value][1], scale=1 / step, bias=-lowest)
+            self.nodes.append(Node(name, Recode("codes"), {"x": x, **vectors}, (name,)))
+        return self._codes[value]
+
+    def _decoding(self, node: Node) -> Node | None:
+        """In place of a rounding that the layer before it has done."""
+        if node.output not in self._codes:
+            return None
+        step, lowest = self._grids[node.output]
+        vectors = self._vectors(node.name, self._shapes[node.output][1], scale=step, bias=lowest * step)
+        return replace(node, op=Recode(), inputs={"x": self._codes[node.output], **vectors})
+
+    def _sum(self, node: Node) -> Node | None:
+        operands = list(node.inputs.values())
+        is_coded = all(value in self._grids for value in operands) and any(value in self._codes for value in operands)
+        if not (isinstance(node.op, Add) and is_coded and (result := self._rounded(node.output))):
+            return None
+        a, b, y = (self._grids[value] for value in (*operands, result))
+        bias = (a.lowest * a.step + b.lowest * b.step) / y.step - y.lowest
+        inputs = dict(zip(("x", "residual"), map(self._as_codes, operands), strict=True))
+        inputs |= self._vectors(
+            node.name, self._shapes[result][1], scale=a.step / y.step, bias=bias, residual_scale=b.step / y.step
+        )
+        self._codes[result] = node.output
+        return replace(node, op=Recode("codes"), inputs=inputs)
+
+    def _convolution(self, node: Node) -> Node | None:
+        op, x = node.op, node.inputs.get("x", "")
+        if not isinstance(op, Conv) or x not in self._grids or x == self._features:
+            return None
+        weight, (step, lowest) = self._parameters.get(node.inputs["weight"]), self._grids[x]
+        bias = self._parameters.get(node.inputs["bias"]) if "bias" in node.inputs else Constant.of(0.0)
+        pads_with_zero = not lowest or (not any(op.window.sides(self._shapes[x])) and not op.window.same)
+        if not (weight and weight.levels and bias and pads_with_zero and fits_int8(weight.shape, op.groups, wide=True)):
+            return None
+        levels, count = weight.levels, weight.shape[0]
+        if levels.scale.shape not in ((), (count, 1, 1, 1)) or levels.integers.dtype.itemsize > 1:
+            return None
+
+        def centred() -> NDArray[Any]:
+            return np.asarray(levels.integers.read().astype(np.int16) - levels.zero)
+
+        if not -128 <= (integers := centred()).min() <= integers.max() <= 127:
+            return None
+        scale = step * levels.scale.astype(np.float64).ravel()
+        offset = bias.read() + lowest * scale * integers.sum((1, 2, 3), np.int64)
+        inputs = {"x": self._as_codes(x), "weight": self._names.new(parameter(node.name, "weight"))}
+        self._parameters[inputs["weight"]] = Constant(
+            weight.shape, INT8, lambda out: np.copyto(out, centred(), "unsafe")
+        )
+        if result := self._rounded(node.output):
+            y, self._codes[result] = self._grids[result], node.output
+            scale, offset = scale / y.step, offset / y.step - y.lowest
+        wide = bool(run_sums(integers).max() > MOST_RUN_SUM)
+        inputs |= self._vectors(node.name, count, scale=scale, bias=offset)
+        return replace(node, op=Int8Conv(op.window, op.groups, "codes" if result else "floats", wide), inputs=inputs)

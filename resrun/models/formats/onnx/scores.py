@@ -1,0 +1,175 @@
+"""Which of a file's outputs scores the classes, and the logits that it is made of."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from resrun.graph.graph import Graph, Node
+from resrun.graph.int8_ops import FLOAT, is_rounding
+from resrun.graph.ops import Add, GlobalAvgPool, Op, Pool, Product, Shape, Softmax
+from resrun.graph.tensor_ops import Binary, Concat, Reduce, Reshape, Slice, Take, Transpose, Unary
+from resrun.models.formats.onnx.names import shown
+from resrun.models.formats.onnx.translator import Translator
+from resrun.models.formats.onnx.values import Activation, Value
+
+MOST_CLASSES = 10**6
+GUARD = 1e-3  # a clip this close to 0 and 1 only keeps a logarithm finite
+
+Bounds = tuple[float, float]
+
+# Exporters' ways to write a sigmoid, from the result back.
+_SIGMOIDS = (
+    [Unary("sigmoid")],
+    [Unary("power", -1), Unary("linear", 1, 1), Unary("exp"), Unary("linear", -1)],
+    [Unary("linear", 1, 0.5), Unary("linear", 0.5), Unary("tanh"), Unary("linear", 0.5)],
+    [Unary("linear", 0.5), Unary("linear", 1, 1), Unary("tanh"), Unary("linear", 0.5)],
+)
+
+
+class UnlikeClassifier(Exception):
+    """How a file differs from a classifier."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """`is_altered` says that the ending alone does not give the output, which may be rounded or clipped."""
+
+    output: str
+    shape: Shape
+    logits: Activation
+    ending: str = ""
+    is_altered: bool = False
+
+
+def find_scores(t: Translator, outputs: Mapping[str, Value], batch: int, path: Path, *, is_own: bool) -> Scores:
+    """The output of resrun's own export is logits, whatever their range."""
+    endings = _Endings(t, batch, is_own)
+    rows = [endings.of(name, y) for name, y in outputs.items() if isinstance(y, Activation) and _is_row(y, batch)]
+    if not rows:
+        given = ", ".join(f"{y.shape}{'' if y.dtype == FLOAT else f' of {y.dtype}'}" for y in outputs.values())
+        raise UnlikeClassifier(f"its output for a batch of {batch} is {given}, not a row of scores for each image")
+    # Features come from some of the layers that the scores come from, and logits from the same as probabilities.
+    graph = Graph((), {}, tuple(t.nodes), ())
+    layers = [
+        {node.name for node in graph.with_outputs([row.logits.name]).nodes if isinstance(node.op, Product)}
+        for row in rows
+    ]
+    ended = [own for row, own in zip(rows, layers, strict=True) if row.ending]
+    likely = [
+        row
+        for row, own in zip(rows, layers, strict=True)
+        if row.ending or not (own in ended or any(own < other for other in layers))
+    ]
+    meanings = {(row.logits.name, row.ending.removeprefix("Log")) for row in likely}
+    if len(meanings) > 1:
+        listed = ", ".join(shown(row.output) for row in likely[:20])
+        raise UnlikeClassifier(
+            f"any of its outputs {listed} could be the scores. Choose one, as in {path}#{shown(likely[0].output)}"
+        )
+    if likely[0].logits.shape[1] > MOST_CLASSES:
+        raise UnlikeClassifier(f"its output has over {MOST_CLASSES:,} values for each image")
+    return likely[0]
+
+
+def _is_row(y: Activation, batch: int) -> bool:
+    """Axes of size 1 may have been added or squeezed out, and the rows may have been joined."""
+    if len(y.shape) < 2:
+        return y.dtype == FLOAT and math.prod(y.shape) % batch == 0
+    return y.dtype == FLOAT and y.shape[0] == batch and max(y.shape[1:]) == math.prod(y.shape[1:])
+
+
+class _Endings:
+    def __init__(self, t: Translator, batch: int, is_own: bool) -> None:
+        self._t, self._batch, self._makers = t, batch, {node.output: node for node in t.nodes}
+        self._bounds: dict[str, Bounds] = {}
+        for node in () if is_own else t.nodes:
+            if bounds := self._bounds_of(node):
+                self._bounds[node.output] = bounds
+
+    def of(self, output: str, y: Activation) -> Scores:
+        value, is_altered = y.name, False
+        while (node := self._makers.get(value)) and (_alters(node.op) or self._keeps_order(node)):
+            value, is_altered = node.inputs["x"], is_altered or _alters(node.op)
+        ending, source = self._ending(value)
+        logits: Value = self._t.activations[source] if ending else y
+        low, high = self._bounds.get(y.name, (0, math.inf))
+        if not ending and low >= -GUARD and high <= 1 + GUARD:
+            logits, ending, is_altered = self._log_odds(y), "Sigmoid", True
+        rows = self._t.reshape(logits, (self._batch, math.prod(y.shape) // self._batch))
+        assert isinstance(rows, Activation)
+        return Scores(output, y.shape, rows, ending, is_altered and bool(ending))
+
+    def _log_odds(self, y: Activation) -> Value:
+        """Their sigmoids are the file's own numbers, which need not sum to 1."""
+        t = self._t
+        p = t.unary("clip", t.reshape(y, (self._batch, math.prod(y.shape) // self._batch)), 2**-100, 1 - 2**-24)
+        return t.unary("log", t.binary("divide", p, t.unary("linear", p, -1, 1)))
+
+    def _bounds_of(self, node: Node) -> Bounds | None:
+        """For what is made of probabilities: an ensemble's mean, some of the classes, or 1 - p beside p."""
+        op, given = node.op, [self._bounds.get(value) for value in node.inputs.values()]
+        is_hard_sigmoid = op == Unary("clip", 0, 1)
+        if isinstance(op, Softmax) or is_hard_sigmoid or self._ending(node.output)[0] in ("Softmax", "Sigmoid"):
+            return 0, 1
+        if not all(given):
+            return None
+        lows, highs = zip(*filter(None, given), strict=True)
+        match op:
+            case Unary("linear", alpha, beta):
+                ends = alpha * lows[0] + beta, alpha * highs[0] + beta
+                return min(ends), max(ends)
+            case Add() | Binary("add"):
+                return sum(lows), sum(highs)
+            case Reshape() | Transpose() | Slice() | Take() | Concat() | GlobalAvgPool() | Pool():
+                return min(lows), max(highs)
+            case Reduce("mean" | "max" | "min") | Binary("maximum" | "minimum"):
+                return min(lows), max(highs)
+        return given[0] if _alters(op) else None
+
+    def _keeps_order(self, node: Node) -> bool:
+        if isinstance(node.op, Transpose):
+            return node.op.order[0] == 0 and _is_row(self._t.activations[node.output], self._batch)
+        return isinstance(node.op, Reshape)
+
+    def _ending(self, value: str) -> tuple[str, str]:
+        """The op that made this value, and its input."""
+        if value in self._t.log_softmaxes:
+            return "LogSoftmax", self._t.log_softmaxes[value]
+        for ops in _SIGMOIDS:
+            if source := self._before(value, *ops):
+                return "Sigmoid", source
+        if (probabilities := self._before(value, Unary("log"))) and (source := self._softmax_input(probabilities)):
+            return "LogSoftmax", source
+        return ("Softmax", source) if (source := self._softmax_input(value)) else ("", value)
+
+    def _before(self, value: str, *ops: Op) -> str:
+        """What these ops, from the last one back, turned into the value. Empty if it was made otherwise."""
+        for op in ops:
+            node = self._makers.get(value)
+            value = node.inputs["x"] if node and node.op == op else ""
+        return value
+
+    def _softmax_input(self, value: str) -> str:
+        """Only for a softmax over all of an image's values."""
+        if source := self._before(value, Softmax()):
+            return source if self._t.activations[value].shape[0] == self._batch else ""
+        if not (powers := self._before(value, Binary("divide"))):
+            return ""
+        total = self._makers.get(self._makers[value].inputs["other"])
+        while total and isinstance(total.op, Reshape):
+            total = self._makers.get(total.inputs["x"])
+        if not (total and isinstance(total.op, Reduce) and total.op.function == "sum" and total.inputs["x"] == powers):
+            return ""
+        if math.prod(self._t.activations[total.output].shape) != self._batch:
+            return ""
+        shifted = self._before(powers, Unary("exp"))
+        if source := self._before(shifted, Binary("subtract")):  # by the largest, which changes nothing
+            shift = self._t.activations.get(self._makers[shifted].inputs["other"])
+            return source if shift and math.prod(shift.shape) == self._batch else shifted
+        return shifted
+
+
+def _alters(op: Op) -> bool:
+    is_clip = isinstance(op, Unary) and op.function == "clip" and op.alpha <= GUARD and op.beta >= 1 - GUARD
+    return is_clip or is_rounding(op)

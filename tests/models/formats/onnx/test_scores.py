@@ -1,0 +1,276 @@
+"""Endings, layouts and several outputs, against onnx's reference."""
+
+import pickle
+import re
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+import resrun
+from tests.commands import call
+from tests.graphs import assert_close
+from tests.models.formats.onnx.building import model_of, node, noise, reference, saved
+from tests.models.formats.onnx.test_classifier import ops_of
+from tests.training.stripes import write_images
+
+PICTURES = np.random.default_rng(0).integers(0, 256, (3, 8, 8, 3), np.uint8)
+SIGMOID = node("Sigmoid", "z", "p")
+SOFTMAX = node("Softmax", "z", "p")
+LABEL = node("ArgMax", "p", "label", axis=1, keepdims=0)
+FIRST = [
+    node("Conv", "x w", "raw", pads=[1, 1, 1, 1]),
+    node("BatchNormalization", "raw gain shift shift gain", "a"),
+    node("Relu", "a", "map"),
+    node("ReduceMean", "map sides", "features", keepdims=0),
+]
+KERAS = [
+    node("Sub", "x means", "centred"),
+    node("Pad", "centred pads", "padded"),
+    node("Transpose", "padded", "t", perm=[0, 3, 1, 2]),
+    node("Conv", "t w", "raw"),
+    node("Transpose", "raw", "back", perm=[0, 2, 3, 1]),
+    node("Add", "back shift", "a"),
+    node("Relu", "a", "map"),
+    node("ReduceMean", "map middle", "features", keepdims=0),
+]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "net.onnx"
+
+
+def network(ending, outputs="y", classes=4, body=FIRST, batch="n", side=8, **changed):
+    """Its logits are `z`."""
+    constants = {"w": noise(8, 3, 3, 3) / 3, "gain": 2 + noise(8) / 4, "shift": noise(8, seed=1), "means": noise(3)}
+    constants |= {"fc.weight": noise(classes, 8), "fc.bias": noise(classes), "other": noise(8, 2)}
+    constants |= {"sides": [2, 3], "middle": [1, 2], "pads": [0, 1, 1, 0, 0, 1, 1, 0], "flat": [-1], "second": [1]}
+    constants |= {"tall": [0, 1, 1, -1], "wide": [0, -1, 1, 1], "one": np.float32(1), "step": np.float32(1 / 255)}
+    nodes = [*body, node("Gemm", "features fc.weight fc.bias", "z", transB=1), *ending]
+    shape = (batch, side, side, 3) if body is KERAS else (batch, 3, side, side)
+    return model_of(nodes, {"x": shape}, outputs, constants | changed)
+
+
+def probabilities(model):
+    rows = [sorted(result.predictions, key=lambda each: each.index) for result in model.classify(PICTURES, 4)]
+    return np.array([[each.probability for each in row] for row in rows])
+
+
+def assert_runs_as(model, file, x):
+    got, expected = model.run({"x": x}), reference(file, x=x)
+    assert list(got) == list(expected)
+    for name, y in expected.items():
+        np.testing.assert_allclose(got[name], y, 1e-4, 1e-5, strict=True)
+
+
+def chain(*steps):
+    """Each step is an op and its other inputs, and reads the step before."""
+    names = ["z", *(f"v{index}" for index in range(len(steps) - 1)), "y"]
+    parts = (step.partition(" ") for step in steps)
+    return [node(op, f"{x} {rest}", y) for (op, _, rest), x, y in zip(parts, names, names[1:], strict=False)]
+
+
+SPELLED_SOFTMAX = [
+    node("ReduceMax", "z second", "top"),
+    node("Sub", "z top", "low"),
+    node("Exp", "low", "e"),
+    node("ReduceSum", "e second", "sum"),
+    node("Div", "e sum", "y"),
+]
+
+
+@pytest.mark.parametrize("batch", ["n", 1])
+@pytest.mark.parametrize(
+    ("classes", "ending"),
+    [
+        (4, chain("Sigmoid")),
+        (4, chain("Reshape wide", "Sigmoid", "Flatten")),
+        (4, chain("Sigmoid", "Reshape tall")),
+        (4, chain("Neg", "Exp", "Add one", "Reciprocal")),
+        (1, chain("Sigmoid")),
+        (1, chain("Sigmoid", "Squeeze second")),
+        (1, chain("Reshape flat", "Sigmoid")),
+        (4, chain("Reshape tall", "Softmax")),
+        (4, chain("Softmax", "Reshape flat")),
+        (4, chain("Softmax", "Squeeze")),
+        (4, SPELLED_SOFTMAX),
+        (4, chain("HardSigmoid")),
+        (4, [SOFTMAX, node("Neg", "z", "n"), node("Softmax", "n", "q"), node("Mean", "p q", "y")]),
+    ],
+)
+def test_the_probabilities_are_the_files_own(path, batch, classes, ending):
+    model = resrun.load(saved(file := network(ending, classes=classes, batch=batch), path))
+    x = model.preprocess(PICTURES)
+    expected = reference(file, x=x)["y"].reshape(3, classes)
+    assert_close(probabilities(model)[:, -classes:], expected)
+    assert_runs_as(model, file, x[: 3 if batch == "n" else 1])
+    for name in "m.safetensors", "m.onnx":
+        model.save(path.with_name(name))
+        assert_close(probabilities(resrun.load(path.with_name(name)))[:, -classes:], expected)
+
+
+def test_one_bare_logit_without_its_axis(path):
+    model = resrun.load(saved(file := network(chain("Squeeze second"), classes=1), path))
+    z = reference(file, x=(x := model.preprocess(PICTURES)))["y"]
+    assert_close(probabilities(model)[:, 1], 1 / (1 + np.exp(-z)))
+    np.testing.assert_allclose(model(x), z, 1e-4, strict=True)
+
+
+@pytest.mark.parametrize("op", ["Softmax", "Sigmoid"])
+def test_an_ending_behind_rounding(path, op):
+    file = network(chain(op, "QuantizeLinear step", "DequantizeLinear step"))
+    model = resrun.load(saved(file, path))
+    x = model.preprocess(PICTURES)
+    np.testing.assert_allclose(probabilities(model), reference(file, x=x)["y"], atol=0.51 / 255)
+    assert_runs_as(model, file, x)
+
+
+@pytest.mark.parametrize("side", [8, "s"])
+def test_channels_last(path, side):
+    model = resrun.load(saved(file := network([SOFTMAX], "p", body=KERAS, side=side), path))
+    x = model.preprocess(PICTURES)
+    own = x.transpose(0, 2, 3, 1)
+    assert ops_of(model) == ["Binary", "Conv", "GlobalAvgPool", "Dense"]
+    assert_close(probabilities(model), reference(file, x=own)["p"])
+    assert_close(model(own), reference(file, x=own)["p"])
+    assert_close(model(x), reference(network([], "z", body=KERAS), x=own)["z"])
+    assert_runs_as(model, file, noise(2, 9, 5, 3))
+    with pytest.raises(resrun.ShapeError, match=r"\(N, H, W, 3\)"):
+        model.run({"x": x})
+
+
+def test_the_options_express_caffes_preprocessing(path):
+    saved(network([SOFTMAX], "p", body=KERAS), path)
+    model = resrun.load(path, mean=(0.48502, 0.45796, 0.4076), std=0.00392157, bgr=True, resize=8)
+    expected = PICTURES[..., ::-1] - np.float32([103.939, 116.779, 123.68])
+    np.testing.assert_allclose(model.preprocess(PICTURES).transpose(0, 2, 3, 1), expected, atol=0.01)
+
+
+@pytest.mark.parametrize("body", [FIRST, KERAS])
+@pytest.mark.parametrize("outputs", ["z p", "features z", "label p", "raw map unit label z"])
+def test_every_output_follows_the_weights(path, body, outputs):
+    unit = [node("ReduceL2", "features second", "length"), node("Div", "features length", "unit")]
+    model = resrun.load(saved(file := network([SOFTMAX, LABEL, *unit], outputs, body=body), path))
+    x = model.preprocess(PICTURES)
+    own = x.transpose(0, 2, 3, 1) if body is KERAS else x
+    expected = reference(network([SOFTMAX], "p features", body=body), x=own)
+    assert_close(probabilities(model), expected["p"])
+    assert_close(model.embed(PICTURES), expected["features"])
+    assert_runs_as(model, file, own)
+    assert [len(y) for y in model.run({"x": own[:0]}).values()] == [0] * len(outputs.split())
+    before = model.state_dict()
+    resrun.Trainer(model, lr=0.1).step(x, [0, 1, 2])
+    trained = pickle.loads(pickle.dumps(model))
+    scores = model.run({"x": own})
+    assert_close(scores.get("z", scores.get("p")), model(x) if "z" in scores else probabilities(model))
+    assert np.abs(probabilities(model) - expected["p"]).max() > 0.01
+    model.load_state_dict(before)
+    assert_runs_as(model, file, own)
+    np.testing.assert_equal(trained.run({"x": own}), scores)
+
+
+def test_several_outputs_train_from_the_command_line(path, tmp_path):
+    saved(network([SOFTMAX, LABEL], "label p features", body=KERAS, side=16), path)
+    data, tuned = write_images(tmp_path / "stripes", 4, seed=0), tmp_path / "tuned.safetensors"
+    ending = call("train", data, "--model", path, "--output", tuned, "--epochs", 1)
+    assert ending.status == 0, ending.err
+    assert len(resrun.load(tuned).classes) == len(list(data.iterdir()))
+
+
+def test_a_new_head_drops_the_old_ending(path, tmp_path):
+    saved(network(chain("Sigmoid", "Squeeze second"), classes=1, side=16), path)
+    model = resrun.train(
+        write_images(tmp_path / "stripes", 4, seed=0), path, output=tmp_path / "m.safetensors", epochs=1
+    ).model
+    x = noise(2, 3, 16, 16)
+    np.testing.assert_array_equal(model.run({"x": x})["y"], model(x), strict=True)
+    assert model(x).shape == (2, len(model.classes))
+
+
+def test_a_branch_with_weights_of_its_own(path):
+    model = resrun.load(
+        saved(file := network([SOFTMAX, node("Conv", "map k", "mask")], "mask p", k=noise(2, 8, 3, 3)), path)
+    )
+    assert len(model.classes) == 4
+    assert_runs_as(pickle.loads(pickle.dumps(model)), file, noise(2, 3, 8, 8))
+
+
+@pytest.mark.parametrize(
+    "second",
+    [node("MatMul", "features other", "q"), node("ReduceSum", "map", "q"), node("Sigmoid", "z", "q")],
+)
+def test_where_the_scores_are_in_doubt_the_advice_chooses_them(path, second):
+    model = resrun.load(saved(file := network([SOFTMAX, second], "p q"), path))
+    assert_runs_as(model, file, noise(2, 3, 8, 8))
+    with pytest.raises(resrun.ModelError, match="Choose") as refusal:
+        model.classify(PICTURES)
+    chosen = resrun.load(re.search(r"as in (\S+#\w+)", str(refusal.value))[1])
+    assert_close(probabilities(chosen), reference(file, x=chosen.preprocess(PICTURES))["p"])
+    with pytest.raises(resrun.ModelError, match="no output r, only p, q"):
+        resrun.load(f"{path}#r")
+
+
+def test_an_output_that_needs_an_unknown_op_can_be_left_out(path):
+    saved(network([SOFTMAX, node("TopK", "p second", "best where")], "best p"), path)
+    with pytest.raises(resrun.ModelError, match="TopK") as refusal:
+        resrun.load(path)
+    assert len(resrun.load(re.search(r"as in (\S+)", str(refusal.value))[1]).classes) == 4
+
+
+def test_a_rare_form_that_depends_on_the_size_still_runs_at_any(path):
+    ending = [node("Shape", "x", "width", start=3), node("Cast", "width", "by", to=TensorProto.FLOAT)]
+    model = resrun.load(saved(file := network([*ending, node("Div", "z by", "y")], "y features", side="s"), path))
+    assert_runs_as(model, file, noise(2, 3, 5, 5))
+    with pytest.raises(resrun.ModelError, match="Give the image size"):
+        model.classify(PICTURES)
+    assert len(resrun.load(path, image_size=8).classify(PICTURES)) == 3
+
+
+@pytest.mark.parametrize(
+    ("classes", "metadata", "names"),
+    [
+        (3, {"names": "{0: 'a', 1: 'b', 2: 'c'}"}, "abc"),
+        (3, {"id2label": '{"2": "c", "0": "a", "1": "b"}'}, "abc"),
+        (3, {"labels": "a, b, c"}, "abc"),
+        (3, {"classes": '["a", "b"]'}, "012"),
+        (1, {"class_names": '["a", "b"]'}, "ab"),
+        (1, {"class_names": '["a"]'}, ["not a", "a"]),
+    ],
+)
+def test_class_names_in_the_metadata(path, classes, metadata, names):
+    helper.set_model_props(file := network([SIGMOID], "p", classes), metadata)
+    assert resrun.load(saved(file, path)).classes == tuple(names)
+
+
+def test_ultralytics_takes_pixels_from_0_to_1(path):
+    helper.set_model_props(file := network([SOFTMAX], "p"), {"author": "Ultralytics", "task": "classify"})
+    assert_close(resrun.load(saved(file, path)).preprocess(PICTURES), PICTURES.transpose(0, 3, 1, 2) / 255)
+
+
+def test_a_general_graph_pickles_with_its_weights(path):
+    file, x = network([], "map", w=noise(8, 3, 9, 9)), noise(2, 3, 8, 8)
+    pickled = pickle.dumps(resrun.load(saved(file, path)))
+    saved(network([], "map"), path)
+    assert_runs_as(pickle.loads(pickled), file, x)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_a_classifier_that_resizes_learns_and_saves(path, mode):
+    body = [*FIRST[:3], node("Resize", "map roi scales", "big", mode=mode)]
+    body += [node("Mul", "big big", "squares"), node("ReduceMean", "squares sides", "features", keepdims=0)]
+    file = network([], "z", body=body, roi=np.float32([]), scales=np.float32([1, 1, 1.75, 0.625]))
+    model, x = resrun.load(saved(file, path)), noise(3, 3, 8, 8)
+    for name in "m.safetensors", "m.onnx":
+        model.save(path.with_name(name))
+        assert_close(resrun.load(path.with_name(name))(x), reference(file, x=x)["z"])
+    before, direction = model.state_dict(), noise(8, 3, 3, 3, seed=5) / 1000
+
+    def loss(w):
+        z = reference(network([], "z", body=body, roi=np.float32([]), scales=scales, w=w), x=x)["z"].astype(float)
+        return np.mean(np.logaddexp.reduce(z, 1) - z.diagonal())
+
+    scales, w = np.float32([1, 1, 1.75, 0.625]), before["raw.weight"]
+    resrun.Trainer(model, lr=1, momentum=0, freeze_bn=True).step(x, [0, 1, 2])
+    slope = ((w - model.state_dict()["raw.weight"]) * direction).sum()
+    assert slope == pytest.approx((loss(w + direction) - loss(w - direction)) / 2, rel=0.03)
