@@ -67,14 +67,8 @@ class Signature:
     all_outputs: AllOutputs | None = None  # where there is more than the ending gives
 
     def branches_of(self, graph: Graph) -> AllOutputs | None:
-        """None too once quantizing has made another graph of the file's."""
+        """None too once quantizing, or a new head, has made another graph of the file's."""
         return self.all_outputs if self.all_outputs and self.all_outputs.classifier == graph else None
-
-    def for_new_head(self) -> "Signature":
-        """The names and the layout stay. A sigmoid, a squeezed result and the other outputs belonged to the old one."""
-        fits = self.ending != "Sigmoid" and 0 in self.sizes
-        plain = Signature(self.input, self.output, channels_last=self.channels_last)
-        return replace(self, all_outputs=None) if fits else plain
 
     def channels_first(self, x: Array, channels: int) -> Array:
         if self.channels_last and x.shape[3] != channels:

@@ -59,7 +59,7 @@ def with_classes(network: Network, classes: tuple[str, ...]) -> Network:
     graph = Graph(graph.inputs, {**graph.parameters, **shapes}, (*body, replace(old, inputs=head)), old.outputs)
     zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     weights = network.weights | zeros if isinstance(network.weights, dict) else ChainMap(zeros, network.weights)  # type: ignore[arg-type]
-    network = replace(network, task=SINGLE_LABEL, signature=network.signature and network.signature.for_new_head())
+    network = replace(network, task=SINGLE_LABEL)
     return replace(network, graph=graph, weights=weights, classes=classes, integer_labels=are_integers(classes))
 
 

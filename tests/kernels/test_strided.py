@@ -9,6 +9,7 @@ from resrun.engine.reference import interpret
 from resrun.graph import tensor_ops as ops
 from resrun.graph.graph import Builder
 from resrun.graph.ops import Affine
+from resrun.graph.tensor_ops import Unary
 from tests.graphs import assert_close, assert_matches_reference, run_guarded, single
 
 
@@ -81,3 +82,11 @@ def test_long_sums_keep_their_precision(isa, axes):
     x = np.full((3000, 301), 0.1, np.float32)
     got = run_guarded(single(ops.Reduce("mean", axes)), {"x": x}, {}, isa, threads=2)["y"]
     assert_close(got, x.mean(axes, np.float64, keepdims=True))
+
+
+def test_rounding_goes_to_even_and_clips(isa):
+    b = Builder()
+    graph = b.finish(b.add("y", Unary("round", 0.5, -100), x="x"))
+    x = np.float32([[-np.inf, -1e30, -50.3, -0.75, 0.25, 0.75, 1.3, 77.4, 78, 1e7, np.inf]])
+    y = run_guarded(graph, {"x": x}, {}, isa)["y"]
+    assert y.ravel().tolist() == [-50, -50, -50, -1, 0, 1, 1.5, 77.5, 77.5, 77.5, 77.5]

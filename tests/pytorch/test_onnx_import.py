@@ -9,7 +9,7 @@ import pytest
 import resrun
 from resrun.models.sources import unread_network
 from tests.graphs import assert_close
-from tests.models.formats.onnx.building import ZOO, noise, saved, zoo_with_weights
+from tests.models.formats.onnx.building import ZOO, model_of, node, noise, saved, zoo_with_weights
 from tests.models.formats.onnx.test_zoo import fused_ops
 
 pytestmark = pytest.mark.pytorch
@@ -173,3 +173,35 @@ def test_the_zoo(torch, path, name):
     (got,) = resrun.load(path).run({source: x}).values()
     assert np.abs(expected[0] - expected[1]).max() > 0.01 * expected.max()  # the image matters
     assert_close(got, expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("op", "opset", "attributes"),
+    [
+        *(
+            (op, opset, {"mode": mode})
+            for op, opset in [("Upsample", 9), ("Resize", 10)]
+            for mode in ("nearest", "linear")
+        ),
+        ("Resize", 11, {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}),
+        ("Resize", 13, {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}),
+        ("Resize", 13, {"coordinate_transformation_mode": "align_corners", "mode": "linear"}),
+        ("Resize", 13, {"coordinate_transformation_mode": "pytorch_half_pixel", "mode": "cubic"}),
+    ],
+)
+def test_resizing_in_old_opsets(torch, path, op, opset, attributes):
+    import onnxruntime
+
+    x = noise(2, 3, 10, 20)
+    for scales in (2, 3), (1.5, 2.25), *[(0.5, 0.75), (0.7, 0.35)] * (op == "Resize"):
+        constants = {"scales": np.float32([1, 1, *scales])} | ({"roi": np.float32([])} if opset > 10 else {})
+        file = model_of(
+            [node(op, "x roi scales" if opset > 10 else "x scales", "y", **attributes)],
+            {"x": x.shape},
+            "y",
+            constants,
+            opset,
+        )
+        file.ir_version = 8
+        (expected,) = onnxruntime.InferenceSession(saved(file, path)).run(None, {"x": x})
+        np.testing.assert_allclose(resrun.load(path)(x), expected, atol=1e-4, strict=True)

@@ -84,6 +84,10 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance) -> Netw
     whole, constants, signature, outputs = _for_any_batch(file, images, image, allowance)
     # A file of a rarer form must `run` on every size that it allows, unless the user has chosen one.
     is_rare = signature.answers_calls or len(file.body.outputs) > 1
+    if signature.sizes == (-1,) and not images.batch:  # a Squeeze may take the axis of a lone image too
+        signature = replace(
+            signature, sizes=_for_any_batch(file, images._replace(batch=1), image, allowance).signature.sizes
+        )
     if not all(images.sides) and not _suits_other_sizes(whole, file, images, image, is_rare, allowance):
         if is_rare and not overrides.image_size:
             raise UnlikeClassifier("its layers depend on the size of the images. Give the image size")

@@ -40,12 +40,18 @@ class Scores:
     logits: Activation
     ending: str = ""
     is_altered: bool = False
+    is_derived: bool = False  # the ending is not the file's: the logits are computed from its probabilities
+
+    @property
+    def has_own_ending(self) -> bool:
+        return bool(self.ending) and not self.is_derived
 
 
 def find_scores(t: Translator, outputs: Mapping[str, Value], batch: int, path: Path, *, is_own: bool) -> Scores:
     """The output of resrun's own export is logits, whatever their range."""
     endings = _Endings(t, batch, is_own)
-    rows = [endings.of(name, y) for name, y in outputs.items() if isinstance(y, Activation) and _is_row(y, batch)]
+    found = (endings.of(name, y) for name, y in outputs.items() if isinstance(y, Activation) and _is_row(y, batch))
+    rows = list(filter(None, found))
     if not rows:
         given = ", ".join(f"{y.shape}{'' if y.dtype == FLOAT else f' of {y.dtype}'}" for y in outputs.values())
         raise UnlikeClassifier(f"its output for a batch of {batch} is {given}, not a row of scores for each image")
@@ -55,11 +61,11 @@ def find_scores(t: Translator, outputs: Mapping[str, Value], batch: int, path: P
         {node.name for node in graph.with_outputs([row.logits.name]).nodes if isinstance(node.op, Product)}
         for row in rows
     ]
-    ended = [own for row, own in zip(rows, layers, strict=True) if row.ending]
+    ended = [own for row, own in zip(rows, layers, strict=True) if row.has_own_ending]
     likely = [
         row
         for row, own in zip(rows, layers, strict=True)
-        if row.ending or not (own in ended or any(own < other for other in layers))
+        if row.has_own_ending or not (own in ended or any(own < other for other in layers))
     ]
     meanings = {(row.logits.name, row.ending.removeprefix("Log")) for row in likely}
     if len(meanings) > 1:
@@ -87,27 +93,35 @@ class _Endings:
             if bounds := self._bounds_of(node):
                 self._bounds[node.output] = bounds
 
-    def of(self, output: str, y: Activation) -> Scores:
+    def of(self, output: str, y: Activation) -> Scores | None:
+        """None for the best class's score alone."""
         value, is_altered = y.name, False
         while (node := self._makers.get(value)) and (_alters(node.op) or self._keeps_order(node)):
             value, is_altered = node.inputs["x"], is_altered or _alters(node.op)
+        if (
+            node
+            and isinstance(node.op, Reduce)
+            and node.op.function == "max"
+            and _is_row(self._t.activations[node.inputs["x"]], self._batch)
+        ):
+            return None
         ending, source = self._ending(value)
         logits: Value = self._t.activations[source] if ending else y
         low, high = self._bounds.get(y.name, (0, math.inf))
-        if not ending and low >= -GUARD and high <= 1 + GUARD:
-            logits, ending, is_altered = self._log_odds(y), "Sigmoid", True
+        if is_derived := not ending and low >= -GUARD and high < math.inf:
+            logits, ending, is_altered = self._log_odds(self._t.unary("linear", y, 1 / max(high, 1))), "Sigmoid", True
         rows = self._t.reshape(logits, (self._batch, math.prod(y.shape) // self._batch))
         assert isinstance(rows, Activation)
-        return Scores(output, y.shape, rows, ending, is_altered and bool(ending))
+        return Scores(output, y.shape, rows, ending, is_altered and bool(ending), is_derived)
 
-    def _log_odds(self, y: Activation) -> Value:
+    def _log_odds(self, y: Value) -> Value:
         """Their sigmoids are the file's own numbers, which need not sum to 1."""
         t = self._t
         p = t.unary("clip", t.reshape(y, (self._batch, math.prod(y.shape) // self._batch)), 2**-100, 1 - 2**-24)
         return t.unary("log", t.binary("divide", p, t.unary("linear", p, -1, 1)))
 
     def _bounds_of(self, node: Node) -> Bounds | None:
-        """For what is made of probabilities: an ensemble's mean, some of the classes, or 1 - p beside p."""
+        """For what is made of probabilities: an ensemble's mean, some classes, percentages, or 1 - p beside p."""
         op, given = node.op, [self._bounds.get(value) for value in node.inputs.values()]
         is_hard_sigmoid = op == Unary("clip", 0, 1)
         if isinstance(op, Softmax) or is_hard_sigmoid or self._ending(node.output)[0] in ("Softmax", "Sigmoid"):

@@ -91,6 +91,7 @@ SPELLED_SOFTMAX = [
         (1, chain("Sigmoid")),
         (1, chain("Sigmoid", "Squeeze second")),
         (1, chain("Reshape flat", "Sigmoid")),
+        (1, chain("Squeeze", "Sigmoid")),
         (4, chain("Reshape tall", "Softmax")),
         (4, chain("Softmax", "Reshape flat")),
         (4, chain("Softmax", "Squeeze")),
@@ -105,6 +106,8 @@ def test_the_probabilities_are_the_files_own(path, batch, classes, ending):
     expected = reference(file, x=x)["y"].reshape(3, classes)
     assert_close(probabilities(model)[:, -classes:], expected)
     assert_runs_as(model, file, x[: 3 if batch == "n" else 1])
+    if classes == 1:
+        assert_runs_as(model, file, x[:1])
     for name in "m.safetensors", "m.onnx":
         model.save(path.with_name(name))
         assert_close(probabilities(resrun.load(path.with_name(name)))[:, -classes:], expected)
@@ -178,14 +181,17 @@ def test_several_outputs_train_from_the_command_line(path, tmp_path):
     assert len(resrun.load(tuned).classes) == len(list(data.iterdir()))
 
 
-def test_a_new_head_drops_the_old_ending(path, tmp_path):
-    saved(network(chain("Sigmoid", "Squeeze second"), classes=1, side=16), path)
-    model = resrun.train(
-        write_images(tmp_path / "stripes", 4, seed=0), path, output=tmp_path / "m.safetensors", epochs=1
-    ).model
-    x = noise(2, 3, 16, 16)
-    np.testing.assert_array_equal(model.run({"x": x})["y"], model(x), strict=True)
-    assert model(x).shape == (2, len(model.classes))
+def test_the_best_score_alone_is_not_one_logit(path):
+    ending = [SOFTMAX, LABEL, node("ReduceMax", "p second", "best")]
+    assert len(resrun.load(saved(network(ending, "label best z"), path)).classes) == 4
+    with pytest.raises(resrun.ModelError, match="not a row of scores"):
+        resrun.load(saved(network(ending, "label best"), path)).classify(PICTURES)
+
+
+def test_percentages(path):
+    model = resrun.load(saved(file := network(chain("Softmax", "Mul hundred"), hundred=np.float32(100)), path))
+    assert_close(100 * probabilities(model), reference(file, x=(x := model.preprocess(PICTURES)))["y"])
+    assert_runs_as(model, file, x)
 
 
 def test_a_branch_with_weights_of_its_own(path):
