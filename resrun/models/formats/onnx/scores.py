@@ -150,6 +150,8 @@ class _Endings:
         """The op that made this value, and its input."""
         if value in self._t.log_softmaxes:
             return "LogSoftmax", self._t.log_softmaxes[value]
+        if (logarithms := self._before(value, Unary("exp"))) in self._t.log_softmaxes:
+            return "Softmax", self._t.log_softmaxes[logarithms]
         for ops in _SIGMOIDS:
             if source := self._before(value, *ops):
                 return "Sigmoid", source

@@ -96,6 +96,7 @@ SPELLED_SOFTMAX = [
         (4, chain("Softmax", "Reshape flat")),
         (4, chain("Softmax", "Squeeze")),
         (4, SPELLED_SOFTMAX),
+        (4, chain("LogSoftmax", "Exp")),
         (4, chain("HardSigmoid")),
         (4, [SOFTMAX, node("Neg", "z", "n"), node("Softmax", "n", "q"), node("Mean", "p q", "y")]),
     ],
