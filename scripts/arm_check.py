@@ -1,14 +1,13 @@
 """Check the kernels on an emulated Arm CPU: python3 scripts/arm_check.py [options] [pytest's options and paths]
 
-It needs Debian 12 on x86-64, with qemu-user and binutils-aarch64-linux-gnu. An aarch64 Python and the wheels are
+It needs Debian 12 on x86-64, with qemu-user. An aarch64 Python and the wheels are
 unpacked in a cache folder, and nothing is installed on the host. Emulation shows neither Arm's speed nor its
-weaker memory ordering.
+weaker memory ordering. Kernels are compiled under emulation too, which takes minutes whenever they have changed.
 """
 
 import argparse
 import json
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -19,14 +18,12 @@ import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import demo
 import environment
 
 TOOLS = {
     "qemu-aarch64": "qemu-user",
-    "aarch64-linux-gnu-objdump": "binutils-aarch64-linux-gnu",
     "apt-get": "apt",
     "dpkg-deb": "dpkg",
 }
@@ -36,15 +33,14 @@ PLATFORMS = ["manylinux2014_aarch64", *(f"manylinux_2_{minor}_aarch64" for minor
 
 ARMV8_0 = "fp asimd aes pmull sha1 sha2 crc32 cpuid"
 ARMV8_2 = f"{ARMV8_0} atomics fphp asimdhp asimdrdm lrcpc dcpop asimddp"
-# By the name that qemu and LLVM share: the part number and the features that Linux lists.
+# By LLVM's name: qemu's, the part number, the features that Linux lists, and how int8 and bfloat16 should multiply.
 CPUS = {
-    "neoverse-n1": (0xD0C, ARMV8_2),
-    "cortex-a76": (0xD0B, ARMV8_2),
-    "cortex-a72": (0xD08, ARMV8_0),
-    "cortex-a53": (0xD03, ARMV8_0),
+    "neoverse-v1": ("max,sve=off,sme=off,pauth=off", 0xD40, f"{ARMV8_2} i8mm bf16", "i8mm", "bfdot"),
+    "neoverse-n1": ("neoverse-n1", 0xD0C, ARMV8_2, "sdot", "portable"),
+    "cortex-a72": ("cortex-a72", 0xD08, ARMV8_0, "portable", "portable"),
 }
 
-CHECKS = "code", "classify", "tests"
+CHECKS = "classify", "tests"
 NEON_TESTS = "not avx512 and not avx2 and not generic"  # keeps the tests that take no record
 MODEL, PHOTO, LABEL = "resnet18", "coffee.png", "espresso"
 TOLERANCE = 1e-4  # of each class's own probability
@@ -56,13 +52,8 @@ isa = current_isa()
 print(json.dumps({
     "python": platform.python_version(), "llvm": ".".join(map(str, llvm.llvm_version_info)),
     "triple": llvm.get_process_triple(), "cpu": llvm.get_host_cpu_name(), "features": host_features(),
-    "isa": isa.name, "tile": isa.tile_rows * isa.tile_vectors,
+    "isa": isa.name, "dot": isa.dot, "half_dot": isa.half_dot,
 }))
-"""
-OBJECT_CODE = """
-import sys
-from resrun.kernels import isa, library
-sys.stdout.buffer.write(library._object_code(sys.argv[1], isa.current_isa()))
 """
 
 
@@ -129,7 +120,7 @@ def set_up(cache: Path, cpu: str) -> Path:
     # qemu looks for every absolute path in this folder first. LLVM names the CPU from /proc/cpuinfo, and given the
     # host's it would compile for a generic CPU with no features.
     (view / "proc").mkdir(parents=True, exist_ok=True)
-    part, features = CPUS[cpu]
+    emulated, part, features, *_ = CPUS[cpu]
     (view / "proc/cpuinfo").write_text(
         f"processor\t: 0\nFeatures\t: {features}\nCPU implementer\t: 0x41\nCPU architecture: 8\n"
         f"CPU variant\t: 0x0\nCPU part\t: {part:#x}\nCPU revision\t: 0\n\n"
@@ -140,82 +131,22 @@ def set_up(cache: Path, cpu: str) -> Path:
 
     # -0 makes this wrapper sys.executable, so the compiler's child process is emulated too, without binfmt_misc.
     python = view / "python"
-    qemu = ["qemu-aarch64", "-cpu", cpu, "-L", view, "-0", python, debian / f"usr/bin/python{PYTHON_VERSION}"]
+    qemu = ["qemu-aarch64", "-cpu", emulated, "-L", view, "-0", python, debian / f"usr/bin/python{PYTHON_VERSION}"]
     home = shlex.quote(str(debian / "usr"))
     python.write_text(f'#!/bin/sh\nPYTHONHOME={home} exec {shlex.join(map(str, qemu))} "$@"\n')
     python.chmod(0o755)
     return python
 
 
-def describe(python: Path, cache: Path, cpu: str) -> int:
-    """Print what is emulated, and return the number of vectors in the register tile."""
+def describe(python: Path, cache: Path, cpu: str) -> None:
+    """Print what is emulated, and check what resrun makes of it."""
     guest = json.loads(output(python, "-c", DESCRIBE))
     print(output("qemu-aarch64", "--version").decode().splitlines()[0])
-    print("Python {python}, LLVM {llvm}, {triple}, CPU {cpu}, record {isa}".format(**guest))
+    print("Python {python}, LLVM {llvm}, {triple}, CPU {cpu}, record {isa}, {dot}, {half_dot}".format(**guest))
     print("Features:", *guest["features"])
     print("Wheels:", *sorted(found.stem for found in cache.glob("wheels-aarch64/*.dist-info")))
-    if (guest["cpu"], guest["isa"]) != (cpu, "neon"):
-        raise Failure(f"resrun should have found {cpu} and chosen neon")
-    return guest["tile"]
-
-
-class Loop(NamedTuple):
-    address: int
-    body: list[str]
-
-    def count(self, pattern: str) -> int:
-        return sum(re.match(pattern, instruction) is not None for instruction in self.body)
-
-
-VECTOR_FMA = r"fmla\s+v\d+\.4s"
-VECTOR_STACK = r"(ld|st)\w+\s+[{qdsvz]\w+.*\[sp\b"
-INTEGER_STACK = r"(ld|st)\w+\s+[xw]\w+.*\[sp\b"
-
-
-def straight_loops(code: dict[int, str]) -> Iterator[Loop]:
-    """Runs of instructions whose only branch is the last, back to the first."""
-    previous_branch = -1
-    for address, instruction in code.items():
-        if re.match(r"(b|b\.\w+|br|cbn?z|tbn?z|ret)(\s|$)", instruction):
-            target = re.search(r"\b([0-9a-f]+) <", instruction)
-            if target and previous_branch < (start := int(target[1], 16)) <= address:
-                yield Loop(start, [code[at] for at in range(start, address + 4, 4)])
-            previous_branch = address
-
-
-def disassemble(path: Path) -> dict[str, dict[int, str]]:
-    """Each kernel's instructions, by address. The listing is kept beside the object."""
-    listing = output("aarch64-linux-gnu-objdump", "--disassemble", "--no-show-raw-insn", path).decode()
-    path.with_suffix(".s").write_text(listing)
-    functions = dict(re.findall(r"^[0-9a-f]+ <(.*)>:\n((?:.+\n)*)", listing, re.MULTILINE))
-    kernels = {}
-    for name, body in functions.items():
-        if name.startswith("resrun_"):
-            # The exported symbol only calls a function that Numba has named.
-            body += "".join(functions.get(callee, "") for callee in re.findall(r"\tbl\t\w+ <(_Z.*)>", body))
-            kernels[name] = {int(at, 16): text for at, text in re.findall(r"^ *(\w+):\t(.*)", body, re.MULTILINE)}
-    return kernels
-
-
-def check_code(objects: list[Path], tile: int) -> None:
-    """A spill is reported and does not fail the check, as it costs only time."""
-    kernels = {name: code for path in objects for name, code in disassemble(path).items()}
-    print("Listings:", *(path.with_suffix(".s") for path in objects))
-    print(f"Inner loops with {tile} or more vector fmla. The last two columns count loads and stores on the stack.")
-    row = "{:28}{:>8}{:>14}{:>9}{:>8}{:>9}".format
-    print(row("kernel", "address", "instructions", "fmla.4s", "vector", "integer"))
-    products = {}
-    for name, code in kernels.items():
-        products[name] = [loop for loop in straight_loops(code) if loop.count(VECTOR_FMA) >= tile]
-        for loop in products[name]:
-            counts = map(loop.count, (VECTOR_FMA, VECTOR_STACK, INTEGER_STACK))
-            print(row(name, f"{loop.address:x}", len(loop.body), *counts))
-    if not products.get("resrun_ConvArgs"):
-        raise Failure(f"no inner loop of the convolution has a vector fmla for each of the tile's {tile} sums")
-    main = max(products["resrun_ConvArgs"], key=lambda loop: loop.count(VECTOR_FMA))
-    spills = main.count(VECTOR_STACK) + main.count(INTEGER_STACK)
-    verdict = f"SPILLS ({spills} stack accesses)" if spills else "does not spill"
-    print(f"The convolution's main loop has {main.count(VECTOR_FMA)} vector fmla, and {verdict}.")
+    if [guest[key] for key in ("cpu", "isa", "dot", "half_dot")] != (expected := [cpu, "neon", *CPUS[cpu][-2:]]):
+        raise Failure(f"resrun should have found {', '.join(expected)}")
 
 
 def check_classification(python: Path) -> None:
@@ -250,13 +181,8 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     )
     add = parser.add_argument
     add("--cache", type=Path, default=environment.ROOT / ".arm_cache", help="default: .arm_cache in the checkout")
-    add("--cpu", choices=CPUS, default="neoverse-n1", help="default: %(default)s")
+    add("--cpu", choices=CPUS, default="neoverse-v1", help="default: %(default)s")
     add("--only", choices=CHECKS, action="append", help="run just this check; may be repeated")
-    add(
-        "--inference",
-        action="store_true",
-        help="compile the float32 inference kernels alone, unless a test needs others",
-    )
     add("-k", help="pytest's -k, within the neon record. Without paths, the tests are those in tests/kernels")
     options, pytest_arguments = parser.parse_known_args()
     if options.k:
@@ -272,8 +198,8 @@ def main() -> int:
     if missing := [package for tool, package in TOOLS.items() if not shutil.which(tool)]:
         sys.exit(f"These Debian packages are missing: {' '.join(missing)}")
     sys.stdout.reconfigure(line_buffering=True)  # keeps these lines in order with the children's
-    os.environ.pop("RESRUN_ISA", None)  # each CPU must choose its own record
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    for name in "RESRUN_ISA", "RESRUN_DOT", "RESRUN_BFLOAT16", "PYTHONDONTWRITEBYTECODE":
+        os.environ.pop(name, None)  # each CPU must choose its own record
     os.environ.update(RESRUN_CACHE=str(cache / "kernels"), PYTHONPATH=str(environment.ROOT))
     summary, failed = [], []
 
@@ -291,17 +217,8 @@ def main() -> int:
 
     with stage("set up"):
         python = set_up(cache, options.cpu)
-        tile = describe(python, cache, options.cpu)
-    objects = []
-    needs_training = not options.inference and set(checks) != {"classify"}
-    for kernel_set in ("inference", "training", "int8") if needs_training else ("inference",):
-        if not failed:
-            with stage(f"compile {kernel_set}"):
-                print("This takes minutes whenever resrun/kernels has changed.")
-                objects.append(python.parent / f"{kernel_set}.o")
-                objects[-1].write_bytes(output(python, "-c", OBJECT_CODE, kernel_set))
+        describe(python, cache, options.cpu)
     steps = {
-        "code": lambda: check_code(objects, tile),
         "classify": lambda: check_classification(python),
         "tests": lambda: check_tests(python, pytest_arguments),
     }

@@ -60,13 +60,15 @@ class Guarded:
             assert np.isnan(block[-GUARD:]).all(), f"written after {key}"
 
 
-def run_guarded(graph, inputs, weights, isa, threads=1, training=False):
+def run_guarded(graph, inputs, weights, isa, threads=1, training=False, **target):
     """The outputs of a graph that is ready to lower, and its parameters afterwards."""
-    plan = lower(graph, {name: x.shape for name, x in inputs.items()}, Target(isa, threads, training=training))
+    plan = lower(
+        graph, {name: x.shape for name, x in inputs.items()}, Target(isa, threads, training=training, **target)
+    )
     steps, guarded = (*plan.setup, *plan.steps), Guarded()
 
     def memory(buffer):
-        return guarded.get(buffer, buffer.size // 4).view(buffer.dtype)
+        return guarded.get(buffer, -(-buffer.size // 4)).view(buffer.dtype)[: buffer.count]
 
     def view(tensor):
         return tensor.indexed(memory(tensor.buffer))
@@ -82,7 +84,9 @@ def run_guarded(graph, inputs, weights, isa, threads=1, training=False):
     libraries = [load_library(name, isa) for name in plan.kernel_sets]
     for index, step in enumerate(steps):
         scratch = [guarded.get((index, thread), -(-step.scratch_bytes // 4)) for thread in range(threads)]
+        only_read = {buffer: memory(buffer).tobytes() for buffer in step.buffers if buffer not in step.written}
         Program([step], memory, scratch, libraries).run(HELPERS)
+        assert all(memory(buffer).tobytes() == before for buffer, before in only_read.items()), step
     guarded.check()
     parameters = (buffer for buffer in used if buffer.home is Home.PARAMETER)
     after = {b.name: memory(b).reshape(graph.parameters[b.name]) for b in parameters}

@@ -224,16 +224,19 @@ def load(
     image_size: int | None = None,
     bgr: bool = False,
     multi_label: bool = False,
+    precision: str | None = None,
 ) -> Model:
     """Open a model by its name, Hugging Face id, file or folder, or from a state dict.
 
-    `memory` bounds what the model adds to this process: bytes, or text such as "2GB". The last seven say what a
-    file does not: `class_names` is a list or a text file, `mean` and `std` are of pixels from 0 to 1, and the
-    shorter side is scaled to `resize` before the central `image_size` is cropped. With `bgr` the network takes
-    blue first, and with `multi_label` each class has its own sigmoid.
+    `memory` bounds what the model adds to this process: bytes, or text such as "2GB". `precision` is how convolutions
+    multiply: "float32" or "bfloat16".
+
+    The others say what a file does not: `class_names` is a list or a text file, `mean` and `std` are of pixels from
+    0 to 1, and the shorter side is scaled to `resize` before the central `image_size` is cropped. With `bgr` the
+    network takes blue first, and with `multi_label` each class has its own sigmoid.
     """
     overrides = Overrides.of(class_names, mean, std, resize, image_size, None, bgr, multi_label)
-    runtime = Runtime(threads, memory, backend)
+    runtime = Runtime(threads, memory, backend, precision)
     refuse_layers(source)
     try:
         return Model(Session(open_network(source, overrides=overrides, budget=runtime.budget), runtime))
@@ -259,12 +262,13 @@ def create(
     threads: int | None = None,
     memory: int | str | None = None,
     backend: str = "CPU",
+    precision: str | None = None,
 ) -> Model:
     """A named network, or one of `resrun.nn` layers, with fresh random weights.
 
     `classes` is their number or their names. `image_size` is the side that pictures are scaled to.
     """
-    runtime = Runtime(threads, memory, backend)
+    runtime = Runtime(threads, memory, backend, precision)
     if not isinstance(name, str | Layer):
         kind = f"{type(name).__module__}.{type(name).__name__}"
         raise UsageError(f"a network is a name, or layers from resrun.nn; not {kind}")

@@ -67,6 +67,7 @@ def train(
     path_column: str | None = None,
     label_column: str | None = None,
     bgr: bool = False,
+    precision: str | None = None,
 ) -> TrainingResult:
     """What `resrun train` does, with its options as arguments. None takes the default, and `time_limit` is seconds.
 

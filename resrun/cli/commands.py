@@ -94,7 +94,7 @@ def plan(
     replace(console, log_partition=False).planned(result)
 
 
-@command(flags.ExportFlags, without=f"threads memory {_GLOW}")
+@command(flags.ExportFlags, without=f"threads memory precision {_GLOW}")
 def export(request: requests.Export, console: Console) -> None:
     """Write a model as ONNX or safetensors, with its class names and preprocessing."""
     from resrun.jobs.export import export
@@ -102,7 +102,7 @@ def export(request: requests.Export, console: Console) -> None:
     export(request)
 
 
-@command(flags.QuantizeFlags, without=_GLOW)
+@command(flags.QuantizeFlags, without=f"precision {_GLOW}")
 def quantize(request: requests.QuantizeModel, console: Console) -> None:
     """Write an int8 model, which is smaller and usually faster.
 
@@ -144,7 +144,6 @@ def profile(
 @command(flags.VerifyFlags, without=f"{_PREPROCESSING} memory {_GLOW}")
 def verify(request: requests.Verify, console: Console) -> None:
     """Compare the fast kernels with the NumPy reference."""
-    from resrun.engine.verify import TOLERANCE
     from resrun.jobs.verify import verify
 
     checks = verify(request)
@@ -153,7 +152,7 @@ def verify(request: requests.Verify, console: Console) -> None:
     ]
     print(table([("layer", "op", "output", "error", ""), *rows]))
     failed = sum(not check.passed for check in checks)
-    print(f"{len(checks) - failed} of {len(checks)} are within {TOLERANCE:.0e} of the largest value.")
+    print(f"{len(checks) - failed} of {len(checks)} are within {checks[0].tolerance:.0e} of the largest value.")
     _end(failed)
 
 

@@ -93,6 +93,9 @@ class Flags:
         Option(metavar="SIZE", help="A cap on peak resident memory, such as 2GB. Default: what can be spared."),
     ]
     cpu_memory: Annotated[int | None, Option("--cpu-memory", min=0, metavar="KIB", help="Glow: --memory, in KiB.")]
+    precision: Annotated[
+        Literal["float32", "bfloat16"] | None, Option(help="How convolutions multiply. Default: float32.")
+    ]
     backend: Annotated[
         str | None, Option("--backend", metavar="NAME", help="Glow: CPU (the default), or Interpreter (plain NumPy).")
     ]

@@ -17,6 +17,7 @@ Array = NDArray[np.float32]
 NamedTensors = Mapping[str, NDArray[Any]]
 
 BACKENDS = "CPU", "Interpreter"
+PRECISIONS = "float32", "bfloat16"
 
 
 @dataclass(frozen=True)

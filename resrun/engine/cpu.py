@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from resrun.engine import scheduling
+from resrun.engine import scheduling, tuning
 from resrun.engine.backend import Array, Footprint, NamedTensors, Schedule, Workload
 from resrun.engine.budget import Budget
 from resrun.engine.ledger import Ledger
@@ -24,7 +24,8 @@ from resrun.graph.int8_ops import is_int8
 from resrun.graph.ops import Shape
 from resrun.graph.passes.fusion import for_inference
 from resrun.kernels.isa import InstructionSet
-from resrun.kernels.library import Library
+from resrun.kernels.library import COMPILER_BYTES, Library
+from resrun.system.cores import host_cores
 from resrun.system.pool import Lane, PerProcess
 
 KEPT_PLANS = 16
@@ -45,10 +46,20 @@ def _plan(graph: Graph, shapes: tuple[tuple[str, Shape], ...], outputs: tuple[st
 class CpuBackend:
     """Safe to call from several threads: they share the packed weights, and each run has its own arena."""
 
-    def __init__(self, graph: Graph, weights: NamedTensors, threads: int, budget: Budget, isa: InstructionSet) -> None:
-        self._threads, self._budget, self._isa = threads, budget, isa
+    def __init__(
+        self,
+        graph: Graph,
+        weights: NamedTensors,
+        threads: int,
+        budget: Budget,
+        isa: InstructionSet,
+        bfloat16: bool = False,
+    ) -> None:
+        self._threads, self._budget, self._bfloat16 = threads, budget, bfloat16
+        self._isa, source = tuning.tuned(isa)
+        self._may_tune = source == tuning.UNMEASURED and budget.room >= COMPILER_BYTES
         self._weights, self._helpers = weights, Lane(threads)
-        self._kernel_sets = ["inference", "int8"] if is_int8(graph) else ["inference"]
+        self._kernel_sets = ["inference", "skipping", *["int8"] * is_int8(graph), *["bfloat16"] * bfloat16]
         self._kept: dict[Buffer, Memory] = {}
         # Neither holds `self`, so that dropping a model frees its memory at once.
         self._process = PerProcess(lambda: _Process(Ledger(budget.room, most_idle=threads + 2)))
@@ -68,7 +79,8 @@ class CpuBackend:
         return self._plan(shapes, (load.output,), self._target(schedule))
 
     def _target(self, schedule: Schedule) -> Target:
-        return Target(self._isa, schedule.threads, schedule.winograd, schedule.streamed)
+        how = schedule.threads, schedule.winograd, schedule.streamed
+        return Target(self._isa, *how, cores=host_cores(), bfloat16=self._bfloat16)
 
     def best_batch(self, image: Shape) -> int:
         return self._best_batch(image)
@@ -113,6 +125,11 @@ class CpuBackend:
             yield
 
     def prepare(self) -> None:
+        if self._may_tune:
+            self._may_tune = False
+            self._budget.libraries(["inference", "skipping"], self._isa)
+            tuning.tune(self._isa)
+            self._isa, _ = tuning.tuned(self._isa)
         self._budget.libraries(self._kernel_sets, self._isa)
 
     @contextmanager
@@ -124,7 +141,7 @@ class CpuBackend:
                 workspace = held.pop()
             else:
                 with process.setup:
-                    libraries = self._budget.libraries(plan.kernel_sets, self._isa)
+                    libraries = self._budget.libraries(plan.kernel_sets, plan.isa)
                     self._keep(plan, process, libraries)
                     workspace = Workspace(plan, self._kept, self._weights, libraries)
             yield workspace

@@ -7,6 +7,7 @@ from functools import cache, lru_cache
 from resrun.engine.backend import Array
 from resrun.engine.lowering import Target, lower
 from resrun.engine.plan import Plan
+from resrun.engine.tuning import tuned
 from resrun.engine.workspace import Workspace
 from resrun.errors import BudgetError
 from resrun.graph.graph import Graph
@@ -14,6 +15,7 @@ from resrun.graph.ops import Shape
 from resrun.kernels.isa import current_isa
 from resrun.kernels.library import load_library
 from resrun.system import machine
+from resrun.system.cores import host_cores
 from resrun.system.pool import Lane
 
 KEPT_PLANS = 256
@@ -30,7 +32,7 @@ class EagerCall:
 
 @cache
 def _target() -> Target:
-    return Target(current_isa(), machine.usable_threads(), training=True)
+    return Target(tuned(current_isa())[0], machine.usable_threads(), training=True, cores=host_cores())
 
 
 @cache

@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from resrun.graph.int8_ops import FLOAT
 from resrun.graph.ops import Shape
 from resrun.kernels.arguments import Arguments
+from resrun.kernels.isa import InstructionSet
 from resrun.kernels.pointer import ABSENT, Floats, Pointer
-from resrun.kernels.sets import sets_of
+from resrun.kernels.sets import KERNEL_SETS, set_of
 from resrun.system.counting import ceil_div
 
 FLOAT_BYTES = 4
+HALF = np.dtype(np.uint16)  # holds a bfloat16
 ALIGNMENT = 64
 
 
@@ -62,23 +64,29 @@ class Step:
     tasks: int
     scratch_bytes: int = 0
     gate: Floats = ABSENT  # the step is skipped where this reads 0; an earlier step writes it
+    written: frozenset[Buffer] = frozenset()  # those of its buffers that it may change
+    halves: bool = False  # whether its kernel is the bfloat16 form
+
+    @property
+    def kernel_set(self) -> str:
+        return set_of(type(self.arguments), self.halves)
 
     @property
     def kernel(self) -> str:
-        return type(self.arguments).__name__.removesuffix("Args")
+        return type(self.arguments).__name__.removesuffix("Args") + "Bf16" * self.halves
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
-        return tuple(_buffers((self.arguments, self.gate)))
+        return tuple(buffers_in((self.arguments, self.gate)))
 
     def bytes_in(self, home: Home) -> int:
         return sum(buffer.nbytes for buffer in self.buffers if buffer.home is home)
 
 
-def _buffers(arguments: Arguments) -> Iterator[Buffer]:
+def buffers_in(arguments: Arguments) -> Iterator[Buffer]:
     for field in arguments:
         if isinstance(field, tuple):
-            yield from _buffers(field)
+            yield from buffers_in(field)
         elif isinstance(field, Pointer) and isinstance(field.buffer, Buffer):
             yield field.buffer
 
@@ -108,6 +116,7 @@ class Plan:
     offsets: Mapping[Buffer, int]  # in the arena, in bytes
     activation_bytes: int
     threads: int
+    isa: InstructionSet
 
     @cached_property
     def scratch_bytes(self) -> int:
@@ -120,7 +129,8 @@ class Plan:
 
     @cached_property
     def kernel_sets(self) -> list[str]:
-        return sets_of({type(step.arguments) for step in (*self.setup, *self.steps)})
+        used = {step.kernel_set for step in (*self.setup, *self.steps)}
+        return [name for name in KERNEL_SETS if name in used]
 
     @cached_property
     def kept(self) -> tuple[Buffer, ...]:

@@ -3,10 +3,11 @@
 import ctypes
 import struct
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import cache
-from itertools import accumulate
+from itertools import product
 from typing import Any, cast, get_type_hints
 
 import numpy as np
@@ -16,18 +17,20 @@ from resrun.engine.plan import ALIGNMENT, Buffer, Step
 from resrun.engine.trace import Trace
 from resrun.kernels.library import Library
 from resrun.kernels.pointer import ABSENT, Pointer
-from resrun.kernels.tickets import COUNTER_WORDS, FINISHED, NEXT_TICKET, STEP_WORDS
+from resrun.kernels.tickets import COUNTER_WORDS, STEP_WORDS, STOPPED
 
 Memory = NDArray[Any]
 
 # ctypes releases the GIL during a call.
-_Runner = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)
+_Runner = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 7)
 if sys.platform == "win32":
-    _YIELD_CORE = ctypes.windll.kernel32.SwitchToThread
+    _WAITS, _SLEEP_UNIT = (ctypes.windll.kernel32.SwitchToThread, ctypes.windll.kernel32.Sleep), 1000
 else:
-    _YIELD_CORE = ctypes.CDLL(None).sched_yield
-_YIELD_ADDRESS = ctypes.cast(_YIELD_CORE, ctypes.c_void_p).value
+    _WAITS, _SLEEP_UNIT = (ctypes.CDLL(None).sched_yield, ctypes.CDLL(None).usleep), 1
+_SHARED = 0, *(ctypes.cast(function, ctypes.c_void_p).value for function in _WAITS), _SLEEP_UNIT
 TASKS_BETWEEN_SIGNALS = 32
+ALL_TASKS = 1 << 62
+MOST_OVERLAPPED = 12  # steps that may run at once
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
@@ -53,52 +56,60 @@ class Program:
             if array.size != buffer.count or array.dtype != buffer.dtype or not array.flags.c_contiguous:
                 raise AssertionError(f"{buffer} is bound to {array.dtype} {array.shape}")
         addresses = {buffer: array.ctypes.data for buffer, array in self._memory.items()}
-        kernels = {kernel: address for library in libraries for kernel, address in library.addresses.items()}
+        kernels = {library.name: library.addresses for library in libraries}
         self._words = [np.fromiter(_encode(step.arguments, addresses), np.int64) for step in steps]
-        self._tickets = [0, *accumulate(step.tasks for step in steps)]
+        afters = prerequisites(steps, addresses) if len(scratch) > 1 else range(len(steps))
         self._table = np.zeros((len(steps), STEP_WORDS), np.int64)
-        for index, (step, words) in enumerate(zip(steps, self._words, strict=True)):
-            tickets, gate = self._tickets[index : index + 2], _address(step.gate, addresses)
-            self._table[index] = kernels[type(step.arguments)], words.ctypes.data, *tickets, gate
+        for index, (step, words, after) in enumerate(zip(steps, self._words, afters, strict=True)):
+            kernel, gate = kernels[step.kernel_set][type(step.arguments)], _address(step.gate, addresses)
+            self._table[index] = kernel, words.ctypes.data, step.tasks, after, gate
         self._runner = _Runner(libraries[0].runner)
 
     def run(self, helpers: Executor, trace: Trace | None = None) -> None:
         """Run the steps on this thread, joined by one of `helpers` for each further scratch area."""
         if trace is None:
-            self._run_tickets(helpers, 0, self._tickets[-1])
+            self._run_steps(helpers, 0, len(self._steps))
             return
         for index, step in enumerate(self._steps):
             if step.gate is ABSENT or self._memory[cast(Buffer, step.gate.buffer)][step.gate.index]:
                 with trace.span(step.layer, "layer", kernel=step.kernel):
-                    self._run_tickets(helpers, *self._tickets[index : index + 2])
+                    self._run_steps(helpers, index, index + 1)
 
-    def _run_tickets(self, helpers: Executor, first: int, end: int) -> None:
-        counters = np.zeros(COUNTER_WORDS, np.int64)
-        counters[[NEXT_TICKET, FINISHED]] = first
-
+    def _run_steps(self, helpers: Executor, first: int, end: int) -> None:
+        counters, shared = allocate(8 * COUNTER_WORDS * end), np.array(_SHARED, np.int64)
         # A cancelled helper waits in its queue until that thread next runs, and must not hold streamed weights so long.
-        in_use = [self._take_tasks]
+        in_use = [(self._runner, self._table, self._scratch)]
 
-        def work(thread: int, most_tasks: int) -> bool:
-            (take_tasks,) = in_use
-            return take_tasks(counters, end, thread, most_tasks)
+        def work(thread: int, most_tasks: int) -> None:
+            ((runner, table, scratch),), place = in_use, np.array([first, first], np.int64)
+            pointers = [array.ctypes.data for array in (counters, shared, place, scratch[thread])]
+            while runner(table.ctypes.data, end, *pointers, most_tasks):
+                pass
 
         joined = []
         try:
-            for thread in range(1, min(len(self._scratch), end - first)):
-                joined.append(helpers.submit(work, thread, end))
-            while work(0, TASKS_BETWEEN_SIGNALS):
-                pass
+            for thread in range(1, min(len(self._scratch), sum(step.tasks for step in self._steps[first:end]))):
+                joined.append(helpers.submit(work, thread, ALL_TASKS))
+            work(0, TASKS_BETWEEN_SIGNALS if threading.current_thread() is threading.main_thread() else ALL_TASKS)
         finally:
-            counters[NEXT_TICKET] = end  # after an interrupt, helpers finish the task in hand and take no more
+            shared[STOPPED] = 1  # after an interrupt, helpers finish the task in hand and take no more
             for helper in joined:
                 if not helper.cancel():
                     helper.result()
             in_use.clear()
 
-    def _take_tasks(self, counters: NDArray[np.int64], end: int, thread: int, most_tasks: int) -> bool:
-        table, scratch = self._table.ctypes.data, self._scratch[thread].ctypes.data
-        return bool(self._runner(table, counters.ctypes.data, end, scratch, most_tasks, _YIELD_ADDRESS))
+
+def prerequisites(steps: Sequence[Step], addresses: Mapping[Buffer, int]) -> Iterator[int]:
+    """For each step, how many must finish first: all up to the last that touches what it writes, or writes its own."""
+    spans = [[(addresses[b], addresses[b] + b.size, b in step.written) for b in step.buffers] for step in steps]
+
+    def clash(one: int, other: int) -> bool:
+        pairs = product(spans[one], spans[other])
+        return any((a[2] or b[2]) and a[0] < b[1] and b[0] < a[1] for a, b in pairs)
+
+    for index in range(len(steps)):
+        least = max(0, index - MOST_OVERLAPPED)
+        yield next((after for after in range(index, least, -1) if clash(index, after - 1)), least)
 
 
 @cache

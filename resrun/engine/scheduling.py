@@ -24,6 +24,7 @@ LARGEST_BATCH = 64
 CACHED_WEIGHTS = 1 << 20
 STREAMING_BATCHES = 8, 4, 2, 1  # weights that are read for each batch should serve many images
 STREAMING_ARENA_SHARE = 0.3  # of the room; the rest keeps weights
+SHARING_POWER = 0.85  # threads that share an image's layers are as fast as this power of their number
 
 Planner = Callable[[Schedule], Plan]
 
@@ -71,7 +72,9 @@ def choose(
 
 def _resident(load: Workload, threads: int, best: int) -> Iterator[Schedule]:
     """With enough images each thread takes its own, and waits for no other. With few, threads share each layer."""
-    workers = min(threads, load.most_workers or threads, ceil_div(load.count, load.batch or 1))
+    workers, batches = min(threads, load.most_workers or threads), ceil_div(load.count, load.batch or 1)
+    if batches < workers:  # 9 images on 16 threads are done sooner by 3 workers of 5 than by 9 of 1
+        workers = min(range(batches, 0, -1), key=lambda n: ceil_div(batches, n) / (threads // n) ** SHARING_POWER)
     batch = min(load.batch, load.count) if load.batch else max(1, min(best, load.count // workers))
     while batch > BATCH and not load.batch:
         yield Schedule(workers, threads // workers, batch)

@@ -13,7 +13,7 @@ from resrun.graph.blocks import Block
 from resrun.graph.graph import Graph
 from resrun.graph.ops import Shape
 from resrun.graph.passes.backward import Learning, TrainingStep, training_step
-from resrun.graph.passes.recompute import Keep, Partition, Partitioner, backward_of, peak_of
+from resrun.graph.passes.recompute import Keep, Partition, Partitioner, activations, backward_of, peak_of
 from resrun.system.counting import ceil_div
 
 LEAST_FULL_SPEED_PART = 4  # images; with fewer, packing and updating the weights outweighs recomputing
@@ -42,8 +42,10 @@ class _Planner:
     """For one number of images at once."""
 
     def __init__(self, graph: Graph, x: Shape, learning: Learning, target: Target) -> None:
-        self._step, self._target, self._part = training_step(graph, x, learning), target, x[0]
-        self._partitioner = Partitioner(self._step)
+        self._step, self._part = training_step(graph, x, learning), x[0]
+        # The forward pass goes on from the rounded values, so recomputing from those gives the same bits.
+        self._target = replace(target, halved=activations(self._step)) if target.bfloat16 else target
+        self._partitioner = Partitioner(self._step, self._target.halved)
 
     def _lower(self, partitions: tuple[Partition, ...]) -> StepPlan:
         plan = lower(self._step.graph(backward_of(partitions)), self._step.inputs, self._target)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import Protocol
 
@@ -17,9 +18,10 @@ from resrun.graph.graph import Graph
 from resrun.graph.ops import Shape
 from resrun.graph.passes.backward import Learning, training_step
 from resrun.kernels.library import Library
-from resrun.system.pool import Lane
+from resrun.system.pool import Lane, in_parts
 
 KEPT_PLANS = 4
+LEAST_COPIED_FLOATS = 1 << 18  # by one thread
 
 # Takes the shapes of the optimiser's state that a step needs. Gives that state and the weights, to change in place.
 TensorSource = Callable[[Mapping[str, Shape]], NamedTensors]
@@ -107,7 +109,8 @@ class CpuTraining:
         for name, tensor in plan.inputs.items():
             view, given = workspace.view(tensor), part.inputs[name]
             # A short last part is filled up with blank images whose targets are zero, so they add no gradient.
-            view[: len(given)], view[len(given) :] = given, 0
+            view[len(given) :] = 0
+            in_parts(partial(_copy, view, given), len(given), min(plan.threads, given.size // LEAST_COPIED_FLOATS))
         workspace.run(self._helpers, part.trace, {}, part.completed)
         return [workspace.view(tensor).copy() for tensor in plan.outputs.values()]
 
@@ -118,6 +121,10 @@ class CpuTraining:
         for name, tensor in self._updater.plan.inputs.items():
             self._updater.view(tensor)[:] = inputs[name]
         self._updater.run(self._helpers)
+
+
+def _copy(target: Array, source: Array, rows: slice) -> None:
+    target[rows] = source[rows]
 
 
 def _stops(plan: Plan, buckets: Sequence[Collection[str]]) -> list[int]:

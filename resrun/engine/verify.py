@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 
 from resrun.engine.backend import Array, Backend, NamedTensors, Schedule
 from resrun.engine.reference import Interpreter, compute
+from resrun.engine.reference.int8 import unfolded
 from resrun.graph.graph import Graph, Node
-from resrun.graph.int8_ops import LARGEST_CODE, Int8Conv, Quantize, Recode, is_int8, is_rounding
+from resrun.graph.int8_ops import LARGEST_CODE, MIDDLE_CODE, Int8Conv, Quantize, Recode, Unfold, is_int8, is_rounding
 from resrun.graph.ops import Affine, FoldBatchNorm, Shape
 from resrun.graph.passes.fusion import for_inference
 
 TOLERANCE = 1e-4
+BFLOAT16_TOLERANCE = 2e-2  # each factor is off by up to 4e-3
 
 
 @dataclass(frozen=True)
@@ -24,23 +26,26 @@ class LayerCheck:
     op: str
     shape: Shape
     error: float  # the largest difference, relative to the largest value
+    tolerance: float = TOLERANCE
 
     @property
     def passed(self) -> bool:
-        return self.error <= TOLERANCE
+        return self.error <= self.tolerance
 
 
 def relative_error(got: NDArray[Any], expected: NDArray[Any]) -> float:
     return float(np.abs(got - expected).max() / max(np.abs(expected).max(), np.finfo(np.float32).tiny))
 
 
-def compare(graph: Graph, weights: NamedTensors, fast: Backend, x: Array, threads: int) -> Iterator[LayerCheck]:
+def compare(
+    graph: Graph, weights: NamedTensors, fast: Backend, x: Array, threads: int, bfloat16: bool = False
+) -> Iterator[LayerCheck]:
     """Each fused layer on the inputs that the kernels gave it, so that an error shows where it arises.
 
-    The last comparison is of the whole network against the unfused graph, or in int8 against those layers.
+    The last comparison is of the whole network against the unfused graph, or in int8 and bfloat16 against those layers.
     """
     inputs, schedule = {graph.inputs[0]: x}, Schedule(threads=threads)
-    nodes = for_inference(graph).nodes
+    nodes, tolerance = for_inference(graph).nodes, BFLOAT16_TOLERANCE if bfloat16 else TOLERANCE
     layers = [node.output for node in nodes if not isinstance(node.op, FoldBatchNorm)]
     values: dict[str, NDArray[Any]] = inputs | dict(zip(layers, fast.run(inputs, layers, schedule), strict=True))
     for node in nodes:
@@ -49,13 +54,15 @@ def compare(graph: Graph, weights: NamedTensors, fast: Backend, x: Array, thread
             values |= compute(node, known)
         else:
             got = values[node.output]
-            yield LayerCheck(node.name, type(node.op).__name__, got.shape, layer_error(node, known, got))
+            yield LayerCheck(node.name, type(node.op).__name__, got.shape, layer_error(node, known, got), tolerance)
     (got,) = fast.run(inputs, graph.outputs, schedule)
-    if is_int8(graph):  # one code that rounds the other way changes every later layer, so no other run is exact
+    if (
+        is_int8(graph) or bfloat16
+    ):  # a value that rounds the other way changes every later layer, so no other run is exact
         whole = values[graph.outputs[0]]
     else:
         (whole,) = Interpreter(graph, weights).run(inputs, graph.outputs, schedule)
-    yield LayerCheck("whole network", "", got.shape, relative_error(got, whole))
+    yield LayerCheck("whole network", "", got.shape, relative_error(got, whole), tolerance)
 
 
 def layer_error(node: Node, values: Mapping[str, NDArray[Any]], got: NDArray[Any]) -> float:
@@ -63,11 +70,12 @@ def layer_error(node: Node, values: Mapping[str, NDArray[Any]], got: NDArray[Any
     if is_rounding(op := node.op):
         steps = np.clip(np.asarray(values[node.inputs["x"]], np.float64) / op.alpha, op.beta, op.beta + LARGEST_CODE)
         return float(np.maximum(np.abs(got / op.alpha - steps).max() - 0.5, 0)) / LARGEST_CODE
-    if isinstance(node.op, Quantize):
+    if isinstance(op, Quantize | Unfold):
         node = replace(node, op=Affine())
-    elif isinstance(node.op, Int8Conv | Recode) and node.op.result == "codes":
-        node = replace(node, op=replace(node.op, result="floats"))
+    elif isinstance(op, Int8Conv | Recode) and op.result == "codes":
+        node = replace(node, op=replace(op, result="floats"))
     else:
         return relative_error(got, compute(node, values)[node.output])
-    exact = compute(node, values)[node.output].clip(0, LARGEST_CODE)
+    exact = compute(node, values)[node.output]
+    exact = (unfolded(op, exact) + MIDDLE_CODE if isinstance(op, Unfold) else exact).clip(0, LARGEST_CODE)
     return float(np.maximum(np.abs(got - exact).max() - 0.5, 0)) / LARGEST_CODE

@@ -19,6 +19,7 @@ from resrun.graph.tensor_ops import Unary
 
 FLOAT, CODE, INT8 = np.dtype(np.float32), np.dtype(np.uint8), np.dtype(np.int8)
 LARGEST_CODE = 255
+MIDDLE_CODE = 128  # zero, where values may be negative
 QUAD = 4  # the codes or weights in 32 bits
 # Without VNNI, a CPU is fast only while it sums in 16 bits. So a filter's inputs go in runs, and each run is two such
 # sums: one of the first two inputs of every quad, and one of the last two.
@@ -26,6 +27,7 @@ RUN = 32
 MOST_RUN_SUM = 128  # of the positive weights in one sum, or of the negative ones; times 255, it fits in 16 bits
 MOST_FILTER_SIZE = RUN << 15  # then all of a filter's sums fit in 32 bits
 MOST_WIDE_FILTER_SIZE = 1 << 16  # the same, for weights of any size
+MOST_UNFOLDED = 64  # channels
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,29 @@ class Quantize(Op):
         require(len(x) == 4 and x[1] % QUAD == 0, f"the input must be (N, C, H, W), with C a multiple of {QUAD}")
         require(scale == x[1:2], f"the scale must have one value for each of the {x[1]} channels")
         return (x,)
+
+
+@dataclass(frozen=True)
+class Unfold(Op):
+    """Codes of x * scale + MIDDLE_CODE, with the pixels under a window of one row side by side as channels.
+
+    An image has too few channels to fill a quad, and the code for its padding is not 0. What is left of a last quad
+    is dropped.
+    """
+
+    window: Window
+
+    def shapes(self, x: Shape, scale: Shape) -> Shapes:
+        w, (height, width) = self.window, self.window.output_size(x)
+        require(w == Window((1, w.kernel[1]), (1, w.stride[1]), w.padding), "the window must be one plain row")
+        require(scale == x[1:2] and QUAD <= x[1] * w.kernel[1] <= MOST_UNFOLDED, "the channels do not fit")
+        return ((x[0], x[1] * w.kernel[1] // QUAD * QUAD, height, width),)
+
+    def picks(self, channels: int) -> NDArray[np.float32]:
+        """The weights of a convolution that does the unfolding."""
+        size = channels * self.window.kernel[1]
+        ones = np.eye(size // QUAD * QUAD, size, dtype=np.float32)
+        return ones.reshape(len(ones), 1, -1, channels).transpose(0, 3, 1, 2)
 
 
 @dataclass(frozen=True)
@@ -116,7 +141,9 @@ def is_rounding(op: Op) -> TypeGuard[Unary]:
 
 
 def is_int8(graph: Graph) -> bool:
-    return any(isinstance(node.op, Int8Conv | Quantize | Recode) or is_rounding(node.op) for node in graph.nodes)
+    return any(
+        isinstance(node.op, Int8Conv | Quantize | Recode | Unfold) or is_rounding(node.op) for node in graph.nodes
+    )
 
 
 def require_trainable(graph: Graph) -> None:
@@ -139,7 +166,7 @@ def value_types(graph: Graph) -> defaultdict[str, np.dtype[Any]]:
             )
             if wanted != (types[value] != FLOAT) and not (either and types[value] == CODE):
                 raise ShapeError(f"the {role} of layer {node.name} must be {'8-bit' if wanted else 'floats'}")
-        if isinstance(op, Quantize) or (isinstance(op, Int8Conv | Recode) and op.result == "codes"):
+        if isinstance(op, Quantize | Unfold) or (isinstance(op, Int8Conv | Recode) and op.result == "codes"):
             types[node.output] = CODE
     return types
 

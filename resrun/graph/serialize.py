@@ -137,6 +137,7 @@ _OPS = {
     "relu": _Stored(ops.Relu),
     "softmax": _Stored(ops.Softmax),
     "quantize": _Stored(int8_ops.Quantize, parameters=("scale",)),
+    "unfold": _Stored(int8_ops.Unfold, {"window": _window}, ("scale",)),
     "int8_conv": _Stored(
         int8_ops.Int8Conv,
         {"window": _window, "groups": _integer, "result": _one_of(int8_ops.RESULTS)},
@@ -177,8 +178,9 @@ _OP_NAMES = {stored.op: name for name, stored in _OPS.items()}
 
 def fits_version_1(graph: Graph) -> bool:
     """Whether the first version of the model file has all these ops and settings."""
+    later = int8_ops.Recode, int8_ops.Unfold, tensor_ops.Take
     return not any(
-        isinstance(op, int8_ops.Recode | tensor_ops.Take) or int8_ops.is_rounding(op) or getattr(op, "wide", False)
+        isinstance(op, later) or int8_ops.is_rounding(op) or getattr(op, "wide", False)
         for op in (node.op for node in graph.nodes)
     )
 

@@ -5,12 +5,15 @@ import platform
 import llvmlite.binding as llvm
 from huggingface_hub import constants, try_to_load_from_cache
 
-from resrun.kernels.isa import current_isa
+from resrun.engine.tuning import tuned
+from resrun.kernels.isa import current_isa, gains_from_bfloat16
 from resrun.kernels.library import cache_folder, is_compiled
 from resrun.kernels.sets import KERNEL_SETS
 from resrun.models.families.table import DEFAULT_MODEL, MODELS
 from resrun.models.sources import WEIGHTS_FILE
 from resrun.system import machine
+from resrun.system.cores import host_cores
+from resrun.system.text import counted
 from resrun.version import __version__
 
 Rows = list[tuple[str, ...]]
@@ -18,13 +21,17 @@ Rows = list[tuple[str, ...]]
 
 def info() -> tuple[Rows, Rows]:
     """Facts about this machine, and the models that have names."""
-    isa = current_isa()
+    (isa, source), cores = tuned(current_isa()), host_cores()
     compiled = ", ".join(name for name in KERNEL_SETS if is_compiled(name, isa)) or "nothing yet"
     facts: Rows = [
         ("resrun", f"{__version__}, on Python {platform.python_version()}"),
         ("CPU", f"{llvm.get_host_cpu_name()} ({platform.machine()})"),
         ("vectors", f"{isa.name}: {32 * isa.lanes} bits, in a {isa.tile_rows}x{isa.panel} register tile"),
         ("int8", f"{isa.name}, {isa.dot}"),
+        ("bfloat16", f"{isa.half_dot}, {'faster' if gains_from_bfloat16(isa) else 'no faster'} than float32"),
+        ("skipping", f"{isa.strip} outputs at once, from {1 - isa.most_nonzero:.0%} zeros up ({source})"),
+        ("caches", f"{cores.first_cache >> 10} KiB and {cores.second_cache >> 10} KiB for each thread"),
+        ("cores", f"{counted(cores.siblings, 'thread')} each, {'some slow' if cores.slowest < 1 else 'all alike'}"),
         ("threads", str(machine.usable_threads())),
         ("memory", f"{machine.format_bytes(machine.usable_memory())} usable"),
         ("kernel cache", f"{cache_folder()} (compiled: {compiled})"),

@@ -24,8 +24,8 @@ def memory_limit(resources: Resources) -> int | str | None:
 
 
 def runtime_of(resources: Resources) -> Runtime:
-    memory, backend = memory_limit(resources), resources.backend or "CPU"
-    return Runtime(resources.threads, memory, backend, whole_process=resources.whole_process, ranks=resources.ranks)
+    settings = resources.threads, memory_limit(resources), resources.backend or "CPU", resources.precision
+    return Runtime(*settings, whole_process=resources.whole_process, ranks=resources.ranks)
 
 
 def overrides_of(choice: ModelChoice) -> Overrides:

@@ -17,12 +17,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Resources:
-    """Hosts differ, so only the backend counts when the ranks compare their requests."""
+    """Hosts differ, so only the backend and the precision count when the ranks compare their requests."""
 
     threads: int | None = field(default=None, compare=False)
     memory: int | str | None = field(default=None, compare=False)
     cpu_memory: int | None = field(default=None, compare=False)
     backend: str | None = None
+    precision: str | None = None
     whole_process: bool = False  # whether `memory` bounds the process, or only what the job adds to it
     ranks: Ranks = field(default=ALONE, compare=False)
 

@@ -22,4 +22,5 @@ def verify(request: Verify) -> list[LayerCheck]:
         x = np.random.default_rng(0).standard_normal((1, *seen.shape), np.float32)
     else:
         x = seen.normalize(load_pixels(noise if request.image is None else request.image, seen)[None])
-    return list(compare(network.graph, network.weights, session.backend, x, session.runtime.threads))
+    runtime = session.runtime
+    return list(compare(network.graph, network.weights, session.backend, x, runtime.threads, runtime.bfloat16))

@@ -2,6 +2,9 @@
 
 A kernel is `kernel(arguments, task, scratch)`. Its tasks write disjoint outputs, and may run in any
 order on any thread. Images are channels-last: x[image, row, column, channel].
+
+In a kernel's bfloat16 form, the forward pass's activations are in 16 bits, and gradients stay floats. A convolution
+then counts its input channels in pairs, and still writes floats.
 """
 
 from enum import IntEnum
@@ -133,6 +136,16 @@ class PadArgs(NamedTuple):
     before: int
     length: int
     after: int
+    tasks: int
+
+
+class ConvertArgs(NamedTuple):
+    """Floats to bfloat16, or back."""
+
+    x: Floats
+    y: Floats
+    widens: int
+    size: int
     tasks: int
 
 

@@ -4,6 +4,7 @@ import math
 
 from resrun.kernels.arguments import FoldArgs
 from resrun.kernels.indexing import share
+from resrun.kernels.intrinsics.halves import activation_at, load_activations
 from resrun.kernels.intrinsics.primitive import jit, present
 from resrun.kernels.intrinsics.simd import LANES, fma, load, store
 from resrun.kernels.pointer import Floats
@@ -36,7 +37,8 @@ def batch_norm_grad(a: BatchNormGradArgs, task: int, scratch: Floats) -> None:
     for pixel in range(first, end):
         for c in range(0, a.channels, LANES):
             at, left = pixel * a.channels + c, a.channels - c
-            rest = fma(load(slopes + c, left), load(a.x + at, left) - load(a.mean + c, left), load(shifts + c, left))
+            centred = load_activations(activation_at(a.x, at), left) - load(a.mean + c, left)
+            rest = fma(load(slopes + c, left), centred, load(shifts + c, left))
             store(a.dx + at, fma(load(a.scale + c, left), load(a.dy + at, left), rest), left)
 
 

@@ -11,13 +11,16 @@ from resrun.kernels.intrinsics.simd import LANES
 from resrun.kernels.intrinsics.tile import (
     PANEL,
     ROWS,
+    UNROLL,
     VECTORS,
     ColumnOffsets,
     Rows,
     Tile,
     add_grouped_product,
     add_grouped_products,
+    add_outer_product,
     add_product,
+    add_products,
     load_tile,
     prefetch_tile,
     read_columns,
@@ -25,10 +28,9 @@ from resrun.kernels.intrinsics.tile import (
     relu_tile,
     spaced_rows,
     store_tile,
+    zero_tile,
 )
 from resrun.kernels.pointer import Floats, Ints
-
-UNROLL = 4
 
 
 @jit
@@ -54,18 +56,30 @@ def fill_tables(a: ConvArgs, first_tile: int, tiles: int, targets: Ints, sources
 
 
 @jit
-def accumulate(
-    sums: Tile, x: Floats, rows: Rows, step: int, weights: Floats, depth: int, ahead: Floats, pace: int
-) -> Tile:
-    """Add `depth` rank-1 products, moving `step` along x for each. Meanwhile prefetch `ahead`, moving `pace`."""
+def accumulate(sums: Tile, x: Floats, rows: Rows, weights: Floats, depth: int, ahead: Floats, pace: int) -> Tile:
+    """Add `depth` rank-1 products, moving along x's rows. Meanwhile prefetch `ahead`, moving `pace` for each."""
     k = 0
     while k + UNROLL <= depth:
         prefetch(ahead + k * pace)
-        for i in range(UNROLL):
-            sums = add_product(sums, x + (k + i) * step, rows, weights + (k + i) * PANEL)
+        sums = add_products(sums, x + k, rows, weights + k * PANEL)
         k += UNROLL
     while k < depth:
-        sums = add_product(sums, x + k * step, rows, weights + k * PANEL)
+        sums = add_product(sums, x + k, rows, weights + k * PANEL)
+        k += 1
+    return sums
+
+
+@jit
+def outer_products(x: Floats, step: int, weights: Floats, depth: int, ahead: Floats, pace: int) -> Tile:
+    """The same where a product's factors are neighbours, and the next one's are `step` further."""
+    k, sums = 0, zero_tile()
+    while k + UNROLL <= depth:
+        prefetch(ahead + k * pace)
+        for i in range(UNROLL):
+            sums = add_outer_product(sums, x + (k + i) * step, weights + (k + i) * PANEL)
+        k += UNROLL
+    while k < depth:
+        sums = add_outer_product(sums, x + k * step, weights + k * PANEL)
         k += 1
     return sums
 
@@ -126,7 +140,7 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
                         for k in range(0, depth, PANEL):
                             prefetch_tile(x + k, following)
                     if g.span == PANEL:
-                        sums = accumulate(sums, x, rows, 1, weights, depth, ahead, pace)
+                        sums = accumulate(sums, x, rows, weights, depth, ahead, pace)
                     else:
                         sums = accumulate_grouped(sums, a.x, rows, columns, weights, depth)
                     weights = weights + g.depth * PANEL

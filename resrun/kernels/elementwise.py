@@ -1,7 +1,8 @@
 """Kernels that touch each value once."""
 
-from resrun.kernels.arguments import AffineArgs, PadArgs
-from resrun.kernels.indexing import share
+from resrun.kernels.arguments import AffineArgs, ConvertArgs, PadArgs
+from resrun.kernels.indexing import ceil_div, share
+from resrun.kernels.intrinsics.halves import activation_at, load_activations, store_activations
 from resrun.kernels.intrinsics.primitive import jit, present
 from resrun.kernels.intrinsics.simd import LANES, fma, load, relu, splat, store
 from resrun.kernels.pointer import Floats
@@ -30,13 +31,24 @@ def pad(a: PadArgs, task: int, scratch: Floats) -> None:
 
 
 @jit
+def convert(a: ConvertArgs, task: int, scratch: Floats) -> None:
+    first, end = share(ceil_div(a.size, LANES), task, a.tasks)
+    for at in range(first * LANES, end * LANES, LANES):
+        if a.widens:
+            store(a.y + at, load_activations(activation_at(a.x, at), a.size - at), a.size - at)
+        else:
+            store_activations(activation_at(a.y, at), load(a.x + at, a.size - at), a.size - at)
+
+
+@jit
 def affine(a: AffineArgs, task: int, scratch: Floats) -> None:
     first, end = share(a.pixels, task, a.tasks)
     for pixel in range(first, end):
         for c in range(0, a.channels, LANES):
             at, left = pixel * a.channels + c, a.channels - c
             scale = load(a.scale + c, left) if present(a.scale) else splat(1)
-            y = fma(load(a.x + at, left), scale, load(a.bias + c, left) if present(a.bias) else splat(0))
+            bias = load(a.bias + c, left) if present(a.bias) else splat(0)
+            y = fma(load_activations(activation_at(a.x, at), left), scale, bias)
             if present(a.residual):
-                y = y + load(a.residual + at, left)
-            store(a.y + at, relu(y) if a.relu else y, left)
+                y = y + load_activations(activation_at(a.residual, at), left)
+            store_activations(activation_at(a.y, at), relu(y) if a.relu else y, left)

@@ -3,14 +3,26 @@
 The weights are small, so a task's panels stay in cache together, and each tile's sums are made whole at once.
 """
 
+from resrun.kernels.arguments import Grouping
 from resrun.kernels.conv import fill_tables
+from resrun.kernels.elementwise import copy, fill_zeros
 from resrun.kernels.indexing import ceil_div, first_input, share
-from resrun.kernels.int8_arguments import RUN_QUADS, Int8ConvArgs, Int8PackArgs, QuantizeArgs, RecodeArgs
+from resrun.kernels.int8_arguments import (
+    RUN_QUADS,
+    UNFOLDED_ZERO,
+    Int8ConvArgs,
+    Int8PackArgs,
+    QuantizeArgs,
+    RecodeArgs,
+    UnfoldArgs,
+)
 from resrun.kernels.intrinsics.codes import (
     fma_line,
     from_integers,
+    line_of,
     load_codes,
     load_line,
+    quad_at,
     relu_line,
     signed_byte,
     store_codes,
@@ -19,29 +31,44 @@ from resrun.kernels.intrinsics.codes import (
 )
 from resrun.kernels.intrinsics.integer_tile import (
     CODE_OFFSET,
+    MATRICES,
     NARROW,
     add_grouped_quad,
+    add_grouped_quads,
     add_grouped_wide_quad,
+    add_matrix_run,
+    add_matrix_step,
     add_quad,
     add_run,
     add_wide_quad,
-    finish,
+    from_matrices,
     settle,
     store_totals,
 )
 from resrun.kernels.intrinsics.primitive import as_ints, jit, present
 from resrun.kernels.intrinsics.simd import LANES
-from resrun.kernels.intrinsics.tile import PANEL, ROWS, VECTORS, read_columns, read_rows, zero_tile
+from resrun.kernels.intrinsics.tile import (
+    PANEL,
+    ROWS,
+    UNROLL,
+    VECTORS,
+    load_tile,
+    read_columns,
+    read_rows,
+    spaced_rows,
+    zero_tile,
+)
 from resrun.kernels.pointer import Floats, Ints
 
 
 @jit
 def _sum_tile(a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floats, totals: Floats) -> None:
     w, g = a.conv.window, a.conv.grouping
-    taps, x, sums = w.kernel_height * w.kernel_width, a.conv.x + inputs[0], zero_tile()
-    start = load_line(weights + taps * g.depth * PANEL, PANEL)
-    for row in range(ROWS):
-        store_line(totals + row * PANEL, start, PANEL)
+    taps, x = w.kernel_height * w.kernel_width, a.conv.x + inputs[0]
+    sums = load_tile(weights + taps * g.depth * PANEL, spaced_rows(0), PANEL)
+    if NARROW:
+        store_totals(totals, sums)
+        sums = zero_tile()
     whole = g.depth - g.depth % RUN_QUADS if g.span == PANEL else 0
     for tap in range(taps):
         rows = read_rows(sources + tap * ROWS)
@@ -53,11 +80,34 @@ def _sum_tile(a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floats, tot
                 for k in range(first, end):
                     sums = add_quad(sums, x + k, rows, weights + k * PANEL)
             else:
-                for k in range(first, end):
-                    sums = add_grouped_quad(sums, a.conv.x + k, rows, read_columns(inputs), weights + k * PANEL)
+                columns, rest = read_columns(inputs), end - (end - first) % UNROLL
+                for k in range(first, rest, UNROLL):
+                    sums = add_grouped_quads(sums, a.conv.x + k, rows, columns, weights + k * PANEL)
+                for k in range(rest, end):
+                    sums = add_grouped_quad(sums, a.conv.x + k, rows, columns, weights + k * PANEL)
             sums = settle(totals, sums)
         weights = weights + g.depth * PANEL
-    finish(totals, sums)
+    if not NARROW:
+        store_totals(totals, sums)
+
+
+@jit
+def _takes_matrices(g: Grouping) -> bool:
+    return MATRICES and g.span == PANEL and g.depth % 2 == 0
+
+
+@jit
+def _sum_matrix_tile(a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floats, totals: Floats) -> None:
+    w, depth, x, sums = a.conv.window, a.conv.grouping.depth, a.conv.x + inputs[0], zero_tile()
+    whole = depth - depth % RUN_QUADS
+    for tap in range(w.kernel_height * w.kernel_width):
+        rows = read_rows(sources + tap * ROWS)
+        for k in range(0, whole, RUN_QUADS):
+            sums = add_matrix_run(sums, x + k, rows, weights + k * PANEL)
+        for k in range(whole, depth, 2):
+            sums = add_matrix_step(sums, x + k, rows, weights + k * PANEL)
+        weights = weights + depth * PANEL
+    store_totals(totals, from_matrices(sums))
 
 
 @jit
@@ -126,6 +176,8 @@ def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
             own_inputs, weights = inputs + (panel - first_panel) * VECTORS, c.weights + panel * panel_size
             if NARROW and a.wide:
                 _sum_wide_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
+            elif MATRICES and _takes_matrices(g):
+                _sum_matrix_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
             else:
                 _sum_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
             first, column = targets[tile * ROWS] + panel * PANEL, panel * PANEL
@@ -144,12 +196,13 @@ def int8_pack(a: Int8PackArgs, panel: int, scratch: Floats) -> None:
         first_row = output // g.group_outputs * g.group_inputs - first_input(g, output)
         for row in range(g.depth):
             connected = output < g.groups * g.group_outputs and 0 <= row - first_row < g.group_inputs
+            place = (row - row % 2) * PANEL + 2 * column + row % 2 if _takes_matrices(g) else row * PANEL + column
             for tap in range(a.taps):
                 quad, at = 0, (output * g.group_inputs + row - first_row) * 4 * a.taps + tap
                 for byte in range(4 if connected else 0):
                     weight = signed_byte(a.weight, at + byte * a.taps)
                     quad, total = quad | (weight & 255) << 8 * byte, total + weight
-                store_integer(packed + ((tap * g.depth + row) * PANEL + column), quad)
+                store_integer(packed + (tap * g.depth * PANEL + place), quad)
         store_integer(packed + (a.taps * g.depth * PANEL + column), total * CODE_OFFSET)
 
 
@@ -160,6 +213,30 @@ def quantize(a: QuantizeArgs, task: int, scratch: Floats) -> None:
         for c in range(0, a.channels, PANEL):
             at, left = pixel * a.channels + c, a.channels - c
             store_codes(a.y, at, load_line(a.x + at, left) * load_line(a.scale + c, left), left)
+
+
+@jit
+def unfold(a: UnfoldArgs, task: int, scratch: Floats) -> None:
+    w, quads = a.window, a.length // 4
+    row, scales, codes = scratch, scratch + a.row_floats, scratch + 2 * a.row_floats
+    before, length = w.pad_left * w.channels, w.in_width * w.channels
+    for at in range(a.row_floats):
+        scales[at] = a.scale[at % w.channels]
+    fill_zeros(row, a.row_floats)
+    first, end = share(w.images * w.out_height, task, a.tasks)
+    for number in range(first, end):
+        image, line = divmod(number, w.out_height)
+        if 0 <= line - w.pad_top < w.in_height:
+            copy(a.x + (image * w.in_height + line - w.pad_top) * length, row + before, length)
+        else:
+            fill_zeros(row + before, length)
+        for at in range(0, a.row_floats, PANEL):
+            values = fma_line(load_line(row + at, PANEL), load_line(scales + at, PANEL), line_of(UNFOLDED_ZERO))
+            store_codes(codes, at, values, PANEL)
+        for column in range(w.out_width):
+            y = a.y + (number * w.out_width + column) * quads
+            for quad in range(quads):
+                store_integer(y + quad, quad_at(codes, column * w.stride_x * w.channels + 4 * quad))
 
 
 @jit

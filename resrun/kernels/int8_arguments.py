@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from resrun.kernels.arguments import ConvArgs, Grouping
+from resrun.kernels.arguments import ConvArgs, Grouping, Sliding
 from resrun.kernels.pointer import Floats
 
 RUN_QUADS = 8  # `graph.int8_ops` bounds the weights so that this many steps cannot overflow 16 bits
+UNFOLDED_ZERO = 128  # its `MIDDLE_CODE`
 
 
 class Int8ConvArgs(NamedTuple):
@@ -37,6 +38,18 @@ class QuantizeArgs(NamedTuple):
     y: Floats
     pixels: int
     channels: int
+    tasks: int
+
+
+class UnfoldArgs(NamedTuple):
+    """y[image, padded row, output column] = the `length` codes of the padded row from where the window begins."""
+
+    x: Floats
+    scale: Floats
+    y: Floats
+    window: Sliding
+    length: int
+    row_floats: int  # of a padded row, in whole panels
     tasks: int
 
 

@@ -1,11 +1,14 @@
 """Instruction sets, each as the few numbers that the kernels are specialised on."""
 
 import os
+import sys
 from dataclasses import dataclass, replace
 
 from resrun.errors import UsageError
+from resrun.system.cores import arm_features, host_cores
 
-OVERRIDE, DOT_OVERRIDE = "RESRUN_ISA", "RESRUN_DOT"
+OVERRIDE, DOT_OVERRIDE, HALF_DOT_OVERRIDE = "RESRUN_ISA", "RESRUN_DOT", "RESRUN_BFLOAT16"
+COMPILED_RECORD = "RESRUN_COMPILED_RECORD"  # how the compiler's process is told
 LINE = 16  # floats in a cache line
 WORD = 64  # values that one bit mask covers
 
@@ -18,7 +21,10 @@ class InstructionSet:
     tile_vectors: int  # vectors of output channels in the register tile
     block_depth: int  # rows of a weight panel that stay in cache while the pixels pass
     most_nonzero: float  # skipping zeros pays where at most this share of the input is not zero
+    strip_vectors: int = 8  # that many hide an FMA's latency on any CPU
     dot: str = "portable"  # how bytes are multiplied: one of `dot_products`
+    half_dot: str = "portable"  # how bfloat16 is: one of `half_dot_products`
+    halves: bool = False  # whether the kernels that are being compiled are those for bfloat16
 
     @property
     def panel(self) -> int:
@@ -27,11 +33,21 @@ class InstructionSet:
 
     @property
     def strip(self) -> int:
-        """Output channels that are summed at once where zeros are skipped. Eight vectors hide an FMA's latency."""
-        return self.lanes * 8
+        """Output channels that are summed at once where zeros are skipped."""
+        return self.lanes * self.strip_vectors
+
+    @property
+    def plain(self) -> "InstructionSet":
+        """Without what was found or measured on this CPU."""
+        return INSTRUCTION_SETS[self.name]
+
+    @property
+    def for_int8(self) -> "InstructionSet":
+        """Arm's matrix instruction takes rows in pairs."""
+        return replace(self.plain, dot=self.dot, tile_rows=4 if self.dot == "i8mm" else self.tile_rows)
 
 
-# Skipping needs a load for every FMA. Only AVX2's limit is measured; the others allow for fewer loads or cache.
+# Skipping needs a load for every FMA. `engine.tuning` measures its limit; these allow for a CPU's loads and cache.
 # A tile takes rows * vectors registers, and leaves vectors + 1 for its operands: 15 of 16, or 29 of 32.
 # On Arm, LLVM loads every row's factor early, so a sixth row would spill.
 INSTRUCTION_SETS = {
@@ -45,26 +61,48 @@ INSTRUCTION_SETS = {
 }
 
 
-# From the fastest: each way to multiply bytes, and the CPU feature that it needs.
+# From the fastest: each way to multiply, and the CPU feature that it needs.
 _DOT_PRODUCTS: dict[str, dict[str, str]] = {
     "avx512": {"vnni": "+avx512vnni", "pairs": "+avx512bw"},
     "avx2": {"vnni": "+avxvnni", "pairs": "+avx2"},
-    "neon": {"sdot": "+dotprod"},
-    "generic": {},
+    "neon": {"i8mm": "+i8mm", "sdot": "+dotprod"},
 }
+_HALF_DOT_PRODUCTS = {"avx512": {"vdpbf16ps": "+avx512bf16"}, "neon": {"bfdot": "+bf16"}}
 
 
 def dot_products(name: str) -> list[str]:
     """The ways that this CPU has to multiply bytes in the vectors of that record, from the fastest."""
+    return _offered(_DOT_PRODUCTS.get(name, {}))
+
+
+def half_dot_products(name: str) -> list[str]:
+    """The same for bfloat16. Intel's vdpbf16ps is slower than the two FMAs that it stands for."""
+    ways = _offered(_HALF_DOT_PRODUCTS.get(name, {}))
+    return ways[::-1] if "vdpbf16ps" in ways and "+sse4a" not in host_features() else ways  # only AMD has SSE4a
+
+
+def _offered(ways: dict[str, str]) -> list[str]:
     features = host_features()
-    return [*(dot for dot, feature in _DOT_PRODUCTS[name].items() if feature in features), "portable"]
+    return [*(way for way, feature in ways.items() if feature in features), "portable"]
+
+
+def strip_widths(isa: InstructionSet) -> list[int]:
+    """In vectors, from the likeliest to be fastest. A strip's weights for one mask should stay in the first cache."""
+    share = 4 * WORD * isa.plain.strip / host_cores().first_cache
+    return [8] if share <= 0.5 else [8, 4] if share <= 0.75 else [4, 8]
 
 
 def current_isa() -> InstructionSet:
     """The best record for this CPU. LLVM fits any vector to any CPU, so an override is only slower."""
-    name = _chosen(OVERRIDE, list(INSTRUCTION_SETS), _host_record())
-    dots = dot_products(name)
-    return replace(INSTRUCTION_SETS[name], dot=_chosen(DOT_OVERRIDE, dots, dots[0]))
+    isa = INSTRUCTION_SETS[_chosen(OVERRIDE, list(INSTRUCTION_SETS), _host_record())]
+    dots, half_dots = dot_products(isa.name), half_dot_products(isa.name)
+    dot, half_dot = _chosen(DOT_OVERRIDE, dots, dots[0]), _chosen(HALF_DOT_OVERRIDE, half_dots, half_dots[0])
+    return replace(isa, strip_vectors=strip_widths(isa)[0], dot=dot, half_dot=half_dot)
+
+
+def gains_from_bfloat16(isa: InstructionSet) -> bool:
+    """Apple's cores have the instruction, but at half the rate of their FMAs or less."""
+    return isa.half_dot != "portable" and sys.platform != "darwin"
 
 
 def _chosen(variable: str, choices: list[str], default: str) -> str:
@@ -73,13 +111,15 @@ def _chosen(variable: str, choices: list[str], default: str) -> str:
     return choice
 
 
-def _host_record() -> str:
+def is_arm() -> bool:
     import llvmlite.binding as llvm
 
-    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
-        return "neon"
+    return bool(llvm.get_process_triple().startswith(("aarch64", "arm64")))
+
+
+def _host_record() -> str:
     features = host_features()
-    return "avx512" if "+avx512f" in features else "avx2" if "+avx2" in features else "generic"
+    return "neon" if is_arm() else "avx512" if "+avx512f" in features else "avx2" if "+avx2" in features else "generic"
 
 
 def host_features() -> list[str]:
@@ -87,6 +127,8 @@ def host_features() -> list[str]:
     import llvmlite.binding as llvm
 
     try:
-        return sorted(llvm.get_host_cpu_features().flatten().split(","))
+        features = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM lists none on some systems, where the CPU's name implies them
-        return []
+        features = {}
+    features |= arm_features() if is_arm() else {}
+    return sorted("-+"[present] + name for name, present in features.items())

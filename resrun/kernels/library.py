@@ -1,11 +1,13 @@
 """Compiled kernels: built once for this CPU in a child process, kept on disk, and loaded without Numba."""
 
 import hashlib
+import json
 import logging
 import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,8 @@ import platformdirs
 
 from resrun.errors import Error
 from resrun.kernels.arguments import Arguments
-from resrun.kernels.isa import DOT_OVERRIDE, OVERRIDE, InstructionSet, host_features
-from resrun.kernels.sets import KERNEL_SETS
+from resrun.kernels.isa import COMPILED_RECORD, InstructionSet, host_features
+from resrun.kernels.sets import KERNEL_SETS, record_for
 from resrun.system.atomic import replacing
 
 log = logging.getLogger("resrun")
@@ -31,6 +33,7 @@ class Library:
     """One set of kernels in executable memory."""
 
     def __init__(self, code: bytes, kernel_set: str) -> None:
+        self.name = kernel_set
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
@@ -45,13 +48,13 @@ _LOADED: dict[tuple[str, InstructionSet], Library] = {}
 
 
 def load_library(kernel_set: str, isa: InstructionSet) -> Library:
-    if (kernel_set, isa) not in _LOADED:
-        _LOADED[kernel_set, isa] = Library(_object_code(kernel_set, isa), kernel_set)
-    return _LOADED[kernel_set, isa]
+    if (key := (kernel_set, record_for(kernel_set, isa))) not in _LOADED:
+        _LOADED[key] = Library(_object_code(kernel_set, isa), kernel_set)
+    return _LOADED[key]
 
 
 def is_compiled(kernel_set: str, isa: InstructionSet) -> bool:
-    return (kernel_set, isa) in _LOADED or _read(cache_file(kernel_set, isa)) is not None
+    return (kernel_set, record_for(kernel_set, isa)) in _LOADED or _read(cache_file(kernel_set, isa)) is not None
 
 
 def symbol_name(kernel: type[Arguments]) -> str:
@@ -74,11 +77,10 @@ def cache_folder() -> Path:
 def cache_file(kernel_set: str, isa: InstructionSet) -> Path:
     """Named for everything that the code depends on, so that machines and versions can share a home."""
     target = llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name(), host_features()
-    key = hashlib.sha256(repr(target).encode())
+    key = hashlib.sha256(repr((target, record_for(kernel_set, isa))).encode())
     for source in sorted(SOURCES.rglob("*.py")):
         key.update(source.read_bytes())
-    variant = f"{isa.name}-{isa.dot}" if kernel_set == "int8" else isa.name
-    return cache_folder() / f"{kernel_set}-{variant}-{key.hexdigest()[:20]}.kernels"
+    return cache_folder() / f"{kernel_set}-{isa.name}-{key.hexdigest()[:20]}.kernels"
 
 
 def _object_code(kernel_set: str, isa: InstructionSet) -> bytes:
@@ -124,16 +126,19 @@ def _read(path: Path) -> bytes | None:
     return code if hashlib.sha256(code).digest() == digest else None
 
 
-def _compile(kernel_set: str, isa: InstructionSet) -> bytes:
+def compiler_environment(kernel_set: str, isa: InstructionSet) -> dict[str, str]:
     # The caller's Numba settings are meant for the caller's code.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    environment |= {
-        OVERRIDE: isa.name,
-        DOT_OVERRIDE: isa.dot,
+    return {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")} | {
+        COMPILED_RECORD: json.dumps(asdict(record_for(kernel_set, isa))),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        # The kernels vectorise themselves; LLVM's attempts only add code and time.
+        "NUMBA_LOOP_VECTORIZE": "0",
+        "NUMBA_SLP_VECTORIZE": "0",
     }
-    # The kernels vectorise themselves; LLVM's attempts only add code and time.
-    environment |= {"NUMBA_LOOP_VECTORIZE": "0", "NUMBA_SLP_VECTORIZE": "0"}
+
+
+def _compile(kernel_set: str, isa: InstructionSet) -> bytes:
+    environment = compiler_environment(kernel_set, isa)
     command = [sys.executable, "-P", "-m", "resrun.kernels.compiler", kernel_set]
     child = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     if child.returncode:

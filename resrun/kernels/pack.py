@@ -2,6 +2,7 @@
 
 from resrun.kernels.arguments import PackArgs
 from resrun.kernels.indexing import first_input, panel_floats
+from resrun.kernels.intrinsics.halves import paired
 from resrun.kernels.intrinsics.primitive import as_ints, float32, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES, load, load_spaced, splat, store
 from resrun.kernels.intrinsics.tile import PANEL
@@ -66,3 +67,19 @@ def pack(a: PackArgs, panel: int, scratch: Floats) -> None:
     packed = a.packed + panel * panel_floats(a.kernel_height * a.kernel_width, a.grouping.depth)
     for row in range(a.grouping.depth):
         pack_row(a, panel, row, scratch, packed + row * PANEL, tap_size)
+
+
+@jit
+def pack_pairs(a: PackArgs, panel: int, scratch: Floats) -> None:
+    """Two inputs' weights in the place of one's, as bfloat16."""
+    locate_columns(a, panel, scratch)
+    taps, depth = a.kernel_height * a.kernel_width, a.grouping.depth // 2
+    packed, low = a.packed + panel * panel_floats(taps, depth), scratch + COLUMN_FLOATS
+    for row in range(depth):
+        for half in range(2):
+            pack_row(a, panel, 2 * row + half, scratch, low + half * PANEL, 2 * PANEL)
+        for tap in range(taps):
+            for at in range(0, PANEL, LANES):
+                own = low + (2 * tap * PANEL + at)
+                words = paired(load(own, LANES), load(own + PANEL, LANES))
+                store(packed + ((tap * depth + row) * PANEL + at), words, LANES)

@@ -5,6 +5,7 @@ import math
 from resrun.kernels.arguments import AvgPoolArgs, Counted, MaxPoolArgs, Sliding
 from resrun.kernels.elementwise import fill_zeros
 from resrun.kernels.indexing import ceil_div, pixel_at, share
+from resrun.kernels.intrinsics.halves import activation_at, load_activations, store_activations
 from resrun.kernels.intrinsics.primitive import jit, present
 from resrun.kernels.intrinsics.simd import LANES, load, maximum, splat, store, where_equal
 from resrun.kernels.pointer import Floats
@@ -49,14 +50,15 @@ def max_pool(a: MaxPoolArgs, task: int, scratch: Floats) -> None:
     for pixel in range(start, end):
         corner, rows, columns = _window_at(w, pixel)
         for c in range(0, w.channels, 2 * LANES):  # two vectors, which share a cache line and the loops' work
-            x, y, left = a.x + (corner + c), a.y + (pixel * w.channels + c), w.channels - c
+            y, left = activation_at(a.y, pixel * w.channels + c), w.channels - c
             first = second = splat(-math.inf)
             for row in range(rows):
                 for column in range(columns):
-                    at = x + _tap(w, row, column)
-                    first, second = maximum(first, load(at, left)), maximum(second, load(at + LANES, left - LANES))
-            store(y, first, left)
-            store(y + LANES, second, left - LANES)
+                    x = activation_at(a.x, corner + c + _tap(w, row, column))
+                    first = maximum(first, load_activations(x, left))
+                    second = maximum(second, load_activations(activation_at(x, LANES), left - LANES))
+            store_activations(y, first, left)
+            store_activations(activation_at(y, LANES), second, left - LANES)
 
 
 @jit
@@ -77,11 +79,16 @@ def avg_pool(a: AvgPoolArgs, task: int, scratch: Floats) -> None:
 
 
 @jit
-def pool_grad(a: PoolGradArgs, image: int, scratch: Floats) -> None:
-    w = a.window
-    image_size, pixels = w.in_height * w.in_width * w.channels, w.out_height * w.out_width
-    fill_zeros(a.dx + image * image_size, image_size)
-    for pixel in range(image * pixels, (image + 1) * pixels):
+def pool_grad(a: PoolGradArgs, task: int, scratch: Floats) -> None:
+    """A task owns a band of dx's rows. It goes through every window that reaches them, and writes only its own."""
+    w, (image, band) = a.window, divmod(task, a.bands)
+    top, bottom = share(w.in_height, band, a.bands)
+    line = w.in_width * w.channels
+    start, stop = (image * w.in_height + top) * line, (image * w.in_height + bottom) * line
+    fill_zeros(a.dx + start, stop - start)
+    first = max(0, ceil_div(top + w.pad_top - (w.kernel_height - 1) * w.dilation_y, w.stride_y))
+    end = min(w.out_height, ceil_div(bottom + w.pad_top, w.stride_y))
+    for pixel in range((image * w.out_height + first) * w.out_width, (image * w.out_height + end) * w.out_width):
         corner, rows, columns = _window_at(w, pixel)
         weight = splat(1 / _divisor(w, a.counted, pixel))
         for c in range(0, w.channels, LANES):
@@ -91,8 +98,10 @@ def pool_grad(a: PoolGradArgs, image: int, scratch: Floats) -> None:
                 for column in range(columns):
                     at = corner + _tap(w, row, column) + c
                     if present(a.x):
-                        part = where_equal(load(a.x + at, left), load(a.y + out, left), unclaimed)
+                        x, y = activation_at(a.x, at), activation_at(a.y, out)
+                        part = where_equal(load_activations(x, left), load_activations(y, left), unclaimed)
                         unclaimed = unclaimed - part
                     else:
                         part = unclaimed * weight
-                    store(a.dx + at, load(a.dx + at, left) + part, left)
+                    if start <= at < stop:
+                        store(a.dx + at, load(a.dx + at, left) + part, left)

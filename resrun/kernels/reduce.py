@@ -6,6 +6,7 @@ So the result does not depend on which thread ran what.
 
 from resrun.kernels.elementwise import fill_zeros
 from resrun.kernels.indexing import share
+from resrun.kernels.intrinsics.halves import activation_at, load_activations
 from resrun.kernels.intrinsics.primitive import jit, present
 from resrun.kernels.intrinsics.simd import LANES, fma, load, splat, store, where_positive
 from resrun.kernels.pointer import Floats
@@ -34,19 +35,20 @@ def channel_sums(a: ChannelSumsArgs, task: int, scratch: Floats) -> None:
                 at, left = pixel * a.channels + c, a.channels - c
                 g = load(a.dy + at, left)
                 if present(a.y):
-                    g = where_positive(load(a.y + at, left), g)
+                    g = where_positive(load_activations(activation_at(a.y, at), left), g)
                 if present(a.g):
                     store(a.g + at, g, left)
                 store(totals + c, load(totals + c, left) + g, left)
                 if present(a.x):
-                    centred = load(a.x + at, left) - load(a.centre + c, left)
+                    centred = load_activations(activation_at(a.x, at), left) - load(a.centre + c, left)
                     store(dots + c, fma(g, centred, load(dots + c, left)), left)
         _move_into(partials, scratch, 2 * a.channels)
 
 
 @jit
 def add_partials(a: AddPartialsArgs, task: int, scratch: Floats) -> None:
-    for c in range(a.channels):
+    first, last = share(a.channels, task, a.tasks)
+    for c in range(first, last):
         total = dot = 0.0
         for part in range(a.parts):
             total += a.partials[2 * part * a.channels + c]
@@ -60,14 +62,17 @@ def add_partials(a: AddPartialsArgs, task: int, scratch: Floats) -> None:
 def moments(a: MomentsArgs, task: int, scratch: Floats) -> None:
     first, end = share(a.pixels, task, a.tasks)
     partials, sums, squares = a.partials + 2 * task * a.channels, scratch, scratch + a.channels
-    centre = a.x + (first + end) // 2 * a.channels  # sums about one of the pixels keep a large mean from cancelling
+    centre = scratch + 2 * a.channels  # sums about one of the pixels keep a large mean from cancelling
+    for c in range(0, a.channels, LANES):
+        middle = activation_at(a.x, (first + end) // 2 * a.channels + c)
+        store(centre + c, load_activations(middle, a.channels - c), a.channels - c)
     fill_zeros(partials, 2 * a.channels)
     fill_zeros(scratch, 2 * a.channels)
     for start in range(first, end, STRETCH):
         for pixel in range(start, min(end, start + STRETCH)):
             for c in range(0, a.channels, LANES):
                 left = a.channels - c
-                centred = load(a.x + (pixel * a.channels + c), left) - load(centre + c, left)
+                centred = load_activations(activation_at(a.x, pixel * a.channels + c), left) - load(centre + c, left)
                 store(sums + c, load(sums + c, left) + centred, left)
                 store(squares + c, fma(centred, centred, load(squares + c, left)), left)
         _move_into(partials, scratch, 2 * a.channels)
@@ -80,7 +85,8 @@ def moments(a: MomentsArgs, task: int, scratch: Floats) -> None:
 @jit
 def merge_moments(a: MergeMomentsArgs, task: int, scratch: Floats) -> None:
     """Chan's rule for the variance of a union."""
-    for c in range(a.channels):
+    first, last = share(a.channels, task, a.tasks)
+    for c in range(first, last):
         mean = squares = 0.0
         for part in range(a.parts):
             seen, end = share(a.pixels, part, a.parts)

@@ -1,16 +1,19 @@
 """Every kernel, as "module.function". They compile in sets, so that one first run serves every model."""
 
-from collections.abc import Collection
+from dataclasses import replace
 
 from resrun.kernels import arguments as forward
 from resrun.kernels import int8_arguments as int8
 from resrun.kernels import training_arguments as training
+from resrun.kernels.isa import InstructionSet
 
-KERNEL_SETS: dict[str, dict[type[forward.Arguments], str]] = {
+Kernels = dict[type[forward.Arguments], str]
+
+_SKIPPING: Kernels = {forward.SparseConvArgs: "sparse.sparse_conv", forward.CountZerosArgs: "sparse.count_zeros"}
+
+KERNEL_SETS: dict[str, Kernels] = {
     "inference": {
         forward.ConvArgs: "conv.conv",
-        forward.SparseConvArgs: "sparse.sparse_conv",
-        forward.CountZerosArgs: "sparse.count_zeros",
         forward.PackArgs: "pack.pack",
         forward.WinogradArgs: "winograd.winograd",
         forward.WinogradPackArgs: "winograd.pack_winograd",
@@ -23,6 +26,7 @@ KERNEL_SETS: dict[str, dict[type[forward.Arguments], str]] = {
         forward.MapArgs: "strided.map_elements",
         forward.ReduceArgs: "strided.reduce",
     },
+    "skipping": _SKIPPING,
     "training": {
         training.WeightGradArgs: "weight_grad.weight_grad",
         training.UnpackArgs: "weight_grad.unpack",
@@ -46,9 +50,37 @@ KERNEL_SETS: dict[str, dict[type[forward.Arguments], str]] = {
         int8.RecodeArgs: "int8.recode",
         int8.Int8PackArgs: "int8.int8_pack",
         int8.QuantizeArgs: "int8.quantize",
+        int8.UnfoldArgs: "int8.unfold",
+    },
+    # The same source again, with activations in 16 bits and products of pairs of them.
+    "bfloat16": {
+        forward.ConvArgs: "conv.conv",
+        forward.PackArgs: "pack.pack_pairs",
+        forward.ConvertArgs: "elementwise.convert",
+        **_SKIPPING,
+    },
+    "bfloat16-training": {
+        forward.AffineArgs: "elementwise.affine",
+        forward.MaxPoolArgs: "pool.max_pool",
+        training.WeightGradArgs: "weight_grad.weight_grad",
+        training.ChannelSumsArgs: "reduce.channel_sums",
+        training.MomentsArgs: "reduce.moments",
+        training.BatchNormGradArgs: "batch_norm.batch_norm_grad",
+        training.PoolGradArgs: "pool.pool_grad",
     },
 }
 
 
-def sets_of(kernels: Collection[type[forward.Arguments]]) -> list[str]:
-    return [name for name, members in KERNEL_SETS.items() if members.keys() & kernels]
+_SET_OF = {(kernel, "bfloat16" in name): name for name, kernels in KERNEL_SETS.items() for kernel in kernels}
+
+
+def set_of(kernel: type[forward.Arguments], halves: bool) -> str:
+    return _SET_OF[kernel, halves]
+
+
+def record_for(kernel_set: str, isa: InstructionSet) -> InstructionSet:
+    """What the set is compiled for: `isa`, less all that the set does not depend on."""
+    record = isa.for_int8 if kernel_set == "int8" else isa.plain
+    if forward.SparseConvArgs in KERNEL_SETS[kernel_set]:
+        record = replace(record, strip_vectors=isa.strip_vectors)
+    return replace(record, halves=True, half_dot=isa.half_dot) if "bfloat16" in kernel_set else record

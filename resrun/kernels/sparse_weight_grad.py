@@ -21,7 +21,7 @@ from resrun.kernels.intrinsics.tile import PANEL
 from resrun.kernels.isa import LINE, WORD
 from resrun.kernels.pointer import Floats, Ints
 from resrun.kernels.sparse import add_terms
-from resrun.kernels.training_arguments import SparseUnpackArgs, SparseWeightGradArgs
+from resrun.kernels.training_arguments import SPARSE_PITCH, SparseUnpackArgs, SparseWeightGradArgs
 
 PADDING = -1
 
@@ -64,10 +64,8 @@ def sparse_weight_grad(a: SparseWeightGradArgs, task: int, scratch: Floats) -> N
     x, dy = a.x + first_word * WORD, a.dy + first_strip * STRIP
     sums = a.sums + (((part * taps + tap) * strips + first_strip) * w.channels + first_word * WORD) * STRIP
 
-    # Blocks are copied to rows one line longer, which do not compete for the same cache sets.
-    x_pitch, dy_pitch = channels + LINE, outputs + LINE
-    inputs, gradients = scratch, scratch + WORD * x_pitch
-    low = gradients + WORD * dy_pitch
+    inputs, gradients = scratch, scratch + WORD * SPARSE_PITCH
+    low = gradients + WORD * SPARSE_PITCH
     high, sources = low + channels, as_ints(low + 2 * channels)
     wanted = sources + WORD
     pace = ceil_div(WORD * (channels + outputs) // LINE, channels * (end_strip - first_strip))
@@ -75,11 +73,11 @@ def sparse_weight_grad(a: SparseWeightGradArgs, task: int, scratch: Floats) -> N
     for start in range(first, end, WORD):
         for pixel in range(WORD):
             if sources[pixel] == PADDING:
-                fill_zeros(inputs + pixel * x_pitch, channels)
+                fill_zeros(inputs + pixel * SPARSE_PITCH, channels)
             else:
-                copy(x + sources[pixel], inputs + pixel * x_pitch, channels)
-                copy(dy + (start + pixel) * a.outputs, gradients + pixel * dy_pitch, outputs)
-        _mask_columns(inputs, x_pitch, channels, low, high)
+                copy(x + sources[pixel], inputs + pixel * SPARSE_PITCH, channels)
+                copy(dy + (start + pixel) * a.outputs, gradients + pixel * SPARSE_PITCH, outputs)
+        _mask_columns(inputs, SPARSE_PITCH, channels, low, high)
 
         # The next block's lines are fetched a few at a time, between this block's sums.
         _locate(w, tap, start + WORD, end, sources)
@@ -99,7 +97,8 @@ def sparse_weight_grad(a: SparseWeightGradArgs, task: int, scratch: Floats) -> N
                     fetched += 1
                 target, bits = sums + (strip * w.channels + c) * STRIP, join_bits(low + c, high + c)
                 prefetch_strip(target + 2 * STRIP)
-                terms = add_terms(zero_strip(), bits, inputs + c, x_pitch, gradients + strip * STRIP, dy_pitch, PANEL)
+                own = gradients + strip * STRIP
+                terms = add_terms(zero_strip(), bits, inputs + c, SPARSE_PITCH, own, SPARSE_PITCH, PANEL)
                 store_strip(target, terms if start == first else terms + load_strip(target))
 
 

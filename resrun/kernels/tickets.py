@@ -1,9 +1,15 @@
 """The layout of the tables that `runner.run` reads."""
 
-# A step is a row of: the kernel's address, its arguments' address, its first ticket, its end ticket, and the
-# address of its gate or else 0.
+# A step is a row. AFTER is the number of steps that must be finished before it starts, and GATE an address or 0.
+KERNEL, ARGUMENTS, TASKS, AFTER, GATE = range(5)
 STEP_WORDS = 5
 
-# The threads of one run share these counters, each on a cache line of its own.
-NEXT_TICKET, FINISHED = 0, 16
-COUNTER_WORDS = 32
+# The threads of one run share a row of counters for each step, each counter on a cache line of its own.
+TAKEN, FINISHED = 0, 8
+COUNTER_WORDS = 16
+
+# They share these too: whether to stop, and the system's functions that give up the core and that sleep.
+STOPPED, YIELD_CORE, SLEEP, SLEEP_UNIT = range(4)
+
+# Each has its own place: the step that it is at, and how many it has seen finished.
+STEP, DONE = range(2)

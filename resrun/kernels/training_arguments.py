@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from resrun.kernels.arguments import Counted, Sliding
+from resrun.kernels.isa import LINE
 from resrun.kernels.pointer import Floats
 
 
@@ -66,6 +67,10 @@ class WinogradWeightGradArgs(NamedTuple):
     column_tasks: int
 
 
+SPARSE_SIDE = 256  # the most inputs and outputs of a task, whose sums then stay in the second-level cache
+SPARSE_PITCH = SPARSE_SIDE + LINE  # of its copied rows, which then do not compete for the same cache sets
+
+
 class SparseWeightGradArgs(NamedTuple):
     """Writes sums[part, tap, strip, input, output in strip]. Channels fill whole words, and outputs whole strips."""
 
@@ -120,6 +125,7 @@ class AddPartialsArgs(NamedTuple):
     dot: Floats  # optional
     channels: int
     parts: int
+    tasks: int
 
 
 class MomentsArgs(NamedTuple):
@@ -139,6 +145,7 @@ class MergeMomentsArgs(NamedTuple):
     pixels: int
     channels: int
     parts: int
+    tasks: int
 
 
 class BatchNormGradArgs(NamedTuple):
@@ -178,7 +185,7 @@ class StatisticsUpdateArgs(NamedTuple):
 
 
 class PoolGradArgs(NamedTuple):
-    """Max pooling if x and y are present, else average pooling. One task per image."""
+    """Max pooling if x and y are present, else average pooling."""
 
     dy: Floats
     x: Floats
@@ -186,6 +193,7 @@ class PoolGradArgs(NamedTuple):
     dx: Floats
     window: Sliding
     counted: Counted
+    bands: int  # tasks for each image
 
 
 class CrossEntropyArgs(NamedTuple):

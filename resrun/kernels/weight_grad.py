@@ -1,14 +1,16 @@
 """A convolution's weight gradient: sums[output, (tap, input)] = the sum over pixels of dy * x.
 
 It runs on the same register tile as the forward pass, with pixels as the depth. Both operands are strided
-along that depth, so each block of pixels is first copied into the order that the tile reads.
+along that depth, so each block of pixels is first copied into the order that the tile reads. In bfloat16, two
+pixels are one step of it.
 """
 
 from resrun.kernels.arguments import Sliding
-from resrun.kernels.conv import accumulate
-from resrun.kernels.indexing import next_pixel, pixel_at, share
+from resrun.kernels.conv import outer_products
+from resrun.kernels.indexing import ceil_div, next_pixel, pixel_at, share
+from resrun.kernels.intrinsics.halves import PER_FLOAT, activation_at, load_activations, paired
 from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch
-from resrun.kernels.intrinsics.simd import LANES, fma, load, splat, store
+from resrun.kernels.intrinsics.simd import LANES, Vector, fma, load, splat, store
 from resrun.kernels.intrinsics.tile import (
     PANEL,
     ROWS,
@@ -17,7 +19,6 @@ from resrun.kernels.intrinsics.tile import (
     prefetch_tile,
     spaced_rows,
     store_tile,
-    zero_tile,
 )
 from resrun.kernels.pointer import Floats, Ints
 from resrun.kernels.training_arguments import ScaleGradArgs, UnpackArgs, WeightGradArgs
@@ -40,14 +41,26 @@ def _locate_pixels(w: Sliding, first: int, count: int, corners: Ints) -> None:
 @jit
 def _copy_gradients(dy: Floats, outputs: int, left: int, pixels: int, tiles: int, packed: Floats, size: int) -> None:
     """packed[tile, pixel, row]. A store may spill into the next pixel's place, which is written after it."""
-    for pixel in range(pixels):
+    for pixel in range(0, pixels, PER_FLOAT):
         source = dy + pixel * outputs
         for line in range(0, tiles * ROWS, 16):
-            prefetch(source + (2 * outputs + line))
+            for later in range(2 * PER_FLOAT, 3 * PER_FLOAT):
+                prefetch(source + (later * outputs + line))
         for tile in range(tiles):
             for row in range(0, ROWS, LANES):
                 at = tile * ROWS + row
-                store(packed + (tile * size + pixel * ROWS + row), load(source + at, left - at), LANES)
+                values = load(source + at, left - at)
+                if PER_FLOAT > 1:
+                    values = paired(values, load(source + (outputs + at), left - at if pixel + 1 < pixels else 0))
+                store(packed + (tile * size + pixel // PER_FLOAT * ROWS + row), values, LANES)
+
+
+@jit
+def _inputs_at(a: WeightGradArgs, source: Floats, corner: Ints, down: int, across: int, left: int) -> Vector:
+    w, y, x = a.window, corner[1] + down, corner[2] + across
+    inside = (y >= 0) & (y < w.in_height) & (x >= 0) & (x < w.in_width)
+    prefetch(activation_at(source, corner[0] + PIXELS_AHEAD * w.stride_x * w.channels))
+    return load_activations(activation_at(source, corner[0]) if inside else a.zeros, left)
 
 
 @jit
@@ -58,13 +71,14 @@ def _copy_inputs(a: WeightGradArgs, run: int, vector: int, pixels: int, corners:
     tap_y, tap_x = divmod(min(tap, w.kernel_height * w.kernel_width - 1), w.kernel_width)
     down, across = tap_y * w.dilation_y, tap_x * w.dilation_x
     channel = run * c.run_groups * c.group_inputs + k * LANES
-    source, left = a.x + ((down * w.in_width + across) * w.channels + channel), c.groups * c.group_inputs - channel
-    ahead = PIXELS_AHEAD * w.stride_x * w.channels
-    for pixel in range(pixels):
-        y, x = corners[3 * pixel + 1] + down, corners[3 * pixel + 2] + across
-        inside = (y >= 0) & (y < w.in_height) & (x >= 0) & (x < w.in_width)
-        prefetch(source + (corners[3 * pixel] + ahead))
-        store(packed + pixel * PANEL, load(source + corners[3 * pixel] if inside else a.zeros, left), LANES)
+    source = activation_at(a.x, (down * w.in_width + across) * w.channels + channel)
+    left = c.groups * c.group_inputs - channel
+    for pixel in range(0, pixels, PER_FLOAT):
+        values = _inputs_at(a, source, corners + 3 * pixel, down, across, left)
+        if PER_FLOAT > 1:
+            following, is_last = corners + 3 * (pixel + 1), pixel + 1 == pixels
+            values = paired(values, splat(0) if is_last else _inputs_at(a, source, following, down, across, left))
+        store(packed + pixel // PER_FLOAT * PANEL, values, LANES)
 
 
 @jit
@@ -95,7 +109,7 @@ def weight_grad(a: WeightGradArgs, task: int, scratch: Floats) -> None:
             for tile in range(tiles):
                 target, factors = sums + (tile * ROWS * width + panel * PANEL), gradients + tile * tile_size
                 prefetch_tile(target, rows)
-                block = accumulate(zero_tile(), factors, spaced_rows(1), ROWS, inputs, pixels, factors, 0)
+                block = outer_products(factors, ROWS, inputs, ceil_div(pixels, PER_FLOAT), factors, 0)
                 store_tile(target, rows, block if start == first else block + load_tile(target, rows, PANEL), PANEL)
         start += pixels
 

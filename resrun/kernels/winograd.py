@@ -178,7 +178,7 @@ def winograd(a: WinogradArgs, task: int, scratch: Floats) -> None:
             for row in range(0, rows, ROWS):
                 x, tile = inputs + (point * input_size + row * width), zero_tile()
                 if g.span == PANEL:
-                    tile = accumulate(tile, x + start, apart, 1, weights, g.depth, ahead, pace)
+                    tile = accumulate(tile, x + start, apart, weights, g.depth, ahead, pace)
                 else:
                     tile = accumulate_grouped(tile, x, apart, read_columns(starts + panel * VECTORS), weights, g.depth)
                 store_tile(sums + (point * sum_size + row * columns + panel * PANEL), spaced_rows(columns), tile, PANEL)

@@ -4,11 +4,11 @@ At each of the 36 points, the sum over patches is a matrix product. It is taken 
 """
 
 from resrun.kernels.arguments import WORK_FLOATS
-from resrun.kernels.conv import accumulate
+from resrun.kernels.conv import outer_products
 from resrun.kernels.indexing import ceil_div, share
 from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch
 from resrun.kernels.intrinsics.simd import LANES, fma, load, splat, store
-from resrun.kernels.intrinsics.tile import PANEL, ROWS, load_tile, prefetch_tile, spaced_rows, store_tile, zero_tile
+from resrun.kernels.intrinsics.tile import PANEL, ROWS, load_tile, prefetch_tile, spaced_rows, store_tile
 from resrun.kernels.isa import LINE
 from resrun.kernels.pointer import Floats, Ints
 from resrun.kernels.training_arguments import WinogradWeightGradArgs
@@ -95,7 +95,7 @@ def winograd_weight_grad(a: WinogradWeightGradArgs, task: int, scratch: Floats) 
                     for panel in range(run * panels, (run + 1) * panels):
                         prefetch_tile(target, rows)
                         columns = inputs + (point * point_size + panel * panel_size)
-                        terms = accumulate(zero_tile(), factors, spaced_rows(1), pitch, columns, patches, ahead, pace)
+                        terms = outer_products(factors, pitch, columns, patches, ahead, pace)
                         store_tile(target, rows, terms + load_tile(target, rows, PANEL) if block else terms, PANEL)
                         ahead, target = ahead + patches * pace, target + ROWS * PANEL
 

@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from resrun.engine.backend import Array, Backend, Schedule, Workload
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.reference import compute
+from resrun.engine.reference.int8 import unfolded
 from resrun.errors import ModelError, UsageError
 from resrun.graph.graph import Node
-from resrun.graph.int8_ops import is_int8, parameter_bytes
+from resrun.graph.int8_ops import MIDDLE_CODE, Unfold, is_int8, parameter_bytes
 from resrun.graph.ops import Conv, FoldBatchNorm, Shape
 from resrun.graph.passes.fusion import for_inference
-from resrun.graph.passes.int8 import candidates, coded_results, parameter, with_int8
+from resrun.graph.passes.int8 import candidates, coded_results, parameter, stem, with_int8
 from resrun.models.network import Network, batch_counters
 from resrun.quantization.ranges import PEAKS, Exact, Ranges
 from resrun.quantization.rounding import BLOCK, Moments, rounded
@@ -43,9 +44,13 @@ class Calibration:
                 f"{network.name} has no layer to put in int8: that takes a convolution which follows a ReLU, "
                 "with channels in multiples of 4"
             )
-        self.layers = _without(possible, keep_float)
+        self._stem = stem(graph, self._shapes)
+        self.layers = _without([self._stem, *possible] if self._stem else possible, keep_float)
+        if self.layers in ([], [self._stem]):
+            raise UsageError("that keeps every layer in float32, and leaves none for int8")
         self._graph, self._coded = with_int8(graph, self.layers, self._shapes), coded_results(graph, self.layers)
-        self._ranges = {x: Ranges(self._shapes[x][1]) for x, _ in map(_source, self.layers)}
+        self._ranges = {x: Ranges(self._shapes[x][1]) for x, _ in map(_source, self.layers) if x not in graph.inputs}
+        self._largest = np.full(image[0], network.preprocessing.widest)  # of the image's values, whatever their sign
         self._moments = {source: Moments(source[1]) for source in map(_source, self.layers)}
         self._folds = {n.output: n for n in for_inference(graph).nodes if isinstance(n.op, FoldBatchNorm)}
 
@@ -53,7 +58,8 @@ class Calibration:
     def room_in(self, backend: Backend, threads: int) -> Iterator[Schedule]:
         """Hold what calibrating takes of the backend's budget. Raises BudgetError if it is not there."""
         watched = [math.prod(self._shapes[x]) for x in self._ranges]
-        largest = max(*watched, *(math.prod(self._shapes[layer.inputs["weight"]]) for layer in self.layers))
+        unfolds = (math.prod(shape) for shape in self._graph.shapes_for(self._image).values() if len(shape) == 4)
+        largest = max(*unfolds, *(math.prod(self._shapes[layer.inputs["weight"]]) for layer in self.layers))
         statistics = sum(self._shapes[x][1] * (min(BLOCK, self._shapes[x][1]) + PEAKS) for x, _ in self._moments)
         held = FLOAT_BYTES * (statistics + sum(watched) + WORKING_COPIES * largest) + BLAS_BYTES
         held += parameter_bytes(self._graph)
@@ -73,19 +79,27 @@ class Calibration:
             if not value.max() < 1e15:  # so that sums of squares stay finite too
                 raise ModelError(f"{name} is not finite, or is huge: the weights or the images' values are damaged")
             self._ranges[name].add(value)
+        if self._stem in self.layers:
+            self._largest = np.maximum(self._largest, np.abs(x).max((1, 2)))
+            rows = unfolded(self._unfold(), x[None].astype(np.float64))[0]
+            values[self._network.graph.inputs[0]] = rows.reshape(len(rows), -1).astype(np.float32)
         for (name, _), moments in self._moments.items():
             moments.add(values[name])
         self.images += 1
+
+    def _unfold(self) -> Unfold:
+        return next(node.op for node in self._graph.nodes if isinstance(node.op, Unfold))
 
     def network(self) -> Network:
         if not self.images:
             raise UsageError("quantizing needs images to calibrate on: give a few dozen")
         importance = {x: np.zeros(self._shapes[x][1]) for x in self._ranges}
-        for layer in self.layers:
+        for layer in (layer for layer in self.layers if layer is not self._stem):
             (x, groups), (weight, _) = _source(layer), self._folded(layer)
             squares = np.einsum("oihw,oihw->oi", weight, weight, dtype=np.float64)
             importance[x] += squares.reshape(groups, -1, weight.shape[1]).sum(1).ravel()
         steps = {x: ranges.steps(importance[x]) for x, ranges in self._ranges.items()}
+        steps[self._network.graph.inputs[0]] = self._largest / (MIDDLE_CODE - 1)
         made: dict[str, NDArray[Any]] = {parameter(x, "code_scale"): 1 / step for x, step in steps.items()}
         for layer in ProgressLog("rounding weights", "layers", len(self.layers)).over(self.layers):
             made |= {parameter(layer.name, role): value for role, value in self._values(layer, steps).items()}
@@ -107,13 +121,20 @@ class Calibration:
 
     def _values(self, layer: Node, steps: dict[str, Exact]) -> dict[str, NDArray[Any]]:
         (x, groups), (weight, bias) = _source(layer), self._folded(layer)
+        step = steps[x]
+        if layer is self._stem:
+            picks = self._unfold().picks(weight.shape[1])[:, :, 0]
+            weight = np.einsum("ochw,icw->oih", weight, picks[:, :, : weight.shape[3]])[..., None]
+            step = np.resize(step, len(picks))
         moments, grouped = self._moments[x, groups], (groups, -1, *weight.shape[1:])
-        per_code = weight.reshape(grouped) * steps[x].astype(np.float32).reshape(groups, 1, -1, 1, 1)
+        per_code = weight.reshape(grouped) * step.astype(np.float32).reshape(groups, 1, -1, 1, 1)
         weight = per_code.reshape(weight.shape)
-        integers, scale = rounded(weight, groups, moments.carries(steps[x]))
+        integers, scale = rounded(weight, groups, moments.carries(step))
         # The bias takes over what the rounding still adds to the mean.
         lost = weight.sum((2, 3)) - integers.sum((2, 3), np.float32) * scale[:, None]
-        bias = bias + (lost.reshape(grouped[:3]) @ (moments.mean / steps[x]).reshape(groups, -1, 1)).ravel()
+        bias = bias + (lost.reshape(grouped[:3]) @ (moments.mean / step).reshape(groups, -1, 1)).ravel()
+        if layer is self._stem:
+            bias -= MIDDLE_CODE * integers.sum((1, 2, 3), np.float64) * scale
 
         def step_of(value: str | None) -> Exact:
             return steps[value] if value in self._coded else np.ones(len(weight))
@@ -134,6 +155,4 @@ def _without(layers: list[Node], names: Iterable[str]) -> list[Node]:
         if not under:
             raise UsageError(f"no layer that would be int8 has the name {name!r}; `resrun profile` lists the layers")
         kept |= under
-    if len(kept) == len(layers):
-        raise UsageError("that keeps every layer in float32, and leaves none for int8")
     return [layer for layer in layers if layer.name not in kept]

@@ -18,8 +18,7 @@ log = logging.getLogger("resrun")
 
 
 def from_array(session: Session, x: Array, keep_float: Collection[str]) -> Network:
-    seen = session.network.preprocessing
-    widest = max(max(mean, 1 - mean) / std for mean, std in zip(seen.mean, seen.std, strict=True))
+    widest = session.network.preprocessing.widest
     if (largest := x.max(initial=0)) > 10 * widest:
         log.warning("These values reach %.3g, but the model's normalised images stay within %.3g.", largest, widest)
     calibration, backend = Calibration(session.network, x.shape[1:], keep_float), session.backend

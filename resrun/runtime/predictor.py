@@ -214,7 +214,7 @@ class Predictor:
         if good:
             trace = self.options.trace
             with span(trace, "infer", "batch", images=len(good)):
-                inputs = {self.session.network.graph.inputs[0]: self.options.preprocessing.normalize(np.stack(good))}
+                inputs = {self.session.network.graph.inputs[0]: self.options.preprocessing.normalize(good)}
                 rows = iter(backend.run(inputs, [self._output], schedule, trace if trace and trace.layers else None)[0])
         return [
             (image, pixels if isinstance(pixels, ImageError) else keep(pixels, next(rows))) for image, pixels in batch

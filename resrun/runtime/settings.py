@@ -1,19 +1,24 @@
-"""`Runtime`: the threads, memory, backend and ranks that a model runs with."""
+"""`Runtime`: the threads, memory, backend, precision and ranks that a model runs with."""
 
 import logging
+from functools import cache
 from typing import Any
 
-from resrun.engine.backend import Backend, NamedTensors, backend_name
+from resrun.engine.backend import PRECISIONS, Backend, NamedTensors, backend_name
 from resrun.engine.budget import Budget
 from resrun.engine.cpu import CpuBackend
 from resrun.engine.lowering import Target
 from resrun.engine.reference import Interpreter
 from resrun.engine.training import CpuTraining, ReferenceTraining, TrainingBackend
+from resrun.engine.tuning import tuned
 from resrun.engine.workspace import Workspace
+from resrun.errors import UsageError
 from resrun.graph.graph import Graph
+from resrun.graph.int8_ops import is_int8
 from resrun.graph.passes.backward import Learning
-from resrun.kernels.isa import current_isa
+from resrun.kernels.isa import InstructionSet, current_isa, gains_from_bfloat16
 from resrun.system import machine
+from resrun.system.cores import host_cores
 from resrun.system.ranks import ALONE, Ranks
 
 log = logging.getLogger("resrun")
@@ -27,23 +32,29 @@ class Runtime:
         threads: int | None,
         memory: int | str | None,
         backend: str,
+        precision: str | None = None,
         *,
         whole_process: bool = False,
         ranks: Ranks = ALONE,
     ) -> None:
         self.threads, self.backend, self.ranks = machine.checked_threads(threads), backend_name(backend), ranks
         self._isa, self._memory = current_isa(), None if memory is None else machine.parse_bytes(memory)
+        if precision not in (None, *PRECISIONS):
+            raise UsageError(f"precision must be {' or '.join(PRECISIONS)}, not {precision!r}")
+        self._precision, self.bfloat16 = precision, precision == "bfloat16"
+        if self.bfloat16 and self.backend == "Interpreter":
+            raise UsageError("the Interpreter backend is an exact reference: for bfloat16, use the CPU backend")
         self.baseline = 0 if whole_process else machine.resident_memory()  # bytes that are not the model's
         if memory is not None and self.backend == "Interpreter":
             log.warning("The Interpreter backend is a plain reference, and does not keep to a memory budget.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What is measured is measured again."""
-        return Runtime, (self.threads, self._memory, self.backend)
+        return Runtime, (self.threads, self._memory, self.backend, self._precision)
 
     def another(self, held: int) -> "Runtime":
         """The same settings for a second model, which already holds some bytes."""
-        runtime = Runtime(self.threads, self._memory, self.backend)
+        runtime = Runtime(self.threads, self._memory, self.backend, self._precision)
         runtime.baseline -= held
         return runtime
 
@@ -53,9 +64,22 @@ class Runtime:
     def inference_backend(self, graph: Graph, weights: NamedTensors, budget: Budget) -> Backend:
         if self.backend == "Interpreter":
             return Interpreter(graph, weights)
-        return CpuBackend(graph, weights, self.threads, budget, self._isa)
+        if not is_int8(graph):
+            _advise(self._precision, self._isa)
+        return CpuBackend(graph, weights, self.threads, budget, self._isa, self.bfloat16)
 
     def training_backend(self, graph: Graph, learning: Learning, memory: list[Workspace]) -> TrainingBackend:
         if self.backend == "Interpreter":
             return ReferenceTraining(graph, learning)
-        return CpuTraining(graph, learning, Target(self._isa, self.threads, training=True), memory)
+        _advise(self._precision, self._isa)
+        target = Target(tuned(self._isa)[0], self.threads, training=True, cores=host_cores(), bfloat16=self.bfloat16)
+        return CpuTraining(graph, learning, target, memory)
+
+
+@cache
+def _advise(precision: str | None, isa: InstructionSet) -> None:
+    """Once for each process."""
+    if precision is None and gains_from_bfloat16(isa):
+        log.info("This CPU multiplies bfloat16 faster. --precision bfloat16 trades a little accuracy for that.")
+    elif precision == "bfloat16" and not gains_from_bfloat16(isa):
+        log.info("This CPU multiplies bfloat16 no faster than float32, so that saves only memory.")

@@ -99,7 +99,7 @@ def format_bytes(size: float) -> str:
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and of those above it, in either version's layout."""
-    for line in _text(OWN_CGROUPS).splitlines():
+    for line in text_of(OWN_CGROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
@@ -109,11 +109,11 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 def _numbers(*files: Path) -> list[int]:
     """The integers in these files. None if one is missing or says `max`."""
-    words = [word for file in files for word in _text(file).split() or ["max"]]
+    words = [word for file in files for word in text_of(file).split() or ["max"]]
     return [] if "max" in words else [int(word) for word in words]
 
 
-def _text(file: Path) -> str:
+def text_of(file: Path) -> str:
     try:
         return file.read_text()
     except OSError:

@@ -14,6 +14,8 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+MOST_PARTS = 16
+
 
 class PerProcess(Generic[T]):
     """A value that a forked child makes afresh: it inherits no threads, and perhaps a held lock."""
@@ -119,3 +121,10 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], workers: int, ah
     finally:
         for future in pending:
             future.cancel()
+
+
+def in_parts(function: Callable[[slice], object], count: int, threads: int) -> None:
+    """For NumPy's work on `count` rows. Memory bounds it, so a few threads are as good as many."""
+    parts = max(1, min(count, threads, MOST_PARTS))
+    rows = [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+    deque(ordered_map(function, rows, parts, parts) if parts > 1 else map(function, rows), maxlen=0)

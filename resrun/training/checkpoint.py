@@ -51,6 +51,7 @@ class Checkpoint:
     threads: int
     part: int | None  # of a batch, run at once
     other_parts: tuple[int | None, ...] = ()  # the same for each rank after the first
+    bfloat16: bool = False
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
@@ -58,6 +59,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     run = {"version": FORMAT_VERSION, "recipe": asdict(checkpoint.recipe), "progress": asdict(checkpoint.progress)}
     run |= {"data": checkpoint.data, "threads": checkpoint.threads, "part": checkpoint.part}
     run |= {"other_parts": checkpoint.other_parts} if checkpoint.other_parts else {}
+    run |= {"bfloat16": True} if checkpoint.bfloat16 else {}
     write_described(checkpoint.network, path, CHECKPOINT_KEY, lambda model: run | {"model": model}, checkpoint.state)
 
 
@@ -74,7 +76,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         state = _Lazy((name for name in tensors if name in names), tensors.__getitem__)
         weights = _Lazy((name for name in tensors if name not in names), tensors.__getitem__)
         rest = Recipe(**run["recipe"]), progress, run["data"], run["threads"], run["part"]
-        return Checkpoint(replace(network, weights=weights), state, *rest, tuple(run.get("other_parts", ())))
+        optional = tuple(run.get("other_parts", ())), run.get("bfloat16", False)
+        return Checkpoint(replace(network, weights=weights), state, *rest, *optional)
     except (ModelError, UsageError) as error:
         raise ModelError(f"cannot resume from {path}: {error}") from None
     except (KeyError, TypeError, ValueError):

@@ -26,7 +26,7 @@ from resrun.training.recipe import Stream, random_for
 log = logging.getLogger("resrun")
 
 MOST_NAMED = 50
-# A batch is held as bytes while it is decoded ahead, gathered and stacked, and as floats.
+# A batch is held as bytes while it is decoded ahead and while it runs, as is the last until then; and as floats.
 BYTES_PER_VALUE = 3 + 4
 
 _Outcome = tuple[int, int] | ImageError  # the bytes that decoding takes, and a digest of the pixels
@@ -118,7 +118,7 @@ class Feed:
     def steps(self) -> int:
         return ceil_div(len(self.samples), self.batch_size)
 
-    def batches(self, epoch: int, first_step: int) -> Generator[tuple[NDArray[np.uint8], Labels], None, None]:
+    def batches(self, epoch: int, first_step: int) -> Generator[tuple[list[NDArray[np.uint8]], Labels], None, None]:
         # The last batch is filled from the start of the shuffle: BatchNorm's statistics of a few images are wild.
         order = np.resize(
             random_for(self.seed, Stream.ORDER, epoch).permutation(len(self.samples)), (self.steps, self.batch_size)
@@ -130,11 +130,10 @@ class Feed:
             return augmented_pixels(path, self.preprocessing, self.augmentation, random, ledger.borrow)
 
         places = (step * self.batch_size + place for step in range(first_step, self.steps) for place in self.share)
-        count, size = len(self.share), self.preprocessing.size
+        count = len(self.share)
         with closing(ordered_map(load, places, self.threads, count)) as images:
             for rows in order[first_step:, self.share.start : self.share.stop]:
-                pixels = np.stack(list(islice(images, count))) if count else np.empty((0, size, size, 3), np.uint8)
-                yield pixels, self.samples.labels[rows]
+                yield list(islice(images, count)), self.samples.labels[rows]
 
 
 def even_batch_size(images: int, most: int) -> int:

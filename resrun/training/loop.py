@@ -144,7 +144,7 @@ class Loop:
                     self._save()
         return True
 
-    def _step(self, pixels: NDArray[np.uint8], labels: Labels) -> None:
+    def _step(self, pixels: list[NDArray[np.uint8]], labels: Labels) -> None:
         progress, recipe, steps, images = self.progress, self.recipe, self.feed.steps, self.feed.batch_size
         if not progress.step:
             progress.images, progress.right, progress.loss_sum, progress.seconds = 0, 0, 0.0, 0.0
@@ -158,8 +158,7 @@ class Loop:
         weights = self.class_weights[labels] / (sharing * images)
         network = self.session.network
         targets = network.task.targets(labels, len(network.classes), recipe.label_smoothing, weights)
-        preprocessing = self.feed.preprocessing
-        x = preprocessing.normalize(pixels) if len(pixels) else np.empty((0, *preprocessing.shape), np.float32)
+        x = self.feed.preprocessing.normalize(pixels, self.feed.threads)
         loss, logits = self.stepper.step(x, targets, sgd, apply=place == sharing - 1)
         progress.lr, progress.scored = sgd.lr, False
         progress.images += images
@@ -197,7 +196,8 @@ class Loop:
             if self.ranks.leads:
                 state = self.stepper.state if mid_update else self._velocities()
                 run = self.recipe, self.progress, self.fingerprint, self.session.runtime.threads
-                checkpoint = Checkpoint(self.session.network, state, *run, self.parts[0], tuple(self.parts[1:]))
+                how = self.parts[0], tuple(self.parts[1:]), self.session.runtime.bfloat16
+                checkpoint = Checkpoint(self.session.network, state, *run, *how)
                 save_checkpoint(checkpoint, self.outputs.checkpoint)
             self._saved_at = time.monotonic()
 

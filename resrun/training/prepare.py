@@ -259,6 +259,9 @@ def _resume(loop: Loop, saved: Checkpoint) -> None:
         log.warning("The run had %s. With %d, %s.", counted(ranks, "rank"), loop.ranks.size, effect)
     elif saved.threads != loop.session.runtime.threads:
         log.warning("The run began with --threads %d. With others, it ends the same only to rounding.", saved.threads)
+    if saved.bfloat16 != loop.session.runtime.bfloat16:
+        began = "bfloat16" if saved.bfloat16 else "float32"
+        log.warning("The run began with --precision %s. In the other, it ends the same only roughly.", began)
     if progress.history and not loop.ranks.lead(loop.outputs.model.exists):
         log.warning("%s is gone, so the best model is chosen from here on.", loop.outputs.model)
         progress.history, progress.scored = [replace(epoch, kept=False) for epoch in progress.history], False

@@ -1,13 +1,14 @@
 """How a picture becomes a network's input. These settings travel with the weights."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from resrun.errors import UsageError
+from resrun.system.pool import in_parts
 
 FITS = ("crop", "squash", "pad")
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
@@ -68,21 +69,31 @@ class Preprocessing:
         resize = size * self.resize // self.size if isinstance(size, int) else 0
         return replace(self, size=size, resize=resize, fit=self.fit if fit is None else fit)
 
-    def normalize(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """(N, H, W, 3) bytes -> normalised (N, C, H, W), as a view of channels-last memory."""
-        if len(self.mean) not in (1, 3):
-            raise UsageError(f"this network takes {len(self.mean)} channels, and pictures give 3, or 1 as grey")
-        count, height, width, _ = pixels.shape
+    @property
+    def widest(self) -> float:
+        """The largest normalised value, whatever its sign."""
+        return max(max(mean, 1 - mean) / std for mean, std in zip(self.mean, self.std, strict=True))
+
+    def normalize(
+        self, pixels: Sequence[NDArray[np.uint8]] | NDArray[np.uint8], threads: int = 1
+    ) -> NDArray[np.float32]:
+        """N images of (H, W, 3) bytes -> normalised (N, C, H, W), as a view of channels-last memory."""
+        if (channels := len(self.mean)) not in (1, 3):
+            raise UsageError(f"this network takes {channels} channels, and pictures give 3, or 1 as grey")
+        height, width = pixels[0].shape[:2] if len(pixels) else (self.size, self.size)
         order = slice(None, None, -1 if self.bgr else 1)
-        pixels = pixels[..., order]
-        mean, std = (
-            np.tile(self.mean[order], width),
-            np.tile(self.std[order], width),
-        )  # NumPy is slow along an axis of 3
-        rows: NDArray[Any] = (
-            pixels.astype(np.float32, "C") if len(self.mean) == 3 else pixels @ np.array(LUMA, np.float32)
-        )
-        rows = rows.reshape(count, height, -1)
-        rows *= (1 / (255 * std)).astype(np.float32)
-        rows -= (mean / std).astype(np.float32)
-        return rows.reshape(count, height, width, -1).transpose(0, 3, 1, 2)
+        mean, std = np.array(self.mean[order]), np.array(self.std[order])
+        # NumPy is slow along an axis of 3.
+        scale, shift = np.tile(np.array([1 / (255 * std), mean / std], np.float32), width)
+        x = np.empty((len(pixels), height, width, channels), np.float32)
+
+        def fill(images: slice) -> None:
+            for given, image in zip(pixels[images], x[images], strict=True):
+                own = given[..., order]
+                image[...] = own if channels == 3 else (own @ np.array(LUMA, np.float32))[..., None]
+                rows = image.reshape(height, -1)
+                rows *= scale
+                rows -= shift
+
+        in_parts(fill, len(pixels), threads)
+        return x.transpose(0, 3, 1, 2)

@@ -2,21 +2,22 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast, get_args, get_type_hints
 
 import numpy as np
 
 from resrun.engine import arena
 from resrun.engine.lowering.views import Order, View, channels_last, loops, row_major
-from resrun.engine.plan import Buffer, Home, Plan, Step, Tensor
+from resrun.engine.plan import HALF, Buffer, Home, Plan, Step, Tensor, buffers_in
 from resrun.graph.graph import Graph, Node
 from resrun.graph.int8_ops import CODE, FLOAT, value_types
 from resrun.graph.ops import Op, Shape, Window
 from resrun.graph.passes.rectified import rectified
-from resrun.kernels.arguments import MAP_BLOCK, Arguments, CountZerosArgs, Function, MapArgs, Sliding
+from resrun.kernels.arguments import MAP_BLOCK, Arguments, ConvertArgs, CountZerosArgs, Function, MapArgs, Sliding
 from resrun.kernels.isa import WORD, InstructionSet
 from resrun.kernels.pointer import ABSENT, Floats, Pointer
+from resrun.system.cores import Cores
 from resrun.system.counting import ceil_div
 
 TASKS_PER_THREAD = 6  # enough that a thread which loses its core for a while delays no other for long
@@ -33,11 +34,15 @@ class Target:
     winograd: bool = True
     streamed: frozenset[str] = frozenset()  # parameters that stay in their file, and inputs that stay in place
     training: bool = False  # parameters change between runs, so nothing made from them is kept
+    cores: Cores = field(default_factory=Cores)
+    bfloat16: bool = False  # whether convolutions multiply in it
+    halved: frozenset[str] = frozenset()  # layers' results that are rounded to bfloat16, and held in 16 bits
 
 
 class Context:
     def __init__(self, graph: Graph, shapes: Mapping[str, Shape], target: Target) -> None:
         self.isa, self.threads, self.winograd = target.isa, target.threads, target.winograd
+        self.cores, self.bfloat16, self.halved = target.cores, target.bfloat16, target.halved
         self.shapes = graph.shapes(shapes)
         self._types = value_types(graph)  # only floats have views that are not whole and dense
         self.setup: list[Step] = []
@@ -53,10 +58,18 @@ class Context:
         self.training = target.training
         self._outputs = set(graph.outputs)
         self.node = Node("output", Op(), {}, ())
+        self._written: set[object] = set()  # by the node in hand
+        self._converted: dict[tuple[Buffer, Floats], Floats] = {}  # for it, by source and gate
 
-    def _define(self, value: str, home: Home, order: Order) -> None:
+    def lower(self, node: Node) -> None:
+        self.node, self._written, self._converted = node, set(), {}
+        _RULES[type(node.op)](node.op, self)
+        for value in self.halved.intersection(node.outputs):
+            self._views[value] = replace(self._views[value], start=self.typed(self._views[value].start, halves=True))
+
+    def _define(self, value: str, home: Home, order: Order, halves: bool = False) -> None:
         shape = self.shapes[value]
-        buffer = Buffer(value, math.prod(shape), home, self._types[value])
+        buffer = Buffer(value, math.prod(shape), home, HALF if halves else self._types[value])
         self._views[value] = View.dense(Pointer(buffer), shape, order)
 
     def _buffer(self, value: str) -> Buffer:
@@ -66,7 +79,33 @@ class Context:
         return self.shapes[self.node.inputs[role]]
 
     def view(self, role: str) -> View:
-        return self._views[self.node.inputs[role]]
+        x = self._views[self.node.inputs[role]]
+        return replace(x, start=self.typed(x.start, halves=False)) if self.is_halved(role) else x
+
+    def is_halved(self, role: str) -> bool:
+        return self.node.inputs.get(role) in self.halved
+
+    def stored(self, role: str) -> Floats:
+        """As `input`, but still in 16 bits if it is held so."""
+        return self._views[self.node.inputs[role]].start if self.is_halved(role) else self.input(role)
+
+    def typed(self, x: Floats, halves: bool) -> Floats:
+        """The same place in floats or in bfloat16: in a converted copy of its buffer, if need be."""
+        if not isinstance(buffer := x.buffer, Buffer) or (buffer.dtype == HALF) == halves:
+            return x
+        if (key := (buffer, self._gate)) not in self._converted:
+            y = self._converted[key] = self.temporary("converted", buffer.count, dtype=HALF if halves else FLOAT)
+            tasks = self.tasks(ceil_div(buffer.count, self.isa.lanes), self.isa.lanes)
+            self.emit(ConvertArgs(Pointer(buffer), y, not halves, buffer.count, tasks), tasks, halves=True)
+        return self._converted[key] + x.index
+
+    def activation(self, role: str, halves: bool) -> Floats:
+        return self.typed(self.stored(role), halves)
+
+    def changed(self, role: str) -> Floats:
+        """A parameter that the node updates where it lies."""
+        self._written.add((parameter := self.plain(role)).buffer)
+        return parameter
 
     def input(self, role: str, order: Order | None = None) -> Floats:
         """The input, dense in `order` or else channels-last. It is copied if it does not lie so."""
@@ -97,15 +136,23 @@ class Context:
         return fixed and not self.training and self._aliased.isdisjoint(map(self._buffer, values))
 
     def output(
-        self, index: int = 0, *, constant: bool = False, overwriting: tuple[str, ...] = (), order: Order | None = None
+        self,
+        index: int = 0,
+        *,
+        constant: bool = False,
+        overwriting: tuple[str, ...] = (),
+        order: Order | None = None,
+        halves: bool = False,
     ) -> Floats:
         """A buffer for an output. It takes over that of a role in `overwriting`, if nothing else needs it."""
         value = self.node.outputs[index]
         order = order or channels_last(self.shapes[value])
-        if spare := [role for role in overwriting if self._is_spare(role) and self.view(role).is_dense(order)]:
-            self._views[value] = self.view(spare[0])
+        alike = (role for role in overwriting if self._is_spare(role) and self.is_halved(role) == halves)
+        if spare := [view for role in alike if (view := self._views[self.node.inputs[role]]).is_dense(order)]:
+            self._views[value] = spare[0]
         else:
-            self._define(value, Home.CONSTANT if constant else Home.ARENA, order)
+            self._define(value, Home.CONSTANT if constant else Home.ARENA, order, halves)
+        self._written.add(self._buffer(value))
         return self._views[value].start
 
     def alias(self, view: View) -> None:
@@ -148,15 +195,21 @@ class Context:
 
     def temporary(self, purpose: str, count: int, *, constant: bool = False, dtype: np.dtype[Any] = FLOAT) -> Floats:
         """A buffer of the node's own. Plans share a constant by name, so `purpose` must tell its layouts apart."""
-        if constant:
-            return Pointer(Buffer(f"{self.node.name}:{purpose}", count, Home.CONSTANT, dtype))
-        return Pointer(Buffer(f"{self.node.name}:{purpose} at {len(self.steps)}", count, Home.ARENA, dtype))
+        name, home = (purpose, Home.CONSTANT) if constant else (f"{purpose} at {len(self.steps)}", Home.ARENA)
+        self._written.add(buffer := Buffer(f"{self.node.name}:{name}", count, home, dtype))
+        return Pointer(buffer)
 
     def zeros(self, floats: int) -> Floats:
         return Pointer(Buffer(":zeros", 1 << (floats - 1).bit_length(), Home.CONSTANT))
 
-    def emit(self, arguments: Arguments, tasks: int, *, scratch_bytes: int = 0, constant: bool = False) -> None:
-        step = Step(self.node.name, arguments, tasks, scratch_bytes, ABSENT if constant else self._gate)
+    def emit(
+        self, arguments: Arguments, tasks: int, *, scratch_bytes: int = 0, constant: bool = False, halves: bool = False
+    ) -> None:
+        """The step is taken to write all that its node has made and it is given."""
+        written = frozenset(buffer for buffer in buffers_in(arguments) if buffer in self._written)
+        step = Step(
+            self.node.name, arguments, tasks, scratch_bytes, ABSENT if constant else self._gate, written, halves
+        )
         (self.setup if constant else self.steps).append(step)
 
     def is_coded(self, role: str) -> bool:
@@ -169,9 +222,12 @@ class Context:
     def choose(
         self, x: Floats, floats: int, most_nonzero: float, sparse: Callable[[], None], dense: Callable[[], None]
     ) -> None:
-        """Emit both ways. Each run takes one of them, by the share of `x` that is not zero."""
-        choices = self.temporary("choices", 2)
-        self.emit(CountZerosArgs(x, choices, floats // WORD, most_nonzero), 1)
+        """Emit both ways. Each run takes one of them, by the share of `x` that is not zero.
+
+        In bfloat16, `floats` and the share count pairs.
+        """
+        choices, halves = self.temporary("choices", 2), is_half(x)
+        self.emit(CountZerosArgs(x, choices, floats // WORD, most_nonzero), 1, halves=halves)
         for index, way in enumerate((sparse, dense)):
             self._gate = choices + index
             way()
@@ -179,7 +235,11 @@ class Context:
 
     @property
     def wanted_tasks(self) -> int:
-        return self.threads * TASKS_PER_THREAD if self.threads > 1 else 1
+        return self.tasks_for_all(TASKS_PER_THREAD)
+
+    def tasks_for_all(self, each: int) -> int:
+        """Where some cores are slow, tasks are shorter, so that a step waits no longer for the last."""
+        return round(self.threads * each / self.cores.slowest) if self.threads > 1 else 1
 
     def tasks(self, items: int, item_floats: int) -> int:
         """How many tasks to cut `items` into, where each item moves `item_floats` through memory."""
@@ -202,13 +262,16 @@ def lower(graph: Graph, shapes: Mapping[str, Shape], target: Target) -> Plan:
     """Plan a fused graph for inputs of these shapes. Raises ShapeError before any kernel can see a bad one."""
     context = Context(graph, shapes, target)
     for node in graph.nodes:
-        context.node = node
-        _RULES[type(node.op)](node.op, context)
+        context.lower(node)
     inputs = {name: context.entering(name) for name in graph.inputs if name not in target.streamed}
     outputs = {name: context.leaving(name) for name in graph.outputs}
     edges = ([tensor.buffer for tensor in tensors.values()] for tensors in (inputs, outputs))
     offsets, size = arena.place(arena.lifetimes(context.steps, *edges))
-    return Plan(tuple(context.setup), tuple(context.steps), inputs, outputs, offsets, size, target.threads)
+    return Plan(tuple(context.setup), tuple(context.steps), inputs, outputs, offsets, size, target.threads, target.isa)
+
+
+def is_half(x: Floats) -> bool:
+    return isinstance(x.buffer, Buffer) and x.buffer.dtype == HALF
 
 
 def sliding(window: Window, x: Shape) -> Sliding:

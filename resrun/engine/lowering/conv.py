@@ -33,19 +33,19 @@ def geometry(op: Weighted, x: Shape, y: Shape) -> tuple[Sliding, int]:
 @rule
 def layer(op: Weighted, c: Context) -> None:
     w, groups = geometry(op, c.shape("x"), c.shapes[c.node.output])
-    whole = _product(c, c.input("x"), w, groups, c.input("scale"), ABSENT, op.relu)
+    whole = _product(c, op, c.stored("x"), w, groups, c.input("scale"), ABSENT, op.relu)
     (_emit_adjoint if isinstance(op, ConvTranspose) else _emit)(c, whole)
 
 
 @rule
 def input_grad(op: InputGrad, c: Context) -> None:
     w, groups = geometry(op.forward, op.x, c.shape("dy"))
-    whole = _product(c, c.input("dy"), w, groups, ABSENT, c.input("scale"), relu=False)
+    whole = _product(c, op.forward, c.input("dy"), w, groups, ABSENT, c.input("scale"), relu=False)
     (_emit if isinstance(op.forward, ConvTranspose) else _emit_adjoint)(c, whole)
 
 
 def _product(
-    c: Context, x: Floats, w: Sliding, groups: int, scale: Floats, input_scale: Floats, relu: bool
+    c: Context, op: Weighted, x: Floats, w: Sliding, groups: int, scale: Floats, input_scale: Floats, relu: bool
 ) -> Convolution:
     """The convolution with the node's weight, wherever that lies, and with the node's ending."""
     weight = c.view("weight")
@@ -55,7 +55,8 @@ def _product(
     weights = PackArgs(weight.start, scale, input_scale, ABSENT, grouping, w.kernel_height, w.kernel_width, *steps)
     y_steps = w.out_height * w.out_width * outputs, w.out_width * outputs, outputs
     bias, residual = c.input("bias"), c.input("residual")
-    return Convolution(x, w, weights, c.output(overwriting=("residual",)), y_steps, bias, residual, relu)
+    bfloat16 = c.bfloat16 and not isinstance(op, Dense)  # a classifier's rounding would show in every logit
+    return Convolution(x, w, weights, c.output(overwriting=("residual",)), y_steps, bias, residual, relu, bfloat16)
 
 
 def _emit(c: Context, *products: Convolution) -> None:

@@ -3,8 +3,9 @@
 import math
 from functools import partial
 
-from resrun.engine.lowering.context import Context
+from resrun.engine.lowering.context import Context, is_half
 from resrun.engine.lowering.product import (
+    FEW_CHANNELS,
     TASK_PRODUCTS,
     Convolution,
     choose_grouping,
@@ -31,9 +32,14 @@ TABLE_ENTRIES = 1 << 14  # bounds a task's table of offsets when the window is l
 
 
 def emit_direct(c: Context, p: Convolution) -> None:
-    isa, x, w, g = c.isa, p.x, p.window, p.weights.grouping
-    weights, panels, constant = packed(c, p, w.kernel_height * w.kernel_width)
-    c.emit(weights, panels, scratch_bytes=20 * isa.panel, constant=constant)
+    isa, w, g = c.isa, p.window, p.weights.grouping
+    taps = w.kernel_height * w.kernel_width
+    halves = p.bfloat16 and g.group_inputs % 2 == 0 and w.channels >= FEW_CHANNELS
+    weights, panels, constant = packed(c, p, taps, halves)
+    c.emit(weights, panels, scratch_bytes=(20 + 8 * taps * halves) * isa.panel, constant=constant, halves=halves)
+    x = c.typed(p.x, halves)
+    if halves:
+        w, g = w._replace(channels=w.channels // 2), g._replace(group_inputs=g.group_inputs // 2, depth=g.depth // 2)
     if merges_rows(w, g.groups):
         g = choose_grouping(isa, 1, w.kernel_width * w.channels, p.outputs)
         x, w = merge_window_rows(c, x, w)
@@ -46,14 +52,14 @@ def emit_direct(c: Context, p: Convolution) -> None:
     zeros = c.zeros(max(w.channels, g.depth, p.outputs, isa.strip))
     buffers = x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
     a = ConvArgs(*buffers, w, g, *p.y_steps, p.relu, block_taps, block_depth, 0, 0)
-    if taps and g.depth == w.channels and can_skip_zeros(c, x, w, g.groups, p.outputs):
+    if taps and g.depth == w.channels and can_skip_zeros(c, isa, p.x, w, g.groups, p.outputs):
         c.choose(x, math.prod(w[:4]), most_nonzero(isa, w), partial(_emit_sparse, c, a), partial(_emit_dense, c, a))
     else:
         _emit_dense(c, a)
 
 
-def can_skip_zeros(c: Context, x: Floats, w: Sliding, groups: int, outputs: int) -> bool:
-    return groups == 1 and w.channels % WORD == outputs % c.isa.strip == 0 and c.is_rectified(x)
+def can_skip_zeros(c: Context, isa: InstructionSet, x: Floats, w: Sliding, groups: int, outputs: int) -> bool:
+    return groups == 1 and w.channels % WORD == outputs % isa.strip == 0 and c.is_rectified(x)
 
 
 def most_nonzero(isa: InstructionSet, w: Sliding) -> float:
@@ -74,12 +80,16 @@ def _cut(c: Context, a: ConvArgs, most_tiles: int, width: int, least_tasks: int)
 
 
 def _emit_dense(c: Context, a: ConvArgs) -> None:
-    a, rows, taps = _cut(c, a, GROUPED_TASK_TILES if a.grouping.groups > 1 else TASK_TILES, c.isa.panel, c.wanted_tasks)
-    c.emit(a, a.row_tasks * a.column_tasks, scratch_bytes=8 * (c.isa.tile_vectors + rows * (taps + 1)))
+    most_tiles = GROUPED_TASK_TILES if a.grouping.groups > 1 else c.cores.fitted(TASK_TILES)
+    a, rows, taps = _cut(c, a, most_tiles, c.isa.panel, c.wanted_tasks)
+    c.emit(
+        a, a.row_tasks * a.column_tasks, scratch_bytes=8 * (c.isa.tile_vectors + rows * (taps + 1)), halves=is_half(a.x)
+    )
 
 
 def _emit_sparse(c: Context, a: ConvArgs) -> None:
-    a, rows, taps = _cut(c, a, SPARSE_TASK_TILES, c.isa.strip, min(c.wanted_tasks, SPARSE_TASKS_PER_THREAD * c.threads))
+    most_tiles, least_tasks = c.cores.fitted(SPARSE_TASK_TILES), c.tasks_for_all(SPARSE_TASKS_PER_THREAD)
+    a, rows, taps = _cut(c, a, most_tiles, c.isa.strip, least_tasks)
     visits = a.block_taps * a.block_depth // WORD * rows + VISITS_AHEAD
     scratch_bytes = 4 * rows * c.isa.strip + 8 * (rows * (taps + 1) + 2 * visits)
-    c.emit(SparseConvArgs(a), a.row_tasks * a.column_tasks, scratch_bytes=scratch_bytes)
+    c.emit(SparseConvArgs(a), a.row_tasks * a.column_tasks, scratch_bytes=scratch_bytes, halves=is_half(a.x))

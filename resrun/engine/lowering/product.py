@@ -29,6 +29,7 @@ class Convolution:
     bias: Floats = ABSENT
     residual: Floats = ABSENT
     relu: bool = False
+    bfloat16: bool = False  # whether it may multiply in that. `x` may be of either type
 
     @property
     def outputs(self) -> int:
@@ -78,11 +79,11 @@ def one_group(isa: InstructionSet, p: Convolution, group: int) -> Convolution:
     return replace(p, x=p.x + first_input, weights=weights, y=y, bias=bias, residual=residual)
 
 
-def packed(c: Context, p: Convolution, points: int) -> tuple[PackArgs, int, bool]:
+def packed(c: Context, p: Convolution, points: int, pairs: bool = False) -> tuple[PackArgs, int, bool]:
     """A place for the packed weights, its number of panels, and whether it is written once or in every run."""
     panels, constant = ceil_div(p.outputs, c.isa.panel), c.is_constant("weight", "scale")
-    floats = panels * (points * p.weights.grouping.depth * c.isa.panel + LINE)
-    layout = f"packed {points} from {p.weights.weight.index} by {c.node.inputs.get('scale')}"
+    floats = panels * (points * p.weights.grouping.depth // (1 + pairs) * c.isa.panel + LINE)
+    layout = f"packed {points}{' pairs' * pairs} from {p.weights.weight.index} by {c.node.inputs.get('scale')}"
     return p.weights._replace(packed=c.temporary(layout, floats, constant=constant)), panels, constant
 
 

@@ -11,9 +11,11 @@ from resrun.kernels.arguments import AffineArgs, AvgPoolArgs, Counted, FoldArgs,
 def affine(op: Affine, c: Context) -> None:
     pixels, channels = pixels_and_channels(c.shape("x"))
     tasks = c.tasks(pixels, channels)
-    y = c.output(overwriting=("x", "residual"))
-    x, scale, bias, residual = map(c.input, ("x", "scale", "bias", "residual"))
-    c.emit(AffineArgs(x, scale, bias, residual, y, pixels, channels, op.relu, tasks), tasks)
+    halves = c.node.output in c.halved
+    y = c.output(overwriting=("x", "residual"), halves=halves)
+    x, residual = c.activation("x", halves), c.activation("residual", halves)
+    arguments = AffineArgs(x, c.input("scale"), c.input("bias"), residual, y, pixels, channels, op.relu, tasks)
+    c.emit(arguments, tasks, halves=halves)
 
 
 @rule
@@ -32,8 +34,8 @@ def pool_tasks(c: Context, w: Sliding) -> int:
 @rule
 def max_pool(op: MaxPool, c: Context) -> None:
     window = sliding(op.window, c.shape("x"))
-    tasks = pool_tasks(c, window)
-    c.emit(MaxPoolArgs(c.input("x"), c.output(), window, tasks), tasks)
+    tasks, halves = pool_tasks(c, window), c.node.output in c.halved
+    c.emit(MaxPoolArgs(c.activation("x", halves), c.output(halves=halves), window, tasks), tasks, halves=halves)
 
 
 @rule

@@ -6,7 +6,8 @@ from resrun.engine.lowering.context import Context, pixels_and_channels, rule, s
 from resrun.engine.lowering.simple import averaging
 from resrun.graph import training_ops as ops
 from resrun.kernels import training_arguments as kernel
-from resrun.kernels.arguments import Counted
+from resrun.kernels.arguments import Counted, Sliding
+from resrun.kernels.isa import LINE
 from resrun.kernels.pointer import ABSENT
 from resrun.system.counting import ceil_div
 
@@ -15,31 +16,39 @@ from resrun.system.counting import ceil_div
 def batch_statistics(op: ops.BatchStatistics, c: Context) -> None:
     pixels, channels = pixels_and_channels(c.shape("x"))
     tasks = c.tasks(pixels, channels)
-    partials = c.temporary("partials", 2 * tasks * channels)
-    c.emit(kernel.MomentsArgs(c.input("x"), partials, pixels, channels, tasks), tasks, scratch_bytes=8 * channels)
-    c.emit(kernel.MergeMomentsArgs(partials, c.output(0), c.output(1), pixels, channels, tasks), 1)
+    partials, merges = c.temporary("partials", 2 * tasks * channels), _merging_tasks(c, channels, tasks)
+    moments = kernel.MomentsArgs(c.stored("x"), partials, pixels, channels, tasks)
+    c.emit(moments, tasks, scratch_bytes=12 * channels, halves=c.is_halved("x"))
+    c.emit(kernel.MergeMomentsArgs(partials, c.output(0), c.output(1), pixels, channels, tasks, merges), merges)
+
+
+def _merging_tasks(c: Context, channels: int, parts: int) -> int:
+    """Each takes whole cache lines' worth of channels, whose parts it adds one value at a time."""
+    return c.tasks(ceil_div(channels, LINE), LINE * parts * c.isa.lanes)
 
 
 @rule
 def ending_grad(op: ops.EndingGrad, c: Context) -> None:
     pixels, channels = pixels_and_channels(c.shape("dy"))
     tasks = c.tasks(pixels, channels)
-    dy, y, x, mean = map(c.input, ("dy", "y", "x", "mean"))
+    halves, merges = c.is_halved("y") or c.is_halved("x"), _merging_tasks(c, channels, tasks)
+    dy, y, x, mean = c.input("dy"), c.activation("y", halves), c.activation("x", halves), c.input("mean")
     g, partials = c.output(overwriting=("dy", "y")), c.temporary("partials", 2 * tasks * channels)
     written = ABSENT if y is ABSENT and g == dy else g
     sums = kernel.ChannelSumsArgs(dy, y, x, mean, written, partials, pixels, channels, tasks)
-    c.emit(sums, tasks, scratch_bytes=8 * channels)
-    c.emit(kernel.AddPartialsArgs(partials, c.output(1), ABSENT if x is ABSENT else c.output(2), channels, tasks), 1)
+    c.emit(sums, tasks, scratch_bytes=8 * channels, halves=halves)
+    totals = c.output(1), ABSENT if x is ABSENT else c.output(2)
+    c.emit(kernel.AddPartialsArgs(partials, *totals, channels, tasks, merges), merges)
 
 
 @rule
 def batch_norm_grad(op: ops.BatchNormGrad, c: Context) -> None:
     pixels, channels = pixels_and_channels(c.shape("x"))
     tasks = c.tasks(pixels, channels)
-    dy, x, mean, variance, scale, total, dot = map(c.input, ("dy", "x", "mean", "variance", "scale", "total", "dot"))
+    dy, x, mean, variance, scale, total, dot = map(c.stored, ("dy", "x", "mean", "variance", "scale", "total", "dot"))
     dx = c.output(overwriting=("x", "dy"))
     arguments = kernel.BatchNormGradArgs(dy, x, mean, variance, scale, total, dot, dx, op.eps, pixels, channels, tasks)
-    c.emit(arguments, tasks, scratch_bytes=8 * channels)
+    c.emit(arguments, tasks, scratch_bytes=8 * channels, halves=c.is_halved("x"))
 
 
 @rule
@@ -50,15 +59,20 @@ def fold_grad(op: ops.FoldGrad, c: Context) -> None:
 
 @rule
 def max_pool_grad(op: ops.MaxPoolGrad, c: Context) -> None:
-    window = sliding(op.forward.window, c.shape("x"))
-    dy, x, y = map(c.input, ("dy", "x", "y"))
-    c.emit(kernel.PoolGradArgs(dy, x, y, c.output(), window, Counted(0, 0, 0, 0)), window.images)
+    _emit_pool_grad(c, sliding(op.forward.window, c.shape("x")), Counted(0, 0, 0, 0))
 
 
 @rule
 def avg_pool_grad(op: ops.AvgPoolGrad, c: Context) -> None:
-    window, counted = averaging(op.forward, op.x)
-    c.emit(kernel.PoolGradArgs(c.input("dy"), ABSENT, ABSENT, c.output(), window, counted), window.images)
+    _emit_pool_grad(c, *averaging(op.forward, op.x))
+
+
+def _emit_pool_grad(c: Context, w: Sliding, counted: Counted) -> None:
+    """Bands repeat the windows that cross their borders, so each is several windows high."""
+    bands = max(1, min(ceil_div(c.wanted_tasks, w.images), w.in_height // (4 * w.kernel_height)))
+    halves = c.is_halved("y")
+    x, y = c.activation("x", halves), c.activation("y", halves)
+    c.emit(kernel.PoolGradArgs(c.input("dy"), x, y, c.output(), w, counted, bands), w.images * bands, halves=halves)
 
 
 @rule
@@ -69,7 +83,7 @@ def cross_entropy(op: ops.CrossEntropy, c: Context) -> None:
 
 @rule
 def statistics_update(op: ops.StatisticsUpdate, c: Context) -> None:
-    running = c.input("running_mean"), c.input("running_variance")
+    running = c.changed("running_mean"), c.changed("running_variance")
     batch = c.input("mean"), c.input("variance"), c.input("loss")
     c.emit(kernel.StatisticsUpdateArgs(*running, *batch, op.momentum, op.correction, c.shape("mean")[0]), 1)
 
@@ -78,5 +92,5 @@ def statistics_update(op: ops.StatisticsUpdate, c: Context) -> None:
 def sgd_update(op: ops.SgdUpdate, c: Context) -> None:
     size = math.prod(c.shape("parameter"))
     tasks = c.tasks(ceil_div(size, c.isa.lanes), c.isa.lanes)
-    tensors = c.plain("parameter"), c.plain("gradient"), c.plain("velocity"), c.plain("pending")
+    tensors = c.changed("parameter"), c.plain("gradient"), c.changed("velocity"), c.changed("pending")
     c.emit(kernel.SgdArgs(*tensors, c.input("settings"), c.input("loss"), op.rate, size, tasks), tasks)

@@ -4,18 +4,21 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-from resrun.engine.lowering.context import Context, rule
+from resrun.engine.lowering.context import Context, is_half, rule
 from resrun.engine.lowering.conv import geometry
 from resrun.engine.lowering.direct import can_skip_zeros, most_nonzero
-from resrun.engine.lowering.product import TASK_PRODUCTS, merge_window_rows, merges_rows, split
+from resrun.engine.lowering.product import FEW_CHANNELS, TASK_PRODUCTS, merge_window_rows, merges_rows, split
 from resrun.engine.lowering.views import row_major
 from resrun.engine.lowering.winograd import patches, winograd_cost, winograd_pays
-from resrun.graph.ops import ConvTranspose
+from resrun.engine.plan import FLOAT_BYTES
+from resrun.graph.ops import ConvTranspose, Dense
 from resrun.graph.training_ops import ScaleGrad, WeightGrad
 from resrun.kernels.arguments import WORK_FLOATS, Sliding
 from resrun.kernels.isa import LINE, WORD
 from resrun.kernels.pointer import Floats
 from resrun.kernels.training_arguments import (
+    SPARSE_PITCH,
+    SPARSE_SIDE,
     Columns,
     ScaleGradArgs,
     SparseUnpackArgs,
@@ -26,14 +29,14 @@ from resrun.kernels.training_arguments import (
 )
 from resrun.system.counting import ceil_div
 
-BLOCK_FLOATS = 4096  # a block of x fills half of the first-level cache
 LEAST_BLOCK_PIXELS = 128  # with fewer, reading and writing the sums costs too much
 TASK_TILES = 44  # their block of dy stays in the second-level cache
-SPARSE_SIDE = 256  # inputs and outputs of a task, whose sums then stay in the second-level cache
-WINOGRAD_SIDE = 128  # likewise, in the third level. With fewer, too many tasks would transform the same patch
+WINOGRAD_SIDE = 128  # inputs and outputs of a task. With fewer, too many tasks would transform the same patch
 BLOCK_PATCHES = 96
 DIRECT_COST = 1.08  # against the forward kernel's, for it copies both operands
-PARTIAL_FLOATS = 1 << 20  # the most spent on separate sums for shares of the pixels
+PARTIAL_FLOATS = 1 << 20  # the most spent on separate sums for shares of the pixels, for every few threads
+THREADS_PER_PARTIAL = 8
+LEAST_SIDE = 64
 
 
 @dataclass(frozen=True)
@@ -48,31 +51,52 @@ class _Gradient:
 
 @rule
 def weight_grad(op: WeightGrad, c: Context) -> None:
-    isa, (w, groups) = c.isa, geometry(op.forward, c.shape("x"), c.shape("dy"))
-    x, dy = map(c.input, ("dy", "x") if isinstance(op.forward, ConvTranspose) else ("x", "dy"))
+    isa, (w, groups) = c.isa.plain, geometry(op.forward, c.shape("x"), c.shape("dy"))
+    x, dy = (c.input("dy"), c.input("x")) if isinstance(op.forward, ConvTranspose) else (c.stored("x"), c.input("dy"))
     g = _Gradient(x, dy, w, groups, op.weight[0], c.output(order=row_major(op.weight)))
     runs, left = divmod(groups, _run_groups(isa.panel, g))
     fills_vectors = not left and w.channels // runs % isa.panel == g.outputs // runs % isa.lanes == 0
     winograd = c.winograd and fills_vectors and winograd_pays(w, g.outputs, groups, w.images)
-    dense = partial(_emit_winograd if winograd else _emit_direct, c, g)
-    if can_skip_zeros(c, x, w, groups, g.outputs):
-        limit = most_nonzero(isa, w) * (winograd_cost(w) if winograd else DIRECT_COST)
-        c.choose(x, math.prod(w[:4]), limit, partial(_emit_sparse, c, g), dense)
+    halves = c.bfloat16 and not winograd and not isinstance(op.forward, Dense) and w.channels >= FEW_CHANNELS
+    dense = partial(_emit_winograd, c, g) if winograd else partial(_emit_direct, c, g, halves)
+    if can_skip_zeros(c, isa, x, w, groups, g.outputs):  # these ways round differently, so nothing measured chooses
+        cost = winograd_cost(w) if winograd else DIRECT_COST / (1 + (halves and c.isa.half_dot != "portable"))
+        limit, count = most_nonzero(isa, w) * cost, math.prod(w[:4])
+        if is_half(x):
+            limit, count = 1 - max(0, 1 - limit) ** 2, count // 2
+        c.choose(x, count, limit, partial(_emit_sparse, c, g), dense)
     else:
         dense()
 
 
+def _partial_floats(c: Context) -> int:
+    return PARTIAL_FLOATS * max(1, c.threads // THREADS_PER_PARTIAL)
+
+
+def _finer(counts: tuple[int, int], most: tuple[int, int], wanted: int) -> tuple[int, int]:
+    """More tasks along two sides, until there are enough. That leaves the bits alone, but repeats some copying."""
+    first, second = counts
+    while first * second < wanted and (first < most[0] or second < most[1]):
+        if most[0] * second >= most[1] * first and first < most[0]:
+            first = min(2 * first, most[0])
+        else:
+            second = min(2 * second, most[1])
+    return first, second
+
+
 def _emit_sparse(c: Context, g: _Gradient) -> None:
-    w, strip = g.window, c.isa.strip
+    w, strip = g.window, c.isa.plain.strip
     taps, pixels = w.kernel_height * w.kernel_width, w.images * w.out_height * w.out_width
     input_tasks, output_tasks = ceil_div(w.channels, SPARSE_SIDE), ceil_div(g.outputs, SPARSE_SIDE)
     floats, tasks = taps * w.channels * g.outputs, taps * input_tasks * output_tasks
     wanted = max(c.wanted_tasks, pixels * floats // (2 * TASK_PRODUCTS))
-    parts = max(1, min(ceil_div(wanted, tasks), pixels // (4 * WORD), PARTIAL_FLOATS // floats))
-    sums = c.temporary("sums", parts * floats)
+    parts = max(1, min(ceil_div(wanted, tasks), pixels // (4 * WORD), _partial_floats(c) // floats))
+    most = w.channels // WORD, g.outputs // strip
+    input_tasks, output_tasks = _finer((input_tasks, output_tasks), most, c.tasks_for_all(3) // (parts * taps))
+    sums, tasks = c.temporary("sums", parts * floats), taps * input_tasks * output_tasks
     channels, outputs = min(w.channels, SPARSE_SIDE), min(g.outputs, SPARSE_SIDE)
-    scratch = WORD * (channels + outputs + 2 * LINE) + 2 * channels + 2 * WORD * (1 + (channels + outputs) // LINE)
-    arguments = SparseWeightGradArgs(g.x, g.dy, sums, w, g.outputs, parts, input_tasks, output_tasks)
+    scratch = 2 * WORD * SPARSE_PITCH + 2 * channels + 2 * WORD * (1 + (channels + outputs) // LINE)
+    arguments = SparseWeightGradArgs(c.typed(g.x, False), g.dy, sums, w, g.outputs, parts, input_tasks, output_tasks)
     c.emit(arguments, parts * tasks, scratch_bytes=4 * scratch)
     tasks = c.tasks(w.channels * g.outputs // (strip * LINE), parts * taps * strip * LINE)
     unpack = SparseUnpackArgs(sums, g.result, w.channels, g.outputs, taps, parts, tasks)
@@ -93,14 +117,23 @@ def _emit_winograd(c: Context, g: _Gradient) -> None:
     tiles, total = ceil_div(outputs, isa.tile_rows), w.images * patches(w)
     floats = runs * tiles * isa.tile_rows * 9 * inputs
     wanted = max(2 * c.threads, total * 4 * floats // (2 * TASK_PRODUCTS))
-    parts = max(1, min(ceil_div(wanted, math.prod(tasks)), total // BLOCK_PATCHES, 2 * PARTIAL_FLOATS // floats))
+    parts = max(1, min(ceil_div(wanted, math.prod(tasks)), total // BLOCK_PATCHES, 2 * _partial_floats(c) // floats))
+    most = max(tasks[1], outputs // LEAST_SIDE), max(tasks[2], inputs // LEAST_SIDE)
+    if task_runs == 1 or runs == 1:
+        tasks = tasks[0], *_finer(tasks[1:], most, c.tasks_for_all(1) // (parts * tasks[0]))
+    else:
+        tasks = min(runs, max(tasks[0], ceil_div(c.tasks_for_all(1), parts))), *tasks[1:]
+    if (count := parts * math.prod(tasks)) > c.threads > 2:  # few and long, so they must come out even
+        parts = max(1, count // c.threads * c.threads // math.prod(tasks))
     shape = g.groups, w.channels // g.groups, g.outputs // g.groups
     layout = Columns(*shape, run_groups, runs, inputs // isa.lanes, tiles, 9 * inputs // isa.panel, parts)
     sums, zeros = c.temporary("sums", parts * floats), c.zeros(max(w.channels, g.outputs))
     inputs, outputs = min(inputs, WINOGRAD_SIDE), min(outputs, WINOGRAD_SIDE)
     run_floats = BLOCK_PATCHES * (inputs + outputs) + (outputs + isa.tile_rows + 2) * inputs
     point_floats = min(runs, task_runs) * run_floats + (BLOCK_PATCHES + 2) * LINE
-    arguments = WinogradWeightGradArgs(g.x, g.dy, sums, zeros, w, g.outputs, layout, BLOCK_PATCHES, *tasks)
+    arguments = WinogradWeightGradArgs(
+        c.typed(g.x, False), g.dy, sums, zeros, w, g.outputs, layout, BLOCK_PATCHES, *tasks
+    )
     c.emit(arguments, parts * math.prod(tasks), scratch_bytes=4 * (WORK_FLOATS + 36 * point_floats))
     _emit_unpack(c, sums, g.result, layout, 9, 1)
 
@@ -111,8 +144,8 @@ def _emit_unpack(c: Context, sums: Floats, result: Floats, layout: Columns, taps
     c.emit(UnpackArgs(sums, result, layout, taps, merged_taps, tasks), tasks, scratch_bytes=4 * width)
 
 
-def _emit_direct(c: Context, g: _Gradient) -> None:
-    isa, x, dy, w, groups = c.isa, g.x, g.dy, g.window, g.groups
+def _emit_direct(c: Context, g: _Gradient, halves: bool) -> None:
+    isa, x, dy, w, groups = c.isa, c.typed(g.x, halves), g.dy, g.window, g.groups
     outputs, inputs = g.outputs, w.channels // groups
     kernel_taps, merged_taps = w.kernel_height * w.kernel_width, 1
     if merges_rows(w, groups):
@@ -124,21 +157,19 @@ def _emit_direct(c: Context, g: _Gradient) -> None:
     runs, tap_vectors = ceil_div(groups, run_groups), ceil_div(run_groups * inputs, isa.lanes)
     tiles = ceil_div(run_groups * outputs // groups, isa.tile_rows)
     panels = ceil_div(kernel_taps // merged_taps * tap_vectors, isa.tile_vectors)
-    floats, block = (
-        runs * tiles * isa.tile_rows * panels * isa.panel,
-        max(LEAST_BLOCK_PIXELS, BLOCK_FLOATS // isa.panel),
-    )
+    floats = runs * tiles * isa.tile_rows * panels * isa.panel
+    block = max(LEAST_BLOCK_PIXELS, c.cores.first_cache // 2 // (FLOAT_BYTES * isa.panel))  # of x, in half that cache
 
     # Tasks that differ in pixels copy nothing twice, so they come first while their separate sums are small.
     wanted = max(c.wanted_tasks, pixels * floats // TASK_PRODUCTS)
-    parts = max(1, min(wanted, pixels // (2 * block), PARTIAL_FLOATS // floats))
-    row_tasks, column_tasks = split(tiles, TASK_TILES, panels, ceil_div(wanted, parts * runs))
+    parts = max(1, min(wanted, pixels // (2 * block), _partial_floats(c) // floats))
+    row_tasks, column_tasks = split(tiles, c.cores.fitted(TASK_TILES), panels, ceil_div(wanted, parts * runs))
 
     layout = Columns(groups, inputs, outputs // groups, run_groups, runs, tap_vectors, tiles, panels, parts)
     sums = c.temporary("sums", parts * floats)
     scratch = block * isa.panel + ceil_div(tiles, row_tasks) * (block * isa.tile_rows + 16) + 6 * block
     arguments = WeightGradArgs(x, dy, sums, c.zeros(isa.lanes), w, layout, block, row_tasks, column_tasks)
-    c.emit(arguments, parts * runs * row_tasks * column_tasks, scratch_bytes=4 * scratch)
+    c.emit(arguments, parts * runs * row_tasks * column_tasks, scratch_bytes=4 * scratch, halves=halves)
     _emit_unpack(c, sums, g.result, layout, kernel_taps, merged_taps)
 
 

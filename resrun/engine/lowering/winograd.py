@@ -1,7 +1,9 @@
 """Where Winograd's method pays, and how its work is cut."""
 
+from itertools import product
+
 from resrun.engine.lowering.context import Context
-from resrun.engine.lowering.product import Convolution, packed, split
+from resrun.engine.lowering.product import Convolution, packed
 from resrun.kernels.arguments import (
     WORK_FLOATS,
     Sliding,
@@ -18,6 +20,8 @@ MOST_FILTERS = 256 * 256
 LEAST_PATCHES = 9
 OVERHEAD = 1.3
 MOST_TILES = 8  # of a task, which bounds each thread's scratch
+WEIGHTS_TILES = 1  # fetching a task's weights takes as long as their products with this many tiles
+TRANSFORM_OUTPUTS = 24  # and transforming its input, as long as the products for this many outputs
 GROUPED_TASK_FILTERS = 2048  # their transforms stay in the second-level cache
 
 
@@ -55,6 +59,17 @@ def suits_winograd(c: Context, p: Convolution) -> bool:
     )
 
 
+def _split(c: Context, tiles: int, most_tiles: int, panels: int) -> tuple[int, int]:
+    """Tasks are few and long, so they must come out even. Those that differ in columns transform the same input."""
+    least, workers = ceil_div(tiles, most_tiles), c.tasks_for_all(1)
+
+    def time(tasks: tuple[int, int]) -> float:
+        rows, columns = ceil_div(tiles, tasks[0]) + WEIGHTS_TILES, ceil_div(panels, tasks[1]) * c.isa.panel
+        return ceil_div(tasks[0] * tasks[1], workers) * rows * (columns + TRANSFORM_OUTPUTS)
+
+    return min(product(range(least, min(tiles + 1, least + workers)), range(1, min(panels, workers) + 1)), key=time)
+
+
 def emit_winograd(c: Context, p: Convolution) -> None:
     isa, w, g = c.isa, p.window, p.weights.grouping
     weights, panels, constant = packed(c, p, 36)
@@ -63,15 +78,15 @@ def emit_winograd(c: Context, p: Convolution) -> None:
     # A task reads all of its weights once, so wider layers need more patches to pay for them.
     tiles = ceil_div(w.images * patches(w), isa.tile_rows)
     if g.groups == 1:
-        # Tasks that differ in columns each transform the same input, so there are no more of them than threads.
-        row_tasks, column_tasks = split(tiles, min(MOST_TILES, max(2, g.depth // 32)), panels, c.threads)
+        row_tasks, column_tasks = _split(c, tiles, min(MOST_TILES, max(2, g.depth // 32)), panels)
     else:
         row_tasks = ceil_div(tiles, min(5, max(1, g.depth // 6)))
         column_tasks = ceil_div(p.outputs, max(g.depth, isa.panel, GROUPED_TASK_FILTERS // min(g.depth, 32)))
+        row_tasks = max(row_tasks, min(tiles, ceil_div(c.tasks_for_all(2), column_tasks)))
     rows, columns = ceil_div(tiles, row_tasks) * isa.tile_rows, ceil_div(panels, column_tasks) * isa.panel
     width = w.channels if g.groups == 1 else columns + 2 * g.depth
     zeros = c.zeros(max(w.channels, p.outputs))
-    buffers = p.x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
+    buffers = c.typed(p.x, halves=False), weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
     c.emit(
         WinogradArgs(*buffers, w, g, p.relu, row_tasks, column_tasks),
         row_tasks * column_tasks,

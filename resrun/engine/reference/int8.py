@@ -4,7 +4,7 @@ import numpy as np
 
 from resrun.engine.reference.forward import conv, per_channel
 from resrun.engine.reference.interpreter import Exact, defines
-from resrun.graph.int8_ops import LARGEST_CODE, Int8Conv, Quantize, Recode
+from resrun.graph.int8_ops import LARGEST_CODE, MIDDLE_CODE, Int8Conv, Quantize, Recode, Unfold
 from resrun.graph.ops import Conv
 
 
@@ -15,6 +15,15 @@ def coded(x: Exact) -> Exact:
 @defines
 def quantize(op: Quantize, x: Exact, scale: Exact) -> Exact:
     return coded(x * per_channel(scale, x))
+
+
+def unfolded(op: Unfold, x: Exact) -> Exact:
+    return conv(Conv(op.window), x, op.picks(x.shape[1]).astype(np.float64))
+
+
+@defines
+def unfold(op: Unfold, x: Exact, scale: Exact) -> Exact:
+    return coded(unfolded(op, x * per_channel(scale, x)) + MIDDLE_CODE)
 
 
 @defines

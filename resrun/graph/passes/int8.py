@@ -1,28 +1,51 @@
 """The pass that turns a network's convolutions into int8 ones. It changes the wiring; calibration gives the values."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
-from resrun.graph.int8_ops import Int8Conv, Quantize, fits_int8
-from resrun.graph.ops import Conv, Shape
+from resrun.graph.int8_ops import MOST_UNFOLDED, QUAD, Int8Conv, Quantize, Unfold, fits_int8
+from resrun.graph.ops import Conv, Shape, Window
 from resrun.graph.passes.fusion import for_inference
 from resrun.graph.passes.rectified import rectified
+from resrun.system.counting import ceil_div
 
 
 def candidates(graph: Graph, shapes: Mapping[str, Shape]) -> list[Node]:
     """The fused convolutions that read what a ReLU left, with weights that fit. A classifier stays in float32."""
-    fused = for_inference(graph)
-    unsigned = rectified(fused) - {Head(graph).features(shapes)}
+    unsigned = rectified(for_inference(graph)) - {Head(graph).features(shapes)}
     return [
         node
-        for node in fused.nodes
-        if isinstance(node.op, Conv)
-        and node.inputs["x"] in unsigned
-        and {node.inputs["weight"], node.inputs.get("bias")}.isdisjoint(n.output for n in graph.nodes)
-        and fits_int8(shapes[node.inputs["weight"]], node.op.groups)
+        for node, op in _convolutions(graph)
+        if node.inputs["x"] in unsigned and fits_int8(shapes[node.inputs["weight"]], op.groups)
     ]
+
+
+def stem(graph: Graph, shapes: Mapping[str, Shape]) -> Node | None:
+    """The first fused convolution of the image, if `unfolding` suits it."""
+    for node, op in _convolutions(graph):
+        outputs, channels, _, width = shapes[node.inputs["weight"]]
+        is_plain = op.groups == op.window.dilation[1] == 1 and not op.window.same
+        if node.inputs["x"] in graph.inputs and is_plain and outputs % QUAD == 0 and channels <= QUAD:
+            return node if channels * width + QUAD < MOST_UNFOLDED else None
+    return None
+
+
+def _convolutions(graph: Graph) -> Iterator[tuple[Node, Conv]]:
+    """Fused, with stored weights."""
+    computed = {node.output for node in graph.nodes}
+    for node in for_inference(graph).nodes:
+        if isinstance(node.op, Conv) and computed.isdisjoint([node.inputs["weight"], node.inputs.get("bias")]):
+            yield node, node.op
+
+
+def unfolding(window: Window, channels: int) -> tuple[Unfold, Window]:
+    """A stem's window in two parts: its row, widened to fill whole quads, and its column."""
+    (height, width), (top, left, bottom, right) = window.kernel, window.padding
+    wider = ceil_div(ceil_div(width * channels, QUAD) * QUAD, channels)
+    row = Window((1, wider), (1, window.stride[1]), (top, left, bottom, right + wider - width))
+    return Unfold(row), Window((height, 1), (window.stride[0], 1), dilation=(window.dilation[0], 1))
 
 
 def coded_results(graph: Graph, layers: Collection[Node]) -> set[str]:
@@ -57,16 +80,21 @@ def with_int8(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape
             continue
         assert isinstance(layer.op, Conv)
         x, weight = layer.inputs["x"], shapes[layer.inputs["weight"]]
+        coding: Quantize | Unfold = Quantize()
+        window = layer.op.window
+        if x in graph.inputs:
+            coding, window = unfolding(window, weight[1])
+            weight = weight[0], coding.shapes(shapes[x], weight[1:2])[0][1], *window.kernel
         if x not in codes:
             codes[x] = f"{layer.name}:codes"
             operands = {"x": renamed.get(x, x)} | declared(x, "code_scale", shapes[x][1:2])
-            nodes.append(Node(codes[x], Quantize(), {"x": operands["x"], "scale": operands["code_scale"]}, (codes[x],)))
+            nodes.append(Node(codes[x], coding, {"x": operands["x"], "scale": operands["code_scale"]}, (codes[x],)))
         inputs = {"x": codes[x]} | declared(layer.name, "weight", weight)
         inputs |= declared(layer.name, "scale", weight[:1]) | declared(layer.name, "bias", weight[:1])
         if residual := layer.inputs.get("residual"):
             inputs["residual"] = renamed.get(residual, residual)
             inputs |= declared(layer.name, "residual_scale", weight[:1])
         result = "codes" if layer.output in coded else "rectified" if layer.op.relu else "floats"
-        nodes.append(Node(layer.name, Int8Conv(layer.op.window, layer.op.groups, result), inputs, (layer.name,)))
+        nodes.append(Node(layer.name, Int8Conv(window, layer.op.groups, result), inputs, (layer.name,)))
     outputs = [renamed.get(value, value) for value in graph.outputs]
     return Graph(graph.inputs, parameters, tuple(nodes), ()).with_outputs(outputs)

@@ -12,7 +12,7 @@ from itertools import accumulate, chain
 
 from resrun.graph.blocks import Block, blocks
 from resrun.graph.graph import Node, multiply_adds
-from resrun.graph.ops import Weighted
+from resrun.graph.ops import Affine, Pool, Weighted
 from resrun.graph.passes.backward import TrainingStep
 
 MOST_BLOCKS = 6  # in one partition; a longer one needs more while it runs than it saves
@@ -46,9 +46,19 @@ def peak_of(partitions: Sequence[Partition]) -> int:
     return max(stored + partition.peak for stored, partition in zip(earlier, partitions, strict=False))
 
 
+def activations(step: TrainingStep) -> frozenset[str]:
+    """The maps that layers make in the forward pass, or again later."""
+    shapes, forward = step.forward.shapes(step.inputs), step.forward
+    layers = (node.output for node in forward.nodes if isinstance(node.op, Weighted | Affine | Pool))
+    maps = [value for value in layers if len(shapes[value]) == 4 and value not in forward.outputs]
+    return frozenset([*maps, *(f"{value}:again" for value in maps)])
+
+
 class Partitioner:
-    def __init__(self, step: TrainingStep) -> None:
-        self._step = step
+    """The `halved` values take 16 bits."""
+
+    def __init__(self, step: TrainingStep, halved: frozenset[str] = frozenset()) -> None:
+        self._step, self._halved = step, halved
         graph = step.graph()
         self._shapes = graph.shapes(step.inputs)
         self._parameters = graph.parameters
@@ -135,7 +145,7 @@ class Partitioner:
         return peak
 
     def _floats(self, value: str) -> int:
-        return 0 if value in self._parameters else math.prod(self._shapes[value])
+        return 0 if value in self._parameters else math.prod(self._shapes[value]) // (1 + (value in self._halved))
 
     def _cost(self, node: Node) -> int:
         return multiply_adds(node, self._shapes) + 2 * FLOAT_COST * self._floats(node.output)

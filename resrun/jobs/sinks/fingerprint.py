@@ -28,4 +28,5 @@ def fingerprint(predictor: Predictor) -> dict[str, object]:
         "--multi-label": network.task == MULTI_LABEL,
         "--exact-jpeg": options.exact_jpeg,
         "--backend": predictor.session.runtime.backend,
+        "--precision bfloat16": predictor.session.runtime.bfloat16,
     }

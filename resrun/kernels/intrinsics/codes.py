@@ -15,6 +15,7 @@ from resrun.kernels.intrinsics.simd import (
     emit_fma,
     emit_load,
     emit_relu,
+    emit_splat,
     emit_store,
     whole_or_part,
 )
@@ -71,6 +72,11 @@ def store_line(b: Builder, pointer: Floats, line: Line, count: int) -> None:
             emit_store(b, place, b.extract_value(line, index), left)
 
     whole_or_part(b, count, PANEL, emit)
+
+
+@primitive
+def line_of(b: Builder, value: float) -> Line:
+    return cast(Line, emit_array(b, [emit_splat(b, value)] * VECTORS))
 
 
 @primitive
@@ -151,6 +157,12 @@ primitive(_multiply, operator.mul)
 @primitive
 def signed_byte(b: Builder, pointer: Floats, index: int) -> int:
     return cast(int, b.sext(b.load(_byte(b, pointer, index), typ=I8), I64))
+
+
+@primitive
+def quad_at(b: Builder, pointer: Floats, index: int) -> int:
+    """The four bytes from the one numbered `index`."""
+    return cast(int, b.zext(b.load(b.bitcast(_byte(b, pointer, index), I32.as_pointer()), align=1, typ=I32), I64))
 
 
 @primitive

@@ -1,6 +1,8 @@
 """SIMD vectors as Numba values, as wide as the instruction set's."""
 
+import json
 import operator
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -9,10 +11,10 @@ from numba import types
 from numba.extending import models, register_model
 
 from resrun.kernels.intrinsics.primitive import F32, I32, I64, NUMBA_TYPES, Builder, Value, advance, call, primitive
-from resrun.kernels.isa import current_isa
+from resrun.kernels.isa import COMPILED_RECORD, InstructionSet, current_isa
 from resrun.kernels.pointer import Floats
 
-ISA = current_isa()
+ISA = InstructionSet(**json.loads(os.environ[COMPILED_RECORD])) if COMPILED_RECORD in os.environ else current_isa()
 LANES = ISA.lanes
 VECTOR = ir.VectorType(F32, LANES)
 ZEROS = ir.Constant(VECTOR, None)
@@ -50,7 +52,7 @@ def emit_splat(b: Builder, scalar: Value) -> Value:
     return b.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, LANES), None))
 
 
-def _first_lanes(b: Builder, count: Value) -> Value:
+def first_lanes(b: Builder, count: Value) -> Value:
     lanes = ir.Constant(ir.VectorType(I32, LANES), list(range(LANES)))
     return b.icmp_signed("<", lanes, emit_splat(b, b.trunc(count, I32)))
 
@@ -60,7 +62,7 @@ def emit_load(b: Builder, pointer: Value, count: Value = None) -> Value:
     pointer = b.bitcast(pointer, VECTOR.as_pointer())
     if count is None:
         return b.load(pointer, align=4)
-    return call(b, f"llvm.masked.load.v{LANES}f32.p0", VECTOR, pointer, I32(4), _first_lanes(b, count), ZEROS)
+    return call(b, f"llvm.masked.load.v{LANES}f32.p0", VECTOR, pointer, I32(4), first_lanes(b, count), ZEROS)
 
 
 def emit_store(b: Builder, pointer: Value, vector: Value, count: Value = None) -> None:
@@ -68,7 +70,7 @@ def emit_store(b: Builder, pointer: Value, vector: Value, count: Value = None) -
     if count is None:
         b.store(vector, pointer, align=4)
     else:
-        call(b, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, pointer, I32(4), _first_lanes(b, count))
+        call(b, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, pointer, I32(4), first_lanes(b, count))
 
 
 def whole_or_part(b: Builder, count: Value, whole: int, emit: Callable[[Value], Value]) -> Value:
@@ -88,6 +90,11 @@ def whole_or_part(b: Builder, count: Value, whole: int, emit: Callable[[Value], 
 
 def emit_fma(b: Builder, x: Value, y: Value, addend: Value) -> Value:
     return call(b, f"llvm.fmuladd.v{LANES}f32", VECTOR, x, y, addend)
+
+
+def emit_assembly(b: Builder, text: str, constraints: str, result: Any, *operands: Value) -> Value:
+    """For an instruction that LLVM would not choose, or would reorder until the tile spilled."""
+    return b.asm(ir.FunctionType(result, [each.type for each in operands]), text, constraints, operands, True)
 
 
 def emit_relu(b: Builder, x: Value) -> Value:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Self, cast
 
 from llvmlite import ir
 
-from resrun.kernels.intrinsics.primitive import I32, I64, Builder, Value, advance, call, emit_prefetch, primitive
+from resrun.kernels.intrinsics.halves import PARTS, emit_factor, emit_is_nonzero, emit_part, emit_term
+from resrun.kernels.intrinsics.primitive import I32, I64, Builder, advance, call, emit_prefetch, primitive
 from resrun.kernels.intrinsics.simd import (
     ISA,
     LANES,
@@ -14,10 +15,8 @@ from resrun.kernels.intrinsics.simd import (
     Vector,
     declare_value_type,
     emit_array,
-    emit_fma,
     emit_load,
     emit_relu,
-    emit_splat,
     emit_store,
 )
 from resrun.kernels.isa import LINE, WORD
@@ -79,16 +78,14 @@ primitive(_add_strips, operator.add)
 @primitive
 def add_multiple(b: Builder, sums: Strip, factor: float, weights: Floats, panel_step: int) -> Strip:
     """sums += factor * a row of weights, which lies in panels that are `panel_step` apart."""
-    vectors, factors = [], emit_splat(b, factor)
+    vectors, factors = [], [emit_factor(b, factor, part) for part in PARTS]
     for place in PLACES:
         panel, column = divmod(place, ISA.tile_vectors)
         row = emit_load(b, advance(b, advance(b, weights, b.mul(panel_step, I64(panel))), column * LANES))
-        vectors.append(emit_fma(b, factors, row, b.extract_value(sums, place)))
+        vectors.append(b.extract_value(sums, place))
+        for part in PARTS:
+            vectors[-1] = emit_term(b, factors[part], emit_part(b, row, part), vectors[-1])
     return cast(Strip, emit_array(b, vectors))
-
-
-def _is_nonzero(b: Builder, x: Value) -> Value:
-    return b.fcmp_unordered("!=", x, ZEROS)  # NaN counts, so that it flows on
 
 
 @primitive
@@ -96,7 +93,7 @@ def nonzero_bits(b: Builder, pointer: Floats) -> int:
     """Bit k says whether pointer[k] is not zero, for WORD floats."""
     bits = I64(0)
     for start in range(0, WORD, LANES):
-        lanes = b.bitcast(_is_nonzero(b, emit_load(b, advance(b, pointer, start))), ir.IntType(LANES))
+        lanes = b.bitcast(emit_is_nonzero(b, emit_load(b, advance(b, pointer, start))), ir.IntType(LANES))
         bits = b.or_(bits, b.shl(b.zext(lanes, I64), I64(start)))
     return cast(int, bits)
 
@@ -106,7 +103,7 @@ def shift_in_nonzero(b: Builder, bits: Vector, x: Vector) -> Vector:
     """In each lane, taken as 32 bits: 2 * bits + (x != 0)."""
     integers = ir.VectorType(I32, LANES)
     old = b.bitcast(bits, integers)
-    return cast(Vector, b.bitcast(b.sub(b.add(old, old), b.sext(_is_nonzero(b, x), integers)), VECTOR))
+    return cast(Vector, b.bitcast(b.sub(b.add(old, old), b.sext(emit_is_nonzero(b, x), integers)), VECTOR))
 
 
 @primitive

@@ -7,6 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from resrun.kernels.intrinsics.primitive import F32, I32, I64, Builder, call, primitive
+from resrun.kernels.isa import is_arm
 from resrun.kernels.pointer import Floats, Ints
 
 X86 = llvm.get_process_triple().startswith("x86")
@@ -14,8 +15,8 @@ FLUSH_DENORMALS = 0x9FC0  # MXCSR: flush-to-zero, denormals-are-zero, round to n
 
 
 @primitive
-def fetch_and_increment(b: Builder, counter: Ints) -> int:
-    return cast(int, b.atomic_rmw("add", counter, I64(1), "acq_rel"))
+def fetch_and_add(b: Builder, counter: Ints, amount: int) -> int:
+    return cast(int, b.atomic_rmw("add", counter, amount, "acq_rel"))
 
 
 @primitive
@@ -27,11 +28,13 @@ def read_counter(b: Builder, counter: Ints) -> int:
 def pause(b: Builder) -> None:
     if X86:
         call(b, "llvm.x86.sse2.pause", ir.VoidType())
+    elif is_arm():  # most cores ignore `yield`, and this stalls for about as long as x86's pause
+        call(b, "llvm.aarch64.isb", ir.VoidType(), I32(15))
 
 
 @primitive
-def call_procedure(b: Builder, address: int) -> None:
-    b.call(b.inttoptr(address, ir.FunctionType(ir.VoidType(), []).as_pointer()), [])
+def call_procedure(b: Builder, address: int, argument: int) -> None:
+    b.call(b.inttoptr(address, ir.FunctionType(ir.VoidType(), [I32]).as_pointer()), [b.trunc(argument, I32)])
 
 
 @primitive

@@ -2,10 +2,12 @@
 
 import operator
 from collections.abc import Callable
+from itertools import product
 from typing import TYPE_CHECKING, Self, cast
 
 from llvmlite import ir
 
+from resrun.kernels.intrinsics.halves import PARTS, emit_factor_at, emit_part, emit_term
 from resrun.kernels.intrinsics.primitive import I64, Builder, Value, advance, emit_prefetch, primitive
 from resrun.kernels.intrinsics.simd import (
     ISA,
@@ -13,10 +15,9 @@ from resrun.kernels.intrinsics.simd import (
     VECTOR,
     declare_value_type,
     emit_array,
-    emit_fma,
+    emit_assembly,
     emit_load,
     emit_relu,
-    emit_splat,
     emit_store,
     whole_or_part,
 )
@@ -24,6 +25,7 @@ from resrun.kernels.isa import LINE
 from resrun.kernels.pointer import Floats, Ints
 
 ROWS, VECTORS, PANEL = ISA.tile_rows, ISA.tile_vectors, ISA.panel
+UNROLL = 4
 TILE = ir.ArrayType(VECTOR, ROWS * VECTORS)
 CELLS = [(row, column) for row in range(ROWS) for column in range(VECTORS)]
 
@@ -59,6 +61,12 @@ def emit_cell(b: Builder, tile: Tile, row: int, column: int) -> Value:
 
 def emit_row(b: Builder, base: Floats, rows: Rows, row: int) -> Value:
     return advance(b, base, b.extract_value(rows, row))
+
+
+def emit_column(b: Builder, base: Floats, columns: ColumnOffsets, column: int) -> Value:
+    """Hidden from LLVM, which would keep an address for each cell of the tile, and spill them."""
+    start = advance(b, base, b.extract_value(columns, column))
+    return emit_assembly(b, "", "=r,0", start.type, start)
 
 
 def _place(b: Builder, row: Value, column: int, count: Value) -> tuple[Value, Value]:
@@ -127,16 +135,41 @@ def _add_tiles(b: Builder, x: Tile, y: Tile) -> Tile:
 primitive(_add_tiles, operator.add)
 
 
+def _add_steps(b: Builder, sums: Tile, weights: Floats, depth: int, factor: Callable[[int, int, int], Value]) -> Tile:
+    """`factor` takes a row, a step and a part."""
+    cells = {cell: emit_cell(b, sums, *cell) for cell in CELLS}
+    for k, part in product(range(depth), PARTS):
+        starts = range(k * PANEL, (k + 1) * PANEL, LANES)
+        vectors = [emit_part(b, emit_load(b, advance(b, weights, start)), part) for start in starts]
+        for row in range(ROWS):
+            own = factor(row, k, part)
+            for column, vector in enumerate(vectors):
+                cells[row, column] = emit_term(b, own, vector, cells[row, column])
+    return emit_tile(b, lambda row, column: cells[row, column])
+
+
+def _add_along_rows(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats, depth: int) -> Tile:
+    return _add_steps(
+        b, sums, weights, depth, lambda row, k, part: emit_factor_at(b, emit_row(b, x, rows, row), k, depth, part)
+    )
+
+
 @primitive
 def add_product(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
     """sums[r, :] += x[rows[r]] * weights[:PANEL]"""
-    vectors = [emit_load(b, advance(b, weights, column * LANES)) for column in range(VECTORS)]
+    return _add_along_rows(b, sums, x, rows, weights, 1)
 
-    def cell(row: int, column: int) -> Value:
-        factor = emit_splat(b, b.load(emit_row(b, x, rows, row)))
-        return emit_fma(b, factor, vectors[column], emit_cell(b, sums, row, column))
 
-    return emit_tile(b, cell)
+@primitive
+def add_products(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
+    """UNROLL steps of `add_product`."""
+    return _add_along_rows(b, sums, x, rows, weights, UNROLL)
+
+
+@primitive
+def add_outer_product(b: Builder, sums: Tile, x: Floats, weights: Floats) -> Tile:
+    """sums[r, :] += x[r] * weights[:PANEL]"""
+    return _add_steps(b, sums, weights, 1, lambda row, _, part: emit_factor_at(b, x, row, ROWS, part))
 
 
 def _add_by_vector(
@@ -145,12 +178,12 @@ def _add_by_vector(
     """One vector of the tile after another, so that few addresses are in registers at once."""
     cells = {cell: emit_cell(b, sums, *cell) for cell in CELLS}
     for column in range(VECTORS):
-        start = advance(b, x, b.extract_value(columns, column))
-        for k in range(depth):
-            vector = emit_load(b, advance(b, weights, k * PANEL + column * LANES))
+        start = emit_column(b, x, columns, column)
+        for k, part in product(range(depth), PARTS):
+            vector = emit_part(b, emit_load(b, advance(b, weights, k * PANEL + column * LANES)), part)
             for row in range(ROWS):
-                factor = emit_splat(b, b.load(advance(b, emit_row(b, start, rows, row), k)))
-                cells[row, column] = emit_fma(b, factor, vector, cells[row, column])
+                factor = emit_factor_at(b, emit_row(b, start, rows, row), k, depth, part)
+                cells[row, column] = emit_term(b, factor, vector, cells[row, column])
     return emit_tile(b, lambda row, column: cells[row, column])
 
 

@@ -2,19 +2,20 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
 from resrun.errors import ModelError, ShapeError
 from resrun.graph import ops, tensor_ops
 from resrun.graph.graph import Node
-from resrun.graph.int8_ops import Int8Conv, Quantize, Recode, parameter_bytes
+from resrun.graph.int8_ops import MIDDLE_CODE, Int8Conv, Quantize, Recode, Unfold, parameter_bytes
 from resrun.models.formats.model_file import METADATA_KEY, describe, model_draft
 from resrun.models.network import Network
 
@@ -52,7 +53,7 @@ def _structure(network: Network) -> onnx.ModelProto:
     graph, description = network.graph, describe(network)
     del description["graph"]
     dilates = any(isinstance(node.op, ops.AvgPool) and node.op.window.dilation != (1, 1) for node in graph.nodes)
-    writer = _Writer(DILATED_AVERAGE_OPSET if dilates else OPSET)
+    writer = _Writer(DILATED_AVERAGE_OPSET if dilates else OPSET, graph.parameters)
     for node in graph.nodes:
         writer.write(node)
     image = helper.make_tensor_value_info(graph.inputs[0], onnx.TensorProto.FLOAT, _input_shape(network))
@@ -86,8 +87,8 @@ def _window(window: ops.Window) -> dict[str, Any]:
 
 
 class _Writer:
-    def __init__(self, opset: int) -> None:
-        self.opset = opset
+    def __init__(self, opset: int, parameters: Mapping[str, ops.Shape]) -> None:
+        self.opset, self._parameters = opset, parameters
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
 
@@ -101,7 +102,7 @@ class _Writer:
         self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 
-    def _constant(self, value: float | Sequence[int], dtype: Callable[..., Any] = np.int64) -> str:
+    def _constant(self, value: ArrayLike, dtype: Callable[..., Any] = np.int64) -> str:
         self.constants.append(numpy_helper.from_array(np.asarray(dtype(value)), f"{self._name}/{len(self.constants)}"))
         return self.constants[-1].name
 
@@ -130,6 +131,10 @@ class _Writer:
                 self._add("Flatten", self._add("GlobalAveragePool", *inputs))
             case Quantize():
                 self._codes(self._add("Mul", node.inputs["x"], self._per_channel(node.inputs["scale"])))
+            case Unfold():
+                x = self._add("Mul", node.inputs["x"], self._per_channel(node.inputs["scale"]))
+                picks = self._constant(op.picks(self._parameters[node.inputs["scale"]][0]), np.float32)
+                self._codes(self._add("Conv", x, picks, **_window(op.window)), MIDDLE_CODE)
             case Int8Conv():
                 sums = self._add(
                     "ConvInteger", node.inputs["x"], node.inputs["weight"], group=op.groups, **_window(op.window)
@@ -145,8 +150,8 @@ class _Writer:
     def _per_channel(self, vector: str) -> str:
         return self._add("Reshape", vector, self._constant([-1, 1, 1]))
 
-    def _codes(self, x: str) -> None:
-        self._add("QuantizeLinear", x, self._real(1), self._constant(0, np.uint8))
+    def _codes(self, x: str, zero: int = 0) -> None:
+        self._add("QuantizeLinear", x, self._real(1), self._constant(zero, np.uint8))
 
     def _int8_ending(self, sums: str, inputs: Mapping[str, str], result: str) -> None:
         """`rules.own_int8` reads exactly these nodes back."""

@@ -4,9 +4,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from resrun.errors import ModelError
 from resrun.graph.graph import Node
-from resrun.graph.int8_ops import CODE, FLOAT, INT8, MOST_RUN_SUM, Int8Conv, Quantize, Recode, run_sums
+from resrun.graph.int8_ops import (
+    CODE,
+    FLOAT,
+    INT8,
+    MIDDLE_CODE,
+    MOST_RUN_SUM,
+    Int8Conv,
+    Quantize,
+    Recode,
+    Unfold,
+    run_sums,
+)
 from resrun.graph.ops import Op
 from resrun.models.formats.onnx.file import Body, OnnxNode
 from resrun.models.formats.onnx.rules.table import rule
@@ -62,9 +75,13 @@ class _Spelling:
             (y,), result = self._inputs(y, "Relu", 1), "rectified"
         elif last.op == "QuantizeLinear":
             (y, step, zero), result = self._inputs(y, "QuantizeLinear", 3), "codes"
-            if not (self._holds(step, 1) and self._holds(zero, 0) and self._constants[zero].dtype == CODE):
+            own_zero = MIDDLE_CODE if self._makers[y].op == "Conv" else 0
+            if not (self._holds(step, 1) and self._holds(zero, own_zero) and self._constants[zero].dtype == CODE):
                 raise KeyError(y)
-        if result == "codes" and self._makers[y].op == "Mul":
+        if result == "codes" and (picking := self._makers[y]).op == "Conv" and len(picking.inputs) == 2:
+            x, scale = self._with_vector(picking.inputs[0], "Mul")
+            inputs, window = {"x": x, "scale": scale, "picks": picking.inputs[1]}, dict(picking.attributes)
+        elif result == "codes" and self._makers[y].op == "Mul":
             inputs = dict(zip(("x", "scale"), self._with_vector(y, "Mul"), strict=True))
         else:
             inputs = self._operands(y)
@@ -98,6 +115,7 @@ def own_layer(
 ) -> Value:
     """Layers and tensors keep the names that they had."""
     given, inputs = dict(zip(roles.keys(), values, strict=True)), {}
+    picks = given.pop("picks", None)
     for role, value in given.items():
         if isinstance(value, Constant) == (role in ("x", "residual")) or value.dtype != (
             INT8 if role == "weight" else FLOAT
@@ -110,7 +128,10 @@ def own_layer(
     if weight := given.get("weight"):
         window = conv_window(weight, **how)
         op = Int8Conv(window, group, result, bool(run_sums(t.array(weight)).max() > MOST_RUN_SUM))
+    op = Unfold(conv_window(picks, **how)) if picks else op
     (shape,) = op.shapes(**{role: value.shape for role, value in given.items()})
+    if picks and isinstance(op, Unfold) and not np.array_equal(t.array(picks), op.picks(given["x"].shape[1])):
+        raise ModelError("its weights are not those that resrun wrote")
     name = t.names.new(t.layer.outputs[0])
     name = name.removesuffix("_codes") + _CODES if t.layer.outputs[0].endswith(_CODES) else name
     t.nodes.append(Node(name, op, inputs, (name,)))

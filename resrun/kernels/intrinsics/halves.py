@@ -1,0 +1,134 @@
+"""bfloat16: the upper half of a float. Two neighbours fill the 32 bits that a kernel otherwise takes for one float.
+
+Kernels that go through these compile in two forms, by the record's `halves`.
+"""
+
+from typing import cast
+
+from llvmlite import ir
+
+from resrun.kernels.intrinsics.primitive import I32, Builder, Value, advance, call, primitive
+from resrun.kernels.intrinsics.simd import (
+    ISA,
+    LANES,
+    VECTOR,
+    ZEROS,
+    Vector,
+    emit_assembly,
+    emit_fma,
+    emit_load,
+    emit_splat,
+    emit_store,
+    first_lanes,
+    whole_or_part,
+)
+from resrun.kernels.intrinsics.threads import X86
+from resrun.kernels.pointer import Floats
+
+I16 = ir.IntType(16)
+BITS, HALVES = ir.VectorType(I32, LANES), ir.VectorType(I16, LANES)
+PER_FLOAT = 2 if ISA.halves else 1
+_WAY = ISA.half_dot if ISA.halves else "float32"
+PARTS = range(2 if _WAY == "portable" else 1)  # the instructions that one product takes
+_BY_LANE = ISA.name == "neon" and _WAY != "portable"
+
+
+def _bits(value: int) -> Value:
+    return ir.Constant(BITS, [value] * LANES)
+
+
+def _rounded(b: Builder, x: Value) -> Value:
+    """To the nearest, or the even one, in the low half of each lane. NaN stays NaN."""
+    bits = b.bitcast(x, BITS)
+    nearest = b.add(b.add(bits, _bits(0x7FFF)), b.and_(b.lshr(bits, _bits(16)), _bits(1)))
+    return b.select(b.fcmp_unordered("uno", x, x), _bits(0x7FC0), b.lshr(nearest, _bits(16)))
+
+
+def emit_part(b: Builder, words: Value, part: int) -> Value:
+    """An operand for `emit_term`. The portable form takes each half as a float, whose products are exact."""
+    if _WAY != "portable":
+        return words
+    bits = b.bitcast(words, BITS)
+    return b.bitcast(b.and_(bits, _bits(-0x10000)) if part else b.shl(bits, _bits(16)), VECTOR)
+
+
+def emit_factor(b: Builder, word: Value, part: int) -> Value:
+    """One word as the operand that every lane shares."""
+    if _WAY == "bfdot":  # in assembly, with its lane's number, since LLVM would first copy the lane to the others
+        return b.insert_element(ir.Constant(VECTOR, ir.Undefined), word, I32(0)), 0
+    factor = emit_splat(b, word)
+    if _WAY == "portable" and X86 and LANES > 4:  # else LLVM takes the half in an integer register, and moves it over
+        factor = emit_assembly(b, "", "=v,0", VECTOR, factor)
+    return emit_part(b, factor, part)
+
+
+def emit_factor_at(b: Builder, run: Value, index: int, length: int, part: int) -> Value:
+    """The same for one of `length` words in a row. Arm loads a vector of them once, and multiplies by its lanes."""
+    first = index - index % LANES
+    if not _BY_LANE or first + LANES > length:
+        return emit_factor(b, b.load(advance(b, run, index)), part)
+    words = emit_load(b, advance(b, run, first))
+    return (words, index - first) if _WAY == "bfdot" else b.shuffle_vector(words, words, _bits(index - first))
+
+
+def emit_term(b: Builder, factor: Value, weights: Value, sums: Value) -> Value:
+    if _WAY == "vdpbf16ps":
+        return emit_assembly(b, "vdpbf16ps $3, $2, $0", "=v,0,v,v", VECTOR, sums, factor, weights)
+    if _WAY == "bfdot":
+        words, lane = factor
+        return emit_assembly(b, f"bfdot $0.4s, $2.8h, $3.2h[{lane}]", "=w,0,w,w", VECTOR, sums, weights, words)
+    return emit_fma(b, factor, weights, sums)
+
+
+def emit_is_nonzero(b: Builder, words: Value) -> Value:
+    if ISA.halves:  # as a float, a word with only its low half would be a denormal, and taken for zero
+        return b.icmp_unsigned("!=", b.bitcast(words, BITS), _bits(0))
+    return b.fcmp_unordered("!=", words, ZEROS)  # NaN counts, so that it flows on
+
+
+@primitive
+def paired(b: Builder, low: Vector, high: Vector) -> Vector:
+    """In each lane, the two values as halves."""
+    return cast(Vector, b.bitcast(b.or_(_rounded(b, low), b.shl(_rounded(b, high), _bits(16))), VECTOR))
+
+
+@primitive
+def activation_at(b: Builder, pointer: Floats, index: int) -> Floats:
+    if not ISA.halves:
+        return cast(Floats, advance(b, pointer, index))
+    place = b.gep(b.bitcast(pointer, I16.as_pointer()), [index], source_etype=I16)
+    return cast(Floats, b.bitcast(place, cast(Value, pointer).type))
+
+
+@primitive
+def load_activations(b: Builder, pointer: Floats, count: int) -> Vector:
+    """As `load`."""
+
+    def emit(limit: Value) -> Value:
+        if not ISA.halves:
+            return emit_load(b, pointer, limit)
+        place, name = b.bitcast(pointer, HALVES.as_pointer()), f"llvm.masked.load.v{LANES}i16.p0"
+        if limit is None:
+            halves = b.load(place, align=2, typ=HALVES)
+        else:
+            halves = call(b, name, HALVES, place, I32(2), first_lanes(b, limit), ir.Constant(HALVES, None))
+        return b.bitcast(b.shl(b.zext(halves, BITS), _bits(16)), VECTOR)
+
+    return cast(Vector, whole_or_part(b, count, LANES, emit))
+
+
+@primitive
+def store_activations(b: Builder, pointer: Floats, vector: Vector, count: int) -> None:
+    """As `store`."""
+
+    def emit(limit: Value) -> None:
+        if not ISA.halves:
+            return emit_store(b, pointer, vector, limit)
+        halves, place = b.trunc(_rounded(b, vector), HALVES), b.bitcast(pointer, HALVES.as_pointer())
+        if limit is None:
+            b.store(halves, place, align=2)
+        else:
+            call(b, f"llvm.masked.store.v{LANES}i16.p0", ir.VoidType(), halves, place, I32(2), first_lanes(b, limit))
+        return None
+
+    whole_or_part(b, count, LANES, emit)
