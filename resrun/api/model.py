@@ -13,6 +13,7 @@ from PIL import Image
 
 from resrun.data.images.discovery import find_images
 from resrun.data.images.loader import ImageSource
+from resrun.data.images.snapshots import snapshot
 from resrun.data.images.streams import captured, is_stream
 from resrun.engine.backend import Array
 from resrun.errors import DataError, ImageError, ModelError, UsageError, checked_count
@@ -123,7 +124,7 @@ class Model:
     def submit(self, image: ImageSource, topk: int = 5) -> Future[Result]:
         """Start classifying one image, in a batch with other callers'. A bad one's future raises ImageError."""
         classes, topk = self.classes, checked_count("topk", topk)
-        return self._shared_predictor.submit(captured(image), partial(ranked, classes, topk))
+        return self._shared_predictor.submit(snapshot(image), partial(ranked, classes, topk))
 
     def embed(
         self,
@@ -278,9 +279,11 @@ def create(
 
 def _each_image(images: Any, keep_errors: bool) -> Iterator[ImageSource]:
     alone = isinstance(images, str | os.PathLike | Image.Image) or is_stream(images) or not isinstance(images, Iterable)
+    # An iterator may yield one object again and again. A list's images all exist at once, and need no copies.
+    take = captured if alone or isinstance(images, list | tuple | np.ndarray) else snapshot
     for image in [images] if alone or (isinstance(images, np.ndarray) and images.ndim < 4) else images:
         try:
-            yield from find_images([os.fspath(image)]) if isinstance(image, str | os.PathLike) else [captured(image)]
+            yield from find_images([os.fspath(image)]) if isinstance(image, str | os.PathLike) else [take(image)]
         except DataError:
             if not keep_errors:
                 raise

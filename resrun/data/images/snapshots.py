@@ -1,0 +1,48 @@
+"""An image as it is when it is handed over, since its owner may change or close it before it is decoded."""
+
+import io
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from resrun.data.images.formats import UnreadableError
+from resrun.data.images.guards import lock_for, quietly
+from resrun.data.images.sources import read_header, source_name
+from resrun.data.images.streams import FileBytes, captured
+
+
+def snapshot(source: Any) -> Any:
+    """A fault is kept, and raised in the image's turn."""
+    if not isinstance(source, Image.Image | np.ndarray):
+        return captured(source)
+    try:
+        with quietly():
+            header = read_header(source, None, ExitStack())  # refuses what is too large to copy
+            if isinstance(source, np.ndarray):
+                return source.copy()
+            if (twin := _reopened(source)) is None:
+                pixels, orientation = header.decode()
+                twin = pixels.copy()
+                twin.info.pop("exif", None)  # which may be broken
+                twin.getexif()[ExifTags.Base.Orientation] = orientation
+    except Exception as error:  # decoders raise nearly every type on malformed files
+        fault = str(error) if isinstance(error, UnreadableError) else f"its pixels cannot be read ({error})"
+        return FileBytes(source_name(source), fault=fault)
+    twin.filename = source_name(source)  # type: ignore[attr-defined]
+    return twin
+
+
+def _reopened(image: Any) -> Image.Image | None:
+    """A file that is not yet decoded stays so: it is small while it waits, and is decoded in parallel and in budget."""
+    with suppress(Exception), lock_for(image):
+        if image.tile and not getattr(image, "is_animated", False):
+            position, _ = image.fp.tell(), image.fp.seek(0)
+            data = image.fp.read()
+            image.fp.seek(position)
+            twin = Image.open(io.BytesIO(data), formats=[image.format])
+            if (twin.size, twin.mode) == (image.size, image.mode):  # or its owner asked for a draft
+                twin.info = image.info.copy()
+                return twin
+    return None
