@@ -13,12 +13,13 @@ import numpy as np
 
 from resrun.data import files
 from resrun.data.images.discovery import Skipped, find_images, is_hidden_name, is_image_name
-from resrun.data.lists.names import looks_like_no_class
+from resrun.data.lists.class_folders import GIVE_LABELS, check_classes
 from resrun.data.lists.options import ListOptions
 from resrun.data.lists.packed import PackedPaths, Picked
 from resrun.data.lists.problems import quoted
 from resrun.data.lists.reading import ImageList
 from resrun.data.lists.tags import ONE_LABEL, tagged
+from resrun.data.lists.unread import unread_images, unread_labels
 from resrun.errors import DataError
 from resrun.system.text import counted
 
@@ -123,7 +124,7 @@ def _warn_of_repeats(dataset: Dataset, path_hashes: Sequence[int]) -> None:
 def read_folder(folder: str) -> Dataset:
     prefix = os.path.join(folder, "")
     paths, labels, skipped = PackedPaths(folder), _LabelColumn(), Skipped()
-    filled: set[str] = set()
+    filled: dict[str, set[str]] = {}  # each class's own subfolders
     loose = 0
     for path in find_images([folder], skipped):
         relative = path.removeprefix(prefix)
@@ -131,7 +132,7 @@ def read_folder(folder: str) -> Dataset:
         if rest and is_image_name(rest):
             paths.append(relative)
             labels.append(top)
-            filled.add(top)
+            filled.setdefault(top, set()).update(rest.split(os.sep, 1)[:-1])
         elif is_image_name(path) and not files.is_folder(path):
             loose += 1
         else:
@@ -142,18 +143,13 @@ def read_folder(folder: str) -> Dataset:
     return Dataset(folder, paths, labels.finish())
 
 
-def _check_class_folders(folder: str, filled: set[str], loose: int) -> None:
+def _check_class_folders(folder: str, filled: dict[str, set[str]], loose: int) -> None:
     if not filled:
         raise DataError(
             f"{folder} holds {counted(loose, 'image')} but no subfolders of images. "
-            "Put each class in a subfolder of its own, or give a list with labels"
+            f"{GIVE_LABELS}{unread_labels(folder)}{unread_images(folder)}"
         )
-    if len(filled) > 1 and (odd := sorted(filter(looks_like_no_class, filled))):
-        log.warning(
-            "%s: the subfolder %s is taken as a class. If it holds the data set, name it instead",
-            folder,
-            quoted(odd[0]),
-        )
+    check_classes(folder, filled)
     if loose:
         log.warning("%s: left out %s in the top folder, outside every class", folder, counted(loose, "image"))
     subfolders = (name for name, kind in files.entries(folder) if kind == files.FOLDER)

@@ -3,10 +3,14 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import cache, cached_property
 
 from resrun.data import files
-from resrun.data.images.discovery import is_image_name
+from resrun.data.images.discovery import find_images, is_image_name
+from resrun.data.lists.names import meaning
+from resrun.errors import DataError
 
 # What pandas makes of the id 101 in a column that has a gap.
 _ID_AS_FLOAT = re.compile(r"(\d+)\.0+")
@@ -65,3 +69,45 @@ class Locator:
                 return []
             self._suffixes_by_folder[folder] = sorted(suffixes)
         return self._suffixes_by_folder[folder]
+
+
+class SearchingLocator(Locator):
+    """Finds a bare name in any subfolder, and a path whose first folders are not here.
+
+    It keeps out of the folders of splits other than `splits`, if those are given.
+    """
+
+    def __init__(self, base: str, list_encoding: str, splits: Collection[str | None] | None = None) -> None:
+        super().__init__(base, list_encoding)
+        self._splits = splits
+        self._split_of = cache(lambda name: meaning(name).split)
+
+    def matches(self, written: str) -> list[str]:
+        *folders, name = written.replace("\\", "/").removeprefix("./").split("/")
+        if not folders:
+            return next(filter(None, map(self._named, self._respellings(name))), [])
+        for start, folder in enumerate(folders):
+            if found := super().matches("/".join([*folders[start:], name])):
+                return found
+            if self._split_of(folder):  # another split may have the same names
+                break
+        return []
+
+    def _named(self, name: str) -> list[str]:
+        if not is_image_name(name):
+            return self._by_stem.get(name, [])
+        return [path for path in self._by_stem.get(os.path.splitext(name)[0], ()) if os.path.basename(path) == name]
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        top = os.path.join(self.base or ".", "")
+        with suppress(DataError):
+            for path in find_images([top]):
+                *folders, name = (path := path.removeprefix(top)).split(os.sep)
+                if self._splits is None or all(self._split_of(folder) in self._splits for folder in folders):
+                    paths = found.setdefault(os.path.splitext(name)[0], [])
+                    # Two of each suffix are enough to show that a name is ambiguous.
+                    if sum(os.path.basename(other) == name for other in paths) < 2:
+                        paths.append(path)
+        return found

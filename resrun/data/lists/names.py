@@ -35,7 +35,9 @@ class Meaning(NamedTuple):
 
 def meaning(name: str) -> Meaning:
     splits, rest = set(), []
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    words = re.findall(
+        r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{2})", " ", name).casefold()
+    )
     for word in words:
         if match := _SPLIT_WORD.fullmatch(word):
             splits |= {split for split in (TRAIN, VAL, TEST) if match[split]}
@@ -63,25 +65,45 @@ def subfolders(folder: str) -> list[str]:
     return []
 
 
-def image_folders(list_path: str) -> Iterator[str]:
-    """The folders beside a list that its images may be in, the likeliest first.
+def _zips(folder: str) -> list[str]:
+    with suppress(OSError):
+        names = (name for name, kind in files.entries(folder or ".") if kind == files.FILE and not is_hidden_name(name))
+        return [] if files.is_zipped(folder) else [name for name in names if name.lower().endswith(".zip")]
+    return []
+
+
+def home_of(list_path: str) -> str:
+    """The folder that a list belongs in. Kaggle unpacks `train.csv.zip` as `train.csv/train.csv`."""
+    folder, name = os.path.split(list_path)
+    return os.path.dirname(folder) if os.path.basename(folder) == name else folder
+
+
+def splits_for(list_path: str) -> list[str | None]:
+    """The splits whose folders may hold a list's images, the likeliest first. None is a folder of no split.
 
     Ids can repeat between splits, so a list is never matched with another split's folder, except that validation
     images are often a part of the training folder.
     """
-    folder, name = os.path.split(list_path)
+    name = os.path.basename(list_path)
     said = meaning(os.path.splitext(name)[0])
     own = TEST if "submission" in said.rest else said.split or TRAIN
-    order = [own, None, TRAIN] if own == VAL else [own, None]
     if own == TRAIN and not said.split and (not said.says_labels or "list" in name.lower()):
-        order = [None]  # nothing says which split it is of
+        return [None]  # nothing says which split it is of
+    return [own, None, TRAIN] if own == VAL else [own, None]
+
+
+def image_folders(list_path: str) -> Iterator[str]:
+    """The folders and zips beside a list that its images may be in, the likeliest first."""
+    order = splits_for(list_path)
 
     def below(folder: str, depth: int) -> Iterator[str]:
         names = subfolders(folder) if depth else []
+        zips = _zips(folder) if depth == _DEEPEST_IMAGES else []
+        said = {name: meaning(name) for name in names} | {name: meaning(name[: -len(".zip")]) for name in zips}
         fitting = [
-            (order.index(each.split), len(each.rest), name)
-            for name, each in zip(names, map(meaning, names), strict=True)
-            if each.split in order and (each.split or each.says_images or len(names) == 1)
+            (order.index(each.split), name in zips, len(each.rest), name)
+            for name, each in said.items()
+            if each.split in order and (each.split or each.says_images or names == [name])
         ]
         # Folders that differ only by a number each hold a part, and a list has one base.
         uses = Counter(re.sub(r"\d+", "0", name) for *_, name in fitting)
@@ -90,4 +112,4 @@ def image_folders(list_path: str) -> Iterator[str]:
             yield (path := os.path.join(folder, name))
             yield from below(path, depth - 1)
 
-    return islice(below(folder, _DEEPEST_IMAGES), _MOST_FOLDERS_TRIED)
+    return islice(below(home_of(list_path), _DEEPEST_IMAGES), _MOST_FOLDERS_TRIED)

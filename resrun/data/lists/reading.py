@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from resrun.data.lists.columns import LabelColumns, find_label_columns, is_marked
+from resrun.data.lists.files import SearchingLocator
 from resrun.data.lists.layout import column_at
 from resrun.data.lists.options import DEFAULT_OPTIONS, ListOptions
 from resrun.data.lists.packed import PackedPaths
@@ -13,6 +14,7 @@ from resrun.data.lists.problems import Problems, quoted
 from resrun.data.lists.sniffing import find_layout
 from resrun.data.lists.tags import ONE_LABEL
 from resrun.data.lists.text import ListText
+from resrun.data.lists.unread import unread_images, unread_labels
 from resrun.errors import DataError
 from resrun.system.text import counted
 
@@ -52,6 +54,7 @@ class ImageList:
         self._options = options
         self._layout, self._sample = find_layout(self._text, options)
         self._advice: dict[str, None] = {}
+        self._lacks_files = False
         self.name = self._text.name
         self.base = self._layout.locator.base
         self.problems = Problems(self.name)
@@ -74,6 +77,9 @@ class ImageList:
                 self._reject(line, f"no path in {quoted(text.strip())}")
             elif len(files) > 1:
                 self._reject(line, f"{quoted(written)} could be {' or '.join(map(quoted, files))}")
+                if isinstance(layout.locator, SearchingLocator):
+                    advice = f"Give each path with its folders. For subfolders as classes, name {self.base or '.'}"
+                    self._advice[f"{advice}, with no list in it."] = None
             else:
                 yield ListRow(line, files[0] if files else layout.locator.tidy(written), bool(files), columns)
         if comments:
@@ -83,16 +89,19 @@ class ImageList:
         """The entries whose files exist, each with its label as written."""
         column = find_label_columns(self.name, self._layout, self._sample, self._options.label_column)
         self._announce_labels(column)
-        advice = f"Relative paths were looked up in {os.path.abspath(self.base)}; --root names another folder."
         for entry in self.entries():
             if not entry.exists:
-                self._advice[advice] = None
+                self._lacks_files = True
                 self._reject(entry.line, f"no such file: {quoted(entry.path)}")
             elif label := self._label(entry, column):
                 yield entry, label
 
     def finish(self, count: int) -> None:
         """Raise all that was wrong with a list that gave `count` images."""
+        if self._lacks_files:
+            folder = os.path.dirname(self.name)
+            advice = f"Relative paths were looked up in {os.path.abspath(self.base)}; --root names another folder"
+            self._advice[f"{advice}{'' if count else unread_images(folder) + unread_labels(folder)}."] = None
         self.problems.raise_if_any("\n".join(self._advice))
         if not count:
             raise DataError(f"{self.name} lists no images")

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from resrun.data import files
 from resrun.data.images.discovery import is_image_name
-from resrun.data.lists.files import Locator
+from resrun.data.lists.files import Locator, SearchingLocator
 from resrun.data.lists.header import ID_NAME, PATH_NAME, find_header, title_key
 from resrun.data.lists.layout import ListLayout, Row, column_at, first_image
-from resrun.data.lists.names import image_folders
+from resrun.data.lists.names import home_of, image_folders, meaning, splits_for
 from resrun.data.lists.options import ListOptions
 from resrun.data.lists.text import ListText, split
 from resrun.errors import DataError
@@ -72,23 +72,43 @@ def find_layout(text: ListText, options: ListOptions) -> tuple[ListLayout, list[
     best = max(readings, key=_Reading.score)
     for rival in readings:
         _check_rival(text.name, best, rival)
-    if best.layout.locator.base not in _bases(text, options):
+    if isinstance(best.layout.locator, SearchingLocator):
+        log.info("%s: its images are found by name below %s", text.name, best.layout.locator.base or ".")
+    elif best.layout.locator.base not in _bases(text, options):
         log.info("%s: its images are in %s (--root chooses another folder)", text.name, best.layout.locator.base)
     return find_header(text.name, _allow_phrases(best, options), best.rows, options)
 
 
 def _all_readings(text: ListText, options: ListOptions) -> list[_Reading]:
-    """From the usual bases, or if those have none of the files, from the first folder beside the list that has."""
+    """From the usual bases; failing those, from a folder beside the list; failing those, by a search below them."""
     sample = text.sample()
 
-    def from_bases(*bases: str) -> list[_Reading]:
-        readings = _readings(sample, [Locator(base, text.encoding) for base in bases])
+    def read_with(*locators: Locator) -> list[_Reading]:
+        readings = _readings(sample, list(locators))
         return [reading for reading in readings if _has_path_column(reading, options.path_column)]
 
-    usual = from_bases(*_bases(text, options))
-    beside = image_folders(text.name) if options.root is None and files.is_file(text.name) else ()
-    tried = itertools.chain([usual], map(from_bases, beside))
-    return next((readings for readings in tried if any(reading.files for reading in readings)), usual)
+    usual = read_with(*(Locator(base, text.encoding) for base in _bases(text, options)))
+    if any(reading.files for reading in usual) or (options.root is None and not files.is_file(text.name)):
+        return usual
+    beside = list(image_folders(text.name)) if options.root is None else []
+    for base in beside:
+        readings = read_with(Locator(base, text.encoding))
+        if any(reading.files for reading in readings):
+            return readings
+    splits = splits_for(text.name)
+    own = [(base, None) for base in beside if meaning(os.path.basename(base)).split]
+    top = (home_of(text.name), splits) if options.root is None else (options.root, splits if splits[0] else None)
+    for base, allowed in [*own, top]:
+        readings = read_with(SearchingLocator(os.fspath(base), text.encoding, allowed))
+        if readings := [reading for reading in readings if _is_no_accident(reading, text.name)]:
+            return readings
+    return usual
+
+
+def _is_no_accident(reading: _Reading, name: str) -> bool:
+    """A search also finds `3.png` for the label 3, or for the line `3 cat` of a list of classes."""
+    names_images = reading.layout.has_suffixes or reading.titles or meaning(os.path.basename(name)).split
+    return bool(names_images) and 2 * len(reading.files) > len(reading.rows)
 
 
 def _allow_phrases(reading: _Reading, options: ListOptions) -> ListLayout:

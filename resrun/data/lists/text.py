@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from resrun.data import files
 from resrun.data.images.discovery import is_image_name
+from resrun.data.lists.unread import ARCHIVE
 from resrun.errors import DataError
 
 # ImageNet-21k's 14 million lines take about half of this.
@@ -100,6 +101,8 @@ def _read_bytes(source: str, name: str) -> bytes:
             data = sys.stdin.buffer.read(MAX_LIST_BYTES + 1)
         elif files.is_folder(source):
             raise DataError(f"{name} is a {'folder' if os.path.isdir(source) else 'zip'}, not a list of images")
+        elif files.is_file(source) and ARCHIVE.fullmatch(source):
+            raise DataError(f"{name} is an archive, and only a .zip is read in place. Unpack it first")
         elif files.is_file(source) and files.stamp(source)[0] > MAX_LIST_BYTES:
             raise too_large
         else:
