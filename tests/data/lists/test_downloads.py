@@ -260,7 +260,7 @@ def test_a_list_finds_its_images_in_a_zip_beside_it():
     shutil.rmtree("d/photos")
     want = "train.zip/photos/1.png=a train.zip/photos/2.png=b"
     assert training()[0] == shown(read_dataset("d/train.csv", ListOptions("d/train.zip"))) == want
-    with pytest.raises(DataError, match="unpack the zip that holds it"):
+    with pytest.raises(DataError, match=r"train\.zip, unpack the zip that holds it"):
         training(shutil.make_archive("outer", "zip", "d"))
 
 
