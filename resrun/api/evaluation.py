@@ -27,6 +27,6 @@ def evaluate(
     """Score a model on an image list, a folder with a subfolder for each class, or a downloaded data set."""
     dataset = read_dataset(data, ListOptions(root and os.fspath(root), path_column, label_column))  # type: ignore[arg-type]
     session = (model if isinstance(model, Model) else load(model))._session
-    session.network.require_classifier()
+    session.network.require_scores()
     options = ImageOptions(session.network.preprocessing.adjusted(image_size, fit))
     return score(session, Samples.of(dataset, session.network.classes), options, Observer())

@@ -116,6 +116,7 @@ class Model:
         """As `classify`, but yields each result as it is ready. Memory stays flat however many images there are."""
         if errors not in ("raise", "keep"):
             raise UsageError(f'errors must be "raise" or "keep", not {errors!r}')
+        self._session.network.require_scores()
         predictor = Predictor(self._session, self._options(fit, image_size, batch_size, exact_jpeg))
         topk, keep = checked_count("topk", topk), errors == "keep"
         outcomes = (predictor.map if keep else predictor.map_or_raise)(_each_image(images, keep))
@@ -123,6 +124,7 @@ class Model:
 
     def submit(self, image: ImageSource, topk: int = 5) -> Future[Result]:
         """Start classifying one image, in a batch with other callers'. A bad one's future raises ImageError."""
+        self._session.network.require_scores()
         classes, topk = self.classes, checked_count("topk", topk)
         return self._shared_predictor.submit(snapshot(image), partial(ranked, classes, topk))
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 
 from resrun.graph.graph import Graph, Node
-from resrun.graph.ops import Conv, Dense, GlobalAvgPool, Shape
-from resrun.graph.tensor_ops import Reshape
+from resrun.graph.ops import Add, Conv, Dense, GlobalAvgPool, Op, Product, Relu, Shape
+from resrun.graph.tensor_ops import Binary, Reduce, Reshape, Unary
 
 
 class Head:
@@ -20,6 +20,30 @@ class Head:
         self._graph, self._line, value = graph, list[tuple[Node, str]](), graph.outputs[0]  # from the end back
         while value in makers and len(sources := varying.intersection(makers[value].inputs.values())) == 1:
             self._line.append((makers[value], value := sources.pop()))
+        # Back to the last layer with weights, by each node's first input. A stored bias or scale is passed over.
+        self._tail, value = list[Op](), graph.outputs[0]
+        while value in makers and not (self._tail and isinstance(self._tail[-1], Product)):
+            node = makers[value]
+            value, *others = (source for source in node.inputs.values() if source in varying)
+            if others or not isinstance(node.op, Binary | Reshape):
+                self._tail.append(node.op)
+
+    @property
+    def may_be_missing(self) -> bool:
+        """Whether the output is normalised, or is a convolution's activations, as SqueezeNet's scores are too."""
+        after, last = self._tail[:-1], next(reversed(self._tail), None)
+        if isinstance(last, Dense):
+            return Binary("divide") in after
+        return not isinstance(last, Conv) or not all(
+            isinstance(op, GlobalAvgPool | Reduce) or (isinstance(op, Unary) and op.function == "linear")
+            for op in after
+        )
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether the output comes straight from a residual block."""
+        steps = zip(self._tail, self._tail[1:], strict=False)
+        return (Relu(), Add()) in steps and not isinstance(self._tail[-1], Dense)
 
     def _is_linear(self, node: Node) -> bool:
         return isinstance(node.op, Dense) and node.inputs["weight"] in self._graph.parameters

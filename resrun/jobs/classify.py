@@ -37,7 +37,7 @@ def classify(request: Classify, observer: Observer) -> int:
     count, widest = images.survey()
     session = open_session(request.model, request.resources)
     network = session.network
-    network.require_classifier()
+    network.require_scores()
     formatter = Formatter(
         request.format, None if to.output else _path_width(widest, least), network.integer_labels, least
     )

@@ -29,7 +29,7 @@ def evaluate(request: Evaluate, observer: Observer) -> int:
         check_report(to.report, to, inputs, to.output)
     dataset = read_dataset(data, request.inputs.lists)
     session = open_session(request.model, request.resources)
-    session.network.require_classifier()
+    session.network.require_scores()
     options = ImageOptions(session.network.preprocessing, **vars(request.decoding))
     report = Report(to.report, session, options, observer) if to.report else None
     result = score(

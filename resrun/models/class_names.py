@@ -5,29 +5,30 @@ import json
 from collections.abc import Mapping
 from numbers import Integral
 
+from resrun.models.notes import Notes, noted
+
 # The longest text that is parsed: ImageNet-21k's names take under 1 MB. Python's parser needs
 # some hundred bytes for each character.
 _MAX_LITERAL_CHARACTERS = 2 << 20
 _MAX_JSON_CHARACTERS = 16 << 20
 
 # In order of preference: a mapping states each index, where a list may be in another order.
-_KEYS = (
+CLASS_KEYS = (
     *("class_to_idx", "idx_to_class", "class_to_index", "index_to_class", "id2label", "label2id"),
     *("classes", "CLASSES", "class_names", "classnames", "label_names", "categories", "labels"),
+    *("class2idx", "idx2class", "class2id", "id2class", "label2idx", "idx2label", "label_to_idx", "idx_to_label"),
+    *("label_to_id", "id_to_label", "class_indices", "class_map", "class_mapping", "label_map", "label_mapping"),
+    *("class_list", "label_list", "class_labels", "target_names", "names", "vocab"),
 )
-_PLACES = "", "meta.dataset_meta.", "meta.", "metadata.", "hyper_parameters.", "hparams.", "config.", "args."
 
 
-def class_lists_in(saved: object) -> dict[str, object]:
-    """The values in a checkpoint, or in a file's metadata, whose keys say that they name the classes."""
-    found: dict[str, object] = {}
-    for path in (place + key for place in _PLACES for key in _KEYS):
-        value = saved
-        for step in path.split("."):
-            value = value.get(step) if isinstance(value, Mapping) else None
-        if isinstance(value, list | tuple | Mapping) or (isinstance(value, str) and not value.isdigit()):
-            found[path] = value
-    return found
+def class_lists_in(notes: Notes) -> dict[str, object]:
+    """The values whose keys say that they name the classes."""
+    return {
+        path: value
+        for path, value in noted(notes, CLASS_KEYS).items()
+        if isinstance(value, list | tuple | Mapping) or (isinstance(value, str) and value and not value.isdigit())
+    }
 
 
 def names_from(value: object, count: int) -> tuple[str, ...] | None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError
 from resrun.graph.graph import Graph
+from resrun.graph.head import Head
 from resrun.graph.ops import BatchNorm
 from resrun.graph.tensor_ops import Unary
 from resrun.models.signature import Signature
@@ -36,6 +37,7 @@ class Network:
     signature: Signature | None = None  # where it is not simply the graph's
     task: Task = field(default=SINGLE_LABEL, repr=False)
     why_no_classes: str = field(default="it is a backbone, with no head", repr=False)
+    gives_features: bool = field(default=False, repr=False)  # an ONNX backbone's "classes" only count its outputs
 
     def require_classifier(self) -> None:
         if not self.classes:
@@ -43,6 +45,23 @@ class Network:
                 f"{self.name} has no classifier that resrun can run: {self.why_no_classes}. "
                 "As it is, embed gives its features, and train, without --keep-head, fits a new classifier"
             )
+
+    def require_scores(self) -> None:
+        """For what shows classes to a user."""
+        self.require_classifier()
+        if self.gives_features and not Head(self.graph).linear:  # training adds one
+            raise ModelError(
+                f"{self.name} has no classifier: it is a backbone, whose output comes from a residual block. "
+                "As it is, embed gives its features, and train, without --keep-head, fits a new classifier. "
+                "If its outputs really are class scores, give --class-names"
+            )
+
+    @property
+    def may_be_backbone(self) -> bool:
+        """Whether neither names, an ending nor a last layer show that the outputs are class scores."""
+        is_unnamed = not self.integer_labels and all(name == str(index) for index, name in enumerate(self.classes))
+        has_ending = self.task != SINGLE_LABEL or bool(self.signature and self.signature.ending)
+        return is_unnamed and not has_ending and Head(self.graph).may_be_missing
 
     @property
     def width(self) -> int:

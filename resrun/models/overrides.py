@@ -12,6 +12,7 @@ from typing import Any
 from resrun.data.images.preprocessing import MAX_SIZE, Preprocessing
 from resrun.data.lists.text import PADDING, ListText
 from resrun.errors import DataError, ShapeError, UsageError, checked_count, checked_number
+from resrun.graph.head import Head
 from resrun.models.network import Network, two_classes, with_sigmoids
 from resrun.models.tasks.sigmoid import BINARY
 
@@ -90,6 +91,15 @@ class Overrides:
                     f"there are {len(names)} class names, but the model has {len(network.classes)} classes"
                 )
             network = replace(network, classes=names, integer_labels=False)
+        elif network.classes and network.may_be_backbone:
+            if network.signature and Head(network.graph).is_missing:
+                network = replace(network, gives_features=True)
+            else:
+                log.warning(
+                    "%s may be a backbone: its %d outputs look like features, which suit embed and train "
+                    "but mean nothing as classes. If they are class scores, give --class-names.",
+                    *(network.name, len(network.classes)),
+                )
         preprocessing = self.preprocessing(network.preprocessing)
         if size := self.image_size:
             try:

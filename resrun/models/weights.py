@@ -11,8 +11,8 @@ from resrun.errors import ModelError
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import INT8, MOST_RUN_SUM, bounded_weights, run_sums, value_types
 from resrun.graph.ops import BatchNorm, Shape
-from resrun.models.class_names import class_lists_in
 from resrun.models.network import batch_counters
+from resrun.models.notes import Notes, notes_in
 from resrun.system.text import some_of
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -38,7 +38,7 @@ class Tensors(Protocol):
 
 
 class SavedTensors(Tensors, Protocol):
-    class_lists: Mapping[str, object]  # what was saved beside them that may name the classes, by its key
+    notes: Notes
 
 
 def is_tensor(value: object) -> bool:
@@ -53,7 +53,7 @@ class Renamed:
 
     def __init__(self, tensors: Tensors, stored_names: Mapping[str, str], saved: object = None) -> None:
         self._tensors, self._stored = tensors, stored_names
-        self.class_lists: Mapping[str, object] = class_lists_in(saved)
+        self.notes = notes_in(saved, tensors.layouts)
         self.layouts: Mapping[str, TensorLayout] = {
             name: tensors.layouts[stored] for name, stored in stored_names.items()
         }

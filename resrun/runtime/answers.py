@@ -28,6 +28,8 @@ def embedder(session: Session, options: ImageOptions) -> tuple[Predictor, int]:
     graph = session.network.graph
     shapes = graph.shapes_for(options.preprocessing.shape)
     features = Head(graph).features(shapes) if session.network.classes else graph.outputs[0]
+    if features is None and session.network.may_be_backbone:
+        features = graph.outputs[0]
     if features is None:
         raise ModelError(
             f"{session.name} has no features to embed: its scores do not come from one last dense layer. "

@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from safetensors.numpy import save_file
 
 import resrun
 from resrun.errors import ModelError
+from resrun.models.overrides import Overrides
 from resrun.models.sources import open_network
 from tests.commands import call
 from tests.models.formats.torch.writer import Tensor, zip_format
@@ -285,3 +287,57 @@ def test_a_config_may_call_for_sigmoids(labels, problem, classes, tmp_path, pict
 def test_a_config_may_have_one_channel(configs, tmp_path):
     folder = write_folder(tmp_path / "m", STATE | ones("conv1.weight", 4, 1, 7, 7), **configs)
     assert open_network(folder).preprocessing.mean == pytest.approx((0.5,))
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"config": {"problem_type": "multi_label_classification"}},
+        {"hyper_parameters": {"multi_label": True}},
+        {"args": Namespace(task="multilabel")},
+        {"meta": {"cfg": "model = dict(head=dict(type='MultiLabelLinearClsHead'))"}},
+    ],
+)
+def test_a_saved_config_that_says_multi_label(beside):
+    assert open_network(saved(STATE, **beside)).task.name == "multi-label"
+    assert open_network(saved(STATE, config={"multi_label": False})).task.name == "single-label"
+
+
+def test_a_loss_over_sigmoids_gets_a_hint(caplog):
+    source = saved(under("model.", STATE) | ones("criterion.pos_weight", 3))
+    assert open_network(source, overrides=Overrides(multi_label=True)).task.name == "multi-label"
+    assert "--multi-label" not in caplog.text
+    open_network(source)
+    assert "--multi-label" in caplog.text
+
+
+def test_a_saved_mean_and_deviation(caplog):
+    own = open_network(saved(STATE, mean=[0.5, 0.4, 0.3], std=(0.2, 0.2, 1))).preprocessing
+    assert (own.mean, own.std) == ((0.5, 0.4, 0.3), (0.2, 0.2, 1))
+    assert open_network(saved(STATE, mean=[104, 117, 123], std=[1, 1, 1])).preprocessing == type(own)()
+    assert "--mean and --std" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"names": dict(enumerate(NAMES))},
+        {"class2idx": {"eel": 2, "cat": 0, "dog": 1}},
+        {"vocab": list(NAMES)},
+        {"args": Namespace(classes=NAMES)},
+    ],
+)
+def test_class_names_under_rarer_keys(beside):
+    assert open_network(saved(STATE, **beside)).classes == NAMES
+
+
+@pytest.mark.parametrize(
+    "root",
+    [
+        {"encoder": BODY, "classifier": {"weight": STATE["fc.weight"], "bias": STATE["fc.bias"]}},
+        {"model": under("module."), "head_state_dict": head("module.fc")},
+        STATE | {"fc.weight": STATE["fc.weight"][:, :, None, None]},
+    ],
+)
+def test_a_head_saved_apart_or_as_a_convolution(root):
+    assert_same_weights(open_network(root).weights, STATE)

@@ -21,6 +21,7 @@ _WRAPPERS = frozenset(("module", "_orig_mod", "model", "net", "network", "_forwa
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _AVERAGE = re.compile(r"(^|[_.])(ema|swa|averaged)($|[_.])", re.IGNORECASE)
 _TRAINING_ONLY = re.compile(r"(^|[_.])(criterion|loss|opt|optim|optimi[sz]ers?)($|[_.])", re.IGNORECASE)
+_HEAD = re.compile(r"(^|[_.])(classifier|head|fc|linear)($|[_.])", re.IGNORECASE)
 _PROFILER_COUNTS = re.compile(r"(^|\.)total_(ops|params)$")  # thop leaves these in every module
 _SCALARS, _CONTAINERS = (str, int, float, type(None)), (dict, list, tuple, Mapping)
 
@@ -42,6 +43,7 @@ def unwrap(root: object, is_tensor: Callable[[Any], bool], label: str, part: str
         found = _named(found, step)
     # A loss may have class weights, and that makes it no rival.
     found = {key: state for key, state in found.items() if not _TRAINING_ONLY.search(key)} or found
+    found = _with_head_joined(found)
     key = _preferred(found)
     if len(found[key]) > MAX_TENSORS:
         raise ModelError(f"its state dict has over {MAX_TENSORS:,} tensors")
@@ -100,6 +102,20 @@ def _named(found: dict[str, State], part: str) -> dict[str, State]:
         choices = {key for key in found if key} | {_head(name) for name in next(iter(found.values()))}
         raise ModelError(f"it has no key or prefix {part!r}. It has {some_of(choices, 8)}")
     return by_key or by_prefix
+
+
+def _with_head_joined(found: dict[str, State]) -> dict[str, State]:
+    """A body and its head that were saved side by side become one state dict, with their keys as prefixes."""
+    trained = sorted((key for key in found if not _AVERAGE.search(key)), key=lambda key: len(found[key]))
+    if len(trained) != 2:
+        return found
+    head, body = trained
+    is_whole = body.partition(".")[0] in _USUAL_KEYS and any(map(_HEAD.search, found[body]))
+    if is_whole or _HEAD.search(body) or not _HEAD.search(head):
+        return found
+    parts = ((key, _without_prefixes(found[key], "")) for key in (body, head))
+    joined = {f"{key}.{name}".lstrip("."): tensor for key, state in parts for name, tensor in state.items()}
+    return {f"{body} with {head}": joined} | {key: state for key, state in found.items() if key not in trained}
 
 
 def _preferred(found: Mapping[str, State]) -> str:

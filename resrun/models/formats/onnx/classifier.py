@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,18 +17,19 @@ from resrun.graph.int8_ops import FLOAT, Int8Conv
 from resrun.graph.ops import Conv, Dense, Shape, Weighted
 from resrun.graph.serialize import graph_to_json, typed
 from resrun.graph.tensor_ops import Binary, Concat, Expand, Pad, Reduce, Reshape, Slice, Take, Transpose
-from resrun.models.class_names import names_from
+from resrun.models.class_names import CLASS_KEYS, names_from
 from resrun.models.formats.model_file import METADATA_KEY, description_in, network_from
 from resrun.models.formats.onnx.allowance import Allowance
 from resrun.models.formats.onnx.file import OnnxFile, read_file
 from resrun.models.formats.onnx.names import shown
 from resrun.models.formats.onnx.rules.own_int8 import with_own_layers
-from resrun.models.formats.onnx.scores import UnlikeClassifier, find_scores
+from resrun.models.formats.onnx.scores import Scores, UnlikeClassifier, find_scores
 from resrun.models.formats.onnx.specialise import Translation, known_inputs, require_known_ops, specialise
 from resrun.models.formats.onnx.translator import TO_FIRST
 from resrun.models.formats.onnx.values import Activation, Constant
 from resrun.models.imagenet import default_classes
 from resrun.models.network import Network, NoClassifierError, with_sigmoids
+from resrun.models.notes import says_multi_label
 from resrun.models.overrides import Overrides
 from resrun.models.signature import AllOutputs, FileOutput, Signature
 from resrun.models.tasks.sigmoid import BINARY
@@ -35,7 +37,8 @@ from resrun.models.weights import TensorLayout, Weights
 
 log = logging.getLogger("resrun")
 
-NAME_KEYS = "names", "labels", "classes", "class_names", "id2label"  # in the metadata
+NAME_KEYS = "names", "labels", "classes", "class_names", "id2label", *CLASS_KEYS  # in the metadata
+MOST_TRIED = 8  # outputs, in search of one to advise
 _LOGITS = "\0logits"  # beside the names of the file's outputs
 
 
@@ -68,10 +71,24 @@ def open_classifier(path: Path, output: str, overrides: Overrides, budget: Calla
         return _network(file, overrides, allowance)
     except UnlikeClassifier as unlike:
         reason = str(unlike)
+    except ModelError as error:
+        if len(file.body.outputs) > 1 and (name := _usable_output(file, overrides, budget)):
+            raise ModelError(f"{error}. Not every output needs it: choose one, as in {path}#{shown(name)}") from None
+        raise
     if not known_inputs(file) and all(entry.is_fixed for entry in file.inputs.values()):
         shapes: dict[str, Any] = {name: entry.sizes for name, entry in file.inputs.items()}
         specialise(file, shapes, Allowance(budget))  # so that what is wrong shows now
     raise NoClassifierError(file, reason)
+
+
+def _usable_output(file: OnnxFile, overrides: Overrides, budget: Callable[[], Budget]) -> str:
+    for name in file.body.outputs[:MOST_TRIED]:
+        with suppress(ModelError, ShapeError, UnlikeClassifier):
+            images = _image_input(file, overrides.image_size)
+            image = images.channels, *(side or overrides.image_size or Preprocessing().size for side in images.sides)
+            _for_any_batch(replace(file, body=file.body.only([name])), images, image, Allowance(budget))
+            return name
+    return ""
 
 
 def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance) -> Network:
@@ -81,7 +98,7 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance) -> Netw
     if description and not overrides.image_size:
         size = typed(typed(description.get("preprocessing"), dict, "the preprocessing").get("size"), int, "the size")
     image = images.channels, *(side or size for side in images.sides)
-    whole, constants, signature, outputs = _for_any_batch(file, images, image, allowance)
+    whole, constants, signature, outputs, scores = _for_any_batch(file, images, image, allowance)
     # A file of a rarer form must `run` on every size that it allows, unless the user has chosen one.
     is_rare = signature.answers_calls or len(file.body.outputs) > 1
     if signature.sizes == (-1,) and not images.batch:  # a Squeeze may take the axis of a lone image too
@@ -92,6 +109,14 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance) -> Netw
         if is_rare and not overrides.image_size:
             raise UnlikeClassifier("its layers depend on the size of the images. Give the image size")
         whole = _pinned(whole, image)
+    if scores.is_doubtful:
+        log.warning(
+            "%s computes its output from a softmax or a sigmoid, in a way that resrun cannot follow. It is taken for "
+            "logits, so the probabilities may not be the file's. Export the logits, or use model.run in Python.",
+            file.path,
+        )
+    if scores.is_derived and len(file.body.outputs) == 1:  # the file has no logits to give
+        signature = replace(signature, answers_calls=True)
     graph = whole.with_outputs(whole.outputs[:1])
     if outputs:
         rest = {name: constant for name, constant in constants.items() if name not in graph.parameters}
@@ -103,7 +128,8 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance) -> Netw
         network = network_from({**description, "graph": graph_to_json(graph)}, lambda _: weights)
     else:
         preprocessing = _preprocessing(file, images.channels, image[1] if image[1] == image[2] else size, overrides)
-        network = _named(file, graph, weights, graph.shapes_for(image)[graph.outputs[0]][1], preprocessing)
+        width = graph.shapes_for(image)[graph.outputs[0]][1]
+        network = _named(file, graph, weights, width, preprocessing, signature.ending)
     return replace(with_sigmoids(network) if signature.ending == "Sigmoid" else network, signature=signature)
 
 
@@ -115,9 +141,11 @@ def _preprocessing(file: OnnxFile, channels: int, size: int, overrides: Override
     return preprocessing
 
 
-def _named(file: OnnxFile, graph: Graph, weights: Weights, width: int, preprocessing: Preprocessing) -> Network:
+def _named(
+    file: OnnxFile, graph: Graph, weights: Weights, width: int, preprocessing: Preprocessing, ending: str
+) -> Network:
     """One logit may come with the names of both its classes."""
-    texts = [text for key in NAME_KEYS for own, text in file.metadata.items() if own.lower() == key]
+    texts = [text for key in dict.fromkeys(NAME_KEYS) for own, text in file.metadata.items() if own.lower() == key]
     lists = [
         [name.strip() for name in text.strip().split(mark)]
         for text in texts
@@ -130,7 +158,7 @@ def _named(file: OnnxFile, graph: Graph, weights: Weights, width: int, preproces
         log.warning("The class names in %s do not fit its %d outputs, so they are not used.", file.path, width)
     network = Network(file.path.stem, graph, weights, names or default_classes(width), preprocessing)
     if width > 1:
-        return network
+        return with_sigmoids(network) if not ending and says_multi_label(file.metadata) else network
     return replace(network, task=BINARY) if len(network.classes) == 2 else with_sigmoids(network)
 
 
@@ -148,7 +176,10 @@ def _image_input(file: OnnxFile, image_size: int | None) -> _Images:
         raise UnlikeClassifier(f"it has {len(file.inputs)} inputs, not one")
     ((name, entry),) = file.inputs.items()
     if entry.dtype != FLOAT:
-        raise UnlikeClassifier(f"its input holds {entry.dtype}, not floats")
+        raise UnlikeClassifier(
+            f"its input holds {entry.dtype}, not floats. Export it with a float input. If that takes pixels "
+            "from 0 to 255, give --mean 0 --std 0.00392157"
+        )
     sizes = [size if isinstance(size, int) else None for size in (("?",) * 4 if entry.sizes is None else entry.sizes)]
     orders = [layer.attributes.get("perm") for layer in file.body.layers if name in layer.inputs]
     is_last = (
@@ -179,6 +210,7 @@ class _Translated(NamedTuple):
     constants: dict[str, Constant]
     signature: Signature
     outputs: dict[str, FileOutput]
+    scores: Scores
 
 
 def _for_any_batch(file: OnnxFile, images: _Images, image: Shape, allowance: Allowance) -> _Translated:
@@ -238,7 +270,7 @@ def _translated(file: OnnxFile, x: Shape, channels_last: bool, allowance: Allowa
         sizes = 0, *(-1 if axis == scores.shape.index(width, 1) else 1 for axis in range(1, len(scores.shape)))
     answers_calls = is_alone and (channels_last or sizes[:2] != (0, -1))
     signature = Signature(source, scores.output, scores.ending, sizes, channels_last, answers_calls)
-    return _Translated(graph, constants, signature, outputs)
+    return _Translated(graph, constants, signature, outputs, scores)
 
 
 def _require_plain_layers(graph: Graph, shapes: Mapping[str, Shape]) -> None:

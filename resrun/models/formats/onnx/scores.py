@@ -8,7 +8,7 @@ from pathlib import Path
 from resrun.graph.graph import Graph, Node
 from resrun.graph.int8_ops import FLOAT, is_rounding
 from resrun.graph.ops import Add, GlobalAvgPool, Op, Pool, Product, Shape, Softmax
-from resrun.graph.tensor_ops import Binary, Concat, Reduce, Reshape, Slice, Take, Transpose, Unary
+from resrun.graph.tensor_ops import Binary, Concat, Expand, Reduce, Reshape, Slice, Take, Transpose, Unary
 from resrun.models.formats.onnx.names import shown
 from resrun.models.formats.onnx.translator import Translator
 from resrun.models.formats.onnx.values import Activation, Value
@@ -41,6 +41,7 @@ class Scores:
     ending: str = ""
     is_altered: bool = False
     is_derived: bool = False  # the ending is not the file's: the logits are computed from its probabilities
+    is_doubtful: bool = False  # the output is made of probabilities, in a way that leaves its meaning open
 
     @property
     def has_own_ending(self) -> bool:
@@ -50,8 +51,10 @@ class Scores:
 def find_scores(t: Translator, outputs: Mapping[str, Value], batch: int, path: Path, *, is_own: bool) -> Scores:
     """The output of resrun's own export is logits, whatever their range."""
     endings = _Endings(t, batch, is_own)
-    found = (endings.of(name, y) for name, y in outputs.items() if isinstance(y, Activation) and _is_row(y, batch))
+    found = [endings.of(name, y) for name, y in outputs.items() if isinstance(y, Activation) and _is_row(y, batch)]
     rows = list(filter(None, found))
+    if found and not rows:
+        raise UnlikeClassifier("it gives the best score alone, not a row of scores for each image")
     if not rows:
         given = ", ".join(f"{y.shape}{'' if y.dtype == FLOAT else f' of {y.dtype}'}" for y in outputs.values())
         raise UnlikeClassifier(f"its output for a batch of {batch} is {given}, not a row of scores for each image")
@@ -89,7 +92,9 @@ class _Endings:
     def __init__(self, t: Translator, batch: int, is_own: bool) -> None:
         self._t, self._batch, self._makers = t, batch, {node.output: node for node in t.nodes}
         self._bounds: dict[str, Bounds] = {}
+        self._origins: dict[str, set[str]] = {}
         for node in () if is_own else t.nodes:
+            self._origins[node.output] = self._origins_of(node)
             if bounds := self._bounds_of(node):
                 self._bounds[node.output] = bounds
 
@@ -102,17 +107,31 @@ class _Endings:
             node
             and isinstance(node.op, Reduce)
             and node.op.function == "max"
-            and _is_row(self._t.activations[node.inputs["x"]], self._batch)
+            and _is_row(scores := self._t.activations[node.inputs["x"]], self._batch)
+            and math.prod(scores.shape) > math.prod(y.shape)  # not the pooling of a map that is down to one pixel
         ):
             return None
         ending, source = self._ending(value)
         logits: Value = self._t.activations[source] if ending else y
-        low, high = self._bounds.get(y.name, (0, math.inf))
+        origins, logged = self._origins.get(y.name, set()), self._before(value, Unary("log"))
+        # The logarithms of a softmax's probabilities serve as logits. Those of sigmoids do not.
+        are_logits = logged in self._bounds and origins == {"Softmax"} and math.prod(y.shape) > self._batch
+        p = self._t.activations[logged] if logged and not are_logits else y
+        low, high = self._bounds.get(p.name, (0, math.inf))
         if is_derived := not ending and low >= -GUARD and high < math.inf:
-            logits, ending, is_altered = self._log_odds(self._t.unary("linear", y, 1 / max(high, 1))), "Sigmoid", True
+            logits, ending, is_altered = self._log_odds(self._t.unary("linear", p, 1 / max(high, 1))), "Sigmoid", True
         rows = self._t.reshape(logits, (self._batch, math.prod(y.shape) // self._batch))
         assert isinstance(rows, Activation)
-        return Scores(output, y.shape, rows, ending, is_altered and bool(ending), is_derived)
+        is_doubtful = bool(origins) and not ending and not are_logits
+        return Scores(output, y.shape, rows, ending, is_altered and bool(ending), is_derived, is_doubtful)
+
+    def _origins_of(self, node: Node) -> set[str]:
+        """The endings that a value comes from, with no weighted layer since."""
+        if ending := "Softmax" if isinstance(node.op, Softmax) else self._ending(node.output)[0]:
+            return {ending.removeprefix("Log")}
+        given = [self._origins.get(value, set()) for value in node.inputs.values() if value in self._t.activations]
+        is_gate = node.op == Binary("multiply") and not all(given)  # as in SiLU and attention
+        return set() if is_gate or isinstance(node.op, Product) else set().union(*given)
 
     def _log_odds(self, y: Value) -> Value:
         """Their sigmoids are the file's own numbers, which need not sum to 1."""
@@ -126,6 +145,8 @@ class _Endings:
         is_hard_sigmoid = op == Unary("clip", 0, 1)
         if isinstance(op, Softmax) or is_hard_sigmoid or self._ending(node.output)[0] in ("Softmax", "Sigmoid"):
             return 0, 1
+        if given[0] and given[0][0] >= 0 and self._shared_out(node.output):
+            return 0, 1
         if not all(given):
             return None
         lows, highs = zip(*filter(None, given), strict=True)
@@ -135,7 +156,11 @@ class _Endings:
                 return min(ends), max(ends)
             case Add() | Binary("add"):
                 return sum(lows), sum(highs)
-            case Reshape() | Transpose() | Slice() | Take() | Concat() | GlobalAvgPool() | Pool():
+            case Binary("multiply") if min(lows) >= 0:
+                return math.prod(lows), math.prod(highs)
+            case Unary("power", alpha) if alpha > 0 and lows[0] >= 0 and highs[0] <= 1 + GUARD:
+                return min(lows[0], 1) ** alpha, min(highs[0], 1) ** alpha
+            case Expand() | Reshape() | Transpose() | Slice() | Take() | Concat() | GlobalAvgPool() | Pool():
                 return min(lows), max(highs)
             case Reduce("mean" | "max" | "min") | Binary("maximum" | "minimum"):
                 return min(lows), max(highs)
@@ -170,20 +195,22 @@ class _Endings:
         """Only for a softmax over all of an image's values."""
         if source := self._before(value, Softmax()):
             return source if self._t.activations[value].shape[0] == self._batch else ""
-        if not (powers := self._before(value, Binary("divide"))):
-            return ""
-        total = self._makers.get(self._makers[value].inputs["other"])
-        while total and isinstance(total.op, Reshape):
-            total = self._makers.get(total.inputs["x"])
-        if not (total and isinstance(total.op, Reduce) and total.op.function == "sum" and total.inputs["x"] == powers):
-            return ""
-        if math.prod(self._t.activations[total.output].shape) != self._batch:
-            return ""
-        shifted = self._before(powers, Unary("exp"))
+        shifted = self._before(self._shared_out(value), Unary("exp"))
         if source := self._before(shifted, Binary("subtract")):  # by the largest, which changes nothing
             shift = self._t.activations.get(self._makers[shifted].inputs["other"])
             return source if shift and math.prod(shift.shape) == self._batch else shifted
         return shifted
+
+    def _shared_out(self, value: str) -> str:
+        """What was divided by its sum over an image to give the value. Empty if it was made otherwise."""
+        if not (parts := self._before(value, Binary("divide"))):
+            return ""
+        total = self._makers.get(self._makers[value].inputs["other"])
+        while total and isinstance(total.op, Reshape):
+            total = self._makers.get(total.inputs["x"])
+        if not (total and isinstance(total.op, Reduce) and total.op.function == "sum" and total.inputs["x"] == parts):
+            return ""
+        return parts if math.prod(self._t.activations[total.output].shape) == self._batch else ""
 
 
 def _alters(op: Op) -> bool:

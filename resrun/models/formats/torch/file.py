@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.errors import ModelError
-from resrun.models.class_names import class_lists_in
 from resrun.models.formats.open_file import COPY_AGAIN, Damaged, OpenFile
 from resrun.models.formats.torch.layouts import MAX_AXES, SIGNATURE_BYTES, Saved, Storage, format_of
 from resrun.models.formats.torch.pickles import Call, Global, Reference, TooLarge
 from resrun.models.formats.torch.views import StorageView
 from resrun.models.formats.unwrap import NoStateDict, unwrap
+from resrun.models.notes import notes_in
 from resrun.models.weights import TensorLayout
 
 # Deflate, shared storages and strides all let a small file stand for much data. Dense weights deflate by a tenth.
@@ -53,7 +53,7 @@ class TorchFile:
             if reader is None:
                 raise ModelError("it is not a PyTorch checkpoint")
             saved = reader(self._file)
-        self.class_lists: Mapping[str, object] = class_lists_in(saved.root)
+        self.notes = notes_in(saved.root)
         self._views: dict[str, StorageView] = {}
         for name, tensor in _state_dict(saved, str(path), part).items():
             with self._refusing(name):

@@ -281,3 +281,85 @@ def test_a_classifier_that_resizes_learns_and_saves(path, mode):
     resrun.Trainer(model, lr=1, momentum=0, freeze_bn=True).step(x, [0, 1, 2])
     slope = ((w - model.state_dict()["raw.weight"]) * direction).sum()
     assert slope == pytest.approx((loss(w + direction) - loss(w - direction)) / 2, rel=0.03)
+
+
+BOTH = [SIGMOID, node("Softmax", "z", "q")]
+
+
+@pytest.mark.parametrize(
+    ("classes", "ending", "undo"),
+    [
+        (4, [*BOTH, node("Mul", "p q", "both"), node("Sqrt", "both", "y")], np.array),
+        (4, [SIGMOID, node("ReduceSum", "p second", "sum"), node("Div", "p sum", "y")], np.array),
+        (4, chain("Sigmoid", "Log"), np.exp),
+        (1, chain("Sigmoid", "Log"), np.exp),
+    ],
+)
+def test_what_is_made_of_probabilities_gets_no_second_ending(path, caplog, classes, ending, undo):
+    model = resrun.load(saved(file := network(ending, classes=classes), path))
+    y = reference(file, x=(x := model.preprocess(PICTURES)))["y"]
+    assert_close(probabilities(model)[:, -classes:], undo(y))
+    assert_close(model(x), y)
+    assert "cannot follow" not in caplog.text
+
+
+def test_an_ending_that_cannot_be_followed_gets_a_warning(path, caplog):
+    resrun.load(saved(network([SIGMOID, node("Mul", "z p", "y")]), path))
+    assert "cannot follow" not in caplog.text
+    resrun.load(saved(network(chain("Sigmoid", "Mul fc.bias")), path))
+    assert caplog.text.count("cannot follow") == 1
+
+
+def test_a_maximum_over_a_map_of_one_pixel(path):
+    model = resrun.load(saved(file := network([*chain("Reshape wide"), node("ReduceMax", "y sides", "m")], "m"), path))
+    assert len(model.classes) == 4
+    assert_runs_as(model, file, noise(2, 3, 8, 8))
+
+
+RESIDUAL = [*FIRST[:2], node("Add", "a raw", "sum"), node("Relu", "sum", "map"), FIRST[-1]]
+UNIT = [node("ReduceL2", "features second", "length"), node("Div", "features length", "unit")]
+
+
+@pytest.mark.parametrize("output", ["features", "unit", "pooled"])
+@pytest.mark.parametrize("body", [RESIDUAL, FIRST])
+def test_a_backbone_embeds_and_never_classifies_silently(path, caplog, body, output):
+    saved(file := network([*UNIT, node("GlobalAveragePool", "map", "pooled")], output, body=body), path)
+    assert len(probabilities(resrun.load(path, class_names=list("abcdefgh")))) == 3
+    assert "backbone" not in caplog.text
+    model = resrun.load(path)
+    y = reference(file, x=(x := model.preprocess(PICTURES)))[output].reshape(3, 8)
+    assert_close(model.embed(PICTURES), y)
+    assert_close(model(x), y)
+    assert_runs_as(model, file, x)
+    if body is RESIDUAL:
+        with pytest.raises(resrun.ModelError, match=r"backbone.*--class-names"):
+            model.classify(PICTURES)
+    else:
+        assert len(model.classify(PICTURES)) == 3
+        assert "may be a backbone" in caplog.text
+
+
+@pytest.mark.parametrize(("ending", "output"), [([], "features"), (chain("Sigmoid", "Log"), "y")])
+def test_a_new_head_gives_plain_logits(path, tmp_path, ending, output):
+    saved(network(ending, output, body=RESIDUAL, side=16), path)
+    data, tuned = write_images(tmp_path / "stripes", 4, seed=0), tmp_path / "tuned.safetensors"
+    model = resrun.train(data, model=path, output=tuned, epochs=1).model
+    assert len(model.classify(PICTURES)) == 3
+    assert_close(model(x := model.preprocess(PICTURES)), resrun.load(tuned)(x))
+
+
+def test_metadata_gives_the_names_and_the_task(path):
+    helper.set_model_props(
+        file := network([], "z", classes=2),
+        {"class_to_idx": '{"b": 1, "a": 0}', "problem_type": "multi_label_classification"},
+    )
+    model = resrun.load(saved(file, path))
+    assert model.classes == ("a", "b")
+    assert_close(probabilities(model), 1 / (1 + np.exp(-reference(file, x=model.preprocess(PICTURES))["z"])))
+
+
+def test_a_thresholded_output_can_be_left_out(path):
+    saved(network([SIGMOID, node("Greater", "p step", "present")], "present p"), path)
+    with pytest.raises(resrun.ModelError, match="Greater") as refusal:
+        resrun.load(path)
+    assert len(resrun.load(re.search(r"as in (\S+)", str(refusal.value))[1]).classes) == 4

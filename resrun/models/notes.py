@@ -1,0 +1,54 @@
+"""What a training script saved beside the weights: class names, settings and a config."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+Notes = Mapping[str, object]  # by their keys, joined with dots
+
+_PLACES = (
+    *("", "meta.dataset_meta.", "meta.", "metadata.", "hyper_parameters.", "hparams."),
+    *("config.", "args.", "cfg.", "opt.", "opts.", "hyper_parameters.args.", "hyper_parameters.config."),
+)
+_MULTI_LABEL = re.compile(r"(is_?)?multi[-_ ]?label(_classification)?", re.IGNORECASE)
+_MULTI_LABEL_HEAD = re.compile(r"""['"](MultiLabel\w{0,20}|CSRACls)Head['"]""")  # OpenMMLab saves its config as text
+_CONFIG_LINE = re.compile(r"""["']?(problem_type["']?: ["']?multi_label|multi_?label["']?: [Tt]rue)""")
+
+
+def notes_in(saved: object, tensor_names: Iterable[str] = ()) -> Notes:
+    """The values in the usual places of a checkpoint or a file's metadata, and any loss's `pos_weight`."""
+    notes: dict[str, object] = {}
+    for place in _PLACES:
+        fields = _fields(saved)
+        for step in place.split(".")[:-1]:
+            fields = _fields(fields.get(step))
+        notes |= {f"{place}{key}": value for key, value in fields.items() if isinstance(key, str) and "." not in key}
+    inner = {id(value): _fields(value) for value in (saved, *_fields(saved).values())}
+    names = (name for each in (tensor_names, *inner.values()) for name in each if isinstance(name, str))
+    return notes | {name: True for name in names if name.endswith("pos_weight") and name not in notes}
+
+
+def _fields(value: object) -> Mapping[object, object]:
+    """An object such as argparse's Namespace has them as attributes, or as its pickled state."""
+    choices = getattr(value, "state", None), value, getattr(value, "__dict__", None)
+    return next((each for each in choices if isinstance(each, Mapping) and each), {})
+
+
+def noted(notes: Notes, keys: Iterable[str]) -> dict[str, object]:
+    """The values under these keys, in order of preference."""
+    paths = (place + key for key in keys for place in _PLACES)
+    ordered = sorted(paths, key=lambda path: _PLACES.index(path[: path.rfind(".") + 1]))
+    return {path: notes[path] for path in ordered if notes.get(path) is not None}
+
+
+def says_multi_label(notes: Notes) -> bool:
+    return any(_is_multi_label(path.rpartition(".")[2].lower(), value) for path, value in notes.items())
+
+
+def _is_multi_label(key: str, value: object) -> bool:
+    if _MULTI_LABEL.fullmatch(key):
+        return isinstance(value, int | str) and value in (True, "1", "true", "True")
+    if key in ("cfg", "config") and isinstance(value, str):
+        return bool(_MULTI_LABEL_HEAD.search(value) or _CONFIG_LINE.search(value))
+    return (
+        key in ("problem_type", "task", "task_type") and isinstance(value, str) and bool(_MULTI_LABEL.fullmatch(value))
+    )
