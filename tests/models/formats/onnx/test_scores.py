@@ -363,3 +363,12 @@ def test_a_thresholded_output_can_be_left_out(path):
     with pytest.raises(resrun.ModelError, match="Greater") as refusal:
         resrun.load(path)
     assert len(resrun.load(re.search(r"as in (\S+)", str(refusal.value))[1]).classes) == 4
+
+
+def test_a_file_that_takes_bytes_gets_advice(path):
+    file = network([], "z", body=[node("Cast", "bytes", "x", to=TensorProto.FLOAT), *FIRST])
+    file.graph.input[0].CopyFrom(helper.make_tensor_value_info("bytes", TensorProto.UINT8, ("n", 3, 8, 8)))
+    with pytest.raises(resrun.ModelError, match=r"float input.*--mean 0 --std 0\.00392157"):
+        resrun.load(saved(file, path)).classify(PICTURES)
+    model = resrun.load(saved(network([], "z"), path), mean=0, std=0.00392157, resize=8)
+    np.testing.assert_allclose(model.preprocess(PICTURES), PICTURES.transpose(0, 3, 1, 2), atol=0.01)
