@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -23,6 +23,7 @@ from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import is_int8
 from resrun.graph.ops import Shape
 from resrun.graph.passes.fusion import for_inference
+from resrun.graph.passes.halved import halved
 from resrun.kernels.isa import InstructionSet
 from resrun.kernels.library import COMPILER_BYTES, Library
 from resrun.system.cores import host_cores
@@ -40,7 +41,10 @@ class _Process:
 def _plan(graph: Graph, shapes: tuple[tuple[str, Shape], ...], outputs: tuple[str, ...], target: Target) -> Plan:
     graph = graph.with_outputs(outputs)
     graph.shapes(dict(shapes))  # so that errors name the user's layers, not the fused ones
-    return lower(for_inference(graph), dict(shapes), target)
+    graph = for_inference(graph)
+    if target.bfloat16:
+        target = replace(target, halved=halved(graph, dict(shapes)))
+    return lower(graph, dict(shapes), target)
 
 
 class CpuBackend:
@@ -59,7 +63,8 @@ class CpuBackend:
         self._isa, source = tuning.tuned(isa)
         self._may_tune = source == tuning.UNMEASURED and budget.room >= COMPILER_BYTES
         self._weights, self._helpers = weights, Lane(threads)
-        self._kernel_sets = ["inference", "skipping", *["int8"] * is_int8(graph), *["bfloat16"] * bfloat16]
+        self._kernel_sets = ["inference", "skipping", *["int8"] * is_int8(graph)]
+        self._kernel_sets += ["bfloat16-maps", "bfloat16"] * bfloat16
         self._kept: dict[Buffer, Memory] = {}
         # Neither holds `self`, so that dropping a model frees its memory at once.
         self._process = PerProcess(lambda: _Process(Ledger(budget.room, most_idle=threads + 2)))
@@ -104,7 +109,7 @@ class CpuBackend:
         process = self._process.get()
         with self._workspace(plan, process) as workspace:
             for name, tensor in plan.inputs.items():
-                np.copyto(workspace.view(tensor), inputs[name])
+                workspace.fill(tensor, inputs[name])
             in_place = {name: np.require(inputs[name], np.float32, ("C", "A")) for name in inputs.keys() - plan.inputs}
             workspace.run(self._helpers, trace, in_place)
             return [workspace.view(plan.outputs[name]).astype(np.float32, order="C") for name in outputs]

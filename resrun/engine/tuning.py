@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from timeit import timeit
 
 import numpy as np
 
@@ -21,8 +22,8 @@ from resrun.system.cores import host_cores
 from resrun.system.pool import Lane
 
 MOST_SECONDS = 3
-ROUNDS = 12  # in each of two trials, which must agree
-AGREEMENT = 0.05  # of their limits
+ROUNDS = 30  # in each of two trials, which must agree
+AGREEMENT = 0.15  # of their limits. Near the limit the kernels are as fast as each other, so this costs little
 SHARES = 0.3, 0.7  # of the input that is not zero; the skipping kernel's time is a line through these
 LIMITS = 0.1, 0.85
 X, WEIGHT = (3, 512, 14, 14), (256, 512, 1, 1)  # a layer from the middle of a ResNet-50
@@ -52,7 +53,7 @@ def tune(isa: InstructionSet) -> None:
     ways = [(0, SHARES[0]), *((width, share) for width in strip_widths(isa) for share in SHARES)]
     with suppress(OSError), replacing(_file(isa)) as draft:  # the kernels' cache warns of a folder that takes no files
         runs = {way: _layer(isa, *way) for way in ways}
-        first, second = (choose(_best_times(runs, MOST_SECONDS / 2)) for _ in range(2))
+        first, second = (choose(_typical_times(runs, MOST_SECONDS / 2)) for _ in range(2))
         draft.write_text(json.dumps(agreed(first, second)))
 
 
@@ -73,13 +74,13 @@ def choose(seconds: Mapping[Way, float]) -> Choices:
     return {"strip_vectors": width, "most_nonzero": min(max(limit, LIMITS[0]), LIMITS[1])}
 
 
-def _best_times(runs: Mapping[Way, Callable[[], None]], seconds: float) -> dict[Way, float]:
-    best, deadline = dict.fromkeys(runs, math.inf), time.perf_counter() + seconds
-    for way in list(runs) * ROUNDS:
-        if (start := time.perf_counter()) < deadline:
-            runs[way]()
-            best[way] = min(best[way], time.perf_counter() - start)
-    return best
+def _typical_times(runs: Mapping[Way, Callable[[], None]], seconds: float) -> dict[Way, float]:
+    """Each as a share of its round's time, since a busy machine's speed drifts."""
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + seconds
+    while not rounds or (len(rounds) < ROUNDS and time.perf_counter() + sum(rounds[-1]) < deadline):
+        rounds.append([timeit(run, number=1) for run in runs.values()])
+    return dict(zip(runs, np.median(rounds / np.sum(rounds, 1, keepdims=True), 0).tolist(), strict=True))
 
 
 def _layer(isa: InstructionSet, width: int, share: float) -> Callable[[], None]:

@@ -11,6 +11,8 @@ from resrun.engine.program import Memory, Program, allocate
 from resrun.engine.trace import Trace
 from resrun.kernels.library import Library
 
+FEW_PLANES = 4
+
 
 class Workspace:
     """The memory of one run at a time. `kept` holds the plan's kept buffers, and `weights` its streamed ones.
@@ -48,6 +50,14 @@ class Workspace:
 
     def view(self, tensor: Tensor) -> Memory:
         return tensor.indexed(self._memory(tensor.buffer))
+
+    def fill(self, tensor: Tensor, values: Memory) -> None:
+        view = self.view(tensor)
+        if tensor.channels_last and values.flags.c_contiguous and view.shape[1] <= FEW_PLANES:
+            for channel in range(view.shape[1]):  # five times as fast as NumPy's loop, which goes pixel by pixel
+                view[:, channel] = values[:, channel]
+        else:
+            view[...] = values
 
     def run(
         self,

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from resrun.errors import ShapeError, UsageError
 from resrun.graph.graph import Graph
-from resrun.graph.ops import Conv, Op, Product, Shape, Shapes, Window, require
+from resrun.graph.ops import Conv, MaxPool, Op, Product, Shape, Shapes, Window, require
 from resrun.graph.tensor_ops import Unary
 
 FLOAT, CODE, INT8 = np.dtype(np.float32), np.dtype(np.uint8), np.dtype(np.int8)
@@ -105,6 +105,7 @@ class Int8Conv(Op, Product):
 
 
 RESULTS = "floats", "rectified", "codes"
+_EITHER = {Int8Conv: ("residual",), Recode: ("x", "residual"), MaxPool: ("x",)}  # may be floats or codes
 
 
 def fits_int8(weight: Shape, groups: int, wide: bool = False) -> bool:
@@ -161,13 +162,13 @@ def value_types(graph: Graph) -> defaultdict[str, np.dtype[Any]]:
         op = node.op
         for role, value in node.inputs.items():
             wanted = isinstance(op, Int8Conv) and role in ("x", "weight")
-            either = (
-                role == "residual" if isinstance(op, Int8Conv) else isinstance(op, Recode) and role in ("x", "residual")
-            )
+            either = role in _EITHER.get(type(op), ())
             if wanted != (types[value] != FLOAT) and not (either and types[value] == CODE):
                 raise ShapeError(f"the {role} of layer {node.name} must be {'8-bit' if wanted else 'floats'}")
         if isinstance(op, Quantize | Unfold) or (isinstance(op, Int8Conv | Recode) and op.result == "codes"):
             types[node.output] = CODE
+        elif isinstance(op, MaxPool):
+            types[node.output] = types[node.inputs["x"]]
     return types
 
 

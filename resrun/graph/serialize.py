@@ -179,7 +179,9 @@ _OP_NAMES = {stored.op: name for name, stored in _OPS.items()}
 def fits_version_1(graph: Graph) -> bool:
     """Whether the first version of the model file has all these ops and settings."""
     later = int8_ops.Recode, int8_ops.Unfold, tensor_ops.Take
-    return not any(
+    types = int8_ops.value_types(graph)
+    pools_codes = any(isinstance(n.op, ops.MaxPool) and types[n.output] == int8_ops.CODE for n in graph.nodes)
+    return not pools_codes and not any(
         isinstance(op, later) or int8_ops.is_rounding(op) or getattr(op, "wide", False)
         for op in (node.op for node in graph.nodes)
     )

@@ -3,14 +3,14 @@
 A kernel is `kernel(arguments, task, scratch)`. Its tasks write disjoint outputs, and may run in any
 order on any thread. Images are channels-last: x[image, row, column, channel].
 
-In a kernel's bfloat16 form, the forward pass's activations are in 16 bits, and gradients stay floats. A convolution
-then counts its input channels in pairs, and still writes floats.
+In a kernel's bfloat16 form, the forward pass's activations are in 16 bits, and gradients stay floats. A direct
+convolution then counts its input channels in pairs. Winograd's products stay in floats.
 """
 
 from enum import IntEnum
 from typing import NamedTuple
 
-from resrun.kernels.pointer import Floats
+from resrun.kernels.pointer import ABSENT, Floats
 
 Arguments = tuple[object, ...]
 
@@ -65,6 +65,7 @@ class ConvArgs(NamedTuple):
     block_depth: int  # ... of this many input channels
     row_tasks: int
     column_tasks: int
+    rounded: Floats = ABSENT  # the result in bfloat16. The residual is so too, and y only holds sums between blocks
 
 
 VISITS_AHEAD = 4  # how far `sparse_conv` prefetches; no more than a tile's rows

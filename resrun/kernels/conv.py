@@ -6,6 +6,7 @@ tap's input channels. A task takes a run of rows by a run of column panels. Dens
 
 from resrun.kernels.arguments import ConvArgs
 from resrun.kernels.indexing import ceil_div, first_input, next_pixel, panel_floats, pixel_at, share
+from resrun.kernels.intrinsics.halves import PER_FLOAT, activation_at
 from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES
 from resrun.kernels.intrinsics.tile import (
@@ -21,12 +22,15 @@ from resrun.kernels.intrinsics.tile import (
     add_outer_product,
     add_product,
     add_products,
+    load_rounded_tile,
     load_tile,
+    prefetch_rounded_tile,
     prefetch_tile,
     read_columns,
     read_rows,
     relu_tile,
     spaced_rows,
+    store_rounded_tile,
     store_tile,
     zero_tile,
 )
@@ -109,7 +113,7 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
 
     depth_blocks = ceil_div(g.depth, a.block_depth)
     blocks = max(1, ceil_div(taps, a.block_taps) * depth_blocks)  # with no taps, y is still written
-    panel_size = panel_floats(taps, g.depth)
+    panel_size, is_rounded = panel_floats(taps, g.depth), PER_FLOAT > 1 and present(a.rounded)
     pace = ceil_div(PANEL, tiles)  # so that the tiles together fetch one block of weights
     for block in range(blocks):
         first_tap, first_k = block // depth_blocks * a.block_taps, block % depth_blocks * a.block_depth
@@ -127,8 +131,14 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
             if panel == end_panel - 1 and block < blocks - 1:
                 ahead = a.weights + (first_panel * panel_size + block_start + block_rows * PANEL)
             adds_residual = block == 0 and present(a.residual)
+            residual, rounded = activation_at(a.residual, column), activation_at(a.rounded, column)
+            adds_rounded, rounds = adds_residual and is_rounded, block == blocks - 1 and is_rounded
             for tile in range(tiles):
-                prefetch_tile(a.residual + column if adds_residual else y, read_rows(targets + tile * ROWS))
+                rows = read_rows(targets + tile * ROWS)
+                if adds_rounded or rounds:
+                    prefetch_rounded_tile(residual if adds_rounded else rounded, rows)
+                if not is_rounded or blocks > 1:
+                    prefetch_tile(a.residual + column if adds_residual and not is_rounded else y, rows)
                 sums = load_tile(a.bias + column if block == 0 else a.zeros, spaced_rows(0), count)
                 weights = block_weights
                 for tap in range(first_tap, end_tap):
@@ -146,8 +156,13 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
                     weights = weights + g.depth * PANEL
                     ahead = ahead + depth * pace
                 rows = read_rows(targets + tile * ROWS)
-                if adds_residual or block > 0:
+                if adds_rounded:
+                    sums = sums + load_rounded_tile(residual, rows, count)
+                elif adds_residual or block > 0:
                     sums = sums + load_tile(a.residual + column if adds_residual else y, rows, count)
                 if a.relu and block == blocks - 1:
                     sums = relu_tile(sums)
-                store_tile(y, rows, sums, count)
+                if rounds:
+                    store_rounded_tile(rounded, rows, sums, count)
+                else:
+                    store_tile(y, rows, sums, count)

@@ -45,7 +45,7 @@ from resrun.kernels.intrinsics.integer_tile import (
     settle,
     store_totals,
 )
-from resrun.kernels.intrinsics.primitive import as_ints, jit, present
+from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES
 from resrun.kernels.intrinsics.tile import (
     PANEL,
@@ -53,11 +53,14 @@ from resrun.kernels.intrinsics.tile import (
     UNROLL,
     VECTORS,
     load_tile,
+    prefetch_line,
+    prefetch_tile,
     read_columns,
     read_rows,
     spaced_rows,
     zero_tile,
 )
+from resrun.kernels.isa import LINE
 from resrun.kernels.pointer import Floats, Ints
 
 
@@ -155,6 +158,17 @@ def _end_tile(a: Int8ConvArgs, totals: Floats, first: int, rows: int, column: in
 
 
 @jit
+def _fetch_ending(a: Int8ConvArgs, first: int) -> None:
+    """What `_end_tile` will touch for the next tile of this panel."""
+    c, step = a.conv, a.conv.y_pixel_step
+    ending, is_coded = (c.residual, a.coded_residual) if present(c.residual) else (c.y, a.coded_y)
+    if is_coded:
+        prefetch_line(ending + ((first + ROWS * step) >> 2), spaced_rows(step >> 2))
+    else:
+        prefetch_tile(ending + (first + ROWS * step), spaced_rows(step))
+
+
+@jit
 def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
     c, w, g = a.conv, a.conv.window, a.conv.grouping
     taps, outputs = w.kernel_height * w.kernel_width, g.groups * g.group_outputs
@@ -170,17 +184,24 @@ def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
     for vector in range(panels * VECTORS):
         inputs[vector] = first_input(g, first_panel * PANEL + vector * LANES) if g.groups > 1 else 0
 
+    lines = ceil_div(w.channels, LINE)
+    pace = ceil_div(lines, panels)
     for tile in range(tiles):
         rows = min(ROWS, pixels - (first_tile + tile) * ROWS)
         for panel in range(first_panel, end_panel):
             own_inputs, weights = inputs + (panel - first_panel) * VECTORS, c.weights + panel * panel_size
+            first, column = targets[tile * ROWS] + panel * PANEL, panel * PANEL
+            _fetch_ending(a, first)
+            if taps == 1 and tile + 1 < tiles:  # x may be far out of cache. Each panel fetches its share
+                for row in range(ROWS):
+                    for line in range((panel - first_panel) * pace, min(lines, (panel - first_panel + 1) * pace)):
+                        prefetch(c.x + (sources[(tile + 1) * ROWS + row] + line * LINE))
             if NARROW and a.wide:
                 _sum_wide_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
             elif MATRICES and _takes_matrices(g):
                 _sum_matrix_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
             else:
                 _sum_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
-            first, column = targets[tile * ROWS] + panel * PANEL, panel * PANEL
             if column + PANEL <= outputs:  # compiled apart, with no masks
                 _end_tile(a, totals, first, rows, column, PANEL)
             else:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from resrun.kernels.arguments import ConvArgs, Grouping, Sliding
+from resrun.kernels.arguments import ConvArgs, Grouping, MaxPoolArgs, Sliding
 from resrun.kernels.pointer import Floats
 
 RUN_QUADS = 8  # `graph.int8_ops` bounds the weights so that this many steps cannot overflow 16 bits
@@ -51,6 +51,12 @@ class UnfoldArgs(NamedTuple):
     length: int
     row_floats: int  # of a padded row, in whole panels
     tasks: int
+
+
+class PoolCodesArgs(NamedTuple):
+    """Its channels are counted in quads."""
+
+    pool: MaxPoolArgs
 
 
 class RecodeArgs(NamedTuple):

@@ -24,7 +24,8 @@ class InstructionSet:
     strip_vectors: int = 8  # that many hide an FMA's latency on any CPU
     dot: str = "portable"  # how bytes are multiplied: one of `dot_products`
     half_dot: str = "portable"  # how bfloat16 is: one of `half_dot_products`
-    halves: bool = False  # whether the kernels that are being compiled are those for bfloat16
+    halves: bool = False  # whether the kernels that are being compiled hold activations in bfloat16
+    pairs: bool = False  # and whether they multiply in it
 
     @property
     def panel(self) -> int:
@@ -53,7 +54,7 @@ class InstructionSet:
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
-        InstructionSet("avx512", lanes=16, tile_rows=6, tile_vectors=4, block_depth=512, most_nonzero=0.45),
+        InstructionSet("avx512", lanes=16, tile_rows=6, tile_vectors=4, block_depth=512, most_nonzero=0.6),
         InstructionSet("avx2", lanes=8, tile_rows=6, tile_vectors=2, block_depth=512, most_nonzero=0.7),
         InstructionSet("neon", lanes=4, tile_rows=5, tile_vectors=4, block_depth=512, most_nonzero=0.45),
         InstructionSet("generic", lanes=4, tile_rows=4, tile_vectors=2, block_depth=512, most_nonzero=0.6),

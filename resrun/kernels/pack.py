@@ -1,7 +1,7 @@
 """Weights laid out in the order that the register tile reads them."""
 
 from resrun.kernels.arguments import PackArgs
-from resrun.kernels.indexing import first_input, panel_floats
+from resrun.kernels.indexing import ceil_div, first_input, panel_floats
 from resrun.kernels.intrinsics.halves import paired
 from resrun.kernels.intrinsics.primitive import as_ints, float32, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES, load, load_spaced, splat, store
@@ -71,15 +71,18 @@ def pack(a: PackArgs, panel: int, scratch: Floats) -> None:
 
 @jit
 def pack_pairs(a: PackArgs, panel: int, scratch: Floats) -> None:
-    """Two inputs' weights in the place of one's, as bfloat16."""
+    """Two inputs' weights in the place of one's, as bfloat16. With odd inputs, pairs run on along the window's row."""
     locate_columns(a, panel, scratch)
-    taps, depth = a.kernel_height * a.kernel_width, a.grouping.depth // 2
-    packed, low = a.packed + panel * panel_floats(taps, depth), scratch + COLUMN_FLOATS
-    for row in range(depth):
-        for half in range(2):
-            pack_row(a, panel, 2 * row + half, scratch, low + half * PANEL, 2 * PANEL)
-        for tap in range(taps):
-            for at in range(0, PANEL, LANES):
-                own = low + (2 * tap * PANEL + at)
-                words = paired(load(own, LANES), load(own + PANEL, LANES))
-                store(packed + ((tap * depth + row) * PANEL + at), words, LANES)
+    depth, low = a.grouping.depth, scratch + COLUMN_FLOATS
+    inputs, line_words = depth if depth % 2 else 2, ceil_div(a.kernel_width * depth, 2)
+    packed, length = a.packed + panel * panel_floats(a.kernel_height, line_words), a.kernel_width * inputs
+    for block in range(depth // inputs):
+        for row in range(inputs):
+            pack_row(a, panel, block * inputs + row, scratch, low + row * PANEL, inputs * PANEL)
+        for line in range(a.kernel_height):
+            for k in range(0, length, 2):
+                own = low + (line * length + k) * PANEL
+                word = line * line_words + block + (k // 2 if depth % 2 else k * depth // 4)
+                for at in range(0, PANEL, LANES):
+                    high = load(own + (PANEL + at), LANES) if k + 1 < length else splat(0)
+                    store(packed + (word * PANEL + at), paired(load(own + at, LANES), high), LANES)

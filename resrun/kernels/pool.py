@@ -5,6 +5,8 @@ import math
 from resrun.kernels.arguments import AvgPoolArgs, Counted, MaxPoolArgs, Sliding
 from resrun.kernels.elementwise import fill_zeros
 from resrun.kernels.indexing import ceil_div, pixel_at, share
+from resrun.kernels.int8_arguments import PoolCodesArgs
+from resrun.kernels.intrinsics.codes import largest_codes
 from resrun.kernels.intrinsics.halves import activation_at, load_activations, store_activations
 from resrun.kernels.intrinsics.primitive import jit, present
 from resrun.kernels.intrinsics.simd import LANES, load, maximum, splat, store, where_equal
@@ -59,6 +61,20 @@ def max_pool(a: MaxPoolArgs, task: int, scratch: Floats) -> None:
                     second = maximum(second, load_activations(activation_at(x, LANES), left - LANES))
             store_activations(y, first, left)
             store_activations(activation_at(y, LANES), second, left - LANES)
+
+
+@jit
+def pool_codes(arguments: PoolCodesArgs, task: int, scratch: Floats) -> None:
+    a, w = arguments.pool, arguments.pool.window
+    start, end = share(w.images * w.out_height * w.out_width, task, a.tasks)
+    for pixel in range(start, end):
+        corner, rows, columns = _window_at(w, pixel)
+        for c in range(0, w.channels, LANES):
+            left, best = w.channels - c, splat(0)
+            for row in range(rows):
+                for column in range(columns):
+                    best = largest_codes(best, load(a.x + (corner + c + _tap(w, row, column)), left))
+            store(a.y + (pixel * w.channels + c), best, left)
 
 
 @jit

@@ -51,17 +51,17 @@ KERNEL_SETS: dict[str, Kernels] = {
         int8.Int8PackArgs: "int8.int8_pack",
         int8.QuantizeArgs: "int8.quantize",
         int8.UnfoldArgs: "int8.unfold",
+        int8.PoolCodesArgs: "pool.pool_codes",
     },
-    # The same source again, with activations in 16 bits and products of pairs of them.
-    "bfloat16": {
-        forward.ConvArgs: "conv.conv",
-        forward.PackArgs: "pack.pack_pairs",
+    # The same source again, with activations in 16 bits. Only the first of these sets still multiplies floats.
+    "bfloat16-maps": {
+        forward.WinogradArgs: "winograd.winograd",
         forward.ConvertArgs: "elementwise.convert",
-        **_SKIPPING,
-    },
-    "bfloat16-training": {
         forward.AffineArgs: "elementwise.affine",
         forward.MaxPoolArgs: "pool.max_pool",
+    },
+    "bfloat16": {forward.ConvArgs: "conv.conv", forward.PackArgs: "pack.pack_pairs", **_SKIPPING},
+    "bfloat16-training": {
         training.WeightGradArgs: "weight_grad.weight_grad",
         training.ChannelSumsArgs: "reduce.channel_sums",
         training.MomentsArgs: "reduce.moments",
@@ -83,4 +83,6 @@ def record_for(kernel_set: str, isa: InstructionSet) -> InstructionSet:
     record = isa.for_int8 if kernel_set == "int8" else isa.plain
     if forward.SparseConvArgs in KERNEL_SETS[kernel_set]:
         record = replace(record, strip_vectors=isa.strip_vectors)
-    return replace(record, halves=True, half_dot=isa.half_dot) if "bfloat16" in kernel_set else record
+    if "bfloat16" in kernel_set:
+        record = replace(record, halves=True, pairs=kernel_set != "bfloat16-maps", half_dot=isa.half_dot)
+    return record

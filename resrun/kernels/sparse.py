@@ -7,18 +7,22 @@ weights to a strip of sums. The weights and the order of the sums are those of `
 from resrun.kernels.arguments import VISITS_AHEAD, CountZerosArgs, SparseConvArgs
 from resrun.kernels.conv import fill_tables
 from resrun.kernels.indexing import ceil_div, panel_floats, share
+from resrun.kernels.intrinsics.halves import PER_FLOAT, activation_at
 from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
 from resrun.kernels.intrinsics.strip import (
     STRIP,
     Strip,
     add_multiple,
     count_bits,
+    load_rounded_strip,
     load_strip,
     lowest_bit,
     nonzero_bits,
+    prefetch_rounded_strip,
     prefetch_strip,
     prefetch_word,
     relu_strip,
+    store_rounded_strip,
     store_strip,
 )
 from resrun.kernels.intrinsics.tile import PANEL, ROWS
@@ -101,6 +105,7 @@ def sparse_conv(arguments: SparseConvArgs, task: int, scratch: Floats) -> None:
 
     depth_blocks = ceil_div(w.channels, a.block_depth)
     blocks, panel_size = ceil_div(taps, a.block_taps) * depth_blocks, panel_floats(taps, w.channels)
+    is_rounded = PER_FLOAT > 1 and present(a.rounded)
     strip_size, word_size = panel_size * (STRIP // PANEL), WORD * PANEL
     pace = ceil_div(word_size, rows * LINE)  # so that the rows together fetch the weights of the next word
     for block in range(blocks):
@@ -111,6 +116,7 @@ def sparse_conv(arguments: SparseConvArgs, task: int, scratch: Floats) -> None:
             masks[visit] = nonzero_bits(a.x + places[visit])
         block_weights = a.weights + (first_tap * w.channels + first_k) * PANEL
         adds, relu = block > 0 or present(a.residual), a.relu != 0 and block == blocks - 1
+        adds_rounded, rounds = is_rounded and adds and block == 0, is_rounded and block == blocks - 1
         for strip in range(first_strip, end_strip):
             weights, masking, visit = block_weights + strip * strip_size, strip == first_strip, 0
             start, step = a.zeros if block else a.bias + strip * STRIP, 0
@@ -124,17 +130,26 @@ def sparse_conv(arguments: SparseConvArgs, task: int, scratch: Floats) -> None:
                     visit += 1
                 weights, start, step = weights + word_size, partial, STRIP
 
-            y = a.y + strip * STRIP
-            earlier = a.residual + strip * STRIP if adds and block == 0 else y
+            earlier = a.residual if adds and block == 0 else a.y
             ahead = block_weights + (strip + 1) * strip_size
             if strip == end_strip - 1:
                 ahead = block_weights + (first_strip * strip_size + words * word_size)
             for row in range(rows):
                 ahead = _fetch(ahead, pace, panel_size)
-                prefetch_strip(earlier + targets[row + VISITS_AHEAD])
+                at, later = strip * STRIP + targets[row], strip * STRIP + targets[row + VISITS_AHEAD]
+                if adds_rounded or rounds:
+                    prefetch_rounded_strip(activation_at(a.residual if adds_rounded else a.rounded, later))
+                if not is_rounded or blocks > 1:
+                    prefetch_strip((a.y if is_rounded else earlier) + later)
                 sums = load_strip(start + row * step)
                 sums = _visit(a.x, places + visit, masks + visit, masking, sums, weights, panel_size)
-                if adds:
-                    sums = sums + load_strip(earlier + targets[row])
-                store_strip(y + targets[row], relu_strip(sums) if relu else sums)
+                if adds_rounded:
+                    sums = sums + load_rounded_strip(activation_at(a.residual, at))
+                elif adds:
+                    sums = sums + load_strip(earlier + at)
+                sums = relu_strip(sums) if relu else sums
+                if rounds:
+                    store_rounded_strip(activation_at(a.rounded, at), sums)
+                else:
+                    store_strip(a.y + at, sums)
                 visit += 1

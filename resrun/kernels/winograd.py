@@ -7,6 +7,7 @@ then a matrix product on the register tile. Lavin and Gray give the matrices (ar
 from resrun.kernels.arguments import WORK_FLOATS, Sliding, WinogradArgs, WinogradPackArgs
 from resrun.kernels.conv import accumulate, accumulate_grouped
 from resrun.kernels.indexing import ceil_div, first_input, share
+from resrun.kernels.intrinsics.halves import PER_FLOAT, activation_at, load_activations, store_activations
 from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES, Vector, fma, load, relu, splat, store
 from resrun.kernels.intrinsics.tile import PANEL, ROWS, VECTORS, read_columns, spaced_rows, store_tile, zero_tile
@@ -93,12 +94,12 @@ def corner(w: Sliding, patch: int) -> tuple[int, int, int]:
 @jit
 def _load_column(x: Floats, offsets: Ints) -> Six:
     return (
-        load(x + offsets[0], LANES),
-        load(x + offsets[1], LANES),
-        load(x + offsets[2], LANES),
-        load(x + offsets[3], LANES),
-        load(x + offsets[4], LANES),
-        load(x + offsets[5], LANES),
+        load_activations(activation_at(x, offsets[0]), LANES),
+        load_activations(activation_at(x, offsets[1]), LANES),
+        load_activations(activation_at(x, offsets[2]), LANES),
+        load_activations(activation_at(x, offsets[3]), LANES),
+        load_activations(activation_at(x, offsets[4]), LANES),
+        load_activations(activation_at(x, offsets[5]), LANES),
     )
 
 
@@ -108,19 +109,20 @@ def transform_input(
 ) -> None:
     """One patch, from the first of `channels` to the last. `steps` are between points and between panels."""
     table, work, (point_size, panel_size) = as_ints(scratch), scratch + 80, steps
-    image, top, left = corner(w, patch)
+    (image, top, left), padding = corner(w, patch), (zeros - x) * PER_FLOAT
     for j in range(6):
         for i in range(6):
             y, column = top + i - w.pad_top, left + j - w.pad_left
             inside = (y >= 0) & (y < w.in_height) & (column >= 0) & (column < w.in_width)
-            table[6 * j + i] = ((image * w.in_height + y) * w.in_width + column) * w.channels if inside else zeros - x
+            table[6 * j + i] = ((image * w.in_height + y) * w.in_width + column) * w.channels if inside else padding
     for c in range(0, channels[1] - channels[0], LANES):
         place = target + (c // PANEL * panel_size + c % PANEL)
-        if c % LINE == 0:  # no hardware follows this many streams, so fetch the next patch's new pixels
+        source = activation_at(x, channels[0] + c)
+        if c % (LINE * PER_FLOAT) == 0:  # no hardware follows this many streams, so fetch the next patch's new pixels
             for point in range(12, POINTS):
-                prefetch(x + (channels[0] + c + 4 * w.channels) + table[point])
+                prefetch(activation_at(source, 4 * w.channels + table[point]))
         for j in range(6):
-            store_six(work + j * LANES, 6 * LANES, _spread_input(_load_column(x + (channels[0] + c), table + 6 * j)))
+            store_six(work + j * LANES, 6 * LANES, _spread_input(_load_column(source, table + 6 * j)))
         for i in range(6):
             store_six(place + 6 * i * point_size, point_size, _spread_input(load_six(work + 6 * i * LANES, LANES)))
 
@@ -140,11 +142,11 @@ def _transform_output(
             _collect(load_six(work + 6 * i * LANES, LANES), pixels, LANES)
             for j in range(min(4, w.out_width - left)):
                 at = ((image * w.out_height + top + i) * w.out_width + left + j) * outputs + first + c
-                prefetch((a.residual if present(a.residual) else a.y) + (at + 4 * outputs))
+                prefetch(activation_at(a.residual if present(a.residual) else a.y, at + 4 * outputs))
                 y = load(pixels + j * LANES, LANES) + bias
                 if present(a.residual):
-                    y = y + load(a.residual + at, LANES)
-                store(a.y + at, relu(y) if a.relu else y, LANES)
+                    y = y + load_activations(activation_at(a.residual, at), LANES)
+                store_activations(activation_at(a.y, at), relu(y) if a.relu else y, LANES)
 
 
 @jit

@@ -137,7 +137,7 @@ class Calibration:
             bias -= MIDDLE_CODE * integers.sum((1, 2, 3), np.float64) * scale
 
         def step_of(value: str | None) -> Exact:
-            return steps[value] if value in self._coded else np.ones(len(weight))
+            return steps[self._coded[value]] if value in self._coded else np.ones(len(weight))
 
         unit, residual = step_of(layer.output), step_of(layer.inputs.get("residual"))
         return {"weight": integers, "scale": scale / unit, "bias": bias / unit, "residual_scale": residual / unit}

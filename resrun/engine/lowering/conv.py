@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from resrun.engine.lowering.context import Context, rule, sliding
 from resrun.engine.lowering.direct import emit_direct
-from resrun.engine.lowering.product import Convolution, choose_grouping, one_group
+from resrun.engine.lowering.product import Convolution, choose_grouping, one_group, takes_pairs
 from resrun.engine.lowering.winograd import emit_winograd, suits_winograd
 from resrun.errors import ShapeError
 from resrun.graph.ops import MAX_PHASES, Conv, ConvTranspose, Dense, Shape, Weighted, Window
@@ -54,9 +54,11 @@ def _product(
     steps = outputs // groups * output_step, output_step, input_step, *(tap_steps or (0, 0))
     weights = PackArgs(weight.start, scale, input_scale, ABSENT, grouping, w.kernel_height, w.kernel_width, *steps)
     y_steps = w.out_height * w.out_width * outputs, w.out_width * outputs, outputs
-    bias, residual = c.input("bias"), c.input("residual")
     bfloat16 = c.bfloat16 and not isinstance(op, Dense)  # a classifier's rounding would show in every logit
-    return Convolution(x, w, weights, c.output(overwriting=("residual",)), y_steps, bias, residual, relu, bfloat16)
+    halves = c.node.output in c.halved and isinstance(op, Conv) and takes_pairs(w, grouping)
+    bias, residual = c.input("bias"), c.activation("residual", halves)
+    y = c.output(overwriting=("residual",), halves=halves)
+    return Convolution(x, w, weights, y, y_steps, bias, residual, relu, bfloat16)
 
 
 def _emit(c: Context, *products: Convolution) -> None:

@@ -2,10 +2,10 @@
 
 import math
 from functools import partial
+from typing import cast
 
 from resrun.engine.lowering.context import Context, is_half
 from resrun.engine.lowering.product import (
-    FEW_CHANNELS,
     TASK_PRODUCTS,
     Convolution,
     choose_grouping,
@@ -13,7 +13,9 @@ from resrun.engine.lowering.product import (
     merges_rows,
     packed,
     split,
+    takes_pairs,
 )
+from resrun.engine.plan import Buffer
 from resrun.kernels.arguments import (
     VISITS_AHEAD,
     ConvArgs,
@@ -34,15 +36,21 @@ TABLE_ENTRIES = 1 << 14  # bounds a task's table of offsets when the window is l
 def emit_direct(c: Context, p: Convolution) -> None:
     isa, w, g = c.isa, p.window, p.weights.grouping
     taps = w.kernel_height * w.kernel_width
-    halves = p.bfloat16 and g.group_inputs % 2 == 0 and w.channels >= FEW_CHANNELS
+    halves, merges = p.bfloat16 and takes_pairs(w, g), merges_rows(w, g.groups)
     weights, panels, constant = packed(c, p, taps, halves)
-    c.emit(weights, panels, scratch_bytes=(20 + 8 * taps * halves) * isa.panel, constant=constant, halves=halves)
-    x = c.typed(p.x, halves)
-    if halves:
-        w, g = w._replace(channels=w.channels // 2), g._replace(group_inputs=g.group_inputs // 2, depth=g.depth // 2)
-    if merges_rows(w, g.groups):
+    unpaired = halves * taps * (g.depth if g.depth % 2 else 2)
+    c.emit(weights, panels, scratch_bytes=(20 + 4 * unpaired) * isa.panel, constant=constant, halves=halves)
+    x = p.x
+    if merges:
         g = choose_grouping(isa, 1, w.kernel_width * w.channels, p.outputs)
-        x, w = merge_window_rows(c, x, w)
+        x, w = merge_window_rows(c, c.typed(x, halves=False), w, halves)
+    x = c.typed(x, halves)
+    if halves and merges:  # a row is then one of pairs, in which a pixel may end
+        w = w._replace(channels=1, in_width=w.in_width * w.channels // 2, stride_x=w.stride_x * w.channels // 2)
+    elif halves:
+        w = w._replace(channels=w.channels // 2)
+    if halves:
+        g = g._replace(group_inputs=ceil_div(g.group_inputs, 2), depth=ceil_div(g.depth, 2))
 
     # Blocks depend on the layer alone, so a sum's order and its rounding are the same for any batch or threads.
     taps = w.kernel_height * w.kernel_width
@@ -52,6 +60,10 @@ def emit_direct(c: Context, p: Convolution) -> None:
     zeros = c.zeros(max(w.channels, g.depth, p.outputs, isa.strip))
     buffers = x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
     a = ConvArgs(*buffers, w, g, *p.y_steps, p.relu, block_taps, block_depth, 0, 0)
+    if is_half(p.y):
+        has_blocks = block_taps < taps or block_depth < g.depth
+        sums = c.temporary("sums", cast(Buffer, p.y.buffer).count) + p.y.index if has_blocks else ABSENT
+        a = a._replace(y=sums, rounded=p.y)
     if taps and g.depth == w.channels and can_skip_zeros(c, isa, p.x, w, g.groups, p.outputs):
         c.choose(x, math.prod(w[:4]), most_nonzero(isa, w), partial(_emit_sparse, c, a), partial(_emit_dense, c, a))
     else:

@@ -29,7 +29,7 @@ class Convolution:
     bias: Floats = ABSENT
     residual: Floats = ABSENT
     relu: bool = False
-    bfloat16: bool = False  # whether it may multiply in that. `x` may be of either type
+    bfloat16: bool = False  # whether it may multiply in that. `x` may be of either type, and the residual is of y's
 
     @property
     def outputs(self) -> int:
@@ -52,10 +52,16 @@ def merges_rows(w: Sliding, groups: int) -> bool:
     return groups == 1 and w.channels < FEW_CHANNELS and w.kernel_width > 1 and w.dilation_x == 1 and w.pad_left >= 0
 
 
-def merge_window_rows(c: Context, x: Floats, w: Sliding) -> tuple[Floats, Sliding]:
+def takes_pairs(w: Sliding, g: Grouping) -> bool:
+    """Whether every window's inputs begin on a pair, so that they can be multiplied in bfloat16."""
+    return w.stride_x * w.channels % 2 == 0 if merges_rows(w, g.groups) else g.group_inputs % 2 == 0
+
+
+def merge_window_rows(c: Context, x: Floats, w: Sliding, pairs: bool = False) -> tuple[Floats, Sliding]:
     """Make each row of the window one tap. Its pixels are adjacent in memory, once the padding is really there."""
     reach = (w.out_width - 1) * w.stride_x + w.kernel_width
     width = max(w.pad_left + w.in_width, reach)
+    width += pairs * width * w.channels % 2  # then the value that completes a window's last pair is there too
     if width > w.in_width:
         rows, after = w.images * w.in_height, width - w.pad_left - w.in_width
         padded = c.temporary("padded", rows * width * w.channels)
@@ -82,7 +88,9 @@ def one_group(isa: InstructionSet, p: Convolution, group: int) -> Convolution:
 def packed(c: Context, p: Convolution, points: int, pairs: bool = False) -> tuple[PackArgs, int, bool]:
     """A place for the packed weights, its number of panels, and whether it is written once or in every run."""
     panels, constant = ceil_div(p.outputs, c.isa.panel), c.is_constant("weight", "scale")
-    floats = panels * (points * p.weights.grouping.depth // (1 + pairs) * c.isa.panel + LINE)
+    depth, w = p.weights.grouping.depth, p.window
+    rows = w.kernel_height * ceil_div(w.kernel_width * depth, 2) if pairs else points * depth
+    floats = panels * (rows * c.isa.panel + LINE)
     layout = f"packed {points}{' pairs' * pairs} from {p.weights.weight.index} by {c.node.inputs.get('scale')}"
     return p.weights._replace(packed=c.temporary(layout, floats, constant=constant)), panels, constant
 

@@ -3,8 +3,10 @@
 import math
 
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
+from resrun.graph.int8_ops import QUAD
 from resrun.graph.ops import Affine, AvgPool, FoldBatchNorm, GlobalAvgPool, MaxPool, Shape, Softmax, Window
 from resrun.kernels.arguments import AffineArgs, AvgPoolArgs, Counted, FoldArgs, MaxPoolArgs, Sliding, SoftmaxArgs
+from resrun.kernels.int8_arguments import PoolCodesArgs
 
 
 @rule
@@ -34,6 +36,10 @@ def pool_tasks(c: Context, w: Sliding) -> int:
 @rule
 def max_pool(op: MaxPool, c: Context) -> None:
     window = sliding(op.window, c.shape("x"))
+    if c.is_coded("x"):
+        tasks = pool_tasks(c, window := window._replace(channels=window.channels // QUAD))
+        c.emit(PoolCodesArgs(MaxPoolArgs(c.input("x"), c.output(), window, tasks)), tasks)
+        return
     tasks, halves = pool_tasks(c, window), c.node.output in c.halved
     c.emit(MaxPoolArgs(c.activation("x", halves), c.output(halves=halves), window, tasks), tasks, halves=halves)
 

@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from resrun.engine.lowering.context import Context
+from resrun.engine.lowering.context import Context, is_half
 from resrun.engine.lowering.product import Convolution, packed
 from resrun.kernels.arguments import (
     WORK_FLOATS,
@@ -17,6 +17,7 @@ from resrun.system.counting import ceil_div
 # Winograd's weights are four times the size, so they pay only where many patches use each.
 LEAST_CHANNELS = 32
 MOST_FILTERS = 256 * 256
+MOST_FILTERS_BESIDE_PAIRS = 128 * 128  # in bfloat16 the direct kernel is twice as fast, and its weights half the size
 LEAST_PATCHES = 9
 OVERHEAD = 1.3
 MOST_TILES = 8  # of a task, which bounds each thread's scratch
@@ -53,6 +54,7 @@ def suits_winograd(c: Context, p: Convolution) -> bool:
     could_skip = g.groups == 1 and c.is_rectified(p.x)
     return (
         (g.depth == w.channels if g.groups == 1 else square_groups)
+        and not (p.bfloat16 and not c.training and g.group_inputs * p.outputs > MOST_FILTERS_BESIDE_PAIRS)
         and p.y_steps == (w.out_height * w.out_width * p.outputs, w.out_width * p.outputs, p.outputs)
         and g.depth % isa.lanes == p.outputs % isa.panel == 0
         and winograd_pays(w, p.outputs, g.groups, w.images if c.training and not could_skip else 1)
@@ -86,9 +88,10 @@ def emit_winograd(c: Context, p: Convolution) -> None:
     rows, columns = ceil_div(tiles, row_tasks) * isa.tile_rows, ceil_div(panels, column_tasks) * isa.panel
     width = w.channels if g.groups == 1 else columns + 2 * g.depth
     zeros = c.zeros(max(w.channels, p.outputs))
-    buffers = c.typed(p.x, halves=False), weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
+    buffers = c.typed(p.x, is_half(p.y)), weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
     c.emit(
         WinogradArgs(*buffers, w, g, p.relu, row_tasks, column_tasks),
         row_tasks * column_tasks,
         scratch_bytes=4 * (WORK_FLOATS + 36 * (2 * LINE + rows * (width + columns))),
+        halves=is_half(p.y),
     )

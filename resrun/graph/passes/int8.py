@@ -1,12 +1,13 @@
 """The pass that turns a network's convolutions into int8 ones. It changes the wiring; calibration gives the values."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
 from resrun.graph.int8_ops import MOST_UNFOLDED, QUAD, Int8Conv, Quantize, Unfold, fits_int8
-from resrun.graph.ops import Conv, Shape, Window
+from resrun.graph.ops import Conv, MaxPool, Shape, Window
 from resrun.graph.passes.fusion import for_inference
 from resrun.graph.passes.rectified import rectified
 from resrun.system.counting import ceil_div
@@ -48,14 +49,21 @@ def unfolding(window: Window, channels: int) -> tuple[Unfold, Window]:
     return Unfold(row), Window((height, 1), (window.stride[0], 1), dilation=(window.dilation[0], 1))
 
 
-def coded_results(graph: Graph, layers: Collection[Node]) -> set[str]:
-    """The results of `layers` that need never be floats, since only those layers read them."""
-    names = {node.name for node in layers}
-    as_floats = {
-        value for node in for_inference(graph).nodes if node.name not in names for value in node.inputs.values()
-    }
+def coded_results(graph: Graph, layers: Collection[Node]) -> dict[str, str]:
+    """The results of `layers` that need never be floats, since only those layers read them, perhaps through a max pool.
+
+    With each comes the value that a layer multiplies, whose steps it takes.
+    """
+    names, nodes = {node.name for node in layers}, for_inference(graph).nodes
+    as_floats = {value for node in nodes if node.name not in names for value in node.inputs.values()}
     made = {node.output for node in layers if isinstance(node.op, Conv) and node.op.relu}
-    return made.intersection(node.inputs["x"] for node in layers) - as_floats - set(graph.outputs)
+    wanted = {node.inputs["x"] for node in layers} - as_floats - set(graph.outputs)
+    readers = Counter([*graph.outputs, *(value for node in nodes for value in node.inputs.values())])
+    coded = {value: value for value in made & wanted}
+    for pool in (node for node in nodes if isinstance(node.op, MaxPool) and node.output in wanted):
+        if (x := pool.inputs["x"]) in made and readers[x] == 1:
+            coded |= {x: pool.output, pool.output: pool.output}
+    return coded
 
 
 def parameter(layer: str, role: str) -> str:
@@ -66,7 +74,7 @@ def with_int8(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape
     """`graph`, with one Int8Conv in place of the nodes that each of `layers` fused. The rest stay as they were."""
     by_output, coded = {node.output: node for node in layers}, coded_results(graph, layers)
     renamed = {node.output: node.name for node in layers}  # a saved node has its output's name
-    codes = {value: renamed[value] for value in coded}
+    codes = {value: renamed.get(value, value) for value in coded}
     replaced, nodes, parameters = set(renamed.values()), [], dict(graph.parameters)
 
     def declared(layer: str, role: str, shape: Shape) -> dict[str, str]:

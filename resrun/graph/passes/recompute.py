@@ -12,8 +12,9 @@ from itertools import accumulate, chain
 
 from resrun.graph.blocks import Block, blocks
 from resrun.graph.graph import Node, multiply_adds
-from resrun.graph.ops import Affine, Pool, Weighted
+from resrun.graph.ops import Weighted
 from resrun.graph.passes.backward import TrainingStep
+from resrun.graph.passes.halved import halved
 
 MOST_BLOCKS = 6  # in one partition; a longer one needs more while it runs than it saves
 FLOAT_COST = 12  # moving a float through memory takes about as long as this many multiply-adds
@@ -48,10 +49,8 @@ def peak_of(partitions: Sequence[Partition]) -> int:
 
 def activations(step: TrainingStep) -> frozenset[str]:
     """The maps that layers make in the forward pass, or again later."""
-    shapes, forward = step.forward.shapes(step.inputs), step.forward
-    layers = (node.output for node in forward.nodes if isinstance(node.op, Weighted | Affine | Pool))
-    maps = [value for value in layers if len(shapes[value]) == 4 and value not in forward.outputs]
-    return frozenset([*maps, *(f"{value}:again" for value in maps)])
+    maps = halved(step.forward, step.inputs)
+    return maps.union(f"{value}:again" for value in maps)
 
 
 class Partitioner:

@@ -8,8 +8,10 @@ from llvmlite import ir
 
 from resrun.kernels.intrinsics.primitive import I32, I64, Builder, Value, advance, call, primitive
 from resrun.kernels.intrinsics.simd import (
+    ISA,
     LANES,
     VECTOR,
+    Vector,
     declare_value_type,
     emit_array,
     emit_fma,
@@ -24,6 +26,8 @@ from resrun.kernels.pointer import Floats
 
 I8 = ir.IntType(8)
 INTEGERS, CODES, QUADS = ir.VectorType(I32, LANES), ir.VectorType(I8, PANEL), ir.VectorType(I32, PANEL // 4)
+
+PART = ir.VectorType(I8, LANES)
 
 
 class Line:
@@ -90,35 +94,44 @@ def load_codes(b: Builder, pointer: Floats, first: int, count: int) -> Line:
     place = b.bitcast(_byte(b, pointer, first), QUADS.as_pointer())
 
     def emit(limit: Value) -> Value:
-        if limit is None:
-            quads = b.load(place, align=4, typ=QUADS)
+        if limit is None:  # apart, so that each widens as it loads
+            starts = (b.bitcast(_byte(b, place, I64(at)), PART.as_pointer()) for at in range(0, PANEL, LANES))
+            parts = [b.load(start, align=4, typ=PART) for start in starts]
         else:
             mask, zeros = _first_quads(b, limit), ir.Constant(QUADS, None)
             quads = call(b, f"llvm.masked.load.v{QUADS.count}i32.p0", QUADS, place, I32(4), mask, zeros)
-        codes = b.bitcast(quads, CODES)
-        parts = (_lanes(b, codes, codes, range(at, at + LANES)) for at in range(0, PANEL, LANES))
+            codes = b.bitcast(quads, CODES)
+            parts = [_lanes(b, codes, codes, range(at, at + LANES)) for at in range(0, PANEL, LANES)]
         return emit_array(b, [b.sitofp(b.zext(part, INTEGERS), VECTOR) for part in parts])
 
     return cast(Line, whole_or_part(b, count, PANEL, emit))
 
 
-@primitive
-def store_codes(b: Builder, pointer: Floats, first: int, line: Line, count: int) -> None:
-    """Round and clip the line, and write it as `load_codes` reads."""
-    parts = []
-    for index in range(VECTORS):
-        vector = b.extract_value(line, index)
-        for order, limit in (">", 0.25), ("<", 255.0):  # LLVM makes two instructions of a limit of 0
-            bound = ir.Constant(VECTOR, [limit] * LANES)
-            vector = b.select(b.fcmp_ordered(order, vector, bound), vector, bound)
-        parts.append(call(b, f"llvm.lrint.v{LANES}i32.v{LANES}f32", INTEGERS, vector))
+def _saturated(b: Builder, parts: list[Value]) -> Value:
+    """A line of integers as bytes."""
+    if LANES == 16 and ISA.dot != "portable":  # LLVM would narrow each vector alone, in three times the instructions
+        halves = ir.VectorType(ir.IntType(16), 2 * LANES)
+        pairs = [call(b, "llvm.x86.avx512.packssdw.512", halves, *parts[at : at + 2]) for at in (0, 2)]
+        mixed = b.bitcast(call(b, "llvm.x86.avx512.packuswb.512", CODES, *pairs), QUADS)
+        return b.shuffle_vector(mixed, mixed, ir.Constant(QUADS, [quad % 4 * 4 + quad // 4 for quad in range(LANES)]))
     while len(parts) > 1:
         both = range(2 * parts[0].type.count)
         parts = [_lanes(b, parts[at], parts[at + 1], both) for at in range(0, len(parts), 2)]
     (whole,) = parts
-    for bound, limit in ("smax", 0), ("smin", 255):  # they change nothing, but let LLVM use a saturating pack
+    for bound, limit in ("smax", 0), ("smin", 255):
         whole = call(b, f"llvm.{bound}.v{PANEL}i32", whole.type, whole, ir.Constant(whole.type, [limit] * PANEL))
-    quads, place = b.bitcast(b.trunc(whole, CODES), QUADS), b.bitcast(_byte(b, pointer, first), QUADS.as_pointer())
+    return b.bitcast(b.trunc(whole, CODES), QUADS)
+
+
+@primitive
+def store_codes(b: Builder, pointer: Floats, first: int, line: Line, count: int) -> None:
+    """Round and clip the line, and write it as `load_codes` reads."""
+    parts, most = [], ir.Constant(VECTOR, [255.0] * LANES)
+    for index in range(VECTORS):
+        vector = b.extract_value(line, index)
+        vector = b.select(b.fcmp_ordered(">", vector, most), most, vector)  # x86 turns an overflow negative
+        parts.append(call(b, f"llvm.lrint.v{LANES}i32.v{LANES}f32", INTEGERS, vector))
+    quads, place = _saturated(b, parts), b.bitcast(_byte(b, pointer, first), QUADS.as_pointer())
 
     def emit(limit: Value) -> None:
         if limit is None:
@@ -152,6 +165,14 @@ def _multiply(b: Builder, x: Line, y: Line) -> Line:
 
 
 primitive(_multiply, operator.mul)
+
+
+@primitive
+def largest_codes(b: Builder, first: Vector, second: Vector) -> Vector:
+    """Each lane is a quad."""
+    codes = ir.VectorType(I8, 4 * LANES)
+    largest = call(b, f"llvm.umax.v{codes.count}i8", codes, b.bitcast(first, codes), b.bitcast(second, codes))
+    return cast(Vector, b.bitcast(largest, VECTOR))
 
 
 @primitive

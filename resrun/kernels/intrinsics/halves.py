@@ -7,7 +7,7 @@ from typing import cast
 
 from llvmlite import ir
 
-from resrun.kernels.intrinsics.primitive import I32, Builder, Value, advance, call, primitive
+from resrun.kernels.intrinsics.primitive import I32, I64, Builder, Value, advance, call, primitive
 from resrun.kernels.intrinsics.simd import (
     ISA,
     LANES,
@@ -28,7 +28,7 @@ from resrun.kernels.pointer import Floats
 I16 = ir.IntType(16)
 BITS, HALVES = ir.VectorType(I32, LANES), ir.VectorType(I16, LANES)
 PER_FLOAT = 2 if ISA.halves else 1
-_WAY = ISA.half_dot if ISA.halves else "float32"
+_WAY = ISA.half_dot if ISA.pairs else "float32"
 PARTS = range(2 if _WAY == "portable" else 1)  # the instructions that one product takes
 _BY_LANE = ISA.name == "neon" and _WAY != "portable"
 
@@ -92,43 +92,51 @@ def paired(b: Builder, low: Vector, high: Vector) -> Vector:
     return cast(Vector, b.bitcast(b.or_(_rounded(b, low), b.shl(_rounded(b, high), _bits(16))), VECTOR))
 
 
+def emit_activation_at(b: Builder, pointer: Value, index: Value) -> Value:
+    if not ISA.halves:
+        return advance(b, pointer, index)
+    index = I64(index) if isinstance(index, int) else index
+    return b.bitcast(b.gep(b.bitcast(pointer, I16.as_pointer()), [index], source_etype=I16), pointer.type)
+
+
+def emit_load_activations(b: Builder, pointer: Value, count: Value = None) -> Value:
+    if not ISA.halves:
+        return emit_load(b, pointer, count)
+    place, name = b.bitcast(pointer, HALVES.as_pointer()), f"llvm.masked.load.v{LANES}i16.p0"
+    if count is None:
+        halves = b.load(place, align=2, typ=HALVES)
+    else:
+        halves = call(b, name, HALVES, place, I32(2), first_lanes(b, count), ir.Constant(HALVES, None))
+    return b.bitcast(b.shl(b.zext(halves, BITS), _bits(16)), VECTOR)
+
+
+def emit_store_activations(b: Builder, pointer: Value, vector: Value, count: Value = None) -> None:
+    if not ISA.halves:
+        emit_store(b, pointer, vector, count)
+        return
+    place = b.bitcast(pointer, HALVES.as_pointer())
+    if ISA.half_dot == "vdpbf16ps":
+        halves = emit_assembly(b, "vcvtneps2bf16 $1, $0", "=v,v", HALVES, vector)
+    else:
+        halves = b.trunc(_rounded(b, vector), HALVES)
+    if count is None:
+        b.store(halves, place, align=2)
+    else:
+        call(b, f"llvm.masked.store.v{LANES}i16.p0", ir.VoidType(), halves, place, I32(2), first_lanes(b, count))
+
+
 @primitive
 def activation_at(b: Builder, pointer: Floats, index: int) -> Floats:
-    if not ISA.halves:
-        return cast(Floats, advance(b, pointer, index))
-    place = b.gep(b.bitcast(pointer, I16.as_pointer()), [index], source_etype=I16)
-    return cast(Floats, b.bitcast(place, cast(Value, pointer).type))
+    return cast(Floats, emit_activation_at(b, pointer, index))
 
 
 @primitive
 def load_activations(b: Builder, pointer: Floats, count: int) -> Vector:
     """As `load`."""
-
-    def emit(limit: Value) -> Value:
-        if not ISA.halves:
-            return emit_load(b, pointer, limit)
-        place, name = b.bitcast(pointer, HALVES.as_pointer()), f"llvm.masked.load.v{LANES}i16.p0"
-        if limit is None:
-            halves = b.load(place, align=2, typ=HALVES)
-        else:
-            halves = call(b, name, HALVES, place, I32(2), first_lanes(b, limit), ir.Constant(HALVES, None))
-        return b.bitcast(b.shl(b.zext(halves, BITS), _bits(16)), VECTOR)
-
-    return cast(Vector, whole_or_part(b, count, LANES, emit))
+    return cast(Vector, whole_or_part(b, count, LANES, lambda limit: emit_load_activations(b, pointer, limit)))
 
 
 @primitive
 def store_activations(b: Builder, pointer: Floats, vector: Vector, count: int) -> None:
     """As `store`."""
-
-    def emit(limit: Value) -> None:
-        if not ISA.halves:
-            return emit_store(b, pointer, vector, limit)
-        halves, place = b.trunc(_rounded(b, vector), HALVES), b.bitcast(pointer, HALVES.as_pointer())
-        if limit is None:
-            b.store(halves, place, align=2)
-        else:
-            call(b, f"llvm.masked.store.v{LANES}i16.p0", ir.VoidType(), halves, place, I32(2), first_lanes(b, limit))
-        return None
-
-    whole_or_part(b, count, LANES, emit)
+    whole_or_part(b, count, LANES, lambda limit: emit_store_activations(b, pointer, vector, limit))

@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING, Self, cast
 
 from llvmlite import ir
 
-from resrun.kernels.intrinsics.halves import PARTS, emit_factor, emit_is_nonzero, emit_part, emit_term
+from resrun.kernels.intrinsics.halves import (
+    PARTS,
+    PER_FLOAT,
+    emit_activation_at,
+    emit_factor,
+    emit_is_nonzero,
+    emit_load_activations,
+    emit_part,
+    emit_store_activations,
+    emit_term,
+)
 from resrun.kernels.intrinsics.primitive import I32, I64, Builder, advance, call, emit_prefetch, primitive
 from resrun.kernels.intrinsics.simd import (
     ISA,
@@ -54,6 +64,24 @@ def store_strip(b: Builder, pointer: Floats, strip: Strip) -> None:
 @primitive
 def prefetch_strip(b: Builder, pointer: Floats) -> None:
     for start in range(0, STRIP, LINE):
+        emit_prefetch(b, advance(b, pointer, start), locality=3)
+
+
+@primitive
+def load_rounded_strip(b: Builder, pointer: Floats) -> Strip:
+    places = (emit_activation_at(b, pointer, place * LANES) for place in PLACES)
+    return cast(Strip, emit_array(b, [emit_load_activations(b, place) for place in places]))
+
+
+@primitive
+def store_rounded_strip(b: Builder, pointer: Floats, strip: Strip) -> None:
+    for place in PLACES:
+        emit_store_activations(b, emit_activation_at(b, pointer, place * LANES), b.extract_value(strip, place))
+
+
+@primitive
+def prefetch_rounded_strip(b: Builder, pointer: Floats) -> None:
+    for start in range(0, STRIP // PER_FLOAT, LINE):
         emit_prefetch(b, advance(b, pointer, start), locality=3)
 
 

@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Self, cast
 
 from llvmlite import ir
 
-from resrun.kernels.intrinsics.halves import PARTS, emit_factor_at, emit_part, emit_term
+from resrun.kernels.intrinsics.halves import (
+    PARTS,
+    PER_FLOAT,
+    emit_activation_at,
+    emit_factor_at,
+    emit_load_activations,
+    emit_part,
+    emit_store_activations,
+    emit_term,
+)
 from resrun.kernels.intrinsics.primitive import I64, Builder, Value, advance, emit_prefetch, primitive
 from resrun.kernels.intrinsics.simd import (
     ISA,
@@ -69,9 +78,11 @@ def emit_column(b: Builder, base: Floats, columns: ColumnOffsets, column: int) -
     return emit_assembly(b, "", "=r,0", start.type, start)
 
 
-def _place(b: Builder, row: Value, column: int, count: Value) -> tuple[Value, Value]:
-    """Where a row's vector is, and how many of the row's `count` floats are left for it."""
-    return advance(b, row, column * LANES), None if count is None else b.sub(count, I64(column * LANES))
+def _place(b: Builder, base: Floats, rows: Rows, cell: tuple[int, int], count: Value, rounded: bool) -> list[Value]:
+    """Where a cell is, and how many of its row's `count` values are left for it."""
+    move, start = emit_activation_at if rounded else advance, cell[1] * LANES
+    place = move(b, move(b, base, b.extract_value(rows, cell[0])), start)
+    return [place, None if count is None else b.sub(count, I64(start))]
 
 
 @primitive
@@ -94,33 +105,67 @@ def zero_tile(b: Builder) -> Tile:
     return cast(Tile, ir.Constant(TILE, None))
 
 
+def _load(b: Builder, base: Floats, rows: Rows, count: int, rounded: bool) -> Tile:
+    read = emit_load_activations if rounded else emit_load
+
+    def emit(limit: Value) -> Tile:
+        return emit_tile(b, lambda row, column: read(b, *_place(b, base, rows, (row, column), limit, rounded)))
+
+    return cast(Tile, whole_or_part(b, count, PANEL, emit))
+
+
+def _store(b: Builder, base: Floats, rows: Rows, tile: Tile, count: int, rounded: bool) -> None:
+    def emit(limit: Value) -> None:
+        for cell in CELLS:
+            place, left = _place(b, base, rows, cell, limit, rounded)
+            (emit_store_activations if rounded else emit_store)(b, place, emit_cell(b, tile, *cell), left)
+
+    whole_or_part(b, count, PANEL, emit)
+
+
+def _prefetch(b: Builder, base: Floats, rows: Rows, rounded: bool) -> None:
+    for cell in CELLS:
+        if cell[1] * LANES % (LINE * PER_FLOAT**rounded) == 0:
+            emit_prefetch(b, _place(b, base, rows, cell, None, rounded)[0], locality=3)
+
+
 @primitive
 def load_tile(b: Builder, base: Floats, rows: Rows, count: int) -> Tile:
     """Read at most `count` floats of each row."""
-
-    def emit(limit: Value) -> Tile:
-        return emit_tile(b, lambda row, column: emit_load(b, *_place(b, emit_row(b, base, rows, row), column, limit)))
-
-    return cast(Tile, whole_or_part(b, count, PANEL, emit))
+    return _load(b, base, rows, count, rounded=False)
 
 
 @primitive
 def store_tile(b: Builder, base: Floats, rows: Rows, tile: Tile, count: int) -> None:
     """Write at most `count` floats of each row."""
-
-    def emit(limit: Value) -> None:
-        for row, column in CELLS:
-            pointer, left = _place(b, emit_row(b, base, rows, row), column, limit)
-            emit_store(b, pointer, emit_cell(b, tile, row, column), left)
-
-    whole_or_part(b, count, PANEL, emit)
+    _store(b, base, rows, tile, count, rounded=False)
 
 
 @primitive
 def prefetch_tile(b: Builder, base: Floats, rows: Rows) -> None:
+    _prefetch(b, base, rows, rounded=False)
+
+
+@primitive
+def prefetch_line(b: Builder, base: Floats, rows: Rows) -> None:
+    """One for each row."""
     for row in range(ROWS):
-        for start in range(0, PANEL, LINE):
-            emit_prefetch(b, advance(b, emit_row(b, base, rows, row), start), locality=3)
+        emit_prefetch(b, emit_row(b, base, rows, row), locality=3)
+
+
+@primitive
+def load_rounded_tile(b: Builder, base: Floats, rows: Rows, count: int) -> Tile:
+    return _load(b, base, rows, count, rounded=True)
+
+
+@primitive
+def store_rounded_tile(b: Builder, base: Floats, rows: Rows, tile: Tile, count: int) -> None:
+    _store(b, base, rows, tile, count, rounded=True)
+
+
+@primitive
+def prefetch_rounded_tile(b: Builder, base: Floats, rows: Rows) -> None:
+    _prefetch(b, base, rows, rounded=True)
 
 
 @primitive

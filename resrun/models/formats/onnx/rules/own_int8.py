@@ -103,7 +103,9 @@ def with_own_layers(body: Body) -> Body:
             layers.append(layer)
     joined = replace(body, layers=tuple(layers)).only(body.outputs)
     codes = {layer.outputs[0] for layer in joined.layers if layer.op == OP and layer.attributes["result"] == "codes"}
-    others = [layer for layer in joined.layers if layer.op != OP]
+    pools = [layer for layer in joined.layers if layer.op == "MaxPool" and layer.reads <= codes]
+    codes.update(*(layer.outputs for layer in pools))
+    others = [layer for layer in joined.layers if layer.op != OP and layer not in pools]
     integers = {layer.outputs[0] for layer in others if layer.op in ("QuantizeLinear", "ConvInteger")}
     leaks = codes & set(body.outputs).union(*(layer.reads for layer in others))
     return body if leaks or any(layer.op == OP and layer.reads & integers for layer in joined.layers) else joined
