@@ -16,10 +16,10 @@ from resrun.engine.reference import compute
 from resrun.engine.reference.int8 import unfolded
 from resrun.errors import ModelError, UsageError
 from resrun.graph.graph import Node
-from resrun.graph.int8_ops import MIDDLE_CODE, Unfold, is_int8, parameter_bytes
+from resrun.graph.int8_ops import LARGEST_CODE, MIDDLE_CODE, Unfold, is_int8, parameter_bytes
 from resrun.graph.ops import Conv, FoldBatchNorm, Shape
 from resrun.graph.passes.fusion import for_inference
-from resrun.graph.passes.int8 import candidates, coded_results, parameter, stem, with_int8
+from resrun.graph.passes.int8 import candidates, coded_results, coded_shortcuts, parameter, stem, with_int8
 from resrun.models.network import Network, batch_counters
 from resrun.quantization.ranges import PEAKS, Exact, Ranges
 from resrun.quantization.rounding import BLOCK, Moments, rounded
@@ -50,6 +50,8 @@ class Calibration:
             raise UsageError("that keeps every layer in float32, and leaves none for int8")
         self._graph, self._coded = with_int8(graph, self.layers, self._shapes), coded_results(graph, self.layers)
         self._ranges = {x: Ranges(self._shapes[x][1]) for x, _ in map(_source, self.layers) if x not in graph.inputs}
+        self._shortcuts = coded_shortcuts(graph, self.layers)
+        self._ranges |= {x: Ranges(self._shapes[x][1]) for x in sorted(self._shortcuts)}
         self._largest = np.full(image[0], network.preprocessing.widest)  # of the image's values, whatever their sign
         self._moments = {source: Moments(source[1]) for source in map(_source, self.layers)}
         self._folds = {n.output: n for n in for_inference(graph).nodes if isinstance(n.op, FoldBatchNorm)}
@@ -76,6 +78,7 @@ class Calibration:
         results = backend.run({self._network.graph.inputs[0]: x[None]}, list(self._ranges), schedule)
         values = {name: y.reshape(y.shape[1], -1) for name, y in zip(self._ranges, results, strict=True)}
         for name, value in values.items():
+            value = np.abs(value) if name in self._shortcuts else value
             if not value.max() < 1e15:  # so that sums of squares stay finite too
                 raise ModelError(f"{name} is not finite, or is huge: the weights or the images' values are damaged")
             self._ranges[name].add(value)
@@ -93,12 +96,13 @@ class Calibration:
     def network(self) -> Network:
         if not self.images:
             raise UsageError("quantizing needs images to calibrate on: give a few dozen")
-        importance = {x: np.zeros(self._shapes[x][1]) for x in self._ranges}
+        importance = {x: np.full(self._shapes[x][1], float(x in self._shortcuts)) for x in self._ranges}
         for layer in (layer for layer in self.layers if layer is not self._stem):
             (x, groups), (weight, _) = _source(layer), self._folded(layer)
             squares = np.einsum("oihw,oihw->oi", weight, weight, dtype=np.float64)
             importance[x] += squares.reshape(groups, -1, weight.shape[1]).sum(1).ravel()
         steps = {x: ranges.steps(importance[x]) for x, ranges in self._ranges.items()}
+        steps |= {x: steps[x] * LARGEST_CODE / (MIDDLE_CODE - 1) for x in self._shortcuts}
         steps[self._network.graph.inputs[0]] = self._largest / (MIDDLE_CODE - 1)
         made: dict[str, NDArray[Any]] = {parameter(x, "code_scale"): 1 / step for x, step in steps.items()}
         for layer in ProgressLog("rounding weights", "layers", len(self.layers)).over(self.layers):
@@ -140,6 +144,8 @@ class Calibration:
             return steps[self._coded[value]] if value in self._coded else np.ones(len(weight))
 
         unit, residual = step_of(layer.output), step_of(layer.inputs.get("residual"))
+        bias += MIDDLE_CODE * unit * (layer.output in self._shortcuts)
+        bias -= MIDDLE_CODE * residual * (layer.inputs.get("residual") in self._shortcuts)
         return {"weight": integers, "scale": scale / unit, "bias": bias / unit, "residual_scale": residual / unit}
 
 

@@ -58,12 +58,22 @@ def coded_results(graph: Graph, layers: Collection[Node]) -> dict[str, str]:
     as_floats = {value for node in nodes if node.name not in names for value in node.inputs.values()}
     made = {node.output for node in layers if isinstance(node.op, Conv) and node.op.relu}
     wanted = {node.inputs["x"] for node in layers} - as_floats - set(graph.outputs)
-    readers = Counter([*graph.outputs, *(value for node in nodes for value in node.inputs.values())])
-    coded = {value: value for value in made & wanted}
+    coded, readers = {value: value for value in made & wanted}, _readers(graph)
     for pool in (node for node in nodes if isinstance(node.op, MaxPool) and node.output in wanted):
         if (x := pool.inputs["x"]) in made and readers[x] == 1:
             coded |= {x: pool.output, pool.output: pool.output}
-    return coded
+    return coded | {value: value for value in coded_shortcuts(graph, layers)}
+
+
+def coded_shortcuts(graph: Graph, layers: Collection[Node]) -> set[str]:
+    """The results of `layers` that may be negative, and that one other layer only adds. Their zero is MIDDLE_CODE."""
+    readers = _readers(graph)
+    signed = {node.output for node in layers if isinstance(node.op, Conv) and not node.op.relu}
+    return {value for node in layers if (value := node.inputs.get("residual", "")) in signed and readers[value] == 1}
+
+
+def _readers(graph: Graph) -> Counter[str]:
+    return Counter([*graph.outputs, *(value for node in for_inference(graph).nodes for value in node.inputs.values())])
 
 
 def parameter(layer: str, role: str) -> str:
