@@ -58,12 +58,13 @@ def cross_compile(cpu: str, kernel_set: str) -> str:
     """The optimised IR. It leaves this process unable to run any compiled code."""
     import llvmlite.binding as llvm
 
-    from resrun.kernels import library
+    from resrun.kernels import isa, library
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.get_process_triple, llvm.get_host_cpu_name = lambda: CPUS[cpu][0], lambda: cpu
     library.host_features = list  # the CPU's name implies them
+    isa.host_features = lambda: ["+avx2", "+avx512f"]
     os.environ.update(NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")
     from numba.core import codegen
 
@@ -115,7 +116,7 @@ def kind_of(loop: Loop, isa: InstructionSet) -> str:
 
     Skipping has a load for each multiplication and a bit scan for each row, and portable bfloat16 unpacks its operands.
     """
-    if isa.halves and isa.half_dot == "portable":
+    if isa.pairs and isa.half_dot == "portable":
         return "portable"
     if loop.kernel.startswith("Sparse"):
         return "skipping"

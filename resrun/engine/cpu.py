@@ -39,11 +39,11 @@ class _Process:
 
 
 def _plan(graph: Graph, shapes: tuple[tuple[str, Shape], ...], outputs: tuple[str, ...], target: Target) -> Plan:
-    graph = graph.with_outputs(outputs)
+    results, graph = graph.outputs, graph.with_outputs(outputs)
     graph.shapes(dict(shapes))  # so that errors name the user's layers, not the fused ones
     graph = for_inference(graph)
     if target.bfloat16:
-        target = replace(target, halved=halved(graph, dict(shapes)))
+        target = replace(target, halved=halved(graph, dict(shapes), results))
     return lower(graph, dict(shapes), target)
 
 

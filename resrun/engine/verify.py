@@ -56,9 +56,8 @@ def compare(
             got = values[node.output]
             yield LayerCheck(node.name, type(node.op).__name__, got.shape, layer_error(node, known, got), tolerance)
     (got,) = fast.run(inputs, graph.outputs, schedule)
-    if (
-        is_int8(graph) or bfloat16
-    ):  # a value that rounds the other way changes every later layer, so no other run is exact
+    # A value that rounds the other way changes every later layer, so no other run is exact.
+    if is_int8(graph) or bfloat16:
         whole = values[graph.outputs[0]]
     else:
         (whole,) = Interpreter(graph, weights).run(inputs, graph.outputs, schedule)

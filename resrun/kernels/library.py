@@ -18,7 +18,7 @@ import platformdirs
 from resrun.errors import Error
 from resrun.kernels.arguments import Arguments
 from resrun.kernels.isa import COMPILED_RECORD, InstructionSet, host_features
-from resrun.kernels.sets import KERNEL_SETS, record_for
+from resrun.kernels.sets import KERNEL_SETS, QUICK_SETS, record_for
 from resrun.system.atomic import replacing
 
 log = logging.getLogger("resrun")
@@ -97,7 +97,8 @@ def _object_code(kernel_set: str, isa: InstructionSet) -> bytes:
             pass  # the lock only saves doubled work, and the write below reports the folder
         if code := _read(path):
             return code
-        log.info(
+        log.log(
+            logging.DEBUG if kernel_set in QUICK_SETS else logging.INFO,
             "Compiling the %s kernels for this CPU (%s). Only the first run does this; it takes up to half a minute.",
             kernel_set,
             isa.name,

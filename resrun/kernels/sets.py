@@ -69,7 +69,7 @@ KERNEL_SETS: dict[str, Kernels] = {
         training.PoolGradArgs: "pool.pool_grad",
     },
 }
-
+QUICK_SETS = "skipping", "bfloat16-maps"  # each compiles in seconds, beside a set that the log has named
 
 _SET_OF = {(kernel, "bfloat16" in name): name for name, kernels in KERNEL_SETS.items() for kernel in kernels}
 

@@ -30,6 +30,7 @@ def backend(threads, limit=10**11):
         (64, {}, Schedule(64, 1, 3)),
         (16, {"count": 1}, Schedule(1, 16, 1)),
         (16, {"count": 4}, Schedule(4, 4, 1)),
+        (16, {"count": 9}, Schedule(3, 5, 3)),
         (16, {"count": 32}, Schedule(16, 1, 2)),
         (16, {"most_workers": 2}, Schedule(2, 8, 3)),
         (16, {"batch": 500}, Schedule(2, 8, 500)),

@@ -185,6 +185,20 @@ def test_resuming_ends_with_the_same_bits(train, monkeypatch, settings, step, nu
     assert not Path("model.checkpoint.safetensors").exists()
 
 
+def test_bfloat16_learns_and_resumes_with_the_same_bits(train, monkeypatch, other_stripes, caplog):
+    settings = {"precision": "bfloat16", "val": other_stripes, "freeze_bn": False, "batch_size": 16, "epochs": 4}
+    unbroken = train(output="unbroken.safetensors", **settings)
+    assert unbroken.accuracy > 0.9
+    for precision in "bfloat16", "float32":
+        with monkeypatch.context() as patch:
+            interrupt_at(patch, 6)
+            with pytest.raises(KeyboardInterrupt):
+                train(output=f"{precision}.safetensors", **settings)
+        resumed = train(output=f"{precision}.safetensors", resume=True, **settings | {"precision": precision})
+        assert ("began with --precision bfloat16" in caplog.text) == (precision == "float32")
+        assert (resumed.path.read_bytes() == unbroken.path.read_bytes()) == (precision == "bfloat16")
+
+
 def test_resuming_refuses_other_settings_or_images(train, monkeypatch, other_stripes):
     interrupt_at(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt):

@@ -19,14 +19,16 @@ from resrun.graph.int8_ops import (
     Int8Conv,
     Quantize,
     Recode,
+    Unfold,
     run_sums,
 )
-from resrun.graph.ops import Window
+from resrun.graph.ops import MaxPool, Window
 from resrun.kernels import library
 from resrun.kernels.int8_arguments import RUN_QUADS
 from resrun.kernels.isa import INSTRUCTION_SETS, dot_products
-from tests.graphs import run_guarded, seeded
-from tests.kernels.foreign_int8 import compiled
+from tests.graphs import run_guarded, seeded, single
+from tests.kernels.foreign import compiled
+from tests.shapes import random_pool
 
 PATHS = {f"{name}-{dot}": replace(isa, dot=dot) for name, isa in INSTRUCTION_SETS.items() for dot in dot_products(name)}
 PATHS.setdefault("avx512-vnni", replace(INSTRUCTION_SETS["avx512"], dot="vnni"))
@@ -37,7 +39,7 @@ def isa(request):
     """Every record, with every way of multiplying that this CPU has for it. VNNI is emulated where it is missing."""
     isa = PATHS[request.param]
     if isa.dot not in dot_products(isa.name) and ("int8", isa) not in library._LOADED:
-        library._LOADED["int8", isa] = library.Library(compiled(isa.name, isa.dot), "int8")
+        library._LOADED["int8", isa] = library.Library(compiled("int8", isa), "int8")
     return isa
 
 
@@ -166,6 +168,27 @@ def test_recoding_matches_the_reference(isa, x, residual, result):
     assert layer_error(graph.nodes[-1], values, y) < 1e-6
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_unfolding_matches_the_reference(isa, seed):
+    rng = np.random.default_rng(seed)
+    channels, width, stride = (int(rng.integers(*ends)) for ends in ((1, 5), (4, 12), (1, 4)))
+    graph = single(Unfold(Window((1, width), (1, stride), tuple(rng.integers(0, 4, 4).tolist()))), scale=(channels,))
+    given = seeded({"x": (2, channels, int(rng.integers(1, 6)), int(rng.integers(12, 90)))}, seed)
+    values = {"scale": rng.uniform(20, 90, channels).astype(np.float32)}
+    y = run_guarded(graph, given, values, isa, threads=1 + seed % 2)["y"]
+    assert layer_error(graph.nodes[0], given | values, y) < 1e-6
+
+
+@pytest.mark.parametrize("seed", range(1, 16, 2))
+def test_a_max_pool_takes_codes(isa, seed):
+    (op, shape), b = random_pool(seed), Builder()
+    assert isinstance(op, MaxPool)
+    x = np.random.default_rng(seed).integers(0, 256, (shape[0], QUAD * shape[1], *shape[2:])).astype(np.float32)
+    graph = b.finish(b.add("y", op, x=b.add("codes", Quantize(), x="x", scale=b.parameter("scale", x.shape[1]))))
+    y = run_guarded(graph, {"x": x}, {"scale": np.ones(x.shape[1], np.float32)}, isa, threads=2)["y"]
+    np.testing.assert_array_equal(y, compute(graph.nodes[1], {"codes": x})["y"].clip(0))
+
+
 def test_codes_round_to_even_and_clip(isa):
     b = Builder()
     graph = b.finish(b.add("y", Quantize(), x="x", scale=b.parameter("scale", 12)))
@@ -184,8 +207,6 @@ def test_codes_round_to_even_and_clip(isa):
     ],
 )
 def test_other_cpus_get_their_instruction(record, dot, cpu, instruction):
-    isa = INSTRUCTION_SETS[record]
-    assert (
-        len(re.findall(instruction, compiled(record, dot, cpu).decode()))
-        >= RUN_QUADS * isa.tile_rows * isa.tile_vectors
-    )
+    isa = replace(INSTRUCTION_SETS[record], dot=dot)
+    found = re.findall(instruction, compiled("int8", isa, cpu).decode())
+    assert len(found) >= RUN_QUADS * isa.tile_rows * isa.tile_vectors

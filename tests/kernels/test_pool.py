@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from resrun.graph.graph import Graph, Node
 from resrun.graph.ops import GlobalAvgPool, MaxPool, Window
 from resrun.graph.training_ops import AvgPoolGrad, MaxPoolGrad
 from tests.graphs import assert_matches_reference, assert_op_matches_reference, run_guarded, seeded, single
@@ -34,3 +35,13 @@ def test_gradient_at_any_shape_and_with_ties(isa, seed):
         assert_op_matches_reference(MaxPoolGrad(op), isa, threads=2, dy=dy, x=x, y=y)
     else:
         assert_op_matches_reference(AvgPoolGrad(op, shape), isa, threads=2, dy=dy)
+
+
+@pytest.mark.parametrize("window", [Window.square(3, 2, 1), Window((3, 2), (1, 2), (1, 0, 1, 1), (2, 1))])
+def test_a_gradient_in_bands_of_rows_has_the_same_bits(isa, window):
+    op, x = MaxPool(window), seeded({"x": (1, 20, 61, 9)})["x"].round()
+    y = run_guarded(single(op), {"x": x}, {}, isa)["y"]
+    given = {"x": x, "y": y} | seeded({"dy": y.shape})
+    graph = Graph(tuple(given), {}, (Node("dx", MaxPoolGrad(op), {role: role for role in given}, ("dx",)),), ("dx",))
+    whole, banded = (run_guarded(graph, given, {}, isa, threads, training=True)["dx"] for threads in (1, 4))
+    np.testing.assert_array_equal(banded, whole)

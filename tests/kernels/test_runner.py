@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from resrun.engine.lowering import Target, lower
-from resrun.engine.program import Program, allocate
+from resrun.engine.plan import Buffer, Home, Step
+from resrun.engine.program import MOST_OVERLAPPED, Program, allocate, prerequisites
 from resrun.graph.ops import Affine, Dense
 from resrun.kernels.isa import current_isa
 from resrun.kernels.library import load_library
+from resrun.kernels.pointer import Pointer
 from tests.graphs import run_guarded, single
 
 
@@ -34,3 +36,16 @@ def test_a_helper_that_never_joined_holds_no_memory():
         freed = held() is None
         busy.set()
     assert freed
+
+
+def test_a_step_waits_only_for_those_whose_memory_it_shares():
+    a, b, c, reused = (Buffer(name, 16, Home.ARENA) for name in ("a", "b", "c", "reused"))
+    addresses = {a: 0, b: 64, c: 128, reused: 60}
+
+    def step(read, written):
+        return Step("layer", (Pointer(read), Pointer(written)), 1, written=frozenset([written]))
+
+    steps = [step(a, b), step(a, c), step(b, b), step(c, c), step(c, reused)]
+    assert list(prerequisites(steps, addresses)) == [0, 0, 1, 2, 4]
+    readers = [Step("layer", (Pointer(a),), 1)] * (MOST_OVERLAPPED + 3)
+    assert list(prerequisites(readers, addresses))[-4:] == [0, 0, 1, 2]

@@ -14,7 +14,7 @@ from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.backend import Schedule
 from resrun.engine.verify import compare, relative_error
 from resrun.graph.graph import Builder
-from resrun.graph.int8_ops import Int8Conv
+from resrun.graph.int8_ops import CODE, Int8Conv, value_types
 from resrun.graph.ops import AvgPool, Relu, Window
 from resrun.graph.tensor_ops import FLATTEN, Concat, Unary
 from resrun.models.network import Network
@@ -60,8 +60,13 @@ def test_logits_stay_close_on_other_images(spec, backend):
 def test_grouped_layers_are_int8():
     model = resrun.create("resnext50_32x4d", classes=4)
     small = model.quantize(X[:8])
-    assert len(in_int8(small)) == 52
+    assert len(in_int8(small)) == 53
     assert relative_error(small(X[:8]), model(X[:8])) < 0.03
+
+
+def test_a_resnets_stem_pool_and_shortcuts_hold_codes(small):
+    types = value_types(small._session.network.graph)
+    assert [types[name] for name in ("conv1", "maxpool", "layer2.0.downsample.0")] == [CODE] * 3
 
 
 def test_a_network_that_mixes_int8_and_float_layers():
@@ -72,13 +77,13 @@ def test_a_network_that_mixes_int8_and_float_layers():
     body = conv(3, 8), block, nn.ReLU(), conv(8, 6), nn.ReLU(), conv(6, 8), nn.ReLU(), nn.MaxPool2d(2), conv(8, 4)
     model = resrun.create(nn.Sequential(*body, nn.Flatten(), nn.Linear(1024, 5)), image_size=32)
     small = model.quantize(X[:16])
-    assert len(in_int8(small)) == 3
+    assert len(in_int8(small)) == 4
     assert error_beside_spread(small(X[16:]), model(X[16:])) < 0.1
 
 
 def test_layers_may_stay_in_float():
     model = resrun.load(lively_state(BASIC))
-    small = model.quantize(X[:16], keep_float=["layer1", "layer2.1.conv1"])
+    small = model.quantize(X[:16], keep_float=["conv1", "layer1", "layer2.1.conv1"])
     assert in_int8(small) == ["layer2.0.conv1", "layer2.0.downsample.0", "layer2.0.conv2", "layer2.1.conv2"]
     assert error_beside_spread(small(X[16:]), model(X[16:])) < 0.1
     with pytest.raises(resrun.UsageError, match="'layer'"):
@@ -107,7 +112,7 @@ def test_joined_and_clipped_inputs_are_coded_and_a_convolutional_classifier_is_n
     network = Network("n", graph, seeded(graph.parameters), tuple("abcd"), Preprocessing(32, 32))
     model = Model(Session(network, Runtime(1, None, "CPU")))
     small, picture = model.quantize(X), np.random.default_rng(0).integers(80, 170, (32, 32, 3), np.uint8)
-    assert in_int8(small) == ["b", "c"]
+    assert in_int8(small) == ["a", "b", "c"]
     assert error_beside_spread(small(X), model(X)) < 0.1
     assert relative_error(small.embed(picture), model.embed(picture)) < 0.03
 
@@ -150,6 +155,9 @@ def test_onnx_computes_the_same(small, tmp_path):
     small.save(tmp_path / "q.onnx")
     (y,) = ReferenceEvaluator(str(tmp_path / "q.onnx")).run(None, {"x": X[:2]})
     assert relative_error(y, small(X[:2])) < 2e-3  # a code may round the other way
+    again = resrun.load(tmp_path / "q.onnx")
+    assert in_int8(again) == in_int8(small)
+    np.testing.assert_array_equal(again(X), small(X))
 
 
 def rewired(layer, role, value):
@@ -161,7 +169,7 @@ def rewired(layer, role, value):
     [
         (lambda _, tensors: tensors["layer1.0.conv1.int8_weight"].fill(65), "could overflow"),
         (lambda _, t: t.update({k: v.astype(np.float32) for k, v in t.items()}), "holds float32"),
-        (rewired("layer1.0.conv1", "x", "maxpool"), "must be 8-bit"),
+        (rewired("layer1.0.conv1", "x", "x"), "must be 8-bit"),
         (rewired("avgpool", "x", "layer2.1.conv1"), "must be floats"),
         (rewired("layer1.0.conv1", "residual", "maxpool"), "a scale for each channel"),
     ],

@@ -176,7 +176,8 @@ class Context:
 
     def leaving(self, value: str) -> Tensor:
         """The value in a buffer of its own, in PyTorch's layout or else channels-last."""
-        x, buffer = self._views[value], self._buffer(value)
+        x = replace(self._views[value], start=self.typed(self._views[value].start, halves=False))
+        buffer = cast(Buffer, x.start.buffer)
         whole = buffer.home is Home.ARENA and buffer.count == math.prod(x.shape)
         if whole and (x.is_dense(row_major(x.shape)) or x.is_dense(channels_last(x.shape))):
             return Tensor(buffer, x.shape, channels_last=not x.is_dense(row_major(x.shape)))

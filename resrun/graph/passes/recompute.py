@@ -49,7 +49,7 @@ def peak_of(partitions: Sequence[Partition]) -> int:
 
 def activations(step: TrainingStep) -> frozenset[str]:
     """The maps that layers make in the forward pass, or again later."""
-    maps = halved(step.forward, step.inputs)
+    maps = halved(step.forward, step.inputs, step.forward.outputs)
     return maps.union(f"{value}:again" for value in maps)
 
 

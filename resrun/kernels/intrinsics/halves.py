@@ -3,6 +3,8 @@
 Kernels that go through these compile in two forms, by the record's `halves`.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import cast
 
 from llvmlite import ir
@@ -22,7 +24,7 @@ from resrun.kernels.intrinsics.simd import (
     first_lanes,
     whole_or_part,
 )
-from resrun.kernels.intrinsics.threads import X86
+from resrun.kernels.isa import host_features
 from resrun.kernels.pointer import Floats
 
 I16 = ir.IntType(16)
@@ -30,6 +32,7 @@ BITS, HALVES = ir.VectorType(I32, LANES), ir.VectorType(I16, LANES)
 PER_FLOAT = 2 if ISA.halves else 1
 _WAY = ISA.half_dot if ISA.pairs else "float32"
 PARTS = range(2 if _WAY == "portable" else 1)  # the instructions that one product takes
+_HAS_REGISTER = {"avx512": "+avx512f", "avx2": "+avx2"}.get(ISA.name) in host_features()  # as wide as a vector
 _BY_LANE = ISA.name == "neon" and _WAY != "portable"
 
 
@@ -57,18 +60,23 @@ def emit_factor(b: Builder, word: Value, part: int) -> Value:
     if _WAY == "bfdot":  # in assembly, with its lane's number, since LLVM would first copy the lane to the others
         return b.insert_element(ir.Constant(VECTOR, ir.Undefined), word, I32(0)), 0
     factor = emit_splat(b, word)
-    if _WAY == "portable" and X86 and LANES > 4:  # else LLVM takes the half in an integer register, and moves it over
+    if _WAY == "portable" and _HAS_REGISTER:  # else LLVM takes the half in an integer register, and moves it over
         factor = emit_assembly(b, "", "=v,0", VECTOR, factor)
     return emit_part(b, factor, part)
 
 
-def emit_factor_at(b: Builder, run: Value, index: int, length: int, part: int) -> Value:
-    """The same for one of `length` words in a row. Arm loads a vector of them once, and multiplies by its lanes."""
-    first = index - index % LANES
-    if not _BY_LANE or first + LANES > length:
-        return emit_factor(b, b.load(advance(b, run, index)), part)
-    words = emit_load(b, advance(b, run, first))
-    return (words, index - first) if _WAY == "bfdot" else b.shuffle_vector(words, words, _bits(index - first))
+def emit_factors(b: Builder, run: Value, length: int) -> Callable[[int, int], Value]:
+    """The same for `length` words in a row, by index and part. Arm loads a vector of them once, and picks its lanes."""
+    vector_at = cache(lambda first: emit_load(b, advance(b, run, first)))
+
+    def factor(index: int, part: int) -> Value:
+        first, lane = index - index % LANES, index % LANES
+        if not _BY_LANE or first + LANES > length:
+            return emit_factor(b, b.load(advance(b, run, index)), part)
+        words = vector_at(first)
+        return (words, lane) if _WAY == "bfdot" else b.shuffle_vector(words, words, _bits(lane))
+
+    return factor
 
 
 def emit_term(b: Builder, factor: Value, weights: Value, sums: Value) -> Value:

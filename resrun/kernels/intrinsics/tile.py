@@ -11,7 +11,7 @@ from resrun.kernels.intrinsics.halves import (
     PARTS,
     PER_FLOAT,
     emit_activation_at,
-    emit_factor_at,
+    emit_factors,
     emit_load_activations,
     emit_part,
     emit_store_activations,
@@ -194,9 +194,8 @@ def _add_steps(b: Builder, sums: Tile, weights: Floats, depth: int, factor: Call
 
 
 def _add_along_rows(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats, depth: int) -> Tile:
-    return _add_steps(
-        b, sums, weights, depth, lambda row, k, part: emit_factor_at(b, emit_row(b, x, rows, row), k, depth, part)
-    )
+    factors = [emit_factors(b, emit_row(b, x, rows, row), depth) for row in range(ROWS)]
+    return _add_steps(b, sums, weights, depth, lambda row, k, part: factors[row](k, part))
 
 
 @primitive
@@ -214,7 +213,8 @@ def add_products(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats)
 @primitive
 def add_outer_product(b: Builder, sums: Tile, x: Floats, weights: Floats) -> Tile:
     """sums[r, :] += x[r] * weights[:PANEL]"""
-    return _add_steps(b, sums, weights, 1, lambda row, _, part: emit_factor_at(b, x, row, ROWS, part))
+    factor = emit_factors(b, x, ROWS)
+    return _add_steps(b, sums, weights, 1, lambda row, _, part: factor(row, part))
 
 
 def _add_by_vector(
@@ -224,11 +224,11 @@ def _add_by_vector(
     cells = {cell: emit_cell(b, sums, *cell) for cell in CELLS}
     for column in range(VECTORS):
         start = emit_column(b, x, columns, column)
+        factors = [emit_factors(b, emit_row(b, start, rows, row), depth) for row in range(ROWS)]
         for k, part in product(range(depth), PARTS):
             vector = emit_part(b, emit_load(b, advance(b, weights, k * PANEL + column * LANES)), part)
             for row in range(ROWS):
-                factor = emit_factor_at(b, emit_row(b, start, rows, row), k, depth, part)
-                cells[row, column] = emit_term(b, factor, vector, cells[row, column])
+                cells[row, column] = emit_term(b, factors[row](k, part), vector, cells[row, column])
     return emit_tile(b, lambda row, column: cells[row, column])
 
 

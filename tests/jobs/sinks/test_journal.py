@@ -77,6 +77,7 @@ def test_only_the_rest_is_computed_and_earlier_failures_count(classify, pictures
         (["--fit=crop"], "--fit was pad"),
         (["--image-size=40"], "--image-size was 32"),
         (["--mean=0.1"], "--mean was"),
+        (["--precision=bfloat16"], "--precision bfloat16 was not given and is now given"),
         (["--exact-jpeg"], "--exact-jpeg was not given and is now given"),
         (["--model=other.safetensors"], "the model's checksum"),
         (["--model=renamed.safetensors"], "the class names' checksum"),

@@ -154,6 +154,8 @@ class _Endings:
             case Unary("linear", alpha, beta):
                 ends = alpha * lows[0] + beta, alpha * highs[0] + beta
                 return min(ends), max(ends)
+            case Add() | Binary("add") if self._picked_from(node.output):
+                return 0, 1
             case Add() | Binary("add"):
                 return sum(lows), sum(highs)
             case Binary("multiply") if min(lows) >= 0:
@@ -165,6 +167,17 @@ class _Endings:
             case Reduce("mean" | "max" | "min") | Binary("maximum" | "minimum"):
                 return min(lows), max(highs)
         return given[0] if _alters(op) else None
+
+    def _picked_from(self, value: str) -> str:
+        """The softmax of which the value holds some classes, or sums of them. Empty if there is none."""
+        node = self._makers.get(value)
+        if not node or not (node.op == Binary("add") or isinstance(node.op, Add | Reshape | Slice | Take)):
+            return ""
+        is_pick = isinstance(node.op, Slice | Take)
+        sources = {
+            x if is_pick and self._ending(x)[0] == "Softmax" else self._picked_from(x) for x in node.inputs.values()
+        }
+        return sources.pop() if len(sources) == 1 else ""
 
     def _keeps_order(self, node: Node) -> bool:
         if isinstance(node.op, Transpose):

@@ -372,3 +372,9 @@ def test_a_file_that_takes_bytes_gets_advice(path):
         resrun.load(saved(file, path)).classify(PICTURES)
     model = resrun.load(saved(network([], "z"), path), mean=0, std=0.00392157, resize=8)
     np.testing.assert_allclose(model.preprocess(PICTURES), PICTURES.transpose(0, 3, 1, 2), atol=0.01)
+
+
+def test_a_sum_of_some_classes_is_one_probability(path):
+    ending = [SOFTMAX, node("Gather", "p second", "b", axis=1), node("Gather", "p flat", "d", axis=1)]
+    model = resrun.load(saved(file := network([*ending, node("Add", "b d", "y")]), path))
+    assert_close(probabilities(model)[:, -1:], reference(file, x=model.preprocess(PICTURES))["y"])

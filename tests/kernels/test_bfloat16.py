@@ -1,0 +1,121 @@
+"""Against float64 on operands that ml_dtypes has rounded, so that only the order of the sums differs."""
+
+import platform
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from resrun.engine.lowering import Target, lower
+from resrun.engine.reference import compute
+from resrun.graph.graph import Builder, Graph, Node
+from resrun.graph.ops import Affine, Conv, MaxPool, Window
+from resrun.graph.training_ops import InputGrad, WeightGrad
+from resrun.kernels.isa import INSTRUCTION_SETS, current_isa, half_dot_products
+from tests.graphs import assert_close, run_guarded, seeded, single
+from tests.kernels.foreign import compiled
+from tests.shapes import random_conv
+
+ROUNDING = 2**-8
+
+
+@pytest.fixture(params=half_dot_products(current_isa().name))
+def isa(request):
+    """This CPU's record, with every way of multiplying that it has."""
+    return replace(current_isa().plain, half_dot=request.param)
+
+
+def rounded(values):
+    return {name: value.astype(bfloat16).astype(np.float32) for name, value in values.items()}
+
+
+def assert_rounds(got, exact):
+    """To one of the two nearest, since the sum before it may differ in its last bits."""
+    np.testing.assert_array_equal(got, rounded({"y": got})["y"])
+    assert (np.abs(got - exact) <= ROUNDING * np.abs(exact) + 1e-5 * np.abs(exact).max()).all()
+
+
+def block(op, x, weight):
+    """A ReLU, then a convolution with every ending."""
+    b, (y,) = Builder(("x", "r")), op.shapes(x, weight)
+    inputs = {"x": b.add("a", Affine(relu=True), x="x"), "residual": b.add("s", Affine(), x="r")}
+    inputs |= {"weight": b.parameter("weight", *weight), "bias": b.parameter("bias", weight[0])}
+    return b.finish(b.add("y", replace(op, relu=True), **inputs)), {"x": x, "r": y}
+
+
+def run_block(isa, graph, shapes, threads=1, halved="asy", **target):
+    given, weights = rounded(seeded(shapes)), rounded(seeded(graph.parameters, 1))
+    target |= {"bfloat16": True, "halved": frozenset(halved)}
+    exact = compute(graph.nodes[-1], weights | {"a": given["x"].clip(0), "s": given["r"]})["y"]
+    kernels = {step.kernel for step in lower(graph, shapes, Target(isa, **target)).steps}
+    return run_guarded(graph, given, weights, isa, threads, **target)["y"], exact, kernels
+
+
+def test_values_round_to_the_nearest_or_the_even(isa):
+    ties = 1 + np.arange(8) * 2.0**-8
+    x = np.float32([*ties, *np.nextafter(np.float32(ties), 0), np.inf, -np.inf, np.nan, 3.4e38, -0.1, 1e-30, 0])
+    x = np.append(x, np.uint32([0x7FFFFFFF, 0xFF800001]).view(np.float32)).reshape(1, -1, 1, 1)
+    y = run_guarded(single(Affine()), {"x": x}, {}, isa, bfloat16=True, halved=frozenset("y"))["y"]
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(y, rounded({"x": x})["x"])
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_convolution(isa, seed):
+    y, exact, _ = run_block(isa, *block(*random_conv(seed)), 1 + seed % 3, "asy" if seed % 4 else "as", winograd=False)
+    (assert_rounds if seed % 4 else assert_close)(y, exact)
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "weight", "kernel"),
+    [
+        (Conv(Window.square(7, 2, 3)), (2, 3, 21, 18), (40, 3, 7, 7), "ConvBf16"),
+        (Conv(Window.square(3, 2)), (1, 1, 9, 9), (8, 1, 3, 3), "ConvBf16"),
+        (Conv(Window.square(3, 1, 1)), (2, 300, 5, 4), (70, 300, 3, 3), "ConvBf16"),
+        (Conv(Window.square(3, 1, 1), 8), (1, 32, 6, 5), (32, 4, 3, 3), "ConvBf16"),
+        (Conv(Window.square(3, 1, 1)), (2, 64, 13, 14), (64, 64, 3, 3), "WinogradBf16"),
+    ],
+)
+def test_stems_deep_sums_groups_and_winograd(isa, op, x, weight, kernel):
+    y, exact, kernels = run_block(isa, *block(op, x, weight), threads=2)
+    assert kernel in kernels
+    assert_rounds(y, exact)
+
+
+@pytest.mark.parametrize("halved", ["asy", "a"])
+@pytest.mark.parametrize(("channels", "size"), [(128, 1), (256, 3)])
+def test_skipping_pairs_of_zeros_changes_no_bit(isa, channels, size, halved):
+    layer = block(Conv(Window.square(size, 1, size // 2)), (2, channels, 5, 4), (256, channels, size, size))
+    skipped, exact, kernels = run_block(replace(isa, most_nonzero=1), *layer, 2, halved)
+    assert "SparseConvBf16" in kernels
+    np.testing.assert_array_equal(skipped, run_block(replace(isa, most_nonzero=0), *layer, 1, halved)[0])
+    assert_close(skipped, exact, ROUNDING)
+
+
+def test_a_max_pool(isa):
+    graph, given = single(MaxPool(Window.square(3, 2, 1))), rounded(seeded({"x": (2, 37, 7, 8)}))
+    y = run_guarded(graph, given, {}, isa, bfloat16=True, halved=frozenset("y"))["y"]
+    np.testing.assert_array_equal(y, compute(graph.nodes[0], given)["y"])
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_convolutions_gradients(isa, seed):
+    op, x, weight = random_conv(seed)
+    given, weights = rounded(seeded({"x": x, "dy": op.shapes(x, weight)[0]})), rounded(seeded({"weight": weight}, 1))
+    nodes = (
+        Node("dx", InputGrad(op, x), {"dy": "dy", "weight": "weight"}, ("dx",)),
+        Node("dw", WeightGrad(op, weight), {"x": "x", "dy": "dy"}, ("dw",)),
+    )
+    graph = Graph(("x", "dy"), {"weight": weight}, nodes, ("dx", "dw"))
+    got = run_guarded(graph, given, weights, isa, 1 + seed % 3, training=True, bfloat16=True)
+    for node in nodes:
+        assert_close(got[node.output], compute(node, given | weights)[node.output], label=node)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for another x86 CPU")
+def test_zen_4_gets_its_instructions():
+    text = compiled("bfloat16", replace(INSTRUCTION_SETS["avx512"], half_dot="vdpbf16ps"), "znver4").decode()
+    assert len(re.findall(r"vdpbf16ps.*zmm", text)) > 100
+    assert "vcvtneps2bf16" in text
