@@ -1,7 +1,7 @@
 """Time resrun beside PyTorch, ONNX Runtime and OpenVINO. Needs `pip install '.[benchmark]'`.
 
-    benchmark.py infer resnet50 PHOTOS --batch 16 [--int8]
-    benchmark.py train resnet50 PHOTOS --batch 32
+    benchmark.py infer resnet50 PHOTOS --batch 16 [--int8 | --bfloat16]
+    benchmark.py train resnet50 PHOTOS --batch 32 [--bfloat16]
     benchmark.py start resnet50 PHOTOS
     benchmark.py files resnet50 PHOTOS --images 600 [--megapixels 12]
 
@@ -10,7 +10,8 @@ after round, so that a busy machine slows them alike. Each time is the median of
 that time divided by resrun's. The range of the single rounds' ratios, in brackets, shows the noise.
 
 With --int8, resrun's int8 model races its own float32 one, and the peers run ONNX Runtime's int8 model.
-Both are calibrated on the photos that follow the batch.
+Both are calibrated on the photos that follow the batch. With --bfloat16 it also races its own float32; OpenVINO
+takes bfloat16 too, and PyTorch runs under autocast.
 """
 
 import argparse
@@ -44,6 +45,7 @@ TURN_SECONDS = 0.6
 REST_SECONDS = 0.25  # lets the last engine's threads stop spinning
 AGREEMENT = 1e-3  # of the largest output
 INT8_CORRELATION = 0.9  # rounding moves every logit, so this only catches an engine that computes something else
+BFLOAT16_AGREEMENT = 0.1
 CALIBRATION_IMAGES = 32
 LR, MOMENTUM = 1e-4, 0.9  # slow, so that steps on one batch leave the activations realistic
 
@@ -58,10 +60,15 @@ class Case:
     x: np.ndarray
     threads: int
     memory: str | None
+    bfloat16: bool = False
+
+    def load(self) -> resrun.Model:
+        precision = "bfloat16" if self.bfloat16 else "float32"
+        return resrun.load(self.weights, self.threads, self.memory, precision=precision)
 
 
 def with_resrun(case: Case) -> Run:
-    return partial(resrun.load(case.weights, case.threads, case.memory), case.x)
+    return partial(case.load(), case.x)
 
 
 def torch_inputs(case: Case) -> tuple:
@@ -71,12 +78,13 @@ def torch_inputs(case: Case) -> tuple:
     torch.set_num_threads(case.threads)
     torch.set_flush_denormal(True)
     layout = {"memory_format": torch.channels_last}
-    return torch, torch_resnet.load(case.weights).to(**layout), torch.from_numpy(case.x).to(**layout)
+    net, x = torch_resnet.load(case.weights).to(**layout), torch.from_numpy(case.x).to(**layout)
+    return torch, net, torch.autocast("cpu", torch.bfloat16, enabled=case.bfloat16)(lambda: net(x).float())
 
 
 def with_pytorch(case: Case) -> Run:
-    torch, net, x = torch_inputs(case)
-    return partial(torch.inference_mode()(net), x)
+    torch, _, forward = torch_inputs(case)
+    return torch.inference_mode()(forward)
 
 
 def with_onnx_runtime(case: Case) -> Run:
@@ -96,7 +104,8 @@ def with_openvino(case: Case) -> Run:
     network = openvino.Core().read_model(case.onnx)
     network.reshape([1, *case.x.shape[1:]])
     streams = min(case.threads, len(case.x))
-    settings = {"NUM_STREAMS": streams, "INFERENCE_NUM_THREADS": case.threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"NUM_STREAMS": streams, "INFERENCE_NUM_THREADS": case.threads}
+    settings["INFERENCE_PRECISION_HINT"] = "bf16" if case.bfloat16 else "f32"
     requests = openvino.AsyncInferQueue(openvino.compile_model(network, "CPU", settings), streams)
     logits = [None] * len(case.x)
     requests.set_callback(lambda request, index: logits.__setitem__(index, request.get_output_tensor().data[0].copy()))
@@ -111,17 +120,17 @@ def with_openvino(case: Case) -> Run:
 
 
 def training_resrun(case: Case) -> Run:
-    trainer = resrun.Trainer(resrun.load(case.weights, case.threads, case.memory), LR, MOMENTUM)
+    trainer = resrun.Trainer(case.load(), LR, MOMENTUM)
     return partial(trainer.step, case.x, np.arange(len(case.x)))
 
 
 def training_pytorch(case: Case) -> Run:
-    torch, net, x = torch_inputs(case)
+    torch, net, forward = torch_inputs(case)
     optimiser = torch.optim.SGD(net.train().parameters(), LR, MOMENTUM)
 
     def run() -> object:
         optimiser.zero_grad()
-        loss = torch.nn.functional.cross_entropy(net(x), torch.arange(len(x)))
+        loss = torch.nn.functional.cross_entropy(forward(), torch.arange(len(case.x)))
         loss.backward()
         optimiser.step()
         return loss.item()
@@ -171,8 +180,8 @@ def race(turns: dict[str, Callable[[], float]], rounds: int, images: int) -> Non
         )
 
 
-def nearly_equal(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    return bool(np.abs(theirs - ours).max() <= AGREEMENT * np.abs(theirs).max())
+def nearly_equal(ours: np.ndarray, theirs: np.ndarray, within: float = AGREEMENT) -> bool:
+    return bool(np.abs(theirs - ours).max() <= within * np.abs(theirs).max())
 
 
 def correlated(ours: np.ndarray, theirs: np.ndarray) -> bool:
@@ -206,13 +215,16 @@ def race_engines(options: argparse.Namespace, folder: str) -> None:
         with warnings.catch_warnings(action="ignore"):
             naming = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
             torch.onnx.export(torch_resnet.load(weights), torch.from_numpy(x[:1]), onnx, dynamo=False, **naming)
-    case = Case(weights, onnx, x, options.threads, options.memory)
+    case = Case(weights, onnx, x, options.threads, options.memory, options.bfloat16)
     if options.int8:
         engines = int8_engines(case, np.array(list(islice(photos, CALIBRATION_IMAGES))), folder)
     else:
         engines = {name: partial(make, case) for name, make in ENGINES[options.mode].items()}
+    if options.bfloat16:
+        engines["resrun float32"] = partial(ENGINES[options.mode]["resrun"], replace(case, bfloat16=False))
     engines = {name: make for name, make in engines.items() if name not in options.without}
-    race_in_processes(engines, options.rounds, options.batch, correlated if options.int8 else nearly_equal)
+    near = partial(nearly_equal, within=BFLOAT16_AGREEMENT if options.bfloat16 else AGREEMENT)
+    race_in_processes(engines, options.rounds, options.batch, correlated if options.int8 else near)
 
 
 def race_in_processes(
@@ -296,7 +308,9 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("photos", help="a folder of real photos")
     parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--int8", action="store_true", help="for infer: race the int8 models")
+    precision = parser.add_mutually_exclusive_group()
+    precision.add_argument("--int8", action="store_true", help="for infer: race the int8 models")
+    precision.add_argument("--bfloat16", action="store_true", help="for infer and train, on a CPU that has it")
     parser.add_argument("--images", type=int, default=600, help="for files")
     parser.add_argument("--megapixels", type=float, help="for files: enlarge the photos to this size")
     parser.add_argument("--threads", type=int, default=usable_threads())
@@ -307,6 +321,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.int8 and options.mode != "infer":
         parser.error("--int8 is for infer")
+    if options.bfloat16 and options.mode not in ENGINES:
+        parser.error("--bfloat16 is for infer and train")
     with tempfile.TemporaryDirectory() as folder:
         {"start": race_commands, "files": race_files}.get(options.mode, race_engines)(options, folder)
 

@@ -14,10 +14,8 @@ from resrun.kernels import library
 
 
 def compiled(kernel_set, isa, *cpu):
-    command, environment = (
-        [sys.executable, "-m", __name__, kernel_set, *cpu],
-        library.compiler_environment(kernel_set, isa),
-    )
+    command = sys.executable, "-m", __name__, kernel_set, *cpu
+    environment = library.compiler_environment(kernel_set, isa)
     return subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment)
 
 

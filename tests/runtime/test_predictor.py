@@ -98,6 +98,7 @@ for _ in range(30):
 @pytest.mark.parametrize("memory", [None, "70MB", "90MB", "110MB"])
 def test_no_job_holds_more_waiting_images_than_training_plans_for(memory):
     wide = nn.Sequential(nn.AvgPool2d(8), nn.Flatten(), nn.Linear(3 * 28 * 28, 500))
+    resrun.create(wide)  # a process's first model pays for LLVM out of its budget
     predictor = Predictor(resrun.create(wide, threads=2, memory=memory)._session)
     schedules = [predictor.schedule(count) for count in range(1, 140, 3)]
     most = max(each.workers * each.batch for each in schedules)
