@@ -21,13 +21,14 @@ from resrun.graph.ops import Conv, FoldBatchNorm, Shape
 from resrun.graph.passes.fusion import for_inference
 from resrun.graph.passes.int8 import candidates, coded_results, coded_shortcuts, parameter, stem, with_int8
 from resrun.models.network import Network, batch_counters
-from resrun.quantization.ranges import PEAKS, Exact, Ranges
+from resrun.quantization.ranges import LEAST_RANGE, PEAKS, Exact, Ranges
 from resrun.quantization.rounding import BLOCK, Moments, rounded
 from resrun.runtime.predictor import LEAST_DECODE_BYTES
 from resrun.system.progress import ProgressLog
 
 WORKING_COPIES = 8  # of one activation or one layer's weights, while NumPy works on it
 BLAS_BYTES = 16_000_000
+IMAGE_HEADROOM = 3
 
 
 class Calibration:
@@ -52,7 +53,7 @@ class Calibration:
         self._ranges = {x: Ranges(self._shapes[x][1]) for x, _ in map(_source, self.layers) if x not in graph.inputs}
         self._shortcuts = coded_shortcuts(graph, self.layers)
         self._ranges |= {x: Ranges(self._shapes[x][1]) for x in sorted(self._shortcuts)}
-        self._largest = np.full(image[0], network.preprocessing.widest)  # of the image's values, whatever their sign
+        self._largest = np.zeros(image[0])  # of the image's values, whatever their sign
         self._moments = {source: Moments(source[1]) for source in map(_source, self.layers)}
         self._folds = {n.output: n for n in for_inference(graph).nodes if isinstance(n.op, FoldBatchNorm)}
 
@@ -93,6 +94,11 @@ class Calibration:
     def _unfold(self) -> Unfold:
         return next(node.op for node in self._graph.nodes if isinstance(node.op, Unfold))
 
+    def _image_range(self) -> Exact:
+        """All that a picture can reach, unless these images are far fainter, as other data may be."""
+        widest, seen = self._network.preprocessing.widest, self._largest.max()
+        return np.maximum(self._largest, min(widest, IMAGE_HEADROOM * seen) if seen > LEAST_RANGE else widest)
+
     def network(self) -> Network:
         if not self.images:
             raise UsageError("quantizing needs images to calibrate on: give a few dozen")
@@ -103,7 +109,7 @@ class Calibration:
             importance[x] += squares.reshape(groups, -1, weight.shape[1]).sum(1).ravel()
         steps = {x: ranges.steps(importance[x]) for x, ranges in self._ranges.items()}
         steps |= {x: steps[x] * LARGEST_CODE / (MIDDLE_CODE - 1) for x in self._shortcuts}
-        steps[self._network.graph.inputs[0]] = self._largest / (MIDDLE_CODE - 1)
+        steps[self._network.graph.inputs[0]] = self._image_range() / (MIDDLE_CODE - 1)
         made: dict[str, NDArray[Any]] = {parameter(x, "code_scale"): 1 / step for x, step in steps.items()}
         for layer in ProgressLog("rounding weights", "layers", len(self.layers)).over(self.layers):
             made |= {parameter(layer.name, role): value for role, value in self._values(layer, steps).items()}

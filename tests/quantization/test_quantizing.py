@@ -81,6 +81,16 @@ def test_a_network_that_mixes_int8_and_float_layers():
     assert error_beside_spread(small(X[16:]), model(X[16:])) < 0.1
 
 
+@pytest.mark.parametrize("scale", [1e-4, 0.02, 1, 100])
+def test_the_stem_fits_inputs_of_any_size(scale):
+    body = nn.Conv2d(3, 16, 3, bias=False), nn.ReLU(), nn.Conv2d(16, 16, 3, bias=False), nn.ReLU()
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 5, bias=False)
+    model, x = resrun.create(nn.Sequential(*body, *head), image_size=32), X * np.float32([[[scale]], [[scale]], [[0]]])
+    small = model.quantize(x)
+    assert len(in_int8(small)) == 2
+    assert relative_error(small(x), model(x)) < 0.02
+
+
 def test_layers_may_stay_in_float():
     model = resrun.load(lively_state(BASIC))
     small = model.quantize(X[:16], keep_float=["conv1", "layer1", "layer2.1.conv1"])
