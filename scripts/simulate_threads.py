@@ -11,6 +11,7 @@ memory bandwidth and the traffic between caches, so a real machine does worse.
 import argparse
 import ctypes
 import heapq
+import os
 import shutil
 import tempfile
 import time
@@ -43,7 +44,7 @@ from resrun.training.stepper import Sgd, Stepper
 # Assumed, in seconds: taking a ticket, seeing that a step has finished, and waking one more of Python's threads.
 TICKET, SIGNAL, WAKING = 0.2e-6, 1e-6, 25e-6
 FOLDER_IMAGES = 60
-TINY_IMAGES = 2000
+TINY_IMAGES = 6000  # so that planning counts for little
 
 
 @dataclass
@@ -150,17 +151,17 @@ def shared_layers(options: argparse.Namespace) -> Iterator[tuple[int, float]]:
         yield threads, alone.simulate([1])[0] / (sum(speeds) * seconds)
 
 
-def cpu_seconds(photos: list[str], *arguments: object) -> float:
+def cpu_seconds(clock: Callable[[], float], photos: list[str], *arguments: object) -> float:
     """For each image of `resrun classify --output`, less what a run of one image takes."""
     times = []
     for paths in photos[:1], photos[:1], photos:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "list.txt").write_text("\n".join(paths))
             line = "classify", "--list", f"{folder}/list.txt", "--output", f"{folder}/out.csv", "--quiet", *arguments
-            start = time.process_time()
+            start = clock()
             with patch("sys.argv", ["resrun", *map(str, line)]), suppress(SystemExit):
                 command()
-            times.append(time.process_time() - start)
+            times.append(clock() - start)
             assert len(Path(folder, "out.csv").read_text().splitlines()) > len(paths)
     return (times[2] - times[1]) / (len(photos) - 1)
 
@@ -173,11 +174,15 @@ def tiny_photos() -> Iterator[list[str]]:
 
 
 def folder(options: argparse.Namespace) -> Iterator[tuple[int, float]]:
-    """All of a job on tiny images, with no kernels, is taken to hold the lock. The queue is by mean value analysis."""
+    """A job on tiny images, with no kernels, is taken to hold the lock, but for its time in system calls.
+
+    The queue is by mean value analysis.
+    """
     photos = [str(Path(path).resolve()) for path in islice(cycle(find_images([options.photos])), FOLDER_IMAGES)]
-    work = cpu_seconds(photos, "--model", options.model, "--threads", 1)
+    work = cpu_seconds(time.process_time, photos, "--model", options.model, "--threads", 1)
     with tiny_photos() as tiny, patch.object(program, "_Runner", lambda _: lambda *_: 0):
-        locked = cpu_seconds(tiny, "--model", options.model, "--threads", 1, "--image-size", 16, "--batch-size", BATCH)
+        flags = "--model", options.model, "--threads", 1, "--image-size", 16, "--batch-size", BATCH
+        locked = cpu_seconds(lambda: os.times().user, tiny, *flags)
     print(f"An image takes {1e3 * work:.1f} ms, and at most {1e3 * locked:.2f} ms of that with the lock.")
     queued = 0.0
     for threads in range(1, max(options.threads) + 1):

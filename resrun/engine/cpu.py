@@ -139,7 +139,7 @@ class CpuBackend:
 
     @contextmanager
     def _workspace(self, plan: Plan, process: _Process) -> Iterator[Workspace]:
-        missing = sum(buffer.nbytes for buffer in plan.kept if buffer not in self._kept)
+        missing = sum(buffer.nbytes for buffer in plan.kept.difference(self._kept))
         size = missing + max(plan.arena_bytes + plan.streamed_bytes, plan.read_bytes if missing else 0)
         with process.ledger.borrow(size, plan) as held:
             if held:
@@ -158,7 +158,7 @@ class CpuBackend:
         if wanted + max(plan.arena_bytes + plan.streamed_bytes, plan.read_bytes) > process.ledger.total:
             process.ledger.drop_idle()  # this run is alone, and needs the room of other plans' weights
             self._kept = {} if wanted > plan.kept_bytes else self._kept
-        missing = [buffer for buffer in plan.kept if buffer not in self._kept]
+        missing = plan.kept.difference(self._kept)
         kept = self._kept | {buffer: self._weights[buffer.name] for buffer in missing if buffer.home is Home.PARAMETER}
         constants = {buffer for buffer in missing if buffer.home is Home.CONSTANT}
         block = allocate(sum(buffer.nbytes for buffer in constants))

@@ -133,11 +133,11 @@ class Plan:
         return [name for name in KERNEL_SETS if name in used]
 
     @cached_property
-    def kept(self) -> tuple[Buffer, ...]:
+    def kept(self) -> frozenset[Buffer]:
         """What stays in memory between runs: the constants, and parameters that the kernels read as they are."""
         constants = (buffer for step in self.setup for buffer in step.buffers if buffer.home is Home.CONSTANT)
         used = (buffer for step in self.steps for buffer in step.buffers)
-        return tuple({*constants, *(buffer for buffer in used if buffer.home in (Home.CONSTANT, Home.PARAMETER))})
+        return frozenset({*constants, *(buffer for buffer in used if buffer.home in (Home.CONSTANT, Home.PARAMETER))})
 
     @cached_property
     def kept_bytes(self) -> int:

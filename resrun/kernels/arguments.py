@@ -87,7 +87,7 @@ class CountZerosArgs(NamedTuple):
 
 
 class PackArgs(NamedTuple):
-    """Weights in any strided layout -> packed[panel, tap, input, output in panel]. One task per panel."""
+    """Weights in any strided layout -> packed[panel, tap, input, output in panel]."""
 
     weight: Floats
     scale: Floats  # optional, per output
@@ -101,6 +101,7 @@ class PackArgs(NamedTuple):
     input_step: int
     row_step: int
     column_step: int
+    row_tasks: int = 1  # for each panel
 
 
 WORK_FLOATS = 80 + 36 * 16  # scratch for transforming one patch: a table of offsets, and 36 vectors
@@ -123,7 +124,7 @@ class WinogradArgs(NamedTuple):
 
 
 class WinogradPackArgs(NamedTuple):
-    """3x3 weights -> packed[point, panel, input, output in panel]. One task per panel."""
+    """3x3 weights -> packed[point, panel, input, output in panel]."""
 
     layout: PackArgs
 

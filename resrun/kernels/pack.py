@@ -1,7 +1,7 @@
 """Weights laid out in the order that the register tile reads them."""
 
 from resrun.kernels.arguments import PackArgs
-from resrun.kernels.indexing import ceil_div, first_input, panel_floats
+from resrun.kernels.indexing import ceil_div, first_input, panel_floats, share
 from resrun.kernels.intrinsics.halves import paired
 from resrun.kernels.intrinsics.primitive import as_ints, float32, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES, load, load_spaced, splat, store
@@ -61,22 +61,26 @@ def pack_row(a: PackArgs, panel: int, row: int, scratch: Floats, packed: Floats,
 
 
 @jit
-def pack(a: PackArgs, panel: int, scratch: Floats) -> None:
+def pack(a: PackArgs, task: int, scratch: Floats) -> None:
+    panel, part = divmod(task, a.row_tasks)
+    first, end = share(a.grouping.depth, part, a.row_tasks)
     locate_columns(a, panel, scratch)
     tap_size = a.grouping.depth * PANEL
     packed = a.packed + panel * panel_floats(a.kernel_height * a.kernel_width, a.grouping.depth)
-    for row in range(a.grouping.depth):
+    for row in range(first, end):
         pack_row(a, panel, row, scratch, packed + row * PANEL, tap_size)
 
 
 @jit
-def pack_pairs(a: PackArgs, panel: int, scratch: Floats) -> None:
+def pack_pairs(a: PackArgs, task: int, scratch: Floats) -> None:
     """Two inputs' weights in the place of one's, as bfloat16. With odd inputs, pairs run on along the window's row."""
+    panel, part = divmod(task, a.row_tasks)
     locate_columns(a, panel, scratch)
     depth, low = a.grouping.depth, scratch + COLUMN_FLOATS
     inputs, line_words = depth if depth % 2 else 2, ceil_div(a.kernel_width * depth, 2)
     packed, length = a.packed + panel * panel_floats(a.kernel_height, line_words), a.kernel_width * inputs
-    for block in range(depth // inputs):
+    first, end = share(depth // inputs, part, a.row_tasks)
+    for block in range(first, end):
         for row in range(inputs):
             pack_row(a, panel, block * inputs + row, scratch, low + row * PANEL, inputs * PANEL)
         for line in range(a.kernel_height):

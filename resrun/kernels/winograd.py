@@ -68,12 +68,13 @@ def _collect(m: Six, target: Floats, step: int) -> None:
 
 
 @jit
-def pack_winograd(a: WinogradPackArgs, panel: int, scratch: Floats) -> None:
-    g = a.layout.grouping
+def pack_winograd(a: WinogradPackArgs, task: int, scratch: Floats) -> None:
+    g, (panel, part) = a.layout.grouping, divmod(task, a.layout.row_tasks)
+    first, end = share(g.depth, part, a.layout.row_tasks)
     taps, halfway = scratch + COLUMN_FLOATS, scratch + (COLUMN_FLOATS + 9 * PANEL)
     point_size = g.depth * g.groups * g.group_outputs
     locate_columns(a.layout, panel, scratch)
-    for row in range(g.depth):
+    for row in range(first, end):
         pack_row(a.layout, panel, row, scratch, taps, PANEL)
         for lane in range(0, PANEL, LANES):
             target = a.layout.packed + ((panel * g.depth + row) * PANEL + lane)

@@ -37,9 +37,9 @@ def emit_direct(c: Context, p: Convolution) -> None:
     isa, w, g = c.isa, p.window, p.weights.grouping
     taps = w.kernel_height * w.kernel_width
     halves, merges = p.bfloat16 and takes_pairs(w, g), merges_rows(w, g.groups)
-    weights, panels, constant = packed(c, p, taps, halves)
+    weights, tasks, constant = packed(c, p, taps, halves)
     unpaired = halves * taps * (g.depth if g.depth % 2 else 2)
-    c.emit(weights, panels, scratch_bytes=(20 + 4 * unpaired) * isa.panel, constant=constant, halves=halves)
+    c.emit(weights, tasks, scratch_bytes=(20 + 4 * unpaired) * isa.panel, constant=constant, halves=halves)
     x = p.x
     if merges:
         g = choose_grouping(isa, 1, w.kernel_width * w.channels, p.outputs)

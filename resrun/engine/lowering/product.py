@@ -86,13 +86,15 @@ def one_group(isa: InstructionSet, p: Convolution, group: int) -> Convolution:
 
 
 def packed(c: Context, p: Convolution, points: int, pairs: bool = False) -> tuple[PackArgs, int, bool]:
-    """A place for the packed weights, its number of panels, and whether it is written once or in every run."""
+    """A place for the packed weights, how many tasks fill it, and whether they do so once or in every run."""
     panels, constant = ceil_div(p.outputs, c.isa.panel), c.is_constant("weight", "scale")
     depth, w = p.weights.grouping.depth, p.window
     rows = w.kernel_height * ceil_div(w.kernel_width * depth, 2) if pairs else points * depth
     floats = panels * (rows * c.isa.panel + LINE)
     layout = f"packed {points}{' pairs' * pairs} from {p.weights.weight.index} by {c.node.inputs.get('scale')}"
-    return p.weights._replace(packed=c.temporary(layout, floats, constant=constant)), panels, constant
+    row_tasks = ceil_div(c.tasks(panels * depth, points * c.isa.panel + 1), panels)
+    place = c.temporary(layout, floats, constant=constant)
+    return p.weights._replace(packed=place, row_tasks=row_tasks), panels * row_tasks, constant
 
 
 def split(tiles: int, most_tiles: int, panels: int, wanted: int) -> tuple[int, int]:

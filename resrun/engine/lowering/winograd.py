@@ -74,8 +74,8 @@ def _split(c: Context, tiles: int, most_tiles: int, panels: int) -> tuple[int, i
 
 def emit_winograd(c: Context, p: Convolution) -> None:
     isa, w, g = c.isa, p.window, p.weights.grouping
-    weights, panels, constant = packed(c, p, 36)
-    c.emit(WinogradPackArgs(weights), panels, scratch_bytes=4 * (14 * isa.panel + 18 * isa.lanes), constant=constant)
+    (weights, tasks, constant), panels = packed(c, p, 36), ceil_div(p.outputs, isa.panel)
+    c.emit(WinogradPackArgs(weights), tasks, scratch_bytes=4 * (14 * isa.panel + 18 * isa.lanes), constant=constant)
 
     # A task reads all of its weights once, so wider layers need more patches to pay for them.
     tiles = ceil_div(w.images * patches(w), isa.tile_rows)
