@@ -12,6 +12,7 @@ from resrun.engine.partitions import MemoryPlan
 from resrun.engine.trace import Trace
 from resrun.errors import UsageError
 from resrun.graph.ops import Shape
+from resrun.system.pool import Lane
 
 Array = NDArray[np.float32]
 NamedTensors = Mapping[str, NDArray[Any]]
@@ -34,6 +35,7 @@ class Workload:
     usual_bytes: int = 0  # what it is likely to use of that
     work: str = "running this model"  # these two are for a refusal
     advice: str = "A smaller model, image size or batch size needs less."
+    at_hand: bool = False  # whether all the images are in memory already, and the caller waits for the last
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,10 @@ class Backend(Protocol):
 
     def prepare(self) -> None:
         """Do the slow work of a first run now, on this thread, where Ctrl-C can stop it."""
+        ...
+
+    def lane(self, schedule: Schedule) -> Lane:
+        """Where the workers run."""
         ...
 
     def run(

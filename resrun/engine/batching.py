@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 
 from resrun.engine.backend import Array, Backend, Schedule, Workload
-from resrun.engine.scheduling import BATCH
 from resrun.graph.graph import Graph
 from resrun.system.pool import ordered_map
 
@@ -21,18 +20,15 @@ def run_batch(backend: Backend, graph: Graph, x: Array) -> Array:
     parts: list[Array] = []
     done = 0
     while done < len(x):
-        schedule = backend.schedule(Workload(x.shape[1:], graph.outputs[0], len(x) - done))
+        schedule = backend.schedule(Workload(x.shape[1:], graph.outputs[0], len(x) - done, at_hand=True))
         backend.prepare()
-        workers, batch, left = schedule.workers, schedule.batch, len(x) - done
         # What does not divide among the workers is scheduled again, so that no core idles through the last batch.
-        end = len(x) - left % (workers * batch)
-        batches = [x[start : start + batch] for start in range(done, end, batch)]
-        if workers == 1:
+        end = len(x) - (len(x) - done) % (schedule.workers * schedule.batch)
+        batches = (x[start : start + schedule.batch] for start in range(done, end, schedule.batch))
+        if schedule.workers == 1:
             parts += map(partial(run, schedule), batches)
         else:
-            if batch <= BATCH:  # then single images cost little more, and even out cores of unequal speed
-                whole, end = end, len(x) - left % workers
-                batches += [x[start : start + 1] for start in range(whole, end)]
-            parts += ordered_map(partial(run, schedule), batches, workers, BATCHES_AHEAD * workers)
+            ahead = BATCHES_AHEAD * schedule.workers
+            parts += ordered_map(partial(run, schedule), batches, backend.lane(schedule), ahead)
         done = end
     return np.concatenate(parts)

@@ -92,6 +92,8 @@ class CpuBackend:
 
     def schedule(self, load: Workload) -> Schedule:
         batch, plan = self.best_batch(load.image), partial(self.plan, load)
+        if load.at_hand:
+            batch = max(batch, host_cores().fitted(scheduling.BATCH))
         return scheduling.choose(load, self._threads, batch, self._budget, plan, self._block_weights)
 
     def schedule_whole(self, shapes: Mapping[str, Shape], in_place: frozenset[str]) -> Footprint:
@@ -100,6 +102,10 @@ class CpuBackend:
 
         from_file = frozenset(name for name, shape in self._graph.parameters.items() if len(shape) > 1)
         return scheduling.choose_whole(self._threads, self._budget, plan, in_place, from_file)
+
+    def lane(self, schedule: Schedule) -> Lane:
+        """Where every thread is a worker, helpers queue behind the batches. So only a thread with none left helps."""
+        return self._helpers if schedule.workers == self._threads else Lane(schedule.workers)
 
     def run(
         self, inputs: Mapping[str, Array], outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None

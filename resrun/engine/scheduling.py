@@ -76,6 +76,9 @@ def _resident(load: Workload, threads: int, best: int) -> Iterator[Schedule]:
     if batches < workers:  # 9 images on 16 threads are done sooner by 3 workers of 5 than by 9 of 1
         workers = min(range(batches, 0, -1), key=lambda n: ceil_div(batches, n) / (threads // n) ** SHARING_POWER)
     batch = min(load.batch, load.count) if load.batch else max(1, min(best, load.count // workers))
+    if load.at_hand and workers == threads > 1:  # even batches, and a place in each for a thread that finishes early
+        each = load.count // workers
+        yield Schedule(workers, 2, min(LARGEST_BATCH, each // max(1, each // best)))
     while batch > BATCH and not load.batch:
         yield Schedule(workers, threads // workers, batch)
         batch //= 2

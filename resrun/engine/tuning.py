@@ -24,6 +24,7 @@ from resrun.system.pool import Lane
 MOST_SECONDS = 3
 ROUNDS = 30  # in each of two trials, which must agree
 AGREEMENT = 0.15  # of their limits. Near the limit the kernels are as fast as each other, so this costs little
+CLEAR_GAIN = 1.08  # a neighbour that shares the core for a moment can fake less
 SHARES = 0.3, 0.7  # of the input that is not zero; the skipping kernel's time is a line through these
 LIMITS = 0.1, 0.85
 X, WEIGHT = (3, 512, 14, 14), (256, 512, 1, 1)  # a layer from the middle of a ResNet-50
@@ -58,15 +59,18 @@ def tune(isa: InstructionSet) -> None:
 
 
 def agreed(first: Choices, second: Choices) -> Choices:
-    if not (first and second) or abs(first["most_nonzero"] - second["most_nonzero"]) > AGREEMENT:
+    if not (first and second) or first["strip_vectors"] != second["strip_vectors"]:
+        return {}
+    if abs(first["most_nonzero"] - second["most_nonzero"]) > AGREEMENT:
         return {}
     return first | {"most_nonzero": round((first["most_nonzero"] + second["most_nonzero"]) / 2, 2)}
 
 
 def choose(seconds: Mapping[Way, float]) -> Choices:
-    """The strip that is faster on sparse inputs, and the share at which it is as slow as the dense kernel."""
+    """The first strip, unless another is clearly faster; and the share at which it is as slow as the dense kernel."""
     low, high = SHARES
-    width = min((width for width, _ in seconds if width), key=lambda width: seconds[width, low])
+    totals = {width: seconds[width, low] + seconds[width, high] for width, _ in seconds if width}
+    width = min(totals, key=lambda width: totals[width] * (1 if width == next(iter(totals)) else CLEAR_GAIN))
     slope = (seconds[width, high] - seconds[width, low]) / (high - low)
     if not 0 < slope < math.inf:
         return {}

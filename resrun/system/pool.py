@@ -108,9 +108,11 @@ def settle(future: Future[R], call: Callable[[], R]) -> None:
         del future
 
 
-def ordered_map(function: Callable[[T], R], items: Iterable[T], workers: int, ahead: int) -> Generator[R, None, None]:
+def ordered_map(
+    function: Callable[[T], R], items: Iterable[T], workers: int | Lane, ahead: int
+) -> Generator[R, None, None]:
     """`map` on threads. At most `ahead` items are taken before their results are, so memory stays flat."""
-    lane, pending = Lane(workers), deque[Future[R]]()
+    lane, pending = Lane(workers) if isinstance(workers, int) else workers, deque[Future[R]]()
     try:
         for item in items:
             pending.append(lane.submit(function, item))

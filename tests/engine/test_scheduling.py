@@ -14,6 +14,7 @@ from resrun.graph.ops import Dense
 from resrun.graph.tensor_ops import FLATTEN
 from resrun.kernels.isa import INSTRUCTION_SETS
 from resrun.models.families.table import MODELS
+from resrun.system.cores import Cores
 
 GRAPH = MODELS["resnet18"].spec.graph(10)
 IMAGES = Workload((3, 224, 224), "fc", 1000)
@@ -39,6 +40,14 @@ def backend(threads, limit=10**11):
 )
 def test_with_room_each_thread_takes_its_own_images_if_there_are_enough(threads, limits, expected):
     assert backend(threads).schedule(replace(IMAGES, **limits)) == expected
+
+
+@pytest.mark.parametrize(("count", "batch"), [(2, 1), (7, 3), (16, 4), (1000, 3)])
+def test_an_array_gets_even_batches_and_a_place_for_a_helper(monkeypatch, count, batch):
+    monkeypatch.setattr("resrun.engine.cpu.host_cores", Cores)
+    planner = backend(2)
+    assert (schedule := planner.schedule(replace(IMAGES, count=count, at_hand=True))) == Schedule(2, 2, batch)
+    assert planner.lane(schedule) is planner._helpers is not planner.lane(Schedule(1, 2))
 
 
 def test_a_shrinking_budget_gives_up_the_batch_then_workers_then_winograd_then_resident_weights():

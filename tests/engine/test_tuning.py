@@ -13,7 +13,9 @@ def file(tmp_path, monkeypatch):
 
 
 def test_the_faster_strip_skips_up_to_where_it_meets_the_dense_kernel():
-    seconds = {(0, 0.3): 10, (8, 0.3): 7, (8, 0.7): 11, (4, 0.3): 6, (4, 0.7): 14}
+    seconds = {(0, 0.3): 10, (8, 0.3): 9, (8, 0.7): 15, (4, 0.3): 6, (4, 0.7): 14}
+    assert tuning.choose(seconds | {(4, 0.3): 8.9})["strip_vectors"] == 8
+    assert tuning.agreed(tuning.choose(seconds), tuning.choose(seconds) | {"strip_vectors": 8}) == {}
     assert tuning.choose(seconds) == {"strip_vectors": 4, "most_nonzero": pytest.approx(0.5)}
     assert tuning.choose(seconds | {(0, 0.3): 99})["most_nonzero"] == tuning.LIMITS[1]
     assert tuning.choose(seconds | {(4, 0.7): 5}) == {}

@@ -17,7 +17,7 @@ from resrun.system.counting import ceil_div
 # Winograd's weights are four times the size, so they pay only where many patches use each.
 LEAST_CHANNELS = 32
 MOST_FILTERS = 256 * 256
-MOST_FILTERS_BESIDE_PAIRS = 128 * 128  # in bfloat16 the direct kernel is twice as fast, and its weights half the size
+MOST_FILTERS_BESIDE_FAST = 128 * 128  # bfloat16, or skipping in wide vectors, outruns the fetching of more
 LEAST_PATCHES = 9
 OVERHEAD = 1.3
 MOST_TILES = 8  # of a task, which bounds each thread's scratch
@@ -52,9 +52,10 @@ def suits_winograd(c: Context, p: Convolution) -> bool:
     isa, w, g = c.isa, p.window, p.weights.grouping
     square_groups = g.group_inputs == g.group_outputs and g.depth == max(g.span, g.group_inputs)
     could_skip = g.groups == 1 and c.is_rectified(p.x)
+    fast_direct = p.bfloat16 or (could_skip and isa.lanes >= LINE)
     return (
         (g.depth == w.channels if g.groups == 1 else square_groups)
-        and not (p.bfloat16 and not c.training and g.group_inputs * p.outputs > MOST_FILTERS_BESIDE_PAIRS)
+        and not (fast_direct and not c.training and g.group_inputs * p.outputs > MOST_FILTERS_BESIDE_FAST)
         and p.y_steps == (w.out_height * w.out_width * p.outputs, w.out_width * p.outputs, p.outputs)
         and g.depth % isa.lanes == p.outputs % isa.panel == 0
         and winograd_pays(w, p.outputs, g.groups, w.images if c.training and not could_skip else 1)

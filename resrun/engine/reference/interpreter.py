@@ -13,6 +13,7 @@ from resrun.engine.trace import Trace, span
 from resrun.graph.graph import Graph, Node
 from resrun.graph.ops import Op, Shape
 from resrun.graph.training_ops import Update
+from resrun.system.pool import Lane
 
 Exact = NDArray[np.float64]
 Definition = TypeVar("Definition", bound=Callable[..., Exact | tuple[Exact, ...]])
@@ -62,6 +63,9 @@ class Interpreter:
 
     def prepare(self) -> None:
         pass
+
+    def lane(self, schedule: Schedule) -> Lane:
+        return Lane(schedule.workers)
 
     def run(
         self, inputs: Mapping[str, Array], outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None
