@@ -52,10 +52,10 @@ def suits_winograd(c: Context, p: Convolution) -> bool:
     isa, w, g = c.isa, p.window, p.weights.grouping
     square_groups = g.group_inputs == g.group_outputs and g.depth == max(g.span, g.group_inputs)
     could_skip = g.groups == 1 and c.is_rectified(p.x)
-    fast_direct = p.bfloat16 or (could_skip and isa.lanes >= LINE)
+    fast_direct = (p.bfloat16 and isa.half_dot != "portable") or (could_skip and isa.lanes >= LINE and not c.training)
     return (
         (g.depth == w.channels if g.groups == 1 else square_groups)
-        and not (fast_direct and not c.training and g.group_inputs * p.outputs > MOST_FILTERS_BESIDE_FAST)
+        and not (fast_direct and g.group_inputs * p.outputs > MOST_FILTERS_BESIDE_FAST)
         and p.y_steps == (w.out_height * w.out_width * p.outputs, w.out_width * p.outputs, p.outputs)
         and g.depth % isa.lanes == p.outputs % isa.panel == 0
         and winograd_pays(w, p.outputs, g.groups, w.images if c.training and not could_skip else 1)
