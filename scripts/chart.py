@@ -5,7 +5,7 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-TITLE = "resrun's speed against the fastest peer, on two AVX2 cores"
+TITLE = "resrun's speed against the fastest peer, on two AVX-512 cores"
 FONT = 'font-family="sans-serif" font-size="13"'
 LEFT, UNIT, ROW, TOP = 340, 100, 26, 44
 
@@ -32,7 +32,5 @@ def draw(rows: list[tuple[str, float]]) -> str:
 
 
 if __name__ == "__main__":
-    found = re.findall(
-        r"^\| ([^|]+) \|.*\| \*\*([0-9.]+)x\*\* \|$", (DOCS / "performance.md").read_text(), re.MULTILINE
-    )
+    found = re.findall(r"^\| ([^|]+) \|.*\| \*\*([0-9.]+)x\*\* \|", (DOCS / "performance.md").read_text(), re.MULTILINE)
     (DOCS / "speed.svg").write_text(draw([(case, float(ratio)) for case, ratio in found]))
