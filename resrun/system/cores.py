@@ -30,9 +30,9 @@ class Cores:
     siblings: int = 1  # threads on a core
     slowest: float = 1.0  # the slowest core's speed, as a share of the fastest's
 
-    def fitted(self, count: int, sides: int = 1) -> int:
-        """For a block that `count` items make fit the default second cache: how many fit this one, along each side."""
-        return max(1, int(count * min(4, max(0.5, self.second_cache / Cores.second_cache)) ** (1 / sides)))
+    def fitted(self, count: int) -> int:
+        """For a block that `count` items make fit the default second cache: how many fit this one."""
+        return max(1, int(count * min(4, max(0.5, self.second_cache / Cores.second_cache))))
 
 
 @cache
