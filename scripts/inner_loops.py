@@ -38,7 +38,7 @@ CPUS = {
     "neoverse-v1": (ARM, record("neon", "i8mm", "bfdot")),
     "apple-m1": (ARM, record("neon", "sdot")),
 }
-MULTIPLIES = re.compile(r"(\{vex\}\s+)?(vfmadd\w+ps|vpdpbusd|vdpbf16ps|vpmadd\w+|fmla|u?sdot|sudot|usmmla|bfdot)\b")
+MULTIPLIES = re.compile(r"(\{vex\}\s+)?(vfmadd\w+ps|vpdp\w+|vdpbf16ps|vpmadd\w+|fmla|u?sdot|sudot|usmmla|bfdot)\b")
 SPILLS = re.compile(r"\b\d+-byte (Folded )?(Spill|Reload)")
 LEAST_MULTIPLIES = 4
 ITERATIONS = 30
@@ -144,6 +144,7 @@ def main() -> None:
     parser.add_argument("--ir", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     jobs = [(cpu, name) for cpu in options.cpu or CPUS for name in options.set or KERNEL_SETS]
+    jobs = [(cpu, name) for cpu, name in jobs if name != "int8-winograd" or CPUS[cpu][1].multiplies_shorts]
     if options.ir:
         print(cross_compile(*jobs[0]))
         return

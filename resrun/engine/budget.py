@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import product, starmap
 
 from resrun.errors import BudgetError
 from resrun.kernels.isa import InstructionSet
-from resrun.kernels.library import COMPILER_BYTES, Library, is_compiled, load_library, target_machine
+from resrun.kernels.library import COMPILER_BYTES, Library, is_compiled, load_libraries, target_machine
 from resrun.system import machine
 from resrun.system.machine import format_bytes
 
@@ -23,6 +24,7 @@ class Budget:
     limit: int
     chosen: bool  # by the user, not from the machine
     fixed: int = 0  # the part of the limit that is spent before any plan
+    threads: int = 1
 
     @classmethod
     def measure(cls, memory: int | str | None, threads: int, since: int) -> "Budget":
@@ -35,7 +37,7 @@ class Budget:
             machine.return_freed_memory()
         target_machine()  # touches LLVM, whose size differs between systems, so that it is measured
         fixed = max(0, machine.resident_memory() - since) + UNLISTED_BYTES + threads * THREAD_BYTES
-        return cls(limit, memory is not None, fixed)
+        return cls(limit, memory is not None, fixed, threads)
 
     @property
     def room(self) -> int:
@@ -55,12 +57,10 @@ class Budget:
         if size > self.room:
             raise self.refusal(size, work, advice)
 
-    def libraries(self, kernel_sets: Iterable[str], isa: InstructionSet) -> list[Library]:
-        """Load these sets, and compile those that this machine never has, if there is room for the compiler."""
-        loaded = []
-        for name in kernel_sets:
-            if self.room < COMPILER_BYTES and not is_compiled(name, isa):
-                advice = "That happens once: run with more memory the first time, and later runs need less."
-                self.require(COMPILER_BYTES, "compiling the kernels", advice)
-            loaded.append(load_library(name, isa))
-        return loaded
+    def libraries(self, kernel_sets: Iterable[str], *records: InstructionSet) -> list[Library]:
+        """Load these sets, and compile those that this machine never has, with as many compilers as have room."""
+        wanted = list(product(kernel_sets, records))
+        if self.room < COMPILER_BYTES and not all(starmap(is_compiled, wanted)):
+            advice = "That happens once: run with more memory the first time, and later runs need less."
+            self.require(COMPILER_BYTES, "compiling the kernels", advice)
+        return load_libraries(wanted, compilers=max(1, min(self.threads, self.room // COMPILER_BYTES)))

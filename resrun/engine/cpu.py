@@ -21,10 +21,11 @@ from resrun.engine.workspace import Workspace
 from resrun.graph.blocks import blocks
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import is_int8
-from resrun.graph.ops import Shape
+from resrun.graph.ops import Conv, ConvTranspose, Shape
 from resrun.graph.passes.fusion import for_inference
 from resrun.graph.passes.halved import halved
-from resrun.kernels.isa import InstructionSet
+from resrun.graph.tensor_ops import TensorOp
+from resrun.kernels.isa import InstructionSet, strip_widths
 from resrun.kernels.library import COMPILER_BYTES, Library
 from resrun.system.cores import host_cores
 from resrun.system.pool import Lane, PerProcess
@@ -47,6 +48,22 @@ def _plan(graph: Graph, shapes: tuple[tuple[str, Shape], ...], outputs: tuple[st
     return lower(graph, dict(shapes), target)
 
 
+def _kernel_sets(graph: Graph, isa: InstructionSet, bfloat16: bool) -> list[str]:
+    """Those that the graph's plans will want, at any size of image. The slowest to compile come first."""
+    ops = [node.op for node in graph.nodes]
+    wanted = {
+        "inference": True,
+        "int8": is_int8(graph),
+        "int8-winograd": is_int8(graph) and isa.multiplies_shorts,
+        "bfloat16": bfloat16,
+        "winograd": any(isinstance(op, Conv | ConvTranspose) for op in ops),
+        "bfloat16-maps": bfloat16,
+        "skipping": True,
+        "tensors": any(isinstance(op, TensorOp) for op in ops),
+    }
+    return [name for name, is_wanted in wanted.items() if is_wanted]
+
+
 class CpuBackend:
     """Safe to call from several threads: they share the packed weights, and each run has its own arena."""
 
@@ -63,8 +80,7 @@ class CpuBackend:
         self._isa, source = tuning.tuned(isa)
         self._may_tune = source == tuning.UNMEASURED and budget.room >= COMPILER_BYTES
         self._weights, self._helpers = weights, Lane(threads)
-        self._kernel_sets = ["inference", "skipping", *["int8"] * is_int8(graph)]
-        self._kernel_sets += ["bfloat16-maps", "bfloat16"] * bfloat16
+        self._kernel_sets = _kernel_sets(graph, isa, bfloat16)
         self._kept: dict[Buffer, Memory] = {}
         # Neither holds `self`, so that dropping a model frees its memory at once.
         self._process = PerProcess(lambda: _Process(Ledger(budget.room, most_idle=threads + 2)))
@@ -138,7 +154,8 @@ class CpuBackend:
     def prepare(self) -> None:
         if self._may_tune:
             self._may_tune = False
-            self._budget.libraries(["inference", "skipping"], self._isa)
+            strips = (replace(self._isa, strip_vectors=width) for width in strip_widths(self._isa))
+            self._budget.libraries(self._kernel_sets, *strips)
             tuning.tune(self._isa)
             self._isa, _ = tuning.tuned(self._isa)
         self._budget.libraries(self._kernel_sets, self._isa)

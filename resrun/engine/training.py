@@ -107,10 +107,11 @@ class CpuTraining:
             self.memory.append(Workspace.on_arrays(plan, tensors(chosen.step.state), self._libraries, stops))
         workspace = self.memory[0]
         for name, tensor in plan.inputs.items():
-            view, given = workspace.view(tensor), part.inputs[name]
+            given = part.inputs[name]
             # A short last part is filled up with blank images whose targets are zero, so they add no gradient.
-            view[len(given) :] = 0
-            in_parts(partial(_copy, view, given), len(given), min(plan.threads, given.size // LEAST_COPIED_FLOATS))
+            workspace.view(tensor)[len(given) :] = 0
+            threads = min(plan.threads, given.size // LEAST_COPIED_FLOATS)
+            in_parts(partial(workspace.fill, tensor, given), len(given), threads)
         workspace.run(self._helpers, part.trace, {}, part.completed)
         return [workspace.view(tensor).copy() for tensor in plan.outputs.values()]
 
@@ -121,10 +122,6 @@ class CpuTraining:
         for name, tensor in self._updater.plan.inputs.items():
             self._updater.view(tensor)[:] = inputs[name]
         self._updater.run(self._helpers)
-
-
-def _copy(target: Array, source: Array, rows: slice) -> None:
-    target[rows] = source[rows]
 
 
 def _stops(plan: Plan, buckets: Sequence[Collection[str]]) -> list[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from itertools import groupby, pairwise
-from types import MappingProxyType
+from types import EllipsisType, MappingProxyType
 
 from resrun.engine.backend import NamedTensors
 from resrun.engine.plan import Buffer, Home, Plan, Step, Tensor
@@ -51,8 +51,8 @@ class Workspace:
     def view(self, tensor: Tensor) -> Memory:
         return tensor.indexed(self._memory(tensor.buffer))
 
-    def fill(self, tensor: Tensor, values: Memory) -> None:
-        view = self.view(tensor)
+    def fill(self, tensor: Tensor, values: Memory, rows: slice | EllipsisType = ...) -> None:
+        view, values = self.view(tensor)[rows], values[rows]
         if tensor.channels_last and values.flags.c_contiguous and view.shape[1] <= FEW_PLANES:
             for channel in range(view.shape[1]):  # five times as fast as NumPy's loop, which goes pixel by pixel
                 view[:, channel] = values[:, channel]

@@ -108,7 +108,7 @@ WORK_FLOATS = 80 + 36 * 16  # scratch for transforming one patch: a table of off
 
 
 class WinogradArgs(NamedTuple):
-    """As ConvArgs. Outputs must fill whole panels, and the inputs of each span whole vectors."""
+    """As ConvArgs. Outputs must fill whole panels. It reads the inputs of each span in whole vectors."""
 
     x: Floats
     weights: Floats  # as `pack_winograd` writes them
@@ -124,9 +124,20 @@ class WinogradArgs(NamedTuple):
 
 
 class WinogradPackArgs(NamedTuple):
-    """3x3 weights -> packed[point, panel, input, output in panel]."""
+    """Weights -> packed[point, panel, input, output in panel]."""
 
     layout: PackArgs
+    taps: int  # along each side, 3 or 4. The layout may lack the fourth
+    depth: int  # of a panel. The layout may have only some of those inputs
+
+
+class PhasesArgs(NamedTuple):
+    """y[image, row, column] = the 2x2 pixels of padded x from twice that row and column. `window` has y's size."""
+
+    x: Floats
+    y: Floats
+    window: Sliding
+    tasks: int
 
 
 class PadArgs(NamedTuple):

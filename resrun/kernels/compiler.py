@@ -32,21 +32,25 @@ def link_set(name: str) -> Any:
 
 
 def _exporting(entry: Any, symbol: str) -> Any:
-    """The entry's module, cut down to that one function."""
+    """The entry's module, optimised into that one function."""
     module = llvm.parse_assembly(entry.inspect_llvm())
     for value in (*module.functions, *module.global_variables):
         if value.name == entry.native_name:
             value.name = symbol
         elif not value.is_declaration:
             value.linkage = "internal"
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.add_strip_dead_prototype_pass()
-    passes.run(module, llvm.create_pass_builder(target_machine(), llvm.create_pipeline_tuning_options()))
+    builder = llvm.create_pass_builder(target_machine(), _pipeline())
+    builder.getModulePassManager().run(module, builder)
     needed = [function.name for function in module.functions if function.is_declaration]
     if foreign := [name for name in needed if not name.startswith("llvm.") and name not in C_MATH]:
         raise RuntimeError(f"{symbol} can raise or allocate, for it calls {', '.join(foreign)}")
     return module
+
+
+def _pipeline() -> Any:
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization = options.slp_vectorization = False  # the kernels vectorise themselves
+    return options
 
 
 def configure() -> None:

@@ -1,9 +1,9 @@
 """Kernels that touch each value once."""
 
-from resrun.kernels.arguments import AffineArgs, ConvertArgs, PadArgs
+from resrun.kernels.arguments import AffineArgs, ConvertArgs, PadArgs, PhasesArgs
 from resrun.kernels.indexing import ceil_div, share
 from resrun.kernels.intrinsics.halves import activation_at, load_activations, store_activations
-from resrun.kernels.intrinsics.primitive import jit, present
+from resrun.kernels.intrinsics.primitive import float32, jit, present
 from resrun.kernels.intrinsics.simd import LANES, fma, load, relu, splat, store
 from resrun.kernels.pointer import Floats
 
@@ -28,6 +28,22 @@ def pad(a: PadArgs, task: int, scratch: Floats) -> None:
         fill_zeros(y, a.before)
         copy(a.x + row * a.length, y + a.before, a.length)
         fill_zeros(y + (a.before + a.length), a.after)
+
+
+@jit
+def split_phases(a: PhasesArgs, task: int, scratch: Floats) -> None:
+    w = a.window
+    pair, length = 2 * w.channels, w.in_width * w.channels
+    first, end = share(w.images * w.out_height, task, a.tasks)
+    for number in range(2 * first, 2 * end):
+        image, line = divmod(number, 2 * w.out_height)
+        x = a.x + (image * w.in_height + line - w.pad_top) * length
+        y = a.y + (number // 2 * w.out_width * 2 + number % 2) * pair
+        inside = length if 0 <= line - w.pad_top < w.in_height else 0
+        for k in range(pair):
+            for column in range(w.out_width):
+                at = column * pair + k - w.pad_left * w.channels
+                y[2 * column * pair + k] = x[at] if 0 <= at < inside else float32(0)
 
 
 @jit

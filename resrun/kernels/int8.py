@@ -131,7 +131,7 @@ def _sum_wide_tile(a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floats
 
 
 @jit
-def _end_tile(a: Int8ConvArgs, totals: Floats, first: int, rows: int, column: int, count: int) -> None:
+def finish_rows(a: Int8ConvArgs, totals: Floats, first: int, rows: int, column: int, count: int) -> None:
     """Scale the sums, add the bias and the residual, and write them from the place numbered `first`."""
     c, step = a.conv, a.conv.y_pixel_step
     scale, bias = load_line(a.scale + column, count), load_line(c.bias + column, count)
@@ -159,7 +159,7 @@ def _end_tile(a: Int8ConvArgs, totals: Floats, first: int, rows: int, column: in
 
 @jit
 def _fetch_ending(a: Int8ConvArgs, first: int) -> None:
-    """What `_end_tile` will touch for the next tile of this panel."""
+    """What `finish_rows` will touch for the next tile of this panel."""
     c, step = a.conv, a.conv.y_pixel_step
     ending, is_coded = (c.residual, a.coded_residual) if present(c.residual) else (c.y, a.coded_y)
     if is_coded:
@@ -203,9 +203,9 @@ def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
             else:
                 _sum_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
             if column + PANEL <= outputs:  # compiled apart, with no masks
-                _end_tile(a, totals, first, rows, column, PANEL)
+                finish_rows(a, totals, first, rows, column, PANEL)
             else:
-                _end_tile(a, totals, first, rows, column, outputs - column)
+                finish_rows(a, totals, first, rows, column, outputs - column)
 
 
 @jit

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from resrun.kernels.arguments import ConvArgs, Grouping, MaxPoolArgs, Sliding
+from resrun.kernels.arguments import ConvArgs, Grouping, MaxPoolArgs, Sliding, WinogradArgs
 from resrun.kernels.pointer import Floats
 
 RUN_QUADS = 8  # `graph.int8_ops` bounds the weights so that this many steps cannot overflow 16 bits
@@ -30,6 +30,25 @@ class Int8PackArgs(NamedTuple):
     packed: Floats
     grouping: Grouping
     taps: int
+
+
+WINOGRAD_SUM_BITS = 25  # its sums come out 9 * 64 times too large in 32 bits, so this many are left, and a sign
+
+
+class Int8WinogradArgs(NamedTuple):
+    """In `products`, input channels are counted in pairs. `ending` says what becomes of the sums."""
+
+    products: WinogradArgs
+    ending: Int8ConvArgs
+
+
+class Int8WinogradPackArgs(NamedTuple):
+    """weight[output, input, tap] -> packed[point, panel, pair of inputs, output in panel]. One task per panel."""
+
+    weight: Floats
+    packed: Floats
+    outputs: int
+    pairs: int
 
 
 class QuantizeArgs(NamedTuple):

@@ -26,6 +26,7 @@ class InstructionSet:
     half_dot: str = "portable"  # how bfloat16 is: one of `half_dot_products`
     halves: bool = False  # whether the kernels that are being compiled hold activations in bfloat16
     pairs: bool = False  # and whether they multiply in it
+    integers: bool = False  # or whether each of those 16 bits is two codes, which they widen and multiply exactly
 
     @property
     def panel(self) -> int:
@@ -41,6 +42,11 @@ class InstructionSet:
     def plain(self) -> "InstructionSet":
         """Without what was found or measured on this CPU."""
         return INSTRUCTION_SETS[self.name]
+
+    @property
+    def multiplies_shorts(self) -> bool:
+        """Whether 16-bit integers go twice as fast as floats, so that Winograd's method pays on codes."""
+        return self.dot in ("pairs", "vnni")
 
     @property
     def for_int8(self) -> "InstructionSet":

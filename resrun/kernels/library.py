@@ -6,9 +6,12 @@ import logging
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 import llvmlite
@@ -20,6 +23,7 @@ from resrun.kernels.arguments import Arguments
 from resrun.kernels.isa import COMPILED_RECORD, InstructionSet, host_features
 from resrun.kernels.sets import KERNEL_SETS, QUICK_SETS, record_for
 from resrun.system.atomic import replacing
+from resrun.system.pool import ordered_map
 
 log = logging.getLogger("resrun")
 
@@ -48,9 +52,18 @@ _LOADED: dict[tuple[str, InstructionSet], Library] = {}
 
 
 def load_library(kernel_set: str, isa: InstructionSet) -> Library:
-    if (key := (kernel_set, record_for(kernel_set, isa))) not in _LOADED:
-        _LOADED[key] = Library(_object_code(kernel_set, isa), kernel_set)
-    return _LOADED[key]
+    return load_libraries([(kernel_set, isa)], compilers=1)[0]
+
+
+def load_libraries(wanted: Sequence[tuple[str, InstructionSet]], compilers: int) -> list[Library]:
+    """At most `compilers` of them compile at once."""
+    keys = [(name, record_for(name, isa)) for name, isa in wanted]
+    missing = {key: pair for key, pair in zip(keys, wanted, strict=True) if key not in _LOADED}
+    with ExitStack() as children:  # so that Ctrl-C ends them all
+        codes = ordered_map(lambda pair: _object_code(*pair, children), missing.values(), compilers, len(missing))
+        for key, code in zip(missing, children.enter_context(closing(codes)), strict=True):
+            _LOADED[key] = Library(code, key[0])
+    return [_LOADED[key] for key in keys]
 
 
 def is_compiled(kernel_set: str, isa: InstructionSet) -> bool:
@@ -77,13 +90,16 @@ def cache_folder() -> Path:
 def cache_file(kernel_set: str, isa: InstructionSet) -> Path:
     """Named for everything that the code depends on, so that machines and versions can share a home."""
     target = llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name(), host_features()
-    key = hashlib.sha256(repr((target, record_for(kernel_set, isa))).encode())
-    for source in sorted(SOURCES.rglob("*.py")):
-        key.update(source.read_bytes())
+    key = hashlib.sha256(repr((target, record_for(kernel_set, isa), _digest(SOURCES))).encode())
     return cache_folder() / f"{kernel_set}-{isa.name}-{key.hexdigest()[:20]}.kernels"
 
 
-def _object_code(kernel_set: str, isa: InstructionSet) -> bytes:
+@cache
+def _digest(sources: Path) -> bytes:
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sorted(sources.rglob("*.py")))).digest()
+
+
+def _object_code(kernel_set: str, isa: InstructionSet, children: ExitStack) -> bytes:
     path = cache_file(kernel_set, isa)
     if code := _read(path):
         return code
@@ -103,7 +119,7 @@ def _object_code(kernel_set: str, isa: InstructionSet) -> bytes:
             kernel_set,
             isa.name,
         )
-        code = _compile(kernel_set, isa)
+        code = _compile(kernel_set, isa, children)
         try:
             with replacing(path) as draft:
                 draft.write_bytes(hashlib.sha256(code).digest() + code)
@@ -132,18 +148,17 @@ def compiler_environment(kernel_set: str, isa: InstructionSet) -> dict[str, str]
     return {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")} | {
         COMPILED_RECORD: json.dumps(asdict(record_for(kernel_set, isa))),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        # The kernels vectorise themselves; LLVM's attempts only add code and time.
-        "NUMBA_LOOP_VECTORIZE": "0",
-        "NUMBA_SLP_VECTORIZE": "0",
+        "NUMBA_OPT": "0",  # Numba would optimise a helper again in each of its callers. `compiler` does it once
     }
 
 
-def _compile(kernel_set: str, isa: InstructionSet) -> bytes:
+def _compile(kernel_set: str, isa: InstructionSet, children: ExitStack) -> bytes:
     environment = compiler_environment(kernel_set, isa)
     command = [sys.executable, "-P", "-m", "resrun.kernels.compiler", kernel_set]
-    child = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if child.returncode:
-        detail = child.stderr.decode(errors="replace").strip()[-2000:]
-        status = child.returncode
+    child = subprocess.Popen(command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
+    children.callback(child.kill)
+    code, errors = child.communicate()
+    if status := child.returncode:
+        detail = errors.decode(errors="replace").strip()[-2000:]
         raise Error(f"the kernels did not compile (status {status}); -backend=Interpreter needs none\n{detail}")
-    return child.stdout
+    return code

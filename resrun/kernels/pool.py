@@ -47,20 +47,30 @@ def _tap(w: Sliding, row: int, column: int) -> int:
 
 @jit
 def max_pool(a: MaxPoolArgs, task: int, scratch: Floats) -> None:
-    w = a.window
+    w, whole = a.window, a.window.channels - a.window.channels % (4 * LANES)
     start, end = share(w.images * w.out_height * w.out_width, task, a.tasks)
     for pixel in range(start, end):
         corner, rows, columns = _window_at(w, pixel)
-        for c in range(0, w.channels, 2 * LANES):  # two vectors, which share a cache line and the loops' work
-            y, left = activation_at(a.y, pixel * w.channels + c), w.channels - c
-            first = second = splat(-math.inf)
+        y = activation_at(a.y, pixel * w.channels)
+        for c in range(0, whole, 4 * LANES):  # four vectors share the loops' work
+            first = second = third = fourth = splat(-math.inf)
             for row in range(rows):
                 for column in range(columns):
                     x = activation_at(a.x, corner + c + _tap(w, row, column))
-                    first = maximum(first, load_activations(x, left))
-                    second = maximum(second, load_activations(activation_at(x, LANES), left - LANES))
-            store_activations(y, first, left)
-            store_activations(activation_at(y, LANES), second, left - LANES)
+                    first = maximum(first, load_activations(x, LANES))
+                    second = maximum(second, load_activations(activation_at(x, LANES), LANES))
+                    third = maximum(third, load_activations(activation_at(x, 2 * LANES), LANES))
+                    fourth = maximum(fourth, load_activations(activation_at(x, 3 * LANES), LANES))
+            store_activations(activation_at(y, c), first, LANES)
+            store_activations(activation_at(y, c + LANES), second, LANES)
+            store_activations(activation_at(y, c + 2 * LANES), third, LANES)
+            store_activations(activation_at(y, c + 3 * LANES), fourth, LANES)
+        for c in range(whole, w.channels, LANES):
+            best, left = splat(-math.inf), w.channels - c
+            for row in range(rows):
+                for column in range(columns):
+                    best = maximum(best, load_activations(activation_at(a.x, corner + c + _tap(w, row, column)), left))
+            store_activations(activation_at(y, c), best, left)
 
 
 @jit
@@ -95,29 +105,40 @@ def avg_pool(a: AvgPoolArgs, task: int, scratch: Floats) -> None:
 
 
 @jit
+def _claim(x: Floats, y: Floats, dy: Floats, unclaimed: Floats, dx: Floats, c: int, left: int) -> None:
+    """Where x is its window's maximum, it takes the gradient, and leaves none for an equal."""
+    offered, largest = load(dy + c, left), load_activations(activation_at(y, c), left)
+    part = where_equal(load_activations(activation_at(x, c), left), largest, offered)
+    store(unclaimed + c, offered - part, left)
+    store(dx + c, load(dx + c, left) + part, left)
+
+
+@jit
 def pool_grad(a: PoolGradArgs, task: int, scratch: Floats) -> None:
     """A task owns a band of dx's rows. It goes through every window that reaches them, and writes only its own."""
     w, (image, band) = a.window, divmod(task, a.bands)
     top, bottom = share(w.in_height, band, a.bands)
-    line = w.in_width * w.channels
+    line, whole = w.in_width * w.channels, w.channels - w.channels % LANES
+    unclaimed, elsewhere = scratch, scratch + w.channels  # the second takes what belongs to other bands
     start, stop = (image * w.in_height + top) * line, (image * w.in_height + bottom) * line
     fill_zeros(a.dx + start, stop - start)
     first = max(0, ceil_div(top + w.pad_top - (w.kernel_height - 1) * w.dilation_y, w.stride_y))
     end = min(w.out_height, ceil_div(bottom + w.pad_top, w.stride_y))
     for pixel in range((image * w.out_height + first) * w.out_width, (image * w.out_height + end) * w.out_width):
         corner, rows, columns = _window_at(w, pixel)
-        weight = splat(1 / _divisor(w, a.counted, pixel))
-        for c in range(0, w.channels, LANES):
-            out, left = pixel * w.channels + c, w.channels - c
-            unclaimed = load(a.dy + out, left)
-            for row in range(rows):
-                for column in range(columns):
-                    at = corner + _tap(w, row, column) + c
-                    if present(a.x):
-                        x, y = activation_at(a.x, at), activation_at(a.y, out)
-                        part = where_equal(load_activations(x, left), load_activations(y, left), unclaimed)
-                        unclaimed = unclaimed - part
-                    else:
-                        part = unclaimed * weight
-                    if start <= at < stop:
-                        store(a.dx + at, load(a.dx + at, left) + part, left)
+        weight = splat(0 if present(a.x) else 1 / _divisor(w, a.counted, pixel))
+        dy, y = a.dy + pixel * w.channels, activation_at(a.y, pixel * w.channels)
+        for row in range(rows):
+            for column in range(columns):
+                at = corner + _tap(w, row, column)
+                x, dx = activation_at(a.x, at), a.dx + at if start <= at < stop else elsewhere
+                if present(a.x):
+                    for c in range(0, whole, LANES):
+                        _claim(x, y, dy, unclaimed, dx, c, LANES)
+                    if whole < w.channels:
+                        _claim(x, y, dy, unclaimed, dx, whole, w.channels - whole)
+                    dy = unclaimed
+                else:
+                    for c in range(0, w.channels, LANES):
+                        left = w.channels - c
+                        store(dx + c, load(dx + c, left) + load(dy + c, left) * weight, left)

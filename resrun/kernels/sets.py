@@ -1,4 +1,4 @@
-"""Every kernel, as "module.function". They compile in sets, so that one first run serves every model."""
+"""Every kernel, as "module.function". They compile in sets, side by side, and each set serves every model."""
 
 from dataclasses import replace
 
@@ -15,25 +15,30 @@ KERNEL_SETS: dict[str, Kernels] = {
     "inference": {
         forward.ConvArgs: "conv.conv",
         forward.PackArgs: "pack.pack",
-        forward.WinogradArgs: "winograd.winograd",
-        forward.WinogradPackArgs: "winograd.pack_winograd",
         forward.PadArgs: "elementwise.pad",
         forward.AffineArgs: "elementwise.affine",
         forward.MaxPoolArgs: "pool.max_pool",
         forward.AvgPoolArgs: "pool.avg_pool",
         forward.FoldArgs: "batch_norm.fold",
         forward.SoftmaxArgs: "softmax.softmax",
-        forward.MapArgs: "strided.map_elements",
-        forward.ReduceArgs: "strided.reduce",
+    },
+    "winograd": {
+        forward.WinogradArgs: "winograd.winograd",
+        forward.WinogradPackArgs: "winograd.pack_winograd",
+        forward.PhasesArgs: "elementwise.split_phases",
     },
     "skipping": _SKIPPING,
-    "training": {
+    "tensors": {forward.MapArgs: "strided.map_elements", forward.ReduceArgs: "strided.reduce"},
+    "weight-gradients": {
         training.WeightGradArgs: "weight_grad.weight_grad",
         training.UnpackArgs: "weight_grad.unpack",
         training.WinogradWeightGradArgs: "winograd_weight_grad.winograd_weight_grad",
+        training.StemWeightGradArgs: "winograd_weight_grad.stem_weight_grad",
         training.SparseWeightGradArgs: "sparse_weight_grad.sparse_weight_grad",
         training.SparseUnpackArgs: "sparse_weight_grad.sparse_unpack",
         training.ScaleGradArgs: "weight_grad.scale_grad",
+    },
+    "training": {
         training.ChannelSumsArgs: "reduce.channel_sums",
         training.AddPartialsArgs: "reduce.add_partials",
         training.MomentsArgs: "reduce.moments",
@@ -53,6 +58,10 @@ KERNEL_SETS: dict[str, Kernels] = {
         int8.UnfoldArgs: "int8.unfold",
         int8.PoolCodesArgs: "pool.pool_codes",
     },
+    "int8-winograd": {
+        int8.Int8WinogradArgs: "int8_winograd.int8_winograd",
+        int8.Int8WinogradPackArgs: "int8_winograd.pack_int8_winograd",
+    },
     # The same source again, with activations in 16 bits. Only the first of these sets still multiplies floats.
     "bfloat16-maps": {
         forward.WinogradArgs: "winograd.winograd",
@@ -69,7 +78,8 @@ KERNEL_SETS: dict[str, Kernels] = {
         training.PoolGradArgs: "pool.pool_grad",
     },
 }
-QUICK_SETS = "skipping", "bfloat16-maps"  # each compiles in seconds, beside a set that the log has named
+# Each compiles in seconds, most often beside a set that the log has named.
+QUICK_SETS = "winograd", "skipping", "tensors", "weight-gradients", "int8-winograd", "bfloat16-maps"
 
 _SET_OF = {(kernel, "bfloat16" in name): name for name, kernels in KERNEL_SETS.items() for kernel in kernels}
 
@@ -80,7 +90,9 @@ def set_of(kernel: type[forward.Arguments], halves: bool) -> str:
 
 def record_for(kernel_set: str, isa: InstructionSet) -> InstructionSet:
     """What the set is compiled for: `isa`, less all that the set does not depend on."""
-    record = isa.for_int8 if kernel_set == "int8" else isa.plain
+    record = isa.for_int8 if "int8" in kernel_set else isa.plain
+    if kernel_set == "int8-winograd":
+        record = replace(record, halves=True, integers=True)
     if forward.SparseConvArgs in KERNEL_SETS[kernel_set]:
         record = replace(record, strip_vectors=isa.strip_vectors)
     if "bfloat16" in kernel_set:

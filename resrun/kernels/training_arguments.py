@@ -67,6 +67,12 @@ class WinogradWeightGradArgs(NamedTuple):
     column_tasks: int
 
 
+class StemWeightGradArgs(NamedTuple):
+    """x is the phases of a 7x7 window's input. A row of the sums is one filter, with its 49 taps merged."""
+
+    phases: WinogradWeightGradArgs
+
+
 SPARSE_SIDE = 256  # the most inputs and outputs of a task, whose sums then stay in the second-level cache
 SPARSE_PITCH = SPARSE_SIDE + LINE  # of its copied rows, which then do not compete for the same cache sets
 

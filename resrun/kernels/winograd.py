@@ -2,12 +2,13 @@
 
 Each 6x6 patch of input and each filter is transformed. At each of the 36 points, the sum over channels is
 then a matrix product on the register tile. Lavin and Gray give the matrices (arXiv:1509.09308).
+The same points serve a 4x4 window, for a patch of 9 pixels. A 7x7 window at stride 2 is one, on its input's phases.
 """
 
 from resrun.kernels.arguments import WORK_FLOATS, Sliding, WinogradArgs, WinogradPackArgs
 from resrun.kernels.conv import accumulate, accumulate_grouped
 from resrun.kernels.indexing import ceil_div, first_input, share
-from resrun.kernels.intrinsics.halves import PER_FLOAT, activation_at, load_activations, store_activations
+from resrun.kernels.intrinsics.halves import PER_FLOAT, activation_at, load_activations, plus, store_activations
 from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES, Vector, fma, load, relu, splat, store
 from resrun.kernels.intrinsics.tile import PANEL, ROWS, VECTORS, read_columns, spaced_rows, store_tile, zero_tile
@@ -43,53 +44,72 @@ def store_six(target: Floats, step: int, values: Six) -> None:
 
 
 @jit
-def _spread_filter(source: Floats, step: int) -> Six:
+def _spread_filter(source: Floats, step: int, given: int, taps: int) -> Six:
+    """Of `taps` values, those past the first `given` are zero."""
     g0, g1, g2 = load(source, LANES), load(source + step, LANES), load(source + 2 * step, LANES)
-    inner, inner_odd = splat(-1 / 6) * (g0 + g2), splat(-1 / 6) * g1
-    outer, outer_odd = fma(splat(1 / 24), g0, splat(1 / 6) * g2), splat(1 / 12) * g1
-    return splat(1 / 4) * g0, inner + inner_odd, inner - inner_odd, outer + outer_odd, outer - outer_odd, g2
+    g3 = load(source + 3 * step, LANES) if given == 4 else splat(0)
+    inner, inner_odd = splat(-1 / 6) * (g0 + g2), splat(-1 / 6) * (g1 + g3)
+    outer, outer_odd = fma(splat(1 / 24), g0, splat(1 / 6) * g2), splat(1 / 12) * fma(splat(4), g3, g1)
+    last = g3 if taps == 4 else g2
+    return splat(1 / 4) * g0, inner + inner_odd, inner - inner_odd, outer + outer_odd, outer - outer_odd, last
 
 
 @jit
 def _spread_input(d: Six) -> Six:
-    inner, inner_odd = fma(splat(-4), d[2], d[4]), fma(splat(-4), d[1], d[3])
-    outer, outer_odd = d[4] - d[2], splat(2) * (d[3] - d[1])
-    first, last = fma(splat(4), d[0] - d[2], outer), fma(splat(4), d[1] - d[3], d[5] - d[3])
-    return first, inner + inner_odd, inner - inner_odd, outer + outer_odd, outer - outer_odd, last
+    inner, inner_odd = plus(d[4], -4, d[2]), plus(d[3], -4, d[1])
+    outer, odd = plus(d[4], -1, d[2]), plus(d[3], -1, d[1])
+    first, last = plus(outer, 4, plus(d[0], -1, d[2])), plus(plus(d[5], -1, d[3]), -4, odd)
+    return first, plus(inner, 1, inner_odd), plus(inner, -1, inner_odd), plus(outer, 2, odd), plus(outer, -2, odd), last
 
 
 @jit
-def _collect(m: Six, target: Floats, step: int) -> None:
+def _collect(m: Six, target: Floats, step: int, side: int) -> None:
     inner, inner_odd, outer, outer_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
     store(target, m[0] + inner + outer, LANES)
     store(target + step, fma(splat(2), outer_odd, inner_odd), LANES)
-    store(target + 2 * step, fma(splat(4), outer, inner), LANES)
-    store(target + 3 * step, fma(splat(8), outer_odd, inner_odd) + m[5], LANES)
+    if side == 3:
+        store(target + 2 * step, fma(splat(4), outer, inner) + m[5], LANES)
+    else:
+        store(target + 2 * step, fma(splat(4), outer, inner), LANES)
+        store(target + 3 * step, fma(splat(8), outer_odd, inner_odd) + m[5], LANES)
 
 
 @jit
 def pack_winograd(a: WinogradPackArgs, task: int, scratch: Floats) -> None:
     g, (panel, part) = a.layout.grouping, divmod(task, a.layout.row_tasks)
     first, end = share(g.depth, part, a.layout.row_tasks)
-    taps, halfway = scratch + COLUMN_FLOATS, scratch + (COLUMN_FLOATS + 9 * PANEL)
-    point_size = g.depth * g.groups * g.group_outputs
+    taps, halfway = scratch + COLUMN_FLOATS, scratch + (COLUMN_FLOATS + 16 * PANEL)
+    point_size, height, width = a.depth * g.groups * g.group_outputs, a.layout.kernel_height, a.layout.kernel_width
     locate_columns(a.layout, panel, scratch)
     for row in range(first, end):
         pack_row(a.layout, panel, row, scratch, taps, PANEL)
         for lane in range(0, PANEL, LANES):
-            target = a.layout.packed + ((panel * g.depth + row) * PANEL + lane)
-            for j in range(3):
-                store_six(halfway + j * LANES, 3 * LANES, _spread_filter(taps + (j * PANEL + lane), 3 * PANEL))
+            target = a.layout.packed + ((panel * a.depth + row) * PANEL + lane)
+            for j in range(width):
+                column = _spread_filter(taps + (j * PANEL + lane), width * PANEL, height, a.taps)
+                store_six(halfway + j * LANES, 4 * LANES, column)
             for i in range(6):
-                store_six(target + 6 * i * point_size, point_size, _spread_filter(halfway + 3 * i * LANES, LANES))
+                line = _spread_filter(halfway + 4 * i * LANES, LANES, width, a.taps)
+                store_six(target + 6 * i * point_size, point_size, line)
+
+
+@jit
+def patch_side(w: Sliding) -> int:
+    return 3 if w.kernel_height == 4 else 4
+
+
+@jit
+def count_patches(w: Sliding) -> int:
+    return w.images * ceil_div(w.out_height, patch_side(w)) * ceil_div(w.out_width, patch_side(w))
 
 
 @jit
 def corner(w: Sliding, patch: int) -> tuple[int, int, int]:
     """A patch's image, and the row and column of its first output."""
-    line, column = divmod(patch, ceil_div(w.out_width, 4))
-    image, line = divmod(line, ceil_div(w.out_height, 4))
-    return image, 4 * line, 4 * column
+    side = patch_side(w)
+    line, column = divmod(patch, ceil_div(w.out_width, side))
+    image, line = divmod(line, ceil_div(w.out_height, side))
+    return image, side * line, side * column
 
 
 @jit
@@ -132,18 +152,18 @@ def transform_input(
 def _transform_output(
     a: WinogradArgs, patch: int, sums: Floats, point_size: int, first: int, end: int, work: Floats
 ) -> None:
-    w = a.window
+    w, side = a.window, patch_side(a.window)
     image, top, left = corner(w, patch)
     pixels, outputs = work + 24 * LANES, a.grouping.groups * a.grouping.group_outputs
     for c in range(0, end - first, LANES):
         for j in range(6):
-            _collect(load_six(sums + (j * point_size + c), 6 * point_size), work + j * LANES, 6 * LANES)
+            _collect(load_six(sums + (j * point_size + c), 6 * point_size), work + j * LANES, 6 * LANES, side)
         bias = load(a.bias + (first + c), LANES)
-        for i in range(min(4, w.out_height - top)):
-            _collect(load_six(work + 6 * i * LANES, LANES), pixels, LANES)
-            for j in range(min(4, w.out_width - left)):
+        for i in range(min(side, w.out_height - top)):
+            _collect(load_six(work + 6 * i * LANES, LANES), pixels, LANES, side)
+            for j in range(min(side, w.out_width - left)):
                 at = ((image * w.out_height + top + i) * w.out_width + left + j) * outputs + first + c
-                prefetch(activation_at(a.residual if present(a.residual) else a.y, at + 4 * outputs))
+                prefetch(activation_at(a.residual if present(a.residual) else a.y, at + side * outputs))
                 y = load(pixels + j * LANES, LANES) + bias
                 if present(a.residual):
                     y = y + load_activations(activation_at(a.residual, at), LANES)
@@ -151,9 +171,10 @@ def _transform_output(
 
 
 @jit
-def winograd(a: WinogradArgs, task: int, scratch: Floats) -> None:
+def multiply_patches(a: WinogradArgs, task: int, scratch: Floats) -> tuple[Pair, Pair, Floats, int]:
+    """The task's patches and outputs, as first and end; sums[point, patch, output]; and the step between points."""
     w, g = a.window, a.grouping
-    total, outputs = w.images * ceil_div(w.out_height, 4) * ceil_div(w.out_width, 4), g.groups * g.group_outputs
+    total, outputs = count_patches(w), g.groups * g.group_outputs
     row_task, column_task = divmod(task, a.column_tasks)
     first_tile, end_tile = share(ceil_div(total, ROWS), row_task, a.row_tasks)
     first_panel, end_panel = share(outputs // PANEL, column_task, a.column_tasks)
@@ -162,7 +183,7 @@ def winograd(a: WinogradArgs, task: int, scratch: Floats) -> None:
     first_patch, patches = first_tile * ROWS, min(rows, total - first_tile * ROWS)
     channels = first_input(g, first), first_input(g, end - 1) + g.depth
     # One more line keeps the 36 points off the same cache sets.
-    width = channels[1] - channels[0]
+    width = ceil_div(channels[1] - channels[0], LANES) * LANES
     input_size, sum_size = rows * width + LINE, rows * columns + LINE
     starts, inputs = as_ints(scratch), scratch + WORK_FLOATS
     sums = inputs + POINTS * input_size
@@ -186,5 +207,11 @@ def winograd(a: WinogradArgs, task: int, scratch: Floats) -> None:
                     tile = accumulate_grouped(tile, x, apart, read_columns(starts + panel * VECTORS), weights, g.depth)
                 store_tile(sums + (point * sum_size + row * columns + panel * PANEL), spaced_rows(columns), tile, PANEL)
                 ahead = ahead + g.depth * pace
-    for row in range(patches):
-        _transform_output(a, first_patch + row, sums + row * columns, sum_size, first, end, scratch)
+    return (first_patch, first_patch + patches), (first, end), sums, sum_size
+
+
+@jit
+def winograd(a: WinogradArgs, task: int, scratch: Floats) -> None:
+    (first_patch, end_patch), (first, end), sums, point_size = multiply_patches(a, task, scratch)
+    for patch in range(first_patch, end_patch):
+        _transform_output(a, patch, sums + (patch - first_patch) * (end - first), point_size, first, end, scratch)

@@ -1,7 +1,7 @@
 """Kernels for x86 CPUs that may not be this one: python -m tests.kernels.foreign SET [CPU]
 
-With a CPU, it prints their assembly. Without, it writes an object for this CPU, in which Intel's definition of
-vpdpbusd stands in for the instruction.
+With a CPU, it prints their assembly. Without, it writes an object for this CPU, in which Intel's definitions of
+vpdpbusd and vpdpwssd stand in for the instructions.
 """
 
 import os
@@ -9,6 +9,8 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+
+from llvmlite import ir
 
 from resrun.kernels import library
 
@@ -19,13 +21,15 @@ def compiled(kernel_set, isa, *cpu):
     return subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment)
 
 
-def _defined_vpdpbusd(b, text, constraints, result, sums, unsigned, signed):
-    assert "vpdpbusd" in text
-    unsigned, signed = b.bitcast(unsigned, result), b.bitcast(signed, result)
-    for byte in range(4):
-        up, down = (result([bits] * result.count) for bits in (24 - 8 * byte, 24))
-        sums = b.add(sums, b.mul(b.lshr(b.shl(unsigned, up), down), b.ashr(b.shl(signed, up), down)))
-    return sums
+def _defined_dot(b, text, constraints, result, sums, first, second):
+    bits, first_down = (8, b.lshr) if "vpdpbusd" in text else (16, b.ashr)
+    assert bits == 8 or "vpdpwssd" in text
+    kind = ir.VectorType(ir.IntType(32), result.count)
+    sums, first, second = (b.bitcast(each, kind) for each in (sums, first, second))
+    for start in range(0, 32, bits):
+        up, down = (kind([shift] * kind.count) for shift in (32 - bits - start, 32 - bits))
+        sums = b.add(sums, b.mul(first_down(b.shl(first, up), down), b.ashr(b.shl(second, up), down)))
+    return b.bitcast(sums, result)
 
 
 def main(kernel_set, cpu=None):
@@ -33,14 +37,15 @@ def main(kernel_set, cpu=None):
     import llvmlite.binding as llvm
 
     from resrun.kernels import compiler
-    from resrun.kernels.intrinsics import codes, integer_tile
+    from resrun.kernels.intrinsics import codes, halves, integer_tile
 
     compiler.configure()
     if cpu:
         llvm.get_host_cpu_name, library.host_features = lambda: cpu, list
         print(library.target_machine().emit_assembly(compiler.link_set(kernel_set)))
     else:
-        integer_tile.emit_assembly, codes.ISA = _defined_vpdpbusd, replace(codes.ISA, dot="portable")
+        integer_tile.emit_assembly = halves.emit_assembly = _defined_dot
+        codes.ISA = replace(codes.ISA, dot="portable")
         sys.stdout.buffer.write(library.target_machine().emit_object(compiler.link_set(kernel_set)))
 
 

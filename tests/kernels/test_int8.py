@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from resrun.engine.lowering import Target, lower
 from resrun.engine.reference import compute
 from resrun.engine.verify import layer_error
 from resrun.errors import ShapeError
@@ -26,6 +27,7 @@ from resrun.graph.ops import MaxPool, Window
 from resrun.kernels import library
 from resrun.kernels.int8_arguments import RUN_QUADS
 from resrun.kernels.isa import INSTRUCTION_SETS, dot_products
+from resrun.kernels.sets import record_for
 from tests.graphs import run_guarded, seeded, single
 from tests.kernels.foreign import compiled
 from tests.shapes import random_pool
@@ -38,12 +40,13 @@ PATHS.setdefault("avx512-vnni", replace(INSTRUCTION_SETS["avx512"], dot="vnni"))
 def isa(request):
     """Every record, with every way of multiplying that this CPU has for it. VNNI is emulated where it is missing."""
     isa = PATHS[request.param]
-    if isa.dot not in dot_products(isa.name) and ("int8", isa) not in library._LOADED:
-        library._LOADED["int8", isa] = library.Library(compiled("int8", isa), "int8")
+    for name in ("int8", "int8-winograd") if isa.dot not in dot_products(isa.name) else ():
+        if (key := (name, record_for(name, isa))) not in library._LOADED:
+            library._LOADED[key] = library.Library(compiled(name, isa), name)
     return isa
 
 
-def run_layer(isa, op, x, weight, residual=None, threads=1, ending=None):
+def run_layer(isa, op, x, weight, residual=None, threads=1, ending=None, kernel=None):
     """Returns the last node, every value that it reads, and its result."""
     b, outputs = Builder(("x", "r") if residual else ("x",)), len(weight)
     inputs = {"x": b.add("codes", Quantize(), x="x", scale=b.parameter("x scale", x.shape[1]))}
@@ -58,6 +61,8 @@ def run_layer(isa, op, x, weight, residual=None, threads=1, ending=None):
     given = {"x": x.astype(np.float32)}
     if residual:
         given["r"] = 100 * seeded({"r": op.shapes(x.shape, weight.shape, (outputs,), (outputs,))[0]})["r"]
+    last = lower(graph, {name: value.shape for name, value in given.items()}, Target(isa, threads)).steps[-1]
+    assert kernel in (None, last.kernel)
     y = run_guarded(graph, given, values, isa, threads)["y"]
     values |= given
     for node in graph.nodes[:-1]:
@@ -101,9 +106,9 @@ def at_the_bound(rng, shape, sign):
     return np.ascontiguousarray(sign * np.moveaxis(quads.reshape(outputs, *kernel, inputs), -1, 1), np.int8)
 
 
-def exact_sums(isa, op, x, weight):
+def exact_sums(isa, op, x, weight, kernel=None):
     ending = {"scale": np.ones(len(weight), np.float32), "bias": np.zeros(len(weight), np.float32)}
-    node, values, y = run_layer(isa, op, x, weight, ending=ending)
+    node, values, y = run_layer(isa, op, x, weight, ending=ending, kernel=kernel)
     np.testing.assert_array_equal(y, compute(node, values)["y"].astype(np.float32))
     return y
 
@@ -210,3 +215,31 @@ def test_other_cpus_get_their_instruction(record, dot, cpu, instruction):
     isa = replace(INSTRUCTION_SETS[record], dot=dot)
     found = re.findall(instruction, compiled("int8", isa, cpu).decode())
     assert len(found) >= RUN_QUADS * isa.tile_rows * isa.tile_vectors
+
+
+SHORTS = [name for name, isa in PATHS.items() if isa.multiplies_shorts]
+
+
+@pytest.mark.parametrize("isa", SHORTS, indirect=True)
+@pytest.mark.parametrize("seed", range(9))
+def test_winograd_with_any_size_padding_and_ending(isa, seed):
+    rng = np.random.default_rng(seed)
+    inputs, outputs = rng.choice([32, 96, 128]), rng.choice([64, 128])
+    op = Int8Conv(Window((3, 3), padding=tuple(rng.integers(0, 3, 4).tolist())), 1, RESULTS[seed % 3])
+    x = rng.uniform(-50, 300, (rng.integers(1, 4), inputs, *rng.integers(11, 18, 2)))
+    weight = rng.integers(-8, 9, (outputs, inputs, 3, 3), np.int8)
+    ending = {"scale": rng.uniform(-0.003, 0.003, outputs).astype(np.float32)}
+    residual = (None, "codes", "floats")[seed // 3]
+    assert layer_error(*run_layer(isa, op, x, weight, residual, 1 + seed % 4, ending, "Int8Winograd")) < 1e-6
+
+
+@pytest.mark.parametrize("isa", SHORTS, indirect=True)
+@pytest.mark.parametrize(("inputs", "kernel"), [(96, "Int8Winograd"), (128, "Int8Conv")])
+def test_winograd_is_exact_on_the_largest_values_that_it_takes(isa, inputs, kernel):
+    rng = np.random.default_rng(0)
+    x = 255 * rng.integers(0, 2, (1, 1, 24, 24)).repeat(inputs, 1)
+    x[..., :6, :6], x[..., 7:13, 7:13] = 255, 255 * (np.outer(*[[0, 1, 1, -1, -1, 0]] * 2) > 0)  # the largest transform
+    weight = rng.choice(np.array([-128, 127], np.int8), (64, 1, 3, 3)).repeat(inputs, 1)
+    weight[0], weight[1] = -128, 127
+    y = exact_sums(isa, Int8Conv(Window.square(3, 1, 1), wide=True), x, weight, kernel)
+    assert y.min() == -128 * 255 * 9 * inputs

@@ -1,5 +1,6 @@
 import logging
 import shutil
+from contextlib import ExitStack
 
 import pytest
 
@@ -20,30 +21,35 @@ def compilations(tmp_path, monkeypatch):
     return calls
 
 
+def object_code():
+    return library._object_code("inference", ISA, ExitStack())
+
+
 def test_compiles_once_and_says_why(compilations, caplog):
     caplog.set_level(logging.INFO, "resrun")
-    assert [library._object_code("inference", ISA) for _ in range(2)] == [b"object code"] * 2
+    assert [object_code() for _ in range(2)] == [b"object code"] * 2
     assert len(compilations) == caplog.text.count("Only the first run") == 1
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: data[:-1] + b"!"])
 def test_damaged_code_is_compiled_again(compilations, damage):
-    library._object_code("inference", ISA)
+    object_code()
     path = library.cache_file("inference", ISA)
     path.write_bytes(damage(path.read_bytes()))
-    assert library._object_code("inference", ISA) == b"object code"
+    assert object_code() == b"object code"
     assert library.is_compiled("inference", ISA)
 
 
 def test_unwritable_cache_only_warns(compilations, tmp_path, caplog):
     (tmp_path / "cache").touch()
-    assert library._object_code("inference", ISA) == b"object code"
+    assert object_code() == b"object code"
     assert "RESRUN_CACHE" in caplog.text
 
 
 def test_key_covers_every_source_the_cpu_and_the_record(tmp_path, monkeypatch):
     monkeypatch.setattr(library, "SOURCES", shutil.copytree(library.SOURCES, tmp_path / "kernels"))
     names = [library.cache_file("inference", isa) for isa in INSTRUCTION_SETS.values()]
+    library._digest.cache_clear()  # as in a new process
     with (library.SOURCES / "intrinsics" / "simd.py").open("a") as source:
         source.write("\n")
     names.append(library.cache_file("inference", ISA))

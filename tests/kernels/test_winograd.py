@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -58,3 +59,16 @@ def test_groups(isa, groups, width):
     assert lower(graph, {"x": x}, Target(isa)).steps[0].kernel == "Winograd" or width == 24
     assert_matches_reference(graph, isa, threads=2, tolerance=WINOGRAD_TOLERANCE, x=x)
     assert_op_matches_reference(InputGrad(op, x), isa, 1, 2, WINOGRAD_TOLERANCE, dy=x, weight=weight, scale=weight[:1])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_stem_on_its_phases(isa, seed):
+    rng = random.Random(seed)
+    op = Conv(Window((7, 7), (2, 2), tuple(rng.randint(0, 4) for _ in range(4))), relu=seed % 2 == 0)
+    weight = rng.choice([64, 128]), (3, 1, 4, 7, 2)[seed % 5], 7, 7
+    x = rng.randint(1, 3), weight[1], rng.randint(23, 40), rng.randint(23, 40)
+    graph = single(op, weight=weight, scale=weight[:1], bias=weight[:1])
+    assert [step.kernel for step in lower(graph, {"x": x}, Target(isa)).steps] == ["Phases", "Winograd"]
+    assert_matches_reference(graph, isa, threads=1 + seed % 3, seed=seed, tolerance=WINOGRAD_TOLERANCE, x=x)
+    gradient = WeightGrad(replace(op, relu=False), weight)
+    assert_op_matches_reference(gradient, isa, 1, 1 + seed % 3, WINOGRAD_TOLERANCE, x=x, dy=op.shapes(x, weight)[0])

@@ -5,9 +5,20 @@ import numpy as np
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
 from resrun.engine.lowering.direct import TABLE_ENTRIES
 from resrun.engine.lowering.product import TASK_PRODUCTS, choose_grouping, split
-from resrun.graph.int8_ops import QUAD, Int8Conv, Quantize, Recode, Unfold
-from resrun.kernels.arguments import ConvArgs
-from resrun.kernels.int8_arguments import Int8ConvArgs, Int8PackArgs, QuantizeArgs, RecodeArgs, UnfoldArgs
+from resrun.engine.lowering.winograd import MOST_FILTERS_BESIDE_FAST, cut_winograd, winograd_pays
+from resrun.graph.int8_ops import LARGEST_CODE, MOST_RUN_SUM, QUAD, RUN, Int8Conv, Quantize, Recode, Unfold
+from resrun.kernels.arguments import ConvArgs, Sliding, WinogradArgs
+from resrun.kernels.int8_arguments import (
+    WINOGRAD_SUM_BITS,
+    Int8ConvArgs,
+    Int8PackArgs,
+    Int8WinogradArgs,
+    Int8WinogradPackArgs,
+    QuantizeArgs,
+    RecodeArgs,
+    UnfoldArgs,
+)
+from resrun.kernels.pointer import ABSENT
 from resrun.system.counting import ceil_div
 
 QUADS = np.dtype(np.int32)  # four packed weights, or one sum
@@ -41,9 +52,45 @@ def recode(op: Recode, c: Context) -> None:
 
 @rule
 def int8_conv(op: Int8Conv, c: Context) -> None:
-    isa, (outputs, group_inputs, *_), w = c.isa.for_int8, c.shape("weight"), sliding(op.window, c.shape("x"))
+    (outputs, group_inputs, *_), w = c.shape("weight"), sliding(op.window, c.shape("x"))
+    by_winograd = c.winograd and _suits_winograd(op, c, w, outputs)
     w = w._replace(channels=w.channels // QUAD)
-    g = choose_grouping(isa, op.groups, group_inputs // QUAD, outputs // op.groups)
+    g = choose_grouping(c.isa, op.groups, group_inputs // QUAD, outputs // op.groups)
+    x, scale, bias, residual, residual_scale = map(c.input, ("x", "scale", "bias", "residual", "residual_scale"))
+    coded_residual, coded_y = c.is_coded("residual"), op.result == "codes"
+    y = c.output(overwriting=("residual",) if coded_y == coded_residual else ())
+    y_steps = w.out_height * w.out_width * outputs, w.out_width * outputs, outputs
+    buffers, taps = (x, ABSENT, bias, residual, y, c.zeros(w.channels)), w.kernel_height * w.kernel_width
+    conv = ConvArgs(*buffers, w, g, *y_steps, op.result == "rectified", taps, g.depth, 0, 0)
+    arguments = Int8ConvArgs(conv, scale, residual_scale, coded_residual, coded_y, op.wide)
+    (_emit_winograd if by_winograd else _emit_direct)(c, arguments, outputs)
+
+
+def _suits_winograd(op: Int8Conv, c: Context, w: Sliding, outputs: int) -> bool:
+    largest_sum = LARGEST_CODE * MOST_RUN_SUM * 9 * (w.channels if op.wide else 2 * ceil_div(w.channels, RUN))
+    return (
+        c.isa.multiplies_shorts
+        and op.groups == 1
+        and w.channels % (2 * c.isa.lanes) == outputs % c.isa.panel == 0
+        and not (c.isa.dot == "vnni" and w.channels * outputs > MOST_FILTERS_BESIDE_FAST)
+        and largest_sum < 1 << WINOGRAD_SUM_BITS
+        and winograd_pays(w, outputs, op.groups, images=1)
+    )
+
+
+def _emit_winograd(c: Context, a: Int8ConvArgs, outputs: int) -> None:
+    isa, conv, constant, pairs = c.isa, a.conv, c.is_constant("weight"), 2 * a.conv.window.channels
+    packed = c.temporary("packed 36", 36 * pairs * outputs, constant=constant, dtype=QUADS)
+    pack = Int8WinogradPackArgs(c.plain("weight"), packed, outputs, pairs)
+    c.emit(pack, outputs // isa.panel, scratch_bytes=4 * (9 * isa.panel + 18 * isa.lanes), constant=constant)
+    w, g = conv.window._replace(channels=pairs), choose_grouping(isa, 1, pairs, outputs)
+    products = WinogradArgs(conv.x, packed, ABSENT, ABSENT, ABSENT, conv.zeros, w, g, False, 0, 0)
+    products, scratch_bytes = cut_winograd(c, products)
+    c.emit(Int8WinogradArgs(products, a), products.row_tasks * products.column_tasks, scratch_bytes=scratch_bytes)
+
+
+def _emit_direct(c: Context, a: Int8ConvArgs, outputs: int) -> None:
+    isa, w, g = c.isa.for_int8, a.conv.window, a.conv.grouping
     taps, panels, constant = w.kernel_height * w.kernel_width, ceil_div(outputs, isa.panel), c.is_constant("weight")
     panel_size = (taps * g.depth + 1) * isa.panel
     packed = c.temporary("packed", panels * panel_size, constant=constant, dtype=QUADS)
@@ -56,14 +103,7 @@ def int8_conv(op: Int8Conv, c: Context) -> None:
     column_tasks = max(
         column_tasks, ceil_div(panels, max(1, c.cores.fitted(TASK_WEIGHT_BYTES) // (QUADS.itemsize * panel_size)))
     )
-
-    x, scale, bias, residual, residual_scale = map(c.input, ("x", "scale", "bias", "residual", "residual_scale"))
-    coded_residual, coded_y = c.is_coded("residual"), op.result == "codes"
-    y = c.output(overwriting=("residual",) if coded_y == coded_residual else ())
-    y_steps = w.out_height * w.out_width * outputs, w.out_width * outputs, outputs
-    buffers = x, packed, bias, residual, y, c.zeros(w.channels)
-    conv = ConvArgs(*buffers, w, g, *y_steps, op.result == "rectified", taps, g.depth, row_tasks, column_tasks)
+    conv = a.conv._replace(weights=packed, row_tasks=row_tasks, column_tasks=column_tasks)
     tables = ceil_div(panels, column_tasks) * isa.tile_vectors + ceil_div(tiles, row_tasks) * isa.tile_rows * (taps + 1)
     scratch_bytes = QUADS.itemsize * isa.tile_rows * isa.panel + 8 * tables
-    arguments = Int8ConvArgs(conv, scale, residual_scale, coded_residual, coded_y, op.wide)
-    c.emit(arguments, row_tasks * column_tasks, scratch_bytes=scratch_bytes)
+    c.emit(a._replace(conv=conv), row_tasks * column_tasks, scratch_bytes=scratch_bytes)

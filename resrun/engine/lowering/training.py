@@ -72,7 +72,8 @@ def _emit_pool_grad(c: Context, w: Sliding, counted: Counted) -> None:
     bands = max(1, min(ceil_div(c.wanted_tasks, w.images), w.in_height // (4 * w.kernel_height)))
     halves = c.is_halved("y")
     x, y = c.activation("x", halves), c.activation("y", halves)
-    c.emit(kernel.PoolGradArgs(c.input("dy"), x, y, c.output(), w, counted, bands), w.images * bands, halves=halves)
+    arguments = kernel.PoolGradArgs(c.input("dy"), x, y, c.output(), w, counted, bands)
+    c.emit(arguments, w.images * bands, scratch_bytes=8 * w.channels, halves=halves)
 
 
 @rule

@@ -9,7 +9,7 @@ from resrun.engine.lowering.conv import geometry
 from resrun.engine.lowering.direct import can_skip_zeros, most_nonzero
 from resrun.engine.lowering.product import FEW_CHANNELS, TASK_PRODUCTS, merge_window_rows, merges_rows, split
 from resrun.engine.lowering.views import row_major
-from resrun.engine.lowering.winograd import patches, winograd_cost, winograd_pays
+from resrun.engine.lowering.winograd import patches, pays_on_phases, split_phases, winograd_cost, winograd_pays
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.graph.ops import ConvTranspose, Dense
 from resrun.graph.training_ops import ScaleGrad, WeightGrad
@@ -23,6 +23,7 @@ from resrun.kernels.training_arguments import (
     ScaleGradArgs,
     SparseUnpackArgs,
     SparseWeightGradArgs,
+    StemWeightGradArgs,
     UnpackArgs,
     WeightGradArgs,
     WinogradWeightGradArgs,
@@ -33,6 +34,7 @@ LEAST_BLOCK_PIXELS = 128  # with fewer, reading and writing the sums costs too m
 TASK_TILES = 44  # their block of dy stays in the second-level cache
 WINOGRAD_SIDE = 128  # inputs and outputs of a task. With fewer, too many tasks would transform the same patch
 BLOCK_PATCHES = 96
+STEM_PATCHES = 32
 DIRECT_COST = 1.08  # against the forward kernel's, for it copies both operands
 PARTIAL_FLOATS = 1 << 20  # the most spent on separate sums for shares of the pixels, for every few threads
 THREADS_PER_PARTIAL = 8
@@ -54,6 +56,9 @@ def weight_grad(op: WeightGrad, c: Context) -> None:
     isa, (w, groups) = c.isa.plain, geometry(op.forward, c.shape("x"), c.shape("dy"))
     x, dy = (c.input("dy"), c.input("x")) if isinstance(op.forward, ConvTranspose) else (c.stored("x"), c.input("dy"))
     g = _Gradient(x, dy, w, groups, op.weight[0], c.output(order=row_major(op.weight)))
+    if c.winograd and pays_on_phases(w, g.outputs, groups) and g.outputs % isa.panel == 0:
+        _emit_stem(c, g)
+        return
     runs, left = divmod(groups, _run_groups(isa.panel, g))
     fills_vectors = not left and w.channels // runs % isa.panel == g.outputs // runs % isa.lanes == 0
     winograd = c.winograd and fills_vectors and winograd_pays(w, g.outputs, groups, w.images)
@@ -136,6 +141,20 @@ def _emit_winograd(c: Context, g: _Gradient) -> None:
     )
     c.emit(arguments, parts * math.prod(tasks), scratch_bytes=4 * (WORK_FLOATS + 36 * point_floats))
     _emit_unpack(c, sums, g.result, layout, 9, 1)
+
+
+def _emit_stem(c: Context, g: _Gradient) -> None:
+    isa, (x, w), length = c.isa, split_phases(c, g.x, g.window), 49 * g.window.channels
+    tiles, panels, total = ceil_div(g.outputs, isa.tile_rows), ceil_div(length, isa.panel), w.images * patches(w)
+    floats, column_tasks = tiles * isa.tile_rows * panels * isa.panel, ceil_div(g.outputs, LEAST_SIDE)
+    wanted = max(c.wanted_tasks, total * 4 * floats // TASK_PRODUCTS)
+    parts = max(1, min(wanted, total // BLOCK_PATCHES, _partial_floats(c) // floats))
+    layout = Columns(1, length, g.outputs, 1, 1, 0, tiles, panels, parts)
+    sums, zeros = c.temporary("sums", parts * floats), c.zeros(g.outputs)
+    arguments = WinogradWeightGradArgs(x, g.dy, sums, zeros, w, g.outputs, layout, STEM_PATCHES, 1, 1, column_tasks)
+    point_floats = STEM_PATCHES * (w.channels + LINE + isa.panel) + 2 * LINE + (w.channels + isa.tile_rows) * LEAST_SIDE
+    c.emit(StemWeightGradArgs(arguments), parts * column_tasks, scratch_bytes=4 * (WORK_FLOATS + 36 * point_floats))
+    _emit_unpack(c, sums, g.result, layout, 49, 49)
 
 
 def _emit_unpack(c: Context, sums: Floats, result: Floats, layout: Columns, taps: int, merged_taps: int) -> None:

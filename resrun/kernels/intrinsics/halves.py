@@ -1,6 +1,7 @@
 """bfloat16: the upper half of a float. Two neighbours fill the 32 bits that a kernel otherwise takes for one float.
 
-Kernels that go through these compile in two forms, by the record's `halves`.
+Kernels that go through these compile in two forms, by the record's `halves`. With `integers` there is a third, in which
+an activation is two codes, and a lane holds them as 16-bit integers.
 """
 
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from resrun.kernels.pointer import Floats
 
 I16 = ir.IntType(16)
 BITS, HALVES = ir.VectorType(I32, LANES), ir.VectorType(I16, LANES)
+SHORTS, CODES = ir.VectorType(I16, 2 * LANES), ir.VectorType(ir.IntType(8), 2 * LANES)
 PER_FLOAT = 2 if ISA.halves else 1
 _WAY = ISA.half_dot if ISA.pairs else "float32"
 PARTS = range(2 if _WAY == "portable" else 1)  # the instructions that one product takes
@@ -79,7 +81,18 @@ def emit_factors(b: Builder, run: Value, length: int) -> Callable[[int, int], Va
     return factor
 
 
+def emit_pair_term(b: Builder, factor: Value, weights: Value, sums: Value) -> Value:
+    """On x86: two 16-bit integers times two, added to each 32-bit lane."""
+    if ISA.dot == "vnni":
+        prefix, constraints = ("", "=v,0,v,v") if LANES == 16 else ("{vex} ", "=x,0,x,x")
+        return emit_assembly(b, f"{prefix}vpdpwssd $3, $2, $0", constraints, sums.type, sums, factor, weights)
+    text, both = "vpmaddwd $4, $3, $1; vpaddd $1, $0, $0", ir.LiteralStructType([sums.type] * 2)
+    return b.extract_value(emit_assembly(b, text, "=v,=v,0,v,v", both, sums, factor, weights), 0)
+
+
 def emit_term(b: Builder, factor: Value, weights: Value, sums: Value) -> Value:
+    if ISA.integers:
+        return emit_pair_term(b, factor, weights, sums)
     if _WAY == "vdpbf16ps":
         return emit_assembly(b, "vdpbf16ps $3, $2, $0", "=v,0,v,v", VECTOR, sums, factor, weights)
     if _WAY == "bfdot":
@@ -115,6 +128,8 @@ def emit_load_activations(b: Builder, pointer: Value, count: Value = None) -> Va
         halves = b.load(place, align=2, typ=HALVES)
     else:
         halves = call(b, name, HALVES, place, I32(2), first_lanes(b, count), ir.Constant(HALVES, None))
+    if ISA.integers:
+        return b.bitcast(b.zext(b.bitcast(halves, CODES), SHORTS), VECTOR)
     return b.bitcast(b.shl(b.zext(halves, BITS), _bits(16)), VECTOR)
 
 
@@ -148,3 +163,29 @@ def load_activations(b: Builder, pointer: Floats, count: int) -> Vector:
 def store_activations(b: Builder, pointer: Floats, vector: Vector, count: int) -> None:
     """As `store`."""
     whole_or_part(b, count, LANES, lambda limit: emit_store_activations(b, pointer, vector, limit))
+
+
+def _plus_integers(b: Builder, x: Vector, times: int, y: Vector, kind: Value) -> Vector:
+    factors = b.insert_element(ir.Constant(kind, None), b.trunc(times, kind.element), I32(0))
+    factors = b.shuffle_vector(factors, factors, ir.Constant(ir.VectorType(I32, kind.count), None))
+    return cast(Vector, b.bitcast(b.add(b.bitcast(x, kind), b.mul(factors, b.bitcast(y, kind))), VECTOR))
+
+
+@primitive
+def plus(b: Builder, x: Vector, times: int, y: Vector) -> Vector:
+    """x + times * y, for what `load_activations` gives."""
+    if ISA.integers:
+        return _plus_integers(b, x, times, y, SHORTS)
+    return cast(Vector, emit_fma(b, emit_splat(b, b.sitofp(times, VECTOR.element)), y, x))
+
+
+@primitive
+def plus_sums(b: Builder, x: Vector, times: int, y: Vector) -> Vector:
+    """The same for 32-bit integers, which wrap."""
+    return _plus_integers(b, x, times, y, BITS)
+
+
+@primitive
+def shift_sums(b: Builder, x: Vector, bits: int) -> Vector:
+    """Down, keeping the sign."""
+    return cast(Vector, b.bitcast(b.ashr(b.bitcast(x, BITS), emit_splat(b, b.trunc(bits, I32))), VECTOR))

@@ -10,6 +10,7 @@ from typing import Any, cast
 from llvmlite import ir
 
 from resrun.kernels.int8_arguments import RUN_QUADS
+from resrun.kernels.intrinsics.halves import emit_pair_term
 from resrun.kernels.intrinsics.primitive import I32, Builder, Value, advance, call, primitive
 from resrun.kernels.intrinsics.simd import ISA, LANES, VECTOR, emit_assembly, emit_load, emit_splat, emit_store
 from resrun.kernels.intrinsics.tile import (
@@ -168,8 +169,7 @@ def from_matrices(b: Builder, tile: Tile) -> Tile:
 def _add_wide_pairs(b: Builder, sums: Value, codes: Value, weights: Value) -> Value:
     """Two 16-bit codes times two 16-bit weights, into each 32-bit lane."""
     if ISA.dot == "pairs":
-        text, both = "vpmaddwd $4, $3, $1; vpaddd $1, $0, $0", ir.LiteralStructType([WHOLES, WHOLES])
-        return b.extract_value(emit_assembly(b, text, "=v,=v,0,v,v", both, sums, codes, weights), 0)
+        return emit_pair_term(b, codes, weights, sums)
     return b.add(sums, b.add(*_low_and_high(b, b.mul(codes, weights), WHOLES, True)))  # one product fits in 16 bits
 
 

@@ -146,7 +146,9 @@ def relu(b: Builder, x: Vector) -> Vector:
 @primitive
 def maximum(b: Builder, best: Vector, x: Vector) -> Vector:
     """The larger of each pair, or NaN where either is."""
-    return cast(Vector, b.select(b.or_(b.fcmp_ordered(">", x, best), b.fcmp_unordered("uno", x, x)), x, best))
+    larger, bits = b.select(b.fcmp_ordered(">", x, best), x, best), ir.VectorType(I32, LANES)
+    spoilt = b.sext(b.fcmp_unordered("uno", x, x), bits)  # all ones, which is a NaN
+    return cast(Vector, b.bitcast(b.or_(b.bitcast(larger, bits), spoilt), VECTOR))
 
 
 @primitive
