@@ -1,5 +1,7 @@
 """The commands' entry points, and how each kind of ending becomes an exit status."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -15,6 +17,7 @@ from resrun.jobs.launching import prepare_output
 from resrun.system.machine import OUT_OF_MEMORY
 
 FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
+OBJECTS_BETWEEN_COLLECTIONS = 5000
 
 
 def _app(*chosen: Callable[..., None]) -> typer.Typer:
@@ -51,6 +54,9 @@ def resnet_training() -> NoReturn:
 def _run(app: typer.Typer, name: str) -> NoReturn:
     # The kernels bring their own threads. OpenBLAS's would only spin beside them, and take memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Collecting garbage among modules, as they load and at exit, would take a fifth of one photo's time.
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     prepare_output()
     console.start()
     try:
