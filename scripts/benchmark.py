@@ -41,6 +41,12 @@ from resrun.models.families.table import MODELS
 from resrun.system.machine import usable_threads
 
 TORCH_SCRIPT = Path(__file__).with_name("torch_resnet.py")
+LEAST_ONNX_SCRIPT = """
+import sys, numpy, onnxruntime, PIL.Image
+x = numpy.asarray(PIL.Image.open(sys.argv[2]).convert("RGB").resize((224, 224)), "float32").transpose(2, 0, 1) / 255
+session = onnxruntime.InferenceSession(sys.argv[1])
+print(session.run(None, {session.get_inputs()[0].name: x[None]})[0].argmax())
+"""
 TURN_SECONDS = 0.6
 REST_SECONDS = 0.25  # lets the last engine's threads stop spinning
 AGREEMENT = 1e-3  # of the largest output
@@ -250,10 +256,13 @@ def timed(*command: object) -> float:
 
 def race_commands(options: argparse.Namespace, folder: str) -> None:
     """The whole of a command that classifies one photo, with weights and kernels already on disk."""
-    photo = next(find_images([options.photos]))
+    photo, onnx = next(find_images([options.photos])), f"{folder}/model.onnx"
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    timed("-m", "resrun", "export", options.model, "--output", onnx)
     turns = {
         "resrun": partial(timed, "-m", "resrun", "classify", photo, "--model", options.model),
         "PyTorch": partial(timed, TORCH_SCRIPT, MODELS[options.model].hub_id, photo),
+        "ONNX Runtime": partial(timed, "-c", LEAST_ONNX_SCRIPT, onnx, photo),
     }
     for warm_up in turns.values():
         warm_up()

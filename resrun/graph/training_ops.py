@@ -86,15 +86,25 @@ class FoldGrad(Op):
 
 @dataclass(frozen=True)
 class InputGrad(Op):
-    """The gradient of a layer's input, of shape `x`, plus `residual`."""
+    """The gradient of a layer's input, of shape `x`, plus `residual`.
+
+    Where `mask` is zero, the gradient is of no use, and the layer's part of it may be left out.
+    """
 
     forward: Weighted
     x: Shape
 
-    def shapes(self, dy: Shape, weight: Shape, scale: Shape | None = None, residual: Shape | None = None) -> Shapes:
+    def shapes(
+        self,
+        dy: Shape,
+        weight: Shape,
+        scale: Shape | None = None,
+        residual: Shape | None = None,
+        mask: Shape | None = None,
+    ) -> Shapes:
         require(self.forward.shapes(self.x, weight) == (dy,), "dy must have the shape of the layer's result")
         _require_per_channel(dy, scale)
-        require(residual in (None, self.x), "the residual must have x's shape")
+        require({residual, mask} <= {None, self.x}, "the residual and the mask must have x's shape")
         return (self.x,)
 
 

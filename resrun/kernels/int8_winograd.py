@@ -9,10 +9,10 @@ from resrun.kernels.int8_arguments import Int8WinogradArgs, Int8WinogradPackArgs
 from resrun.kernels.intrinsics.codes import signed_byte, store_integer
 from resrun.kernels.intrinsics.halves import plus, plus_sums, shift_sums
 from resrun.kernels.intrinsics.primitive import jit
-from resrun.kernels.intrinsics.simd import LANES, Vector, load, splat, store
+from resrun.kernels.intrinsics.simd import LANES, Vector, load, splat
 from resrun.kernels.intrinsics.tile import PANEL
 from resrun.kernels.pointer import Floats
-from resrun.kernels.winograd import Six, corner, load_six, multiply_patches, store_six
+from resrun.kernels.winograd import Four, Six, corner, load_six, multiply_patches, store_four, store_six
 
 NINTH = pow(9, -1, 1 << 32)
 
@@ -43,19 +43,11 @@ def pack_int8_winograd(a: Int8WinogradPackArgs, panel: int, scratch: Floats) -> 
 
 
 @jit
-def _collect(m: Six) -> tuple[Vector, Vector, Vector, Vector]:
+def _collect(m: Six) -> Four:
     inner, inner_odd = plus_sums(m[1], 1, m[2]), plus_sums(m[1], -1, m[2])
     outer, outer_odd = plus_sums(m[3], 1, m[4]), plus_sums(m[3], -1, m[4])
     first, last = plus_sums(plus_sums(m[0], 1, inner), 1, outer), plus_sums(plus_sums(inner_odd, 8, outer_odd), 4, m[5])
     return first, plus_sums(inner_odd, 2, outer_odd), plus_sums(inner, 4, outer), last
-
-
-@jit
-def _store_four(target: Floats, step: int, values: tuple[Vector, Vector, Vector, Vector]) -> None:
-    store(target, values[0], LANES)
-    store(target + step, values[1], LANES)
-    store(target + 2 * step, values[2], LANES)
-    store(target + 3 * step, values[3], LANES)
 
 
 @jit
@@ -75,10 +67,10 @@ def int8_winograd(a: Int8WinogradArgs, task: int, scratch: Floats) -> None:
             for lane in range(0, PANEL, LANES):
                 for j in range(6):
                     points = load_six(own + (j * point_size + lane), 6 * point_size)
-                    _store_four(work + (j * PANEL + lane), 6 * PANEL, _collect(points))
+                    store_four(work + (j * PANEL + lane), 6 * PANEL, _collect(points))
             for i in range(min(4, w.out_height - top)):
                 for lane in range(0, PANEL, LANES):
                     y0, y1, y2, y3 = _collect(load_six(work + (6 * i * PANEL + lane), PANEL))
-                    _store_four(totals + lane, PANEL, (_unscaled(y0), _unscaled(y1), _unscaled(y2), _unscaled(y3)))
+                    store_four(totals + lane, PANEL, (_unscaled(y0), _unscaled(y1), _unscaled(y2), _unscaled(y3)))
                 at = ((image * w.out_height + top + i) * w.out_width + left) * outputs + column
                 finish_rows(a.ending, totals, at, min(4, w.out_width - left), column, PANEL)

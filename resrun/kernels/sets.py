@@ -39,6 +39,7 @@ KERNEL_SETS: dict[str, Kernels] = {
         training.ScaleGradArgs: "weight_grad.scale_grad",
     },
     "training": {
+        training.MaskedConvArgs: "masked.masked_conv",
         training.ChannelSumsArgs: "reduce.channel_sums",
         training.AddPartialsArgs: "reduce.add_partials",
         training.MomentsArgs: "reduce.moments",

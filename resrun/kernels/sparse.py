@@ -81,7 +81,7 @@ def _visit(x: Floats, places: Ints, masks: Ints, masking: bool, sums: Strip, wei
 
 
 @jit
-def _fetch(ahead: Floats, lines: int, panel_size: int) -> Floats:
+def fetch_weights(ahead: Floats, lines: int, panel_size: int) -> Floats:
     for _ in range(lines):
         for panel in range(STRIP // PANEL):
             prefetch(ahead + panel * panel_size)
@@ -123,7 +123,7 @@ def sparse_conv(arguments: SparseConvArgs, task: int, scratch: Floats) -> None:
             for _ in range(words - 1):
                 ahead = weights + word_size
                 for row in range(rows):
-                    ahead = _fetch(ahead, pace, panel_size)
+                    ahead = fetch_weights(ahead, pace, panel_size)
                     sums = load_strip(start + row * step)
                     sums = _visit(a.x, places + visit, masks + visit, masking, sums, weights, panel_size)
                     store_strip(partial + row * STRIP, sums)
@@ -135,7 +135,7 @@ def sparse_conv(arguments: SparseConvArgs, task: int, scratch: Floats) -> None:
             if strip == end_strip - 1:
                 ahead = block_weights + (first_strip * strip_size + words * word_size)
             for row in range(rows):
-                ahead = _fetch(ahead, pace, panel_size)
+                ahead = fetch_weights(ahead, pace, panel_size)
                 at, later = strip * STRIP + targets[row], strip * STRIP + targets[row + VISITS_AHEAD]
                 if adds_rounded or rounds:
                     prefetch_rounded_strip(activation_at(a.residual if adds_rounded else a.rounded, later))

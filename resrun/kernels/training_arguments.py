@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from resrun.kernels.arguments import Counted, Sliding
-from resrun.kernels.isa import LINE
+from resrun.kernels.arguments import ConvArgs, Counted, Sliding
+from resrun.kernels.isa import LINE, WORD
 from resrun.kernels.pointer import Floats
 
 
@@ -221,3 +221,19 @@ class SgdArgs(NamedTuple):
     rate: float
     size: int
     tasks: int
+
+
+class MaskedConvArgs(NamedTuple):
+    """y = residual + the convolution where `mask`, which is laid out as y, is not zero.
+
+    There is one group, whose inputs fill whole strips, and outputs whole words. The weights are packed as if the
+    inputs were the outputs.
+    """
+
+    conv: ConvArgs
+    mask: Floats
+
+
+def masked_span(strip: int) -> int:
+    """The outputs that are taken together. Their weights for one strip, 16 KiB at most, stay in the first cache."""
+    return min(WORD, 4096 // strip)

@@ -17,6 +17,7 @@ from resrun.kernels.pack import COLUMN_FLOATS, locate_columns, pack_row
 from resrun.kernels.pointer import Floats, Ints
 
 Six = tuple[Vector, Vector, Vector, Vector, Vector, Vector]
+Four = tuple[Vector, Vector, Vector, Vector]
 Pair = tuple[int, int]
 POINTS = 36
 
@@ -44,6 +45,14 @@ def store_six(target: Floats, step: int, values: Six) -> None:
 
 
 @jit
+def store_four(target: Floats, step: int, values: Four) -> None:
+    store(target, values[0], LANES)
+    store(target + step, values[1], LANES)
+    store(target + 2 * step, values[2], LANES)
+    store(target + 3 * step, values[3], LANES)
+
+
+@jit
 def _spread_filter(source: Floats, step: int, given: int, taps: int) -> Six:
     """Of `taps` values, those past the first `given` are zero."""
     g0, g1, g2 = load(source, LANES), load(source + step, LANES), load(source + 2 * step, LANES)
@@ -63,15 +72,11 @@ def _spread_input(d: Six) -> Six:
 
 
 @jit
-def _collect(m: Six, target: Floats, step: int, side: int) -> None:
+def _collect(m: Six, side: int) -> Four:
+    """With a side of 3, the fourth is of no use."""
     inner, inner_odd, outer, outer_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    store(target, m[0] + inner + outer, LANES)
-    store(target + step, fma(splat(2), outer_odd, inner_odd), LANES)
-    if side == 3:
-        store(target + 2 * step, fma(splat(4), outer, inner) + m[5], LANES)
-    else:
-        store(target + 2 * step, fma(splat(4), outer, inner), LANES)
-        store(target + 3 * step, fma(splat(8), outer_odd, inner_odd) + m[5], LANES)
+    third, fourth = fma(splat(4), outer, inner), fma(splat(8), outer_odd, inner_odd) + m[5]
+    return m[0] + inner + outer, fma(splat(2), outer_odd, inner_odd), third + m[5] if side == 3 else third, fourth
 
 
 @jit
@@ -149,25 +154,35 @@ def transform_input(
 
 
 @jit
+def _finish(a: WinogradArgs, at: int, y: Vector, ahead: int) -> None:
+    prefetch(activation_at(a.residual if present(a.residual) else a.y, at + ahead))
+    if present(a.residual):
+        y = y + load_activations(activation_at(a.residual, at), LANES)
+    store_activations(activation_at(a.y, at), relu(y) if a.relu else y, LANES)
+
+
+@jit
 def _transform_output(
-    a: WinogradArgs, patch: int, sums: Floats, point_size: int, first: int, end: int, work: Floats
+    a: WinogradArgs, patch: int, side: int, sums: Floats, point_size: int, first: int, end: int, work: Floats
 ) -> None:
-    w, side = a.window, patch_side(a.window)
+    w, outputs = a.window, a.grouping.groups * a.grouping.group_outputs
     image, top, left = corner(w, patch)
-    pixels, outputs = work + 24 * LANES, a.grouping.groups * a.grouping.group_outputs
+    start, columns = ((image * w.out_height + top) * w.out_width + left) * outputs + first, w.out_width - left
     for c in range(0, end - first, LANES):
         for j in range(6):
-            _collect(load_six(sums + (j * point_size + c), 6 * point_size), work + j * LANES, 6 * LANES, side)
+            store_four(
+                work + j * LANES, 6 * LANES, _collect(load_six(sums + (j * point_size + c), 6 * point_size), side)
+            )
         bias = load(a.bias + (first + c), LANES)
         for i in range(min(side, w.out_height - top)):
-            _collect(load_six(work + 6 * i * LANES, LANES), pixels, LANES, side)
-            for j in range(min(side, w.out_width - left)):
-                at = ((image * w.out_height + top + i) * w.out_width + left + j) * outputs + first + c
-                prefetch(activation_at(a.residual if present(a.residual) else a.y, at + side * outputs))
-                y = load(pixels + j * LANES, LANES) + bias
-                if present(a.residual):
-                    y = y + load_activations(activation_at(a.residual, at), LANES)
-                store_activations(activation_at(a.y, at), relu(y) if a.relu else y, LANES)
+            pixels, at = _collect(load_six(work + 6 * i * LANES, LANES), side), start + i * w.out_width * outputs + c
+            _finish(a, at, pixels[0] + bias, side * outputs)
+            if columns > 1:
+                _finish(a, at + outputs, pixels[1] + bias, side * outputs)
+            if columns > 2:
+                _finish(a, at + 2 * outputs, pixels[2] + bias, side * outputs)
+            if columns > 3 and side == 4:
+                _finish(a, at + 3 * outputs, pixels[3] + bias, side * outputs)
 
 
 @jit
@@ -214,4 +229,8 @@ def multiply_patches(a: WinogradArgs, task: int, scratch: Floats) -> tuple[Pair,
 def winograd(a: WinogradArgs, task: int, scratch: Floats) -> None:
     (first_patch, end_patch), (first, end), sums, point_size = multiply_patches(a, task, scratch)
     for patch in range(first_patch, end_patch):
-        _transform_output(a, patch, sums + (patch - first_patch) * (end - first), point_size, first, end, scratch)
+        own = sums + (patch - first_patch) * (end - first)
+        if patch_side(a.window) == 3:  # compiled apart
+            _transform_output(a, patch, 3, own, point_size, first, end, scratch)
+        else:
+            _transform_output(a, patch, 4, own, point_size, first, end, scratch)

@@ -1,12 +1,15 @@
 import logging
 import shutil
+import threading
 from contextlib import ExitStack
 
 import pytest
 
+from resrun.engine.budget import Budget
 from resrun.errors import UsageError
 from resrun.kernels import library
 from resrun.kernels.isa import INSTRUCTION_SETS, current_isa
+from resrun.kernels.sets import KERNEL_SETS
 
 ISA = current_isa()
 
@@ -62,3 +65,19 @@ def test_unknown_instruction_set_names_the_known_ones(monkeypatch):
     monkeypatch.setenv("RESRUN_ISA", "avx9")
     with pytest.raises(UsageError, match="avx512, avx2, neon"):
         current_isa()
+
+
+@pytest.mark.parametrize(("threads", "room", "at_once"), [(4, 3.5, 3), (2, 9, 2), (4, 1.5, 1)])
+def test_sets_compile_side_by_side_as_far_as_threads_and_memory_go(compilations, monkeypatch, threads, room, at_once):
+    meeting, places = threading.Barrier(at_once, timeout=30), threading.Semaphore(at_once)
+
+    def compile_with_the_others(*_):
+        assert places.acquire(blocking=False)
+        meeting.wait()
+        places.release()
+        return b"object code"
+
+    monkeypatch.setattr(library, "_compile", compile_with_the_others)
+    monkeypatch.setattr(library, "Library", lambda code, name: name)
+    names, budget = list(KERNEL_SETS)[:6], Budget(int(room * library.COMPILER_BYTES), True, threads=threads)
+    assert budget.libraries(names, ISA) == names

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 from resrun.engine.lowering.context import Context, rule, sliding
 from resrun.engine.lowering.direct import emit_direct
+from resrun.engine.lowering.masked import emit_masked, most_wanted, suits_mask
 from resrun.engine.lowering.product import Convolution, choose_grouping, one_group, takes_pairs
 from resrun.engine.lowering.winograd import emit_winograd, suits_winograd
 from resrun.errors import ShapeError
@@ -41,6 +43,8 @@ def layer(op: Weighted, c: Context) -> None:
 def input_grad(op: InputGrad, c: Context) -> None:
     w, groups = geometry(op.forward, op.x, c.shape("dy"))
     whole = _product(c, op.forward, c.input("dy"), w, groups, ABSENT, c.input("scale"), relu=False)
+    if not c.bfloat16:
+        whole = replace(whole, mask=c.input("mask"))
     (_emit if isinstance(op.forward, ConvTranspose) else _emit_adjoint)(c, whole)
 
 
@@ -69,7 +73,13 @@ def _emit(c: Context, *products: Convolution) -> None:
         # Packing is most of the work. A group at a time, its weights stay in cache until they are used.
         products = tuple(one_group(c.isa, p, group) for group in range(g.groups) for p in products)
     for p in products:
-        (emit_winograd if c.winograd and suits_winograd(c, p) else emit_direct)(c, p)
+        winograd = c.winograd and suits_winograd(c, p)
+        whole = partial(emit_winograd if winograd else emit_direct, c, p)
+        if suits_mask(c, p):
+            limit, floats = most_wanted(c.isa, p, winograd), p.window.images * p.y_steps[0] - p.mask.index
+            c.choose(p.mask, floats, limit, partial(emit_masked, c, p), whole)
+        else:
+            whole()
 
 
 class _Phase(NamedTuple):
@@ -121,7 +131,7 @@ def _emit_adjoint(c: Context, p: Convolution) -> None:
         window = Sliding(*sizes, 1, 1, down.dilation, across.dilation, down.padding, across.padding)
         corner = down.start * row_step + across.start * w.channels
         steps = w.in_height * row_step, w.stride_y * row_step, w.stride_x * w.channels
-        y, residual = p.y + corner, p.residual + corner
-        phases.append(replace(p, window=window, weights=weights, y=y, y_steps=steps, residual=residual))
+        y, residual, mask = p.y + corner, p.residual + corner, p.mask + corner
+        phases.append(replace(p, window=window, weights=weights, y=y, y_steps=steps, residual=residual, mask=mask))
     if phases:
         _emit(c, *phases)

@@ -80,7 +80,7 @@ def most_nonzero(isa: InstructionSet, w: Sliding) -> float:
     return isa.most_nonzero * (1 + lost / 2)
 
 
-def _cut(c: Context, a: ConvArgs, most_tiles: int, width: int, least_tasks: int) -> tuple[ConvArgs, int, int]:
+def cut_direct(c: Context, a: ConvArgs, most_tiles: int, width: int, least_tasks: int) -> tuple[ConvArgs, int, int]:
     """The arguments with their tasks, for columns that go `width` at a time. Also a task's most rows, and the taps."""
     w, g, tile_rows = a.window, a.grouping, c.isa.tile_rows
     taps, outputs = w.kernel_height * w.kernel_width, g.groups * g.group_outputs
@@ -93,7 +93,7 @@ def _cut(c: Context, a: ConvArgs, most_tiles: int, width: int, least_tasks: int)
 
 def _emit_dense(c: Context, a: ConvArgs) -> None:
     most_tiles = GROUPED_TASK_TILES if a.grouping.groups > 1 else c.cores.fitted(TASK_TILES)
-    a, rows, taps = _cut(c, a, most_tiles, c.isa.panel, c.wanted_tasks)
+    a, rows, taps = cut_direct(c, a, most_tiles, c.isa.panel, c.wanted_tasks)
     c.emit(
         a, a.row_tasks * a.column_tasks, scratch_bytes=8 * (c.isa.tile_vectors + rows * (taps + 1)), halves=is_half(a.x)
     )
@@ -101,7 +101,7 @@ def _emit_dense(c: Context, a: ConvArgs) -> None:
 
 def _emit_sparse(c: Context, a: ConvArgs) -> None:
     most_tiles, least_tasks = c.cores.fitted(SPARSE_TASK_TILES), c.tasks_for_all(SPARSE_TASKS_PER_THREAD)
-    a, rows, taps = _cut(c, a, most_tiles, c.isa.strip, least_tasks)
+    a, rows, taps = cut_direct(c, a, most_tiles, c.isa.strip, least_tasks)
     visits = a.block_taps * a.block_depth // WORD * rows + VISITS_AHEAD
     scratch_bytes = 4 * rows * c.isa.strip + 8 * (rows * (taps + 1) + 2 * visits)
     c.emit(SparseConvArgs(a), a.row_tasks * a.column_tasks, scratch_bytes=scratch_bytes, halves=is_half(a.x))

@@ -30,6 +30,7 @@ class Convolution:
     residual: Floats = ABSENT
     relu: bool = False
     bfloat16: bool = False  # whether it may multiply in that. `x` may be of either type, and the residual is of y's
+    mask: Floats = ABSENT  # laid out as y. Where it is zero, the convolution may be left out
 
     @property
     def outputs(self) -> int:
@@ -82,7 +83,7 @@ def one_group(isa: InstructionSet, p: Convolution, group: int) -> Convolution:
         grouping=choose_grouping(isa, 1, g.group_inputs, g.group_outputs),
     )
     y, bias, residual = p.y + first_output, p.bias + first_output, p.residual + first_output
-    return replace(p, x=p.x + first_input, weights=weights, y=y, bias=bias, residual=residual)
+    return replace(p, x=p.x + first_input, weights=weights, y=y, bias=bias, residual=residual, mask=ABSENT)
 
 
 def packed(c: Context, p: Convolution, points: int, pairs: bool = False) -> tuple[PackArgs, int, bool]:

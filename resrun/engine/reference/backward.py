@@ -55,7 +55,12 @@ def fold_grad(op: ops.FoldGrad, dot: Exact, total: Exact, variance: Exact, mean:
 
 @defines
 def input_grad(
-    op: ops.InputGrad, dy: Exact, weight: Exact, scale: Exact | None = None, residual: Exact | None = None
+    op: ops.InputGrad,
+    dy: Exact,
+    weight: Exact,
+    scale: Exact | None = None,
+    residual: Exact | None = None,
+    mask: Exact | None = None,
 ) -> Exact:
     dy = dy if scale is None else dy * per_channel(scale, dy)
     if isinstance(op.forward, Dense):

@@ -247,4 +247,6 @@ class _BackwardWalk:
             self._add(weight, gradient)
         if x in self._wanted:
             gradient_op, earlier = ops.InputGrad(plain, self._shapes[x]), self._gradients.get(x)
-            (self._gradients[x],) = self._emit(gradient_op, dy=g, weight=weight, scale=scale, residual=earlier)
+            source = self._producers[x].op if x in self._producers else None
+            roles = {"residual": earlier, "mask": x if isinstance(source, Fusable) and source.relu else None}
+            (self._gradients[x],) = self._emit(gradient_op, 1, dy=g, weight=weight, scale=scale, **roles)

@@ -157,6 +157,16 @@ def minimum(b: Builder, best: Vector, x: Vector) -> Vector:
 
 
 @primitive
+def add_lanes(b: Builder, x: Vector) -> float:
+    """Half to half, until one is left."""
+    sums: Value = x
+    while half := sums.type.count // 2:
+        parts = (ir.Constant(ir.VectorType(I32, half), list(range(start, start + half))) for start in (0, half))
+        sums = b.fadd(*(b.shuffle_vector(sums, sums, part) for part in parts))
+    return cast(float, b.extract_element(sums, I32(0)))
+
+
+@primitive
 def nearest(b: Builder, x: Vector) -> Vector:
     """The nearest whole number, or the even one, below 2 ** 22. Before SSE4, `rint` would call C's library."""
     shift = ir.Constant(VECTOR, [1.5 * 2**23] * LANES)

@@ -16,7 +16,7 @@ from resrun.kernels.intrinsics.halves import (
     emit_store_activations,
     emit_term,
 )
-from resrun.kernels.intrinsics.primitive import I32, I64, Builder, advance, call, emit_prefetch, primitive
+from resrun.kernels.intrinsics.primitive import I32, I64, Builder, Value, advance, call, emit_prefetch, primitive
 from resrun.kernels.intrinsics.simd import (
     ISA,
     LANES,
@@ -25,6 +25,7 @@ from resrun.kernels.intrinsics.simd import (
     Vector,
     declare_value_type,
     emit_array,
+    emit_fma,
     emit_load,
     emit_relu,
     emit_store,
@@ -103,17 +104,32 @@ def _add_strips(b: Builder, x: Strip, y: Strip) -> Strip:
 primitive(_add_strips, operator.add)
 
 
+def _weights_at(b: Builder, weights: Floats, panel_step: int, place: int) -> Value:
+    """A row of weights lies in panels that are `panel_step` apart."""
+    panel, column = divmod(place, ISA.tile_vectors)
+    return emit_load(b, advance(b, advance(b, weights, b.mul(panel_step, I64(panel))), column * LANES))
+
+
 @primitive
 def add_multiple(b: Builder, sums: Strip, factor: float, weights: Floats, panel_step: int) -> Strip:
-    """sums += factor * a row of weights, which lies in panels that are `panel_step` apart."""
+    """sums += factor * a row of weights."""
     vectors, factors = [], [emit_factor(b, factor, part) for part in PARTS]
     for place in PLACES:
-        panel, column = divmod(place, ISA.tile_vectors)
-        row = emit_load(b, advance(b, advance(b, weights, b.mul(panel_step, I64(panel))), column * LANES))
+        row = _weights_at(b, weights, panel_step, place)
         vectors.append(b.extract_value(sums, place))
         for part in PARTS:
             vectors[-1] = emit_term(b, factors[part], emit_part(b, row, part), vectors[-1])
     return cast(Strip, emit_array(b, vectors))
+
+
+@primitive
+def add_strip_product(b: Builder, sums: Vector, x: Strip, weights: Floats, panel_step: int) -> Vector:
+    """sums += the vectors of x * a row of weights, in two chains, which a CPU overlaps sooner than one."""
+    chains = [sums, None]
+    for place in PLACES:
+        factors, chain = (b.extract_value(x, place), _weights_at(b, weights, panel_step, place)), chains[place % 2]
+        chains[place % 2] = b.fmul(*factors) if chain is None else emit_fma(b, *factors, chain)
+    return cast(Vector, b.fadd(*chains))
 
 
 @primitive
