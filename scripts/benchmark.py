@@ -258,7 +258,7 @@ def race_commands(options: argparse.Namespace, folder: str) -> None:
     """The whole of a command that classifies one photo, with weights and kernels already on disk."""
     photo, onnx = next(find_images([options.photos])), f"{folder}/model.onnx"
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    timed("-m", "resrun", "export", options.model, "--output", onnx)
+    timed("-m", "resrun", "export", "--model", options.model, "--output", onnx)
     turns = {
         "resrun": partial(timed, "-m", "resrun", "classify", photo, "--model", options.model),
         "PyTorch": partial(timed, TORCH_SCRIPT, MODELS[options.model].hub_id, photo),

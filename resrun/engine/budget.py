@@ -57,10 +57,13 @@ class Budget:
         if size > self.room:
             raise self.refusal(size, work, advice)
 
-    def libraries(self, kernel_sets: Iterable[str], *records: InstructionSet) -> list[Library]:
-        """Load these sets, and compile those that this machine never has, with as many compilers as have room."""
+    def libraries(self, kernel_sets: Iterable[str], *records: InstructionSet, held: int = 0) -> list[Library]:
+        """Load these sets, and compile those that this machine never has, with as many compilers as have room.
+
+        `held` bytes of the room are in use already.
+        """
         wanted = list(product(kernel_sets, records))
         if self.room < COMPILER_BYTES and not all(starmap(is_compiled, wanted)):
             advice = "That happens once: run with more memory the first time, and later runs need less."
             self.require(COMPILER_BYTES, "compiling the kernels", advice)
-        return load_libraries(wanted, compilers=max(1, min(self.threads, self.room // COMPILER_BYTES)))
+        return load_libraries(wanted, compilers=max(1, min(self.threads, (self.room - held) // COMPILER_BYTES)))

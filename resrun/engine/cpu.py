@@ -158,7 +158,7 @@ class CpuBackend:
             self._budget.libraries(self._kernel_sets, *strips)
             tuning.tune(self._isa)
             self._isa, _ = tuning.tuned(self._isa)
-        self._budget.libraries(self._kernel_sets, self._isa)
+        self._budget.libraries(self._kernel_sets, self._isa, held=self._process.get().ledger.kept)
 
     @contextmanager
     def _workspace(self, plan: Plan, process: _Process) -> Iterator[Workspace]:
@@ -169,7 +169,7 @@ class CpuBackend:
                 workspace = held.pop()
             else:
                 with process.setup:
-                    libraries = self._budget.libraries(plan.kernel_sets, plan.isa)
+                    libraries = self._budget.libraries(plan.kernel_sets, plan.isa, held=process.ledger.kept)
                     self._keep(plan, process, libraries)
                     workspace = Workspace(plan, self._kept, self._weights, libraries)
             yield workspace

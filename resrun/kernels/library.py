@@ -4,14 +4,14 @@ import hashlib
 import json
 import logging
 import os
-import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from subprocess import DEVNULL, PIPE
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 import llvmlite
@@ -23,12 +23,13 @@ from resrun.kernels.arguments import Arguments
 from resrun.kernels.isa import COMPILED_RECORD, InstructionSet, host_features
 from resrun.kernels.sets import KERNEL_SETS, QUICK_SETS, record_for
 from resrun.system.atomic import replacing
-from resrun.system.pool import ordered_map
+from resrun.system.pool import Lane
 
 log = logging.getLogger("resrun")
 
 RUNNER = "resrun_run"
 SOURCES = Path(__file__).parent
+COMPILER = sys.executable, "-P", "-m", "resrun.kernels.compiler"
 COMPILER_BYTES = 240_000_000  # the child process at its peak
 DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -48,21 +49,20 @@ class Library:
         self._engine.detach()  # never unloaded: a thread may be inside a kernel when Python exits
 
 
-_LOADED: dict[tuple[str, InstructionSet], Library] = {}
+Request = tuple[str, InstructionSet]  # a set, and the CPU that it is for
+_LOADED: dict[Request, Library] = {}
 
 
 def load_library(kernel_set: str, isa: InstructionSet) -> Library:
     return load_libraries([(kernel_set, isa)], compilers=1)[0]
 
 
-def load_libraries(wanted: Sequence[tuple[str, InstructionSet]], compilers: int) -> list[Library]:
+def load_libraries(wanted: Sequence[Request], compilers: int) -> list[Library]:
     """At most `compilers` of them compile at once."""
     keys = [(name, record_for(name, isa)) for name, isa in wanted]
     missing = {key: pair for key, pair in zip(keys, wanted, strict=True) if key not in _LOADED}
-    with ExitStack() as children:  # so that Ctrl-C ends them all
-        codes = ordered_map(lambda pair: _object_code(*pair, children), missing.values(), compilers, len(missing))
-        for key, code in zip(missing, children.enter_context(closing(codes)), strict=True):
-            _LOADED[key] = Library(code, key[0])
+    for key, code in zip(missing, _object_codes(list(missing.values()), compilers), strict=True):
+        _LOADED[key] = Library(code, key[0])
     return [_LOADED[key] for key in keys]
 
 
@@ -99,38 +99,38 @@ def _digest(sources: Path) -> bytes:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sorted(sources.rglob("*.py")))).digest()
 
 
-def _object_code(kernel_set: str, isa: InstructionSet, children: ExitStack) -> bytes:
-    path = cache_file(kernel_set, isa)
-    if code := _read(path):
-        return code
+def _object_codes(wanted: Sequence[Request], compilers: int) -> list[bytes]:
+    paths = {request: cache_file(*request) for request in wanted}
+    codes = {request: code for request, path in paths.items() if (code := _read(path))}
+    with ExitStack() as held:
+        for request in sorted(paths.keys() - codes, key=paths.__getitem__):  # in one order, so that none can deadlock
+            _lock(paths[request], held)
+            codes |= {request: code} if (code := _read(paths[request])) else {}
+        for request, code in _compiled([request for request in wanted if request not in codes], compilers, held):
+            codes[request] = code
+            _store(paths[request], code)
+    return [codes[request] for request in wanted]
+
+
+def _lock(path: Path, held: ExitStack) -> None:
     from filelock import FileLock
 
-    with ExitStack() as held:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(FileLock(path.with_suffix(".lock")))
-        except OSError:
-            pass  # the lock only saves doubled work, and the write below reports the folder
-        if code := _read(path):
-            return code
-        log.log(
-            logging.DEBUG if kernel_set in QUICK_SETS else logging.INFO,
-            "Compiling the %s kernels for this CPU (%s). Only the first run does this; it takes up to half a minute.",
-            kernel_set,
-            isa.name,
+    with suppress(OSError):  # the lock only saves doubled work, and `_store` reports the folder
+        path.parent.mkdir(parents=True, exist_ok=True)
+        held.enter_context(FileLock(path.with_suffix(".lock")))
+
+
+def _store(path: Path, code: bytes) -> None:
+    try:
+        with replacing(path) as draft:
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
+    except OSError as error:
+        log.warning(
+            "Cannot keep the kernels in %s (%s), so every run will compile them. "
+            "Set RESRUN_CACHE to a writable folder.",
+            path.parent,
+            error.strerror,
         )
-        code = _compile(kernel_set, isa, children)
-        try:
-            with replacing(path) as draft:
-                draft.write_bytes(hashlib.sha256(code).digest() + code)
-        except OSError as error:
-            log.warning(
-                "Cannot keep the kernels in %s (%s), so every run will compile them. "
-                "Set RESRUN_CACHE to a writable folder.",
-                path.parent,
-                error.strerror,
-            )
-        return code
 
 
 def _read(path: Path) -> bytes | None:
@@ -152,11 +152,27 @@ def compiler_environment(kernel_set: str, isa: InstructionSet) -> dict[str, str]
     }
 
 
-def _compile(kernel_set: str, isa: InstructionSet, children: ExitStack) -> bytes:
-    environment = compiler_environment(kernel_set, isa)
-    command = [sys.executable, "-P", "-m", "resrun.kernels.compiler", kernel_set]
-    child = subprocess.Popen(command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
-    children.callback(child.kill)
+def _compiled(waiting: list[Request], compilers: int, held: ExitStack) -> Iterator[tuple[Request, bytes]]:
+    """Only this thread starts compilers, so that after Ctrl-C or a failure `held` ends them all."""
+    running, readers = dict[Future[bytes], Request](), Lane(compilers)
+    while waiting or running:
+        while waiting and len(running) < compilers:
+            kernel_set, isa = request = waiting.pop(0)
+            log.log(
+                logging.DEBUG if kernel_set in QUICK_SETS else logging.INFO,
+                "Compiling the %s kernels for this CPU (%s). Only the first run does this; it takes some seconds.",
+                kernel_set,
+                isa.name,
+            )
+            command, environment = [*COMPILER, kernel_set], compiler_environment(kernel_set, isa)
+            child = Popen(command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
+            held.callback(child.kill)
+            running[readers.submit(_output, child)] = request
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            yield running.pop(future), future.result()
+
+
+def _output(child: Popen[bytes]) -> bytes:
     code, errors = child.communicate()
     if status := child.returncode:
         detail = errors.decode(errors="replace").strip()[-2000:]

@@ -34,11 +34,11 @@ KERNEL_SETS: dict[str, Kernels] = {
         training.UnpackArgs: "weight_grad.unpack",
         training.WinogradWeightGradArgs: "winograd_weight_grad.winograd_weight_grad",
         training.StemWeightGradArgs: "winograd_weight_grad.stem_weight_grad",
-        training.SparseWeightGradArgs: "sparse_weight_grad.sparse_weight_grad",
-        training.SparseUnpackArgs: "sparse_weight_grad.sparse_unpack",
         training.ScaleGradArgs: "weight_grad.scale_grad",
     },
     "training": {
+        training.SparseWeightGradArgs: "sparse_weight_grad.sparse_weight_grad",
+        training.SparseUnpackArgs: "sparse_weight_grad.sparse_unpack",
         training.MaskedConvArgs: "masked.masked_conv",
         training.ChannelSumsArgs: "reduce.channel_sums",
         training.AddPartialsArgs: "reduce.add_partials",

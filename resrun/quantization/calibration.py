@@ -49,9 +49,12 @@ class Calibration:
         self.layers = _without([self._stem, *possible] if self._stem else possible, keep_float)
         if self.layers in ([], [self._stem]):
             raise UsageError("that keeps every layer in float32, and leaves none for int8")
-        self._graph, self._coded = with_int8(graph, self.layers, self._shapes), coded_results(graph, self.layers)
+        self._graph, self._coded = (
+            with_int8(graph, self.layers, self._shapes),
+            coded_results(graph, self.layers, self._shapes),
+        )
         self._ranges = {x: Ranges(self._shapes[x][1]) for x, _ in map(_source, self.layers) if x not in graph.inputs}
-        self._shortcuts = coded_shortcuts(graph, self.layers)
+        self._shortcuts = coded_shortcuts(graph, self.layers, self._shapes)
         self._ranges |= {x: Ranges(self._shapes[x][1]) for x in sorted(self._shortcuts)}
         self._largest = np.zeros(image[0])  # of the image's values, whatever their sign
         self._moments = {source: Moments(source[1]) for source in map(_source, self.layers)}
@@ -139,7 +142,7 @@ class Calibration:
         moments, grouped = self._moments[x, groups], (groups, -1, *weight.shape[1:])
         per_code = weight.reshape(grouped) * step.astype(np.float32).reshape(groups, 1, -1, 1, 1)
         weight = per_code.reshape(weight.shape)
-        integers, scale = rounded(weight, groups, moments.carries(step))
+        integers, scale = rounded(weight, groups, moments.carries(step), wide=layer is self._stem)
         # The bias takes over what the rounding still adds to the mean.
         lost = weight.sum((2, 3)) - integers.sum((2, 3), np.float32) * scale[:, None]
         bias = bias + (lost.reshape(grouped[:3]) @ (moments.mean / step).reshape(groups, -1, 1)).ravel()

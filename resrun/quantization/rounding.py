@@ -60,11 +60,12 @@ class Moments:
         return np.asarray(upper / np.einsum("bii->bi", upper)[:, None], np.float32)
 
 
-def rounded(weight: Array, groups: int, carries: Array) -> tuple[NDArray[np.int8], Array]:
-    """Integer weights whose runs cannot overflow, and each filter's scale."""
+def rounded(weight: Array, groups: int, carries: Array, wide: bool = False) -> tuple[NDArray[np.int8], Array]:
+    """Integer weights, whose runs cannot overflow unless they are `wide`, and each filter's scale."""
+    most_sum = RUN * LARGEST_WEIGHT if wide else MOST_RUN_SUM
     outputs, inputs, height, width = weight.shape
     largest = np.maximum(weight.max((1, 2, 3)), -weight.min((1, 2, 3)))
-    scale = np.maximum(run_sums(weight) / MOST_RUN_SUM, largest / LARGEST_WEIGHT).clip(np.finfo(np.float32).tiny)
+    scale = np.maximum(run_sums(weight) / most_sum, largest / LARGEST_WEIGHT).clip(np.finfo(np.float32).tiny)
     integers, alike = np.empty(weight.shape, np.int8), NEIGHBOUR_LIKENESS
     above: list[Any] = [0] * (width + 1)  # the errors of the last row of taps, after a column of none
     for row in range(height):
@@ -72,7 +73,7 @@ def rounded(weight: Array, groups: int, carries: Array) -> tuple[NDArray[np.int8
         for column in range(width):
             tap = (weight[:, :, row, column] / scale[:, None]).reshape(groups, -1, inputs).swapaxes(1, 2)
             wanted = _blocked(tap) + alike * (above[column + 1] + beside[column] - alike * above[column])
-            error = _rounding_errors(np.ascontiguousarray(wanted), carries)
+            error = _rounding_errors(np.ascontiguousarray(wanted), carries, most_sum)
             got = np.rint(wanted - error).reshape(groups, -1, outputs // groups)[:, :inputs]
             integers[:, :, row, column] = got.swapaxes(1, 2).reshape(outputs, inputs)
             beside.append(error)
@@ -80,18 +81,19 @@ def rounded(weight: Array, groups: int, carries: Array) -> tuple[NDArray[np.int8
     return integers, scale
 
 
-def _rounding_errors(wanted: Array, carries: Array) -> Array:
+def _rounding_errors(wanted: Array, carries: Array, most_sum: int) -> Array:
     """`wanted` (blocks, inputs, filters) less its integers. None of those takes more than is left of its run's sum."""
     error = np.zeros_like(wanted)
     for start in range(0, wanted.shape[1], RUN):
         run = slice(start, start + RUN)
         aims = wanted[:, run] + carries[:, :start, run].swapaxes(1, 2) @ error[:, :start]
-        most = np.full((2, *wanted[:, 0].shape), MOST_RUN_SUM, np.float32)
+        most = np.full((2, *wanted[:, 0].shape), most_sum, np.float32)
         least = -most
         for index in range(start, start + aims.shape[1]):
             aim = aims[:, index - start] + (carries[:, None, start:index, index] @ error[:, start:index])[:, 0]
             half = index // 2 % 2
-            integer = np.maximum(least[half], np.minimum(np.rint(aim), np.minimum(most[half], LARGEST_WEIGHT)))
+            lowest, highest = np.maximum(least[half], -LARGEST_WEIGHT - 1), np.minimum(most[half], LARGEST_WEIGHT)
+            integer = np.maximum(lowest, np.minimum(np.rint(aim), highest))
             most[half] -= np.maximum(integer, 0)
             least[half] -= np.minimum(integer, 0)
             error[:, index] = wanted[:, index] - integer

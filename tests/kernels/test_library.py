@@ -1,12 +1,12 @@
 import logging
 import shutil
+import sys
 import threading
-from contextlib import ExitStack
 
 import pytest
 
 from resrun.engine.budget import Budget
-from resrun.errors import UsageError
+from resrun.errors import Error, UsageError
 from resrun.kernels import library
 from resrun.kernels.isa import INSTRUCTION_SETS, current_isa
 from resrun.kernels.sets import KERNEL_SETS
@@ -17,15 +17,16 @@ ISA = current_isa()
 @pytest.fixture
 def compilations(tmp_path, monkeypatch):
     """An empty cache, with a compiler that only counts its calls."""
-    calls = []
+    calls, read = [], library._output
     monkeypatch.setenv("RESRUN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(library, "_LOADED", {})
-    monkeypatch.setattr(library, "_compile", lambda *request: calls.append(request) or b"object code")
+    monkeypatch.setattr(library, "COMPILER", (sys.executable, "-c", "print('object code', end='')"))
+    monkeypatch.setattr(library, "_output", lambda child: calls.append(child) or read(child))
     return calls
 
 
 def object_code():
-    return library._object_code("inference", ISA, ExitStack())
+    return library._object_codes([("inference", ISA)], 1)[0]
 
 
 def test_compiles_once_and_says_why(compilations, caplog):
@@ -71,13 +72,22 @@ def test_unknown_instruction_set_names_the_known_ones(monkeypatch):
 def test_sets_compile_side_by_side_as_far_as_threads_and_memory_go(compilations, monkeypatch, threads, room, at_once):
     meeting, places = threading.Barrier(at_once, timeout=30), threading.Semaphore(at_once)
 
-    def compile_with_the_others(*_):
+    def compile_with_the_others(child):
         assert places.acquire(blocking=False)
         meeting.wait()
         places.release()
-        return b"object code"
+        return child.communicate()[0]
 
-    monkeypatch.setattr(library, "_compile", compile_with_the_others)
+    monkeypatch.setattr(library, "_output", compile_with_the_others)
     monkeypatch.setattr(library, "Library", lambda code, name: name)
     names, budget = list(KERNEL_SETS)[:6], Budget(int(room * library.COMPILER_BYTES), True, threads=threads)
     assert budget.libraries(names, ISA) == names
+
+
+def test_a_compiler_that_fails_ends_the_others_and_no_more_start(compilations, monkeypatch):
+    script = "import sys, time; time.sleep(1 if sys.argv[1] == 'inference' else 600); sys.exit('no luck')"
+    monkeypatch.setattr(library, "COMPILER", (sys.executable, "-c", script))
+    with pytest.raises(Error, match="no luck"):
+        library.load_libraries([(name, ISA) for name in ("inference", "winograd", "skipping")], 2)
+    assert len(compilations) == 2
+    assert all(child.wait(30) for child in compilations)

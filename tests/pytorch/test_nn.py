@@ -44,7 +44,7 @@ def test_a_custom_network_takes_pytorchs_checkpoint_and_its_step(torch, tmp_path
 def test_the_wide_dense_network_runs_and_trains_on_the_kernels_that_every_model_uses(torch, monkeypatch):
     x, labels = seeded({"x": (128, 3, 224, 224)})["x"], np.arange(128) * 7
     resrun.Trainer(resrun.create("resnet18", 2)).step(x[:2, :, :32, :32], [0, 1])
-    monkeypatch.setattr(library, "_object_code", None)  # any further compiling or loading would fail
+    monkeypatch.setattr(library, "cache_file", None)  # any further compiling or loading would fail
     model = resrun.create(wide_dense(), seed=0)
     with torch.device("meta"):
         net = wide_dense(torch.nn)

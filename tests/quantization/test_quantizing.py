@@ -64,9 +64,15 @@ def test_grouped_layers_are_int8():
     assert relative_error(small(X[:8]), model(X[:8])) < 0.03
 
 
-def test_a_resnets_stem_pool_and_shortcuts_hold_codes(small):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_resnets_stem_pool_and_large_shortcuts_hold_codes(is_large, monkeypatch):
+    if is_large:
+        monkeypatch.setattr("resrun.graph.passes.int8.LEAST_CODED_SHORTCUT", 1)
+    model = resrun.load(lively_state(BASIC))
+    small = model.quantize(X[:16])
     types = value_types(small._session.network.graph)
-    assert [types[name] for name in ("conv1", "maxpool", "layer2.0.downsample.0")] == [CODE] * 3
+    assert [types[name] == CODE for name in ("conv1", "maxpool", "layer2.0.downsample.0")] == [True, True, is_large]
+    assert error_beside_spread(small(X[16:]), model(X[16:])) < 0.1
 
 
 def test_a_network_that_mixes_int8_and_float_layers():

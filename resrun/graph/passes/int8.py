@@ -1,5 +1,6 @@
 """The pass that turns a network's convolutions into int8 ones. It changes the wiring; calibration gives the values."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -11,6 +12,8 @@ from resrun.graph.ops import Conv, MaxPool, Shape, Window
 from resrun.graph.passes.fusion import for_inference
 from resrun.graph.passes.rectified import rectified
 from resrun.system.counting import ceil_div
+
+LEAST_CODED_SHORTCUT = 1 << 18  # values. Fewer stay in cache as floats, so rounding them would only cost accuracy
 
 
 def candidates(graph: Graph, shapes: Mapping[str, Shape]) -> list[Node]:
@@ -49,7 +52,7 @@ def unfolding(window: Window, channels: int) -> tuple[Unfold, Window]:
     return Unfold(row), Window((height, 1), (window.stride[0], 1), dilation=(window.dilation[0], 1))
 
 
-def coded_results(graph: Graph, layers: Collection[Node]) -> dict[str, str]:
+def coded_results(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape]) -> dict[str, str]:
     """The results of `layers` that need never be floats, since only those layers read them, perhaps through a max pool.
 
     With each comes the value that a layer multiplies, whose steps it takes.
@@ -62,14 +65,15 @@ def coded_results(graph: Graph, layers: Collection[Node]) -> dict[str, str]:
     for pool in (node for node in nodes if isinstance(node.op, MaxPool) and node.output in wanted):
         if (x := pool.inputs["x"]) in made and readers[x] == 1:
             coded |= {x: pool.output, pool.output: pool.output}
-    return coded | {value: value for value in coded_shortcuts(graph, layers)}
+    return coded | {value: value for value in coded_shortcuts(graph, layers, shapes)}
 
 
-def coded_shortcuts(graph: Graph, layers: Collection[Node]) -> set[str]:
+def coded_shortcuts(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape]) -> set[str]:
     """The results of `layers` that may be negative, and that one other layer only adds. Their zero is MIDDLE_CODE."""
     readers = _readers(graph)
     signed = {node.output for node in layers if isinstance(node.op, Conv) and not node.op.relu}
-    return {value for node in layers if (value := node.inputs.get("residual", "")) in signed and readers[value] == 1}
+    added = signed.intersection(node.inputs.get("residual") for node in layers)
+    return {value for value in added if readers[value] == 1 and math.prod(shapes[value]) >= LEAST_CODED_SHORTCUT}
 
 
 def _readers(graph: Graph) -> Counter[str]:
@@ -82,7 +86,7 @@ def parameter(layer: str, role: str) -> str:
 
 def with_int8(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape]) -> Graph:
     """`graph`, with one Int8Conv in place of the nodes that each of `layers` fused. The rest stay as they were."""
-    by_output, coded = {node.output: node for node in layers}, coded_results(graph, layers)
+    by_output, coded = {node.output: node for node in layers}, coded_results(graph, layers, shapes)
     renamed = {node.output: node.name for node in layers}  # a saved node has its output's name
     codes = {value: renamed.get(value, value) for value in coded}
     replaced, nodes, parameters = set(renamed.values()), [], dict(graph.parameters)
@@ -113,6 +117,7 @@ def with_int8(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape
             inputs["residual"] = renamed.get(residual, residual)
             inputs |= declared(layer.name, "residual_scale", weight[:1])
         result = "codes" if layer.output in coded else "rectified" if layer.op.relu else "floats"
-        nodes.append(Node(layer.name, Int8Conv(window, layer.op.groups, result), inputs, (layer.name,)))
+        op = Int8Conv(window, layer.op.groups, result, wide=x in graph.inputs)  # a stem's few weights need all 8 bits
+        nodes.append(Node(layer.name, op, inputs, (layer.name,)))
     outputs = [renamed.get(value, value) for value in graph.outputs]
     return Graph(graph.inputs, parameters, tuple(nodes), ()).with_outputs(outputs)

@@ -107,7 +107,7 @@ def test_our_own_export_comes_back_as_it_was(tmp_path):
     again = resrun.load(path)
     np.testing.assert_array_equal(again(x), small(x))
     np.testing.assert_equal(again.state_dict(), small.state_dict())
-    assert int8_layers(again) == int8_layers(small) == {"stem": False, "layer1.0.conv1": False}
+    assert int8_layers(again) == int8_layers(small) == {"stem": True, "layer1.0.conv1": False}
     assert "wide" not in str(graph_to_json(again._session.network.graph))
     file = onnx.load(path)
     del file.metadata_props[:]
