@@ -65,11 +65,15 @@ def subfolders(folder: str) -> list[str]:
     return []
 
 
-def _zips(folder: str) -> list[str]:
+def visible_files(folder: str) -> list[str]:
     with suppress(OSError):
-        names = (name for name, kind in files.entries(folder or ".") if kind == files.FILE and not is_hidden_name(name))
-        return [] if files.is_zipped(folder) else [name for name in names if name.lower().endswith(".zip")]
+        return [name for name, kind in files.entries(folder or ".") if kind == files.FILE and not is_hidden_name(name)]
     return []
+
+
+def _zips(folder: str) -> list[str]:
+    names = [name for name in visible_files(folder) if name.lower().endswith(".zip")]
+    return [] if names and files.is_zipped(folder) else names
 
 
 def home_of(list_path: str) -> str:

@@ -2,11 +2,9 @@
 
 import os
 import re
-from contextlib import suppress
 
 from resrun.data import files
-from resrun.data.images.discovery import is_hidden_name
-from resrun.data.lists.names import TRAIN, meaning
+from resrun.data.lists.names import TRAIN, meaning, visible_files
 from resrun.system.text import printable
 
 ARCHIVE = re.compile(r".+\.(tar|tgz|tbz2?|txz|gz|bz2|xz|zst|7z|rar)(\.\d+)?", re.IGNORECASE)
@@ -33,8 +31,7 @@ def unread_images(folder: str) -> str:
 
 
 def _file_names(folder: str) -> list[str]:
-    with suppress(OSError):
-        found = (name for name, kind in files.entries(folder or ".") if kind == files.FILE and not is_hidden_name(name))
-        names = (n for n in found if _TABLE.fullmatch(n) or ARCHIVE.fullmatch(n) or n.lower().endswith(".zip"))
-        return sorted(names, key=lambda name: (meaning(name).split != TRAIN, name))
-    return []
+    names = (
+        n for n in visible_files(folder) if _TABLE.fullmatch(n) or ARCHIVE.fullmatch(n) or n.lower().endswith(".zip")
+    )
+    return sorted(names, key=lambda name: (meaning(name).split != TRAIN, name))

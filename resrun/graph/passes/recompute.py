@@ -12,18 +12,22 @@ from itertools import accumulate, chain
 
 from resrun.graph.blocks import Block, blocks
 from resrun.graph.graph import Node, multiply_adds
-from resrun.graph.ops import Weighted
+from resrun.graph.ops import Affine, Weighted
 from resrun.graph.passes.backward import TrainingStep
 from resrun.graph.passes.halved import halved
+from resrun.graph.training_ops import BatchNormGrad, EndingGrad
 
 MOST_BLOCKS = 6  # in one partition; a longer one needs more while it runs than it saves
+MOST_REPEATS = 2  # of one block's recomputing
 FLOAT_COST = 12  # moving a float through memory takes about as long as this many multiply-adds
+IN_PLACE = Affine, EndingGrad, BatchNormGrad  # each writes over an input that nothing else needs
 
 
 class Keep(Enum):
     ALL = "keeps its activations"
     PRODUCTS = "redoes BatchNorm, ReLU and pooling"
     INPUT = "recomputed from its input"
+    LEAST = "recomputed from its input for each block"
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ def peak_of(partitions: Sequence[Partition]) -> int:
 def activations(step: TrainingStep) -> frozenset[str]:
     """The maps that layers make in the forward pass, or again later."""
     maps = halved(step.forward, step.inputs, step.forward.outputs)
-    return maps.union(f"{value}:again" for value in maps)
+    return maps.union(value + ":again" * times for value in maps for times in range(1, MOST_REPEATS + 1))
 
 
 class Partitioner:
@@ -107,30 +111,36 @@ class Partitioner:
         nodes = tuple(chain(*runs))
         inner = [node for node in nodes[:-1] if len(self._shapes[node.output]) == 4]
         if len(runs) == 1:
-            yield self._partition(nodes, Keep.ALL, [])
-        for keep, dropped in (Keep.PRODUCTS, [n for n in inner if not isinstance(n.op, Weighted)]), (Keep.INPUT, inner):
-            if dropped and (choice := self._partition(nodes, keep, dropped)).cost:
+            yield self._partition(runs, Keep.ALL, [])
+        ways = {Keep.PRODUCTS: [node for node in inner if not isinstance(node.op, Weighted)], Keep.INPUT: inner}
+        for keep, dropped in (ways | ({Keep.LEAST: inner} if 1 < len(runs) <= MOST_REPEATS else {})).items():
+            if dropped and (choice := self._partition(runs, keep, dropped)).cost:
                 yield choice
 
-    def _partition(self, nodes: Block, keep: Keep, dropped: Sequence[Node]) -> Partition:
+    def _partition(self, runs: Sequence[Block], keep: Keep, dropped: Sequence[Node]) -> Partition:
         producers, again, backward = {node.output: node for node in dropped}, dict[str, str](), list[Node]()
+        nodes, made = tuple(chain(*runs)), dict[str, str]()  # each copy, and the value that it repeats
 
         def append(node: Node) -> None:
             for value in node.inputs.values():
                 if value in producers and value not in again:
-                    again[value] = f"{value}:again"
-                    append(replace(producers[value], name=f"{producers[value].name}:again", outputs=(again[value],)))
+                    suffix = ":again" * (1 + (f"{value}:again" in made))
+                    again[value], made[value + suffix] = value + suffix, value
+                    append(replace(producers[value], name=producers[value].name + suffix, outputs=(again[value],)))
             backward.append(replace(node, inputs={role: again.get(v, v) for role, v in node.inputs.items()}))
 
-        for node in reversed(nodes):
-            for backward_node in self._step.backward[node.name]:
-                append(backward_node)
-        sizes = {name: self._floats(value) for value, name in again.items()}
+        for run in reversed(runs):
+            if keep is Keep.LEAST:  # this block was only passed through on the way to the later one
+                again = {value: copy for value, copy in again.items() if value == run[-1].output}
+            for node in reversed(run):
+                for backward_node in self._step.backward[node.name]:
+                    append(backward_node)
+        sizes = {name: self._floats(value) for name, value in made.items()}
         forward_values = {value for node in nodes for value in (*node.inputs.values(), *node.outputs)}
         read = {value for node in backward for value in node.inputs.values()}
         # The output is counted by the next partition, as its input.
         stored = sum(map(self._floats, forward_values & read - {nodes[-1].output}))
-        cost = sum(self._cost(producers[value]) for value in again)
+        cost = sum(self._cost(producers[value]) for value in made.values())
         return Partition(nodes, keep, tuple(backward), stored, self._peak([*nodes, *backward], sizes), cost)
 
     def _peak(self, nodes: Sequence[Node], sizes: Mapping[str, int]) -> int:
@@ -139,8 +149,11 @@ class Partitioner:
         alive, peak = set[str](), 0
         for index, node in enumerate(nodes):
             alive.update(node.inputs.values(), node.outputs)
-            peak = max(peak, sum(sizes.get(value) or self._floats(value) for value in alive))
-            alive = {value for value in alive if last_read.get(value, 0) > index}
+            later = {value for value in alive if last_read.get(value, 0) > index}
+            floats = {value: sizes.get(value) or self._floats(value) for value in alive}
+            spent = (floats[value] for value in node.inputs.values() if value not in later)
+            in_place = isinstance(node.op, IN_PLACE) and floats[node.output] in spent
+            peak, alive = max(peak, sum(floats.values()) - (floats[node.output] if in_place else 0)), later
         return peak
 
     def _floats(self, value: str) -> int:

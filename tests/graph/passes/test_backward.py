@@ -5,10 +5,11 @@ import pytest
 
 from resrun.engine.reference import compute, interpret
 from resrun.graph import tensor_ops as t
+from resrun.graph.blocks import blocks
 from resrun.graph.graph import Builder
 from resrun.graph.ops import Add, AvgPool, BatchNorm, Dense, GlobalAvgPool, MaxPool, Relu, Window
 from resrun.graph.passes.backward import LOSS, SETTINGS, TARGETS, Learning, gradient_nodes, learnable, training_step
-from resrun.graph.passes.recompute import Keep, Partitioner, backward_of, peak_of
+from resrun.graph.passes.recompute import Keep, Partitioner, activations, backward_of, peak_of
 from resrun.graph.training_ops import InputGrad, WeightGrad
 from resrun.kernels.isa import current_isa
 from tests.graphs import add_batch_norm, add_conv, assert_close, run_guarded, seeded
@@ -106,6 +107,23 @@ def test_recomputing_gives_the_same_bits_for_more_work(name, frozen_statistics):
     assert costs[0] == 0
     assert costs[-1] == max(costs)
     assert name == "odd" or frozen_statistics or len(costs) > 3
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+@pytest.mark.parametrize("name", ["basic", "grouped"])
+def test_recomputing_for_each_block_holds_less_and_gives_the_same_bits(name, bfloat16):
+    step, inputs, weights = prepare(name)
+    target = {"training": True, "bfloat16": bfloat16, "halved": activations(step) if bfloat16 else frozenset()}
+    partitioner, runs = Partitioner(step), blocks(step.forward)
+    expected = run_guarded(step.graph(), inputs, weights, current_isa(), **target)
+    whole, saved = partitioner.cheapest(np.inf), []
+    for first in range(len(runs) - 1):
+        ways = {choice.keep: choice for choice in partitioner._choices(runs[first : first + 2])}
+        if Keep.LEAST in ways:
+            saved.append(ways[Keep.INPUT].peak - ways[Keep.LEAST].peak)
+            graph = step.graph(backward_of([*whole[:first], ways[Keep.LEAST], *whole[first + 2 :]]))
+            np.testing.assert_equal(run_guarded(graph, inputs, weights, current_isa(), **target), expected)
+    assert max(saved) > 0
 
 
 def test_a_loss_that_is_not_finite_changes_nothing(isa):
