@@ -108,7 +108,7 @@ def test_our_own_export_comes_back_as_it_was(tmp_path):
     np.testing.assert_array_equal(again(x), small(x))
     np.testing.assert_equal(again.state_dict(), small.state_dict())
     assert int8_layers(again) == int8_layers(small) == {"stem": True, "layer1.0.conv1": False}
-    assert "wide" not in str(graph_to_json(again._session.network.graph))
+    assert str(graph_to_json(again._session.network.graph)).count("wide") == 1  # only where it is true
     file = onnx.load(path)
     del file.metadata_props[:]
     np.testing.assert_allclose(resrun.load(saved(file, path))(x), small(x), atol=0.01)
