@@ -242,9 +242,10 @@ def race_in_processes(
             process = processes.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
             answers[name] = process.submit(start_engine, make).result()
             turns[name] = lambda process=process: process.submit(take_turn).result()
+        exact = "resrun float32" if "resrun float32" in answers else "resrun"  # two rounded models' errors would add
         for name, answer in answers.items():
-            if not agree(answers["resrun"], answer):
-                sys.exit(f"resrun and {name} give different answers")
+            if not agree(answers[exact], answer):
+                sys.exit(f"{exact} and {name} give different answers")
         race(turns, rounds, images)
 
 
