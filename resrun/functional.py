@@ -14,6 +14,7 @@ from resrun.engine.eager import EagerCall, run_once
 from resrun.errors import ShapeError, UsageError
 from resrun.graph import ops, torch_arguments
 from resrun.graph.passes.single_op import GRADIENT, backward_graph, forward_graph
+from resrun.graph.tensor_ops import Unary
 from resrun.graph.torch_arguments import Size
 
 __all__ = [
@@ -27,12 +28,30 @@ __all__ = [
     "conv2d_backward",
     "conv_transpose2d",
     "conv_transpose2d_backward",
+    "gelu",
+    "gelu_backward",
+    "group_norm",
+    "group_norm_backward",
+    "hardsigmoid",
+    "hardsigmoid_backward",
+    "hardswish",
+    "hardswish_backward",
+    "leaky_relu",
+    "leaky_relu_backward",
     "linear",
     "linear_backward",
     "max_pool2d",
     "max_pool2d_backward",
     "relu",
+    "relu6",
+    "relu6_backward",
     "relu_backward",
+    "sigmoid",
+    "sigmoid_backward",
+    "silu",
+    "silu_backward",
+    "tanh",
+    "tanh_backward",
 ]
 
 _Gradients = tuple[Array, Array, Array]  # of x, weight and bias
@@ -234,6 +253,106 @@ def relu(x: ArrayLike) -> Array:
 def relu_backward(grad_output: ArrayLike, x: ArrayLike) -> Array:
     """The gradient of x."""
     return _backward("relu", ops.Relu(), grad_output, x=x)[0]
+
+
+def relu6(x: ArrayLike) -> Array:
+    return _forward("relu6", torch_arguments.RELU6, x=x)
+
+
+def relu6_backward(grad_output: ArrayLike, x: ArrayLike) -> Array:
+    """The gradient of x."""
+    return _backward("relu6", torch_arguments.RELU6, grad_output, x=x)[0]
+
+
+def silu(x: ArrayLike) -> Array:
+    return _forward("silu", Unary("silu"), x=x)
+
+
+def silu_backward(grad_output: ArrayLike, x: ArrayLike) -> Array:
+    """The gradient of x."""
+    return _backward("silu", Unary("silu"), grad_output, x=x)[0]
+
+
+def gelu(x: ArrayLike) -> Array:
+    return _forward("gelu", Unary("gelu"), x=x)
+
+
+def gelu_backward(grad_output: ArrayLike, x: ArrayLike) -> Array:
+    """The gradient of x."""
+    return _backward("gelu", Unary("gelu"), grad_output, x=x)[0]
+
+
+def sigmoid(x: ArrayLike) -> Array:
+    return _forward("sigmoid", Unary("sigmoid"), x=x)
+
+
+def sigmoid_backward(grad_output: ArrayLike, x: ArrayLike) -> Array:
+    """The gradient of x."""
+    return _backward("sigmoid", Unary("sigmoid"), grad_output, x=x)[0]
+
+
+def tanh(x: ArrayLike) -> Array:
+    return _forward("tanh", Unary("tanh"), x=x)
+
+
+def tanh_backward(grad_output: ArrayLike, x: ArrayLike) -> Array:
+    """The gradient of x."""
+    return _backward("tanh", Unary("tanh"), grad_output, x=x)[0]
+
+
+def hardsigmoid(x: ArrayLike) -> Array:
+    return _forward("hardsigmoid", Unary("hardsigmoid"), x=x)
+
+
+def hardsigmoid_backward(grad_output: ArrayLike, x: ArrayLike) -> Array:
+    """The gradient of x."""
+    return _backward("hardsigmoid", Unary("hardsigmoid"), grad_output, x=x)[0]
+
+
+def hardswish(x: ArrayLike) -> Array:
+    return _forward("hardswish", Unary("hardswish"), x=x)
+
+
+def hardswish_backward(grad_output: ArrayLike, x: ArrayLike) -> Array:
+    """The gradient of x."""
+    return _backward("hardswish", Unary("hardswish"), grad_output, x=x)[0]
+
+
+def leaky_relu(x: ArrayLike, negative_slope: float = 0.01) -> Array:
+    return _forward("leaky_relu", torch_arguments.leaky_relu(negative_slope), x=x)
+
+
+def leaky_relu_backward(grad_output: ArrayLike, x: ArrayLike, negative_slope: float = 0.01) -> Array:
+    """The gradient of x."""
+    return _backward("leaky_relu", torch_arguments.leaky_relu(negative_slope), grad_output, x=x)[0]
+
+
+def _group_norm_arrays(x: ArrayLike, weight: ArrayLike | None, bias: ArrayLike | None) -> dict[str, Array]:
+    x = _floats("x", x)
+    if x.ndim < 2:
+        raise ShapeError(f"group_norm got x {x.shape}: it must be (N, C, ...)")
+    ones = np.ones(x.shape[1])
+    return _given({"x": x, "weight": ones if weight is None else weight, "bias": 0 * ones if bias is None else bias})
+
+
+def group_norm(
+    x: ArrayLike, num_groups: int, weight: ArrayLike | None = None, bias: ArrayLike | None = None, eps: float = 1e-5
+) -> Array:
+    return _forward("group_norm", torch_arguments.group_norm(num_groups, eps), **_group_norm_arrays(x, weight, bias))
+
+
+def group_norm_backward(
+    grad_output: ArrayLike,
+    x: ArrayLike,
+    num_groups: int,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+) -> _Gradients:
+    """The gradients of x, weight and bias."""
+    op = torch_arguments.group_norm(num_groups, eps)
+    dx, dweight, dbias = _backward("group_norm", op, grad_output, **_group_norm_arrays(x, weight, bias))
+    return dx, dweight, dbias
 
 
 def _batch_norm_arrays(x: ArrayLike, training: bool, **vectors: ArrayLike | None) -> dict[str, Array]:

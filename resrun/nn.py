@@ -5,28 +5,44 @@ A layer only describes. `resrun.create(net)` makes a model of it, with weights.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
-from resrun.errors import ShapeError, UsageError, checked_count
-from resrun.graph import ops, torch_arguments
+from resrun.errors import ShapeError, UsageError, checked_count, checked_number
+from resrun.graph import layer_ops, layers, ops, torch_arguments
 from resrun.graph.graph import Builder
-from resrun.graph.tensor_ops import FLATTEN, Reshape
+from resrun.graph.layers import ONE_PIXEL, within
+from resrun.graph.tensor_ops import FLATTEN, Unary
 from resrun.graph.torch_arguments import Size
 
 __all__ = [
+    "ECA",
+    "GELU",
     "AdaptiveAvgPool2d",
     "AvgPool2d",
     "BatchNorm1d",
     "BatchNorm2d",
+    "BlurPool2d",
     "Conv2d",
     "ConvTranspose2d",
+    "Dropout",
     "Flatten",
+    "GroupNorm",
+    "Hardsigmoid",
+    "Hardswish",
     "Identity",
     "Layer",
+    "LeakyReLU",
     "Linear",
     "MaxPool2d",
     "ReLU",
+    "ReLU6",
     "Residual",
     "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "SqueezeExcite",
+    "StdConv2d",
+    "Tanh",
 ]
 
 
@@ -46,20 +62,17 @@ def _checked_layer(layer: object) -> Layer:
     return layer
 
 
-def _within(name: str, part: str) -> str:
-    return f"{name}.{part}" if name else part
-
-
-class _OneOp(Layer):
+class _Checked(Layer):
     """Subclasses are dataclasses of PyTorch's arguments, which are checked when the layer is made."""
 
     def __post_init__(self) -> None:
         try:
-            self._op()
-            self._parameters()
+            self._add_to(Builder(), "", "x")
         except UsageError as error:
             raise type(error)(f"{self!r}: {error}") from None
 
+
+class _OneOp(_Checked):
     def _op(self) -> ops.Op:
         raise NotImplementedError
 
@@ -68,8 +81,10 @@ class _OneOp(Layer):
         return {}
 
     def _add_to(self, net: Builder, name: str, x: str) -> str:
-        own = {role: net.parameter(_within(name, part), *shape) for role, (part, shape) in self._parameters().items()}
-        return net.add(name or type(self).__name__, self._op(), x=x, **own)
+        return net.add(name or type(self).__name__, self._op(), x=x, **self._operands(net, name))
+
+    def _operands(self, net: Builder, name: str) -> dict[str, str]:
+        return {role: net.parameter(within(name, part), *shape) for role, (part, shape) in self._parameters().items()}
 
 
 def _weight_and_bias(weight: ops.Shape, outputs: int, bias: bool) -> dict[str, tuple[str, ops.Shape]]:
@@ -99,6 +114,17 @@ class Conv2d(_OneOp):
     def _parameters(self) -> dict[str, tuple[str, ops.Shape]]:
         op, (inputs, outputs) = self._op(), _grouped_channels(self.in_channels, self.out_channels, self.groups)
         return _weight_and_bias((outputs, inputs // op.groups, *op.window.kernel), outputs, self.bias)
+
+
+@dataclass(frozen=True)
+class StdConv2d(Conv2d):
+    """BiT's convolution, which gives each filter a mean of 0 and a variance of 1 before it is used."""
+
+    eps: float = 1e-8
+
+    def _operands(self, net: Builder, name: str) -> dict[str, str]:
+        own, op = super()._operands(net, name), layer_ops.Standardise(torch_arguments.checked_eps(self.eps))
+        return own | {"weight": net.add(within(name, "standardised"), op, weight=own["weight"])}
 
 
 @dataclass(frozen=True)
@@ -159,11 +185,125 @@ class BatchNorm2d(_BatchNorm):
 
 
 @dataclass(frozen=True)
-class ReLU(_OneOp):
-    inplace: bool = False  # has no effect: the plan reuses memory wherever it can
+class GroupNorm(_OneOp):
+    """For (N, C, H, W)."""
+
+    num_groups: int
+    num_channels: int
+    eps: float = 1e-5
+
+    def _op(self) -> layer_ops.NormInGroups:
+        return torch_arguments.group_norm(self.num_groups, self.eps)
+
+    def _parameters(self) -> dict[str, tuple[str, ops.Shape]]:
+        channels = checked_count("num_channels", self.num_channels)
+        ops.require(channels % self._op().groups == 0, f"the channels must divide into {self.num_groups} groups")
+        return _weight_and_bias((channels,), channels, True)
+
+
+class _Activation(_OneOp):
+    _OP: ClassVar[ops.Op]
 
     def _op(self) -> ops.Op:
-        return ops.Relu()
+        return self._OP
+
+
+@dataclass(frozen=True)
+class _InPlace(_Activation):
+    inplace: bool = False  # has no effect: the plan reuses memory wherever it can
+
+
+@dataclass(frozen=True)
+class ReLU(_InPlace):
+    _OP = ops.Relu()
+
+
+class ReLU6(_InPlace):
+    _OP = torch_arguments.RELU6
+
+
+class SiLU(_InPlace):
+    _OP = Unary("silu")
+
+
+class Hardsigmoid(_InPlace):
+    _OP = Unary("hardsigmoid")
+
+
+class Hardswish(_InPlace):
+    _OP = Unary("hardswish")
+
+
+@dataclass(frozen=True)
+class GELU(_Activation):
+    _OP = Unary("gelu")
+
+
+@dataclass(frozen=True)
+class Sigmoid(_Activation):
+    _OP = Unary("sigmoid")
+
+
+@dataclass(frozen=True)
+class Tanh(_Activation):
+    _OP = Unary("tanh")
+
+
+@dataclass(frozen=True)
+class LeakyReLU(_OneOp):
+    negative_slope: float = 0.01
+    inplace: bool = False
+
+    def _op(self) -> ops.Op:
+        return torch_arguments.leaky_relu(self.negative_slope)
+
+
+@dataclass(frozen=True)
+class Dropout(_OneOp):
+    """It acts only in a training step."""
+
+    p: float = 0.5
+    inplace: bool = False
+
+    def _op(self) -> ops.Op:
+        return layer_ops.RandomDrop(checked_number("p", self.p, most=1))
+
+
+@dataclass(frozen=True)
+class SqueezeExcite(_Checked):
+    """Scales each channel by sigmoid(fc2(activation(fc1(the channels' means)))). It has torchvision's tensors."""
+
+    input_channels: int
+    squeeze_channels: int
+    activation: Layer = ReLU()
+
+    def _add_to(self, net: Builder, name: str, x: str) -> str:
+        if not isinstance(self.activation, _Activation | LeakyReLU):
+            raise UsageError("the activation must be one from resrun.nn, as in nn.SiLU()")
+        channels = checked_count("input_channels", self.input_channels)
+        widths = channels, checked_count("squeeze_channels", self.squeeze_channels)
+        return layers.squeeze_excite(net, name, x, widths, self.activation._op())
+
+
+@dataclass(frozen=True)
+class ECA(_Checked):
+    """Scales each channel by the sigmoid of a filter over its neighbours' means."""
+
+    kernel_size: int = 3
+
+    def _add_to(self, net: Builder, name: str, x: str) -> str:
+        ops.require(checked_count("kernel_size", self.kernel_size) % 2 == 1, "kernel_size must be odd")
+        return layers.channel_attention(net, name, x, self.kernel_size)
+
+
+@dataclass(frozen=True)
+class BlurPool2d(_Checked):
+    """Smooths with the filter (1, 2, 1) each way, reflecting the edges, and keeps one pixel in `stride`."""
+
+    stride: int = 2
+
+    def _add_to(self, net: Builder, name: str, x: str) -> str:
+        return layers.blur_pool(net, name, x, checked_count("stride", self.stride))
 
 
 @dataclass(frozen=True)
@@ -206,7 +346,7 @@ class AdaptiveAvgPool2d(_OneOp):
         return ops.GlobalAvgPool()
 
     def _add_to(self, net: Builder, name: str, x: str) -> str:
-        return net.add(_within(name, "pixel"), Reshape((0, 0, 1, 1)), x=super()._add_to(net, name, x))
+        return net.add(within(name, "pixel"), ONE_PIXEL, x=super()._add_to(net, name, x))
 
 
 @dataclass(frozen=True)
@@ -244,7 +384,7 @@ class Sequential(Layer):
 
     def _add_to(self, net: Builder, name: str, x: str) -> str:
         for part, layer in self._layers.items():
-            x = layer._add_to(net, _within(name, part), x)
+            x = layer._add_to(net, within(name, part), x)
         return x
 
 
@@ -260,6 +400,6 @@ class Residual(Layer):
         _checked_layer(Identity() if self.shortcut is None else self.shortcut)
 
     def _add_to(self, net: Builder, name: str, x: str) -> str:
-        y = self.body._add_to(net, _within(name, "body"), x)
-        other = self.shortcut._add_to(net, _within(name, "shortcut"), x) if self.shortcut else x
-        return net.add(_within(name, "add"), ops.Add(), x=y, other=other)
+        y = self.body._add_to(net, within(name, "body"), x)
+        other = self.shortcut._add_to(net, within(name, "shortcut"), x) if self.shortcut else x
+        return net.add(within(name, "add"), ops.Add(), x=y, other=other)

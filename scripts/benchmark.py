@@ -38,6 +38,7 @@ import resrun
 from resrun.data.images.discovery import find_images
 from resrun.data.images.loader import load_pixels
 from resrun.models.families.table import MODELS
+from resrun.models.sources import open_network
 from resrun.system.machine import usable_threads
 
 TORCH_SCRIPT = Path(__file__).with_name("torch_resnet.py")
@@ -53,6 +54,7 @@ AGREEMENT = 1e-3  # of the largest output
 INT8_CORRELATION = 0.9  # rounding moves every logit, so this only catches an engine that computes something else
 BFLOAT16_AGREEMENT = 0.1
 CALIBRATION_IMAGES = 32
+SETTLING_STEPS = 30
 LR, MOMENTUM = 1e-4, 0.9  # slow, so that steps on one batch leave the activations realistic
 
 Run = Callable[[], object]
@@ -79,12 +81,12 @@ def with_resrun(case: Case) -> Run:
 
 def torch_inputs(case: Case) -> tuple:
     import torch
-    import torch_resnet
+    from torch_graph import TorchGraph
 
     torch.set_num_threads(case.threads)
     torch.set_flush_denormal(True)
     layout = {"memory_format": torch.channels_last}
-    net, x = torch_resnet.load(case.weights).to(**layout), torch.from_numpy(case.x).to(**layout)
+    net, x = TorchGraph(open_network(case.weights)).to(**layout), torch.from_numpy(case.x).to(**layout)
     return torch, net, torch.autocast("cpu", torch.bfloat16, enabled=case.bfloat16)(lambda: net(x).float())
 
 
@@ -126,8 +128,8 @@ def with_openvino(case: Case) -> Run:
 
 
 def training_resrun(case: Case) -> Run:
-    trainer = resrun.Trainer(case.load(), LR, MOMENTUM)
-    return partial(trainer.step, case.x, np.arange(len(case.x)))
+    trainer = resrun.Trainer(model := case.load(), LR, MOMENTUM)
+    return partial(trainer.step, case.x, np.arange(len(case.x)) % len(model.classes))
 
 
 def training_pytorch(case: Case) -> Run:
@@ -136,7 +138,7 @@ def training_pytorch(case: Case) -> Run:
 
     def run() -> object:
         optimiser.zero_grad()
-        loss = torch.nn.functional.cross_entropy(forward(), torch.arange(len(case.x)))
+        loss = torch.nn.functional.cross_entropy(logits := forward(), torch.arange(len(case.x)) % logits.shape[1])
         loss.backward()
         optimiser.step()
         return loss.item()
@@ -209,18 +211,28 @@ def int8_engines(case: Case, calibration: np.ndarray, folder: str) -> dict[str, 
     }
 
 
+def settle(model: resrun.Model, x: np.ndarray) -> None:
+    """Fit a fresh model's running statistics to the photos, so that its maps keep their scale from layer to layer."""
+    trainer = resrun.Trainer(model, lr=0)
+    for _ in range(SETTLING_STEPS):
+        trainer.step(np.resize(x, (4, *x.shape[1:])), np.zeros(4, int))
+
+
 def race_engines(options: argparse.Namespace, folder: str) -> None:
     import torch
-    import torch_resnet
+    from torch_graph import TorchGraph
 
     weights, onnx = f"{folder}/model.safetensors", f"{folder}/model.onnx"
-    (resrun.create if options.fresh else resrun.load)(options.model).save(weights)
-    photos = map(torch_resnet.read_photo, cycle(find_images([options.photos])))
+    model = (resrun.create if options.fresh else resrun.load)(options.model)
+    photos = (model.preprocess([photo])[0] for photo in cycle(find_images([options.photos])))
     x = np.array(list(islice(photos, options.batch)))
+    if options.fresh:
+        settle(model, x)
+    model.save(weights)
     if options.mode == "infer":
         with warnings.catch_warnings(action="ignore"):
             naming = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
-            torch.onnx.export(torch_resnet.load(weights), torch.from_numpy(x[:1]), onnx, dynamo=False, **naming)
+            torch.onnx.export(TorchGraph(open_network(weights)), torch.from_numpy(x[:1]), onnx, dynamo=False, **naming)
     case = Case(weights, onnx, x, options.threads, options.memory, options.bfloat16)
     if options.int8:
         engines = int8_engines(case, np.array(list(islice(photos, CALIBRATION_IMAGES))), folder)
@@ -315,7 +327,7 @@ def race_files(options: argparse.Namespace, folder: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=[*ENGINES, "start", "files"])
-    parser.add_argument("model")
+    parser.add_argument("model", help="for infer and train, any that resrun loads; otherwise a plain ResNet's name")
     parser.add_argument("photos", help="a folder of real photos")
     parser.add_argument("--batch", type=int, default=1)
     precision = parser.add_mutually_exclusive_group()

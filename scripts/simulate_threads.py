@@ -121,8 +121,8 @@ def job(options: argparse.Namespace, threads: int) -> Callable[[], object]:
         return lambda: session.backend.run(inputs, network.graph.outputs, Schedule(threads=threads))
     stepper, classes = Stepper(session, what_learns(network, None, options.freeze_bn)), len(network.classes)
     targets = network.task.targets(np.arange(count) % classes, classes, 0, 1 / count)
-    still = Sgd(lr=0, momentum=0.9, weight_decay=0, nesterov=False)
-    return lambda: stepper.step(network.preprocessing.normalize(pixels, threads), targets, still)
+    still, keys = Sgd(lr=0, momentum=0.9, weight_decay=0, nesterov=False), np.zeros(count, np.float32)
+    return lambda: stepper.step(network.preprocessing.normalize(pixels, threads), targets, keys, still)
 
 
 def shared_layers(options: argparse.Namespace) -> Iterator[tuple[int, float]]:

@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import resrun
-from resrun.models.families.resnet.layers import ResNetSpec
+from resrun.models.families.resnet import ResNetSpec
 from resrun.models.families.table import MODELS
 from resrun.models.initialize import fresh_weights
 from tests.models.formats.torch.writer import Tensor, zip_format

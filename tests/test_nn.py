@@ -111,3 +111,34 @@ def test_a_single_value_leaves_the_running_statistics_alone():
     model = resrun.create(every_layer())
     resrun.Trainer(model).step(X[:1], [0])
     np.testing.assert_array_equal(model.state_dict()["11.running_var"], 1)
+
+
+def dropping(share):
+    """Its logits are its images' means, so the loss shows what was kept."""
+    return nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.Dropout(share), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def test_dropout_acts_only_in_training_and_by_the_seed():
+    x, labels = np.abs(seeded({"x": (4, 3, 64, 64)})["x"]), [0, 1, 2, 3]
+    np.testing.assert_array_equal(resrun.create(dropping(0.3))(x), resrun.create(dropping(0))(x))
+
+    def losses(share, seed=0, **options):
+        trainer = resrun.Trainer(model := resrun.create(dropping(share), **options), lr=0.1, seed=seed)
+        return [trainer.step(x, labels), trainer.step(x, labels), *model.state_dict()["0.weight"].ravel()]
+
+    assert losses(0.3) == losses(0.3) != losses(0.3, seed=1)
+    assert losses(0.3) == pytest.approx(losses(0.3, backend="Interpreter"), abs=1e-5)
+    assert losses(0.3) == pytest.approx(losses(0), abs=0.03)  # what stays is scaled up
+    assert losses(1)[0] == pytest.approx(np.log(4))
+
+
+def test_gates_blur_and_standardised_filters_train_as_the_reference_does():
+    gates = nn.SqueezeExcite(20, 3, nn.SiLU()), nn.ECA(5), nn.BlurPool2d()
+    net = nn.Sequential(nn.StdConv2d(3, 20, 3), *gates, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(20, 2))
+    x, models = seeded({"x": (2, 3, 13, 10)})["x"], [resrun.create(net, backend=b) for b in ("CPU", "Interpreter")]
+    for model in models:
+        resrun.Trainer(model, lr=1).step(x, [0, 1])
+    fast, plain = (model.state_dict() for model in models)
+    assert list(fast)[:5] == ["0.weight", "0.bias", "1.fc1.weight", "1.fc1.bias", "1.fc2.weight"]
+    for name in fast:
+        np.testing.assert_allclose(fast[name], plain[name], atol=1e-5, err_msg=name)

@@ -228,6 +228,7 @@ def load(
     bgr: bool = False,
     multi_label: bool = False,
     precision: str | None = None,
+    variant: str | None = None,
 ) -> Model:
     """Open a model by its name, Hugging Face id, file or folder, or from a state dict.
 
@@ -236,9 +237,10 @@ def load(
 
     The others say what a file does not: `class_names` is a list or a text file, `mean` and `std` are of pixels from
     0 to 1, and the shorter side is scaled to `resize` before the central `image_size` is cropped. With `bgr` the
-    network takes blue first, and with `multi_label` each class has its own sigmoid.
+    network takes blue first, and with `multi_label` each class has its own sigmoid. `variant` is words for what a
+    checkpoint's tensors cannot show, such as "silu" or "blur-pool".
     """
-    overrides = Overrides.of(class_names, mean, std, resize, image_size, None, bgr, multi_label)
+    overrides = Overrides.of(class_names, mean, std, resize, image_size, None, bgr, multi_label, variant)
     runtime = Runtime(threads, memory, backend, precision)
     refuse_layers(source)
     try:

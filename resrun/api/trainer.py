@@ -4,17 +4,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from resrun.api.model import Model
-from resrun.errors import TrainingError, UsageError, checked_number
+from resrun.errors import TrainingError, UsageError, checked_count, checked_number
 from resrun.runtime.arrays import checked_images
 from resrun.system.signals import uninterrupted
 from resrun.training.freezing import what_learns
-from resrun.training.stepper import Sgd, Stepper
+from resrun.training.stepper import Sgd, Stepper, dropout_keys
 
 LARGEST_FLOAT32 = np.finfo(np.float32).max
 
 
 class Trainer:
-    """torch.optim.SGD on mean cross-entropy. `lr`, `momentum` and `weight_decay` may be changed between steps."""
+    """torch.optim.SGD on mean cross-entropy. `lr`, `momentum` and `weight_decay` may be changed between steps.
+
+    `seed` decides what Dropout drops.
+    """
 
     def __init__(
         self,
@@ -27,12 +30,14 @@ class Trainer:
         label_smoothing: float = 0.0,
         freeze: str | None = None,
         freeze_bn: bool = False,
+        seed: int = 0,
     ) -> None:
         if not isinstance(model, Model):
             raise UsageError(f"a Trainer takes a model from resrun.load or resrun.create, not {type(model).__name__}")
         self.model, self.lr, self.momentum, self.weight_decay = model, lr, momentum, weight_decay
         self._nesterov, self._smoothing = nesterov, checked_number("label_smoothing", label_smoothing, most=1)
         self._sgd()
+        self._random = np.random.default_rng(checked_count("seed", seed, 0))
         self._stepper = Stepper(model._session, what_learns(model._session.network, freeze, freeze_bn))
 
     def _sgd(self) -> Sgd:
@@ -53,4 +58,4 @@ class Trainer:
         with session.turn.get():
             self._stepper.prepare(x.shape)
             with uninterrupted():
-                return self._stepper.step(x, targets, self._sgd())[0]
+                return self._stepper.step(x, targets, dropout_keys(self._random, len(x)), self._sgd())[0]

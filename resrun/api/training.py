@@ -68,6 +68,7 @@ def train(
     label_column: str | None = None,
     bgr: bool = False,
     precision: str | None = None,
+    variant: str | None = None,
 ) -> TrainingResult:
     """What `resrun train` does, with its options as arguments. None takes the default, and `time_limit` is seconds.
 

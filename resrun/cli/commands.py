@@ -158,7 +158,7 @@ def verify(request: requests.Verify, console: Console) -> None:
 
 @command(flags.Flags)
 def info() -> None:
-    """Show the machine, the caches and the known models."""
+    """Show the machine, the caches, the families and the known models."""
     from resrun.jobs.info import info
 
     print(*map(table, info()), sep="\n\n")

@@ -66,6 +66,10 @@ class Flags:
     multi_label: Annotated[
         bool, Option("--multi-label", help="Each class has its own sigmoid, not a share of a softmax.")
     ]
+    variant: Annotated[
+        str | None,
+        Option(metavar="WORDS", help="What a checkpoint's tensors cannot show, such as silu, blur-pool or groups=32."),
+    ]
     class_names: Annotated[
         str | None, Option(metavar="FILE", help="The model's class names, one on each line. Default: its own.")
     ]

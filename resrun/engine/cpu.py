@@ -21,7 +21,9 @@ from resrun.engine.workspace import Workspace
 from resrun.graph.blocks import blocks
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import is_int8
+from resrun.graph.layer_ops import Standardise
 from resrun.graph.ops import Conv, ConvTranspose, Shape
+from resrun.graph.passes.expansion import expanded
 from resrun.graph.passes.fusion import for_inference
 from resrun.graph.passes.halved import halved
 from resrun.graph.tensor_ops import TensorOp
@@ -50,7 +52,7 @@ def _plan(graph: Graph, shapes: tuple[tuple[str, Shape], ...], outputs: tuple[st
 
 def _kernel_sets(graph: Graph, isa: InstructionSet, bfloat16: bool) -> list[str]:
     """Those that the graph's plans will want, at any size of image. The slowest to compile come first."""
-    ops = [node.op for node in graph.nodes]
+    ops = [node.op for node in expanded(graph).nodes]
     wanted = {
         "inference": True,
         "int8": is_int8(graph),
@@ -59,7 +61,7 @@ def _kernel_sets(graph: Graph, isa: InstructionSet, bfloat16: bool) -> list[str]
         "winograd": any(isinstance(op, Conv | ConvTranspose) for op in ops),
         "bfloat16-maps": bfloat16,
         "skipping": True,
-        "tensors": any(isinstance(op, TensorOp) for op in ops),
+        "tensors": any(isinstance(op, TensorOp | Standardise) for op in ops),
     }
     return [name for name, is_wanted in wanted.items() if is_wanted]
 
@@ -152,13 +154,14 @@ class CpuBackend:
             yield
 
     def prepare(self) -> None:
+        held = self._process.get().ledger.kept
         if self._may_tune:
             self._may_tune = False
             strips = (replace(self._isa, strip_vectors=width) for width in strip_widths(self._isa))
-            self._budget.libraries(self._kernel_sets, *strips)
+            self._budget.libraries(self._kernel_sets, *strips, held=held)
             tuning.tune(self._isa)
             self._isa, _ = tuning.tuned(self._isa)
-        self._budget.libraries(self._kernel_sets, self._isa, held=self._process.get().ledger.kept)
+        self._budget.libraries(self._kernel_sets, self._isa, held=held)
 
     @contextmanager
     def _workspace(self, plan: Plan, process: _Process) -> Iterator[Workspace]:

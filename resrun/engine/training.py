@@ -96,7 +96,8 @@ class CpuTraining:
         return self._plans[batch]
 
     def prepare(self, batch: Shape, budget: Budget) -> None:
-        self._libraries = budget.libraries(self._plans[batch].plan.kernel_sets, self.target.isa)
+        held = sum(workspace.plan.arena_bytes for workspace in self.memory)
+        self._libraries = budget.libraries(self._plans[batch].plan.kernel_sets, self.target.isa, held=held)
 
     def train_step(self, part: BatchPart, tensors: TensorSource) -> list[Array]:
         chosen = self._plans[part.batch]

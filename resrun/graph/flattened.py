@@ -13,7 +13,7 @@ def logits_shape(graph: Graph, x: Shape) -> Shape:
     for index, (node, following) in enumerate(zip(graph.nodes, graph.nodes[1:], strict=False)):
         if node.op == FLATTEN and isinstance(following.op, Dense) and following.inputs["x"] == node.output:
             shapes = replace(graph, nodes=graph.nodes[:index]).shapes(image)
-            flat, features = shapes[node.inputs["x"]], shapes.get(following.inputs["weight"], (0,))[-1]
+            flat, features = shapes[node.inputs["x"]], shapes.get(following.inputs["weight"], (0, 0))[:2][-1]
             if len(flat) == 4 and flat[2:] != (1, 1) and features % flat[1] == 0:
                 rest = replace(graph, nodes=graph.nodes[index + 1 :])
                 return rest.shapes(shapes | {node.output: (x[0], features)})[graph.outputs[0]]

@@ -146,6 +146,11 @@ class ConvTranspose(Fusable, Product):
 
 @dataclass(frozen=True)
 class Dense(Fusable, Product):
+    as_filters: bool = False  # the weight has two more axes of size 1, as where its library has a 1x1 convolution
+
+    def weight_shape(self, outputs: int, features: int) -> Shape:
+        return (outputs, features, 1, 1) if self.as_filters else (outputs, features)
+
     def shapes(
         self,
         x: Shape,
@@ -154,7 +159,8 @@ class Dense(Fusable, Product):
         bias: Shape | None = None,
         residual: Shape | None = None,
     ) -> Shapes:
-        require(len(x) == len(weight) == 2, "the input must be (N, features) and the weight (out, features)")
+        is_matrix = len(weight) >= 2 and weight == self.weight_shape(*weight[:2])
+        require(len(x) == 2 and is_matrix, "the input must be (N, features) and the weight (out, features)")
         require(x[1] == weight[1], f"the input must have {weight[1]} features")
         return self._finish((x[0], weight[0]), scale, bias, residual)
 

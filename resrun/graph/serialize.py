@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from resrun.errors import ModelError, ShapeError
-from resrun.graph import int8_ops, ops, tensor_ops
+from resrun.graph import int8_ops, layer_ops, ops, tensor_ops
 from resrun.graph.graph import Graph, Node
 
 T = TypeVar("T")
@@ -81,6 +81,14 @@ def _real(value: Any, what: str) -> float:
     return float(value) if value in ("inf", "-inf") else number(value, what, -1e39, 1e39)
 
 
+def _eps(value: object, what: str) -> float:
+    return number(value, what, 1e-30, 1)
+
+
+def _share(value: object, what: str) -> float:
+    return number(value, what, 0, 1)
+
+
 def _one_of(names: tuple[str, ...]) -> Callable[[object, str], object]:
     def read(value: object, what: str) -> object:
         if value not in names:
@@ -119,23 +127,21 @@ _OPS = {
     "avg_pool": _Stored(
         ops.AvgPool, {"window": _window, "count_padding": lambda value, what: typed(value, bool, what)}
     ),
-    "batch_norm": _Stored(
-        ops.BatchNorm,
-        {
-            "eps": lambda value, what: number(value, what, 1e-30, 1),
-            "momentum": lambda value, what: number(value, what, 0, 1),
-        },
-        ("weight", "bias", "mean", "variance"),
-    ),
+    "batch_norm": _Stored(ops.BatchNorm, {"eps": _eps, "momentum": _share}, ("weight", "bias", "mean", "variance")),
     "conv": _Stored(ops.Conv, {"window": _window, "groups": _integer}, ("weight",), ("bias",)),
     "conv_transpose": _Stored(
         ops.ConvTranspose, {"window": _window, "groups": _integer, "output_padding": _integers}, ("weight",), ("bias",)
     ),
-    "dense": _Stored(ops.Dense, {}, ("weight",), ("bias",)),
+    "dense": _Stored(ops.Dense, {}, ("weight",), ("bias",), flags=("as_filters",)),
     "global_avg_pool": _Stored(ops.GlobalAvgPool),
     "max_pool": _Stored(ops.MaxPool, {"window": _window}),
     "relu": _Stored(ops.Relu),
     "softmax": _Stored(ops.Softmax),
+    "channel_conv": _Stored(layer_ops.ChannelConv, parameters=("weight",)),
+    "dropout": _Stored(layer_ops.RandomDrop, {"share": _share}),
+    "gate": _Stored(layer_ops.Gate, activations=("x", "scale")),
+    "group_norm": _Stored(layer_ops.NormInGroups, {"groups": _integer, "eps": _eps}, ("weight", "bias")),
+    "standardise": _Stored(layer_ops.Standardise, {"eps": _eps}, ("weight",), activations=()),
     "quantize": _Stored(int8_ops.Quantize, parameters=("scale",)),
     "unfold": _Stored(int8_ops.Unfold, {"window": _window}, ("scale",)),
     "int8_conv": _Stored(
@@ -173,18 +179,24 @@ _OPS = {
         },
     ),
 }
+_LATER_OPS = "channel_conv", "dropout", "gate", "group_norm", "recode", "standardise", "take", "unfold"
 _OP_NAMES = {stored.op: name for name, stored in _OPS.items()}
 
 
 def fits_version_1(graph: Graph) -> bool:
     """Whether the first version of the model file has all these ops and settings."""
-    later = int8_ops.Recode, int8_ops.Unfold, tensor_ops.Take
     types = int8_ops.value_types(graph)
-    pools_codes = any(isinstance(n.op, ops.MaxPool) and types[n.output] == int8_ops.CODE for n in graph.nodes)
-    return not pools_codes and not any(
-        isinstance(op, later) or int8_ops.is_rounding(op) or getattr(op, "wide", False)
-        for op in (node.op for node in graph.nodes)
-    )
+
+    def is_later(node: Node) -> bool:
+        op, name = node.op, _OP_NAMES.get(type(node.op))
+        return (
+            name in _LATER_OPS
+            or (name is not None and any(getattr(op, flag) for flag in _OPS[name].flags))
+            or (isinstance(op, tensor_ops.Unary) and op.function in ("round", *tensor_ops.LATER_UNARY))
+            or (isinstance(op, ops.MaxPool) and types[node.output] == int8_ops.CODE)
+        )
+
+    return not any(map(is_later, graph.nodes))
 
 
 def graph_to_json(graph: Graph) -> dict[str, Any]:
@@ -227,10 +239,11 @@ def graph_from_json(value: object) -> Graph:
 
     for name in inputs:
         define(name)
-    nodes = []
+    nodes, standardised = [], set[str]()
     for entry in listed(document["nodes"], dict, "the graph's nodes"):
-        nodes.append(_node_from_json(entry, activations, parameters))
-        define(nodes[-1].output)
+        nodes.append(node := _node_from_json(entry, activations, parameters, standardised))
+        define(node.output)
+        standardised.update(node.outputs if isinstance(node.op, layer_ops.Standardise) else ())
     if not outputs:
         raise ModelError("the graph has no output")
     for name in outputs:
@@ -239,7 +252,9 @@ def graph_from_json(value: object) -> Graph:
     return Graph(inputs, parameters, tuple(nodes), outputs)
 
 
-def _node_from_json(entry: dict[str, Any], activations: Collection[str], parameters: Collection[str]) -> Node:
+def _node_from_json(
+    entry: dict[str, Any], activations: Collection[str], parameters: Collection[str], standardised: Collection[str]
+) -> Node:
     name = typed(entry.get("name"), str, "a layer's name")
     layer = f"layer {name!r}"
     op_name = typed(entry.get("op"), str, f"the op of {layer}")
@@ -256,7 +271,8 @@ def _node_from_json(entry: dict[str, Any], activations: Collection[str], paramet
             role in operands and typed(source, str, what) not in parameters
         )
         known, kind = (activations, "an earlier value") if is_activation else (parameters, "a parameter")
-        if typed(source, str, f"the {role} of {layer}") not in known:
+        is_filter = (op_name, role) == ("conv", "weight")
+        if typed(source, str, f"the {role} of {layer}") not in known and not (is_filter and source in standardised):
             raise ModelError(f"the {role} of {layer} is {source!r}, which is not {kind}")
     settings = {key: read(entry[key], f"the {key} of {layer}") for key, read in stored.settings.items()}
     settings |= {flag: typed(entry.get(flag, False), bool, f"{flag} in {layer}") for flag in stored.flags}

@@ -5,9 +5,13 @@ from numbers import Integral
 from typing import Any
 
 from resrun.errors import ShapeError, checked_count, checked_number
+from resrun.graph.layer_ops import NormInGroups
 from resrun.graph.ops import AvgPool, BatchNorm, Conv, ConvTranspose, MaxPool, Pair, Window, require
+from resrun.graph.tensor_ops import Unary
 
 Size = int | Sequence[int]  # one number for both axes, or (height, width)
+
+RELU6 = Unary("clip", 0, 6)
 
 
 def pair(name: str, size: object) -> Pair:
@@ -66,6 +70,18 @@ def avg_pool(
     return AvgPool(_pool_window(kernel_size, stride, padding, 1, ceil_mode), bool(count_include_pad))
 
 
-def batch_norm(eps: float, momentum: float) -> BatchNorm:
+def checked_eps(eps: float) -> float:
     require(checked_number("eps", eps, most=1) >= 1e-30, f"eps must be above 0, not {eps!r}")
-    return BatchNorm(float(eps), checked_number("momentum", momentum, most=1))
+    return float(eps)
+
+
+def batch_norm(eps: float, momentum: float) -> BatchNorm:
+    return BatchNorm(checked_eps(eps), checked_number("momentum", momentum, most=1))
+
+
+def group_norm(num_groups: int, eps: float) -> NormInGroups:
+    return NormInGroups(checked_count("num_groups", num_groups), checked_eps(eps))
+
+
+def leaky_relu(negative_slope: float) -> Unary:
+    return Unary("leaky_relu", checked_number("negative_slope", negative_slope))

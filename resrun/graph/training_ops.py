@@ -133,6 +133,15 @@ class ScaleGrad(Op):
 
 
 @dataclass(frozen=True)
+class StandardiseGrad(Op):
+    eps: float
+
+    def shapes(self, dy: Shape, weight: Shape) -> Shapes:
+        require(dy == weight, "dy must have the weight's shape")
+        return (weight,)
+
+
+@dataclass(frozen=True)
 class MaxPoolGrad(Op):
     """As in PyTorch, the first of equal maxima takes the gradient."""
 

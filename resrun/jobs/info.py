@@ -9,7 +9,7 @@ from resrun.engine.tuning import tuned
 from resrun.kernels.isa import current_isa, gains_from_bfloat16
 from resrun.kernels.library import cache_folder, is_compiled
 from resrun.kernels.sets import KERNEL_SETS
-from resrun.models.families.table import DEFAULT_MODEL, MODELS
+from resrun.models.families.table import DEFAULT_MODEL, FAMILIES, MODELS
 from resrun.models.sources import WEIGHTS_FILE
 from resrun.system import machine
 from resrun.system.cores import host_cores
@@ -19,8 +19,8 @@ from resrun.version import __version__
 Rows = list[tuple[str, ...]]
 
 
-def info() -> tuple[Rows, Rows]:
-    """Facts about this machine, and the models that have names."""
+def info() -> tuple[Rows, Rows, Rows]:
+    """Facts about this machine, the families, and the models that have names."""
     (isa, source), cores = tuned(current_isa()), host_cores()
     compiled = ", ".join(name for name in KERNEL_SETS if is_compiled(name, isa)) or "nothing yet"
     facts: Rows = [
@@ -42,4 +42,6 @@ def info() -> tuple[Rows, Rows]:
         downloaded = isinstance(try_to_load_from_cache(entry.hub_id, WEIGHTS_FILE), str)
         notes = {"default": name == DEFAULT_MODEL, "downloaded": downloaded, "non-commercial": entry.non_commercial}
         models.append((name, entry.hub_id, entry.licence, ", ".join(note for note, holds in notes.items() if holds)))
-    return facts, models
+    families: Rows = [("family", "members", "checked with seeded weights, and the real ones of")]
+    families += [(family.name, family.members, ", ".join(family.real_weights) or "none") for family in FAMILIES]
+    return facts, families, models

@@ -77,7 +77,8 @@ def _profile_training(session: Session, x: Array, rounds: int, freeze: str | Non
     targets = session.network.task.targets(np.arange(len(x)) % classes, classes, 0, 1 / len(x))
 
     def run(trace: Trace | None) -> None:
-        stepper.step(x, targets, Sgd(lr=0, momentum=0.9, weight_decay=0, nesterov=False), trace=trace)
+        still = Sgd(lr=0, momentum=0.9, weight_decay=0, nesterov=False)
+        stepper.step(x, targets, np.zeros(len(x), np.float32), still, trace=trace)
 
     chosen = stepper.plan(x.shape)
     assert chosen

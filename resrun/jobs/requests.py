@@ -41,6 +41,7 @@ class ModelChoice:
     bgr: bool = False
     class_names: Any = None
     multi_label: bool = False
+    variant: str | None = None
 
 
 @dataclass(frozen=True)

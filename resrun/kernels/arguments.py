@@ -198,6 +198,31 @@ class AffineArgs(NamedTuple):
     channels: int
     relu: int
     tasks: int
+    run_pixels: int  # each run of so many has its own scale and bias
+
+
+class GlobalPoolArgs(NamedTuple):
+    """y[image] = the mean over its pixels of x; of x * other; or of (x - centre[image]) ** 2."""
+
+    x: Floats
+    other: Floats  # optional
+    centre: Floats  # optional
+    y: Floats
+    pixels: int  # of an image
+    channels: int
+    parts: int  # tasks for each image, which differ in channels
+
+
+class StandardiseArgs(NamedTuple):
+    """y = each filter with a mean of 0 and a variance of 1. With dy, the weight's gradient instead."""
+
+    weight: Floats
+    dy: Floats
+    y: Floats
+    filters: int
+    length: int
+    eps: float
+    tasks: int
 
 
 class FoldArgs(NamedTuple):
@@ -243,6 +268,11 @@ class Function(IntEnum):
     CLIP = 17
     STEP = 18
     ROUND = 19
+    ERF = 20
+    GELU = 21
+    SILU = 22
+    HARDSIGMOID = 23
+    HARDSWISH = 24
 
 
 class Axis(NamedTuple):

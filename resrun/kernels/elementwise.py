@@ -59,11 +59,14 @@ def convert(a: ConvertArgs, task: int, scratch: Floats) -> None:
 @jit
 def affine(a: AffineArgs, task: int, scratch: Floats) -> None:
     first, end = share(a.pixels, task, a.tasks)
+    run, place = divmod(first, a.run_pixels)
     for pixel in range(first, end):
+        own = run * a.channels
+        run, place = (run, place + 1) if place + 1 < a.run_pixels else (run + 1, 0)
         for c in range(0, a.channels, LANES):
             at, left = pixel * a.channels + c, a.channels - c
-            scale = load(a.scale + c, left) if present(a.scale) else splat(1)
-            bias = load(a.bias + c, left) if present(a.bias) else splat(0)
+            scale = load(a.scale + (own + c), left) if present(a.scale) else splat(1)
+            bias = load(a.bias + (own + c), left) if present(a.bias) else splat(0)
             y = fma(load_activations(activation_at(a.x, at), left), scale, bias)
             if present(a.residual):
                 y = y + load_activations(activation_at(a.residual, at), left)

@@ -4,15 +4,18 @@ Each task sums its own pixels, and a second kernel adds the tasks' results in fl
 So the result does not depend on which thread ran what.
 """
 
+from resrun.kernels.arguments import GlobalPoolArgs
 from resrun.kernels.elementwise import fill_zeros
-from resrun.kernels.indexing import share
+from resrun.kernels.indexing import ceil_div, share
 from resrun.kernels.intrinsics.halves import activation_at, load_activations
 from resrun.kernels.intrinsics.primitive import jit, present
-from resrun.kernels.intrinsics.simd import LANES, fma, load, splat, store, where_positive
+from resrun.kernels.intrinsics.simd import LANES, Vector, fma, load, splat, store, where_positive
+from resrun.kernels.isa import LINE
 from resrun.kernels.pointer import Floats
 from resrun.kernels.training_arguments import AddPartialsArgs, ChannelSumsArgs, MergeMomentsArgs, MomentsArgs
 
 STRETCH = 64  # pixels that are summed apart before they join the task's total, to keep rounding small
+POOLED_ROWS = 4  # pixels that are summed in a register. More would be more streams than hardware follows
 
 
 @jit
@@ -21,6 +24,37 @@ def _move_into(totals: Floats, recent: Floats, length: int) -> None:
         left = length - at
         store(totals + at, load(totals + at, left) + load(recent + at, left), left)
         store(recent + at, splat(0), left)
+
+
+@jit
+def _pooled_term(a: GlobalPoolArgs, at: int, centre: Vector, left: int) -> Vector:
+    value = load_activations(activation_at(a.x, at), left)
+    if present(a.other):
+        return value * load(a.other + at, left)
+    return (value - centre) * (value - centre) if present(a.centre) else value
+
+
+@jit
+def global_pool(a: GlobalPoolArgs, task: int, scratch: Floats) -> None:
+    """Each channel's order of sums is fixed, whatever the tasks."""
+    image, part = divmod(task, a.parts)
+    first, end = share(ceil_div(a.channels, LINE), part, a.parts)
+    first, count = first * LINE, min(end * LINE, a.channels) - first * LINE
+    own = image * a.channels + first
+    fill_zeros(a.y + own, count)
+    fill_zeros(scratch, count)
+    for start in range(0, a.pixels, POOLED_ROWS):
+        corner, rows = (image * a.pixels + start) * a.channels + first, min(POOLED_ROWS, a.pixels - start)
+        for c in range(0, count, LANES):
+            left, total = count - c, splat(0)
+            centre = load(a.centre + (own + c), left) if present(a.centre) else total
+            for row in range(rows):
+                total = total + _pooled_term(a, corner + row * a.channels + c, centre, left)
+            store(scratch + c, load(scratch + c, left) + total, left)
+        if (start + rows) % (POOLED_ROWS * STRETCH) == 0 or start + rows == a.pixels:
+            _move_into(a.y + own, scratch, count)
+    for c in range(0, count, LANES):
+        store(a.y + (own + c), load(a.y + (own + c), count - c) * splat(1 / a.pixels), count - c)
 
 
 @jit

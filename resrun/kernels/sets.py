@@ -19,6 +19,7 @@ KERNEL_SETS: dict[str, Kernels] = {
         forward.AffineArgs: "elementwise.affine",
         forward.MaxPoolArgs: "pool.max_pool",
         forward.AvgPoolArgs: "pool.avg_pool",
+        forward.GlobalPoolArgs: "reduce.global_pool",
         forward.FoldArgs: "batch_norm.fold",
         forward.SoftmaxArgs: "softmax.softmax",
     },
@@ -28,7 +29,12 @@ KERNEL_SETS: dict[str, Kernels] = {
         forward.PhasesArgs: "elementwise.split_phases",
     },
     "skipping": _SKIPPING,
-    "tensors": {forward.MapArgs: "strided.map_elements", forward.ReduceArgs: "strided.reduce"},
+    "tensors": {
+        forward.MapArgs: "strided.map_elements",
+        forward.ReduceArgs: "strided.reduce",
+        forward.StandardiseArgs: "standardise.standardise",
+        training.DropoutArgs: "dropout.dropout",
+    },
     "weight-gradients": {
         training.WeightGradArgs: "weight_grad.weight_grad",
         training.UnpackArgs: "weight_grad.unpack",
@@ -69,6 +75,7 @@ KERNEL_SETS: dict[str, Kernels] = {
         forward.ConvertArgs: "elementwise.convert",
         forward.AffineArgs: "elementwise.affine",
         forward.MaxPoolArgs: "pool.max_pool",
+        forward.GlobalPoolArgs: "reduce.global_pool",
     },
     "bfloat16": {forward.ConvArgs: "conv.conv", forward.PackArgs: "pack.pack_pairs", **_SKIPPING},
     "bfloat16-training": {

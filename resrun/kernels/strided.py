@@ -14,6 +14,7 @@ from resrun.kernels.intrinsics.simd import (
     maximum,
     minimum,
     nearest,
+    power_of_two,
     splat,
     square_root,
     store,
@@ -22,6 +23,21 @@ from resrun.kernels.intrinsics.simd import (
 from resrun.kernels.pointer import Floats
 
 STRETCH = 64  # values, and then sums of them, that are added apart before they join the total, to keep rounding small
+LOG_2_HIGH = 355 / 512  # the first bits of log 2, whose products with an exponent are exact
+
+
+@jit
+def _exp(x: Vector) -> Vector:
+    """2 ** n times Taylor's series of the rest. The power comes in two halves, so that it can reach 0 and infinity."""
+    x = minimum(maximum(x, splat(-105)), splat(89))
+    n = nearest(x * splat(1 / math.log(2)))
+    rest, series = fma(n, splat(LOG_2_HIGH - math.log(2)), fma(n, splat(-LOG_2_HIGH), x)), splat(1 / 5040)
+    factorial = 5040
+    for term in range(7, 0, -1):
+        factorial //= term
+        series = fma(series, rest, splat(1 / factorial))
+    half = nearest(n * splat(0.5))
+    return series * power_of_two(half) * power_of_two(n - half)
 
 
 @jit
@@ -31,14 +47,14 @@ def _by_lanes(function: int, x: Vector, other: Vector, scratch: Floats) -> Vecto
     store(scratch + LANES, other, LANES)
     for lane in range(LANES):
         value = scratch[lane]
-        if function == Function.EXP:
-            scratch[lane] = math.exp(value)
+        if function == Function.ERF:
+            scratch[lane] = math.erf(value)
+        elif function == Function.GELU:
+            scratch[lane] = value * math.erfc(value * -math.sqrt(0.5)) / 2
         elif function == Function.LOG:
             scratch[lane] = math.log(value)
         elif function == Function.TANH:
             scratch[lane] = math.tanh(value)
-        elif function == Function.SIGMOID:
-            scratch[lane] = 1 / (1 + math.exp(-value))
         else:
             scratch[lane] = math.pow(value, scratch[LANES + lane])
     return load(scratch, LANES)
@@ -70,6 +86,15 @@ def _apply(a: MapArgs, x: Vector, other: Vector, scratch: Floats) -> Vector:
         return minimum(maximum(x, alpha), beta)
     if a.function == Function.LEAKY_RELU:
         return fma(alpha, minimum(x, splat(0)), maximum(x, splat(0)))
+    if a.function == Function.EXP:
+        return _exp(x)
+    if a.function == Function.SIGMOID:
+        return splat(1) / (splat(1) + _exp(splat(0) - x))
+    if a.function == Function.SILU:
+        return x / (splat(1) + _exp(splat(0) - x))
+    if a.function >= Function.HARDSIGMOID:
+        ramp = minimum(maximum((x + splat(3)) * splat(1 / 6), splat(0)), splat(1))
+        return x * ramp if a.function == Function.HARDSWISH else ramp
     if a.function == Function.ABS:
         return maximum(x, splat(0) - x)
     if a.function == Function.STEP:

@@ -202,6 +202,22 @@ class PoolGradArgs(NamedTuple):
     bands: int  # tasks for each image
 
 
+MIXERS = 0x21F0AAAD, 0x735A2D97  # the odd factors of a hash of 32 bits
+
+
+class DropoutArgs(NamedTuple):
+    """y = x * gain, or 0 where a hash of the image's key, the salt and the value's place is below the threshold."""
+
+    x: Floats
+    keys: Floats
+    y: Floats
+    size: int  # of an image
+    salt: int
+    threshold: int
+    gain: float
+    parts: int  # tasks for each image
+
+
 class CrossEntropyArgs(NamedTuple):
     x: Floats
     targets: Floats

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -11,10 +12,11 @@ from numpy.typing import NDArray
 
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError
+from resrun.graph.ops import Dense, Shape
 from resrun.models.class_names import class_lists_in, names_from
 from resrun.models.families.family import Recognised
 from resrun.models.families.heads import THROUGH_ONNX
-from resrun.models.families.table import recognise_network
+from resrun.models.families.recognition import Hints, recognise
 from resrun.models.formats.configs import Config
 from resrun.models.imagenet import default_classes, wordnet_ids
 from resrun.models.network import Network, with_implied_task, with_sigmoids
@@ -33,33 +35,43 @@ _MOST_COLOURS = 4  # a convolution with so few inputs reads the picture
 _CLASSIFIER_WEIGHT = re.compile(r"(.*\.)?(fc|classifier|last_linear)(\.\d)?\.weight")
 
 
-class _WithLinearHead(Renamed):
-    """A classifier that is a 1x1 convolution is a linear layer, before the average pool or after it."""
+class _Reshaped(Renamed):
+    """The tensors in `shapes`, which differ from their own only by axes of size 1."""
 
-    def __init__(self, tensors: Tensors) -> None:
-        super().__init__(tensors, {name: name for name in tensors.layouts})
-        self.layouts = {
-            name: replace(each, shape=each.shape[:2])
-            if each.shape[2:] == (1, 1) and each.shape[1] > _MOST_COLOURS and _CLASSIFIER_WEIGHT.fullmatch(name)
-            else each
-            for name, each in tensors.layouts.items()
-        }
+    def __init__(self, tensors: Tensors, shapes: Mapping[str, Shape]) -> None:
+        super().__init__(tensors, {name: name for name in shapes})
+        self.layouts = {name: replace(tensors.layouts[name], shape=shape) for name, shape in shapes.items()}
 
     def read(self, name: str) -> NDArray[Any]:
         return super().read(name).reshape(self.layouts[name].shape)
 
 
-def recognised(tensors: Tensors) -> tuple[str, Recognised, Tensors]:
+def _as_linear(name: str, shape: Shape) -> Shape:
+    """A classifier that is a 1x1 convolution is a linear layer, before the average pool or after it."""
+    return (
+        shape[:2] if shape[2:] == (1, 1) and shape[1] > _MOST_COLOURS and _CLASSIFIER_WEIGHT.fullmatch(name) else shape
+    )
+
+
+def recognised(tensors: Tensors, hints: Hints) -> tuple[str, Recognised, Tensors]:
     """The network's name, the network, and the tensors that belong to it, still by their stored names."""
-    tensors = _WithLinearHead(tensors)
-    name, found = recognise_network({n: each.shape for n, each in tensors.layouts.items() if n not in _STATISTICS})
-    return name, found, Renamed(tensors, {stored: stored for stored in found.stored_names.values()})
+    shapes = {name: _as_linear(name, each.shape) for name, each in tensors.layouts.items() if name not in _STATISTICS}
+    name, found = recognise(shapes, hints)
+    if isinstance((last := found.graph.nodes[-1]).op, Dense):
+        weight = found.stored_names[last.inputs["weight"]]
+        shapes[weight] = last.op.weight_shape(*shapes[weight])
+    return name, found, _Reshaped(tensors, {stored: shapes[stored] for stored in found.stored_names.values()})
 
 
-def from_checkpoint(tensors: SavedTensors, config: Config, label: str, overrides: Overrides) -> Network:
+def from_checkpoint(
+    tensors: SavedTensors, config: Config, label: str, overrides: Overrides, file_name: str = ""
+) -> Network:
     notes, tensors.notes = tensors.notes, {}  # the network keeps the tensors, and need not keep all that was saved
-    name, found, used = recognised(tensors)
+    variant = config.variant if overrides.variant is None else overrides.variant
+    name, found, used = recognised(tensors, Hints(variant, file_name))
     weights = Weights(used, found.graph, found.stored_names)
+    if found.note:
+        log.info("%s: %s", label, found.note)
     for assumption in found.assumed:
         log.warning("%s: %s", label, printable(assumption))
     if left_out := tensors.layouts.keys() - used.layouts.keys() - set(_STATISTICS):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.graph.graph import Graph
+from resrun.graph.layer_ops import ChannelConv, NormInGroups, Standardise
 from resrun.graph.ops import BatchNorm, Conv, ConvTranspose, Dense
 from resrun.graph.tensor_ops import TensorOp
 from resrun.models.network import Network, batch_counters
@@ -24,12 +25,12 @@ def fresh_weights(
         own = {role: weights[name] for role, name in node.inputs.items() if name in weights}
         if isinstance(node.op, TensorOp):
             weights |= {name: old[name] for name in node.inputs.values() if name in weights}
-        elif isinstance(node.op, Conv | ConvTranspose):  # He's normal, by fan-out
+        elif isinstance(node.op, Conv | ConvTranspose | Standardise) and "weight" in own:  # He's normal, by fan-out
             filters, _, height, width = own["weight"].shape
             random.standard_normal(dtype=np.float32, out=own["weight"])
             own["weight"] *= math.sqrt(2 / (filters * height * width))
-        elif isinstance(node.op, Dense):
-            bound = 1 / math.sqrt(own["weight"].shape[1])
+        elif isinstance(node.op, Dense | ChannelConv):
+            bound = 1 / math.sqrt(own["weight"][0].size)
             for tensor in own.values():
                 random.random(dtype=np.float32, out=tensor)
                 tensor *= 2 * bound
@@ -37,10 +38,14 @@ def fresh_weights(
         elif isinstance(node.op, BatchNorm):
             own["weight"].fill(1)
             own["variance"].fill(1)
+        elif isinstance(node.op, NormInGroups):
+            own["weight"].fill(1)
     return weights | {name: np.zeros((), np.int64) for name in batch_counters(graph)}
 
 
 def looks_untrained(network: Network) -> bool:
-    """Fresh convolutions and BatchNorms have biases of exactly zero, which no step leaves as they are."""
-    layers = [node for node in network.graph.nodes if isinstance(node.op, Conv | BatchNorm) and "bias" in node.inputs]
+    """Fresh convolutions and norms have biases of exactly zero, which no step leaves as they are."""
+    layers = [
+        n for n in network.graph.nodes if isinstance(n.op, Conv | BatchNorm | NormInGroups) and "bias" in n.inputs
+    ]
     return bool(layers) and not any(network.weights[node.inputs["bias"]].any() for node in layers)

@@ -1,4 +1,4 @@
-"""What a user says about a model whose file does not: its class names and its preprocessing."""
+"""What a user says about a model whose file does not: its class names, its preprocessing and its variant."""
 
 import json
 import logging
@@ -13,6 +13,7 @@ from resrun.data.images.preprocessing import MAX_SIZE, Preprocessing
 from resrun.data.lists.text import PADDING, ListText
 from resrun.errors import DataError, ShapeError, UsageError, checked_count, checked_number
 from resrun.graph.head import Head
+from resrun.models.families.variant import Variant, variant_of
 from resrun.models.network import Network, two_classes, with_sigmoids
 from resrun.models.tasks.sigmoid import BINARY
 
@@ -40,6 +41,7 @@ class Overrides:
     fit: str | None = None
     bgr: bool = False
     multi_label: bool = False
+    variant: Variant | None = None
 
     @classmethod
     def of(
@@ -52,6 +54,7 @@ class Overrides:
         fit: str | None = None,
         bgr: bool = False,
         multi_label: bool = False,
+        variant: str | None = None,
     ) -> "Overrides":
         """From the arguments of `resrun.load`, or the text of the commands' options."""
         return cls(
@@ -63,7 +66,13 @@ class Overrides:
             fit,
             bool(bgr),
             bool(multi_label),
+            None if variant is None else variant_of(variant),
         )
+
+    def refuse_variant(self) -> None:
+        """For a model that is more than tensors."""
+        if self.variant is not None:
+            raise UsageError("this model describes its own layers, so it takes no variant")
 
     def preprocessing(self, own: Preprocessing) -> Preprocessing:
         changes: dict[str, Any] = {"resize": self.resize} if self.resize else {}

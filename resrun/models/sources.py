@@ -79,7 +79,7 @@ def _open(source: object, progress: bool, overrides: Overrides, budget: Callable
 
 def unread_network(source: ModelSource, *, overrides: Overrides = NO_OVERRIDES, **how: Any) -> Network:
     """As `open_network`, for a caller that needs no weights. A name from the table downloads nothing."""
-    if not (isinstance(source, str) and source in MODELS):
+    if not (isinstance(source, str) and source in MODELS and overrides.variant is None):
         return open_network(source, overrides=overrides, **how)
     classes = default_classes(1000)
     graph = MODELS[source].spec.graph(len(classes))
@@ -131,10 +131,12 @@ def _open_local(path: Path, part: str, overrides: Overrides, budget: Callable[[]
 
     with loading(path):
         if network := format_of_file(path).network(path, COPY_AGAIN, part, overrides, budget):
+            overrides.refuse_variant()
             return network
         # A config describes the folder's own weights, and need not fit other files there.
         config = read_config(load) if path.name in _WEIGHTS_FILES else Config()
-        network = from_checkpoint(file_tensors(path, COPY_AGAIN, part), config, str(path), overrides)
+        name = path.absolute().parent.name if path.name in _WEIGHTS_FILES else path.name
+        network = from_checkpoint(file_tensors(path, COPY_AGAIN, part), config, str(path), overrides, name)
     _warn_of_licence(str(path), config.licence)
     return network
 
@@ -165,8 +167,9 @@ def _open_hub(repo: str, name: str, progress: bool, overrides: Overrides, budget
         if not path.with_name("config.json").exists():  # the weights may be of a newer commit than the config
             config = read_config(load)
         remedy = hub.remedy(path)
-        network = format_of_file(path).network(path, remedy, "", overrides, budget)
-        network = network or from_checkpoint(file_tensors(path, remedy, ""), config, repo, overrides)
+        if network := format_of_file(path).network(path, remedy, "", overrides, budget):
+            overrides.refuse_variant()
+        network = network or from_checkpoint(file_tensors(path, remedy, ""), config, repo, overrides, repo)
     return replace(network, name=name)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,10 +17,12 @@ from resrun.engine.reference.int8 import unfolded
 from resrun.errors import ModelError, UsageError
 from resrun.graph.graph import Node
 from resrun.graph.int8_ops import LARGEST_CODE, MIDDLE_CODE, Unfold, is_int8, parameter_bytes
+from resrun.graph.layer_ops import Standardise
 from resrun.graph.ops import Conv, FoldBatchNorm, Shape
 from resrun.graph.passes.fusion import for_inference
 from resrun.graph.passes.int8 import candidates, coded_results, coded_shortcuts, parameter, stem, with_int8
 from resrun.models.network import Network, batch_counters
+from resrun.models.stages import stages_of
 from resrun.quantization.ranges import LEAST_RANGE, PEAKS, Exact, Ranges
 from resrun.quantization.rounding import BLOCK, Moments, rounded
 from resrun.runtime.predictor import LEAST_DECODE_BYTES
@@ -46,7 +48,7 @@ class Calibration:
                 "with channels in multiples of 4"
             )
         self._stem = stem(graph, self._shapes)
-        self.layers = _without([self._stem, *possible] if self._stem else possible, keep_float)
+        self.layers = _without([self._stem, *possible] if self._stem else possible, keep_float, stages_of(graph))
         if self.layers in ([], [self._stem]):
             raise UsageError("that keeps every layer in float32, and leaves none for int8")
         self._graph, self._coded = (
@@ -58,7 +60,8 @@ class Calibration:
         self._ranges |= {x: Ranges(self._shapes[x][1]) for x in sorted(self._shortcuts)}
         self._largest = np.zeros(image[0])  # of the image's values, whatever their sign
         self._moments = {source: Moments(source[1]) for source in map(_source, self.layers)}
-        self._folds = {n.output: n for n in for_inference(graph).nodes if isinstance(n.op, FoldBatchNorm)}
+        fused = for_inference(graph).nodes
+        self._folds = {node.output: node for node in fused if isinstance(node.op, FoldBatchNorm | Standardise)}
 
     @contextmanager
     def room_in(self, backend: Backend, threads: int) -> Iterator[Schedule]:
@@ -127,6 +130,8 @@ class Calibration:
         inputs, stored = layer.inputs, self._network.weights
         fold = self._folds.get(inputs.get("scale", ""))
         values: ChainMap[str, Any] = ChainMap(compute(fold, stored) if fold else {}, stored)  # type: ignore[arg-type]
+        if standardise := self._folds.get(inputs["weight"]):
+            values[standardise.output] = compute(standardise, stored)[standardise.output].astype(np.float32)
         weight = values[inputs["weight"]]
         if fold:
             weight = weight * values[inputs["scale"]].astype(np.float32)[:, None, None, None]
@@ -163,10 +168,11 @@ def _source(layer: Node) -> tuple[str, int]:
     return layer.inputs["x"], layer.op.groups
 
 
-def _without(layers: list[Node], names: Iterable[str]) -> list[Node]:
+def _without(layers: list[Node], names: Iterable[str], stages: Mapping[str, int]) -> list[Node]:
     kept: set[str] = set()
     for name in names:
         under = {layer.name for layer in layers if f"{layer.name}.".startswith(f"{name}.")}
+        under = under or {layer.name for layer in layers if name == f"layer{stages[layer.name]}"}
         if not under:
             raise UsageError(f"no layer that would be int8 has the name {name!r}; `resrun profile` lists the layers")
         kept |= under

@@ -52,7 +52,7 @@ def class_rows(weight: Array | None, channels: int, classes: Collection[int], bi
     """Copies, so that the rest of a large classifier can go. A lone logit's row is against class 0 and for class 1."""
     if binary:
         return {k: (2 * k - 1) * class_rows(weight, channels, [0])[0] for k in classes}
-    return {k: np.eye(1, channels, k, np.float32)[0] if weight is None else weight[k].copy() for k in classes}
+    return {k: np.eye(1, channels, k, np.float32)[0] if weight is None else weight[k].flatten() for k in classes}
 
 
 def activation_maps(features: Array, rows: Sequence[Array]) -> NDArray[np.uint8]:

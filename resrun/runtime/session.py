@@ -18,7 +18,9 @@ from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.workspace import Workspace
 from resrun.errors import ModelError, ShapeError, UsageError
 from resrun.graph.int8_ops import FLOAT, parameter_bytes, value_types
+from resrun.graph.layer_ops import NormInGroups
 from resrun.models.checkpoints import recognised
+from resrun.models.families.recognition import Hints
 from resrun.models.formats.unwrap import unwrap
 from resrun.models.network import Network
 from resrun.models.signature import JOINED, Signature
@@ -161,9 +163,10 @@ class Session:
             own = unwrap({name: name for name in self.network.weights}, lambda _: True, "The model")
             stored_names: Mapping[str, str] = {name: bare for bare, name in own.items()}
             if tensors.layouts.keys() - own.keys():  # it may be this network, under names that `load` takes
-                with suppress(ModelError):
-                    _, found, used = recognised(tensors)
-                    if found.graph == self.network.graph:
+                with suppress(ModelError):  # tensors are the same in every variant that has this kind of norm
+                    has_groups = any(isinstance(node.op, NormInGroups) for node in self.network.graph.nodes)
+                    _, found, used = recognised(tensors, Hints(frozenset(["groups=1"] * has_groups)))
+                    if found.graph.parameters == self.network.graph.parameters:
                         tensors, stored_names = used, found.stored_names
             new = Weights(tensors, self.network.graph, stored_names)
             for _ in new.values():  # reading checks them, and holding them all would double the memory

@@ -1,6 +1,7 @@
 """Which parts of a network learn, and how fast."""
 
 from resrun.graph.int8_ops import require_trainable
+from resrun.graph.layer_ops import NormInGroups
 from resrun.graph.ops import BatchNorm
 from resrun.graph.passes.backward import Learning, learnable
 from resrun.models.network import Network
@@ -12,7 +13,7 @@ def what_learns(
 ) -> Learning:
     """Everything after the stage `freeze`. A frozen stage's BatchNorm keeps its statistics too.
 
-    Each stage learns at `layer_decay` times the rate of the next, and a BatchNorm as the stage before its own.
+    Each stage learns at `layer_decay` times the rate of the next, and a norm as the stage before its own.
     The head learns as slowly as the stem: it is fitted already, and its gradients are the largest.
     """
     require_trainable(graph := network.graph)
@@ -21,6 +22,6 @@ def what_learns(
     norms = frozenset() if freeze_bn else frozenset(node.name for node in free if isinstance(node.op, BatchNorm))
     last, learners, rates = max(stages.values()), set(learnable(graph)), dict[str, float]()
     for node in free:
-        rate = layer_decay ** (last - stages[node.name] + isinstance(node.op, BatchNorm))
+        rate = layer_decay ** (last - stages[node.name] + isinstance(node.op, BatchNorm | NormInGroups))
         rates |= {name: rate for name in node.inputs.values() if name in learners}
     return Learning(rates, norms, accumulates, network.task.loss)

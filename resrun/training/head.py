@@ -20,6 +20,7 @@ from resrun.evaluation.samples import Samples
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
 from resrun.graph.ops import Dense
+from resrun.models.families.table import classifier_for
 from resrun.models.network import Network
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.models.tasks.task import Task
@@ -51,11 +52,12 @@ def with_classes(network: Network, classes: tuple[str, ...]) -> Network:
     if old := Head(graph).linear:
         features, body = graph.parameters[old.inputs["weight"]][1], [node for node in graph.nodes if node is not old]
     else:
-        name = f"{graph.nodes[-1].name}.head" if network.classes else "fc"
+        name, op = (f"{graph.nodes[-1].name}.head", Dense()) if network.classes else classifier_for(graph)
         features, body = network.width, list(graph.nodes)
-        old = Node(name, Dense(), {"x": graph.outputs[0], "weight": f"{name}.weight"}, (name,))
+        old = Node(name, op, {"x": graph.outputs[0], "weight": f"{name}.weight"}, (name,))
+    assert isinstance(old.op, Dense)
     head = {**old.inputs, "bias": old.inputs.get("bias", f"{old.name}.bias")}
-    shapes = {head["weight"]: (len(classes), features), head["bias"]: (len(classes),)}
+    shapes = {head["weight"]: old.op.weight_shape(len(classes), features), head["bias"]: (len(classes),)}
     graph = Graph(graph.inputs, {**graph.parameters, **shapes}, (*body, replace(old, inputs=head)), old.outputs)
     zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     weights = network.weights | zeros if isinstance(network.weights, dict) else ChainMap(zeros, network.weights)  # type: ignore[arg-type]
@@ -64,7 +66,7 @@ def with_classes(network: Network, classes: tuple[str, ...]) -> Network:
 
 
 def fitting_bytes(graph: Graph) -> int:
-    classes, features = graph.parameters[_head_inputs(graph)["weight"]]
+    classes, features = graph.parameters[_head_inputs(graph)["weight"]][:2]
     return 4 * (7 * classes * features + 5 * CHUNK_FLOATS)
 
 
@@ -82,7 +84,7 @@ def fit_head(
 ) -> None:
     """Replace the model's head by regularised logistic regression on its features, which are cached in `folder`."""
     head = _head_inputs(session.network.graph)
-    classes, width = session.network.graph.parameters[head["weight"]]
+    classes, width = session.network.graph.parameters[head["weight"]][:2]
     try:
         with tempfile.TemporaryFile(dir=folder) as cache:
             with observer.working("fitting the head", len(samples)) as advance:
@@ -93,7 +95,7 @@ def fit_head(
             problem = _Regression(
                 cache, width, classes, samples, class_weights[samples.labels], smoothing, session.network.task
             )
-            weights[head["weight"]][...], weights[head["bias"]][...] = problem.solve()
+            weights[head["weight"]].reshape(classes, width)[...], weights[head["bias"]][...] = problem.solve()
     except OSError as error:
         raise OutputError(f"cannot cache features in {folder}: {error.strerror}") from None
 

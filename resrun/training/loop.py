@@ -25,8 +25,8 @@ from resrun.training.checkpoint import Checkpoint, Progress, save_checkpoint
 from resrun.training.feed import Feed
 from resrun.training.history import Epoch, epochs_since_best, is_worth_keeping, write_history
 from resrun.training.outputs import Outputs
-from resrun.training.recipe import Recipe
-from resrun.training.stepper import Stepper
+from resrun.training.recipe import Recipe, Stream, random_for
+from resrun.training.stepper import Stepper, dropout_keys
 
 log = logging.getLogger("resrun")
 
@@ -159,7 +159,8 @@ class Loop:
         network = self.session.network
         targets = network.task.targets(labels, len(network.classes), recipe.label_smoothing, weights)
         x = self.feed.preprocessing.normalize(pixels, self.feed.threads)
-        loss, logits = self.stepper.step(x, targets, sgd, apply=place == sharing - 1)
+        keys = dropout_keys(random_for(recipe.seed, Stream.DROPOUT, progress.epoch, progress.step), images)
+        loss, logits = self.stepper.step(x, targets, keys[self.ranks.share(images)], sgd, apply=place == sharing - 1)
         progress.lr, progress.scored = sgd.lr, False
         progress.images += images
         progress.loss_sum += loss * sharing * images

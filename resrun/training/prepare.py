@@ -176,6 +176,7 @@ def _first_plan(session: Session, recipe: Recipe, images: int, part: int | None)
 def _starting_network(request: Request, recipe: Recipe, dataset: Dataset, runtime: Runtime) -> Network:
     source, overrides = request.model, request.overrides
     if isinstance(source, Session):
+        overrides.refuse_variant()
         network = overrides.applied_to(replace(source.network, weights=source.copied_weights()))
     else:
         opener = unread_network if recipe.from_scratch else open_network

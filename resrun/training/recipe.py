@@ -1,7 +1,7 @@
 """A run's settings, and the defaults that make up the recipe. docs/architecture.md gives their reasons."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from enum import IntEnum
 from typing import Any
@@ -13,6 +13,7 @@ from resrun.data.images.preprocessing import MAX_SIZE
 from resrun.errors import UsageError, checked_count, checked_number
 from resrun.graph.graph import Graph
 from resrun.graph.head import Head
+from resrun.graph.layer_ops import NormInGroups, inside_gates, stored_filters
 from resrun.graph.ops import BatchNorm, Conv
 from resrun.models.network import Network
 from resrun.training.stepper import Sgd
@@ -42,16 +43,17 @@ class Stream(IntEnum):
     SUBSET = 1
     ORDER = 2
     VIEW = 3
+    DROPOUT = 4
 
 
 def random_for(seed: int, stream: Stream, epoch: int = 0, place: int = 0) -> np.random.Generator:
     return np.random.default_rng([stream, epoch, place, seed])
 
 
-def _mean_squares(network: Network, last: int | None = None) -> dict[str, float]:
-    """Of each convolution's weight, or of the `last` few. Bare ones with short filters count for less."""
-    names, bare, squares = _convolution_weights(network.graph), _bare_weights(network.graph), {}
-    for name in names[-last:] if last else names:
+def _mean_squares(network: Network, names: Iterable[str]) -> dict[str, float]:
+    """Of these convolutions' weights. Bare ones with short filters count for less."""
+    bare, squares = _bare_weights(network.graph), {}
+    for name in names:
         weight = network.weights[name]
         share = min(1, weight[0].size / LONG_FILTER) if name in bare else 1
         squares[name] = share * float(np.square(weight).mean(dtype=np.float64))
@@ -59,19 +61,20 @@ def _mean_squares(network: Network, last: int | None = None) -> dict[str, float]
 
 
 def _usual_mean_square(network: Network) -> float:
-    return float(np.median(list(_mean_squares(network, last=6).values())))
+    return float(np.median(list(_mean_squares(network, _convolution_weights(network.graph)[-6:]).values())))
 
 
 def _convolution_weights(graph: Graph) -> list[str]:
-    return [node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Conv)]
+    """Without those of gates, which only weigh what the others find."""
+    filters, gating = stored_filters(graph), inside_gates(graph)
+    return [weight for name, weight in filters.items() if name not in gating] or list(filters.values())
 
 
-def _bare_weights(graph: Graph) -> set[str]:
-    """Those of convolutions with no BatchNorm after them, as when that is folded in."""
-    normalised = {node.inputs["x"] for node in graph.nodes if isinstance(node.op, BatchNorm)}
-    return {
-        node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Conv) and node.output not in normalised
-    }
+def _bare_weights(graph: Graph) -> list[str]:
+    """Those of convolutions whose scale no norm takes away, as when their BatchNorm is folded in."""
+    normalised = {node.inputs["x"] for node in graph.nodes if isinstance(node.op, BatchNorm | NormInGroups)}
+    bare = (node for node in graph.nodes if isinstance(node.op, Conv) and node.output not in normalised)
+    return [node.inputs["weight"] for node in bare if node.inputs["weight"] in graph.parameters]
 
 
 @dataclass(frozen=True)
@@ -159,7 +162,7 @@ class Recipe:
         """Bare convolutions differ widely in scale, so each learns at a rate for its own."""
         if not (bare := _bare_weights(network.graph)) or not (usual := _usual_mean_square(network)):
             return self
-        rates = {name: square / usual for name, square in _mean_squares(network).items() if name in bare}
+        rates = {name: square / usual for name, square in _mean_squares(network, bare).items()}
         return replace(self, weight_rates=rates)
 
     def with_rate_for(self, network: Network, steps_per_epoch: int) -> "Recipe":

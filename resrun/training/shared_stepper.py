@@ -65,6 +65,7 @@ class SharedStepper(Stepper):
         self,
         x: Array,
         targets: Array,
+        keys: Array,
         sgd: Sgd,
         apply: bool,
         trace: Trace | None,
@@ -76,7 +77,7 @@ class SharedStepper(Stepper):
         with self._ranks.summing([*(self._buckets if apply else []), *([statistics] if running else [])]) as send:
             loss, logits = 0.0, np.zeros_like(targets)
             if len(x):
-                loss, logits = super()._step(x, targets, sgd, False, trace, send if apply else None)
+                loss, logits = super()._step(x, targets, keys, sgd, False, trace, send if apply else None)
             if running:  # each rank has moved them by its own images
                 statistics[:] = len(x) * np.concatenate(running, dtype=np.float64)
         # A rank that failed has sent its buckets all the same. This is where the others learn of it.

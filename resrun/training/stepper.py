@@ -15,7 +15,7 @@ from resrun.engine.trace import Trace
 from resrun.engine.training import BatchPart
 from resrun.errors import TrainingError
 from resrun.graph.ops import Shape
-from resrun.graph.passes.backward import SETTINGS, TARGETS, Learning, pending_of
+from resrun.graph.passes.backward import KEYS, SETTINGS, TARGETS, Learning, pending_of
 from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.runtime.session import Session
@@ -32,6 +32,11 @@ class Sgd:
 
     def settings(self, apply: bool) -> Array:
         return np.array([self.lr, self.momentum, self.weight_decay, self.nesterov, apply], np.float32)
+
+
+def dropout_keys(random: np.random.Generator, images: int) -> Array:
+    """Whole numbers that floats hold exactly. Each goes with its image, however the batch is split."""
+    return random.integers(1 << 24, size=images).astype(np.float32)
 
 
 class Stepper:
@@ -71,12 +76,12 @@ class Stepper:
         self._backend.prepare(x, self.session.budget)
 
     def step(
-        self, x: Array, targets: Array, sgd: Sgd, *, apply: bool = True, trace: Trace | None = None
+        self, x: Array, targets: Array, keys: Array, sgd: Sgd, *, apply: bool = True, trace: Trace | None = None
     ) -> tuple[float, Array]:
         """The loss and the logits. Without `apply`, the gradients wait to be added to the next step's."""
         self.prepare(x.shape)
         with self.session.turn.get():
-            result = self._step(x, targets, sgd, apply, trace)
+            result = self._step(x, targets, keys, sgd, apply, trace)
             self._count_batch()
             return result
 
@@ -84,6 +89,7 @@ class Stepper:
         self,
         x: Array,
         targets: Array,
+        keys: Array,
         sgd: Sgd,
         apply: bool,
         trace: Trace | None,
@@ -98,6 +104,7 @@ class Stepper:
             inputs = {
                 self.session.network.graph.inputs[0]: x[start : start + size],
                 TARGETS: targets[start : start + size],
+                KEYS: keys[start : start + size],
                 SETTINGS: sgd.settings(apply and is_last),
             }
             part = BatchPart(x.shape, inputs, trace, self._bucket_names, completed if is_last else None)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import resrun
-from resrun.models.families.resnet.layers import ResNetSpec
+from resrun.models.families.resnet import ResNetSpec
 from tests.graphs import assert_close, seeded
 from tests.quantization.lively import lively_state
 

@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from resrun.data.images.preprocessing import Preprocessing
-from resrun.models.families.resnet.layers import ResNetSpec
+from resrun.models.families.resnet import ResNetSpec
 from resrun.models.network import Network, batch_counters
 
 BASIC = ResNetSpec("basic", (1, 2), stem_width=4)

@@ -85,3 +85,23 @@ def test_batch_norm(torch, shape, training):
 def test_stylegans_modulated_convolution(torch, name, settings):
     arrays = values(0, (1, 4096, 4, 4), (4096, 512, 3, 3))
     assert_same_as_torch(torch, name, arrays, tolerance=1e-4, dtype=np.float32, groups=8, **settings)
+
+
+@pytest.mark.parametrize("name", ["relu6", "leaky_relu", "silu", "gelu", "sigmoid", "tanh", "hardsigmoid", "hardswish"])
+def test_activations(torch, name):
+    assert_same_as_torch(torch, name, [4 * values(0, (3, 5, 7))[0]])
+    assert_same_as_torch(torch, name, [np.array([-200, -90, -20, 1e-9, 20, 90, 200], np.float32)])
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((3, 12, 5, 7), 3), ((2, 70, 9), 70), ((4, 24), 2), ((1, 6, 3, 2, 5), 1)]
+)
+def test_group_norm(torch, shape, groups):
+    x, weight, bias, dy = values(0, shape, shape[1:2], shape[1:2], shape)
+    x += 30  # far from zero, where a careless variance would cancel
+    tensors = [torch.tensor(array.astype(float), requires_grad=True) for array in (x, weight, bias)]
+    y = torch.nn.functional.group_norm(tensors[0], groups, *tensors[1:])
+    assert_close(F.group_norm(x, groups, weight, bias), y.detach().numpy(), 1e-4)
+    expected = torch.autograd.grad(y, tensors, torch.tensor(dy.astype(float)))
+    for ours, theirs in zip(F.group_norm_backward(dy, x, groups, weight, bias), expected, strict=True):
+        assert_close(ours, theirs.numpy(), 1e-4)

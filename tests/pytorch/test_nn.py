@@ -55,3 +55,25 @@ def test_the_wide_dense_network_runs_and_trains_on_the_kernels_that_every_model_
     assert resrun.Trainer(model, lr=0.01).step(x, labels) == pytest.approx(loss, 1e-5)
     for name, tensor in model.state_dict().items():
         assert_close(tensor, net.state_dict()[name].numpy(), 1e-4, name)
+
+
+def newer_layers(nn):
+    activations = nn.ReLU6(), nn.LeakyReLU(0.2), nn.SiLU(), nn.GELU(), nn.Tanh(), nn.Hardswish(), nn.Sigmoid()
+    body = [layer for each in activations for layer in (nn.Conv2d(6, 6, 3, padding=1), nn.GroupNorm(2, 6), each)]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Hardsigmoid(), nn.Dropout(0), nn.Linear(6, 4)
+    return nn.Sequential(nn.Conv2d(3, 6, 1), *body, *head)
+
+
+def test_group_norm_and_the_activations_take_pytorchs_step(torch, tmp_path):
+    torch.manual_seed(0)
+    net, x, labels = newer_layers(torch.nn), seeded({"x": (3, 3, 9, 11)})["x"], [0, 1, 3]
+    model = resrun.create(newer_layers(resrun.nn))
+    model.load_state_dict(net.state_dict())
+    wanted = net(torch.tensor(x)).detach().numpy()
+    for name in "net.safetensors", "net.onnx":
+        model.save(tmp_path / name)
+        assert_close(resrun.load(tmp_path / name)(x), wanted, 1e-5)
+    loss = torch_step(torch, net.double(), torch.tensor(x).double(), labels, 10)
+    assert resrun.Trainer(model, lr=10).step(x, labels) == pytest.approx(loss, 1e-5)
+    for name, tensor in model.state_dict().items():
+        np.testing.assert_allclose(tensor, net.state_dict()[name].numpy(), 1e-4, 1e-5, err_msg=name)

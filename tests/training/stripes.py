@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from resrun.data.images.preprocessing import Preprocessing
-from resrun.models.families.resnet.layers import ResNetSpec
+from resrun.models.families.resnet import ResNetSpec
 from resrun.models.formats.model_file import save_network
 from resrun.models.initialize import fresh_weights
 from resrun.models.network import Network

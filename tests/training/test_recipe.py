@@ -5,7 +5,7 @@ import pytest
 
 import resrun
 from resrun import UsageError, nn
-from resrun.models.families.resnet.layers import ResNetSpec
+from resrun.models.families.resnet import ResNetSpec
 from resrun.training.freezing import what_learns
 from resrun.training.recipe import Recipe
 from tests.models.tiny import tiny_network

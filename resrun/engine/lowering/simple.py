@@ -3,21 +3,37 @@
 import math
 
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
+from resrun.engine.lowering.views import row_major
 from resrun.graph.int8_ops import QUAD
+from resrun.graph.layer_ops import Gate, PooledProduct, PooledSpread, RandomDrop, Standardise
 from resrun.graph.ops import Affine, AvgPool, FoldBatchNorm, GlobalAvgPool, MaxPool, Shape, Softmax, Window
-from resrun.kernels.arguments import AffineArgs, AvgPoolArgs, Counted, FoldArgs, MaxPoolArgs, Sliding, SoftmaxArgs
+from resrun.graph.training_ops import StandardiseGrad
+from resrun.kernels.arguments import (
+    AffineArgs,
+    AvgPoolArgs,
+    Counted,
+    FoldArgs,
+    GlobalPoolArgs,
+    MaxPoolArgs,
+    Sliding,
+    SoftmaxArgs,
+    StandardiseArgs,
+)
 from resrun.kernels.int8_arguments import PoolCodesArgs
+from resrun.kernels.isa import LINE
+from resrun.kernels.training_arguments import DropoutArgs
+from resrun.system.counting import ceil_div
 
 
 @rule
-def affine(op: Affine, c: Context) -> None:
+def affine(op: Affine | Gate, c: Context) -> None:
     pixels, channels = pixels_and_channels(c.shape("x"))
     tasks = c.tasks(pixels, channels)
     halves = c.node.output in c.halved
     y = c.output(overwriting=("x", "residual"), halves=halves)
     x, residual = c.activation("x", halves), c.activation("residual", halves)
-    arguments = AffineArgs(x, c.input("scale"), c.input("bias"), residual, y, pixels, channels, op.relu, tasks)
-    c.emit(arguments, tasks, halves=halves)
+    buffers, runs = (x, c.input("scale"), c.input("bias"), residual, y), c.shape("x")[0] if isinstance(op, Gate) else 1
+    c.emit(AffineArgs(*buffers, pixels, channels, op.relu, tasks, pixels // runs), tasks, halves=halves)
 
 
 @rule
@@ -45,10 +61,38 @@ def max_pool(op: MaxPool, c: Context) -> None:
 
 
 @rule
-def avg_pool(op: AvgPool | GlobalAvgPool, c: Context) -> None:
+def avg_pool(op: AvgPool, c: Context) -> None:
     window, counted = averaging(op, c.shape("x"))
     tasks = pool_tasks(c, window)
     c.emit(AvgPoolArgs(c.input("x"), c.output(), window, counted, tasks), tasks)
+
+
+@rule
+def global_pool(op: GlobalAvgPool | PooledProduct | PooledSpread, c: Context) -> None:
+    images, channels, height, width = c.shape("x")
+    lines = ceil_div(channels, LINE)
+    parts = ceil_div(min(c.tasks(images * lines, height * width * LINE), c.tasks_for_all(1)), images)
+    buffers = c.stored("x"), c.input("other"), c.input("centre"), c.output()
+    arguments = GlobalPoolArgs(*buffers, height * width, channels, parts)
+    c.emit(arguments, images * parts, scratch_bytes=4 * channels, halves=c.is_halved("x"))
+
+
+@rule
+def standardise(op: Standardise | StandardiseGrad, c: Context) -> None:
+    shape, constant = c.shape("weight"), c.is_constant("weight")
+    buffers = c.plain("weight"), c.plain("dy"), c.output(constant=constant, order=row_major(shape))
+    tasks = c.tasks(shape[0], length := math.prod(shape[1:]))
+    c.emit(StandardiseArgs(*buffers, shape[0], length, op.eps, tasks), tasks, constant=constant)
+
+
+@rule
+def dropout(op: RandomDrop, c: Context) -> None:
+    if "keys" not in c.node.inputs:
+        c.alias(c.view("x"))
+        return
+    images, size = c.shape("x")[0], math.prod(c.shape("x")[1:])
+    buffers, parts = (c.input("x"), c.input("keys"), c.output()), ceil_div(c.tasks(images * size, 1), images)
+    c.emit(DropoutArgs(*buffers, size, op.salt, op.threshold, op.gain, parts), images * parts)
 
 
 def averaging(op: AvgPool | GlobalAvgPool, x: Shape) -> tuple[Sliding, Counted]:

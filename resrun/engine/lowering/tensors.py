@@ -37,7 +37,7 @@ def sliced(op: ops.Slice, c: Context) -> None:
 def _output_like(c: Context, *operands: View) -> View:
     """Laid out as the first operand that is not broadcast, so that the loops over both can merge."""
     shape = c.shapes[c.node.output]
-    whole = (x for x in operands if x.shape == shape and x.is_dense(x.order))
+    whole = (x for x in operands if x.shape == shape and not x.repeats)
     order = next((x.order for x in whole), row_major(shape))
     return View.dense(c.output(order=order), shape, order)
 

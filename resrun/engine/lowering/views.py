@@ -39,6 +39,10 @@ class View:
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.steps, wanted, strict=True))
 
     @property
+    def repeats(self) -> bool:
+        return any(size > 1 and not step for size, step in zip(self.shape, self.steps, strict=True))
+
+    @property
     def order(self) -> Order:
         return sorted(range(len(self.shape)), key=lambda axis: -abs(self.steps[axis]))
 

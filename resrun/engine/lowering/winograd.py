@@ -89,9 +89,10 @@ def suits_winograd(c: Context, p: Convolution) -> bool:
     isa, w, g = c.isa, p.window, p.weights.grouping
     square_groups = g.group_inputs == g.group_outputs and g.depth == max(g.span, g.group_inputs)
     could_skip = g.groups == 1 and c.is_rectified(p.x)
-    fast_direct = (p.bfloat16 and isa.half_dot != "portable") or (could_skip and isa.lanes >= LINE and not c.training)
+    native_halves = p.bfloat16 and isa.half_dot != "portable"
+    fast_direct = native_halves or (could_skip and isa.lanes >= LINE and not c.training)
     if g.depth == w.channels and pays_on_phases(w, p.outputs, g.groups):
-        return p.outputs % isa.panel == 0 and not (p.bfloat16 and isa.half_dot != "portable")
+        return p.outputs % isa.panel == 0 and not native_halves
     return (
         (g.depth == w.channels if g.groups == 1 else square_groups)
         and not (fast_direct and g.group_inputs * p.outputs > MOST_FILTERS_BESIDE_FAST)

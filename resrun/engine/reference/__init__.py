@@ -1,6 +1,6 @@
 """The reference backend: every op in plain float64 NumPy, written to be read rather than to be fast."""
 
-from resrun.engine.reference import backward, forward, int8, tensors
+from resrun.engine.reference import backward, forward, int8, layers, tensors
 from resrun.engine.reference.interpreter import Interpreter, compute, interpret
 
 __all__ = [
@@ -10,5 +10,6 @@ __all__ = [
     "forward",
     "int8",
     "interpret",
+    "layers",
     "tensors",
 ]  # importing a module registers its ops

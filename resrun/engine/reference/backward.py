@@ -64,7 +64,7 @@ def input_grad(
 ) -> Exact:
     dy = dy if scale is None else dy * per_channel(scale, dy)
     if isinstance(op.forward, Dense):
-        dx = dy @ weight
+        dx = dy @ weight.reshape(weight.shape[:2])
     elif isinstance(op.forward, ConvTranspose):
         dx = conv(Conv(op.forward.window, op.forward.groups), dy, weight)[:, :, : op.x[2], : op.x[3]]
     else:
@@ -80,7 +80,7 @@ def input_grad(
 @defines
 def weight_grad(op: ops.WeightGrad, dy: Exact, x: Exact) -> Exact:
     if isinstance(op.forward, Dense):
-        return dy.T @ x
+        return (dy.T @ x).reshape(op.weight)
     if isinstance(op.forward, ConvTranspose):
         dy, x = x, dy
     window, groups, gradient = op.forward.window, op.forward.groups, np.zeros(op.weight)

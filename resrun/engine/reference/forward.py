@@ -70,7 +70,7 @@ def conv_transpose(op: ops.ConvTranspose, x: Exact, weight: Exact, **ending: Exa
 
 @defines
 def dense(op: ops.Dense, x: Exact, weight: Exact, **ending: Exact) -> Exact:
-    return finish(op, x @ weight.T, **ending)
+    return finish(op, x @ weight.reshape(weight.shape[:2]).T, **ending)
 
 
 @defines

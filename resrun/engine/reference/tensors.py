@@ -1,5 +1,7 @@
 """What each op on tensors of any rank means."""
 
+import math
+
 import numpy as np
 
 from resrun.engine.reference.interpreter import Exact, defines
@@ -15,6 +17,16 @@ def unary(op: ops.Unary, x: Exact) -> Exact:
             return np.asarray(x**op.alpha)
         case "sigmoid":
             return np.asarray(1 / (1 + np.exp(-x)))
+        case "silu":
+            return np.asarray(x / (1 + np.exp(-x)))
+        case "erf":
+            return np.asarray(np.vectorize(math.erf, [np.float64])(x))
+        case "gelu":
+            return x * (1 + unary(ops.Unary("erf"), x / math.sqrt(2))) / 2
+        case "hardsigmoid":
+            return np.clip(x / 6 + 0.5, 0, 1)
+        case "hardswish":
+            return x * np.clip(x / 6 + 0.5, 0, 1)
         case "leaky_relu":
             return np.where(x < 0, op.alpha * x, x)
         case "clip":

@@ -1,12 +1,14 @@
 """Deriving a training step from a forward graph: the loss, the gradients and the updates."""
 
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from resrun.errors import ModelError
 from resrun.graph import training_ops as ops
 from resrun.graph.graph import Builder, Graph, Node
+from resrun.graph.layer_ops import Gate, PooledProduct, PooledSpread, RandomDrop, Standardise
 from resrun.graph.ops import (
     Affine,
     AvgPool,
@@ -20,10 +22,12 @@ from resrun.graph.ops import (
     Weighted,
 )
 from resrun.graph.passes.derivatives import Derivatives
+from resrun.graph.passes.expansion import expanded
 from resrun.graph.passes.fusion import folded, fuse
-from resrun.graph.tensor_ops import Binary, Concat, Reduce, TensorOp
+from resrun.graph.tensor_ops import Binary, Concat, Reduce, TensorOp, Unary
 
 TARGETS, SETTINGS, LOSS = ":targets", ":settings", ":loss"
+KEYS = ":keys"  # dropout's
 
 
 def velocity_of(parameter: str) -> str:
@@ -81,6 +85,7 @@ def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
     (image,), (logits,) = graph.inputs, graph.outputs
     shapes = graph.shapes({image: x})
     forward = training_forward(graph, learning.batch_statistics)
+    given = {image: x} | ({KEYS: x[:1]} if any(isinstance(node.op, RandomDrop) for node in graph.nodes) else {})
     variances = [f"{node.name}:variance" for node in graph.nodes if node.name in learning.batch_statistics]
     loss = _loss_nodes(learning.loss, logits, variances)
     for node in graph.nodes:
@@ -91,11 +96,11 @@ def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
             inputs = {"running_mean": node.inputs["mean"], "running_variance": node.inputs["variance"], "loss": LOSS}
             inputs |= {"mean": f"{node.name}:mean", "variance": f"{node.name}:variance"}
             loss.append(Node(f"{node.name}:running", ops.StatisticsUpdate(node.op.momentum, count), inputs, ()))
-    walk = _BackwardWalk(forward, forward.shapes({image: x}), learning, learning.rates, {logits: loss[0].outputs[1]})
+    walk = _BackwardWalk(forward, forward.shapes(given), learning, learning.rates, {logits: loss[0].outputs[1]})
     backward = {node.name: walk.through(node) for node in reversed(forward.nodes)}
     names = (velocity_of, pending_of) if learning.accumulates else (velocity_of,)
     state = {name(parameter): shapes[parameter] for parameter in learning.rates for name in names}
-    inputs_shapes = {image: x, TARGETS: shapes[logits], SETTINGS: (len(ops.SGD_SETTINGS),)}
+    inputs_shapes = given | {TARGETS: shapes[logits], SETTINGS: (len(ops.SGD_SETTINGS),)}
     return TrainingStep(forward, tuple(loss), backward, state, inputs_shapes)
 
 
@@ -121,12 +126,15 @@ def gradient_nodes(forward: Graph, dy: str, wanted: Sequence[str]) -> tuple[list
 
 
 def training_forward(graph: Graph, batch_statistics: frozenset[str]) -> Graph:
-    return fuse(replace(graph, nodes=tuple(_with_statistics(graph, batch_statistics))))
+    return fuse(replace(graph, nodes=tuple(_in_training(expanded(graph), batch_statistics))))
 
 
-def _with_statistics(graph: Graph, batch_statistics: frozenset[str]) -> Iterator[Node]:
+def _in_training(graph: Graph, batch_statistics: frozenset[str]) -> Iterator[Node]:
     for node in graph.nodes:
-        if not isinstance(node.op, BatchNorm):
+        if isinstance(node.op, RandomDrop):
+            op = replace(node.op, salt=zlib.crc32(node.name.encode()))
+            yield replace(node, op=op, inputs={**node.inputs, "keys": KEYS})
+        elif not isinstance(node.op, BatchNorm):
             yield node
         elif node.name in batch_statistics:
             statistics = f"{node.name}:mean", f"{node.name}:variance"
@@ -191,12 +199,45 @@ class _BackwardWalk:
             self._product(op, dy)
         elif isinstance(op, Affine):
             self._affine(op, dy)
+        elif isinstance(op, Gate):
+            self._gate(op, dy)
+        elif isinstance(op, PooledSpread):
+            self._spread(dy)
+        elif isinstance(op, GlobalAvgPool) and x in self._gradients:
+            (self._gradients[x],) = self._emit(Gate(), x=self._gradients[x], bias=self._times(dy, 1 / self._pixels()))
+        elif isinstance(op, Standardise):
+            weight = self._node.inputs["weight"]
+            self._add(weight, *self._emit(ops.StandardiseGrad(op.eps), dy=dy, weight=weight))
+        elif isinstance(op, RandomDrop):
+            self._add(x, *self._emit(op, x=dy, keys=KEYS))
         elif isinstance(op, MaxPool):
             self._add(x, *self._emit(ops.MaxPoolGrad(op), dy=dy, x=x, y=self._node.output))
         elif isinstance(op, AvgPool | GlobalAvgPool):
             self._add(x, *self._emit(ops.AvgPoolGrad(op, self._shapes[x]), dy=dy))
         else:
             raise ModelError(f"layer {self._node.name} ({type(op).__name__}) cannot be trained through")
+
+    def _pixels(self) -> int:
+        return math.prod(self._shapes[self._node.inputs["x"]][2:])
+
+    def _times(self, x: str, factor: float) -> str:
+        return self._emit(Unary("linear", factor), x=x)[0]
+
+    def _gate(self, op: Gate, dy: str) -> None:
+        inputs, x = self._node.inputs, self._node.inputs["x"]
+        g = self._emit(ops.EndingGrad(), 2, dy=dy, y=self._node.output)[0] if op.relu else dy
+        self._add(inputs.get("residual"), g)
+        if inputs["scale"] in self._wanted:
+            self._add(inputs["scale"], self._times(self._emit(PooledProduct(), x=x, other=g)[0], self._pixels()))
+        if inputs.get("bias") in self._wanted:
+            self._add(inputs["bias"], self._times(self._emit(GlobalAvgPool(), x=g)[0], self._pixels()))
+        if x in self._wanted:
+            (self._gradients[x],) = self._emit(Gate(), x=g, scale=inputs["scale"], residual=self._gradients.get(x))
+
+    def _spread(self, dy: str) -> None:
+        x, slope = self._node.inputs["x"], self._times(dy, 2 / self._pixels())
+        shift = self._times(self._emit(Binary("multiply"), x=slope, other=self._node.inputs["centre"])[0], -1)
+        (self._gradients[x],) = self._emit(Gate(), x=x, scale=slope, bias=shift, residual=self._gradients.get(x))
 
     def _fold(self) -> Node | None:
         """The BatchNorm that gives the node its scale and bias."""

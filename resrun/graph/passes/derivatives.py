@@ -54,6 +54,18 @@ class Derivatives:
     def _is_nonzero(self, x: str) -> str:
         return self._of_one("step", self._of_one("abs", x))
 
+    def _is_inside(self, x: str, low: float, high: float) -> str:
+        above, below = self._of_one("step", x, low), self._of_one("step", self._of_one("linear", x, -1), -high)
+        return self._of_two("multiply", above, below)
+
+    def _silu_slope(self, x: str, y: str) -> str:
+        share = self._of_one("sigmoid", x)
+        return self._of_two("add", share, self._of_two("multiply", y, self._of_one("linear", share, -1, 1)))
+
+    def _bell(self, x: str, width: float, height: float) -> str:
+        """height * exp(-x ** 2 / width)"""
+        return self._of_one("exp", self._of_one("linear", self._of_one("power", x, 2), -1 / width, math.log(height)))
+
     def _unary(self, op: ops.Unary, dy: str) -> str:
         x, y, one, two = self._node.inputs["x"], self._node.output, self._of_one, self._of_two
         if op.function == "linear":
@@ -68,7 +80,18 @@ class Derivatives:
             "sigmoid": lambda: two("multiply", y, one("linear", y, -1, 1)),
             "tanh": lambda: one("linear", one("power", y, 2), -1, 1),
             "leaky_relu": lambda: one("linear", one("step", x), 1 - op.alpha, op.alpha),
-            "clip": lambda: two("multiply", one("step", x, op.alpha), one("step", one("linear", x, -1), -op.beta)),
+            "clip": lambda: self._is_inside(x, op.alpha, op.beta),
+            "erf": lambda: self._bell(x, 1, 2 / math.sqrt(math.pi)),
+            "gelu": lambda: two(
+                "add",
+                one("linear", one("erf", one("linear", x, math.sqrt(0.5))), 0.5, 0.5),
+                two("multiply", x, self._bell(x, 2, 1 / math.sqrt(math.tau))),
+            ),
+            "silu": lambda: self._silu_slope(x, y),
+            "hardsigmoid": lambda: one("linear", self._is_inside(x, -3, 3), 1 / 6),
+            "hardswish": lambda: two(
+                "add", one("hardsigmoid", x), two("multiply", one("linear", x, 1 / 6), self._is_inside(x, -3, 3))
+            ),
         }
         return two("multiply", dy, slopes[op.function]())
 
@@ -127,6 +150,10 @@ class Derivatives:
     def _slice(self, op: ops.Slice, dy: str) -> str:
         x, y = self._shapes[self._node.inputs["x"]], self._shapes[self._node.output]
         taken, step = op.indices(x), abs(op.step) if y[op.axis] > 1 else 1
+        if op.step == 1:  # a plain padding keeps dy's layout
+            sides = taken.start, x[op.axis] - taken.stop
+            before, after = (tuple(side * (axis == op.axis) for axis in range(len(x))) for side in sides)
+            return self._emit(ops.Pad(before, after), x=dy)
         if op.step < 0:
             dy = self._emit(ops.Slice(op.axis, None, None, -1), x=dy)
         outer, inner, first = math.prod(x[: op.axis]), math.prod(x[op.axis + 1 :]), min(taken[0], taken[-1])

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from resrun.graph.graph import Graph, Node
 from resrun.graph.ops import Add, Affine, BatchNorm, Conv, ConvTranspose, Dense, FoldBatchNorm, Fusable, Relu
+from resrun.graph.passes.expansion import expanded
 
 
 def for_inference(graph: Graph) -> Graph:
     """The same function in fewer nodes, with no BatchNorm, Add or Relu left."""
-    return fuse(replace(graph, nodes=tuple(_fold(graph))))
+    return fuse(replace(graph, nodes=tuple(_fold(expanded(graph)))))
 
 
 def _readers(graph: Graph) -> Counter[str]:

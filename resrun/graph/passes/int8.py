@@ -8,6 +8,7 @@ from dataclasses import replace
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
 from resrun.graph.int8_ops import MOST_UNFOLDED, QUAD, Int8Conv, Quantize, Unfold, fits_int8
+from resrun.graph.layer_ops import Standardise, inside_gates
 from resrun.graph.ops import Conv, MaxPool, Shape, Window
 from resrun.graph.passes.fusion import for_inference
 from resrun.graph.passes.rectified import rectified
@@ -37,9 +38,10 @@ def stem(graph: Graph, shapes: Mapping[str, Shape]) -> Node | None:
 
 
 def _convolutions(graph: Graph) -> Iterator[tuple[Node, Conv]]:
-    """Fused, with stored weights."""
-    computed = {node.output for node in graph.nodes}
-    for node in for_inference(graph).nodes:
+    """Fused, with stored weights. A gate's are too little work to be worth their rounding."""
+    computed = {node.output for node in graph.nodes if not isinstance(node.op, Standardise)}
+    names = {node.name for node in graph.nodes} - inside_gates(graph)
+    for node in (node for node in for_inference(graph).nodes if node.name in names):
         if isinstance(node.op, Conv) and computed.isdisjoint([node.inputs["weight"], node.inputs.get("bias")]):
             yield node, node.op
 

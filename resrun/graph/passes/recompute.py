@@ -12,6 +12,7 @@ from itertools import accumulate, chain
 
 from resrun.graph.blocks import Block, blocks
 from resrun.graph.graph import Node, multiply_adds
+from resrun.graph.layer_ops import Gate
 from resrun.graph.ops import Affine, Weighted
 from resrun.graph.passes.backward import TrainingStep
 from resrun.graph.passes.halved import halved
@@ -20,7 +21,7 @@ from resrun.graph.training_ops import BatchNormGrad, EndingGrad
 MOST_BLOCKS = 6  # in one partition; a longer one needs more while it runs than it saves
 MOST_REPEATS = 2  # of one block's recomputing
 FLOAT_COST = 12  # moving a float through memory takes about as long as this many multiply-adds
-IN_PLACE = Affine, EndingGrad, BatchNormGrad  # each writes over an input that nothing else needs
+IN_PLACE = Affine, Gate, EndingGrad, BatchNormGrad  # each writes over an input that nothing else needs
 
 
 class Keep(Enum):

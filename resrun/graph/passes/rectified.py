@@ -2,22 +2,41 @@
 
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import Int8Conv
-from resrun.graph.ops import Fusable, Pool
-from resrun.graph.tensor_ops import Concat, Unary
+from resrun.graph.layer_ops import Gate, RandomDrop
+from resrun.graph.ops import Affine, Fusable, Pool
+from resrun.graph.tensor_ops import Binary, Concat, Reduce, Reshape, Slice, Transpose, Unary
 from resrun.graph.training_ops import EndingGrad
 
 
 def rectified(graph: Graph) -> set[str]:
-    """In a fused graph: a ReLU's results, the gradients that it masks, and those pooled or joined."""
-    values: set[str] = set()
+    """In a fused graph: a ReLU's results, the gradients that it masks, and those gated, pooled, cut or joined.
+
+    In a forward pass, none of them is negative.
+    """
+    values, shares = set[str](), _shares(graph)
     for node in graph.nodes:
         op, inputs = node.op, node.inputs
+        keeps = isinstance(op, Pool | Concat | Slice | Affine) or op == Binary("add")
         if (
             (isinstance(op, Fusable) and op.relu)
             or (isinstance(op, Int8Conv) and op.result == "rectified")
             or (isinstance(op, EndingGrad) and ("y" in inputs or inputs["dy"] in values))
             or (isinstance(op, Unary) and op.function == "clip" and op.alpha == 0 < op.beta)
-            or (isinstance(op, Pool | Concat) and values.issuperset(inputs.values()))
+            or (keeps and values.issuperset(inputs.values()))
+            or (isinstance(op, RandomDrop) and inputs["x"] in values)
+            or (isinstance(op, Gate) and inputs["x"] in values and {*inputs.values()} - values <= shares)
         ):
+            values.add(node.output)
+    return values
+
+
+def _shares(graph: Graph) -> set[str]:
+    """What a sigmoid or a softmax leaves above zero."""
+    values: set[str] = set()
+    for node in graph.nodes:
+        op = node.op
+        keeps = isinstance(op, Reshape | Transpose | Reduce) or op == Binary("divide")
+        starts = isinstance(op, Unary) and op.function in ("sigmoid", "hardsigmoid", "exp")
+        if starts or (keeps and values.issuperset(node.inputs.values())):
             values.add(node.output)
     return values

@@ -174,6 +174,14 @@ def nearest(b: Builder, x: Vector) -> Vector:
 
 
 @primitive
+def power_of_two(b: Builder, exponent: Vector) -> Vector:
+    """For whole exponents from -126 to 127. Adding the shift leaves each, with its bias, in the lowest bits."""
+    integers, shift = ir.VectorType(I32, LANES), ir.Constant(VECTOR, [1.5 * 2**23 + 127] * LANES)
+    bits = b.shl(b.bitcast(b.fadd(exponent, shift), integers), ir.Constant(integers, [23] * LANES))
+    return cast(Vector, b.bitcast(bits, VECTOR))
+
+
+@primitive
 def square_root(b: Builder, x: Vector) -> Vector:
     return cast(Vector, call(b, f"llvm.sqrt.v{LANES}f32", VECTOR, x))
 

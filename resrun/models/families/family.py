@@ -1,15 +1,19 @@
 """What resrun needs to know of a family of networks."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from resrun.graph.graph import Graph
-from resrun.graph.ops import Shape
+from resrun.graph.ops import Dense, GlobalAvgPool, Shape
+from resrun.models.families.builder import BodyBuilder, Shapes
+from resrun.models.families.variant import PLAIN, Variant, variant_of
 
-SUPPORTED = "resrun runs plain ResNet, Wide ResNet, ResNeXt and ResNet-D classifiers"
-CC_BY_NC = "CC-BY-NC-4.0"
+SUPPORTED = "resrun runs ResNet, ResNeXt, SE-ResNet, RegNet, Res2Net, ResNeSt and ResNetV2, which `resrun info` lists"
+APACHE, BSD, MIT, CC_BY_NC = "Apache-2.0", "BSD-3-Clause", "MIT", "CC-BY-NC-4.0"
+
+Bodies = dict[str, dict[str, str]]  # for each prefix, the body's tensors: the graph's name -> the checkpoint's
 
 
 class Spec(Protocol):
@@ -43,14 +47,71 @@ class Recognised(NamedTuple):
     channels: int = 3
     image_size: int | None = None  # where it is not ImageNet's
     refusal: str = ""  # why there are no classes
-    assumed: tuple[str, ...] = ()  # what the tensors cannot show, for the log
+    assumed: tuple[str, ...] = ()  # what the tensors cannot show, for warnings
+    note: str = ""  # the same, where the usual choice was made
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How one library names a family's tensors. The graph, and so a saved model, keeps those names."""
+
+    builder: Callable[[Shapes, Variant], BodyBuilder]
+    stems: tuple[str, ...]  # what the first convolution may be called
+    mark: str  # a layer of the first block, which tells this family from those that are tried later
+    modules: str  # a pattern for the first words of the body's names
+    stage: str  # a pattern for the start of a stage's names, with its number as a group
+    first_stage: int = 1
+    classifier: str = "fc"
+    dense: Dense = field(default_factory=Dense)
+    # For a checkpoint with other names: each tensor's name in this naming, after any prefix -> the stored one.
+    renamed: Callable[[Shapes], Mapping[str, str]] = lambda stored: {name: name for name in stored}
+
+    def bodies(self, stored: Shapes) -> Bodies:
+        names, mark, inside = self.renamed(stored), f"{self.mark}.weight", re.compile(rf"({self.modules})\.")
+        prefixes = (name.removesuffix(mark) for name in names if f".{name}".endswith(f".{mark}"))
+        return {
+            prefix: {n[len(prefix) :]: names[n] for n in names if n.startswith(prefix) and inside.match(n, len(prefix))}
+            for prefix in prefixes
+            if any(f"{prefix}{stem}.weight" in names for stem in self.stems)
+        }
+
+    def body(self, shapes: Shapes, variant: Variant) -> BodyBuilder:
+        """Its last node gives the pooled features."""
+        net = self.builder(shapes, variant)
+        net.add("avgpool", GlobalAvgPool(), x=net.last_map())
+        return net
+
+    def finished(self, net: BodyBuilder, classes: int, bias: bool = True) -> Graph:
+        name, features = self.classifier, net.nodes[-1].output
+        if not classes:
+            return net.finish(features)
+        inputs = {"weight": net.parameter(f"{name}.weight", *self.dense.weight_shape(classes, net.channels[features]))}
+        inputs |= {"bias": net.parameter(f"{name}.bias", classes)} if bias else {}
+        return net.finish(net.add(name, self.dense, x=features, **inputs))
+
+    def graph(self, layers: Iterable[tuple[str, Shape]], variant: str, classes: int) -> Graph:
+        """From each convolution's name and filters."""
+        shapes = {name if name.endswith(".bias") else f"{name}.weight": shape for name, shape in layers}
+        return self.finished(self.body(shapes, variant_of(variant)), classes)
 
 
 @dataclass(frozen=True)
 class Family:
-    name: str  # transformers' model type, and the name of a member that is not among `models`
+    name: str  # the name of a member that is not among `models`
+    members: str  # for users
+    namings: tuple[Naming, ...]
     models: tuple[NamedModel, ...]
-    # From a checkpoint's names and shapes. None for another family's, and ModelError for a member that cannot run.
-    recognise: Callable[[Mapping[str, Shape]], Recognised | None]
-    timm_architectures: re.Pattern[str]  # those that `recognise` can tell from their tensors alone
-    stages: tuple[str, str, str, str]  # the first words of their layers' names
+    architectures: Mapping[str, str]  # patterns for timm's names, each with its variant
+    words: tuple[str, ...] = ()  # those that a variant may have
+    guess: Callable[[Shapes], Variant] = lambda _: PLAIN  # for a body with nothing to say which variant it is
+    real_weights: tuple[str, ...] = ()  # the pretrained ones that were compared with PyTorch. Others had seeded ones
+
+    def variant_named(self, architecture: str) -> Variant | None:
+        found = (words for pattern, words in self.architectures.items() if re.fullmatch(pattern, architecture))
+        return next(map(variant_of, found), None)
+
+    def variant_within(self, file_name: str) -> Variant | None:
+        """A file's name can only say that a network is not plain."""
+        rows = ((pattern, words) for pattern, words in self.architectures.items() if words != "plain")
+        found = (words for pattern, words in rows if re.search(rf"(?<![a-z])({pattern})(?![a-z])", file_name.lower()))
+        return next(map(variant_of, found), None)

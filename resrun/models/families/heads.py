@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from resrun.graph.ops import Shape
@@ -29,6 +29,7 @@ _AFTER_THE_BODY = _words(
 )
 _CHANGES_THE_FEATURES = re.compile(r"(^|\.)p$|pool|(^|[._])(?<!running_)(mean|std)$", re.IGNORECASE)
 _ATTENTION = _words("se|se_?(block|layer|module)|cbam|eca|ca|att|attn|attention|gate")
+_BOXES, _QUERIES = _words("bbox_(predictor|embed)"), _words("query_(position_embeddings|embed)")
 _MOST_PICTURE_CHANNELS = 8
 
 
@@ -55,9 +56,14 @@ def unexplained(others: Mapping[str, Shape], own: str, channels: int) -> list[st
     return found
 
 
-def ending_of(others: Mapping[str, Shape], own: str, features: int) -> Ending:
-    """`own` is the name that the body's own classifier would have."""
-    layers, remarks = _layers(_acting(others)), []
+def is_detector(others: Iterable[str]) -> bool:
+    """One like DETR, whose attention all comes after the body."""
+    return any(map(_BOXES.search, others)) and any(map(_QUERIES.search, others))
+
+
+def ending_of(others: Mapping[str, Shape], prefix: str, classifier: str, features: int) -> Ending:
+    """`prefix` is the body's, and `classifier` what its library calls that."""
+    layers, remarks, own = _layers(_acting(others)), [], prefix + classifier
     if not layers:
         return Ending(None, "it is a backbone, with no head")
     shapes = {name: layer["weight"] for name, layer in layers.items() if _is_linear(layer)}
@@ -70,7 +76,7 @@ def ending_of(others: Mapping[str, Shape], own: str, features: int) -> Ending:
     if more or name not in shapes:
         what = f"its head has several layers ({some_of(layers)})" if more else f"{name} is not a linear layer"
         return Ending(None, f"{what}, and a checkpoint does not say what comes between them and the body")
-    if _NOT_A_CLASSIFIER.search(name.removeprefix(own.removesuffix("fc"))):
+    if _NOT_A_CLASSIFIER.search(name.removeprefix(prefix)):
         return Ending(None, f"by its name, {name} gives something other than class scores")
     if shapes[name][1] != features and name != own:
         return Ending(None, f"{name} takes {shapes[name][1]} features, where average pooling gives {features}")

@@ -1,36 +1,36 @@
 """The families, and the models that they know by name."""
 
 import difflib
-from collections.abc import Mapping
+import re
 
 from resrun.errors import ModelError
-from resrun.graph.ops import Shape
-from resrun.models.families.family import SUPPORTED, NamedModel, Recognised
-from resrun.models.families.resnet.names import RESNET
-from resrun.system.text import some_of
+from resrun.graph.graph import Graph
+from resrun.graph.ops import Dense
+from resrun.models.families.family import NamedModel
+from resrun.models.families.regnet import REGNET
+from resrun.models.families.res2net import RES2NET
+from resrun.models.families.resnest import RESNEST
+from resrun.models.families.resnet import RESNET
+from resrun.models.families.resnetv2 import RESNETV2
+from resrun.models.families.senet import SENET
 
-FAMILIES = (RESNET,)  # tried in order. ResNet comes last, since it refuses the foreign layers that it meets
+FAMILIES = RESNET, SENET, RES2NET, RESNEST, RESNETV2, REGNET  # where two fit a checkpoint, it is the later one's
 MODELS = {model.name: model for family in FAMILIES for model in family.models}
 DEFAULT_MODEL = "resnet50"
 
-
-def recognise_network(shapes: Mapping[str, Shape]) -> tuple[str, Recognised]:
-    """The name and the network that a checkpoint's tensors imply."""
-    for family in FAMILIES:
-        if found := family.recognise(shapes):
-            names = (model.name for model in family.models if model.spec.graph(found.classes) == found.graph)
-            return next(names, family.name), found
-    raise ModelError(
-        f"it has no ResNet under torchvision's, timm's or transformers' names: "
-        f"it holds {some_of(shapes) or 'no tensors'}. {SUPPORTED}. "
-        "For another network, export it as ONNX, or build it with resrun.nn and call load_state_dict"
-    )
+_NAMINGS = [naming for family in FAMILIES for naming in family.namings]
+_STAGES = {re.compile(rf"{naming.stage}(\.|$)"): naming.first_stage for naming in _NAMINGS}
 
 
 def stage_of(layer: str) -> int:
     """From 1 to 4, or 0 for a layer that no family counts in a stage."""
-    top = layer.partition(".")[0]
-    return next((family.stages.index(top) + 1 for family in FAMILIES if top in family.stages), 0)
+    return next((int(found[1]) - first + 1 for start, first in _STAGES.items() if (found := start.match(layer))), 0)
+
+
+def classifier_for(body: Graph) -> tuple[str, Dense]:
+    """As the body's own library has it."""
+    own = (naming for naming in reversed(_NAMINGS) if f"{naming.mark}.weight" in body.parameters)
+    return next(((naming.classifier, naming.dense) for naming in own), ("fc", Dense()))
 
 
 def find_entry(name: str) -> NamedModel:

@@ -11,19 +11,31 @@ from resrun.errors import ModelError
 from resrun.graph.serialize import listed, number, typed
 from resrun.models.families.family import SUPPORTED
 from resrun.models.families.table import FAMILIES
+from resrun.models.families.variant import PLAIN, Variant
 
 log = logging.getLogger("resrun")
 
 Json = dict[str, Any]
 
-_TIMM_SETTINGS = {"act_layer": "relu", "global_pool": "avg", "output_stride": 32}
-_TIMM_FREE_SETTINGS = (  # they act in training only, or they show in the tensors
+_TIMM_SETTINGS = {"global_pool": "avg", "output_stride": 32}
+_TIMM_FREE_SETTINGS = (  # they act in training only, or they show in the tensors or the variant
     *("drop_block_rate", "drop_path_rate", "drop_rate", "zero_init_last"),
-    *("avg_down", "base_width", "cardinality", "in_chans", "layers", "num_classes", "stem_type", "stem_width"),
+    *(
+        "act_layer",
+        "avg_down",
+        "base_width",
+        "cardinality",
+        "in_chans",
+        "layers",
+        "num_classes",
+        "stem_type",
+        "stem_width",
+    ),
 )
 _TIMM_FITS = {"center": "crop", "squash": "squash", "border": "pad"}
 
-_TRANSFORMERS_SETTINGS = {"downsample_in_bottleneck": False, "downsample_in_first_stage": False, "hidden_act": "relu"}
+_TRANSFORMERS_SETTINGS = {"resnet": {"downsample_in_first_stage": False}, "regnet": {"downsample_in_first_stage": True}}
+_DETECTORS = "detr", "conditional_detr", "deformable_detr", "table-transformer"
 _PROCESSOR_SETTINGS = {"do_center_crop": False, "do_rescale": True, "do_resize": True, "rescale_factor": 1 / 255}
 _PILLOW_FILTERS = dict(enumerate(("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")))
 _SQUASH_FROM = 384  # from this size up, transformers' processor squashes instead of cropping
@@ -37,6 +49,7 @@ class Config:
     classes: tuple[str, ...] | None = None
     licence: str | None = None
     multi_label: bool = False
+    variant: Variant | None = None
 
 
 def read_config(load: Callable[[str], Json | None]) -> Config:
@@ -44,6 +57,8 @@ def read_config(load: Callable[[str], Json | None]) -> Config:
     config = load("config.json") or {}
     if "architecture" in config and ("pretrained_cfg" in config or "input_size" in config):
         return _timm_config(config)
+    if config.get("model_type") in _DETECTORS:
+        return _detector_config(config, load)
     if "model_type" in config:
         return _transformers_config(config, load)
     return Config()
@@ -73,12 +88,23 @@ def _resize_before_crop(size: int, crop_share: object) -> int:
     return int(number(size, "the image size", 1) / number(crop_share, "crop_pct", 0.25, 1))
 
 
+def _with_activation(variant: Variant, activation: object) -> Variant:
+    if activation not in (None, "relu", "silu", "swish"):
+        raise ModelError(f"its config sets act_layer to {activation!r}, and resrun runs only 'relu' and 'silu'")
+    return variant if activation is None else variant - {"silu"} if activation == "relu" else variant | {"silu"}
+
+
+def _timm_variant(architecture: object) -> Variant:
+    for family in FAMILIES:
+        if (variant := family.variant_named(typed(architecture, str, "architecture"))) is not None:
+            return variant
+    raise ModelError(f"its architecture is {architecture}. {SUPPORTED}")
+
+
 def _timm_config(config: Json) -> Config:
-    architecture = typed(config["architecture"], str, "architecture")
-    if not any(family.timm_architectures.fullmatch(architecture) for family in FAMILIES):
-        raise ModelError(f"its architecture is {architecture}. {SUPPORTED}")
+    variant = _timm_variant(config["architecture"])
     arguments = typed(config.get("model_args") or {}, dict, "model_args")
-    _require_settings(config, _TIMM_SETTINGS)
+    _require_settings(config, _TIMM_SETTINGS | {"act_layer": "relu"})
     _require_settings(arguments, _TIMM_SETTINGS)
     for key, value in arguments.items():
         if value and key not in _TIMM_SETTINGS and key not in _TIMM_FREE_SETTINGS:
@@ -89,6 +115,7 @@ def _timm_config(config: Json) -> Config:
         _timm_preprocessing(pretrained),
         _timm_classes(pretrained | config),
         licence if isinstance(licence, str) else None,
+        variant=_with_activation(variant, arguments.get("act_layer")),
     )
 
 
@@ -129,10 +156,33 @@ def _by_index(labels: object, what: str) -> tuple[str, ...]:
     return tuple(typed(names.get(str(index)), str, f"entry {index} of {what}") for index in range(len(names)))
 
 
+def _transformers_variant(config: Json) -> Variant:
+    if not isinstance(kind := config.get("model_type"), str) or kind not in _TRANSFORMERS_SETTINGS:
+        raise ModelError(f"its model type is {kind}. {SUPPORTED}")
+    _require_settings(config, _TRANSFORMERS_SETTINGS[kind] | {"hidden_act": "relu"})  # which only some layers follow
+    return frozenset(["early-stride"]) if config.get("downsample_in_bottleneck") else PLAIN
+
+
+def _detector_config(config: Json, load: Callable[[str], Json | None]) -> Config:
+    """Only its backbone runs, and on pictures of a classifier's size."""
+    backbone = typed(config.get("backbone_config") or {}, dict, "backbone_config")
+    for settings in config, backbone, typed(config.get("backbone_kwargs") or {}, dict, "backbone_kwargs"):
+        _require_settings(settings, {"dilation": False, "output_stride": 32})
+    if backbone.get("model_type", "timm_backbone") == "timm_backbone":
+        name = typed(backbone.get("backbone") or config.get("backbone") or "resnet50", str, "backbone")
+        variant = _timm_variant(name.removeprefix("timm/").partition(".")[0])
+    else:
+        variant = _transformers_variant(backbone)
+    processor = load("preprocessor_config.json") or {}
+    mean, std = (
+        processor.get("image_mean", list(Preprocessing.mean)),
+        processor.get("image_std", list(Preprocessing.std)),
+    )
+    return Config(Preprocessing(**_statistics(mean, std, 3, "image_")), variant=variant)
+
+
 def _transformers_config(config: Json, load: Callable[[str], Json | None]) -> Config:
-    if config["model_type"] not in (family.name for family in FAMILIES):
-        raise ModelError(f"its model type is {config['model_type']}. {SUPPORTED}")
-    _require_settings(config, _TRANSFORMERS_SETTINGS)
+    variant = _transformers_variant(config)
     processor, channels = load("preprocessor_config.json"), typed(config.get("num_channels", 3), int, "num_channels")
     if config.get("problem_type") == "regression":
         log.warning(
@@ -142,6 +192,7 @@ def _transformers_config(config: Json, load: Callable[[str], Json | None]) -> Co
         None if processor is None else _transformers_preprocessing(processor, channels),
         _by_index(config["id2label"], "id2label") if config.get("id2label") else None,
         multi_label=config.get("problem_type") == "multi_label_classification",
+        variant=variant,
     )
 
 

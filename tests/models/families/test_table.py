@@ -3,7 +3,7 @@ import math
 import pytest
 
 from resrun.errors import ModelError
-from resrun.models.families.resnet.recognition import recognise
+from resrun.models.families.recognition import Hints, recognise
 from resrun.models.families.table import MODELS, find_entry
 
 # Millions of trained parameters, to one decimal.
@@ -34,6 +34,29 @@ PARAMETERS = {
     "resnet10t": 5.4,
     "resnet14t": 10.1,
     "resnet26t": 16.0,
+    "seresnet50": 28.1,
+    "seresnext26d_32x4d": 16.8,
+    "seresnext50_32x4d": 27.6,
+    "seresnext101_32x4d": 49.0,
+    "ecaresnet50d": 25.6,
+    "resnetrs50": 35.7,
+    "resnetaa50": 25.6,
+    "resnetblur50": 25.6,
+    "resnet50_gn": 25.6,
+    "res2net50_26w_4s": 25.7,
+    "resnest14d": 10.6,
+    "resnest50d": 27.5,
+    "resnetv2_50": 25.5,
+    "resnetv2_50x1_bit": 25.5,
+    "regnetx_002": 2.7,
+    "regnetx_008": 7.3,
+    "regnetx_032": 15.3,
+    "regnety_002": 3.2,
+    "regnety_008": 6.3,
+    "regnety_016": 11.2,
+    "regnety_032": 19.4,
+    "regnety_040": 20.6,
+    "regnety_080": 39.2,
 }
 
 
@@ -43,7 +66,8 @@ def test_each_row_is_the_published_network(name):
     shapes = entry.spec.graph(1000).parameters
     count = sum(math.prod(shape) for key, shape in shapes.items() if "running" not in key)
     assert round(count / 1e6, 1) == PARAMETERS[name]
-    assert recognise(shapes)[:2] == (entry.spec.graph(1000), 1000)
+    flat = {key: shape[:2] if key == "head.fc.weight" else shape for key, shape in shapes.items()}
+    assert recognise(flat, Hints(file_name=name))[1][:2] == (entry.spec.graph(1000), 1000)
     assert entry.hub_id.startswith(f"timm/{name.removesuffix('_wsl')}.")
     assert entry.non_commercial == ("wsl" in entry.hub_id)
 

@@ -64,10 +64,10 @@ def test_class_names_come_from_the_config(load, config):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (TIMM_CONFIG | {"architecture": "resnetblur50"}, "resnetblur50"),
-        (TIMM_CONFIG | {"architecture": "resnetaa50"}, "resnetaa50"),
+        (TIMM_CONFIG | {"architecture": "skresnet18"}, "skresnet18"),
+        (TIMM_CONFIG | {"architecture": "resnet50_gn"}, "it has BatchNorm"),
         (TIMM_CONFIG | {"global_pool": "max"}, "global_pool"),
-        (TIMM_CONFIG | {"model_args": {"act_layer": "silu"}}, "act_layer"),
+        (TIMM_CONFIG | {"model_args": {"act_layer": "mish"}}, "act_layer"),
         (TIMM_CONFIG | {"model_args": {"output_stride": 8}}, "output_stride"),
         (TIMM_CONFIG | {"model_args": {"aa_layer": "avg"}}, "aa_layer"),
         (TIMM_CONFIG | {"label_names": ["a"]}, "names 1 classes"),
@@ -77,7 +77,7 @@ def test_class_names_come_from_the_config(load, config):
         (timm_with(interpolation=["bicubic"]), "interpolation"),
         (TRANSFORMERS | {"model_type": "vit"}, "model type is vit"),
         (TRANSFORMERS | {"hidden_act": "gelu"}, "hidden_act"),
-        (TRANSFORMERS | {"downsample_in_bottleneck": True}, "downsample_in_bottleneck"),
+        ({"model_type": "detr", "dilation": True}, "dilation"),
         (TRANSFORMERS | {"downsample_in_first_stage": True}, "downsample_in_first_stage"),
         (TRANSFORMERS | {"id2label": {"0": "a", "1": "b", "5": "c"}}, "entry 2 of id2label"),
         ([], "not a JSON object"),

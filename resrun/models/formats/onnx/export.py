@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
 from resrun.errors import ModelError, ShapeError
-from resrun.graph import ops, tensor_ops
+from resrun.graph import layer_ops, ops, tensor_ops
 from resrun.graph.graph import Node
 from resrun.graph.int8_ops import MIDDLE_CODE, Int8Conv, Quantize, Recode, Unfold, parameter_bytes
 from resrun.models.formats.model_file import METADATA_KEY, describe, model_draft
@@ -26,7 +26,15 @@ MOST_INLINE_BYTES = 2_000_000_000  # protobuf stops at 2 GiB
 DATA_ALIGNMENT = 4096  # so that a runtime can map each tensor
 END = np.iinfo(np.int64).max
 
-_PLAIN = {"abs": "Abs", "exp": "Exp", "log": "Log", "sigmoid": "Sigmoid", "tanh": "Tanh"}
+_PLAIN = {
+    "abs": "Abs",
+    "exp": "Exp",
+    "log": "Log",
+    "sigmoid": "Sigmoid",
+    "tanh": "Tanh",
+    "erf": "Erf",
+    "hardswish": "HardSwish",
+}
 _BINARY = dict(zip(tensor_ops.BINARY, ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min"), strict=True))
 
 
@@ -120,6 +128,7 @@ class _Writer:
                     "ConvTranspose", *inputs, group=op.groups, output_padding=op.output_padding, **_window(op.window)
                 )
             case ops.Dense():
+                inputs[1] = self._add("Flatten", inputs[1]) if op.as_filters else inputs[1]
                 self._add("Gemm", *inputs, transB=1)
             case ops.BatchNorm():
                 self._add("BatchNormalization", *inputs, epsilon=op.eps, momentum=1.0 - op.momentum)
@@ -129,6 +138,21 @@ class _Writer:
                 self._add("AveragePool", *inputs, count_include_pad=int(op.count_padding), **_window(op.window))
             case ops.GlobalAvgPool():
                 self._add("Flatten", self._add("GlobalAveragePool", *inputs))
+            case layer_ops.Gate():
+                self._add("Mul", *inputs, self._reshaped(node.inputs["scale"], 0, 0, 1, 1))
+            case layer_ops.NormInGroups():
+                self._group_norm(op, *inputs)
+            case layer_ops.ChannelConv():
+                reach = self._parameters[inputs[1]][-1] // 2
+                self._add(
+                    "Flatten", self._add("Conv", self._reshaped(inputs[0], 0, 1, -1), inputs[1], pads=[reach] * 2)
+                )
+            case layer_ops.Standardise():
+                centred = self._add("Sub", *inputs, self._reduced("mean", inputs[0], (1, 2, 3)))
+                variance = self._reduced("mean", self._add("Mul", centred, centred), (1, 2, 3))
+                self._add("Div", centred, self._add("Sqrt", self._add("Add", variance, self._real(op.eps))))
+            case layer_ops.RandomDrop():
+                self._add("Identity", *inputs)
             case Quantize():
                 self._codes(self._add("Mul", node.inputs["x"], self._per_channel(node.inputs["scale"])))
             case Unfold():
@@ -147,8 +171,23 @@ class _Writer:
             case _:
                 raise ModelError(f"layer {node.name} is a {type(op).__name__}, which has no ONNX form")
 
+    def _reshaped(self, x: str, *sizes: int) -> str:
+        return self._add("Reshape", x, self._constant(sizes))
+
     def _per_channel(self, vector: str) -> str:
-        return self._add("Reshape", vector, self._constant([-1, 1, 1]))
+        return self._reshaped(vector, -1, 1, 1)
+
+    def _reduced(self, function: str, x: str, axes: tuple[int, ...]) -> str:
+        if function == "sum" or self.opset >= 18:
+            return self._add(f"Reduce{function.title()}", x, self._constant(axes))
+        return self._add(f"Reduce{function.title()}", x, axes=axes)
+
+    def _group_norm(self, op: layer_ops.NormInGroups, x: str, weight: str, bias: str) -> None:
+        """As PyTorch writes it, since ONNX's own op is newer than most runtimes."""
+        ones, zeros = (self._constant([value] * op.groups, np.float32) for value in (1, 0))
+        groups = self._add("InstanceNormalization", self._reshaped(x, 0, op.groups, -1), ones, zeros, epsilon=op.eps)
+        y = self._add("Mul", self._add("Reshape", groups, self._add("Shape", x)), self._per_channel(weight))
+        self._add("Add", y, self._per_channel(bias))
 
     def _codes(self, x: str, zero: int = 0) -> None:
         self._add("QuantizeLinear", x, self._real(1), self._constant(zero, np.uint8))
@@ -176,10 +215,8 @@ class _Writer:
                 self._add(_BINARY[op.function], x, node.inputs["other"])
             case tensor_ops.Reduce() if not op.axes:
                 self._add("Identity", x)
-            case tensor_ops.Reduce() if op.function == "sum" or self.opset >= 18:
-                self._add(f"Reduce{op.function.title()}", x, self._constant(op.axes))
             case tensor_ops.Reduce():
-                self._add(f"Reduce{op.function.title()}", x, axes=op.axes)
+                self._reduced(op.function, x, op.axes)
             case tensor_ops.FLATTEN:
                 self._add("Flatten", x)
             case tensor_ops.Reshape() | tensor_ops.Expand():
@@ -208,6 +245,13 @@ class _Writer:
             case "round":
                 grid = self._real(op.alpha), self._constant(-op.beta, np.uint8)
                 self._add("DequantizeLinear", self._add("QuantizeLinear", x, *grid), *grid)
+            case "silu":
+                self._add("Mul", x, self._add("Sigmoid", x))
+            case "hardsigmoid":
+                self._add("HardSigmoid", x, alpha=1 / 6)
+            case "gelu":
+                share = self._add("Add", self._add("Erf", self._add("Div", x, self._real(2**0.5))), self._real(1))
+                self._add("Mul", self._add("Mul", x, share), self._real(0.5))
             case "clip":
                 self._add("Clip", x, self._real(op.alpha), self._real(op.beta))
             case _:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from resrun.errors import ModelError, ShapeError
 from resrun.graph.graph import Node
 from resrun.graph.int8_ops import FLOAT
+from resrun.graph.layer_ops import Gate
 from resrun.graph.ops import MAX_WINDOW, Add, BatchNorm, Conv, ConvTranspose, Dense, Op, Pool, Relu, Shape, require
 from resrun.graph.tensor_ops import (
     Binary,
@@ -200,6 +201,10 @@ class Translator:
 
     def binary(self, function: str, x: Value, other: Value) -> Value:
         if isinstance(x, Activation) and isinstance(other, Activation):
+            pixel, whole = sorted((x, other), key=lambda value: math.prod(value.shape))
+            is_gate = len(whole.shape) == 4 and pixel.shape == (*whole.shape[:2], 1, 1) != whole.shape
+            if function == "multiply" and is_gate and not whole.channels_first:  # it fuses with a residual and a ReLU
+                return self.emit(Gate(), x=whole, scale=self.reshape(pixel, pixel.shape[:2]))
             is_residual = function == "add" and x.shape == other.shape and len(x.shape) in (2, 4)
             return self.emit(Add() if is_residual else Binary(function), x=x, other=other)
         if isinstance(other, Activation) and function in ("add", "multiply", "maximum", "minimum"):

@@ -135,8 +135,8 @@ def test_a_memory_cap_holds_or_is_refused_at_once(path, pictures):
 
 def test_unsupported_ops_are_listed_together_and_printably(path):
     nodes = [
-        node("Erf", "x", "a"),
-        node("Erf", "a", "b"),
+        node("Elu", "x", "a"),
+        node("Elu", "a", "b"),
         node("Bell\a\x1b[2J", "b", "c"),
         node("Conv", "c c", "d", domain="com.vendor"),
         node("Relu", "d", "y", leak=1),
@@ -144,7 +144,7 @@ def test_unsupported_ops_are_listed_together_and_printably(path):
     ]
     with pytest.raises(resrun.ModelError) as error:
         resrun.load(saved(model_of(nodes, {"x": [1]}), path))
-    assert str(error.value).endswith(r"support: Bell\x07\x1b[2J, Erf (2 times), Relu with leak, com.vendor.Conv")
+    assert str(error.value).endswith(r"support: Bell\x07\x1b[2J, Elu (2 times), Relu with leak, com.vendor.Conv")
 
 
 @pytest.mark.parametrize(

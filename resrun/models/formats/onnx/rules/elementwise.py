@@ -16,6 +16,7 @@ from resrun.models.formats.onnx.values import Activation, Constant, Value
 
 _UNARY: dict[str, tuple[str, float, float]] = {
     "Abs": ("abs", 0, 0),
+    "Erf": ("erf", 0, 0),
     "Exp": ("exp", 0, 0),
     "Log": ("log", 0, 0),
     "Neg": ("linear", -1, 0),

@@ -6,6 +6,7 @@ from functools import partial, reduce
 
 import numpy as np
 
+from resrun.graph.layer_ops import NormInGroups
 from resrun.graph.ops import GlobalAvgPool, Softmax, require
 from resrun.graph.tensor_ops import Pad
 from resrun.models.formats.onnx.codings import as_integers, as_numbers
@@ -105,6 +106,18 @@ def _log_of_sum(t: Translator, shifted: Value, powers: Value, axes: Sequence[int
     total = t.unary("linear", rest, 1, 1)
     lost = t.binary("subtract", rest, t.unary("linear", total, 1, -1))
     return t.binary("add", t.unary("log", total), t.binary("divide", lost, total))
+
+
+@rule("InstanceNormalization", known=(1, 2))
+def instance_norm(t: Translator, x: Value, weight: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    """Exporters write GroupNorm with it, between two reshapes."""
+    require(len(x.shape) >= 3 and weight.shape == bias.shape == x.shape[1:2], "it needs a value for each channel")
+    images, groups = x.shape[:2]
+    maps = x.unshaped if isinstance(x, Activation) and x.unshaped else x
+    if len(maps.shape) != 4 or maps.shape[0] != images or maps.shape[1] % groups:
+        maps = x if len(x.shape) == 4 else t.reshape(x, (images, groups, math.prod(x.shape[2:]), 1))
+    weight, bias = (t.constant(np.repeat(t.array(each), maps.shape[1] // groups)) for each in (weight, bias))
+    return t.reshape(t.emit(NormInGroups(groups, epsilon), x=maps, weight=weight, bias=bias), x.shape)
 
 
 @rule("LRN")

@@ -34,7 +34,9 @@ def conv_window(
     strides: Sizes = None,
 ) -> Window:
     if len(weight.shape) != 4:
-        raise ModelError(f"its weight has shape {weight.shape}, and resrun has only 2-D convolutions")
+        raise ModelError(
+            f"its weight has shape {weight.shape}, and resrun has only 2-D convolutions, and plain 1-D ones"
+        )
     return _window(kernel_shape or weight.shape[2:], strides, pads, dilations, auto_pad)
 
 
@@ -52,6 +54,11 @@ def conv(
     pads: Sizes = None,
     strides: Sizes = None,
 ) -> Value:
+    if len(x.shape) == len(weight.shape) == 3:  # as in ECA: it is a picture of one row
+        (before, after), row = pads or (0, 0), [t.reshape(v, (*v.shape[:2], 1, v.shape[2])) for v in (x, weight)]
+        steps = (1, *(strides or [1])), (0, before, 0, after), (1, *(dilations or [1]))
+        y = t.emit(Conv(_window(row[1].shape[2:], *steps, auto_pad), group), x=row[0], weight=row[1], bias=bias)
+        return t.reshape(y, (*y.shape[:2], y.shape[3]))
     window = conv_window(weight, auto_pad, dilations, kernel_shape, pads, strides)
     features = x.unshaped if isinstance(x, Activation) and x.shape[2:] == (1, 1) else None
     if features and features.shape == x.shape[:2] and (group, window.kernel) == (1, (1, 1)) and not any(window.padding):

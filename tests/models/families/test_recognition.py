@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from resrun.errors import ModelError
-from resrun.models.families.resnet.recognition import torchvision_names
+from resrun.models.families.resnet import torchvision_names
 from resrun.models.sources import open_network
 from tests.models.tiny import BASIC, DEEP, GROUPED, assert_same_weights, seeded_state
 
@@ -49,12 +49,11 @@ def test_transformers_names_map_to_torchvisions():
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("layer1.0.se.fc1.weight", "squeeze-and-excitation"),
-        ("layer1.0.se.conv.weight", "ECA"),
-        ("layer1.0.conv2.fc1.weight", "ResNeSt"),
+        ("layer1.0.se.fc.0.weight", "squeeze-and-excitation of another form"),
+        ("layer1.0.norm1.v", "EvoNorm"),
         ("conv1.3.weight", "no layer uses"),
         ("maxpool.1.filt", "blur pooling"),
-        ("stages.0.blocks.0.norm1.weight", "pre-activation"),
+        ("bit.encoder.stages.0.layers.0.norm1.weight", "BiT under transformers"),
         ("vit.embeddings.cls_token", "transformer"),
         ("layer1.0.gate.weight", "no layer uses"),
     ],

@@ -4,7 +4,7 @@ import pytest
 import resrun
 from resrun.errors import UsageError
 from resrun.graph.ops import Window
-from resrun.models.families.resnet.layers import ResNetSpec
+from resrun.models.families.resnet import ResNetSpec
 from resrun.models.families.table import MODELS
 from tests.graphs import assert_close
 from tests.models.tiny import DEEP, assert_same_weights, seeded_state

@@ -1,0 +1,112 @@
+"""The ops of ResNet's relatives: gates, GroupNorm, standardised filters and dropout."""
+
+from dataclasses import dataclass
+
+from resrun.graph.graph import Graph
+from resrun.graph.ops import Conv, Fusable, GlobalAvgPool, Op, Shape, Shapes, require
+
+
+def _require_per_image(x: Shape, *vectors: Shape | None) -> None:
+    require(len(x) == 4, "the input must be (N, C, H, W)")
+    require(all(vector in (None, x[:2]) for vector in vectors), f"each image must have {x[1]} values, as (N, C)")
+
+
+@dataclass(frozen=True)
+class Gate(Fusable):
+    """The fusable ending, with a scale and a bias of (N, C): each image has its own."""
+
+    def shapes(
+        self, x: Shape, scale: Shape | None = None, bias: Shape | None = None, residual: Shape | None = None
+    ) -> Shapes:
+        _require_per_image(x, scale, bias)
+        return self._finish(x, None, None, residual)
+
+
+@dataclass(frozen=True)
+class PooledProduct(Op):
+    """The mean of x * other over each image's pixels."""
+
+    def shapes(self, x: Shape, other: Shape) -> Shapes:
+        require(x == other, "both inputs must have one shape")
+        return GlobalAvgPool().shapes(x)
+
+
+@dataclass(frozen=True)
+class PooledSpread(Op):
+    """The mean of (x - centre) ** 2 over each image's pixels. The centre is a mean, so it gets no gradient."""
+
+    def shapes(self, x: Shape, centre: Shape) -> Shapes:
+        _require_per_image(x, centre)
+        return (centre,)
+
+
+@dataclass(frozen=True)
+class NormInGroups(Op):
+    groups: int
+    eps: float = 1e-5
+
+    def shapes(self, x: Shape, weight: Shape, bias: Shape) -> Shapes:
+        _require_per_image(x)
+        require(weight == bias == x[1:2], f"each parameter must have {x[1]} values")
+        require(self.groups >= 1 and x[1] % self.groups == 0, f"the channels must divide into {self.groups} groups")
+        return (x,)
+
+
+@dataclass(frozen=True)
+class ChannelConv(Op):
+    """One filter that slides along the channels of (N, C), as in ECA. It is padded to keep their number."""
+
+    def shapes(self, x: Shape, weight: Shape) -> Shapes:
+        require(len(x) == 2, "the input must be (N, C)")
+        require(len(weight) == 3 and weight[:2] == (1, 1) and weight[2] % 2 == 1, "the weight must be (1, 1, odd)")
+        return (x,)
+
+
+@dataclass(frozen=True)
+class Standardise(Op):
+    """Each filter of a convolution's weight, with a mean of 0 and a variance of 1."""
+
+    eps: float
+
+    def shapes(self, weight: Shape) -> Shapes:
+        require(len(weight) == 4, "the weight must have 4 axes")
+        return (weight,)
+
+
+@dataclass(frozen=True)
+class RandomDrop(Op):
+    """It drops only where it has `keys`, a whole number for each image. Those and `salt` decide which values go."""
+
+    share: float
+    salt: int = 0
+
+    @property
+    def threshold(self) -> int:
+        """A value goes if its 32 random bits are below this."""
+        return round(self.share * 2**32)
+
+    @property
+    def gain(self) -> float:
+        return 1 / (1 - self.share) if self.share < 1 else 0.0
+
+    def shapes(self, x: Shape, keys: Shape | None = None) -> Shapes:
+        require(len(x) >= 1 and keys in (None, x[:1]), "there must be a key for each image")
+        return (x,)
+
+
+def stored_filters(graph: Graph) -> dict[str, str]:
+    """For each convolution by name, its weight before any standardising."""
+    raw = {node.output: node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Standardise)}
+    weights = {node.name: node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Conv)}
+    return {name: raw.get(weight, weight) for name, weight in weights.items()}
+
+
+def inside_gates(graph: Graph) -> set[str]:
+    """The nodes that make a gate's scale from a pooled map. They have a single pixel, and so little work."""
+    makers, inside = {node.output: node for node in graph.nodes}, set[str]()
+    waiting = [node.inputs["scale"] for node in graph.nodes if isinstance(node.op, Gate) and "scale" in node.inputs]
+    while waiting:
+        if (node := makers.get(waiting.pop())) and node.name not in inside and not isinstance(node.op, GlobalAvgPool):
+            inside.add(node.name)
+            waiting += node.inputs.values()
+    return inside

@@ -1,0 +1,49 @@
+"""Layers that take several nodes. The families of networks and `resrun.nn` both build them here."""
+
+from resrun.graph.graph import Builder
+from resrun.graph.layer_ops import ChannelConv, Gate
+from resrun.graph.ops import AvgPool, Conv, GlobalAvgPool, Op, Window
+from resrun.graph.tensor_ops import FLATTEN, Concat, Reshape, Slice, Unary
+
+ONE_PIXEL = Reshape((0, 0, 1, 1))
+
+
+def within(name: str, part: str) -> str:
+    return f"{name}.{part}" if name else part
+
+
+def squeeze_excite(
+    net: Builder, name: str, x: str, widths: tuple[int, int], activation: Op, parts: tuple[str, str] = ("fc1", "fc2")
+) -> str:
+    """Hu et al., arXiv:1709.01507. `widths` are the channels, and those between the two `parts`."""
+
+    def layer(part: str, source: str, inputs: int, outputs: int) -> str:
+        own = within(name, part)
+        weight, bias = net.parameter(f"{own}.weight", outputs, inputs, 1, 1), net.parameter(f"{own}.bias", outputs)
+        return net.add(own, Conv(Window((1, 1))), x=source, weight=weight, bias=bias)
+
+    y = net.add(within(name, "pixel"), ONE_PIXEL, x=net.add(within(name, "pool"), GlobalAvgPool(), x=x))
+    y = net.add(within(name, "act"), activation, x=layer(parts[0], y, *widths))
+    return _gated(net, name, x, net.add(within(name, "flat"), FLATTEN, x=layer(parts[1], y, *widths[::-1])))
+
+
+def channel_attention(net: Builder, name: str, x: str, taps: int) -> str:
+    """ECA, of Wang et al., arXiv:1910.03151."""
+    pooled, conv = net.add(within(name, "pool"), GlobalAvgPool(), x=x), within(name, "conv")
+    weight = net.parameter(f"{conv}.weight", 1, 1, taps)
+    return _gated(net, name, x, net.add(conv, ChannelConv(), x=pooled, weight=weight))
+
+
+def _gated(net: Builder, name: str, x: str, logits: str) -> str:
+    scale = net.add(within(name, "sigmoid"), Unary("sigmoid"), x=logits)
+    return net.add(within(name, "gate"), Gate(), x=x, scale=scale)
+
+
+def blur_pool(net: Builder, name: str, x: str, stride: int = 2) -> str:
+    """Zhang, arXiv:1904.11486, with reflected edges. The filter (1, 2, 1) is two averages of neighbours."""
+    for axis, side in (3, "columns"), (2, "rows"):
+        before = net.add(within(name, f"{side}_before"), Slice(axis, 1, 2), x=x)
+        after = net.add(within(name, f"{side}_after"), Slice(axis, -2, -1), x=x)
+        x = net.add(within(name, side), Concat(axis), x0=before, x1=x, x2=after)
+    x = net.add(within(name, "smooth"), AvgPool(Window.square(2)), x=x)
+    return net.add(within(name, "pool"), AvgPool(Window.square(2, stride)), x=x)

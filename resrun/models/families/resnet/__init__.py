@@ -1,1 +1,0 @@
-"""ResNet, Wide ResNet, ResNeXt and ResNet-D."""

@@ -1,0 +1,37 @@
+"""What a network's tensors cannot show, as a set of words."""
+
+import re
+from collections.abc import Iterable
+
+from resrun.errors import UsageError
+
+Variant = frozenset[str]
+
+PLAIN: Variant = frozenset()
+GROUP_NORM = "groups=N", "group-width=N"
+WORDS = "plain", "silu", "blur-pool", "avg-pool", "early-stride", "early-pool", "bit", *GROUP_NORM
+_RIVALS = {"blur-pool", "avg-pool", "early-stride"}, set(GROUP_NORM)
+
+
+def kind_of(word: str) -> str:
+    return re.sub(r"=[1-9][0-9]{0,5}$", "=N", word)
+
+
+def variant_of(text: object) -> Variant:
+    """From words with commas or spaces between them."""
+    words = set(re.findall(r"[^\s,]+", text.lower())) if isinstance(text, str) else set()
+    kinds = list(map(kind_of, words))
+    if not words or not set(kinds) <= set(WORDS):
+        raise UsageError(f"a variant is one or more of {', '.join(WORDS)}, with a number for N; not {text!r}")
+    if any(sum(kind in rivals for kind in kinds) > 1 for rivals in _RIVALS):
+        raise UsageError(f"the words of the variant {text!r} contradict one another")
+    return frozenset(words - {"plain"})
+
+
+def number_in(variant: Variant, key: str) -> int:
+    """0 if it is not there."""
+    return next((int(word.partition("=")[2]) for word in variant if word.startswith(f"{key}=")), 0)
+
+
+def in_words(variant: Iterable[str]) -> str:
+    return ",".join(sorted(variant)) or "plain"
