@@ -21,27 +21,27 @@ class TorchGraph(torch.nn.Module):
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self.graph, learners = network.graph, set(learnable(network.graph))
-        self.attributes = {name: f"tensor{index}" for index, name in enumerate(self.graph.parameters)}
+        self.layers, learners = network.graph, set(learnable(network.graph))
+        self.attributes = {name: f"tensor{index}" for index, name in enumerate(self.layers.parameters)}
         for name, attribute in self.attributes.items():
             tensor = torch.tensor(network.weights[name])
             if name in learners:
                 self.register_parameter(attribute, torch.nn.Parameter(tensor))
             else:
                 self.register_buffer(attribute, tensor)
-        readers = Counter(value for node in self.graph.nodes for value in node.inputs.values())
+        readers = Counter(value for node in self.layers.nodes for value in node.inputs.values())
         self.spare = {
-            node.output for node in self.graph.nodes if isinstance(node.op, _FRESH) and readers[node.output] == 1
+            node.output for node in self.layers.nodes if isinstance(node.op, _FRESH) and readers[node.output] == 1
         }
-        self.last_reader = {value: node for node in self.graph.nodes for value in node.inputs.values()}
+        self.last_reader = {value: node for node in self.layers.nodes for value in node.inputs.values()}
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
         values = {name: getattr(self, attribute) for name, attribute in self.attributes.items()} | {
-            self.graph.inputs[0]: x
+            self.layers.inputs[0]: x
         }
         pixels = {}  # values of (N, C) as (N, C, 1, 1), so that a gate exports with no reshapes, as timm's does
-        for node in self.graph.nodes:
+        for node in self.layers.nodes:
             op, inputs, source = (
                 node.op,
                 {role: values[value] for role, value in node.inputs.items()},
@@ -61,10 +61,10 @@ class TorchGraph(torch.nn.Module):
                     pixels[node.output] = inputs["x"]
                 y = self._layer(node, **inputs)
             values[node.output] = y
-            for value in {*node.inputs.values()} - {*self.graph.outputs}:
+            for value in {*node.inputs.values()} - {*self.layers.outputs}:
                 if self.last_reader[value] is node:
                     del values[value]
-        return values[self.graph.outputs[0]]
+        return values[self.layers.outputs[0]]
 
     def _layer(self, node: Node, x: Tensor | None = None, **more: Tensor) -> Tensor:
         weight, bias, in_place = more.get("weight"), more.get("bias"), node.inputs.get("x") in self.spare

@@ -25,6 +25,7 @@ from resrun.graph.layer_ops import Standardise
 from resrun.graph.ops import Conv, ConvTranspose, Shape
 from resrun.graph.passes.expansion import expanded
 from resrun.graph.passes.fusion import for_inference
+from resrun.graph.passes.gating import with_gates_fused
 from resrun.graph.passes.halved import halved
 from resrun.graph.tensor_ops import TensorOp
 from resrun.kernels.isa import InstructionSet, strip_widths
@@ -47,7 +48,7 @@ def _plan(graph: Graph, shapes: tuple[tuple[str, Shape], ...], outputs: tuple[st
     graph = for_inference(graph)
     if target.bfloat16:
         target = replace(target, halved=halved(graph, dict(shapes), results))
-    return lower(graph, dict(shapes), target)
+    return lower(with_gates_fused(graph), dict(shapes), target)
 
 
 def _kernel_sets(graph: Graph, isa: InstructionSet, bfloat16: bool) -> list[str]:

@@ -23,6 +23,17 @@ class Gate(Fusable):
 
 
 @dataclass(frozen=True)
+class GatedConv(Conv):
+    """Each image's result is multiplied by its `gate`, of (N, C), just before the residual is added."""
+
+    def shapes(self, gate: Shape, **others: Shape) -> Shapes:  # type: ignore[override]
+        (y,) = super().shapes(**others)
+        _require_per_image(y, gate)
+        require(self.window.kernel == (1, 1) and self.groups == 1, "only a plain 1x1 convolution takes a gate")
+        return (y,)
+
+
+@dataclass(frozen=True)
 class PooledProduct(Op):
     """The mean of x * other over each image's pixels."""
 

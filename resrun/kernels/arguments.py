@@ -39,6 +39,9 @@ class Grouping(NamedTuple):
 
     Each run of `span` outputs reads the same `depth` consecutive inputs. Where a run covers several
     groups, the packed weights hold zeros between channels that are not connected.
+
+    A run is a vector; or a panel, which then holds only `span` outputs; or a single output. In the last case
+    groups lie inside vectors, and row k of the weights is for the input whose channel is the output's xor k.
     """
 
     groups: int
@@ -66,13 +69,14 @@ class ConvArgs(NamedTuple):
     row_tasks: int
     column_tasks: int
     rounded: Floats = ABSENT  # the result in bfloat16. The residual is so too, and y only holds sums between blocks
+    gates: Floats = ABSENT  # [image, output]: factors of all but the residual
 
 
 VISITS_AHEAD = 4  # how far `sparse_conv` prefetches; no more than a tile's rows
 
 
 class SparseConvArgs(NamedTuple):
-    """One group, whose channels and blocks fill whole words, and whose outputs fill whole strips."""
+    """One group, with a word of channels or more, in blocks that start at words. Its outputs fill whole strips."""
 
     conv: ConvArgs
 
@@ -108,7 +112,7 @@ WORK_FLOATS = 80 + 36 * 16  # scratch for transforming one patch: a table of off
 
 
 class WinogradArgs(NamedTuple):
-    """As ConvArgs. Outputs must fill whole panels. It reads the inputs of each span in whole vectors."""
+    """As ConvArgs. With fewer channels than a vector, it reads past them."""
 
     x: Floats
     weights: Floats  # as `pack_winograd` writes them

@@ -5,7 +5,7 @@ tap's input channels. A task takes a run of rows by a run of column panels. Dens
 """
 
 from resrun.kernels.arguments import ConvArgs
-from resrun.kernels.indexing import ceil_div, first_input, next_pixel, panel_floats, pixel_at, share
+from resrun.kernels.indexing import ceil_div, first_input, next_pixel, panel_floats, panel_width, pixel_at, share
 from resrun.kernels.intrinsics.halves import PER_FLOAT, activation_at
 from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES
@@ -19,6 +19,8 @@ from resrun.kernels.intrinsics.tile import (
     Tile,
     add_grouped_product,
     add_grouped_products,
+    add_half_products,
+    add_lanewise_products,
     add_outer_product,
     add_product,
     add_products,
@@ -60,9 +62,24 @@ def fill_tables(a: ConvArgs, first_tile: int, tiles: int, targets: Ints, sources
 
 
 @jit
-def accumulate(sums: Tile, x: Floats, rows: Rows, weights: Floats, depth: int, ahead: Floats, pace: int) -> Tile:
-    """Add `depth` rank-1 products, moving along x's rows. Meanwhile prefetch `ahead`, moving `pace` for each."""
+def locate_gates(a: ConvArgs, targets: Ints, rows: int, places: Ints) -> None:
+    """places[row] is where the gates of that pixel's image begin."""
+    image = targets[0] // a.y_image_step
+    for row in range(rows if present(a.gates) else 0):
+        image += targets[row] >= (image + 1) * a.y_image_step
+        places[row] = image * a.y_pixel_step
+
+
+@jit
+def accumulate(
+    sums: Tile, x: Floats, rows: Rows, weights: Floats, depth: int, count: int, ahead: Floats, pace: int
+) -> Tile:
+    """Add `depth` rank-1 products to `count` columns, along x's rows. Prefetch `ahead`, moving `pace` for each."""
     k = 0
+    while VECTORS > 2 and count <= PANEL // 2 and k + UNROLL <= depth:  # half of fewer would wait for its own sums
+        prefetch(ahead + k * pace)
+        sums = add_half_products(sums, x + k, rows, weights + k * PANEL)
+        k += UNROLL
     while k + UNROLL <= depth:
         prefetch(ahead + k * pace)
         sums = add_products(sums, x + k, rows, weights + k * PANEL)
@@ -104,12 +121,13 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
     taps, outputs = w.kernel_height * w.kernel_width, g.groups * g.group_outputs
     row_task, column_task = divmod(task, a.column_tasks)
     first_tile, end_tile = share(ceil_div(w.images * w.out_height * w.out_width, ROWS), row_task, a.row_tasks)
-    first_panel, end_panel = share(ceil_div(outputs, PANEL), column_task, a.column_tasks)
+    first_panel, end_panel = share(ceil_div(outputs, panel_width(g)), column_task, a.column_tasks)
     tiles = end_tile - first_tile
     inputs = as_ints(scratch)
     targets = inputs + VECTORS
-    sources = targets + tiles * ROWS
+    gates, sources = targets + tiles * ROWS, targets + 2 * tiles * ROWS
     fill_tables(a, first_tile, tiles, targets, sources)
+    locate_gates(a, targets, tiles * ROWS, gates)
 
     depth_blocks = ceil_div(g.depth, a.block_depth)
     blocks = max(1, ceil_div(taps, a.block_taps) * depth_blocks)  # with no taps, y is still written
@@ -120,11 +138,12 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
         end_tap, depth = min(taps, first_tap + a.block_taps), min(a.block_depth, g.depth - first_k)
         block_start, block_rows = (first_tap * g.depth + first_k) * PANEL, (end_tap - first_tap) * depth
         for panel in range(first_panel, end_panel):
-            column = panel * PANEL
-            y, count = a.y + column, outputs - column
+            column = panel * panel_width(g)
+            y, count = a.y + column, min(panel_width(g), outputs - column)
             for vector in range(VECTORS):
                 inputs[vector] = first_k + (first_input(g, column + vector * LANES) if g.groups > 1 else 0)
             columns, x = read_columns(inputs), a.x + inputs[0]
+            shares_inputs = g.span > LANES or (g.span > 1 and inputs[0] == inputs[VECTORS - 1])
             block_weights = a.weights + (panel * panel_size + block_start)
             # Late layers stream their weights from memory, so fetch the next block during this one.
             ahead = block_weights + panel_size
@@ -144,17 +163,21 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
                 for tap in range(first_tap, end_tap):
                     rows = read_rows(sources + (tile * taps + tap) * ROWS)
                     if g.groups > 1:  # each panel reads other lines of x, in more streams than hardware follows
-                        prefetch_tile(x + max(PANEL, g.depth), rows)
+                        prefetch_tile(x + max(count, g.depth), rows)
                     elif panel == first_panel and taps == 1 and tile + 1 < tiles:  # x may be far out of cache
                         following = read_rows(sources + (tile + 1) * ROWS)
                         for k in range(0, depth, PANEL):
                             prefetch_tile(x + k, following)
-                    if g.span == PANEL:
-                        sums = accumulate(sums, x, rows, weights, depth, ahead, pace)
+                    if shares_inputs:
+                        sums = accumulate(sums, x, rows, weights, depth, count, ahead, pace)
+                    elif g.span == 1:
+                        sums = add_lanewise_products(sums, x, rows, weights, depth, count)
                     else:
                         sums = accumulate_grouped(sums, a.x, rows, columns, weights, depth)
                     weights = weights + g.depth * PANEL
                     ahead = ahead + depth * pace
+                if present(a.gates):
+                    sums = sums * load_tile(a.gates + column, read_rows(gates + tile * ROWS), count)
                 rows = read_rows(targets + tile * ROWS)
                 if adds_rounded:
                     sums = sums + load_rounded_tile(residual, rows, count)

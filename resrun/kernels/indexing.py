@@ -2,6 +2,7 @@
 
 from resrun.kernels.arguments import Grouping, Sliding
 from resrun.kernels.intrinsics.primitive import jit
+from resrun.kernels.intrinsics.simd import LANES
 from resrun.kernels.intrinsics.tile import PANEL
 from resrun.kernels.isa import LINE
 
@@ -22,6 +23,12 @@ def first_input(g: Grouping, output: int) -> int:
     """Where the `depth` input channels that feed `output` begin."""
     group = (output - output % g.span) // g.group_outputs
     return min(group * g.group_inputs, g.groups * g.group_inputs - g.depth)
+
+
+@jit
+def panel_width(g: Grouping) -> int:
+    """The outputs that a panel holds."""
+    return g.span if g.span > LANES else PANEL
 
 
 @jit

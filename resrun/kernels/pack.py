@@ -1,7 +1,7 @@
 """Weights laid out in the order that the register tile reads them."""
 
 from resrun.kernels.arguments import PackArgs
-from resrun.kernels.indexing import ceil_div, first_input, panel_floats, share
+from resrun.kernels.indexing import ceil_div, first_input, panel_floats, panel_width, share
 from resrun.kernels.intrinsics.halves import paired
 from resrun.kernels.intrinsics.primitive import as_ints, float32, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES, load, load_spaced, splat, store
@@ -19,9 +19,9 @@ def locate_columns(a: PackArgs, panel: int, scratch: Floats) -> None:
     g = a.grouping
     scales, filters, first_rows = scratch, as_ints(scratch + PANEL), as_ints(scratch + 3 * PANEL)
     for column in range(PANEL):
-        output = panel * PANEL + column
+        output = panel * panel_width(g) + column
         first_rows[column] = g.depth  # past the last output, every row is zero
-        if output < g.groups * g.group_outputs:
+        if column < panel_width(g) and output < g.groups * g.group_outputs:
             group, member = divmod(output, g.group_outputs)
             scales[column] = a.scale[output] if present(a.scale) else 1
             filters[column] = group * a.group_step + member * a.output_step
@@ -38,11 +38,11 @@ def pack_row(a: PackArgs, panel: int, row: int, scratch: Floats, packed: Floats,
         for at in range(-LINE, min(PANEL, g.group_outputs) * a.output_step + LINE, LINE):
             prefetch(later + at)
     for start in range(0, PANEL, LANES):
-        scale, output = float32(1), panel * PANEL + start
+        scale, output = float32(1), panel * panel_width(g) + start
         # Where a vector's filters are all in one group, they are evenly spaced.
         member = row - first_rows[start]
-        whole = 0 <= member < g.group_inputs and first_rows[start] == first_rows[start + LANES - 1]
-        if present(a.input_scale):
+        whole = 0 <= member < g.group_inputs and first_rows[start] == first_rows[start + LANES - 1] and g.span > 1
+        if present(a.input_scale) and first_rows[start] < g.depth:
             scale = a.input_scale[(first_input(g, output) if g.groups > 1 else 0) + row]
         for tap_y in range(a.kernel_height):
             for tap_x in range(a.kernel_width):
@@ -52,12 +52,14 @@ def pack_row(a: PackArgs, panel: int, row: int, scratch: Floats, packed: Floats,
                     values = load_spaced(source + (filters[start] + member * a.input_step), a.output_step, LANES)
                     store(target + start, values * load(scales + start, LANES) * splat(scale), LANES)
                     continue
-                for column in range(start, start + LANES):
+                store(target + start, splat(0), LANES)
+                for column in range(start, start + LANES if first_rows[start] < g.depth else start):
                     own = row - first_rows[column]
                     if 0 <= own < g.group_inputs:
+                        if g.span == 1:
+                            own = (column & g.depth - 1) ^ row
+                            scale = a.input_scale[panel * PANEL + column ^ row] if present(a.input_scale) else scale
                         target[column] = source[filters[column] + own * a.input_step] * scales[column] * scale
-                    else:
-                        target[column] = 0
 
 
 @jit

@@ -5,7 +5,7 @@ weights to a strip of sums. The weights and the order of the sums are those of `
 """
 
 from resrun.kernels.arguments import VISITS_AHEAD, CountZerosArgs, SparseConvArgs
-from resrun.kernels.conv import fill_tables
+from resrun.kernels.conv import fill_tables, locate_gates
 from resrun.kernels.indexing import ceil_div, panel_floats, share
 from resrun.kernels.intrinsics.halves import PER_FLOAT, activation_at
 from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
@@ -58,14 +58,14 @@ def add_terms(sums: Strip, bits: int, x: Floats, step: int, weights: Floats, row
 def _list_visits(sources: Ints, rows: int, taps: int, block: tuple[int, int, int, int], places: Ints) -> int:
     """places[word, row] is where in x a word of the block begins. Returns the number of words."""
     first_tap, end_tap, first_k, end_k = block
-    visit = 0
+    visit, start = 0, min(first_k, end_k - WORD)
     for tap in range(first_tap, end_tap):
         for row in range(rows):
-            places[visit + row] = sources[(row // ROWS * taps + tap) * ROWS + row % ROWS] + first_k
+            places[visit + row] = sources[(row // ROWS * taps + tap) * ROWS + row % ROWS] + start
         visit += rows
-        for _ in range(first_k + WORD, end_k, WORD):
+        for k in range(first_k + WORD, end_k, WORD):
             for row in range(visit, visit + rows):
-                places[row] = places[row - rows] + WORD
+                places[row] = places[row - rows] + min(WORD, end_k - k)
             visit += rows
     for extra in range(VISITS_AHEAD):
         places[visit + extra] = places[0]
@@ -73,11 +73,22 @@ def _list_visits(sources: Ints, rows: int, taps: int, block: tuple[int, int, int
 
 
 @jit
-def _visit(x: Floats, places: Ints, masks: Ints, masking: bool, sums: Strip, weights: Floats, panel_size: int) -> Strip:
+def _word_at(block: tuple[int, int, int, int], channels: int, word: int) -> tuple[int, int]:
+    """Where a word's weights begin in a panel, and its new bits: a tap's last word may overlap the one before it."""
+    first_tap, _, first_k, end_k = block
+    tap, place = divmod(word, ceil_div(end_k - first_k, WORD))
+    overlap = max(0, first_k + (place + 1) * WORD - end_k)
+    return ((first_tap + tap) * channels + first_k + place * WORD - overlap) * PANEL, -1 << overlap
+
+
+@jit
+def _visit(
+    x: Floats, places: Ints, masks: Ints, masking: bool, new: int, sums: Strip, weights: Floats, panel_size: int
+) -> Strip:
     prefetch_word(x + places[VISITS_AHEAD])
     if masking:
         masks[MASKS_AHEAD] = nonzero_bits(x + places[MASKS_AHEAD])
-    return add_terms(sums, masks[0], x + places[0], 1, weights, PANEL, panel_size)
+    return add_terms(sums, masks[0] & new, x + places[0], 1, weights, PANEL, panel_size)
 
 
 @jit
@@ -99,9 +110,10 @@ def sparse_conv(arguments: SparseConvArgs, task: int, scratch: Floats) -> None:
     most_rows, rows = (end_tile - first_tile) * ROWS, min(end_tile * ROWS, pixels) - first_tile * ROWS
     partial, targets = scratch, as_ints(scratch + most_rows * STRIP)
     sources = targets + most_rows  # so reading past the last target is safe
-    places = sources + most_rows * taps
+    gates, places = sources + most_rows * taps, sources + most_rows * (taps + 1)
     masks = places + (a.block_taps * a.block_depth // WORD * rows + VISITS_AHEAD)
     fill_tables(a, first_tile, end_tile - first_tile, targets, sources)
+    locate_gates(a, targets, rows, gates)
 
     depth_blocks = ceil_div(w.channels, a.block_depth)
     blocks, panel_size = ceil_div(taps, a.block_taps) * depth_blocks, panel_floats(taps, w.channels)
@@ -118,22 +130,24 @@ def sparse_conv(arguments: SparseConvArgs, task: int, scratch: Floats) -> None:
         adds, relu = block > 0 or present(a.residual), a.relu != 0 and block == blocks - 1
         adds_rounded, rounds = is_rounded and adds and block == 0, is_rounded and block == blocks - 1
         for strip in range(first_strip, end_strip):
-            weights, masking, visit = block_weights + strip * strip_size, strip == first_strip, 0
+            own, masking, visit = a.weights + strip * strip_size, strip == first_strip, 0
             start, step = a.zeros if block else a.bias + strip * STRIP, 0
-            for _ in range(words - 1):
-                ahead = weights + word_size
+            for word in range(words - 1):
+                offset, new = _word_at(span, w.channels, word)
+                weights, ahead = own + offset, own + (offset + word_size)
                 for row in range(rows):
                     ahead = fetch_weights(ahead, pace, panel_size)
                     sums = load_strip(start + row * step)
-                    sums = _visit(a.x, places + visit, masks + visit, masking, sums, weights, panel_size)
+                    sums = _visit(a.x, places + visit, masks + visit, masking, new, sums, weights, panel_size)
                     store_strip(partial + row * STRIP, sums)
                     visit += 1
-                weights, start, step = weights + word_size, partial, STRIP
+                start, step = partial, STRIP
 
-            earlier = a.residual if adds and block == 0 else a.y
+            offset, new = _word_at(span, w.channels, words - 1)
+            weights, earlier = own + offset, a.residual if adds and block == 0 else a.y
             ahead = block_weights + (strip + 1) * strip_size
             if strip == end_strip - 1:
-                ahead = block_weights + (first_strip * strip_size + words * word_size)
+                ahead = a.weights + (first_strip * strip_size + offset + word_size)
             for row in range(rows):
                 ahead = fetch_weights(ahead, pace, panel_size)
                 at, later = strip * STRIP + targets[row], strip * STRIP + targets[row + VISITS_AHEAD]
@@ -142,7 +156,9 @@ def sparse_conv(arguments: SparseConvArgs, task: int, scratch: Floats) -> None:
                 if not is_rounded or blocks > 1:
                     prefetch_strip((a.y if is_rounded else earlier) + later)
                 sums = load_strip(start + row * step)
-                sums = _visit(a.x, places + visit, masks + visit, masking, sums, weights, panel_size)
+                sums = _visit(a.x, places + visit, masks + visit, masking, new, sums, weights, panel_size)
+                if present(a.gates):
+                    sums = sums * load_strip(a.gates + (gates[row] + strip * STRIP))
                 if adds_rounded:
                     sums = sums + load_rounded_strip(activation_at(a.residual, at))
                 elif adds:

@@ -7,11 +7,20 @@ The same points serve a 4x4 window, for a patch of 9 pixels. A 7x7 window at str
 
 from resrun.kernels.arguments import WORK_FLOATS, Sliding, WinogradArgs, WinogradPackArgs
 from resrun.kernels.conv import accumulate, accumulate_grouped
-from resrun.kernels.indexing import ceil_div, first_input, share
+from resrun.kernels.indexing import ceil_div, first_input, panel_width, share
 from resrun.kernels.intrinsics.halves import PER_FLOAT, activation_at, load_activations, plus, store_activations
 from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES, Vector, fma, load, relu, splat, store
-from resrun.kernels.intrinsics.tile import PANEL, ROWS, VECTORS, read_columns, spaced_rows, store_tile, zero_tile
+from resrun.kernels.intrinsics.tile import (
+    PANEL,
+    ROWS,
+    VECTORS,
+    add_lanewise_products,
+    read_columns,
+    spaced_rows,
+    store_tile,
+    zero_tile,
+)
 from resrun.kernels.isa import LINE
 from resrun.kernels.pack import COLUMN_FLOATS, locate_columns, pack_row
 from resrun.kernels.pointer import Floats, Ints
@@ -84,7 +93,8 @@ def pack_winograd(a: WinogradPackArgs, task: int, scratch: Floats) -> None:
     g, (panel, part) = a.layout.grouping, divmod(task, a.layout.row_tasks)
     first, end = share(g.depth, part, a.layout.row_tasks)
     taps, halfway = scratch + COLUMN_FLOATS, scratch + (COLUMN_FLOATS + 16 * PANEL)
-    point_size, height, width = a.depth * g.groups * g.group_outputs, a.layout.kernel_height, a.layout.kernel_width
+    point_size = a.depth * PANEL * ceil_div(g.groups * g.group_outputs, panel_width(g))
+    height, width = a.layout.kernel_height, a.layout.kernel_width
     locate_columns(a.layout, panel, scratch)
     for row in range(first, end):
         pack_row(a.layout, panel, row, scratch, taps, PANEL)
@@ -141,7 +151,8 @@ def transform_input(
             y, column = top + i - w.pad_top, left + j - w.pad_left
             inside = (y >= 0) & (y < w.in_height) & (column >= 0) & (column < w.in_width)
             table[6 * j + i] = ((image * w.in_height + y) * w.in_width + column) * w.channels if inside else padding
-    for c in range(0, channels[1] - channels[0], LANES):
+    for start in range(0, channels[1] - channels[0], LANES):
+        c = max(0, min(start, channels[1] - channels[0] - LANES))  # a last vector overlaps the one before it
         place = target + (c // PANEL * panel_size + c % PANEL)
         source = activation_at(x, channels[0] + c)
         if c % (LINE * PER_FLOAT) == 0:  # no hardware follows this many streams, so fetch the next patch's new pixels
@@ -154,11 +165,11 @@ def transform_input(
 
 
 @jit
-def _finish(a: WinogradArgs, at: int, y: Vector, ahead: int) -> None:
+def _finish(a: WinogradArgs, at: int, y: Vector, count: int, ahead: int) -> None:
     prefetch(activation_at(a.residual if present(a.residual) else a.y, at + ahead))
     if present(a.residual):
-        y = y + load_activations(activation_at(a.residual, at), LANES)
-    store_activations(activation_at(a.y, at), relu(y) if a.relu else y, LANES)
+        y = y + load_activations(activation_at(a.residual, at), count)
+    store_activations(activation_at(a.y, at), relu(y) if a.relu else y, count)
 
 
 @jit
@@ -173,16 +184,17 @@ def _transform_output(
             store_four(
                 work + j * LANES, 6 * LANES, _collect(load_six(sums + (j * point_size + c), 6 * point_size), side)
             )
-        bias = load(a.bias + (first + c), LANES)
+        count = end - first - c
+        bias = load(a.bias + (first + c), count)
         for i in range(min(side, w.out_height - top)):
             pixels, at = _collect(load_six(work + 6 * i * LANES, LANES), side), start + i * w.out_width * outputs + c
-            _finish(a, at, pixels[0] + bias, side * outputs)
+            _finish(a, at, pixels[0] + bias, count, side * outputs)
             if columns > 1:
-                _finish(a, at + outputs, pixels[1] + bias, side * outputs)
+                _finish(a, at + outputs, pixels[1] + bias, count, side * outputs)
             if columns > 2:
-                _finish(a, at + 2 * outputs, pixels[2] + bias, side * outputs)
+                _finish(a, at + 2 * outputs, pixels[2] + bias, count, side * outputs)
             if columns > 3 and side == 4:
-                _finish(a, at + 3 * outputs, pixels[3] + bias, side * outputs)
+                _finish(a, at + 3 * outputs, pixels[3] + bias, count, side * outputs)
 
 
 @jit
@@ -192,8 +204,9 @@ def multiply_patches(a: WinogradArgs, task: int, scratch: Floats) -> tuple[Pair,
     total, outputs = count_patches(w), g.groups * g.group_outputs
     row_task, column_task = divmod(task, a.column_tasks)
     first_tile, end_tile = share(ceil_div(total, ROWS), row_task, a.row_tasks)
-    first_panel, end_panel = share(outputs // PANEL, column_task, a.column_tasks)
-    first, end = first_panel * PANEL, end_panel * PANEL
+    held = panel_width(g)
+    first_panel, end_panel = share(ceil_div(outputs, held), column_task, a.column_tasks)
+    first, end = first_panel * held, min(end_panel * held, outputs)
     rows, columns = (end_tile - first_tile) * ROWS, end - first
     first_patch, patches = first_tile * ROWS, min(rows, total - first_tile * ROWS)
     channels = first_input(g, first), first_input(g, end - 1) + g.depth
@@ -206,21 +219,27 @@ def multiply_patches(a: WinogradArgs, task: int, scratch: Floats) -> tuple[Pair,
     for row in range(rows):  # rows past the end repeat the last patch, so that every tile is whole
         patch, target = first_patch + min(row, patches - 1), inputs + row * width
         transform_input(a.x, a.zeros, w, patch, channels, target, (input_size, PANEL), scratch)
-    for vector in range(columns // LANES if g.groups > 1 else 0):
-        starts[vector] = first_input(g, first + vector * LANES) - channels[0]
+    for vector in range((end_panel - first_panel) * VECTORS if g.groups > 1 else 0):
+        starts[vector] = (
+            first_input(g, min(first + vector // VECTORS * held + vector % VECTORS * LANES, end - 1)) - channels[0]
+        )
     block, pace, apart = g.depth * PANEL, ceil_div(PANEL, end_tile - first_tile), spaced_rows(width)
+    point_size = block * ceil_div(outputs, held)
     for point in range(POINTS):
-        first_block = a.weights + (point * g.depth * outputs + first_panel * block)
+        first_block = a.weights + (point * point_size + first_panel * block)
         for panel in range(end_panel - first_panel):
             weights, start = first_block + panel * block, starts[panel * VECTORS] if g.groups > 1 else 0
-            ahead = weights + block if first_panel + panel + 1 < end_panel else first_block + g.depth * outputs
+            ahead = weights + block if first_panel + panel + 1 < end_panel else first_block + point_size
+            count = min(held, columns - panel * held)
             for row in range(0, rows, ROWS):
                 x, tile = inputs + (point * input_size + row * width), zero_tile()
-                if g.span == PANEL:
-                    tile = accumulate(tile, x + start, apart, weights, g.depth, ahead, pace)
+                if g.span > LANES or (g.span > 1 and start == starts[(panel + 1) * VECTORS - 1]):
+                    tile = accumulate(tile, x + start, apart, weights, g.depth, count, ahead, pace)
+                elif g.span == 1:
+                    tile = add_lanewise_products(tile, x + start, apart, weights, g.depth, count)
                 else:
                     tile = accumulate_grouped(tile, x, apart, read_columns(starts + panel * VECTORS), weights, g.depth)
-                store_tile(sums + (point * sum_size + row * columns + panel * PANEL), spaced_rows(columns), tile, PANEL)
+                store_tile(sums + (point * sum_size + row * columns + panel * held), spaced_rows(columns), tile, count)
                 ahead = ahead + g.depth * pace
     return (first_patch, first_patch + patches), (first, end), sums, sum_size
 

@@ -37,10 +37,13 @@ def test_sizes_around_every_block_boundary(isa, offset):
         assert_matches_reference(graph, isa, x=(pixels + offset, inputs + offset))
 
 
-@pytest.mark.parametrize("width", [1, 4, 8, 16, 24, 64])
-def test_resnext_group_widths(isa, width):
-    graph = single(Conv(Window.square(3, 2, 1), groups=8), weight=(8 * width, width, 3, 3))
-    assert_matches_reference(graph, isa, threads=2, x=(2, 8 * width, 7, 6))
+@pytest.mark.parametrize("groups", [3, 8, 37])
+@pytest.mark.parametrize("width", [1, 2, 4, 8, 16, 24, 56, 64, 112])
+def test_group_widths(isa, width, groups):
+    op, weight, x = Conv(Window.square(3, 2, 1), groups), (groups * width, width, 3, 3), (2, groups * width, 5, 6)
+    assert_matches_reference(single(op, weight=weight, scale=weight[:1], bias=weight[:1]), isa, threads=2, x=x)
+    dy = op.shapes(x, weight)[0]
+    assert_op_matches_reference(InputGrad(op, x), isa, dy=dy, weight=weight, scale=weight[:1], residual=x)
 
 
 @pytest.mark.parametrize("channels", [5, 70, 600])

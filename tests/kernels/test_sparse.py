@@ -32,9 +32,12 @@ def kernels(graph, inputs, isa):
     return {step.kernel for step in lower(graph, {name: x.shape for name, x in inputs.items()}, Target(isa)).steps}
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(32))
 def test_skipping_gives_the_bits_of_the_dense_kernel(isa, seed):
     op, x, weight, zeros = random_layer(isa, seed)
+    if seed >= 20:  # channels that fill no whole word or strip
+        inputs, outputs = random.Random(seed).choices([129, 216, 520, 577, 1030], k=2)
+        x, weight = (x[0], inputs, *x[2:]), (outputs, inputs, *weight[2:])
     inputs = {"x": np.maximum(with_zeros(x, zeros, seed), 0), **seeded({"residual": op.shapes(x, weight)[0]})}
     results = []
     for rectified in True, False:

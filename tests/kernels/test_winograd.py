@@ -16,7 +16,7 @@ WINOGRAD_TOLERANCE = 3e-5  # its transforms multiply by up to 8, and rounding gr
 def test_any_size_and_padding_with_the_fused_ending(isa, seed):
     rng = random.Random(seed)
     window = Window((3, 3), padding=tuple(rng.randint(0, 2) for _ in range(4)))
-    inputs, outputs = rng.choice([32, 48, 256]), rng.choice([64, 192])
+    inputs, outputs = rng.choice([32, 48, 52, 256]), rng.choice([64, 72, 35, 192])
     x = rng.randint(1, 3), inputs, rng.randint(11, 20), rng.randint(11, 20)
     b = Builder(("x", "residual"))
     shapes = {"weight": (outputs, inputs, 3, 3), "scale": (outputs,), "bias": (outputs,)}
@@ -46,17 +46,18 @@ def test_weight_gradient(isa, seed):
     gradient = WeightGrad(op, (groups * outputs, inputs, 3, 3))
     shapes = {"x": x, "dy": op.shapes(x, gradient.weight)[0]}
     graph = Graph(tuple(shapes), {}, (Node("y", gradient, {"x": "x", "dy": "dy"}, ("y",)),), ("y",))
-    assert lower(graph, shapes, Target(isa)).steps[0].kernel == "WinogradWeightGrad" or outputs == 12
+    assert lower(graph, shapes, Target(isa)).steps[0].kernel == "WinogradWeightGrad" or outputs in (12, 48)
     assert_op_matches_reference(gradient, isa, 1, 1 + seed % 3, WINOGRAD_TOLERANCE, **shapes)
 
 
 @pytest.mark.parametrize(
-    ("groups", "width"), [(192, 1), (48, 4), (8, 8), (12, 16), (6, 32), (3, 64), (1, 192), (8, 24)]
+    ("groups", "width"),
+    [(48, 4), (9, 4), (8, 8), (12, 16), (6, 32), (3, 64), (1, 192), (8, 24), (3, 24), (5, 13), (2, 112)],
 )
 def test_groups(isa, groups, width):
     op, weight = Conv(Window.square(3, 1, 1), groups), (groups * width, width, 3, 3)
     x, graph = (2, groups * width, 13, 18), single(op, weight=weight, bias=weight[:1])
-    assert lower(graph, {"x": x}, Target(isa)).steps[0].kernel == "Winograd" or width == 24
+    assert lower(graph, {"x": x}, Target(isa)).steps[0].kernel == "Winograd"
     assert_matches_reference(graph, isa, threads=2, tolerance=WINOGRAD_TOLERANCE, x=x)
     assert_op_matches_reference(InputGrad(op, x), isa, 1, 2, WINOGRAD_TOLERANCE, dy=x, weight=weight, scale=weight[:1])
 

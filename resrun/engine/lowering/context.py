@@ -268,7 +268,8 @@ def lower(graph: Graph, shapes: Mapping[str, Shape], target: Target) -> Plan:
     outputs = {name: context.leaving(name) for name in graph.outputs}
     edges = ([tensor.buffer for tensor in tensors.values()] for tensors in (inputs, outputs))
     offsets, size = arena.place(arena.lifetimes(context.steps, *edges))
-    return Plan(tuple(context.setup), tuple(context.steps), inputs, outputs, offsets, size, target.threads, target.isa)
+    setup = tuple(dict.fromkeys(context.setup))  # nodes may share a constant
+    return Plan(setup, tuple(context.steps), inputs, outputs, offsets, size, target.threads, target.isa)
 
 
 def is_half(x: Floats) -> bool:

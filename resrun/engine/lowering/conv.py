@@ -10,9 +10,10 @@ from typing import NamedTuple
 from resrun.engine.lowering.context import Context, rule, sliding
 from resrun.engine.lowering.direct import emit_direct
 from resrun.engine.lowering.masked import emit_masked, most_wanted, suits_mask
-from resrun.engine.lowering.product import Convolution, choose_grouping, one_group, takes_pairs
+from resrun.engine.lowering.product import Convolution, float_grouping, one_group, takes_pairs
 from resrun.engine.lowering.winograd import emit_winograd, suits_winograd
 from resrun.errors import ShapeError
+from resrun.graph.layer_ops import GatedConv
 from resrun.graph.ops import MAX_PHASES, Conv, ConvTranspose, Dense, Shape, Weighted, Window
 from resrun.graph.training_ops import InputGrad
 from resrun.kernels.arguments import PackArgs, Sliding
@@ -33,7 +34,7 @@ def geometry(op: Weighted, x: Shape, y: Shape) -> tuple[Sliding, int]:
 
 
 @rule
-def layer(op: Weighted, c: Context) -> None:
+def layer(op: Weighted | GatedConv, c: Context) -> None:
     w, groups = geometry(op, c.shape("x"), c.shapes[c.node.output])
     whole = _product(c, op, c.stored("x"), w, groups, c.input("scale"), ABSENT, op.relu)
     (_emit_adjoint if isinstance(op, ConvTranspose) else _emit)(c, whole)
@@ -54,7 +55,7 @@ def _product(
     """The convolution with the node's weight, wherever that lies, and with the node's ending."""
     weight = c.view("weight")
     (outputs, group_inputs), (output_step, input_step, *tap_steps) = weight.shape[:2], weight.steps
-    grouping = choose_grouping(c.isa, groups, group_inputs, outputs // groups)
+    grouping = float_grouping(c, groups, group_inputs, outputs // groups)
     steps = outputs // groups * output_step, output_step, input_step, *(tap_steps or (0, 0))
     weights = PackArgs(weight.start, scale, input_scale, ABSENT, grouping, w.kernel_height, w.kernel_width, *steps)
     y_steps = w.out_height * w.out_width * outputs, w.out_width * outputs, outputs
@@ -62,7 +63,7 @@ def _product(
     halves = c.node.output in c.halved and isinstance(op, Conv) and takes_pairs(w, grouping)
     bias, residual = c.input("bias"), c.activation("residual", halves)
     y = c.output(overwriting=("residual",), halves=halves)
-    return Convolution(x, w, weights, y, y_steps, bias, residual, relu, bfloat16)
+    return Convolution(x, w, weights, y, y_steps, bias, residual, relu, bfloat16, gates=c.input("gate"))
 
 
 def _emit(c: Context, *products: Convolution) -> None:
@@ -119,7 +120,7 @@ def _emit_adjoint(c: Context, p: Convolution) -> None:
     for down, across in product(rows, columns):
         weights = forward._replace(
             weight=forward.weight + (down.first_tap * forward.row_step + across.first_tap * forward.column_step),
-            grouping=choose_grouping(c.isa, g.groups, g.group_outputs, g.group_inputs),
+            grouping=float_grouping(c, g.groups, g.group_outputs, g.group_inputs),
             kernel_height=down.taps,
             kernel_width=across.taps,
             output_step=forward.input_step,

@@ -12,6 +12,7 @@ from resrun.engine.lowering.product import (
     merge_window_rows,
     merges_rows,
     packed,
+    panel_width,
     split,
     takes_pairs,
 )
@@ -22,8 +23,8 @@ from resrun.kernels.arguments import (
     Sliding,
     SparseConvArgs,
 )
-from resrun.kernels.isa import WORD, InstructionSet
-from resrun.kernels.pointer import ABSENT, Floats
+from resrun.kernels.isa import LINE, WORD, InstructionSet
+from resrun.kernels.pointer import ABSENT
 from resrun.system.counting import ceil_div
 
 TASK_TILES = 36  # with a block's depth, this keeps a task's inputs in the second-level cache
@@ -54,24 +55,27 @@ def emit_direct(c: Context, p: Convolution) -> None:
 
     # Blocks depend on the layer alone, so a sum's order and its rounding are the same for any batch or threads.
     taps = w.kernel_height * w.kernel_width
-    unit = 1 if g.depth % WORD else WORD
-    block_depth = unit * ceil_div(g.depth // unit, ceil_div(g.depth, isa.block_depth))
+    block_depth = WORD * ceil_div(ceil_div(g.depth, WORD), ceil_div(g.depth, isa.block_depth))
     block_taps = max(1, ceil_div(taps, max(1, round(taps * g.depth / isa.block_depth))))
     zeros = c.zeros(max(w.channels, g.depth, p.outputs, isa.strip))
     buffers = x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
-    a = ConvArgs(*buffers, w, g, *p.y_steps, p.relu, block_taps, block_depth, 0, 0)
+    a = ConvArgs(*buffers, w, g, *p.y_steps, p.relu, block_taps, block_depth, 0, 0, gates=p.gates)
     if is_half(p.y):
         has_blocks = block_taps < taps or block_depth < g.depth
         sums = c.temporary("sums", cast(Buffer, p.y.buffer).count) + p.y.index if has_blocks else ABSENT
         a = a._replace(y=sums, rounded=p.y)
-    if taps and g.depth == w.channels and can_skip_zeros(c, isa, p.x, w, g.groups, p.outputs):
+    fills_words = w.channels % WORD == 0 or w.channels > 2 * WORD  # or enough of them to pay for a last, short one
+    if (
+        taps
+        and g.depth == w.channels
+        and g.groups == 1
+        and fills_words
+        and p.outputs >= isa.strip
+        and c.is_rectified(p.x)
+    ):
         c.choose(x, math.prod(w[:4]), most_nonzero(isa, w), partial(_emit_sparse, c, a), partial(_emit_dense, c, a))
     else:
         _emit_dense(c, a)
-
-
-def can_skip_zeros(c: Context, isa: InstructionSet, x: Floats, w: Sliding, groups: int, outputs: int) -> bool:
-    return groups == 1 and w.channels % WORD == outputs % isa.strip == 0 and c.is_rectified(x)
 
 
 def most_nonzero(isa: InstructionSet, w: Sliding) -> float:
@@ -93,15 +97,24 @@ def cut_direct(c: Context, a: ConvArgs, most_tiles: int, width: int, least_tasks
 
 def _emit_dense(c: Context, a: ConvArgs) -> None:
     most_tiles = GROUPED_TASK_TILES if a.grouping.groups > 1 else c.cores.fitted(TASK_TILES)
-    a, rows, taps = cut_direct(c, a, most_tiles, c.isa.panel, c.wanted_tasks)
+    a, rows, taps = cut_direct(c, a, most_tiles, panel_width(c.isa, a.grouping), c.wanted_tasks)
     c.emit(
-        a, a.row_tasks * a.column_tasks, scratch_bytes=8 * (c.isa.tile_vectors + rows * (taps + 1)), halves=is_half(a.x)
+        a, a.row_tasks * a.column_tasks, scratch_bytes=8 * (c.isa.tile_vectors + rows * (taps + 2)), halves=is_half(a.x)
     )
 
 
 def _emit_sparse(c: Context, a: ConvArgs) -> None:
     most_tiles, least_tasks = c.cores.fitted(SPARSE_TASK_TILES), c.tasks_for_all(SPARSE_TASKS_PER_THREAD)
-    a, rows, taps = cut_direct(c, a, most_tiles, c.isa.strip, least_tasks)
+    g, left = a.grouping, a.grouping.group_outputs % c.isa.strip
+    first = g.group_outputs - left
+    a, rows, taps = cut_direct(
+        c, a._replace(grouping=g._replace(group_outputs=first)), most_tiles, c.isa.strip, least_tasks
+    )
     visits = a.block_taps * a.block_depth // WORD * rows + VISITS_AHEAD
-    scratch_bytes = 4 * rows * c.isa.strip + 8 * (rows * (taps + 1) + 2 * visits)
+    scratch_bytes = 4 * rows * c.isa.strip + 8 * (rows * (taps + 2) + 2 * visits)
     c.emit(SparseConvArgs(a), a.row_tasks * a.column_tasks, scratch_bytes=scratch_bytes, halves=is_half(a.x))
+    if left:  # the outputs that fill no strip
+        weights = a.weights + first // c.isa.panel * (taps * g.depth * c.isa.panel + LINE)
+        moved = {name: getattr(a, name) + first for name in ("bias", "residual", "y", "rounded", "gates")}
+        a = a._replace(weights=weights, **moved)
+        _emit_dense(c, a._replace(grouping=g._replace(group_outputs=left)))

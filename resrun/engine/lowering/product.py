@@ -14,6 +14,7 @@ from resrun.kernels.pointer import ABSENT, Floats
 from resrun.system.counting import ceil_div
 
 FEW_CHANNELS = 8  # with fewer, changing taps costs more than one tap's arithmetic
+BY_VECTOR_COST, LANEWISE_COST = 1.3, 2  # of an FMA that needs a broadcast, or a shuffle, of its own
 TASK_PRODUCTS = 1 << 28  # some milliseconds, so that Ctrl-C is heard
 
 
@@ -31,6 +32,7 @@ class Convolution:
     relu: bool = False
     bfloat16: bool = False  # whether it may multiply in that. `x` may be of either type, and the residual is of y's
     mask: Floats = ABSENT  # laid out as y. Where it is zero, the convolution may be left out
+    gates: Floats = ABSENT  # for each image and output, a factor of all but the residual
 
     @property
     def outputs(self) -> int:
@@ -47,6 +49,27 @@ def choose_grouping(isa: InstructionSet, groups: int, group_inputs: int, group_o
         return Grouping(groups, group_inputs, group_outputs, span, widest * group_inputs)
 
     return min(with_span(isa.panel), with_span(isa.lanes), key=lambda grouping: grouping.depth)
+
+
+def float_grouping(c: Context, groups: int, group_inputs: int, group_outputs: int) -> Grouping:
+    """The same, among more ways: a panel for each group, or lanes that each read their own group's inputs."""
+    isa, shape = c.isa, (groups, group_inputs, group_outputs)
+    usual = choose_grouping(isa, *shape)
+    costs = {usual: usual.depth * (BY_VECTOR_COST if usual.span == isa.lanes else 1)}
+    width, left = divmod(group_outputs, ceil_div(group_outputs, isa.panel))
+    if groups > 1 and not left and width > isa.lanes >= LINE:  # narrower vectors have no quick masked stores
+        costs.setdefault(
+            Grouping(*shape, width, group_inputs), group_inputs * isa.panel / (1 + (2 * width <= isa.panel)) / width
+        )
+    is_narrow = group_inputs == group_outputs < isa.lanes and isa.lanes % group_inputs == 0
+    if groups > 1 and is_narrow and (group_inputs == 1 or not c.bfloat16):
+        costs[Grouping(*shape, 1, group_inputs)] = group_inputs * LANEWISE_COST
+    return min(costs, key=costs.__getitem__)
+
+
+def panel_width(isa: InstructionSet, g: Grouping) -> int:
+    """The outputs that a panel holds."""
+    return g.span if g.span > isa.lanes else isa.panel
 
 
 def merges_rows(w: Sliding, groups: int) -> bool:
@@ -88,7 +111,7 @@ def one_group(isa: InstructionSet, p: Convolution, group: int) -> Convolution:
 
 def packed(c: Context, p: Convolution, points: int, pairs: bool = False) -> tuple[PackArgs, int, bool]:
     """A place for the packed weights, how many tasks fill it, and whether they do so once or in every run."""
-    panels, constant = ceil_div(p.outputs, c.isa.panel), c.is_constant("weight", "scale")
+    panels, constant = ceil_div(p.outputs, panel_width(c.isa, p.weights.grouping)), c.is_constant("weight", "scale")
     depth, w = p.weights.grouping.depth, p.window
     rows = w.kernel_height * ceil_div(w.kernel_width * depth, 2) if pairs else points * depth
     floats = panels * (rows * c.isa.panel + LINE)

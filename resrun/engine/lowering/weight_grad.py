@@ -6,7 +6,7 @@ from functools import partial
 
 from resrun.engine.lowering.context import Context, is_half, rule
 from resrun.engine.lowering.conv import geometry
-from resrun.engine.lowering.direct import can_skip_zeros, most_nonzero
+from resrun.engine.lowering.direct import most_nonzero
 from resrun.engine.lowering.product import FEW_CHANNELS, TASK_PRODUCTS, merge_window_rows, merges_rows, split
 from resrun.engine.lowering.views import row_major
 from resrun.engine.lowering.winograd import patches, pays_on_phases, split_phases, winograd_cost, winograd_pays
@@ -59,12 +59,15 @@ def weight_grad(op: WeightGrad, c: Context) -> None:
     if c.winograd and pays_on_phases(w, g.outputs, groups) and g.outputs % isa.panel == 0:
         _emit_stem(c, g)
         return
-    runs, left = divmod(groups, _run_groups(isa.panel, g))
+    run_groups = _run_groups(isa.panel, g)
+    runs, left = divmod(groups, run_groups)
     fills_vectors = not left and w.channels // runs % isa.panel == g.outputs // runs % isa.lanes == 0
-    winograd = c.winograd and fills_vectors and winograd_pays(w, g.outputs, groups, w.images)
+    is_lean = run_groups <= 2 or run_groups * w.channels // groups == isa.panel  # a run multiplies across its groups
+    winograd = c.winograd and fills_vectors and is_lean and winograd_pays(w, g.outputs, groups, w.images)
     halves = c.bfloat16 and not winograd and not isinstance(op.forward, Dense) and w.channels >= FEW_CHANNELS
     dense = partial(_emit_winograd, c, g) if winograd else partial(_emit_direct, c, g, halves)
-    if can_skip_zeros(c, isa, x, w, groups, g.outputs):  # these ways round differently, so nothing measured chooses
+    if groups == 1 and w.channels % WORD == g.outputs % isa.strip == 0 and c.is_rectified(x):
+        # These ways round differently, so nothing measured chooses.
         cost = winograd_cost(w) if winograd else DIRECT_COST / (1 + (halves and c.isa.half_dot != "portable"))
         limit, count = most_nonzero(isa, w) * cost, math.prod(w[:4])
         if is_half(x):

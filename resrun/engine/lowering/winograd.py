@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from resrun.engine.lowering.context import Context, is_half
-from resrun.engine.lowering.product import FEW_CHANNELS, Convolution, choose_grouping, packed
+from resrun.engine.lowering.product import FEW_CHANNELS, Convolution, choose_grouping, packed, panel_width
 from resrun.kernels.arguments import (
     WORK_FLOATS,
     PackArgs,
@@ -22,6 +22,7 @@ LEAST_CHANNELS = 32
 MOST_FILTERS = 256 * 256
 MOST_FILTERS_BESIDE_FAST = 128 * 128  # bfloat16, VNNI and skipping in wide vectors outrun the fetching of more
 LEAST_PATCHES = 9
+LEAST_GROUP = 4  # narrower ones have fewer products than transforms
 OVERHEAD = 1.3
 MOST_TILES = 8  # of a task, which bounds each thread's scratch
 WEIGHTS_TILES = 1  # fetching a task's weights takes as long as their products with this many tiles
@@ -87,7 +88,7 @@ def _phase_weights(whole: PackArgs, panel: int) -> Iterator[PackArgs]:
 def suits_winograd(c: Context, p: Convolution) -> bool:
     """In inference the choice ignores the batch, so that an image gives the same bits in any."""
     isa, w, g = c.isa, p.window, p.weights.grouping
-    square_groups = g.group_inputs == g.group_outputs and g.depth == max(g.span, g.group_inputs)
+    square_groups = g.group_inputs == g.group_outputs and g.depth >= LEAST_GROUP
     could_skip = g.groups == 1 and c.is_rectified(p.x)
     native_halves = p.bfloat16 and isa.half_dot != "portable"
     fast_direct = native_halves or (could_skip and isa.lanes >= LINE and not c.training)
@@ -97,7 +98,6 @@ def suits_winograd(c: Context, p: Convolution) -> bool:
         (g.depth == w.channels if g.groups == 1 else square_groups)
         and not (fast_direct and g.group_inputs * p.outputs > MOST_FILTERS_BESIDE_FAST)
         and p.y_steps == (w.out_height * w.out_width * p.outputs, w.out_width * p.outputs, p.outputs)
-        and g.depth % isa.lanes == p.outputs % isa.panel == 0
         and winograd_pays(w, p.outputs, g.groups, w.images if c.training and not could_skip else 1)
     )
 
@@ -134,14 +134,15 @@ def cut_winograd(c: Context, a: WinogradArgs) -> tuple[WinogradArgs, int]:
     """The arguments with their tasks, and the bytes of scratch."""
     isa, w, g = c.isa, a.window, a.grouping
     outputs = g.groups * g.group_outputs
-    tiles, panels = ceil_div(w.images * patches(w), isa.tile_rows), outputs // isa.panel
+    tiles, panels = ceil_div(w.images * patches(w), isa.tile_rows), ceil_div(outputs, panel_width(isa, g))
     if g.groups == 1:  # a task reads all of its weights once, so wider layers need more patches to pay for them
         row_tasks, column_tasks = _split(c, tiles, min(MOST_TILES, max(2, g.depth // 32)), panels)
     else:
-        row_tasks = ceil_div(tiles, min(5, max(1, g.depth // 6)))
-        column_tasks = ceil_div(outputs, max(g.depth, isa.panel, GROUPED_TASK_FILTERS // min(g.depth, 32)))
+        depth = max(g.depth, isa.lanes)
+        row_tasks = ceil_div(tiles, min(5, max(1, depth // 6)))
+        column_tasks = ceil_div(outputs, max(depth, isa.panel, GROUPED_TASK_FILTERS // min(depth, 32)))
         row_tasks = max(row_tasks, min(tiles, ceil_div(c.tasks_for_all(2), column_tasks)))
-    rows, columns = ceil_div(tiles, row_tasks) * isa.tile_rows, ceil_div(panels, column_tasks) * isa.panel
-    width = ceil_div(w.channels, isa.lanes) * isa.lanes if g.groups == 1 else columns + 2 * g.depth
+    rows, columns = ceil_div(tiles, row_tasks) * isa.tile_rows, ceil_div(panels, column_tasks) * panel_width(isa, g)
+    width = isa.lanes * ceil_div(w.channels if g.groups == 1 else columns + 2 * g.depth, isa.lanes)
     scratch_floats = WORK_FLOATS + 36 * (2 * LINE + rows * (width + columns))
     return a._replace(row_tasks=row_tasks, column_tasks=column_tasks), 4 * scratch_floats

@@ -41,6 +41,7 @@ class Strip:
     if TYPE_CHECKING:
 
         def __add__(self, other: Self) -> Self: ...
+        def __mul__(self, other: Self) -> Self: ...
 
 
 declare_value_type(Strip, ir.ArrayType(VECTOR, len(PLACES)))
@@ -101,7 +102,12 @@ def _add_strips(b: Builder, x: Strip, y: Strip) -> Strip:
     return cast(Strip, emit_array(b, [b.fadd(b.extract_value(x, p), b.extract_value(y, p)) for p in PLACES]))
 
 
+def _multiply_strips(b: Builder, x: Strip, y: Strip) -> Strip:
+    return cast(Strip, emit_array(b, [b.fmul(b.extract_value(x, p), b.extract_value(y, p)) for p in PLACES]))
+
+
 primitive(_add_strips, operator.add)
+primitive(_multiply_strips, operator.mul)
 
 
 def _weights_at(b: Builder, weights: Floats, panel_step: int, place: int) -> Value:

@@ -17,7 +17,7 @@ from resrun.kernels.intrinsics.halves import (
     emit_store_activations,
     emit_term,
 )
-from resrun.kernels.intrinsics.primitive import I64, Builder, Value, advance, emit_prefetch, primitive
+from resrun.kernels.intrinsics.primitive import I32, I64, Builder, Value, advance, emit_prefetch, primitive
 from resrun.kernels.intrinsics.simd import (
     ISA,
     LANES,
@@ -35,6 +35,7 @@ from resrun.kernels.pointer import Floats, Ints
 
 ROWS, VECTORS, PANEL = ISA.tile_rows, ISA.tile_vectors, ISA.panel
 UNROLL = 4
+LANEWISE = not (ISA.pairs or ISA.integers)  # a lane of those holds several channels
 TILE = ir.ArrayType(VECTOR, ROWS * VECTORS)
 CELLS = [(row, column) for row in range(ROWS) for column in range(VECTORS)]
 
@@ -45,6 +46,7 @@ class Tile:
     if TYPE_CHECKING:
 
         def __add__(self, other: Self) -> Self: ...
+        def __mul__(self, other: Self) -> Self: ...
 
 
 class Rows:
@@ -177,14 +179,21 @@ def _add_tiles(b: Builder, x: Tile, y: Tile) -> Tile:
     return emit_tile(b, lambda row, column: b.fadd(emit_cell(b, x, row, column), emit_cell(b, y, row, column)))
 
 
+def _multiply_tiles(b: Builder, x: Tile, y: Tile) -> Tile:
+    return emit_tile(b, lambda row, column: b.fmul(emit_cell(b, x, row, column), emit_cell(b, y, row, column)))
+
+
 primitive(_add_tiles, operator.add)
+primitive(_multiply_tiles, operator.mul)
 
 
-def _add_steps(b: Builder, sums: Tile, weights: Floats, depth: int, factor: Callable[[int, int, int], Value]) -> Tile:
+def _add_steps(
+    b: Builder, sums: Tile, weights: Floats, depth: int, factor: Callable[[int, int, int], Value], width: int = PANEL
+) -> Tile:
     """`factor` takes a row, a step and a part."""
     cells = {cell: emit_cell(b, sums, *cell) for cell in CELLS}
     for k, part in product(range(depth), PARTS):
-        starts = range(k * PANEL, (k + 1) * PANEL, LANES)
+        starts = range(k * PANEL, k * PANEL + width, LANES)
         vectors = [emit_part(b, emit_load(b, advance(b, weights, start)), part) for start in starts]
         for row in range(ROWS):
             own = factor(row, k, part)
@@ -193,9 +202,11 @@ def _add_steps(b: Builder, sums: Tile, weights: Floats, depth: int, factor: Call
     return emit_tile(b, lambda row, column: cells[row, column])
 
 
-def _add_along_rows(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats, depth: int) -> Tile:
+def _add_along_rows(
+    b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats, depth: int, width: int = PANEL
+) -> Tile:
     factors = [emit_factors(b, emit_row(b, x, rows, row), depth) for row in range(ROWS)]
-    return _add_steps(b, sums, weights, depth, lambda row, k, part: factors[row](k, part))
+    return _add_steps(b, sums, weights, depth, lambda row, k, part: factors[row](k, part), width)
 
 
 @primitive
@@ -208,6 +219,12 @@ def add_product(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) 
 def add_products(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
     """UNROLL steps of `add_product`."""
     return _add_along_rows(b, sums, x, rows, weights, UNROLL)
+
+
+@primitive
+def add_half_products(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
+    """The same for the first half of the panel."""
+    return _add_along_rows(b, sums, x, rows, weights, UNROLL, PANEL // 2)
 
 
 @primitive
@@ -244,3 +261,38 @@ def add_grouped_products(
 ) -> Tile:
     """LANES steps of `add_grouped_product`."""
     return _add_by_vector(b, sums, x, rows, columns, weights, LANES)
+
+
+def _add_lanewise(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats, steps: range, count: Value) -> Tile:
+    cells = {cell: emit_cell(b, sums, *cell) for cell in CELLS}
+    for column, k in product(range(VECTORS), steps):
+        vector = emit_load(b, advance(b, weights, k * PANEL + column * LANES))
+        partners = ir.Constant(ir.VectorType(I32, LANES), [lane ^ k for lane in range(LANES)])
+        for row in range(ROWS):
+            inputs = emit_load(b, *_place(b, x, rows, (row, column), count, rounded=False))
+            cells[row, column] = emit_term(b, b.shuffle_vector(inputs, inputs, partners), vector, cells[row, column])
+        emit_assembly(b, "", "~{memory}", ir.VoidType())  # else LLVM keeps the inputs for the next step, and spills
+    return emit_tile(b, lambda row, column: cells[row, column])
+
+
+@primitive
+def add_lanewise_products(
+    b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats, depth: int, count: int
+) -> Tile:
+    """sums[r, c] += x[rows[r] + (c ^ k)] * weights[k, c], for `count` columns and k below a power of two."""
+    if not LANEWISE:
+        return sums
+
+    def emit(limit: Value) -> Tile:
+        total, first = _add_lanewise(b, sums, x, rows, weights, range(1), limit), 1
+        while 2 * first < LANES:
+            before = b.block
+            with b.if_then(b.icmp_signed(">", depth, I64(first))):
+                more, after = _add_lanewise(b, total, x, rows, weights, range(first, 2 * first), limit), b.block
+            merged = b.phi(TILE)
+            merged.add_incoming(total, before)
+            merged.add_incoming(more, after)
+            total, first = merged, 2 * first
+        return total
+
+    return cast(Tile, whole_or_part(b, count, PANEL, emit))

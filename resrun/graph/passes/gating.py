@@ -1,0 +1,52 @@
+"""Squeeze-and-excitation with no pass of its own over a block's output.
+
+A 1x1 convolution is linear, so the mean of its result is its result for the mean of its input, which is narrower.
+The gate is then known before the convolution runs, and goes into its store with the residual.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+from resrun.graph.graph import Graph, Node
+from resrun.graph.layer_ops import Gate, GatedConv
+from resrun.graph.layers import ONE_PIXEL
+from resrun.graph.ops import Conv, GlobalAvgPool, Window
+from resrun.graph.tensor_ops import FLATTEN
+
+MOST_WEIGHTS = 1 << 20  # more belong to a small map, and reading them twice would cost more than its passes
+
+
+def with_gates_fused(graph: Graph) -> Graph:
+    """Of a fused graph. New nodes take the old ones' names, so that both uses of a weight share its packed form."""
+    readers, replaced = defaultdict[str, list[Node]](list), dict[str, list[Node]]()
+    for node in graph.nodes:
+        for value in node.inputs.values():
+            readers[value].append(node)
+    for conv in graph.nodes:
+        is_linear = conv.op == Conv(Window((1, 1))) and "residual" not in conv.inputs
+        if not is_linear or conv.output in graph.outputs or len(readers[conv.output]) != 2:
+            continue
+        pool, gate = readers[conv.output]
+        is_gated = pool.op == GlobalAvgPool() and isinstance(gate.op, Gate) and gate.inputs["x"] == conv.output
+        weights = math.prod(graph.parameters.get(conv.inputs["weight"], (math.inf,)))
+        if is_gated and "scale" in gate.inputs and "bias" not in gate.inputs and weights <= MOST_WEIGHTS:
+            replaced |= {conv.output: [], pool.output: _pooled_first(conv, pool), gate.output: [_gated(conv, gate)]}
+    return replace(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node.output, [node])))
+
+
+def _pooled_first(conv: Node, pool: Node) -> list[Node]:
+    mean, pixel, result = (f"{pool.output}:{part}" for part in ("of input", "pixel", "result"))
+    return [
+        replace(pool, inputs={"x": conv.inputs["x"]}, outputs=(mean,)),
+        Node(pool.name, ONE_PIXEL, {"x": mean}, (pixel,)),
+        replace(conv, inputs={**conv.inputs, "x": pixel}, outputs=(result,)),
+        replace(pool, op=FLATTEN, inputs={"x": result}),
+    ]
+
+
+def _gated(conv: Node, gate: Node) -> Node:
+    assert isinstance(gate.op, Gate)
+    ending = {role: value for role, value in gate.inputs.items() if role == "residual"}
+    inputs = {**conv.inputs, **ending, "gate": gate.inputs["scale"]}
+    return Node(conv.name, GatedConv(Window((1, 1)), relu=gate.op.relu), inputs, gate.outputs)
