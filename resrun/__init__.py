@@ -1,4 +1,4 @@
-"""Classify images and train ResNet and ResNeXt models on ordinary CPUs.
+"""Classify images and train ResNet and its relatives on ordinary CPUs.
 
 The names in `__all__` are the public interface. Every other submodule is private.
 """
@@ -21,11 +21,11 @@ from resrun.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from resrun import functional, nn
-    from resrun.api.evaluation import evaluate
+    from resrun.api.evaluation import audit, evaluate
     from resrun.api.model import Model, create, load
     from resrun.api.trainer import Trainer
     from resrun.api.training import TrainingResult, train
-    from resrun.models.results import ClassScore, Evaluation, Prediction, Result
+    from resrun.models.results import ClassScore, Evaluation, Finding, Prediction, Result
     from resrun.training.history import Epoch
 
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "Epoch",
     "Error",
     "Evaluation",
+    "Finding",
     "ImageError",
     "Model",
     "ModelError",
@@ -46,6 +47,7 @@ __all__ = [
     "TrainingError",
     "TrainingResult",
     "UsageError",
+    "audit",
     "create",
     "evaluate",
     "functional",
@@ -64,6 +66,8 @@ _HOMES = {
     "Epoch": "training.history",
     "ClassScore": "models.results",
     "Evaluation": "models.results",
+    "Finding": "models.results",
+    "audit": "api.evaluation",
     "evaluate": "api.evaluation",
     "TrainingResult": "api.training",
     "train": "api.training",

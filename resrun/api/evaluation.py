@@ -1,17 +1,20 @@
-"""`evaluate`."""
+"""`evaluate` and `audit`."""
 
 import os
 
 from resrun.api.model import Model, load
-from resrun.data.lists.downloads import read_dataset
+from resrun.data.lists.downloads import read_dataset, read_for_training
 from resrun.data.lists.options import ListOptions
 from resrun.evaluation.samples import Samples
 from resrun.evaluation.scoring import score
+from resrun.jobs.audit import findings_in
 from resrun.models.families.table import DEFAULT_MODEL
 from resrun.models.formats.table import ModelSource
-from resrun.models.results import Evaluation
+from resrun.models.results import Evaluation, Finding
+from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
+from resrun.runtime.session import Session
 
 
 def evaluate(
@@ -25,8 +28,27 @@ def evaluate(
     label_column: str | None = None,
 ) -> Evaluation:
     """Score a model on an image list, a folder with a subfolder for each class, or a downloaded data set."""
-    dataset = read_dataset(data, ListOptions(root and os.fspath(root), path_column, label_column))  # type: ignore[arg-type]
     session = (model if isinstance(model, Model) else load(model))._session
+    lists = ListOptions(root and os.fspath(root), path_column, label_column, session.network.task == MULTI_LABEL)  # type: ignore[arg-type]
+    dataset = read_dataset(data, lists)
     session.network.require_scores()
     options = ImageOptions(session.network.preprocessing.adjusted(image_size, fit))
-    return score(session, Samples.of(dataset, session.network.classes), options, Observer())
+    return score(session, Samples.of(dataset, session.network.classes, lists.multi_label), options, Observer())
+
+
+def audit(
+    data: str | os.PathLike[str],
+    model: Model | ModelSource = DEFAULT_MODEL,
+    *,
+    val: str | os.PathLike[str] | None = None,
+    root: str | os.PathLike[str] | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
+) -> list[Finding]:
+    """Likely wrong labels, duplicates, images that are in `val` too, strays and unreadable files."""
+    lists = ListOptions(root and os.fspath(root), path_column, label_column)  # type: ignore[arg-type]
+    dataset, validation = read_for_training(data, val, lists, holds_out=False)
+    own = (model if isinstance(model, Model) else load(model))._session
+    with own.turn.get():
+        own.release()
+        return findings_in(dataset, validation, Session(own.network, own.runtime, own.budget), Observer())

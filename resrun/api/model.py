@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -20,12 +19,12 @@ from resrun.errors import DataError, ImageError, ModelError, UsageError, checked
 from resrun.models.custom import custom_graph
 from resrun.models.families.table import DEFAULT_MODEL
 from resrun.models.formats.table import ModelSource, loading, open_tensors, save_by_suffix
-from resrun.models.network import NoClassifierError
+from resrun.models.network import NoClassifierError, with_sigmoids
 from resrun.models.overrides import ClassNames, Numbers, Overrides
 from resrun.models.results import Result
 from resrun.models.sources import fresh_network, open_network
 from resrun.nn import Layer
-from resrun.runtime.answers import embedder, ranked
+from resrun.runtime.answers import Ranking, embedder
 from resrun.runtime.arrays import checked_images
 from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
@@ -87,46 +86,54 @@ class Model:
     def classify(
         self,
         images: ImageSource | Iterable[ImageSource],
-        topk: int = 5,
+        topk: int | None = 5,
         *,
         errors: Literal["raise", "keep"] = "raise",
         fit: str | None = None,
         image_size: int | None = None,
         batch_size: int | None = None,
         exact_jpeg: bool = False,
+        reject_unknown: bool = False,
     ) -> list[Result]:
         """The likeliest classes of each image: a path, folder or zip, an open file, bytes, a PIL image or an array.
 
         An image that cannot be read raises ImageError, or with `errors="keep"` fills its result's `error`.
+        `topk=None` gives each class that reaches its threshold, in a model that was trained on several labels.
+        With that or `reject_unknown`, a result also has `unsure`.
         """
         settings = {"fit": fit, "image_size": image_size, "batch_size": batch_size, "exact_jpeg": exact_jpeg}
-        return list(self.classify_stream(images, topk, errors=errors, **settings))  # type: ignore[arg-type]
+        return list(self.classify_stream(images, topk, errors=errors, reject_unknown=reject_unknown, **settings))  # type: ignore[arg-type]
 
     def classify_stream(
         self,
         images: ImageSource | Iterable[ImageSource],
-        topk: int = 5,
+        topk: int | None = 5,
         *,
         errors: Literal["raise", "keep"] = "raise",
         fit: str | None = None,
         image_size: int | None = None,
         batch_size: int | None = None,
         exact_jpeg: bool = False,
+        reject_unknown: bool = False,
     ) -> Iterator[Result]:
         """As `classify`, but yields each result as it is ready. Memory stays flat however many images there are."""
         if errors not in ("raise", "keep"):
             raise UsageError(f'errors must be "raise" or "keep", not {errors!r}')
-        self._session.network.require_scores()
-        predictor = Predictor(self._session, self._options(fit, image_size, batch_size, exact_jpeg))
-        topk, keep = checked_count("topk", topk), errors == "keep"
+        ranking, keep = self._ranking(topk, reject_unknown), errors == "keep"
+        predictor = ranking.predictor(self._session, self._options(fit, image_size, batch_size, exact_jpeg))
         outcomes = (predictor.map if keep else predictor.map_or_raise)(_each_image(images, keep))
-        return (ranked(self.classes, topk, image, y) for image, y in outcomes)
+        return (ranking(image, y) for image, y in outcomes)
 
-    def submit(self, image: ImageSource, topk: int = 5) -> Future[Result]:
-        """Start classifying one image, in a batch with other callers'. A bad one's future raises ImageError."""
+    def _ranking(self, topk: int | None, reject_unknown: bool = False) -> Ranking:
         self._session.network.require_scores()
-        classes, topk = self.classes, checked_count("topk", topk)
-        return self._shared_predictor.submit(snapshot(image), partial(ranked, classes, topk))
+        return Ranking(
+            self._session.network, None if topk is None else checked_count("topk", topk), bool(reject_unknown)
+        )
+
+    def submit(self, image: ImageSource, topk: int | None = 5) -> Future[Result]:
+        """Start classifying one image, in a batch with other callers'. A bad one's future raises ImageError."""
+        ranking = self._ranking(topk)
+        return self._shared_predictor.submit(snapshot(image), ranking)
 
     def embed(
         self,
@@ -268,6 +275,7 @@ def create(
     memory: int | str | None = None,
     backend: str = "CPU",
     precision: str | None = None,
+    multi_label: bool = False,
 ) -> Model:
     """A named network, or one of `resrun.nn` layers, with fresh random weights.
 
@@ -278,7 +286,8 @@ def create(
         kind = f"{type(name).__module__}.{type(name).__name__}"
         raise UsageError(f"a network is a name, or layers from resrun.nn; not {kind}")
     net = name if isinstance(name, str) else custom_graph(name._add_to)
-    return Model(Session(fresh_network(net, classes=classes, seed=seed, image_size=image_size), runtime))
+    network = fresh_network(net, classes=classes, seed=seed, image_size=image_size)
+    return Model(Session(with_sigmoids(network) if multi_label else network, runtime))
 
 
 def _each_image(images: Any, keep_errors: bool) -> Iterator[ImageSource]:

@@ -47,7 +47,8 @@ class Trainer:
     def step(self, x: ArrayLike, labels: ArrayLike) -> float:
         """Update the model from normalised images (N, C, H, W) and their class indices. Returns the loss before.
 
-        If that is not finite, raises TrainingError and leaves the model as it was. Ctrl-C waits for the step.
+        A multi-label model takes (N, classes) of 0s and 1s, and its loss is torch.nn.BCEWithLogitsLoss.
+        If the loss is not finite, raises TrainingError and leaves the model as it was. Ctrl-C waits for the step.
         """
         x, labels, session = checked_images(x), np.asarray(labels), self._stepper.session
         task, classes = session.network.task, len(session.network.classes)

@@ -21,7 +21,7 @@ class TrainingResult:
     model: Model  # the best epoch's, as saved
     history: tuple[Epoch, ...] = field(repr=False)
     path: Path
-    accuracy: float  # the saved model's top-1 ...
+    accuracy: float  # the saved model's top-1, or with several labels its mean average precision, ...
     scored_on: str  # ... on these images
     unreadable: int  # images that were left out
     finished: bool  # False if the time limit came first
@@ -69,6 +69,10 @@ def train(
     bgr: bool = False,
     precision: str | None = None,
     variant: str | None = None,
+    multi_label: bool = False,
+    relative_lr: float | None = None,
+    progressive: bool | None = None,
+    calibrate: bool | None = None,
 ) -> TrainingResult:
     """What `resrun train` does, with its options as arguments. None takes the default, and `time_limit` is seconds.
 

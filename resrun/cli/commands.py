@@ -41,7 +41,7 @@ def classify(request: requests.Classify, console: Console) -> None:
     _end(classify(replace(request, format=chosen), console))
 
 
-@command(flags.TrainFlags, without="multi_label", launch=on_every_rank)
+@command(flags.TrainFlags, launch=on_every_rank)
 def train(request: requests.Train, console: Console) -> None:
     """Train a classifier on labelled images.
 
@@ -53,7 +53,8 @@ def train(request: requests.Train, console: Console) -> None:
     def show(result: Trained) -> None:
         if result.unreadable:
             log.warning("Images left out because they could not be read: %s.", f"{result.unreadable:,}")
-        console.announce(printable(f"Saved {result.path}. Its accuracy below is of {result.scored_on}."))
+        measure = "" if result.history[0].val_map is None else "the mean average precision "
+        console.announce(printable(f"Saved {result.path}. Its accuracy below is {measure}of {result.scored_on}."))
         console.announce(f"Total accuracy: {100 * result.accuracy:.2f}")
 
     train(request, console if request.resources.ranks.leads else Observer(), show)
@@ -67,6 +68,14 @@ def evaluate(request: requests.Evaluate, console: Console) -> None:
     from resrun.jobs.evaluate import evaluate
 
     _end(evaluate(request, console))
+
+
+@command(flags.AuditFlags, without=f"class_names multi_label resume {_GLOW}")
+def audit(request: requests.Audit, console: Console) -> None:
+    """Find likely wrong labels, duplicates, leaks into the validation images, and strays. It changes nothing."""
+    from resrun.jobs.audit import audit
+
+    audit(request, console)
 
 
 @command(flags.EmbedFlags, without=f"class_names multi_label {_GLOW}", launch=sharing_images)
@@ -164,4 +173,4 @@ def info() -> None:
     print(*map(table, info()), sep="\n\n")
 
 
-COMMANDS = classify, train, evaluate, embed, plan, export, quantize, profile, verify, info
+COMMANDS = classify, train, evaluate, audit, embed, plan, export, quantize, profile, verify, info

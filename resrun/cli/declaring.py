@@ -38,7 +38,8 @@ def command(
             values["whole_process"] = True
             launch(function, *(_argument(each.name, each.annotation, values) for each in own))
 
-        parameters = [each for parameter in own for each in parameters_for(parameter)]
+        named = {each.name: each for parameter in own for each in parameters_for(parameter)}  # groups may share one
+        parameters = list(named.values())
         parameters.append(Parameter("version", Parameter.KEYWORD_ONLY, default=False, annotation=Version))
         run.__name__, run.__doc__ = function.__name__, function.__doc__
         run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]

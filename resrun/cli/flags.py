@@ -64,7 +64,7 @@ class Flags:
     std: Annotated[str | None, Option(metavar="R,G,B", help="What pixels are then divided by. Default: the model's.")]
     bgr: Annotated[bool, Option("--bgr", help="The network takes blue first. --mean and --std stay red first.")]
     multi_label: Annotated[
-        bool, Option("--multi-label", help="Each class has its own sigmoid, not a share of a softmax.")
+        bool, Option("--multi-label", help="An image may have any number of labels, each with its own sigmoid.")
     ]
     variant: Annotated[
         str | None,
@@ -83,7 +83,8 @@ class Flags:
     batch_size: Annotated[int | None, Option(min=1, help="Images that a worker runs at once.")]
     accumulate: Annotated[int | None, Option(help="Batches whose gradients make one update. Default: 1.")]
     freeze: Annotated[
-        Literal["stem", "layer1", "layer2", "layer3", "layer4"] | None, Option(help="Fix every layer up to this stage.")
+        Literal["none", "stem", "layer1", "layer2", "layer3", "layer4"] | None,
+        Option(help="Fix every layer up to this stage. Fine-tuning's default: layer1."),
     ]
     freeze_bn: Annotated[
         bool | None,
@@ -119,7 +120,12 @@ class PartitionFlags(Flags):
 
 
 class ClassifyFlags(PartitionFlags):
-    topk: Annotated[int, Option(min=1, help="Classes for each image.")] = 1
+    topk: Annotated[
+        int, Option(min=1, help="Classes for each image. With thresholds, 1 gives all that reach theirs.")
+    ] = 1
+    reject_unknown: Annotated[
+        bool, Option("--reject-unknown", help="An image unlike those that the model was trained on is unsure.")
+    ] = False
     min_probability: Annotated[
         float | None, Option(metavar="P", help="An image whose best class is less likely than this is unsure.")
     ]
@@ -151,9 +157,18 @@ class TrainFlags(PartitionFlags):
     keep_head: Annotated[bool | None, Option("--keep-head", help="Keep the model's classes and classifier.")]
     lr: Annotated[
         float | None,
-        Option("--lr", "--learning-rate", help="The last stage's peak rate. Default: to suit the weights."),
+        Option("--lr", "--learning-rate", help="The last stage's peak rate, for plain SGD in place of --relative-lr."),
     ]
-    layer_decay: Annotated[float | None, Option(help="A stage's rate, as a share of the next's. Default: 0.35.")]
+    relative_lr: Annotated[
+        float | None, Option(help="The peak step, as a share of each layer's weights. Default: up to 0.0008.")
+    ]
+    progressive: Annotated[
+        bool | None, Option("--progressive/--no-progressive", help="Start with small images. Default: on.")
+    ]
+    calibrate: Annotated[
+        bool | None, Option("--calibrate/--no-calibrate", help="Match probabilities to accuracy. Default: on.")
+    ]
+    layer_decay: Annotated[float | None, Option(help="A stage's rate, as a share of the next's. Default: 0.5.")]
     momentum: Annotated[float | None, Option(help="Default: 0.9.")]
     weight_decay: Annotated[float | None, Option("--weight-decay", "--l2-decay", help="As in PyTorch's SGD.")]
     nesterov: Annotated[bool | None, Option("--nesterov/--no-nesterov", help="Default: on.")]
@@ -174,9 +189,17 @@ class TrainFlags(PartitionFlags):
 
 
 class EvaluateFlags(Flags):
+    predictions: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="Also write each image's label and prediction.")
+    ]
     format: Annotated[
         Literal["table", "json", "csv"] | None, Option(help="Default: by the suffix of --output; else table.")
     ]
+
+
+class AuditFlags(Flags):
+    val: Annotated[str | None, Option(metavar="DATA", help="Validation images, to look for among the others.")]
+    output: Annotated[Path | None, Option(metavar="FILE.csv", help="Default: a table on standard output.")]
 
 
 class EmbedFlags(Flags):

@@ -8,8 +8,9 @@ from pathlib import PurePath
 import numpy as np
 from numpy.typing import NDArray
 
+from resrun.data.images.copies import Hashes
 from resrun.data.lists.dataset import Dataset, plain_label
-from resrun.data.lists.labels import are_integers, label_indices
+from resrun.data.lists.labels import are_integers, label_indices, label_marks
 from resrun.data.lists.packed import Picked
 from resrun.errors import DataError
 from resrun.models import imagenet
@@ -36,12 +37,19 @@ class Samples:
     paths: Sequence[str]
     labels: Labels
     were_indices: bool = False  # in the list, where they could be off by one
-    digests: NDArray[np.int64] | None = None  # of the pixels, once they have been decoded
+    hashes: Hashes | None = None  # once the images have been decoded
+    # With several labels, a row for each image. `labels` then has its rarest, by which it is drawn and weighted.
+    marks: NDArray[np.bool_] | None = None
 
     @classmethod
-    def of(cls, dataset: Dataset, classes: Sequence[str]) -> "Samples":
+    def of(cls, dataset: Dataset, classes: Sequence[str], several: bool = False) -> "Samples":
         """Raises DataError for labels that `classes` lack."""
         aliases = _aliases(classes)
+        if several:
+            marks = label_marks(dataset, classes, aliases)
+            by_rarity = np.argsort(marks.sum(0), kind="stable")
+            rarest = np.where(marks.any(1), by_rarity[marks[:, by_rarity].argmax(1)], by_rarity[-1])
+            return cls(dataset.paths, rarest, marks=marks)
         known, labels = {*map(plain_label, classes), *aliases}, set(dataset.labels)
         if not labels & known and (names := [name for name in map(plain_label, dataset.wrappers) if name in known]):
             labels = {names[-1]}  # it was no wrapper, but one class with subfolders
@@ -56,13 +64,23 @@ class Samples:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def truth(self) -> Labels:
+        """What a task takes."""
+        return self.labels if self.marks is None else self.marks
+
+    @property
+    def counts(self) -> NDArray[np.int64]:
+        return np.bincount(self.labels) if self.marks is None else np.asarray(self.marks.sum(0))
+
     def take(self, rows: Rows) -> "Samples":
-        digests = None if self.digests is None else self.digests[rows]
-        return Samples(Picked(self.paths, rows), self.labels[rows], digests=digests)  # type: ignore[arg-type]
+        hashes, marks = (None if each is None else each[rows] for each in (self.hashes, self.marks))
+        return Samples(Picked(self.paths, rows), self.labels[rows], hashes=hashes, marks=marks)  # type: ignore[arg-type]
 
     def fingerprint(self) -> str:
         """The same wherever the images are kept, and from whatever folder the command is run."""
         digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
+        digest.update(b"" if self.marks is None else self.marks.tobytes())
         for path in self.paths:
             digest.update(PurePath(path).name.encode("utf-8", "surrogatepass") + b"\0")
         return digest.hexdigest()
@@ -91,9 +109,13 @@ def stratified(labels: Labels, share: float, random: np.random.Generator) -> NDA
     return np.asarray(ranks < np.minimum(np.round(share * sizes), sizes - 1))
 
 
+def in_turns_of_class(labels: Labels, random: np.random.Generator) -> Rows:
+    """An order of the rows whose every start keeps the classes' proportions, after one of each class."""
+    ranks, sizes = _ranks(labels, random)
+    return np.argsort(ranks / sizes, kind="stable")
+
+
 def at_most(samples: Samples, count: int, random: np.random.Generator) -> Samples:
-    """A subset that keeps the classes' proportions, and takes one of every class first."""
-    if len(samples) <= count:
-        return samples
-    ranks, sizes = _ranks(samples.labels, random)
-    return samples.take(np.sort(np.argsort(ranks / sizes, kind="stable")[:count]))
+    return (
+        samples if len(samples) <= count else samples.take(np.sort(in_turns_of_class(samples.labels, random)[:count]))
+    )

@@ -35,10 +35,18 @@ class BatchStatistics(Op):
 
 @dataclass(frozen=True)
 class CrossEntropy(Op):
-    """loss = -sum(targets * log softmax(x)), and its gradient. The targets carry all weighting and averaging."""
+    """loss = -sum(targets * log softmax(x)), and its gradient. The targets carry all weighting and averaging.
+
+    With `sigmoids` each class is a choice of two. The targets then weigh all classes' presence, and then their absence.
+    """
+
+    sigmoids: bool = False
+
+    def targets_for(self, x: Shape) -> Shape:
+        return x[0], x[-1] * (1 + self.sigmoids)
 
     def shapes(self, x: Shape, targets: Shape) -> Shapes:
-        require(len(x) == 2 and targets == x, "the logits and the targets must both be (N, classes)")
+        require(len(x) == 2 and targets == self.targets_for(x), "the logits and the targets must be (N, classes)")
         return (1,), x
 
 
@@ -197,6 +205,7 @@ class SgdUpdate(Update):
 
     updates = "parameter", "velocity", "pending"
     rate: float = 1.0
+    normalised: bool = False  # whether the whole gradient is first scaled to a mean square of 1
 
     def shapes(
         self,

@@ -21,9 +21,9 @@ from resrun.jobs.sinks.formats import AFTER_PATH, UNSURE, Formatter
 from resrun.jobs.sinks.lines import check_text_output
 from resrun.jobs.sinks.rows import ResumableRows, StreamedRows
 from resrun.models.results import Result
-from resrun.runtime.answers import ranked
+from resrun.runtime.answers import Ranking
 from resrun.runtime.observer import Observer
-from resrun.runtime.predictor import ImageOptions, Predictor
+from resrun.runtime.predictor import ImageOptions
 from resrun.system.outputs import OutputFile
 
 log = logging.getLogger("resrun")
@@ -38,15 +38,16 @@ def classify(request: Classify, observer: Observer) -> int:
     session = open_session(request.model, request.resources)
     network = session.network
     network.require_scores()
-    formatter = Formatter(
-        request.format, None if to.output else _path_width(widest, least), network.integer_labels, least
-    )
+    ranking = Ranking(network, None if request.topk == 1 else request.topk, request.reject_unknown)
+    least = 0 if least is None and ranking.judges else least  # so that every sink has a place for the unsure
+    width = None if to.output else _path_width(widest, least)
+    formatter = Formatter(request.format, width, network.integer_labels, least, ranking.uses_thresholds)
     with ExitStack() as stack:
         resuming = resumable and stack.enter_context(journal.claim(resumable))
         trace = stack.enter_context(_tracing(glow.trace_path, bool(glow.auto_instrument)))
         batch_size = request.decoding.batch_size or (1 if glow.num_devices else None)
         options = ImageOptions(network.preprocessing, request.decoding.exact_jpeg, batch_size, glow.num_devices, trace)
-        predictor, sinks = Predictor(session, options), list[Sink[Result]]()
+        predictor, sinks = ranking.predictor(session, options), list[Sink[Result]]()
         if to.report:  # before the plan, which must leave room for it
             from resrun.jobs.sinks.report import Report, ReportSink
 
@@ -60,17 +61,23 @@ def classify(request: Classify, observer: Observer) -> int:
         if resumable:
             settings = fingerprint(predictor) | {"--format": request.format, "--topk": request.topk}
             settings |= {"--min-probability": least, "--sort-into": sort_into and os.path.realpath(sort_into)}
+            settings |= {"--reject-unknown": request.reject_unknown}
             rows = ResumableRows(formatter, resumable.path, settings)
             earlier = rows.text.earlier(images, network.classes) if resuming else earlier
         sinks.insert(0, rows)
         if sort_into:
             from resrun.jobs.sinks.sorting import sorting_into
 
-            sinks.insert(0, stack.enter_context(sorting_into(sort_into, network.classes, least, images.paths)))
+            sinks.insert(
+                0,
+                stack.enter_context(
+                    sorting_into(sort_into, network.classes, least, images.paths, ranking.uses_thresholds)
+                ),
+            )
         delivery = Delivery(sinks, count, observer)
         delivery.recall(earlier)
         outcomes = predictor.map(images.after(delivery.done))
-        delivery.deliver((ranked(network.classes, request.topk, *each) for each in outcomes), "Classified", to.output)
+        delivery.deliver((ranking(*each) for each in outcomes), "Classified", to.output)
     return delivery.failed
 
 

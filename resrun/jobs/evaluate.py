@@ -1,14 +1,20 @@
 """`resrun evaluate`."""
 
 import logging
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache, partial
 
 from resrun.data.lists.downloads import read_dataset
-from resrun.evaluation.samples import Samples
-from resrun.evaluation.scoring import score
+from resrun.errors import UsageError
+from resrun.evaluation.scoring import Listener, samples_for, score
 from resrun.jobs.opening import open_session
 from resrun.jobs.requests import Evaluate
 from resrun.jobs.sinks.lines import check_text_output, lines_to
-from resrun.jobs.sinks.scores import WRITERS
+from resrun.jobs.sinks.scores import WRITERS, predictions_to
+from resrun.models.families.table import MODELS
+from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
 from resrun.system.outputs import OutputFile
@@ -27,14 +33,24 @@ def evaluate(request: Evaluate, observer: Observer) -> int:
         from resrun.jobs.sinks.report import Report, check_report
 
         check_report(to.report, to, inputs, to.output)
-    dataset = read_dataset(data, request.inputs.lists)
-    session = open_session(request.model, request.resources)
+    if request.predictions:
+        check_text_output(OutputFile(request.predictions, to.overwrite), inputs)
+        if os.path.realpath(request.predictions) in (os.path.realpath(each) for each in (to.output, to.report) if each):
+            raise UsageError(f"{request.predictions} is another of this run's outputs; give it a name of its own")
+    opened = cache(partial(open_session, request.model, request.resources))  # a bad list fails before a download
+    several = request.model.multi_label or (request.model.model not in MODELS and opened().network.task == MULTI_LABEL)
+    dataset, session = read_dataset(data, replace(request.inputs.lists, multi_label=several)), opened()
     session.network.require_scores()
     options = ImageOptions(session.network.preprocessing, **vars(request.decoding))
-    report = Report(to.report, session, options, observer) if to.report else None
-    result = score(
-        session, Samples.of(dataset, session.network.classes), options, observer, report.scored if report else None
+    report, samples = (
+        Report(to.report, session, options, observer) if to.report else None,
+        samples_for(session, dataset),
     )
+    with ExitStack() as stack:
+        listeners: list[Listener] = [report.scored] if report else []
+        if request.predictions:
+            listeners.append(stack.enter_context(predictions_to(request.predictions, session.network)))
+        result = score(session, samples, options, observer, *listeners)
     for failed in result.errors:
         log.error("%s", printable(f"{failed.path}: {failed.error}"))
     writer = WRITERS.get(request.format or (to.output.suffix.lower()[1:] if to.output else ""), WRITERS["table"])

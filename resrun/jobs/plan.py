@@ -33,6 +33,7 @@ def plan(request: PlanMemory) -> MemoryPlan:
         if not (request.classes or network.classes):
             raise UsageError(f"{network.name} has no classifier, so give the number of classes with --classes")
         network = with_classes(network, tuple(map(str, range(request.classes or len(network.classes)))))
+        recipe = recipe.for_graph(network.graph, choices)
         result = plan_run(Session(network, runtime), recipe, min(images, recipe.batch_size), images).memory
     else:
         options = ImageOptions(network.preprocessing, batch_size=request.step.batch_size)

@@ -101,6 +101,9 @@ class RecipeChoices:
     step: StepChoices
     keep_head: bool | None
     lr: float | None
+    relative_lr: float | None
+    progressive: bool | None
+    calibrate: bool | None
     layer_decay: float | None
     momentum: float | None
     weight_decay: float | None
@@ -119,6 +122,7 @@ class Classify:
     model: ModelChoice
     topk: int
     min_probability: float | None
+    reject_unknown: bool
     sort_into: Path | None
     format: str
     destination: Destination
@@ -143,6 +147,7 @@ class Evaluate:
     inputs: LabelledInputs
     model: ModelChoice
     format: str | None
+    predictions: Path | None
     destination: Destination
     decoding: Decoding
     resources: Resources
@@ -156,6 +161,15 @@ class Train:
     destination: Destination
     recipe: RecipeChoices
     time_limit: float | None
+    resources: Resources
+
+
+@dataclass(frozen=True)
+class Audit:
+    inputs: LabelledInputs
+    val: str | None
+    model: ModelChoice
+    destination: Destination
     resources: Resources
 
 

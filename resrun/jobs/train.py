@@ -5,23 +5,32 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from resrun.errors import checked_number
-from resrun.evaluation.samples import Unreadable
+from resrun.evaluation.familiarity import limited
+from resrun.evaluation.samples import Samples, Unreadable, at_most
 from resrun.evaluation.scoring import score
 from resrun.graph.int8_ops import parameter_bytes
 from resrun.jobs.opening import overrides_of, runtime_of
 from resrun.jobs.requests import Train, given
+from resrun.models.familiar import Familiar
 from resrun.models.families.table import DEFAULT_MODEL
+from resrun.models.formats.model_file import save_network
 from resrun.models.sources import open_network
+from resrun.runtime.answers import embedder
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
 from resrun.runtime.session import Session
 from resrun.system.signals import terminate_as_interrupt
+from resrun.training.head import MOST_FAMILIAR_IMAGES, Fitter
 from resrun.training.history import Epoch, saved_epoch
-from resrun.training.outputs import claim
+from resrun.training.outputs import Outputs, claim
 from resrun.training.prepare import Request, prepare
 
 
@@ -50,13 +59,20 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
         outputs = ranks.lead(lambda: held.enter_context(claim(to.output, to.overwrite, to.resume)))
         loop, scored_on = prepare(run, runtime, observer, outputs, left_out)
         finished = loop.run()
-    session, history, recipe, validation = loop.session, tuple(loop.progress.history), loop.recipe, loop.validation
-    del loop
-    if ranks.leads:  # the best epoch's weights, in the memory that training took
-        network = open_network(outputs.model)
-        session = Session(network, runtime, session.budget.spending(-parameter_bytes(network.graph)))
+        session, history, recipe, validation = loop.session, tuple(loop.progress.history), loop.recipe, loop.validation
+        fitter, familiar, unseen = (
+            loop.fitter,
+            loop.familiar if history[-1].kept else None,
+            validation if loop.unseen else None,
+        )
+        del loop
+        if ranks.leads:  # the best epoch's weights, in the memory that training took
+            network = open_network(outputs.model)
+            session = Session(network, runtime, session.budget.spending(-parameter_bytes(network.graph)))
+        if finished:
+            ranks.lead(partial(_finish, session, fitter, familiar, unseen, outputs))
     best = saved_epoch(history)
-    result = Trained(session, history, outputs.model, best.val_top1, scored_on, left_out.count, finished)
+    result = Trained(session, history, outputs.model, best.accuracy, scored_on, left_out.count, finished)
     if ranks.leads:
         saved(result)
     if ranks.leads and page:  # scored once more: the saved epoch need not be the last, nor even of this process
@@ -70,6 +86,21 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
         notes = [] if finished else ["The run stopped at its time limit. --resume carries it on."]
         report.write("Trained on", request.inputs.data, evaluation, history=history, facts=facts, notes=notes)
     return result
+
+
+def _finish(
+    session: Session, fitter: Fitter, familiar: Familiar | None, unseen: Samples | None, outputs: Outputs
+) -> None:
+    """Store what `--reject-unknown` needs. `familiar` is the saved weights', if that is at hand."""
+    if familiar := familiar or fitter.familiar(session):
+        if unseen:
+            paths = at_most(unseen, MOST_FAMILIAR_IMAGES, np.random.default_rng(0)).paths
+            rows = embedder(session, ImageOptions(session.network.preprocessing))[0].map_or_raise(paths)
+            familiar = limited(familiar, np.array([familiar.distances(row.ravel()) for _, row in rows]))
+        session.release()
+        save_network(replace(session.network, familiar=familiar), outputs.model)
+        session.network = open_network(outputs.model)
+    outputs.checkpoint.unlink()
 
 
 def _run_of(request: Train) -> Request:

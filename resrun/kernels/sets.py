@@ -56,6 +56,7 @@ KERNEL_SETS: dict[str, Kernels] = {
         training.PoolGradArgs: "pool.pool_grad",
         training.CrossEntropyArgs: "softmax.cross_entropy",
         training.SgdArgs: "sgd.sgd",
+        training.SquareSumsArgs: "sgd.square_sums",
     },
     "int8": {
         int8.Int8ConvArgs: "int8.int8_conv",

@@ -30,10 +30,25 @@ def softmax(a: SoftmaxArgs, row: int, scratch: Floats) -> None:
 
 
 @jit
+def _sigmoid_losses(x: Floats, targets: Floats, dx: Floats, classes: int) -> float:
+    loss = 0.0
+    for c in range(classes):
+        present, absent, logit = targets[c], targets[classes + c], 1.0 * x[c]
+        above, below = logit if logit > 0 else 0.0, 0.0 if logit > 0 else -logit
+        shared = math.log(1 + math.exp(-above - below))
+        loss += present * (below + shared) + absent * (above + shared)
+        dx[c] = absent * math.exp(-below - shared) - present * math.exp(-above - shared)
+    return loss
+
+
+@jit
 def cross_entropy(a: CrossEntropyArgs, task: int, scratch: Floats) -> None:
     loss = 0.0
     for row in range(a.rows):
         x, targets, dx = a.x + row * a.classes, a.targets + row * a.classes, a.dx + row * a.classes
+        if a.sigmoids:
+            loss += _sigmoid_losses(x, targets + row * a.classes, dx, a.classes)
+            continue
         log_total, weight = _softmax_row(x, dx, a.classes), 0.0
         for c in range(a.classes):
             weight += targets[c]

@@ -225,6 +225,10 @@ class CrossEntropyArgs(NamedTuple):
     dx: Floats
     rows: int
     classes: int
+    sigmoids: int  # as in the op
+
+
+LEAST_GRADIENT = 1e-12  # a smaller one is not scaled up in full
 
 
 class SgdArgs(NamedTuple):
@@ -233,10 +237,17 @@ class SgdArgs(NamedTuple):
     velocity: Floats
     pending: Floats  # optional
     settings: Floats  # learning rate, momentum, weight decay, Nesterov, apply
+    squares: Floats  # optional, as `square_sums` writes them. The gradient is then scaled to a mean square of 1
     loss: Floats
     rate: float
     size: int
     tasks: int
+
+
+class SquareSumsArgs(NamedTuple):
+    """squares[task] = the sum over its share of (gradient + pending) ** 2."""
+
+    update: SgdArgs
 
 
 class MaskedConvArgs(NamedTuple):

@@ -12,6 +12,7 @@ from resrun.graph.graph import Graph
 from resrun.graph.head import Head
 from resrun.graph.ops import BatchNorm
 from resrun.graph.tensor_ops import Unary
+from resrun.models.familiar import Familiar
 from resrun.models.signature import Signature
 from resrun.models.tasks.sigmoid import BINARY, MULTI_LABEL
 from resrun.models.tasks.single_label import SINGLE_LABEL
@@ -38,6 +39,8 @@ class Network:
     task: Task = field(default=SINGLE_LABEL, repr=False)
     why_no_classes: str = field(default="it is a backbone, with no head", repr=False)
     gives_features: bool = field(default=False, repr=False)  # an ONNX backbone's "classes" only count its outputs
+    thresholds: tuple[float, ...] = field(default=(), repr=False)  # for several labels: the probability that each needs
+    familiar: Familiar | None = field(default=None, repr=False)  # until the weights change
 
     def require_classifier(self) -> None:
         if not self.classes:

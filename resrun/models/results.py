@@ -36,6 +36,25 @@ class Result(_Fields):
 
 
 @dataclass(frozen=True)
+class JudgedResult(Result):
+    """`unsure` says that the image is unlike those of training, or that no class has reached its threshold."""
+
+    unsure: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"unsure": self.unsure}
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The share of the images whose likeliest class reaches `threshold`, and the share of those that are right."""
+
+    threshold: float
+    coverage: float
+    accuracy: float | None
+
+
+@dataclass(frozen=True)
 class ClassScore:
     """A share with nothing to count, such as the precision of a class that was never predicted, is 0."""
 
@@ -58,8 +77,23 @@ class Evaluation:
     classes: tuple[ClassScore, ...] = field(repr=False)  # those that occur as a label or as a prediction
     confusions: dict[tuple[int, int], int] = field(repr=False)  # (true index, predicted index) -> images
     errors: tuple[Result, ...] = ()
+    ece: float = 0.0  # the expected calibration error, over 15 equal bins
+    thresholds: tuple[Coverage, ...] = field(default=(), repr=False)
+    map: float | None = None  # the mean average precision, for several labels. There are then no confusions
 
     def confusion_matrix(self) -> list[list[int]]:
         """A row for each true class and a column for each predicted one, in the order of `classes`."""
         indices = [score.index for score in self.classes]
         return [[self.confusions.get((true, predicted), 0) for predicted in indices] for true in indices]
+
+
+@dataclass(frozen=True)
+class Finding(_Fields):
+    """A row of an audit: label, duplicate, leak, stray or unreadable. `other` is the image that this one repeats."""
+
+    path: str
+    label: str
+    finding: str
+    score: float  # from 0 to 1, and only to be compared within a kind
+    suggested: str = ""
+    other: str = ""

@@ -51,15 +51,12 @@ def write_page(
 ) -> None:
     tally, evaluation = contents.tally, contents.evaluation
 
-    def text(value: str, most: int = LONGEST_PATH) -> str:
-        return clipped(printable(clipped(value, most)), most)
-
     def class_name(index: int) -> str:
-        return text(session.network.classes[index], LONGEST_NAME)
+        return _text(session.network.classes[index], LONGEST_NAME)
 
     def cell_size(entry: TalliedImage) -> int:
         if evaluation and entry.label is not None:
-            return evaluation.confusions[entry.label, entry.predicted]
+            return evaluation.confusions.get((entry.label, entry.predicted), 0)
         return int(tally.predicted[int(entry.flagged), entry.predicted])
 
     def counting(pictures: Pictures) -> Iterator[Picture]:
@@ -71,25 +68,27 @@ def write_page(
     shown = tally.chosen(cell_size)
     pictures = Pictures(shown, session, options)
     epochs = curves.thinned(contents.history) if contents.history else []
-    stream = (
-        _environment(text=text, class_name=class_name)
-        .get_template("page.html")
-        .generate(
-            **vars(contents),
-            **_assets(),
-            version=__version__,
-            shown=len(shown),
-            notable={entry.number: rank for rank, entry in enumerate(tally.notable())},
-            pictures=counting(pictures),
-            no_maps=pictures.no_maps,
-            tables=tables(tally, evaluation, shown, class_name),
-            epochs=epochs,
-            saved=saved_epoch(epochs) if epochs else None,
-            charts=curves.charts(epochs) if epochs else [],
-        )
-    )
+    values = {
+        "shown": len(shown),
+        "notable": {entry.number: rank for rank, entry in enumerate(tally.notable())},
+        "pictures": counting(pictures),
+        "no_maps": pictures.no_maps,
+        "tables": tables(tally, evaluation, shown, class_name),
+        "epochs": epochs,
+        "saved": saved_epoch(epochs) if epochs else None,
+        "charts": curves.charts(epochs) if epochs else [],
+    }
+    write_template(path, "page.html", vars(contents) | values, class_name=class_name)
+
+
+def write_template(path: Path, name: str, values: Mapping[str, Any], **filters: Callable[..., Any]) -> None:
+    stream = _environment(text=_text, **filters).get_template(name).generate(**values, **_assets(), version=__version__)
     with writing(path), replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         file.writelines(stream)
+
+
+def _text(value: str, most: int = LONGEST_PATH) -> str:
+    return clipped(printable(clipped(value, most)), most)
 
 
 def _environment(**filters: Callable[..., Any]) -> Environment:

@@ -12,7 +12,7 @@ from resrun.report.sample import Shortlist, in_turns
 
 MOST_PICTURES = 1000
 MOST_NOTABLE = 100
-MOST_PREDICTIONS = 5
+MOST_PREDICTIONS, MOST_LABELS = 5, 10
 BANDS = 20  # of confidence
 # More than are shown, since only at the end is it known which groups are the largest.
 CANDIDATES = 3000
@@ -30,6 +30,7 @@ class TalliedImage(NamedTuple):
     flagged: bool  # a mistake, or unsure
     label: int | None = None
     label_probability: float = 0.0
+    labels: tuple[int, ...] | None = None  # for an image that may have several. `label` is then the least likely
 
     @property
     def path(self) -> str:
@@ -82,6 +83,22 @@ class Tally:
         if entry.flagged:
             self._notable.add(entry)
 
+    def add_tagged(
+        self, path: str, marks: NDArray[np.bool_], probabilities: NDArray[np.float64], chosen: NDArray[np.bool_]
+    ) -> None:
+        """An image with any number of labels. It is a mistake unless exactly those are chosen."""
+        order = np.argsort(-probabilities, kind="stable")
+        predictions = [(index, float(probabilities[index])) for index in order[:MOST_PREDICTIONS].tolist()]
+        labels = tuple(order[marks[order]].tolist())
+        least = labels[-1] if labels else predictions[0][0]
+        entry = self._add(
+            path, predictions, (marks != chosen).any().item(), least, float(probabilities[least]), labels[:MOST_LABELS]
+        )
+        self.predicted[int(entry.flagged), entry.predicted] -= 1  # each chosen class counts instead
+        self.predicted += chosen & marks, chosen & ~marks
+        if entry.flagged:
+            self._notable.add(entry)
+
     def _add(
         self,
         path: str,
@@ -89,11 +106,12 @@ class Tally:
         flagged: bool,
         label: int | None = None,
         label_probability: float = 0.0,
+        labels: tuple[int, ...] | None = None,
     ) -> TalliedImage:
         raw = path.encode("utf-8", "surrogatepass")
         lot = hashlib.blake2b(raw, digest_size=8).digest()
         entry = TalliedImage(
-            self.images, lot, raw, tuple(predictions[:MOST_PREDICTIONS]), flagged, label, label_probability
+            self.images, lot, raw, tuple(predictions[:MOST_PREDICTIONS]), flagged, label, label_probability, labels
         )
         self.images += 1
         self.predicted[int(flagged), entry.predicted] += 1

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,29 +10,75 @@ from resrun.data.images.loader import ImageSource
 from resrun.engine.backend import Array
 from resrun.errors import ImageError, ModelError
 from resrun.graph.head import Head
-from resrun.models.results import Prediction, Result
+from resrun.models.network import Network
+from resrun.models.results import JudgedResult, Prediction, Result
 from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
 
 
-def ranked(classes: Sequence[str], topk: int, image: ImageSource, probabilities: Array | ImageError) -> Result:
-    path = os.fspath(image) if isinstance(image, str | os.PathLike) else None
-    if isinstance(probabilities, ImageError):
-        return Result(path, error=probabilities.cause)
-    best = np.argsort(-probabilities, kind="stable")[:topk].tolist()
-    return Result(path, tuple(Prediction(index, classes[index], float(probabilities[index])) for index in best))
+@dataclass(frozen=True)
+class Ranking:
+    """From a predictor's value to a result. With no `topk`, that has each class that reaches its threshold, or one."""
+
+    network: Network
+    topk: int | None
+    rejects_unknown: bool = False
+
+    @property
+    def judges(self) -> bool:
+        return self.rejects_unknown or self.uses_thresholds
+
+    @property
+    def uses_thresholds(self) -> bool:
+        return self.topk is None and bool(self.network.thresholds)
+
+    def predictor(self, session: Session, options: ImageOptions) -> Predictor:
+        if not self.rejects_unknown:
+            return Predictor(session, options)
+        features, width = features_of(self.network, options)
+        if not self.network.familiar or self.network.familiar.means.shape[1] != width:
+            raise ModelError(
+                f"{session.name} does not know what its training images were like, so it cannot reject unknown ones. "
+                "A finished run of `resrun train` stores that, given 10 images or more and 2 for each class. "
+                "To add it to a model, train it on its own images with --keep-head --epochs 0"
+            )
+        return Predictor(session, replace(options, also=features))
+
+    def __call__(self, image: ImageSource, value: Array | ImageError) -> Result:
+        path, network = os.fspath(image) if isinstance(image, str | os.PathLike) else None, self.network
+        if isinstance(value, ImageError):
+            return Result(path, error=value.cause)
+        probabilities, features = np.split(value, [len(network.classes)])
+        order = np.argsort(-probabilities, kind="stable")
+        chosen = (
+            order[(probabilities >= network.thresholds)[order]] if self.uses_thresholds else order[: self.topk or 1]
+        )
+        best = (
+            Prediction(k, network.classes[k], float(probabilities[k])) for k in (chosen.tolist() or [int(order[0])])
+        )
+        if not self.judges:
+            return Result(path, tuple(best))
+        known = network.familiar if self.rejects_unknown else None
+        return JudgedResult(
+            path, tuple(best), unsure=not len(chosen) or bool(known and known.distances(features) > known.limit)
+        )
 
 
 def embedder(session: Session, options: ImageOptions) -> tuple[Predictor, int]:
     """A predictor of the features that enter the classifier, and their number."""
-    graph = session.network.graph
+    features, width = features_of(session.network, options)
+    return Predictor(session, options, features), width
+
+
+def features_of(network: Network, options: ImageOptions) -> tuple[str, int]:
+    graph = network.graph
     shapes = graph.shapes_for(options.preprocessing.shape)
-    features = Head(graph).features(shapes) if session.network.classes else graph.outputs[0]
-    if features is None and session.network.may_be_backbone:
+    features = Head(graph).features(shapes) if network.classes else graph.outputs[0]
+    if features is None and network.may_be_backbone:
         features = graph.outputs[0]
     if features is None:
         raise ModelError(
-            f"{session.name} has no features to embed: its scores do not come from one last dense layer. "
+            f"{network.name} has no features to embed: its scores do not come from one last dense layer. "
             "Use a model that ends in one, such as resnet50"
         )
-    return Predictor(session, options, features), math.prod(shapes[features])
+    return features, math.prod(shapes[features])

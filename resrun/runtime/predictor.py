@@ -40,6 +40,7 @@ class ImageOptions:
     most_workers: int | None = None
     trace: Trace | None = None
     result_bytes: int = 0  # what the caller is given for an image, where that is too large to overlook
+    also: str | None = None  # a second value, which follows the first in one flat row
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class Predictor:
                 )
             yield image, value
 
-    def map_or_raise(self, images: Iterable[ImageSource]) -> Iterator[tuple[ImageSource, Array]]:
+    def map_or_raise(self, images: Iterable[ImageSource]) -> Generator[tuple[ImageSource, Array], None, None]:
         with closing(self.map(images)) as outcomes:  # or the error's traceback would hold their share of the budget
             for image, value in outcomes:
                 if isinstance(value, ImageError):
@@ -215,7 +216,9 @@ class Predictor:
             trace = self.options.trace
             with span(trace, "infer", "batch", images=len(good)):
                 inputs = {self.session.network.graph.inputs[0]: self.options.preprocessing.normalize(good)}
-                rows = iter(backend.run(inputs, [self._output], schedule, trace if trace and trace.layers else None)[0])
+                outputs = [self._output, *filter(None, [self.options.also])]
+                first, *more = backend.run(inputs, outputs, schedule, trace if trace and trace.layers else None)
+                rows = iter(np.hstack([first, more[0].reshape(len(good), -1)]) if more else first)
         return [
             (image, pixels if isinstance(pixels, ImageError) else keep(pixels, next(rows))) for image, pixels in batch
         ]

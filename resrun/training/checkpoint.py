@@ -22,7 +22,7 @@ from resrun.system.ranks import Ranks
 from resrun.training.history import Epoch
 from resrun.training.recipe import Recipe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds settings to the recipe, whose defaults are what version 1 did
 REMEDY = "Start the run again with --overwrite"
 
 
@@ -39,6 +39,7 @@ class Progress:
     right: int = 0
     seconds: float = 0.0
     history: list[Epoch] = field(default_factory=list)
+    refitted: bool = False  # whether the head has been fitted again, after the last epoch
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
     file = TensorFile(path, REMEDY)
     try:
         run = json.loads(file.metadata[CHECKPOINT_KEY])
-        if run["version"] != FORMAT_VERSION:
-            raise ModelError(f"it has version {run['version']}, and this resrun reads {FORMAT_VERSION}. Upgrade resrun")
+        if run["version"] not in range(1, FORMAT_VERSION + 1):
+            raise ModelError(
+                f"it has version {run['version']}, and this resrun reads up to {FORMAT_VERSION}. Upgrade resrun"
+            )
         network = network_from(run["model"], lambda graph: Weights(file, _with_state(graph, file)))
         progress = Progress(**run["progress"] | {"history": [Epoch(**row) for row in run["progress"]["history"]]})
         tensors, names = network.weights, _state_shapes(network.graph)

@@ -1,6 +1,5 @@
 """Checking training images, and turning them into batches."""
 
-import hashlib
 import logging
 from collections.abc import Generator, Iterable
 from contextlib import AbstractContextManager, closing
@@ -11,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.data.images.augment import Augmentation, augmented_pixels
+from resrun.data.images.copies import HASH, Hashes, picture_hash
 from resrun.data.images.decode import ImageTooLargeError
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.ledger import Ledger
 from resrun.errors import BudgetError, DataError, ImageError
-from resrun.evaluation.samples import Samples, Unreadable
-from resrun.models.tasks.task import Labels
+from resrun.evaluation.samples import Rows, Samples, Unreadable
 from resrun.runtime.observer import Observer
 from resrun.runtime.session import Session
 from resrun.system.counting import ceil_div
@@ -29,7 +28,7 @@ MOST_NAMED = 50
 # A batch is held as bytes while it is decoded ahead and while it runs, as is the last until then; and as floats.
 BYTES_PER_VALUE = 3 + 4
 
-_Outcome = tuple[int, int] | ImageError  # the bytes that decoding takes, and a digest of the pixels
+_Outcome = tuple[int, bytes] | ImageError  # the bytes that decoding takes, and the picture's hash
 
 
 @dataclass(frozen=True)
@@ -61,24 +60,24 @@ def check_images(samples: Samples, session: Session, observer: Observer, left_ou
             raise BudgetError(str(error)) from None
         except ImageError as error:
             return ImageError(error.name, error.cause)
-        return max(sizes), int.from_bytes(hashlib.sha256(pixels.tobytes()).digest()[:8], signed=True)
+        return max(sizes), picture_hash(pixels)
 
     def work(_: object, paths: Iterable[str]) -> Iterable[_Outcome]:
         return ordered_map(check, paths, threads, 4 * threads)
 
-    readable, digests, largest = ranks.lead(
+    readable, hashes, largest = ranks.lead(
         lambda: _tally(samples, ranks.map(work, None, samples.paths, threads), observer, left_out), work
     )
-    samples = replace(samples, digests=digests)
+    samples = replace(samples, hashes=hashes)
     return Checked(samples if readable.all() else samples.take(np.flatnonzero(readable)), *largest)
 
 
 def _tally(
     samples: Samples, outcomes: Iterable[_Outcome], observer: Observer, left_out: Unreadable
-) -> tuple[NDArray[np.bool_], NDArray[np.int64], tuple[int, str]]:
-    """Which images can be read, their digests, and the one that takes the most bytes."""
+) -> tuple[NDArray[np.bool_], Hashes, tuple[int, str]]:
+    """Which images can be read, their hashes, and the one that takes the most bytes."""
     readable, unreadable, largest = np.ones(len(samples), bool), 0, (0, "")
-    digests = np.zeros(len(samples), np.int64)
+    hashes = np.zeros(len(samples), HASH)
     with observer.working("checking images", len(samples)) as advance:
         for row, outcome in enumerate(outcomes):
             if isinstance(outcome, ImageError):
@@ -87,7 +86,7 @@ def _tally(
                 if unreadable <= MOST_NAMED:
                     log.warning("leaving out %s", outcome)
             else:
-                size, digests[row] = outcome
+                size, hashes[row] = outcome[0], np.frombuffer(outcome[1], HASH)[0]
                 if size > largest[0]:
                     largest = size, samples.paths[row]
             advance(1)
@@ -95,7 +94,7 @@ def _tally(
         raise DataError(f"none of the {unreadable:,} images can be read")
     if unreadable:
         log.warning("%s of %s images cannot be read, and are left out.", f"{unreadable:,}", f"{len(samples):,}")
-    return readable, digests, largest
+    return readable, hashes, largest
 
 
 @dataclass(frozen=True)
@@ -118,22 +117,25 @@ class Feed:
     def steps(self) -> int:
         return ceil_div(len(self.samples), self.batch_size)
 
-    def batches(self, epoch: int, first_step: int) -> Generator[tuple[list[NDArray[np.uint8]], Labels], None, None]:
+    def batches(
+        self, epoch: int, first_step: int, size: int
+    ) -> Generator[tuple[list[NDArray[np.uint8]], Rows], None, None]:
+        """The pixels, as squares of `size`, and their rows in `samples`."""
         # The last batch is filled from the start of the shuffle: BatchNorm's statistics of a few images are wild.
         order = np.resize(
             random_for(self.seed, Stream.ORDER, epoch).permutation(len(self.samples)), (self.steps, self.batch_size)
         )
-        ledger = Ledger(self.decode_bytes, 1)
+        ledger, preprocessing = Ledger(self.decode_bytes, 1), self.preprocessing.adjusted(size)
 
         def load(place: int) -> NDArray[np.uint8]:
             path, random = self.samples.paths[int(order.flat[place])], random_for(self.seed, Stream.VIEW, epoch, place)
-            return augmented_pixels(path, self.preprocessing, self.augmentation, random, ledger.borrow)
+            return augmented_pixels(path, preprocessing, self.augmentation, random, ledger.borrow)
 
         places = (step * self.batch_size + place for step in range(first_step, self.steps) for place in self.share)
         count = len(self.share)
         with closing(ordered_map(load, places, self.threads, count)) as images:
             for rows in order[first_step:, self.share.start : self.share.stop]:
-                yield list(islice(images, count)), self.samples.labels[rows]
+                yield list(islice(images, count)), rows
 
 
 def even_batch_size(images: int, most: int) -> int:

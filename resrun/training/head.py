@@ -1,39 +1,51 @@
-"""A new classifier, fitted to the features of the network beneath it before anything else moves.
+"""A classifier that is fitted to the features of the network beneath it: before anything else moves, and again after.
 
 A random head would send large, meaningless gradients into the pretrained layers.
 """
 
-import tempfile
+import logging
+import math
+import time
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from resrun.data.lists.labels import are_integers
 from resrun.engine.backend import Array
-from resrun.errors import OutputError
-from resrun.evaluation.samples import Samples
+from resrun.errors import ModelError
+from resrun.evaluation.familiarity import distances_of, fit_familiar, limited
+from resrun.evaluation.features import FeatureFile, feature_file
+from resrun.evaluation.regression import Regression, affordable_passes, regression_bytes
+from resrun.evaluation.samples import Samples, in_turns_of_class
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
 from resrun.graph.ops import Dense
+from resrun.models.familiar import Familiar
 from resrun.models.families.table import classifier_for
 from resrun.models.network import Network
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.models.tasks.task import Task
+from resrun.runtime.answers import embedder
 from resrun.runtime.observer import Observer
-from resrun.runtime.predictor import Predictor
+from resrun.runtime.predictor import ImageOptions
 from resrun.runtime.session import Session
-from resrun.system.progress import ProgressLog
+from resrun.training.recipe import Stream, random_for
+
+log = logging.getLogger("resrun")
 
 MOST_IMAGES = 50_000
-CHUNK_FLOATS = 1 << 20  # features are read back in pieces, so that memory does not grow with the images
-MOST_ITERATIONS = 500
-CONVERGED = 1e-3  # the gradient's length, as a share of the first
-PENALTY = 0.1  # times features / images
+MOST_FAMILIAR_IMAGES = 5000  # where no head is being fitted anyway
+GRACE_SECONDS = (
+    20  # that each part of fitting may take though the time is up, so that a short limit still gives a model
+)
+UNSEEN_FACTOR = 1.25  # images that the layers were trained on lie nearer their classes than others do
 
 
 def _head_inputs(graph: Graph) -> Mapping[str, str]:
@@ -43,7 +55,7 @@ def _head_inputs(graph: Graph) -> Mapping[str, str]:
     return linear.inputs
 
 
-def with_classes(network: Network, classes: tuple[str, ...]) -> Network:
+def with_classes(network: Network, classes: tuple[str, ...], task: Task = SINGLE_LABEL) -> Network:
     """The network with a head of zeros for these classes. Its other weights are still read when they are needed.
 
     A network that does not end in a dense layer, such as SqueezeNet, gets one on top of its scores or features.
@@ -61,107 +73,90 @@ def with_classes(network: Network, classes: tuple[str, ...]) -> Network:
     graph = Graph(graph.inputs, {**graph.parameters, **shapes}, (*body, replace(old, inputs=head)), old.outputs)
     zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     weights = network.weights | zeros if isinstance(network.weights, dict) else ChainMap(zeros, network.weights)  # type: ignore[arg-type]
-    network = replace(network, task=SINGLE_LABEL)
+    network = replace(network, task=task, thresholds=(), familiar=None)
     return replace(network, graph=graph, weights=weights, classes=classes, integer_labels=are_integers(classes))
 
 
-def fitting_bytes(graph: Graph) -> int:
+def fitting_bytes(graph: Graph, threads: int) -> int:
     classes, features = graph.parameters[_head_inputs(graph)["weight"]][:2]
-    return 4 * (7 * classes * features + 5 * CHUNK_FLOATS)
+    return regression_bytes(classes, features, threads)
 
 
 def cache_bytes(graph: Graph, images: int) -> int:
     return 4 * min(images, MOST_IMAGES) * graph.parameters[_head_inputs(graph)["weight"]][1]
 
 
-def fit_head(
-    session: Session,
-    samples: Samples,
-    class_weights: NDArray[np.float64],
-    smoothing: float,
-    folder: Path,
-    observer: Observer,
-) -> None:
-    """Replace the model's head by regularised logistic regression on its features, which are cached in `folder`."""
-    head = _head_inputs(session.network.graph)
-    classes, width = session.network.graph.parameters[head["weight"]][:2]
-    try:
-        with tempfile.TemporaryFile(dir=folder) as cache:
-            with observer.working("fitting the head", len(samples)) as advance:
-                for _, features in Predictor(session, output=head["x"]).map_or_raise(samples.paths):
-                    cache.write(features.tobytes())
-                    advance(1)
-            weights = session.mutable_weights()
-            problem = _Regression(
-                cache, width, classes, samples, class_weights[samples.labels], smoothing, session.network.task
+class FittedHead(NamedTuple):
+    tensors: dict[str, Array]
+    familiar: Familiar | None  # from the same features
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """What is fitted to the training images' features, which are cached in `folder`."""
+
+    samples: Samples
+    class_weights: NDArray[np.float64]
+    smoothing: float
+    seed: int
+    folder: Path
+    observer: Observer
+
+    def fitted_head(self, session: Session, deadline: float) -> FittedHead:
+        network, head = session.network, _head_inputs(session.network.graph)
+        classes, width = network.graph.parameters[head["weight"]][:2]
+        with self._features(session, "fitting the head", MOST_IMAGES, deadline) as (features, samples):
+            session.release()
+            most = affordable_passes(network.graph, network.preprocessing.shape, classes, width)
+            problem = Regression(
+                features, samples.truth, self.class_weights[samples.labels], classes, self.smoothing, network.task
             )
-            weights[head["weight"]].reshape(classes, width)[...], weights[head["bias"]][...] = problem.solve()
-    except OSError as error:
-        raise OutputError(f"cannot cache features in {folder}: {error.strerror}") from None
+            deadline = max(deadline, time.monotonic() + GRACE_SECONDS)
+            with self.observer.working("solving for the head", most * len(samples)) as advance:
+                for _ in islice(problem.passes(), most):
+                    advance(len(samples))
+                    if time.monotonic() > deadline:
+                        log.warning("The time is up, so the head is only roughly fitted.")
+                        break
+            solved = zip((head["weight"], head["bias"]), problem.weight_and_bias, strict=True)
+            tensors = {name: tensor.reshape(network.graph.parameters[name]) for name, tensor in solved}
+            del problem
+            return FittedHead(tensors, _familiar(features, samples))
+
+    def familiar(self, session: Session) -> Familiar | None:
+        try:
+            embedder(session, ImageOptions(session.network.preprocessing))
+        except ModelError:  # it has no features
+            return None
+        most = max(MOST_FAMILIAR_IMAGES, 3 * len(session.network.classes))
+        with self._features(session, "noting what is familiar", most, math.inf) as (features, samples):
+            return _familiar(features, samples)
+
+    @contextmanager
+    def _features(
+        self, session: Session, task: str, most: int, deadline: float
+    ) -> Iterator[tuple[FeatureFile, Samples]]:
+        """Classes take turns, so that what is read before the deadline is a fair sample."""
+        order = in_turns_of_class(self.samples.labels, random_for(self.seed, Stream.SUBSET))[:most]
+        predictor, width = embedder(session, ImageOptions(session.network.preprocessing))
+        least, deadline = len(np.unique(self.samples.labels)), max(deadline, time.monotonic() + GRACE_SECONDS)
+        with feature_file(self.folder, width, session.runtime.threads) as features:
+            with (
+                self.observer.working(task, len(order)) as advance,
+                closing(predictor.map_or_raise(self.samples.take(order).paths)) as rows,
+            ):
+                for _, row in rows:
+                    features.append(row)
+                    advance(1)
+                    if least <= len(features) < len(order) and time.monotonic() > deadline:
+                        log.warning("The time is up, so the head is fitted to %s images only.", f"{len(features):,}")
+                        break
+            yield features, self.samples.take(order[: len(features)])
 
 
-class _Regression:
-    """Features are centred and share one scale. A scale each would blow up the weights of nearly dead ones."""
-
-    def __init__(
-        self,
-        cache: IO[bytes],
-        width: int,
-        classes: int,
-        samples: Samples,
-        weights: NDArray[np.float64],
-        smoothing: float,
-        task: Task,
-    ) -> None:
-        self._task = task
-        self._cache, self._width, self._classes, self._smoothing = cache, width, classes, smoothing
-        self._labels, self._weights = samples.labels, weights / max(weights.sum(), 1e-30)
-        self._mean, self._scale = np.zeros(width, np.float32), 1.0
-        self._mean = sum((x[:, :-1].sum(0) / len(samples) for _, x in self._chunks()), self._mean)
-        variance = sum(float(np.square(x[:, :-1]).sum()) for _, x in self._chunks()) / (len(samples) * width)
-        self._scale = variance**-0.5 if variance > 1e-12 else 0.0
-        self._penalty = PENALTY * width / len(samples)
-
-    def _chunks(self) -> Iterator[tuple[slice, Array]]:
-        """Standardised features, with a last column of ones for the bias."""
-        rows = max(1, CHUNK_FLOATS // max(self._width, self._classes))
-        self._cache.seek(0)
-        for start in range(0, len(self._labels), rows):
-            features = np.frombuffer(self._cache.read(4 * rows * self._width), np.float32).reshape(-1, self._width)
-            x = np.ones((len(features), self._width + 1), np.float32)
-            x[:, :-1] = (features - self._mean) * self._scale
-            yield slice(start, start + rows), x
-
-    def _gradient(self, w: Array) -> Array:
-        gradient = self._penalty * w
-        gradient[:, -1] = 0
-        for rows, x in self._chunks():
-            targets = self._task.targets(self._labels[rows], self._classes, self._smoothing, self._weights[rows])
-            gradient += self._task.loss_gradient(x @ w.T, targets).T @ x
-        return gradient
-
-    def _curvature(self) -> float:
-        """A bound on the loss's: half the features' largest eigenvalue, found by power iteration."""
-        direction = np.random.default_rng(0).standard_normal(self._width + 1, np.float32)
-        for _ in range(12):
-            direction /= max(float(np.linalg.norm(direction)), 1e-30)
-            parts = ((self._weights[rows] * (x @ direction)).astype(np.float32) @ x for rows, x in self._chunks())
-            direction = sum(parts, np.zeros_like(direction))
-        return 0.5 * float(np.linalg.norm(direction)) + self._penalty
-
-    def solve(self) -> tuple[Array, Array]:
-        """Nesterov's method, restarted whenever it overshoots. Returns the weight and bias for raw features."""
-        w = ahead = np.zeros((self._classes, self._width + 1), np.float32)
-        step, run, first = 1 / self._curvature(), 0, 0.0
-        for _ in ProgressLog("solving for the head", "iterations").over(range(MOST_ITERATIONS)):
-            gradient = self._gradient(ahead)
-            length = float(np.linalg.norm(gradient))
-            first = first or length
-            move = ahead - step * gradient - w
-            run = 0 if np.vdot(gradient, move) > 0 else run + 1
-            w = w + move
-            ahead = w + run / (run + 3) * move
-            if length <= CONVERGED * first:
-                break
-        weight = w[:, :-1] * self._scale
-        return weight, w[:, -1] - weight @ self._mean
+def _familiar(features: FeatureFile, samples: Samples) -> Familiar | None:
+    """Its limit is from the last fifth of the images, for want of unseen ones."""
+    early = np.arange(len(samples)) < 0.8 * len(samples)
+    whole = fit_familiar(features, samples.labels, np.ones_like(early))
+    trial = fit_familiar(features, samples.labels, early) or whole
+    return limited(whole, UNSEEN_FACTOR * distances_of(trial, features, ~early)) if whole and trial else None

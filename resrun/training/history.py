@@ -23,13 +23,19 @@ class Epoch:
     val_top5: float
     seconds: float  # of training
     kept: bool  # whether these weights were written to the model file
+    val_map: float | None = None  # the mean average precision, for several labels
+
+    @property
+    def accuracy(self) -> float:
+        """What chooses among epochs."""
+        return self.val_top1 if self.val_map is None else self.val_map
 
 
 def write_history(path: Path, history: Sequence[Epoch]) -> None:
     with writing(path), replacing(path) as draft, draft.open("w", newline="") as file:
-        rows = csv.writer(file)
-        rows.writerow(column.name for column in fields(Epoch))
-        rows.writerows([f"{v:.6g}" if isinstance(v, float) else v for v in astuple(epoch)] for epoch in history)
+        rows, end = csv.writer(file), -1 if history[0].val_map is None else None
+        rows.writerow(column.name for column in fields(Epoch)[:end])
+        rows.writerows([f"{v:.6g}" if isinstance(v, float) else v for v in astuple(epoch)[:end]] for epoch in history)
 
 
 def is_worth_keeping(top1: float, images: int, history: Sequence[Epoch], slack: float = 0) -> bool:
@@ -37,12 +43,12 @@ def is_worth_keeping(top1: float, images: int, history: Sequence[Epoch], slack: 
 
     Within one standard error of their difference it is a tie, which goes to the later epoch: it has seen more.
     """
-    best = max((epoch.val_top1 for epoch in history if epoch.kept), default=0)
+    best = max((epoch.accuracy for epoch in history if epoch.kept), default=0)
     return top1 >= best - slack - math.sqrt((best * (1 - best) + top1 * (1 - top1)) / images)
 
 
 def epochs_since_best(history: Sequence[Epoch]) -> float:
-    return history[-1].epoch - max(history, key=lambda epoch: epoch.val_top1).epoch
+    return history[-1].epoch - max(history, key=lambda epoch: epoch.accuracy).epoch
 
 
 def saved_epoch(history: Sequence[Epoch]) -> Epoch:

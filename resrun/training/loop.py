@@ -1,6 +1,7 @@
 """The epochs of a run: train, score, keep the best, and be ready to stop at any moment."""
 
 import logging
+import math
 import time
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -10,11 +11,14 @@ from numpy.typing import NDArray
 
 from resrun.engine.backend import Array
 from resrun.errors import DataError, ImageError, TrainingError
-from resrun.evaluation.samples import Samples
+from resrun.evaluation.samples import Rows, Samples
 from resrun.evaluation.scoring import score
+from resrun.graph.head import Head
 from resrun.graph.passes.backward import velocity_of
+from resrun.models.familiar import Familiar
 from resrun.models.formats.model_file import save_network
-from resrun.models.tasks.task import Labels
+from resrun.models.results import Evaluation
+from resrun.models.tasks.label_sets import LabelSets, sigmoid
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import NotFiniteError, with_helpers
 from resrun.runtime.session import Session
@@ -23,10 +27,12 @@ from resrun.system.ranks import Ranks
 from resrun.system.signals import uninterrupted
 from resrun.training.checkpoint import Checkpoint, Progress, save_checkpoint
 from resrun.training.feed import Feed
+from resrun.training.head import Fitter
 from resrun.training.history import Epoch, epochs_since_best, is_worth_keeping, write_history
 from resrun.training.outputs import Outputs
 from resrun.training.recipe import Recipe, Stream, random_for
 from resrun.training.stepper import Stepper, dropout_keys
+from resrun.training.temperature import Temperature, scaled
 
 log = logging.getLogger("resrun")
 
@@ -43,13 +49,14 @@ class Loop:
     feed: Feed
     validation: Samples
     unseen: bool  # whether `validation` is kept out of training, so that its score can choose an epoch
-    class_weights: NDArray[np.float64]
+    fitter: Fitter
     outputs: Outputs
     observer: Observer
     fingerprint: str
     parts: list[int | None]  # of a batch that each rank runs at once
     deadline: float  # on the monotonic clock
     progress: Progress = field(default_factory=Progress)
+    familiar: Familiar | None = None  # of the weights as they are now, on the leader
     _saved_at: float = 0.0
 
     @property
@@ -61,7 +68,7 @@ class Loop:
         return self.session.runtime.ranks
 
     def run(self) -> bool:
-        """Returns whether the run finished. If not, as after any interrupt, its checkpoint remains."""
+        """Returns whether the run finished. Its checkpoint remains either way."""
         try:
             with self.ranks.together():
                 return self._epochs()
@@ -72,7 +79,8 @@ class Loop:
         except (TrainingError, NotFiniteError):
             raise TrainingError(
                 f"the loss is no longer finite. The learning rate, {self.recipe.lr:g}, is probably too high: "
-                "try a third of it. That is a new run, so add --overwrite or another --output"
+                f"try a third of it, with {self.recipe.rate_flag}. "
+                "That is a new run, so add --overwrite or another --output"
             ) from None
         except ImageError as error:
             self._save()
@@ -82,17 +90,34 @@ class Loop:
         self._save()
         while True:
             if not self.progress.scored and not self.progress.step:
+                if (
+                    self.recipe.refits_head
+                    and self.progress.epoch == self.recipe.epochs > 0
+                    and not self.progress.refitted
+                ):
+                    self.fit_head(math.inf, 0.5)  # the mean of the tuned head and a new one beats either
                 self._score()
             if self._is_finished():
-                self.ranks.lead(self.outputs.checkpoint.unlink)
                 if self.recipe.epochs and not any(epoch.kept for epoch in self.progress.history[1:]):
-                    log.warning("Every epoch made the model worse, so none was kept. A lower --lr may help.")
+                    log.warning(
+                        "Every epoch made the model worse, so none was kept. A lower %s may help.",
+                        self.recipe.rate_flag,
+                    )
                 return True
             if not self._train_epoch():
                 if not self.progress.scored:
                     self._score()
                 log.warning("Stopped at the time limit. The same command with --resume carries on.")
                 return False
+
+    def fit_head(self, deadline: float, share: float = 1) -> None:
+        """Move the head that `share` of the way to a logistic regression."""
+        fitted = with_helpers(self.session, lambda: self.fitter.fitted_head(self.session, deadline))
+        with uninterrupted():
+            weights, self.familiar = self.session.mutable_weights(), fitted.familiar
+            for name, tensor in fitted.tensors.items():
+                weights[name] += share * (tensor - weights[name])
+            self.progress.refitted = self.progress.epoch > 0
 
     def align(self) -> int:
         """Give every rank the leader's weights and momentum. Returns how many tensors differed."""
@@ -127,13 +152,17 @@ class Loop:
         done = progress.epoch * per_epoch + progress.step * feed.batch_size
         task = f"epoch {progress.epoch + 1}/{self.recipe.epochs}"
         with (
-            closing(feed.batches(progress.epoch, progress.step)) as batches,
+            closing(
+                feed.batches(
+                    progress.epoch, progress.step, self.recipe.size_in(progress.epoch, feed.preprocessing.size)
+                )
+            ) as batches,
             self.observer.working(task, self.recipe.epochs * per_epoch, done) as advance,
         ):
             clock = time.monotonic()
-            for pixels, labels in batches:
+            for pixels, rows in batches:
                 with uninterrupted():
-                    self._step(pixels, labels)
+                    self._step(pixels, rows)
                     progress.seconds += time.monotonic() - clock
                 clock = time.monotonic()
                 advance(feed.batch_size, progress.loss_sum / progress.images)
@@ -144,7 +173,7 @@ class Loop:
                     self._save()
         return True
 
-    def _step(self, pixels: list[NDArray[np.uint8]], labels: Labels) -> None:
+    def _step(self, pixels: list[NDArray[np.uint8]], rows: Rows) -> None:
         progress, recipe, steps, images = self.progress, self.recipe, self.feed.steps, self.feed.batch_size
         if not progress.step:
             progress.images, progress.right, progress.loss_sum, progress.seconds = 0, 0, 0.0, 0.0
@@ -155,7 +184,8 @@ class Loop:
             ceil_div(steps, recipe.accumulate),
         )
         sgd = recipe.sgd(progress.epoch * updates + update, recipe.epochs * updates)
-        weights = self.class_weights[labels] / (sharing * images)
+        labels, self.familiar = self.feed.samples.truth[rows], None
+        weights = self.fitter.class_weights[self.feed.samples.labels[rows]] / (sharing * images)
         network = self.session.network
         targets = network.task.targets(labels, len(network.classes), recipe.label_smoothing, weights)
         x = self.feed.preprocessing.normalize(pixels, self.feed.threads)
@@ -171,19 +201,38 @@ class Loop:
         progress = self.progress
         if differing := self.align():
             log.info("The ranks round differently, so all take rank 0's values of %d tensors.", differing)
-        result = with_helpers(self.session, lambda: score(self.session, self.validation, None, self.observer))
+        network, calibrates = (
+            self.session.network,
+            self.recipe.calibrate and bool(Head(self.session.network.graph).linear),
+        )
+        temperature = Temperature(
+            network.task, self.recipe.expected_scale if calibrates else 1, calibrates and self.unseen
+        )
+        metrics = network.task.metrics(network.classes)
+
+        def judged() -> tuple[Evaluation, float, float]:
+            result = score(self.session, self.validation, None, self.observer, temperature, metrics=metrics)
+            return result, *temperature.best()
+
+        result, scale, val_loss = with_helpers(self.session, judged)
         if result.errors:
             raise ImageError(str(result.errors[0].path), str(result.errors[0].error))
-        kept = is_worth_keeping(result.top1, result.images, progress.history, 0 if self.unseen else COLLAPSE)
+        accuracy = result.top1 if result.map is None else result.map
+        kept = is_worth_keeping(accuracy, result.images, progress.history, 0 if self.unseen else COLLAPSE)
         loss = progress.loss_sum / progress.images if progress.images else None
         top1 = progress.right / progress.images if progress.images else None
         number = progress.epoch + progress.step / self.feed.steps if progress.step else progress.epoch
-        epoch = Epoch(number, progress.lr, loss, top1, result.loss, result.top1, result.top5, progress.seconds, kept)
+        epoch = Epoch(
+            number, progress.lr, loss, top1, val_loss, result.top1, result.top5, progress.seconds, kept, result.map
+        )
         # The model goes first: after a kill between the two, the resumed run makes and writes it again.
         with uninterrupted():
             if self.ranks.leads:
+                if kept and isinstance(metrics, LabelSets):
+                    cuts = metrics.best_logits() if self.unseen else [0] * len(network.classes)
+                    network = replace(network, thresholds=tuple(sigmoid(scale * np.array(cuts)).round(4).tolist()))
                 if kept:
-                    save_network(self.session.network, self.outputs.model)
+                    save_network(scaled(network, scale), self.outputs.model)
                 write_history(self.outputs.history, [*progress.history, epoch])
             self.progress = replace(progress, scored=True, history=[*progress.history, epoch])
             self._save()
@@ -204,7 +253,8 @@ class Loop:
 
 
 def _described(epoch: Epoch, images: int, scored_on: str) -> str:
-    line = f"{scored_on}: loss {epoch.val_loss:.3f}, top-1 {epoch.val_top1:.1%}{' (kept)' * epoch.kept}"
+    measure = "top-1" if epoch.val_map is None else "mean average precision"
+    line = f"{scored_on}: loss {epoch.val_loss:.3f}, {measure} {epoch.accuracy:.1%}{' (kept)' * epoch.kept}"
     if epoch.train_loss is None:
         return f"With no epochs done, {line}"
     return f"Epochs done: {epoch.epoch:.4g}; loss {epoch.train_loss:.3f}, {images / epoch.seconds:.1f} images/s; {line}"

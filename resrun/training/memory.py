@@ -13,7 +13,7 @@ from resrun.training.recipe import Recipe
 from resrun.training.shared_stepper import SharedStepper
 from resrun.training.stepper import Stepper
 
-ROW_BYTES = 48  # for each image: its label and places in the split and the shuffle
+ROW_BYTES = 200  # for each image: its label, its hash, and places in the split and the shuffle
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,12 @@ def plan_run(
     x = batch, *network.preprocessing.shape
     decode_bytes = max(largest_decode, LEAST_DECODE_BYTES)
     held = BYTES_PER_VALUE * x[0] * 3 * x[2] * x[3] + ROW_BYTES * images
-    learning = what_learns(network, recipe.freeze, recipe.freeze_bn, recipe.layer_decay, recipe.accumulate > 1)
+    learning = what_learns(network, recipe.frozen, recipe.freeze_bn, recipe.layer_decay, recipe.accumulate > 1)
     rates = {name: rate * recipe.weight_rates.get(name, 1) for name, rate in learning.rates.items()}
     kind = SharedStepper if ranks.size > 1 else Stepper
-    stepper = kind(session, replace(learning, rates=rates), held + decode_bytes, part)
+    stepper = kind(
+        session, replace(learning, rates=rates, normalised=recipe.relative_lr is not None), held + decode_bytes, part
+    )
     held += stepper.transfer_bytes
     chosen = stepper.plan(x) if recipe.epochs else None
 
@@ -51,7 +53,11 @@ def plan_run(
         decode_bytes = stepper.budget.room - chosen.nbytes - held
     if scoring and not (recipe.keep_head or recipe.from_scratch):
         advice = "Fewer classes or a smaller model need less."
-        stepper.budget.require(fitting_bytes(network.graph), "fitting the new head", advice)
+        stepper.budget.require(
+            fitting_bytes(network.graph, threads) + (chosen.nbytes - chosen.plan.arena_bytes if chosen else 0),
+            "fitting the new head",
+            advice,
+        )
     memory = scoring
     if chosen and scoring:
         likely = stepper.budget.fixed + held + min(threads, batch) * USUAL_DECODE_BYTES

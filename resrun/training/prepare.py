@@ -4,27 +4,31 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from resrun.data import files
+from resrun.data.images.copies import originals
 from resrun.data.lists.dataset import Dataset, plain_label
 from resrun.data.lists.downloads import read_for_training
 from resrun.data.lists.labels import describe_classes, new_classes
 from resrun.data.lists.options import ListOptions
-from resrun.errors import BudgetError, DataError, ModelError, UsageError
+from resrun.errors import BudgetError, DataError, ModelError, ShapeError, UsageError
 from resrun.evaluation.samples import Samples, Unreadable, at_most, stratified
 from resrun.graph.int8_ops import parameter_bytes, require_trainable
-from resrun.models.families.table import DEFAULT_MODEL
+from resrun.models.families.table import DEFAULT_MODEL, MODELS
 from resrun.models.formats.table import ModelSource
 from resrun.models.initialize import fresh_weights, looks_untrained
 from resrun.models.network import Network
 from resrun.models.overrides import Overrides
 from resrun.models.sources import open_network, unread_network
+from resrun.models.tasks.label_sets import BYTES_PER_SCORE
+from resrun.models.tasks.sigmoid import MULTI_LABEL
+from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.runtime.observer import Observer
-from resrun.runtime.predictor import with_helpers
 from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
 from resrun.system.machine import format_bytes
@@ -36,7 +40,7 @@ from resrun.training.feed import Feed, check_images, even_batch_size
 from resrun.training.loop import Loop
 from resrun.training.memory import plan_run
 from resrun.training.outputs import Outputs
-from resrun.training.recipe import LEAST_HELD_OUT, MOST_HELD_OUT, VAL_SPLIT, Recipe, Stream, random_for
+from resrun.training.recipe import LEAST_HELD_OUT, MOST_HELD_OUT, UNTRAINED_RATE, VAL_SPLIT, Recipe, Stream, random_for
 
 log = logging.getLogger("resrun")
 
@@ -74,22 +78,34 @@ def prepare(
     elif request.resume:
         log.info("There is no checkpoint for %s, so the run starts from the beginning.", outputs.model)
     holds_out = "val_split" in request.choices or bool(saved and saved.recipe.val_split != VAL_SPLIT)
-    dataset, val_dataset = ranks.lead(lambda: read_for_training(request.data, request.val, request.lists, holds_out))
+    opened = cache(partial(_opened, request, runtime))  # a bad list fails before a download
+    is_named = isinstance(request.model, str) and request.model in MODELS
+    several = (
+        saved.network.task == MULTI_LABEL
+        if saved
+        else request.overrides.multi_label or (not is_named and opened().task == MULTI_LABEL)
+    )
+    lists = replace(request.lists, multi_label=several)
+    dataset, val_dataset = ranks.lead(lambda: read_for_training(request.data, request.val, lists, holds_out))
     files.read_indexes(each.paths[0] for each in (dataset, val_dataset) if each)  # on every rank
-    recipe = saved.recipe if saved else Recipe.from_choices({"model": DEFAULT_MODEL, **request.choices}, len(dataset))
-    network = saved.network if saved else _starting_network(request, recipe, dataset, runtime)
+    recipe = (
+        saved.recipe
+        if saved
+        else Recipe.from_choices({"model": DEFAULT_MODEL, **request.choices}, len(dataset), several)
+    )
+    network = saved.network if saved else _starting_network(opened(), recipe, dataset, several)
+    opened.cache_clear()
     if not (saved or recipe.from_scratch) and (other := ranks.unlike_the_leader(lambda: checksums(network.weights))):
         raise ModelError(f"{OTHER_MODEL} ({other})")
-    given = [Samples.of(each, network.classes) for each in (dataset, val_dataset) if each is not None]
-    log.info("Classes, with their images: %s.", describe_classes(network.classes, given[0].labels))
+    given = [Samples.of(each, network.classes, several) for each in (dataset, val_dataset) if each is not None]
+    log.info("Classes, with their images: %s.", describe_classes(network.classes, given[0].counts))
     _weights_by_name(recipe, network.classes)
-    chooses_rate = not (saved or recipe.from_scratch or "lr" in request.choices)
-    if chooses_rate:
-        recipe = ranks.lead(lambda: recipe.with_weight_rates_for(network))
-        if looks_untrained(network):
-            log.warning("The model looks untrained, but the defaults are for fine-tuning. Try --from-scratch.")
+    if not saved:
+        recipe = ranks.lead(lambda: _suited(recipe, network, request.choices))
 
     session = Session(network, runtime)
+    if several:  # the labels, their copies, and the scores that are ranked
+        session.set_aside(sum(map(len, given)) * len(network.classes) * (3 + BYTES_PER_SCORE))
     parts = [saved.part, *saved.other_parts] if saved else []
     part = parts[ranks.rank] if len(parts) == ranks.size else None
     fits_head = not (saved or recipe.keep_head or recipe.from_scratch)
@@ -136,7 +152,7 @@ def prepare(
         feed=feed,
         validation=scored,
         unseen=validation is not None,
-        class_weights=weights,
+        fitter=head.Fitter(training, weights, recipe.label_smoothing, recipe.seed, outputs.model.parent, observer),
         outputs=outputs,
         observer=observer,
         fingerprint=fingerprint,
@@ -147,15 +163,11 @@ def prepare(
     if saved:
         _resume(loop, saved)
     elif fits_head:
-        subset = at_most(training, head.MOST_IMAGES, random_for(recipe.seed, Stream.SUBSET))
-        problem = subset, weights, recipe.label_smoothing
-        with_helpers(session, lambda: head.fit_head(session, *problem, outputs.model.parent, observer))
+        loop.fit_head(request.deadline)
     session.mutable_weights()
     loop.align()
-    if chooses_rate:
-        loop.recipe = ranks.lead(lambda: recipe.with_rate_for(session.network, feed.steps))
     if recipe.epochs:
-        log.info("Epochs: %d, at batch %d and learning rate %g.", recipe.epochs, batch, loop.recipe.lr)
+        log.info("Epochs: %d, at batch %d and %s %g.", recipe.epochs, batch, recipe.rate_flag, recipe.lr)
     log.debug("%s", loop.recipe)
     return loop, scored_on
 
@@ -173,18 +185,40 @@ def _first_plan(session: Session, recipe: Recipe, images: int, part: int | None)
     return part
 
 
-def _starting_network(request: Request, recipe: Recipe, dataset: Dataset, runtime: Runtime) -> Network:
+def _opened(request: Request, runtime: Runtime) -> Network:
     source, overrides = request.model, request.overrides
     if isinstance(source, Session):
         overrides.refuse_variant()
-        network = overrides.applied_to(replace(source.network, weights=source.copied_weights()))
-    else:
-        opener = unread_network if recipe.from_scratch else open_network
-        network = opener(source, progress=log.isEnabledFor(logging.INFO), overrides=overrides, budget=runtime.budget)
+        return overrides.applied_to(replace(source.network, weights=source.copied_weights()))
+    opener = unread_network if request.choices.get("from_scratch") else open_network
+    return opener(source, progress=log.isEnabledFor(logging.INFO), overrides=overrides, budget=runtime.budget)
+
+
+def _suited(recipe: Recipe, network: Network, choices: Mapping[str, Any]) -> Recipe:
+    """With the defaults that depend on the network."""
+    if not (recipe.from_scratch or choices.keys() & {"lr", "relative_lr"}) and looks_untrained(network):
+        log.warning("The model looks untrained, but the defaults are for fine-tuning. Try --from-scratch.")
+        recipe = replace(recipe, relative_lr=UNTRAINED_RATE, freeze=recipe.freeze or "none")
+    if (recipe := recipe.for_graph(network.graph, choices)).relative_lr is not None:
+        recipe = recipe.with_relative_rates(network)
+    try:
+        for size in {recipe.size_in(epoch, network.preprocessing.size) for epoch in range(recipe.epochs)}:
+            network.graph.shapes_for(network.preprocessing.adjusted(size).shape)
+    except ShapeError:
+        if choices.get("progressive"):
+            raise UsageError("this network takes images of one size only, so leave out --progressive") from None
+        return replace(recipe, progressive=False)
+    return recipe
+
+
+def _starting_network(network: Network, recipe: Recipe, dataset: Dataset, several: bool) -> Network:
     require_trainable(network.graph)
+    network = replace(network, familiar=None)
     if not recipe.keep_head:
-        network = head.with_classes(network, new_classes(dataset))
+        network = head.with_classes(network, new_classes(dataset, several), MULTI_LABEL if several else SINGLE_LABEL)
     network.require_classifier()
+    if several and network.task != MULTI_LABEL:
+        raise UsageError("this model's one logit tells two classes apart. For several labels, leave out --keep-head")
     if recipe.from_scratch:
         network = replace(network, weights=fresh_weights(network.graph, recipe.seed, network.weights))
     return network
@@ -196,17 +230,23 @@ def _split(given: list[Samples], recipe: Recipe) -> tuple[Samples, Samples | Non
         return given[0], given[1], f"the {len(given[1]):,} validation images"
     (samples,) = given
     share = min(recipe.val_split, MOST_HELD_OUT / len(samples))
-    held = stratified(samples.labels, share, random_for(recipe.seed, Stream.SPLIT))
-    if held.sum() < LEAST_HELD_OUT:
+    first = (
+        originals(samples.hashes) if recipe.holds_out_copies and samples.hashes is not None else np.arange(len(samples))
+    )
+    distinct, held = np.flatnonzero(first == np.arange(len(samples))), np.zeros(len(samples), bool)
+    held[distinct] = stratified(samples.labels[distinct], share, random_for(recipe.seed, Stream.SPLIT))
+    count, held = held.sum(), held[first]
+    if count < LEAST_HELD_OUT:
         count = min(len(samples), MOST_SCORED_TRAINING_IMAGES)
         return samples, None, f"{count:,} training images, as none are held out"
     return samples.take(np.flatnonzero(~held)), samples.take(np.flatnonzero(held)), f"{held.sum():,} held-out images"
 
 
 def _warn_of_weak_scores(recipe: Recipe, training: Samples, validation: Samples | None) -> None:
-    if validation and validation.digests is not None and training.digests is not None:
-        if len(copies := np.flatnonzero(np.isin(validation.digests, training.digests))):
-            original = training.paths[int(np.argmax(training.digests == validation.digests[copies[0]]))]
+    if validation and validation.hashes is not None and training.hashes is not None:
+        first = originals(np.concatenate([training.hashes, validation.hashes]))[len(training) :]
+        if len(copies := np.flatnonzero(first < len(training))):
+            original = training.paths[int(first[copies[0]])]
             log.warning(
                 "%s of the validation images are training images too, or copies of them, so they flatter the score. "
                 "%s is the same picture as %s.",

@@ -1,7 +1,7 @@
 """A run's settings, and the defaults that make up the recipe. docs/architecture.md gives their reasons."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from enum import IntEnum
 from typing import Any
@@ -12,10 +12,10 @@ from resrun.data.images.augment import Augmentation
 from resrun.data.images.preprocessing import MAX_SIZE
 from resrun.errors import UsageError, checked_count, checked_number
 from resrun.graph.graph import Graph
-from resrun.graph.head import Head
-from resrun.graph.layer_ops import NormInGroups, inside_gates, stored_filters
-from resrun.graph.ops import BatchNorm, Conv
+from resrun.graph.layer_ops import inside_gates, stored_filters
 from resrun.models.network import Network
+from resrun.models.stages import stages_of
+from resrun.system.counting import ceil_div
 from resrun.training.stepper import Sgd
 
 AUGMENTS = "full", "crop", "none"
@@ -23,19 +23,18 @@ WARM_UP_SHARE = 0.2
 VAL_SPLIT = 0.1
 MOST_HELD_OUT = 10_000
 LEAST_HELD_OUT = 20  # fewer would say nothing, and are better spent on training
-PASSES = 4500  # images that a default run trains on, within the limits on epochs
-LEAST_CROP = 0.5
+PASSES = 5000  # images that a default run trains on, within the limits on epochs
+LEAST_CROP = 0.25
 BATCH = 16
-# Rates at that batch size. Before a BatchNorm only a filter's direction matters, and a step turns it in
-# inverse proportion to its squared length. So the rate for pretrained weights follows their mean square.
-SCRATCH_RATE = 0.01
-RATE_PER_MEAN_SQUARE = 3.0
-LONG_FILTER = 512  # weights. That rate is for filters this long; a depthwise one of 9 is turned much further by it
-# The loss curves in proportion to the squared length of the head's rows, so past this one the rate falls.
-# They are long where the images look alike, and in a pretrained head.
-SHARPEST_HEAD = 10.0
-FULL_RATE_CONVOLUTIONS = 20  # ResNet-18's. Each layer adds curvature, so a deeper network needs a lower rate
-FULL_RATE_UPDATES = 150  # a shorter run has too little warm-up, and no time to recover from an overshoot
+SCRATCH_RATE = 0.01  # at that batch size
+RELATIVE_RATE, UNTRAINED_RATE = 8e-4, 5e-3
+FULL_RATE_CONVOLUTIONS = 20  # ResNet-18's. Every layer's step moves the result, so a deeper network needs smaller ones
+LEAST_WEIGHT_SIZE = 1e-4  # so that a layer of zeros can learn
+SIZES = 5 / 7, 5 / 7, 6 / 7, 1, 1  # of the images, in each fifth of the epochs
+LEAST_REFITTED = 200  # images. The layers memorise fewer, whose features then mislead a head
+FROZEN = "layer1"  # learning in the first layers takes a quarter of the time, and gains nothing
+SIZE_STEP, LEAST_SIZE = 32, 96
+SCALE_PER_SMOOTHING = 6  # smoothed labels shrink the logits, and about this undoes it
 
 
 class Stream(IntEnum):
@@ -48,33 +47,6 @@ class Stream(IntEnum):
 
 def random_for(seed: int, stream: Stream, epoch: int = 0, place: int = 0) -> np.random.Generator:
     return np.random.default_rng([stream, epoch, place, seed])
-
-
-def _mean_squares(network: Network, names: Iterable[str]) -> dict[str, float]:
-    """Of these convolutions' weights. Bare ones with short filters count for less."""
-    bare, squares = _bare_weights(network.graph), {}
-    for name in names:
-        weight = network.weights[name]
-        share = min(1, weight[0].size / LONG_FILTER) if name in bare else 1
-        squares[name] = share * float(np.square(weight).mean(dtype=np.float64))
-    return squares
-
-
-def _usual_mean_square(network: Network) -> float:
-    return float(np.median(list(_mean_squares(network, _convolution_weights(network.graph)[-6:]).values())))
-
-
-def _convolution_weights(graph: Graph) -> list[str]:
-    """Without those of gates, which only weigh what the others find."""
-    filters, gating = stored_filters(graph), inside_gates(graph)
-    return [weight for name, weight in filters.items() if name not in gating] or list(filters.values())
-
-
-def _bare_weights(graph: Graph) -> list[str]:
-    """Those of convolutions whose scale no norm takes away, as when their BatchNorm is folded in."""
-    normalised = {node.inputs["x"] for node in graph.nodes if isinstance(node.op, BatchNorm | NormInGroups)}
-    bare = (node for node in graph.nodes if isinstance(node.op, Conv) and node.output not in normalised)
-    return [node.inputs["weight"] for node in bare if node.inputs["weight"] in graph.parameters]
 
 
 @dataclass(frozen=True)
@@ -104,6 +76,13 @@ class Recipe:
     seed: int
     # Multiples of the rate for single weights. They follow from the weights that the run began with.
     weight_rates: Mapping[str, float] = field(default_factory=dict, hash=False, repr=False)
+    # The defaults of the rest are what a checkpoint of version 1 means.
+    relative_lr: float | None = None  # with it, `lr` is the same number, and gradients are normalised
+    progressive: bool = False
+    calibrate: bool = False
+    least_crop: float = 0.5
+    refits_head: bool = False
+    holds_out_copies: bool = False  # together with their originals
 
     def __post_init__(self) -> None:
         counts = {"epochs": (0, 10**6), "batch_size": (1, 10**5), "accumulate": (1, 10**5), "seed": (0, None)}
@@ -121,6 +100,8 @@ class Recipe:
         }
         for name, limit in numbers.items():
             object.__setattr__(self, name, checked_number(name, getattr(self, name), limit))
+        if self.relative_lr is not None:
+            object.__setattr__(self, "relative_lr", checked_number("relative_lr", self.relative_lr, 1))
         if self.augment not in AUGMENTS:
             raise UsageError(f"augment must be one of {', '.join(AUGMENTS)}, not {self.augment!r}")
         if isinstance(self.class_weights, Mapping):
@@ -128,13 +109,17 @@ class Recipe:
             object.__setattr__(self, "class_weights", weights)
         elif self.class_weights not in (None, "balanced"):
             raise UsageError(f"class weights are 'balanced', or a weight for each name; not {self.class_weights!r}")
-        if self.from_scratch and (self.freeze or self.freeze_bn or not self.epochs):
+        if self.from_scratch and (self.frozen or self.freeze_bn or not self.epochs):
             raise UsageError("from scratch, every layer has to learn: it needs some epochs, and nothing frozen")
 
     @classmethod
-    def from_choices(cls, choices: Mapping[str, Any], images: int) -> "Recipe":
+    def from_choices(cls, choices: Mapping[str, Any], images: int, several: bool = False) -> "Recipe":
         """The user's choices, with defaults for `images` training images in place of the rest."""
-        scratch = bool(choices.get("from_scratch"))
+        scratch, keeps_head = bool(choices.get("from_scratch")), bool(choices.get("keep_head"))
+        if "lr" in choices and "relative_lr" in choices:
+            raise UsageError(
+                "--lr is for plain SGD, and --relative-lr for steps that are scaled to each layer: give one"
+            )
         batch_size = checked_count("batch_size", choices.get("batch_size", BATCH))
         update_size = batch_size * checked_count("accumulate", choices.get("accumulate", 1))
         defaults: dict[str, Any] = dict.fromkeys(setting.name for setting in fields(cls))
@@ -142,12 +127,14 @@ class Recipe:
             "epochs": 30 if scratch else min(20, max(5, round(PASSES / images))),
             "batch_size": batch_size,
             "accumulate": 1,
-            "lr": SCRATCH_RATE * math.sqrt(update_size / BATCH),
-            "layer_decay": 1 if scratch else 0.35,
+            "lr": checked_number(
+                "relative_lr", choices.get("relative_lr", SCRATCH_RATE * math.sqrt(update_size / BATCH))
+            ),
+            "layer_decay": 1 if scratch else 0.35 if "lr" in choices else 0.5,
             "momentum": 0.9,
             "weight_decay": 5e-4 if scratch else 0,
             "nesterov": True,
-            "label_smoothing": 0.1 if scratch else 0 if choices.get("keep_head") else 0.15,
+            "label_smoothing": 0 if several else 0.1 if scratch else 0 if keeps_head else 0.15,
             "augment": "full",
             "freeze_bn": not scratch,
             "from_scratch": False,
@@ -155,31 +142,55 @@ class Recipe:
             "val_split": VAL_SPLIT,
             "seed": 0,
             "weight_rates": {},
+            "progressive": not scratch,
+            "calibrate": not (keeps_head and choices.get("epochs") == 0),
+            "least_crop": 0.5 if scratch or several else LEAST_CROP,  # a small crop would lose a label's object
+            "refits_head": not (scratch or keeps_head)
+            and (images >= LEAST_REFITTED or choices.get("freeze_bn") is False),
+            "holds_out_copies": True,
         }
         return cls(**(defaults | dict(choices)))
 
-    def with_weight_rates_for(self, network: Network) -> "Recipe":
-        """Bare convolutions differ widely in scale, so each learns at a rate for its own."""
-        if not (bare := _bare_weights(network.graph)) or not (usual := _usual_mean_square(network)):
+    @property
+    def frozen(self) -> str | None:
+        return None if self.freeze == "none" else self.freeze
+
+    def for_graph(self, graph: Graph, choices: Mapping[str, Any]) -> "Recipe":
+        """Fine-tuning's defaults, unless the user has chosen plain SGD. A shallow network has no layers to spare."""
+        if self.from_scratch or "lr" in choices:
             return self
-        rates = {name: square / usual for name, square in _mean_squares(network, bare).items()}
+        depth = len(stored_filters(graph).keys() - inside_gates(graph))
+        lr = RELATIVE_RATE * FULL_RATE_CONVOLUTIONS / max(FULL_RATE_CONVOLUTIONS, depth)
+        lr *= math.sqrt(min(4, self.batch_size * self.accumulate / BATCH))
+        lr = float(f"{lr:.2g}") if self.relative_lr is None else self.relative_lr
+        has_stages = {1, 2, 3, 4} <= set(stages_of(graph).values())
+        return replace(self, lr=lr, relative_lr=lr, freeze=self.freeze or (FROZEN if has_stages else None))
+
+    def with_relative_rates(self, network: Network) -> "Recipe":
+        """Each layer's steps are in proportion to its weights, so their source and scale do not matter."""
+        graph, rates = network.graph, dict[str, float]()
+        filters = stored_filters(graph)
+        for node in graph.nodes:
+            if (weight := filters.get(node.name, node.inputs.get("weight", ""))) in graph.parameters:
+                size = max(LEAST_WEIGHT_SIZE, math.sqrt(np.square(network.weights[weight]).mean(dtype=np.float64)))
+                rates |= dict.fromkeys({weight, node.inputs.get("bias", weight)}, size)
         return replace(self, weight_rates=rates)
 
-    def with_rate_for(self, network: Network, steps_per_epoch: int) -> "Recipe":
-        """The default learning rate for fine-tuning these weights, once their head is fitted."""
-        if not (names := _convolution_weights(network.graph)):
-            return self
-        lr = RATE_PER_MEAN_SQUARE * _usual_mean_square(network) * min(1, FULL_RATE_CONVOLUTIONS / len(names))
-        # Curvature limits this rate, not noise, so a larger batch does not raise it.
-        lr *= math.sqrt(min(1, self.batch_size * self.accumulate / BATCH))
-        lr *= math.sqrt(min(1, self.epochs * steps_per_epoch / self.accumulate / FULL_RATE_UPDATES))
-        if last := Head(network.graph).linear:
-            sharpness = float(network.weights[last.inputs["weight"]].var(0).sum())
-            lr *= SHARPEST_HEAD / max(SHARPEST_HEAD, sharpness)
-        return replace(self, lr=float(f"{lr:.2g}"))
+    @property
+    def rate_flag(self) -> str:
+        return "--lr" if self.relative_lr is None else "--relative-lr"
+
+    @property
+    def expected_scale(self) -> float:
+        """Of the logits, when they are calibrated."""
+        return 1 + SCALE_PER_SMOOTHING * min(self.label_smoothing, 0.3) * (not self.from_scratch)
+
+    def size_in(self, epoch: int, full: int) -> int:
+        share = SIZES[ceil_div(len(SIZES) * (epoch + 1), self.epochs) - 1] if self.progressive else 1
+        return full if share == 1 else min(full, max(LEAST_SIZE, SIZE_STEP * round(share * full / SIZE_STEP)))
 
     def require_same(self, choices: Mapping[str, Any]) -> None:
-        own = asdict(self)
+        own = asdict(self) | ({"lr": None} if self.relative_lr is not None else {})
         if changed := [
             f"{name} was {own[name]!r}, not {value!r}" for name, value in choices.items() if own[name] != value
         ]:
@@ -187,7 +198,7 @@ class Recipe:
 
     @property
     def augmentation(self) -> Augmentation:
-        return Augmentation(None if self.augment == "none" else LEAST_CROP, flip=self.augment == "full")
+        return Augmentation(None if self.augment == "none" else self.least_crop, flip=self.augment == "full")
 
     def sgd(self, update: int, updates: int) -> Sgd:
         """The rate rises in a line, then falls to zero along a cosine."""

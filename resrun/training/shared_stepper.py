@@ -75,7 +75,7 @@ class SharedStepper(Stepper):
         running = [tensors[name] for name in self._running]
         statistics = np.zeros(sum(map(len, running)))
         with self._ranks.summing([*(self._buckets if apply else []), *([statistics] if running else [])]) as send:
-            loss, logits = 0.0, np.zeros_like(targets)
+            loss, logits = 0.0, np.zeros((0, len(self.session.network.classes)), np.float32)
             if len(x):
                 loss, logits = super()._step(x, targets, keys, sgd, False, trace, send if apply else None)
             if running:  # each rank has moved them by its own images

@@ -16,8 +16,6 @@ from resrun.engine.training import BatchPart
 from resrun.errors import TrainingError
 from resrun.graph.ops import Shape
 from resrun.graph.passes.backward import KEYS, SETTINGS, TARGETS, Learning, pending_of
-from resrun.models.tasks.sigmoid import MULTI_LABEL
-from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.runtime.session import Session
 
 log = logging.getLogger("resrun")
@@ -47,10 +45,6 @@ class Stepper:
 
     def __init__(self, session: Session, learning: Learning, reserved: int = 0, part: int | None = None) -> None:
         session.network.require_classifier()
-        if session.network.task == MULTI_LABEL:
-            log.warning("Training gives each image one label, so this multi-label model becomes a single-label one.")
-            session.network = replace(session.network, task=SINGLE_LABEL)
-            session.release()
         self.session, self._learning, self._reserved, self._part = session, learning, reserved, part
         self.state: dict[str, Array] = {}  # the optimiser's tensors
         self._backend = session.runtime.training_backend(session.network.scoring_graph, learning, session.step_memory)
@@ -120,7 +114,7 @@ class Stepper:
         return loss, np.concatenate(logits)[: len(x)]
 
     def _count_batch(self) -> None:
-        network = self.session.network
+        network = self.session.network = replace(self.session.network, familiar=None)
         for node in network.graph.nodes:
             if node.name in self._learning.batch_statistics:
                 network.weights[f"{node.name}.num_batches_tracked"][...] += 1

@@ -156,7 +156,7 @@ def test_an_output_that_cannot_be_written_fails_before_the_data_is_read(train, m
 def test_divergence_stops_with_advice_and_keeps_the_best_model(train):
     with pytest.raises(resrun.TrainingError, match="too high"):
         train(lr=1e12)
-    assert Path("model.safetensors").read_bytes() == train(epochs=0).path.read_bytes()
+    assert_same_weights(resrun.load("model.safetensors").state_dict(), train(epochs=0).model.state_dict())
 
 
 def interrupt_at(monkeypatch, count, number=signal.SIGINT):
@@ -170,7 +170,9 @@ def interrupt_at(monkeypatch, count, number=signal.SIGINT):
     monkeypatch.setattr(Stepper, "step", interrupted)
 
 
-@pytest.mark.parametrize("settings", [{"freeze_bn": False}, {"accumulate": 3, "freeze": "stem"}])
+@pytest.mark.parametrize(
+    "settings", [{"freeze_bn": False}, {"accumulate": 3, "freeze": "stem", "relative_lr": 0.002, "image_size": 128}]
+)
 @pytest.mark.parametrize(
     ("step", "number"), [(1, signal.SIGINT), (4, signal.SIGTERM), (6, signal.SIGINT), (8, signal.SIGINT)]
 )

@@ -77,3 +77,18 @@ def test_group_norm_and_the_activations_take_pytorchs_step(torch, tmp_path):
     assert resrun.Trainer(model, lr=10).step(x, labels) == pytest.approx(loss, 1e-5)
     for name, tensor in model.state_dict().items():
         np.testing.assert_allclose(tensor, net.state_dict()[name].numpy(), 1e-4, 1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("backend", ["CPU", "Interpreter"])
+def test_a_step_on_several_labels_is_pytorchs(torch, backend):
+    torch.manual_seed(0)
+    net, x = torch_every_layer(torch), seeded({"x": (6, 3, 20, 20)})["x"]
+    labels = np.random.default_rng(0).random((6, 4)) < 0.4
+    model = resrun.create(every_layer(), multi_label=True, backend=backend)
+    model.load_state_dict(net.state_dict())
+    loss = torch.nn.BCEWithLogitsLoss()(net.double()(torch.tensor(x).double()), torch.tensor(labels).double())
+    loss.backward()
+    torch.optim.SGD(net.parameters(), 0.5).step()
+    assert resrun.Trainer(model, lr=0.5).step(x, labels) == pytest.approx(loss.item(), 1e-5)
+    for name, tensor in model.state_dict().items():
+        np.testing.assert_allclose(tensor, net.state_dict()[name].numpy(), 1e-4, 1e-6, err_msg=name)

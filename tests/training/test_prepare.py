@@ -31,10 +31,10 @@ def test_a_zip_of_splits_with_copies(train, stripes, other_stripes, caplog):
     assert "copies" not in caplog.text
 
 
-def test_copies_among_held_out_images(train, stripes, caplog):
-    Path("list.txt").write_text(f"{stripes}/down/down0.png,a\n{stripes}/down/down1.png,b\n" * 20)
-    train("list.txt", val_split=0.5)
-    assert "20 of the validation images" in caplog.text
+def test_copies_stay_on_one_side_of_the_hold_out(train, stripes, caplog):
+    Path("list.txt").write_text("".join(f"{path},{path.parent.name}\n" for path in sorted(stripes.glob("*/*"))) * 4)
+    assert train("list.txt", val_split=0.5).scored_on == "120 held-out images"
+    assert "are training images too" not in caplog.text
 
 
 def test_small_classes_are_named_as_the_cause(train, stripes, caplog):
@@ -44,7 +44,7 @@ def test_small_classes_are_named_as_the_cause(train, stripes, caplog):
 
 
 def test_thousands_of_classes_take_a_few_lines():
-    text = describe_classes(list(map(str, range(2000))), np.arange(6000) % 2000)
+    text = describe_classes(list(map(str, range(2000))), np.full(2000, 3))
     assert text.endswith("'49' (3) and 1,950 more, of 3 to 3 images each")
 
 

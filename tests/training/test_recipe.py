@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -21,10 +19,12 @@ def test_the_rate_rises_to_its_peak_then_falls_and_is_never_zero(updates):
     assert (np.diff(rates[peak:]) < 0).all()
 
 
-def test_the_default_rate_follows_the_square_of_the_weights_scale():
-    network, recipe = tiny_network(), Recipe.from_choices({"model": "m"}, 100)
-    smaller = replace(network, weights={name: tensor / 10 for name, tensor in network.weights.items()})
-    assert recipe.with_rate_for(network, 10).lr == pytest.approx(100 * recipe.with_rate_for(smaller, 10).lr)
+def test_steps_are_in_proportion_to_each_layers_weights():
+    network = tiny_network()
+    rates = Recipe.from_choices({"model": "m"}, 100).with_relative_rates(network).weight_rates
+    for layer in "conv1", "layer1.0.bn2", "fc":
+        assert rates[f"{layer}.weight"] == pytest.approx(np.sqrt(np.mean(network.weights[f"{layer}.weight"] ** 2)))
+    assert rates["fc.bias"] == rates["fc.weight"]
 
 
 def test_rates_fall_by_stage():
@@ -33,40 +33,29 @@ def test_rates_fall_by_stage():
     assert [rates[name] for name in names] == [1, 0.5, 0.5, 0.25, 0.25]
 
 
-def test_the_default_rate_falls_as_a_sharp_head_grows():
-    network, recipe = tiny_network(), Recipe.from_choices({"model": "m"}, 100)
-    weights = (network.weights | {"fc.weight": scale * network.weights["fc.weight"]} for scale in (0, 0.1, 100, 1000))
-    flat, gentle, sharp, sharper = (recipe.with_rate_for(replace(network, weights=each), 10).lr for each in weights)
-    assert flat == gentle > sharp == pytest.approx(100 * sharper)
-
-
-def test_a_larger_batch_does_not_raise_the_default_rate_and_a_short_run_lowers_it():
-    def rate(steps, **choices):
-        return Recipe.from_choices({"model": "m", "epochs": 10, **choices}, 100).with_rate_for(tiny_network(), steps).lr
-
-    assert rate(20) == rate(20, batch_size=128) == rate(2000) > 3 * rate(1)
+def suited(depths, **choices):
+    graph = ResNetSpec("basic", depths, stem_width=4).graph(3)
+    return Recipe.from_choices({"model": "m", **choices}, 500).for_graph(graph, choices)
 
 
 def test_the_default_rate_falls_in_proportion_to_depth():
-    def rate(blocks):
-        graph = ResNetSpec("basic", (blocks,), stem_width=4).graph(3)
-        weights = {name: np.ones(shape, np.float32) for name, shape in graph.parameters.items()}
-        network = replace(tiny_network(), graph=graph, weights=weights)
-        return Recipe.from_choices({"model": "m"}, 100).with_rate_for(network, 10).lr
-
-    assert rate(4) == rate(9) == pytest.approx(rate(37) * 75 / 20)
+    assert suited((2, 2, 2, 2)).relative_lr == pytest.approx(2 * suited((2, 2, 12, 2)).relative_lr)
 
 
-def test_a_convolution_with_no_batch_norm_learns_at_a_rate_for_its_scale():
-    layers = nn.Conv2d(3, 2, 1), nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.Conv2d(2, 2, 1), nn.Flatten()
-    network, recipe = (
-        resrun.create(nn.Sequential(*layers), image_size=1)._session.network,
-        Recipe.from_choices({"model": "m"}, 100),
-    )
-    for name, value in ("0.weight", 1), ("1.weight", 2), ("3.weight", 6):
-        network.weights[name].fill(value)
-    assert recipe.with_weight_rates_for(network).weight_rates == pytest.approx({"0.weight": 3 / 72, "3.weight": 1})
-    assert recipe.with_weight_rates_for(tiny_network()).weight_rates == {}
+def test_a_users_rate_gives_plain_sgd_in_every_layer():
+    usual, plain = suited((1, 1, 1, 1)), suited((1, 1, 1, 1), lr=0.1)
+    assert (usual.frozen, plain.frozen, plain.relative_lr, plain.lr) == ("layer1", None, None, 0.1)
+    assert suited((1, 1, 1, 1), freeze="none").frozen is suited((1, 1)).frozen is None
+    with pytest.raises(UsageError, match="give one"):
+        suited((1,), lr=0.1, relative_lr=0.1)
+
+
+@pytest.mark.parametrize(
+    ("epochs", "full", "sizes"),
+    [(1, 224, [224]), (5, 224, [160, 160, 192, 224, 224]), (3, 300, [224, 300, 300]), (2, 64, [64, 64])],
+)
+def test_images_grow_to_their_full_size(epochs, full, sizes):
+    assert [suited((1,), epochs=epochs).size_in(epoch, full) for epoch in range(epochs)] == sizes
 
 
 def test_without_a_resnets_names_a_stage_starts_where_the_map_shrinks():

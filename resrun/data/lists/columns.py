@@ -27,7 +27,10 @@ def is_marked(cell: str) -> bool | None:
     return bool(match["yes"]) if (match := _MARK.fullmatch(unicodedata.normalize("NFKC", cell))) else None
 
 
-def find_label_columns(name: str, layout: ListLayout, rows: list[Row], wanted: str | None) -> LabelColumns:
+def find_label_columns(
+    name: str, layout: ListLayout, rows: list[Row], wanted: str | None, several: bool = False
+) -> LabelColumns:
+    """Of `several` labels in columns that have no header, it gives the first."""
     titles = {column: title_key(title) for column, title in enumerate(layout.header) if column != layout.path_column}
     if wanted is not None:
         if wanted.isdecimal():
@@ -46,7 +49,7 @@ def find_label_columns(name: str, layout: ListLayout, rows: list[Row], wanted: s
     is_one_hot = all(sum(bool(is_marked(column_at(row.columns, c))) for c in marks) == 1 for row in entries)
     # A class may have any name, even "y" or "label".
     is_roboflow = os.path.basename(name).lower() == "_classes.csv"
-    if marks and marks == others and (is_roboflow or (is_one_hot and len(marks) > 2)):
+    if marks and marks == others and (is_roboflow or (is_one_hot and len(marks) > 2) or (several and len(marks) > 1)):
         return classes
     for pattern in LABEL_NAMES:
         named = [column for column, title in titles.items() if pattern.fullmatch(title)]
@@ -60,10 +63,11 @@ def find_label_columns(name: str, layout: ListLayout, rows: list[Row], wanted: s
     # Glow's `a.png,0`, `b.png,1`, `c.png,2` are labels, though they count up as row numbers do.
     if candidates != [layout.path_column + 1]:
         candidates = [column for column in candidates if not _are_row_numbers(rows, column)]
-    if len(marks) > 1 and set(candidates) <= set(marks):
-        several = len(candidates) > (1 if layout.header else 2)
-        if several or (is_one_hot and layout.header):
-            return classes
+    are_many = several or len(candidates) > (1 if layout.header else 2) or (is_one_hot and layout.header)
+    if len(marks) > 1 and set(candidates) <= set(marks) and are_many:
+        return classes
+    if several and not layout.header:
+        return candidates[0] if candidates and candidates[-1] < layout.path_column else layout.path_column + 1
     if not candidates:
         return None
     if layout.header:

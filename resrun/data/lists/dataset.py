@@ -5,8 +5,8 @@ import os
 import re
 import unicodedata
 from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 import numpy as np
@@ -18,7 +18,7 @@ from resrun.data.lists.options import ListOptions
 from resrun.data.lists.packed import PackedPaths, Picked
 from resrun.data.lists.problems import quoted
 from resrun.data.lists.reading import ImageList
-from resrun.data.lists.tags import ONE_LABEL, tagged
+from resrun.data.lists.tags import JOINER, ONE_LABEL, tag_splitter, tagged
 from resrun.data.lists.unread import unread_images, unread_labels
 from resrun.errors import DataError
 from resrun.system.text import counted
@@ -50,6 +50,19 @@ class Dataset:
         rows = array("q", map(range(len(self)).__getitem__, indices))
         lines = None if self.lines is None else array("I", map(self.lines.__getitem__, rows))
         return Dataset(self.source, Picked(self.paths, rows), Picked(self.labels, rows), lines)
+
+    def tags(self, known: Collection[str] = ()) -> dict[str, tuple[str, ...]]:
+        """Each of `labels` as the several that it stands for."""
+        cells = {label: label.split(JOINER) for label in set(self.labels)}
+        if self.lines is None:  # a folder has one name
+            return {label: (label,) for label in cells}
+        every = {cell for own in cells.values() for cell in own}
+        has_cells = any(len(own) > 1 for own in cells.values())
+        split = tag_splitter(every, has_cells, known)
+        return {
+            label: tuple(sorted({plain_label(tag) for cell in own for tag in split(cell)} - {""}))
+            for label, own in cells.items()
+        }
 
     def where(self, index: int) -> str:
         """A row's place, for a message: its line, or in a folder its path."""
@@ -89,6 +102,8 @@ def read_list(source: str, options: ListOptions) -> Dataset:
     listing.finish(len(paths))
     dataset = Dataset(listing.name, paths, labels.finish(), lines)
     del listing  # Its text is the largest thing alive.
+    if options.multi_label:
+        return _with_repeats_joined(dataset)
     _warn_of_repeats(dataset, hashes)
     if several := tagged(set(dataset.labels)):
         examples = ", ".join(map(quoted, several[:_MOST_EXAMPLES]))
@@ -99,6 +114,17 @@ def read_list(source: str, options: ListOptions) -> Dataset:
             ONE_LABEL,
         )
     return dataset
+
+
+def _with_repeats_joined(dataset: Dataset) -> Dataset:
+    """One row for each image, in the place of its first."""
+    rows: dict[str, list[int]] = {}
+    for row, path in enumerate(dataset.paths):
+        rows.setdefault(path, []).append(row)
+    labels = _LabelColumn()
+    for own in rows.values():
+        labels.append(JOINER.join(dataset.labels[row] for row in own))
+    return replace(dataset.subset(own[0] for own in rows.values()), labels=labels.finish())
 
 
 def _warn_of_repeats(dataset: Dataset, path_hashes: Sequence[int]) -> None:

@@ -4,6 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 
 import numpy as np
@@ -11,12 +12,14 @@ from numpy.typing import NDArray
 
 from resrun.data.lists.dataset import Dataset, plain_label
 from resrun.data.lists.problems import Problems, quoted
+from resrun.errors import DataError
 from resrun.system.text import counted
 
 log = logging.getLogger("resrun")
 
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _NO_ALIASES: Mapping[str, int] = MappingProxyType({})
+MOST_MARKS = 10**9
 _UNKNOWN = -1
 _MOST_CLASSES_NAMED = 10
 _MOST_CLASSES_COUNTED = 50
@@ -24,11 +27,14 @@ _MOST_CLASSES_COUNTED = 50
 _MANY_CLASSES = 20
 
 
-def new_classes(dataset: Dataset) -> tuple[str, ...]:
+def new_classes(dataset: Dataset, several: bool = False) -> tuple[str, ...]:
     """The classes of a new head: integers in numeric order, else names in sorted order."""
-    names = list(set(dataset.labels))
+    names = list({tag for tags in dataset.tags().values() for tag in tags} if several else set(dataset.labels))
+    if not names:
+        raise DataError(f"{dataset.source} gives no image a label")
     classes = tuple(sorted(names, key=int) if are_integers(names) else sorted(names))
-    _warn_of_odd_classes(dataset, classes)
+    if not several or len(classes) > 1:
+        _warn_of_odd_classes(dataset, classes)
     return classes
 
 
@@ -71,9 +77,20 @@ def label_indices(
     return indices
 
 
-def describe_classes(classes: Sequence[str], indices: NDArray[np.int64]) -> str:
+def label_marks(dataset: Dataset, classes: Sequence[str], aliases: Mapping[str, int]) -> NDArray[np.bool_]:
+    """For images with several labels: a row for each, and a column for each class."""
+    if len(dataset) * len(classes) > MOST_MARKS:
+        raise DataError(f"with several labels, the images times the classes may be at most {MOST_MARKS:,}")
+    tags = dataset.tags({*map(plain_label, classes), *aliases})
+    rows = np.repeat(np.arange(len(dataset)), [len(tags[label]) for label in dataset.labels])
+    each = replace(dataset.subset(rows.tolist()), labels=[tag for label in dataset.labels for tag in tags[label]])
+    marks = np.zeros((len(dataset), len(classes)), bool)
+    marks[rows, label_indices(each, classes, aliases=aliases)] = True
+    return marks
+
+
+def describe_classes(classes: Sequence[str], counts: NDArray[np.int64]) -> str:
     """The classes that have images, with their counts."""
-    counts = np.bincount(indices)
     found = np.flatnonzero(counts)
     text = ", ".join(f"{quoted(classes[index])} ({counts[index]:,})" for index in found[:_MOST_CLASSES_COUNTED])
     if len(rest := counts[found[_MOST_CLASSES_COUNTED:]]):

@@ -12,6 +12,7 @@ class ListOptions:
     root: str | None = None
     path_column: str | None = None
     label_column: str | None = None
+    multi_label: bool = False
 
     def __post_init__(self) -> None:
         for flag, column in (("--path-column", self.path_column), ("--label-column", self.label_column)):

@@ -12,7 +12,7 @@ from resrun.data.lists.options import DEFAULT_OPTIONS, ListOptions
 from resrun.data.lists.packed import PackedPaths
 from resrun.data.lists.problems import Problems, quoted
 from resrun.data.lists.sniffing import find_layout
-from resrun.data.lists.tags import ONE_LABEL
+from resrun.data.lists.tags import JOINER, ONE_LABEL, WHOLE
 from resrun.data.lists.text import ListText
 from resrun.data.lists.unread import unread_images, unread_labels
 from resrun.errors import DataError
@@ -55,6 +55,7 @@ class ImageList:
         self._layout, self._sample = find_layout(self._text, options)
         self._advice: dict[str, None] = {}
         self._lacks_files = False
+        self._takes_the_rest = options.multi_label and not (options.label_column or self._layout.header)
         self.name = self._text.name
         self.base = self._layout.locator.base
         self.problems = Problems(self.name)
@@ -87,13 +88,15 @@ class ImageList:
 
     def labelled_entries(self) -> Iterator[tuple[ListRow, str]]:
         """The entries whose files exist, each with its label as written."""
-        column = find_label_columns(self.name, self._layout, self._sample, self._options.label_column)
+        column = find_label_columns(
+            self.name, self._layout, self._sample, self._options.label_column, self._options.multi_label
+        )
         self._announce_labels(column)
         for entry in self.entries():
             if not entry.exists:
                 self._lacks_files = True
                 self._reject(entry.line, f"no such file: {quoted(entry.path)}")
-            elif label := self._label(entry, column):
+            elif (label := self._label(entry, column)) is not None:
                 yield entry, label
 
     def finish(self, count: int) -> None:
@@ -113,7 +116,7 @@ class ImageList:
             log.warning("%s has no labels, so each image takes the name of its folder%s", self.name, advice)
         elif isinstance(column, dict):
             log.info("%s has a column for each class, and a 1 marks an image's label", self.name)
-        elif layout.width > 2:
+        elif layout.width > 2 and not self._takes_the_rest:
             title = column_at(layout.header, column)
             shown = quoted(title) if title else column + 1
             log.info("%s: the labels are column %s (--label-column chooses another)", self.name, shown)
@@ -123,6 +126,14 @@ class ImageList:
         if layout.label_is_phrase and isinstance(column, int) and column == layout.path_column + 1:
             columns = [*columns[:column], " ".join(columns[column:])]
         width = max(layout.width, column + 1 if isinstance(column, int) else 0)
+        if (
+            self._options.multi_label
+            and isinstance(column, int)
+            and (len(columns) <= width or column == width - 1 or self._takes_the_rest)
+        ):
+            is_last = column > layout.path_column and (self._takes_the_rest or column == width - 1)
+            cells = columns[column : None if is_last else column + 1]
+            return JOINER.join(WHOLE * (len(columns) > width or len(cells) > 1) + cell for cell in cells)
         if len(columns) > width:
             row = quoted(layout.delimiter.join(columns))
             self._reject(entry.line, f"{len(columns)} fields, where the list has {width}: {row}")
@@ -147,6 +158,8 @@ class ImageList:
         marked = [name for name, mark in marks.items() if mark]
         if None in marks.values():
             self._reject(entry.line, f"{quoted(entry.path)} has a value other than 0 or 1 in a class's column")
+        elif self._options.multi_label:
+            return JOINER.join(WHOLE + name for name in marked)
         elif len(marked) == 1:
             return marked[0]
         else:

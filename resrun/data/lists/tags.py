@@ -1,13 +1,13 @@
-"""Noticing labels that are really several tags."""
+"""Labels that are really several tags."""
 
 import re
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Callable, Collection, Set
 
-ONE_LABEL = (
-    "Training and scoring take one label for each image, so keep one. "
-    "(--multi-label only classifies, with a model that already has a sigmoid for each class.)"
-)
+ONE_LABEL = "If an image may have several labels, give --multi-label. Otherwise keep one."
+JOINER = "\0"  # between the cells of an image that has several. No list holds it
+WHOLE = "\1"  # before a cell that is one name, whatever it holds
+
 # Among many names, a few such as "tiger cat" are made of others by chance.
 _LEAST_SHARE = 0.1
 
@@ -34,3 +34,22 @@ def tagged(labels: Set[str]) -> list[str]:
         if found and (is_rare_in_names or len(found) >= _LEAST_SHARE * len(labels)):
             return sorted(found)
     return []
+
+
+def tag_splitter(cells: Set[str], has_several: bool, known: Collection[str]) -> Callable[[str], list[str]]:
+    """How to take apart the cells of a list that is known to have several labels. A `known` class stays whole.
+
+    Spaces separate tags only if nothing else does, and if no image has several rows or cells instead.
+    """
+    unknown = {cell for cell in cells if cell not in known and not cell.startswith(WHOLE)}
+    separator = next((mark for mark in "|;," if any(mark in cell for cell in unknown)), None)
+    is_listed = any(cell.startswith("[") and cell.endswith("]") for cell in unknown)  # as Python prints a list
+    separator = separator or ("," if is_listed and any("'" in cell or '"' in cell for cell in unknown) else None)
+    separator = separator or (" " if not has_several or tagged(unknown) else JOINER)
+
+    def split(cell: str) -> list[str]:
+        if cell not in unknown:
+            return [cell.removeprefix(WHOLE)]
+        return [tag.strip(" []'\"" if is_listed else " ") for tag in cell.split(separator)]
+
+    return split

@@ -11,6 +11,8 @@ from resrun.kernels.isa import LINE
 from resrun.kernels.pointer import ABSENT
 from resrun.system.counting import ceil_div
 
+NORMALISED_TASK_FLOATS = 1 << 16
+
 
 @rule
 def batch_statistics(op: ops.BatchStatistics, c: Context) -> None:
@@ -79,7 +81,10 @@ def _emit_pool_grad(c: Context, w: Sliding, counted: Counted) -> None:
 @rule
 def cross_entropy(op: ops.CrossEntropy, c: Context) -> None:
     rows, classes = c.shape("x")
-    c.emit(kernel.CrossEntropyArgs(c.input("x"), c.input("targets"), c.output(0), c.output(1), rows, classes), 1)
+    c.emit(
+        kernel.CrossEntropyArgs(c.input("x"), c.input("targets"), c.output(0), c.output(1), rows, classes, op.sigmoids),
+        1,
+    )
 
 
 @rule
@@ -92,6 +97,11 @@ def statistics_update(op: ops.StatisticsUpdate, c: Context) -> None:
 @rule
 def sgd_update(op: ops.SgdUpdate, c: Context) -> None:
     size = math.prod(c.shape("parameter"))
-    tasks = c.tasks(ceil_div(size, c.isa.lanes), c.isa.lanes)
+    tasks, squares = c.tasks(ceil_div(size, c.isa.lanes), c.isa.lanes), ABSENT
+    if op.normalised:  # the tasks then order a sum, on which ranks with other numbers of threads must agree
+        squares = c.temporary("squares", tasks := ceil_div(size, NORMALISED_TASK_FLOATS))
     tensors = c.changed("parameter"), c.plain("gradient"), c.changed("velocity"), c.changed("pending")
-    c.emit(kernel.SgdArgs(*tensors, c.input("settings"), c.input("loss"), op.rate, size, tasks), tasks)
+    arguments = kernel.SgdArgs(*tensors, c.input("settings"), squares, c.input("loss"), op.rate, size, tasks)
+    if op.normalised:
+        c.emit(kernel.SquareSumsArgs(arguments), tasks)
+    c.emit(arguments, tasks)

@@ -6,6 +6,7 @@ from resrun.engine.reference.forward import conv, padded, per_channel, taps, win
 from resrun.engine.reference.interpreter import Exact, defines
 from resrun.graph import training_ops as ops
 from resrun.graph.ops import Conv, ConvTranspose, Dense, GlobalAvgPool, Shape, Window
+from resrun.kernels.training_arguments import LEAST_GRADIENT
 
 
 def channel_sum(x: Exact) -> Exact:
@@ -26,6 +27,10 @@ def batch_statistics(op: ops.BatchStatistics, x: Exact) -> tuple[Exact, Exact]:
 
 @defines
 def cross_entropy(op: ops.CrossEntropy, x: Exact, targets: Exact) -> tuple[Exact, Exact]:
+    if op.sigmoids:
+        (present, absent), minus_log = np.split(targets, 2, axis=1), np.logaddexp(0, -x)
+        loss = (present * minus_log + absent * (minus_log + x)).sum()
+        return np.array([loss]), (present + absent) * np.exp(-minus_log) - present
     logs = x - np.logaddexp.reduce(x, axis=1, keepdims=True)
     return np.array([-(targets * logs).sum()]), np.exp(logs) * targets.sum(1, keepdims=True) - targets
 
@@ -140,6 +145,8 @@ def sgd_update(
     gradient = sum((part for part in (gradient, pending) if part is not None), np.zeros_like(parameter))
     if not apply:
         return parameter, velocity, gradient
+    if op.normalised:
+        gradient = gradient / (np.sqrt(np.square(gradient).mean()) + LEAST_GRADIENT)
     gradient = gradient + weight_decay * parameter
     velocity = momentum * velocity + gradient
     direction = gradient + momentum * velocity if nesterov else velocity

@@ -45,7 +45,8 @@ class Learning:
     rates: Mapping[str, float]  # the parameters that learn, each with its multiple of the learning rate
     batch_statistics: frozenset[str]  # BatchNorm nodes in training mode; the others use their running statistics
     accumulates: bool = False
-    loss: Op = field(default_factory=ops.CrossEntropy)
+    loss: ops.CrossEntropy = field(default_factory=ops.CrossEntropy)
+    normalised: bool = False  # as in `SgdUpdate`
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
     backward = {node.name: walk.through(node) for node in reversed(forward.nodes)}
     names = (velocity_of, pending_of) if learning.accumulates else (velocity_of,)
     state = {name(parameter): shapes[parameter] for parameter in learning.rates for name in names}
-    inputs_shapes = given | {TARGETS: shapes[logits], SETTINGS: (len(ops.SGD_SETTINGS),)}
+    inputs_shapes = given | {TARGETS: learning.loss.targets_for(shapes[logits]), SETTINGS: (len(ops.SGD_SETTINGS),)}
     return TrainingStep(forward, tuple(loss), backward, state, inputs_shapes)
 
 
@@ -172,7 +173,13 @@ class _BackwardWalk:
             if value in self._learning.rates and value in self._gradients and self._first_readers[value] is node:
                 inputs = {"parameter": value, "gradient": self._gradients[value], "velocity": velocity_of(value)}
                 inputs |= {"pending": pending_of(value)} if self._learning.accumulates else {}
-                self._emit(ops.SgdUpdate(self._learning.rates[value]), 0, settings=SETTINGS, loss=LOSS, **inputs)
+                self._emit(
+                    ops.SgdUpdate(self._learning.rates[value], self._learning.normalised),
+                    0,
+                    settings=SETTINGS,
+                    loss=LOSS,
+                    **inputs,
+                )
         return tuple(self._emitted)
 
     def _emit(self, op: Op, outputs: int = 1, **inputs: str | None) -> tuple[str, ...]:

@@ -17,6 +17,8 @@ def fingerprint(predictor: Predictor) -> dict[str, object]:
     weights = zlib.crc32(json.dumps(graph_to_json(network.graph), sort_keys=True).encode())
     for name in sorted(network.graph.parameters):
         weights = zlib.crc32(np.ascontiguousarray(network.weights[name]).data, weights)
+    if network.thresholds or (network.familiar and options.also):
+        weights = zlib.crc32(repr((network.thresholds, network.familiar and network.familiar.limit)).encode(), weights)
     classes = zlib.crc32(json.dumps([network.classes, network.integer_labels]).encode())
     preprocessing = asdict(options.preprocessing)
     return {

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from resrun.models.results import Result
+from resrun.models.results import JudgedResult, Result
 from resrun.system.text import printable
 
 CSV_HEADER = "path", "rank", "index", "label", "probability", "error"
@@ -20,6 +20,8 @@ _NUMBER = re.compile(r"[+-]?[0-9.]+")
 
 
 def is_unsure(result: Result, min_probability: float | None) -> bool:
+    if isinstance(result, JudgedResult) and result.unsure:
+        return True
     return any(best.probability < (min_probability or 0) for best in result.predictions[:1])
 
 
@@ -31,6 +33,7 @@ class Formatter:
     path_width: int | None = None  # given for a terminal, where the table is aligned
     integer_labels: bool = False
     min_probability: float | None = None
+    several: bool = False  # whether every prediction is an answer, and not only the first
 
     def header(self) -> list[str]:
         added = [] if self.min_probability is None else [UNSURE]
@@ -48,8 +51,8 @@ class Formatter:
         elif result.error is not None:
             return
         elif self.name == "glow":
-            best = result.predictions[0]
-            answer = printable(best.label) if self.integer_labels else best.index
+            chosen = result.predictions[: None if self.several else 1]
+            answer = " ".join(printable(best.label) if self.integer_labels else str(best.index) for best in chosen)
             yield f"({number}) {path}: {UNSURE if unsure else answer}"
         elif self.path_width is None:
             guesses = (f"{printable(p.label)}\t{p.probability:.4f}" for p in result.predictions)
@@ -64,9 +67,13 @@ class Formatter:
                 yield f"{line}  {UNSURE}" if unsure and not rank else line
 
 
+def csv_path(path: str) -> str:
+    """Still the same file, and no longer a formula."""
+    return f"./{path}" if _FORMULA.match(path) else path
+
+
 def _csv_rows(result: Result) -> Iterator[tuple[object, ...]]:
-    path = result.path or ""
-    path = f"./{path}" if _FORMULA.match(path) else path  # still the same file, and no longer a formula
+    path = csv_path(result.path or "")
     if result.error is not None:
         yield path, "", "", "", "", result.error
     for rank, p in enumerate(result.predictions, 1):

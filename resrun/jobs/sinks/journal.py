@@ -5,6 +5,7 @@ lies beside it until the run ends: a line of settings, then an entry for each im
 """
 
 import json
+import math
 import os
 import struct
 import zlib
@@ -15,7 +16,7 @@ from typing import IO, Any, NamedTuple
 
 from resrun.data import files
 from resrun.errors import DataError, UsageError, writing
-from resrun.models.results import Prediction, Result
+from resrun.models.results import JudgedResult, Prediction, Result
 from resrun.system.atomic import remove_drafts, replacing
 from resrun.system.outputs import OutputFile
 from resrun.system.text import printable
@@ -32,7 +33,7 @@ class _Entry(NamedTuple):
     text: int  # and one of its text
     length: int
     best: int  # the likeliest class
-    probability: float
+    probability: float  # with a minus sign if the image was judged unsure
 
 
 def journal_of(output: Path) -> Path:
@@ -78,8 +79,9 @@ class JournaledText:
                     raise self.refusal(f"{self._path} has been edited, at the result of image {number:,}")
                 path = self._checked_image(next(images, None), number, entry)
                 self._text_kept, self._journal_kept = text.tell(), journal.tell()
-                best = (Prediction(entry.best, classes[entry.best], entry.probability),) if entry.best >= 0 else ()
-                yield Result(path, best, "failed before the run was interrupted" if entry.best == _FAILED else None)
+                best = (Prediction(entry.best, classes[entry.best], abs(entry.probability)),) if entry.best >= 0 else ()
+                error = "failed before the run was interrupted" if entry.best == _FAILED else None
+                yield JudgedResult(path, best, error, math.copysign(1, entry.probability) < 0)
 
     def refusal(self, cause: str) -> UsageError:
         return UsageError(f"cannot resume {self._output}: {cause}. To start anew, give --overwrite and not --resume")
@@ -126,6 +128,7 @@ class JournaledText:
                 data, best, probability = lines.encode(), _NO_CLASS if result.error is None else _FAILED, 0.0
                 if result.predictions:
                     best, probability = result.predictions[0].index, result.predictions[0].probability
+                    probability *= -1 if isinstance(result, JudgedResult) and result.unsure else 1
                 _put(text, data)
                 entry = _ENTRY.pack(*_identity(result.path or ""), zlib.crc32(data), len(data), best, probability)
                 _put(journal, entry + _checksum(entry))

@@ -18,6 +18,8 @@ from resrun.jobs.requests import Destination
 from resrun.jobs.sinks.delivery import Sink
 from resrun.jobs.sinks.formats import is_unsure
 from resrun.models.results import Evaluation, Result
+from resrun.models.tasks.label_sets import USUAL_THRESHOLD
+from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.report.page import Contents, write_page
 from resrun.report.tally import Tally
 from resrun.runtime.observer import Observer
@@ -60,8 +62,13 @@ class Report:
         self.tally, self.unreadable = Tally(len(session.network.classes)), Unreadable()
         session.set_aside(self.tally.most_bytes)
 
-    def scored(self, path: str, label: int, logits: Array) -> None:
-        self.tally.add_scored(path, label, self._session.network.task.probabilities(logits))
+    def scored(self, path: str, label: Any, logits: Array) -> None:
+        network = self._session.network
+        probabilities = network.task.probabilities(logits)
+        if network.task == MULTI_LABEL:
+            self.tally.add_tagged(path, label, probabilities, probabilities >= (network.thresholds or USUAL_THRESHOLD))
+        else:
+            self.tally.add_scored(path, label, probabilities)
 
     def write(self, kind: str, subject: str, evaluation: Evaluation | None = None, **more: Any) -> None:
         """`more` are further fields of `Contents`."""

@@ -2,10 +2,21 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, astuple
+from pathlib import Path
+from typing import Any
 
-from resrun.jobs.sinks.formats import csv_line
+import numpy as np
+
+from resrun.engine.backend import Array
+from resrun.evaluation.scoring import Listener
+from resrun.jobs.sinks.formats import csv_line, csv_path
+from resrun.jobs.sinks.lines import lines_to
+from resrun.models.network import Network
 from resrun.models.results import Evaluation
+from resrun.models.tasks.label_sets import USUAL_THRESHOLD
+from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.system.text import table
 
 WIDEST_TABLE = 20  # classes; beyond it a terminal cannot show the matrix
@@ -17,9 +28,13 @@ _COLUMNS = "index", "label", "images", "precision", "recall", "f1"
 def _as_json(result: Evaluation) -> Iterator[str]:
     yield json.dumps(
         {
-            **{name: getattr(result, name) for name in ("images", "top1", "top5", "loss")},
+            **{name: getattr(result, name) for name in ("images", "top1", "top5", "loss", "ece")},
+            **({} if result.map is None else {"map": result.map}),
+            "thresholds": [asdict(row) for row in result.thresholds],
             "classes": [asdict(score) for score in result.classes],
-            "confusion_matrix": result.confusion_matrix() if len(result.classes) <= LARGEST_MATRIX else None,
+            "confusion_matrix": result.confusion_matrix()
+            if result.map is None and len(result.classes) <= LARGEST_MATRIX
+            else None,
             "errors": [failed.to_dict() for failed in result.errors],
         }
     )
@@ -33,10 +48,20 @@ def _as_csv(result: Evaluation) -> Iterator[str]:
 
 def _as_table(result: Evaluation) -> Iterator[str]:
     unread = f" ({len(result.errors):,} more could not be read)" if result.errors else ""
-    scores = f"top-1 {result.top1:.1%}, top-5 {result.top5:.1%}, loss {result.loss:.3f}"
+    scores = (
+        f"top-1 {result.top1:.1%}, top-5 {result.top5:.1%}, loss {result.loss:.3f}, calibration error {result.ece:.3f}"
+    )
+    scores = scores if result.map is None else f"mean average precision {result.map:.1%}, {scores}"
     yield f"{result.images:,} images{unread}: {scores}\n"
     rows = [(str(s.index), s.label, str(s.images), *(f"{v:.3f}" for v in astuple(s)[3:])) for s in result.classes]
     yield table([_COLUMNS, *rows], right=(0, 2, 3, 4, 5)) + "\n"
+    shares = [
+        (f"{r.threshold:g}", f"{r.coverage:.1%}", "" if r.accuracy is None else f"{r.accuracy:.1%}")
+        for r in result.thresholds
+    ]
+    yield table([("threshold", "coverage", "accuracy"), *shares], right=(0, 1, 2)) + "\n"
+    if result.map is not None:
+        return
     if len(result.classes) <= WIDEST_TABLE:
         header = ("true \\ predicted", *(str(score.index) for score in result.classes))
         counts = zip(result.classes, result.confusion_matrix(), strict=True)
@@ -51,3 +76,23 @@ def _as_table(result: Evaluation) -> Iterator[str]:
 
 
 WRITERS = {"table": _as_table, "json": _as_json, "csv": _as_csv}
+
+
+@contextmanager
+def predictions_to(path: Path, network: Network) -> Iterator[Listener]:
+    """A row for each image. Several labels, and their probabilities, have a bar between them."""
+
+    def add(image: str, label: Any, logits: Array) -> None:
+        probabilities = network.task.probabilities(logits)
+        true, chosen = [label], [int(probabilities.argmax())]
+        if network.task == MULTI_LABEL:
+            true, chosen = (
+                np.flatnonzero(label).tolist(),
+                np.flatnonzero(probabilities >= (network.thresholds or USUAL_THRESHOLD)).tolist(),
+            )
+        names = ("|".join(network.classes[index] for index in each) for each in (true, chosen))
+        write(csv_line([csv_path(image), *names, "|".join(f"{probabilities[index]:.6g}" for index in chosen)]))
+
+    with lines_to(path) as write:
+        write("path,label,predicted,probability")
+        yield add

@@ -35,8 +35,9 @@ def check_destination(folder: Path, inputs: Sequence[str]) -> None:
 
 @contextmanager
 def sorting_into(
-    folder: Path, classes: Sequence[str], min_probability: float | None, inputs: Iterable[str]
+    folder: Path, classes: Sequence[str], min_probability: float | None, inputs: Iterable[str], several: bool = False
 ) -> Iterator["Sorter"]:
+    """With `several`, an image goes into the folder of each of its predictions."""
     names = folder_names(classes)
     _check_class_folders(folder, [*names, UNSURE], inputs)
     with writing(folder):
@@ -46,7 +47,7 @@ def sorting_into(
         claims.execute("PRAGMA cache_size = -500")  # KiB
         claims.execute("CREATE TABLE claims (name PRIMARY KEY, source) WITHOUT ROWID")
         try:
-            yield Sorter(folder, names, min_probability, claims)
+            yield Sorter(folder, names, min_probability, claims, several)
         finally:
             with suppress(OSError):
                 (folder / DRAFT).unlink()
@@ -69,8 +70,14 @@ class Sorter(Sink[Result]):
     """
 
     def __init__(
-        self, folder: Path, names: Sequence[str], min_probability: float | None, claims: sqlite3.Connection
+        self,
+        folder: Path,
+        names: Sequence[str],
+        min_probability: float | None,
+        claims: sqlite3.Connection,
+        several: bool,
     ) -> None:
+        self._most = None if several else 1
         self._folder, self._names, self._min_probability, self._claims = folder, names, min_probability, claims
 
     def recall(self, number: int, result: Result) -> None:
@@ -82,13 +89,14 @@ class Sorter(Sink[Result]):
     def _sort(self, result: Result, trust_times: bool) -> None:
         if result.path is None or result.error is not None:
             return
-        name = UNSURE if is_unsure(result, self._min_probability) else self._names[result.predictions[0].index]
-        folder = os.path.join(self._folder, name)
-        try:
-            self._place(result.path, folder, trust_times)
-        except (OSError, sqlite3.Error) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise OutputError(printable(f"cannot copy {result.path} into {folder}: {cause}")) from None
+        names = [self._names[each.index] for each in result.predictions[: self._most]]
+        for name in [UNSURE] if is_unsure(result, self._min_probability) else names:
+            folder = os.path.join(self._folder, name)
+            try:
+                self._place(result.path, folder, trust_times)
+            except (OSError, sqlite3.Error) as error:
+                cause = getattr(error, "strerror", None) or error
+                raise OutputError(printable(f"cannot copy {result.path} into {folder}: {cause}")) from None
 
     def _place(self, path: str, folder: str, trust_times: bool) -> None:
         member = files.member(path)

@@ -19,10 +19,11 @@ from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import FLOAT, value_types
 from resrun.graph.ops import GlobalAvgPool
 from resrun.graph.serialize import fits_version_1, graph_from_json, graph_to_json, listed, number, record, typed
+from resrun.models.familiar import Familiar
 from resrun.models.formats.open_file import COPY_AGAIN
 from resrun.models.formats.tensor_file import TensorFile
 from resrun.models.network import Network, with_implied_task
-from resrun.models.tasks.sigmoid import BINARY
+from resrun.models.tasks.sigmoid import BINARY, MULTI_LABEL
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.models.tasks.table import TASKS
 from resrun.models.weights import StateDict, Weights
@@ -34,6 +35,7 @@ CHECKPOINT_KEY = "resrun-checkpoint"
 
 _FIELDS = ("version", "name", "graph", "classes", "integer_labels", "preprocessing")
 _ADDED_IN_2: dict[str, Any] = {"task": SINGLE_LABEL.name, "bgr": False}
+_OPTIONAL_IN_2 = "thresholds", "familiar"
 _PREPROCESSING_FIELDS = ("size", "resize", "fit", "interpolation", "mean", "std")
 
 
@@ -82,6 +84,8 @@ def describe(network: Network) -> dict[str, Any]:
         "preprocessing": {field: getattr(network.preprocessing, field) for field in _PREPROCESSING_FIELDS},
     }
     added = {"task": network.task.name, "bgr": network.preprocessing.bgr}
+    added |= {"thresholds": network.thresholds} if network.thresholds else {}
+    added |= {"familiar": network.familiar.to_json()} if network.familiar else {}
     # Version 1 leaves the task to be implied, which is right only for a plain classifier.
     is_plain = network.classes and added == _ADDED_IN_2 and not _implies_sigmoids(network)
     is_plain = is_plain and fits_version_1(network.graph)
@@ -128,7 +132,10 @@ def network_from(description: dict[str, Any], weights: Callable[[Graph], Mapping
     if version < 1:
         raise ModelError(f"there is no format version {version}")
     description = _ADDED_IN_2 | record(
-        description, "its description", (*_FIELDS, *(_ADDED_IN_2 if version > 1 else ()))
+        description,
+        "its description",
+        (*_FIELDS, *(_ADDED_IN_2 if version > 1 else ())),
+        _OPTIONAL_IN_2 if version > 1 else (),
     )
     if (task := typed(description["task"], str, "the task")) not in TASKS:
         raise ModelError(f"its task is {task!r}, and this resrun knows only {', '.join(TASKS)}. Upgrade resrun")
@@ -141,6 +148,10 @@ def network_from(description: dict[str, Any], weights: Callable[[Graph], Mapping
         preprocessing=replace(_read_preprocessing(description["preprocessing"]), bgr=description["bgr"]),
         integer_labels=typed(description["integer_labels"], bool, "integer_labels"),
         task=TASKS[task],
+        thresholds=tuple(
+            number(each, "a threshold", 0, 1) for each in typed(description.get("thresholds", []), list, "thresholds")
+        ),
+        familiar=Familiar.from_json(description["familiar"]) if "familiar" in description else None,
     )
     _check_classifier(network)
     return with_implied_task(network) if version == 1 and _implies_sigmoids(network) else network
@@ -165,5 +176,7 @@ def _check_classifier(network: Network) -> None:
     fits = is_backbone or logits == (1, len(network.classes) and network.width)
     if not fits or (network.task == BINARY and len(network.classes) != 2):
         raise ModelError(f"it has {len(network.classes)} class names, but one image gives an output of shape {logits}")
+    if network.thresholds and (network.task != MULTI_LABEL or len(network.thresholds) != len(network.classes)):
+        raise ModelError("it has thresholds, but not one for each class of a multi-label model")
     if network.integer_labels and not all(re.fullmatch(r"[-+]?[0-9]+", name) for name in network.classes):
         raise ModelError("it claims integer labels, but not every class name is an integer")

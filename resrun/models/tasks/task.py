@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 from resrun.engine.backend import Array
 from resrun.graph.ops import Op
+from resrun.graph.training_ops import CrossEntropy
 from resrun.models.results import Evaluation, Result
 
-Labels = NDArray[np.int64]
+Labels = NDArray[Any]  # a class for each image or, for several labels, a row of 0s and 1s
 
 
 class Metrics(Protocol):
-    def add(self, label: int, logits: Array) -> None: ...
+    def add(self, label: Any, logits: Array) -> None: ...
 
     def evaluation(self, errors: tuple[Result, ...]) -> Evaluation: ...
 
@@ -25,7 +26,7 @@ class Task(Protocol):
     name: ClassVar[str]  # in model files
     widening: ClassVar[Op | None]  # the network's output -> those logits, where it has fewer columns
     activation: ClassVar[Op]  # logits -> probabilities
-    loss: ClassVar[Op]  # logits and targets -> the loss, and its gradient
+    loss: ClassVar[CrossEntropy]  # logits and targets -> the loss, and its gradient
 
     def check_labels(self, labels: NDArray[Any], x: tuple[int, ...], classes: int) -> None:
         """Raises UsageError for a caller's labels that do not suit a batch of shape `x`."""
@@ -36,10 +37,13 @@ class Task(Protocol):
     def probabilities(self, logits: Array) -> NDArray[np.float64]:
         """`activation` in NumPy, for one image."""
 
-    def loss_gradient(self, logits: Array, targets: Array) -> Array:
-        """`loss`'s gradient in NumPy, for fitting a head."""
+    def loss_and_gradient(self, logits: Array, targets: Array) -> tuple[float, Array]:
+        """`loss` in NumPy, for fitting a head. It may write over the logits."""
+
+    def losses(self, logits: NDArray[Any], label: Any) -> NDArray[np.float64]:
+        """Of one image, for each row of logits."""
 
     def hits(self, logits: Array, labels: Labels) -> int:
         """How many images of a batch are right."""
 
-    def metrics(self, classes: Sequence[str]) -> Metrics: ...
+    def metrics(self, classes: Sequence[str], thresholds: Sequence[float] = ()) -> Metrics: ...

@@ -10,7 +10,7 @@ from resrun.graph.graph import Builder
 from resrun.graph.ops import Add, AvgPool, BatchNorm, Dense, GlobalAvgPool, MaxPool, Relu, Window
 from resrun.graph.passes.backward import LOSS, SETTINGS, TARGETS, Learning, gradient_nodes, learnable, training_step
 from resrun.graph.passes.recompute import Keep, Partitioner, activations, backward_of, peak_of
-from resrun.graph.training_ops import InputGrad, WeightGrad
+from resrun.graph.training_ops import CrossEntropy, InputGrad, WeightGrad
 from resrun.kernels.isa import current_isa
 from tests.graphs import add_batch_norm, add_conv, assert_close, run_guarded, seeded
 from tests.models.tiny import BASIC, GROUPED, seeded_state
@@ -82,6 +82,21 @@ def test_the_kernels_take_the_references_step(isa, name, frozen_statistics):
         **{name: weights[name] for name in got if name in weights},
     }.items():
         assert_close(got[value], expected, 1e-4, value)
+
+
+def test_normalised_steps_and_sigmoids_are_the_references(isa):
+    graph = NETWORKS["grouped"]()[0]
+    learning = Learning(
+        dict.fromkeys(learnable(graph), 0.01), frozenset(), True, CrossEntropy(sigmoids=True), normalised=True
+    )
+    step, (_, inputs, weights) = training_step(graph, X, learning), prepare("grouped", True)
+    inputs[TARGETS] = np.random.default_rng(0).random((3, 6), np.float32)
+    weights |= {name: np.zeros(shape, np.float32) for name, shape in step.state.items()}
+    before, got = weights["fc.weight"].copy(), run_guarded(step.graph(), inputs, weights, isa, threads=3, training=True)
+    assert_close(got[LOSS], interpret(step.graph(), inputs, weights)[0], 1e-5)
+    for name in learning.rates:
+        assert_close(got[name], weights[name], 1e-4, name)
+    assert np.sqrt(np.square(got["fc.weight"] - before).mean()) == pytest.approx(0.01, rel=1e-3)
 
 
 def test_frozen_layers_cost_no_backward_work():

@@ -126,12 +126,13 @@ def test_one_logit_trains_on_binary_cross_entropy(backend):
     assert_allclose(model.state_dict()["fc.bias"], bias - 0.5 * (p - labels).mean(), rtol=1e-4)
 
 
-def test_training_on_single_labels_says_that_it_ends_the_sigmoids(caplog):
-    model = opened(4, multi_label=True)
-    probabilities(model)
-    resrun.Trainer(model).step(model.preprocess(IMAGES), [0, 1, 2, 3])
-    assert "becomes a single-label one" in caplog.text
-    assert_allclose(probabilities(model).sum(1), 1, rtol=1e-5)
+def test_in_a_step_an_index_stands_for_a_row_with_one_label():
+    models = opened(4, multi_label=True), opened(4, multi_label=True)
+    x, labels = models[0].preprocess(IMAGES), ([0, 1, 2, 3], np.eye(4))
+    first, second = (resrun.Trainer(model).step(x, each) for model, each in zip(models, labels, strict=True))
+    assert first == second
+    with pytest.raises(resrun.UsageError, match="from 0 to 1"):
+        resrun.Trainer(models[0]).step(x, 2 * np.eye(4))
 
 
 @pytest.mark.parametrize("classes", [1, 3])

@@ -1,0 +1,196 @@
+"""What is likely to be wrong with labelled images."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.data.images.copies import BITS, HASH, Hashes, bits_apart, originals, picture_hash
+from resrun.engine.backend import Array
+from resrun.errors import DataError, ImageError
+from resrun.evaluation.familiarity import distances_of, fit_familiar
+from resrun.evaluation.features import FeatureFile, feature_file
+from resrun.evaluation.regression import Regression, affordable_passes, regression_bytes
+from resrun.evaluation.samples import Rows, Samples, in_turns_of_class
+from resrun.models.results import Finding
+from resrun.models.tasks.single_label import SINGLE_LABEL
+from resrun.runtime.answers import embedder, features_of
+from resrun.runtime.observer import Observer
+from resrun.runtime.predictor import ImageOptions, NotFiniteError, Predictor
+from resrun.runtime.session import Session
+from resrun.system.text import printable
+
+log = logging.getLogger("resrun")
+
+FOLDS = 5
+MOST_FITTED = 20_000  # images. More would cost time, and hardly improve a linear head
+FITTING_SHARE = 0.2  # of the features' cost, for all the folds
+SMOOTHING = 0.15
+LEAST_OF_CLASS = 3  # distinct images. With fewer, a fold may have none to learn from
+STRAY_DEVIATIONS = 2.3
+ROW_BYTES = 500  # for each image: its hash, its scores, and perhaps a finding
+
+
+@dataclass(frozen=True)
+class _Seen:
+    samples: Samples  # those that could be read
+    hashes: Hashes
+    unreadable: list[Finding]
+
+
+@dataclass(frozen=True)
+class Auditor:
+    session: Session
+    observer: Observer
+
+    def findings(
+        self, samples: Samples, classes: Sequence[str], val: Samples | None, val_classes: Sequence[str]
+    ) -> list[Finding]:
+        """By kind, and the surest of each first."""
+        session, options = self.session, ImageOptions(self.session.network.preprocessing)
+        width, threads = features_of(session.network, options)[1], session.runtime.threads
+        session.set_aside(ROW_BYTES * (len(samples) + len(val or ())))
+        session.budget.require(
+            regression_bytes(len(classes), width, threads), "judging the labels", "Fewer classes need less."
+        )
+        predictor = embedder(session, options)[0]
+        if plan := predictor.memory_plan(len(samples)):
+            self.observer.planned(plan)
+        with feature_file(None, width, threads) as features:
+            seen = self._look(samples, classes, self._embedded(predictor, samples, features), "looking at images")
+            pictures = (
+                each if isinstance(each, ImageError) else picture_hash(each)
+                for each in predictor.pixels(val.paths if val else ())
+            )
+            held = self._look(val, val_classes, pictures, "looking at validation images") if val else None
+            session.release()
+            first = originals(seen.hashes)
+            wrong, strays = self._out_of_fold(features, seen.samples, classes, first)
+        kinds = wrong, _duplicates(seen, classes, first), _leaks(seen, classes, held, val_classes), strays
+        unreadable = seen.unreadable + (held.unreadable if held else [])
+        return [each for kind in (*kinds, unreadable) for each in sorted(kind, key=lambda each: -each.score)]
+
+    def _embedded(self, predictor: Predictor, samples: Samples, features: FeatureFile) -> Iterator[bytes | ImageError]:
+        for _, outcome in predictor.map_here(samples.paths, lambda pixels, row: (picture_hash(pixels), row)):
+            if not isinstance(outcome, ImageError):
+                if not np.isfinite(outcome[1]).all():
+                    raise NotFiniteError(f"{self.session.name} gives features that are not finite")
+                features.append(outcome[1])
+            yield outcome if isinstance(outcome, ImageError) else outcome[0]
+
+    def _look(
+        self, samples: Samples, classes: Sequence[str], outcomes: Iterator[bytes | ImageError], task: str
+    ) -> _Seen:
+        hashes, readable, unreadable = bytearray(), np.ones(len(samples), bool), []
+        with self.observer.working(task, len(samples)) as advance:
+            for row, outcome in enumerate(outcomes):
+                if isinstance(outcome, ImageError):
+                    readable[row] = False
+                    unreadable.append(Finding(samples.paths[row], classes[samples.labels[row]], "unreadable", 1.0))
+                    log.warning("%s", printable(f"{samples.paths[row]}: {outcome.cause}"))
+                else:
+                    hashes += outcome
+                advance(1)
+        if not hashes:
+            raise DataError(f"none of the {len(samples):,} images can be read")
+        return _Seen(samples.take(np.flatnonzero(readable)), np.frombuffer(hashes, HASH), unreadable)
+
+    def _out_of_fold(
+        self, features: FeatureFile, samples: Samples, classes: Sequence[str], first: Rows
+    ) -> tuple[list[Finding], list[Finding]]:
+        """Each image is judged by a head that has seen neither it nor a copy of it, and so cannot have memorised it."""
+        labels, network = samples.labels, self.session.network
+        distinct = np.flatnonzero(first == np.arange(len(first)))
+        order = distinct[in_turns_of_class(labels[distinct], np.random.default_rng(0))]
+        folds, fitted = np.zeros(len(first), np.intp), np.zeros(len(first), bool)
+        folds[order[np.argsort(labels[order], kind="stable")]] = np.arange(len(order)) % FOLDS
+        folds, fitted[order[: max(MOST_FITTED, FOLDS * len(classes))]] = folds[first], True
+        share = FITTING_SHARE / FOLDS * len(first) / fitted.sum()
+        passes = affordable_passes(network.graph, network.preprocessing.shape, len(classes), features.width, share)
+        doubts, rivals, distances = np.zeros(len(first)), labels.copy(), np.zeros(len(first))
+        with (
+            feature_file(None, features.width, features.threads) as some,
+            self.observer.working("judging labels", len(first)) as advance,
+        ):
+            for rows in features.map(lambda _, x: x, fitted):
+                some.append(rows)
+            for fold in np.unique(folds) if len(order) > 1 else ():
+                judged, others = folds == fold, folds[fitted] != fold
+                problem = Regression(
+                    some, labels[fitted], others.astype(np.float64), len(classes), SMOOTHING, SINGLE_LABEL
+                )
+                for _ in islice(problem.passes(), passes):
+                    pass
+                doubts[judged], rivals[judged] = _doubts(features, judged, labels, *problem.weight_and_bias)
+                if familiar := fit_familiar(some, labels[fitted], others):
+                    distances[judged] = distances_of(familiar, features, judged)
+                advance(int(judged.sum()))
+
+        def found(row: np.intp, kind: str, score: float, suggested: str = "") -> Finding:
+            return Finding(samples.paths[int(row)], classes[labels[row]], kind, round(float(score), 4), suggested)
+
+        is_common = np.bincount(labels[distinct], minlength=len(classes))[labels] >= LEAST_OF_CLASS
+        if not is_common.all():
+            log.info("%s images are of classes too small to judge their labels.", f"{(~is_common).sum():,}")
+        wrong = [
+            found(row, "label", doubts[row], classes[rivals[row]]) for row in np.flatnonzero((doubts > 0) & is_common)
+        ]
+        strangeness = _deviations(distances)
+        return wrong, [
+            found(row, "stray", 1 - 1 / strangeness[row]) for row in np.flatnonzero(strangeness > STRAY_DEVIATIONS)
+        ]
+
+
+def _doubts(
+    features: FeatureFile, judged: NDArray[np.bool_], labels: Rows, weight: Array, bias: Array
+) -> tuple[Array, Rows]:
+    """For each judged image, the likeliest class, and how far that leads its label: from 0 for not at all to 1."""
+
+    def of_chunk(rows: Rows, x: Array) -> tuple[Array, Rows]:
+        logits = x @ weight.T + bias
+        return np.tanh((logits.max(1) - logits[np.arange(len(rows)), labels[rows]]) / 2), logits.argmax(1)
+
+    leads, rivals = zip(*features.map(of_chunk, judged, len(bias)), strict=True)
+    return np.concatenate(leads), np.concatenate(rivals)
+
+
+def _deviations(distances: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Of their logarithms, from the median, by a spread that the strays themselves do not widen."""
+    if not distances.all():
+        return np.zeros_like(distances)
+    logs = np.log(distances) - np.median(np.log(distances))
+    return np.asarray(logs / max(0.05, 1.4826 * np.median(np.abs(logs))))
+
+
+def _copy(
+    kind: str, seen: _Seen, classes: Sequence[str], row: int, other: _Seen, other_classes: Sequence[str], other_row: int
+) -> Finding:
+    """If the two labels differ, it suggests the other's."""
+    label, other_label = classes[seen.samples.labels[row]], other_classes[other.samples.labels[other_row]]
+    score = 1 - 2 * int(bits_apart(seen.hashes[row], other.hashes[other_row])) / BITS
+    return Finding(
+        seen.samples.paths[row],
+        label,
+        kind,
+        round(max(0, score), 4),
+        other_label * (other_label != label),
+        other.samples.paths[other_row],
+    )
+
+
+def _duplicates(seen: _Seen, classes: Sequence[str], first: Rows) -> list[Finding]:
+    rows = np.flatnonzero(first != np.arange(len(first))).tolist()
+    return [_copy("duplicate", seen, classes, row, seen, classes, first[row]) for row in rows]
+
+
+def _leaks(seen: _Seen, classes: Sequence[str], held: _Seen | None, held_classes: Sequence[str]) -> list[Finding]:
+    if not held:
+        return []
+    first = originals(np.concatenate([held.hashes, seen.hashes]))[len(held.hashes) :]
+    return [
+        _copy("leak", seen, classes, row, held, held_classes, first[row])
+        for row in np.flatnonzero(first < len(held.hashes)).tolist()
+    ]

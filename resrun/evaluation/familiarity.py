@@ -1,0 +1,59 @@
+"""Fitting a `Familiar` to cached features."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.engine.backend import Array
+from resrun.evaluation.features import FeatureFile
+from resrun.models.familiar import Familiar, unit_rows
+
+AXES = 64
+ROUNDS = 3  # of subspace iteration
+LEAST_IMAGES = 10
+MOST_MEAN_FLOATS = 1 << 23  # past this the classes share one mean, so that the model's description stays small
+KEPT = 0.96  # of the images that are like those of training
+DEVIATIONS = 1.75  # the same for a normal distribution
+
+
+def fit_familiar(features: FeatureFile, labels: NDArray[np.int64], used: NDArray[np.bool_]) -> Familiar | None:
+    """With no limit yet. None if the `used` rows are too few to show how a class varies."""
+    present, width, images = np.unique(labels[used]), features.width, int(used.sum())
+    present = present[:1] if len(present) * width > MOST_MEAN_FLOATS else present
+    if images < max(LEAST_IMAGES, 1.5 * len(present)):
+        return None
+    classes, means = (
+        np.searchsorted(present, labels).clip(max=len(present) - 1),
+        np.zeros((len(present), width), np.float32),
+    )
+    for rows, x in features.map(lambda rows, x: (rows, unit_rows(x)), used):
+        np.add.at(means, classes[rows], x)
+    means /= np.bincount(classes[used])[:, None]
+
+    def scatter(rows: NDArray[np.intp], x: Array) -> tuple[Array, float]:
+        residuals = unit_rows(x) - means[classes[rows]]
+        return residuals.T @ (residuals @ axes), float(np.square(residuals).sum())
+
+    count = min(AXES, width // 2, (images - len(present)) // 4)
+    product, total = np.random.default_rng(0).standard_normal((width, count), np.float32), 0.0
+    for _ in range(ROUNDS):
+        axes, product, total = np.linalg.qr(product)[0], np.zeros_like(product), 0.0
+        for own_product, own_total in features.map(scatter, used):
+            product, total = product + own_product, total + own_total
+    variances, turn = np.linalg.eigh(axes.T @ product)
+    rest = max(1e-12, (total - variances.sum()) / (width - count))
+    shortened = (axes @ turn * np.sqrt(1 - np.sqrt(rest / np.maximum(variances, rest)))).T
+    means, shortened = (rows.astype(np.float16).astype(np.float32) for rows in (means, shortened))  # as they are stored
+    return Familiar(means, shortened, 0.0)
+
+
+def distances_of(familiar: Familiar, features: FeatureFile, wanted: NDArray[np.bool_]) -> Array:
+    return np.concatenate(list(features.map(lambda _, x: familiar.distances(x), wanted, len(familiar.means))))
+
+
+def limited(familiar: Familiar, distances: Array) -> Familiar:
+    """From the distances of images that it was not fitted to. A few show no tail, so a normal one is assumed."""
+    logs = np.log(distances, dtype=np.float64)
+    assumed, share = logs.mean() + DEVIATIONS * logs.std(), len(logs) / (len(logs) + 200)
+    return replace(familiar, limit=float(np.exp(share * np.quantile(logs, KEPT) + (1 - share) * assumed)))

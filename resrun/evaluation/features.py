@@ -1,0 +1,62 @@
+"""Images' features, kept in a temporary file so that memory does not grow with the images."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.engine.backend import Array
+from resrun.errors import OutputError
+from resrun.system.pool import ordered_map
+
+CHUNK_FLOATS = 1 << 19
+MOST_THREADS = 8  # each holds a chunk and its results
+
+T = TypeVar("T")
+
+
+class FeatureFile:
+    def __init__(self, file: IO[bytes], width: int, threads: int) -> None:
+        self._file, self.width, self.threads, self._rows = file, width, min(threads, MOST_THREADS), 0
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def append(self, rows: Array) -> None:
+        self._file.write(rows.tobytes())
+        self._rows += rows.size // self.width
+
+    def map(
+        self,
+        function: Callable[[NDArray[np.intp], Array], T],
+        wanted: NDArray[np.bool_] | None = None,
+        results: int = 0,
+    ) -> Iterator[T]:
+        """`function` of the `wanted` rows' numbers and features, a chunk at a time. It makes `results` floats of each.
+
+        Chunks do not depend on the threads, and come in order, so neither do sums over them.
+        """
+        size = max(1, CHUNK_FLOATS // max(self.width, results))
+
+        def chunks() -> Iterator[tuple[NDArray[np.intp], Array]]:
+            for start in range(0, self._rows, size):
+                rows = np.arange(start, min(start + size, self._rows))
+                if (own := np.ones(len(rows), bool) if wanted is None else wanted[rows]).any():
+                    self._file.seek(4 * start * self.width)
+                    x = np.frombuffer(self._file.read(4 * len(rows) * self.width), np.float32).reshape(len(rows), -1)
+                    yield rows[own], x if own.all() else x[own]
+
+        return ordered_map(lambda chunk: function(*chunk), chunks(), self.threads, self.threads)
+
+
+@contextmanager
+def feature_file(folder: Path | None, width: int, threads: int) -> Iterator[FeatureFile]:
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            yield FeatureFile(file, width, threads)
+    except OSError as error:
+        raise OutputError(f"cannot cache features in {folder or tempfile.gettempdir()}: {error.strerror}") from None

@@ -1,0 +1,59 @@
+"""`resrun audit`, and `resrun.audit`."""
+
+import logging
+from collections import Counter
+from dataclasses import astuple, fields
+
+from resrun.data.lists.dataset import Dataset
+from resrun.data.lists.downloads import read_for_training
+from resrun.data.lists.labels import new_classes
+from resrun.evaluation.audit import Auditor
+from resrun.evaluation.samples import Samples
+from resrun.jobs.opening import open_session
+from resrun.jobs.requests import Audit
+from resrun.jobs.sinks.formats import csv_line, csv_path
+from resrun.jobs.sinks.lines import check_text_output, lines_to
+from resrun.models.results import Finding
+from resrun.runtime.observer import Observer
+from resrun.runtime.session import Session
+from resrun.system.outputs import OutputFile
+from resrun.system.text import printable, table
+
+log = logging.getLogger("resrun")
+
+COLUMNS = tuple(column.name for column in fields(Finding))
+
+
+def audit(request: Audit, observer: Observer) -> None:
+    to, inputs = request.destination, (request.inputs.data, request.val, request.model.model)
+    if to.output:
+        check_text_output(OutputFile(to.output, to.overwrite), inputs)
+    if to.report:
+        from resrun.jobs.sinks.report import check_report
+        from resrun.report.findings import write_findings
+
+        check_report(to.report, to, inputs, to.output)
+    dataset, val = read_for_training(request.inputs.data, request.val, request.inputs.lists, holds_out=False)
+    session = open_session(request.model, request.resources)
+    found = findings_in(dataset, val, session, observer)
+    counts = ", ".join(f"{kind} {count:,}" for kind, count in Counter(each.finding for each in found).items())
+    log.info("Findings among %s images: %s.", f"{len(dataset):,}", counts or "none")
+    try:
+        with lines_to(to.output) as write:
+            if to.output:
+                write(csv_line(COLUMNS))
+                for each in found:
+                    write(csv_line([csv_path(each.path), *astuple(each)[1:-1], csv_path(each.other)]))
+            elif found:
+                write(table([COLUMNS, *(tuple(printable(str(cell)) for cell in astuple(each)) for each in found)]))
+    finally:
+        if to.report:  # even if the reader of those lines has gone, as `head` does
+            write_findings(to.report, request.inputs.data, len(dataset), found, session, observer)
+            log.info("Wrote the report %s.", to.report)
+
+
+def findings_in(dataset: Dataset, val: Dataset | None, session: Session, observer: Observer) -> list[Finding]:
+    """Labels go by name alone, so the validation images may have others."""
+    classes, val_classes = new_classes(dataset), sorted(set(val.labels if val else ()))
+    held = Samples.of(val, val_classes) if val else None
+    return Auditor(session, observer).findings(Samples.of(dataset, classes), classes, held, val_classes)

@@ -1,0 +1,68 @@
+"""Scoring images that may have any number of labels."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.engine.backend import Array
+from resrun.models.results import Evaluation, Result
+from resrun.models.tasks.confidence import Confidence
+from resrun.models.tasks.single_label import class_score
+from resrun.models.tasks.task import Task
+
+BYTES_PER_SCORE = 6  # each is kept, with its label, to rank the images
+USUAL_THRESHOLD = 0.5
+DOUBT = 10  # with this many images of a class, its threshold goes half of the way to the best one for them
+
+
+def sigmoid(logits: Any) -> NDArray[np.float64]:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits, dtype=np.float64)))
+
+
+class LabelSets:
+    """Top-1 counts an image whose likeliest class is among its labels."""
+
+    def __init__(self, classes: Sequence[str], thresholds: Sequence[float], task: Task) -> None:
+        self._classes, self._thresholds, self._task = classes, np.array(thresholds or USUAL_THRESHOLD), task
+        self._logits, self._marks = bytearray(), bytearray()
+        self._sums, self._counts = np.zeros(3), np.zeros((3, len(classes)), np.int64)
+        self._all, self._likeliest = Confidence(), Confidence()
+
+    def add(self, label: NDArray[np.bool_], logits: Array) -> None:
+        probabilities, best = sigmoid(logits), np.argsort(-logits, kind="stable")[:5]
+        chosen = probabilities >= self._thresholds
+        self._logits += logits.tobytes()
+        self._marks += label.tobytes()
+        self._sums += label[best[0]], label[best].any(), self._task.losses(logits, label)
+        self._counts += chosen & label, label, chosen
+        self._all.add(probabilities, label)
+        self._likeliest.add(probabilities[best[0]], label[best[0]])
+
+    def _cuts(self) -> Iterator[tuple[Array, NDArray[np.int64], NDArray[np.intp]]]:
+        """For each class: its distinct logits from the top, and the right images and all images from each one up."""
+        logits = np.frombuffer(self._logits, np.float32).reshape(-1, len(self._classes))
+        for scores, marks in zip(logits.T, np.frombuffer(self._marks, bool).reshape(logits.shape).T, strict=True):
+            order = np.argsort(-scores)
+            ends = np.flatnonzero(np.append(np.diff(scores[order]), 1))
+            yield scores[order][ends], marks[order].cumsum()[ends], ends + 1
+
+    def best_logits(self) -> list[float]:
+        """For each class, the threshold with the best F1, drawn towards 0 where it has few images."""
+        found = []
+        for logits, right, taken in self._cuts():
+            best = int(np.argmax(right / (taken + right[-1])))
+            found.append(float(logits[best : best + 2].mean() * right[-1] / (right[-1] + DOUBT)))
+        return found
+
+    def evaluation(self, errors: tuple[Result, ...]) -> Evaluation:
+        images = len(self._marks) // len(self._classes)
+        precisions = [
+            np.diff(right, prepend=0) @ (right / taken) / right[-1] for _, right, taken in self._cuts() if right[-1]
+        ]
+        counts = enumerate(self._counts.T.tolist())
+        scores = tuple(class_score(index, self._classes[index], *row) for index, row in counts if any(row))
+        top1, top5, loss = (self._sums / images).tolist()
+        mean = float(np.mean(precisions)) if precisions else 0.0
+        return Evaluation(images, top1, top5, loss, scores, {}, errors, self._all.ece, self._likeliest.coverage, mean)

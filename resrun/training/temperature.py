@@ -1,0 +1,41 @@
+"""Scaling a model's logits so that its probabilities mean what they say (Guo et al., arXiv:1706.04599)."""
+
+from collections import ChainMap
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from resrun.engine.backend import Array
+from resrun.graph.head import Head
+from resrun.models.network import Network
+from resrun.models.tasks.task import Task
+
+LOGS = np.linspace(-2, 2, 81)  # of the scales that are tried, against the expected one
+SPREAD = 0.25  # of those logs, before any image is seen. It bounds what a small or perfect validation set can do
+
+
+class Temperature:
+    """It listens to scoring. With no `trust` in the images, it keeps the `expected` scale."""
+
+    def __init__(self, task: Task, expected: float, trust: bool) -> None:
+        self._task, self._logs = task, LOGS if trust else np.zeros(1)
+        self._scales, self._losses, self._images = expected * np.exp(self._logs), np.zeros_like(self._logs), 0
+        self._choices = 1
+
+    def __call__(self, path: str, label: Any, logits: Array) -> None:
+        self._losses += self._task.losses(self._scales[:, None] * logits, label)
+        self._images, self._choices = self._images + 1, np.size(label)
+
+    def best(self) -> tuple[float, float]:
+        """The scale, and the mean loss at it."""
+        place = np.argmin(self._losses * self._choices + self._logs**2 / (2 * SPREAD**2))
+        return float(self._scales[place]), float(self._losses[place] / self._images)
+
+
+def scaled(network: Network, scale: float) -> Network:
+    """With the scale folded into its last layer, which is dense."""
+    if scale == 1 or not (last := Head(network.graph).linear):
+        return network
+    head = {name: network.weights[name] * np.float32(scale) for role, name in last.inputs.items() if role != "x"}
+    return replace(network, weights=ChainMap(head, network.weights))  # type: ignore[arg-type]
