@@ -13,8 +13,8 @@ AXES = 64
 ROUNDS = 3  # of subspace iteration
 LEAST_IMAGES = 10
 MOST_MEAN_FLOATS = 1 << 23  # past this the classes share one mean, so that the model's description stays small
-KEPT = 0.96  # of the images that are like those of training
-DEVIATIONS = 1.75  # the same for a normal distribution
+KEPT = 0.95  # of the images that are like those of training
+DEVIATIONS = 2.0  # above the mean, which keeps about as many
 
 
 def fit_familiar(features: FeatureFile, labels: NDArray[np.int64], used: NDArray[np.bool_]) -> Familiar | None:
@@ -53,7 +53,6 @@ def distances_of(familiar: Familiar, features: FeatureFile, wanted: NDArray[np.b
 
 
 def limited(familiar: Familiar, distances: Array) -> Familiar:
-    """From the distances of images that it was not fitted to. A few show no tail, so a normal one is assumed."""
-    logs = np.log(distances, dtype=np.float64)
-    assumed, share = logs.mean() + DEVIATIONS * logs.std(), len(logs) / (len(logs) + 200)
-    return replace(familiar, limit=float(np.exp(share * np.quantile(logs, KEPT) + (1 - share) * assumed)))
+    """From the distances of images that it was not fitted to. A few show no tail, so their spread stands in for it."""
+    assumed, share = distances.mean() + DEVIATIONS * distances.std(), len(distances) / (len(distances) + 200)
+    return replace(familiar, limit=float(share * np.quantile(distances, KEPT) + (1 - share) * assumed))

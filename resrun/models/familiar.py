@@ -36,9 +36,10 @@ class Familiar:
         return np.asarray(rows - rows @ self.axes.T @ self.axes)
 
     def distances(self, features: Array) -> Array:
-        """Squared, for each row, and in no particular unit."""
+        """Squared, and times each row's length: fine-tuning shortens the features of the images that it knows."""
         rows, (means, squares) = self._whitened(unit_rows(features)), self._whitened_means
-        return np.asarray(np.maximum((squares - 2 * rows @ means.T).min(-1) + np.square(rows).sum(-1), 1e-12))
+        nearest = (squares - 2 * rows @ means.T).min(-1) + np.square(rows).sum(-1)
+        return np.asarray(np.maximum(nearest * np.linalg.norm(features, axis=-1), 1e-12))
 
     def to_json(self) -> dict[str, Any]:
         matrices = {"means": self.means, "axes": self.axes}

@@ -38,13 +38,13 @@ def write_history(path: Path, history: Sequence[Epoch]) -> None:
         rows.writerows([f"{v:.6g}" if isinstance(v, float) else v for v in astuple(epoch)[:end]] for epoch in history)
 
 
-def is_worth_keeping(top1: float, images: int, history: Sequence[Epoch], slack: float = 0) -> bool:
+def is_worth_keeping(top1: float, images: int, history: Sequence[Epoch], slack: float = 0, errors: float = 1) -> bool:
     """Whether a score is the best so far, as far as `images` can tell.
 
-    Within one standard error of their difference it is a tie, which goes to the later epoch: it has seen more.
+    Within so many standard `errors` of the difference it is a tie, which goes to the later epoch: it has seen more.
     """
     best = max((epoch.accuracy for epoch in history if epoch.kept), default=0)
-    return top1 >= best - slack - math.sqrt((best * (1 - best) + top1 * (1 - top1)) / images)
+    return top1 >= best - slack - errors * math.sqrt((best * (1 - best) + top1 * (1 - top1)) / images)
 
 
 def epochs_since_best(history: Sequence[Epoch]) -> float:

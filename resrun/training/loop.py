@@ -218,7 +218,8 @@ class Loop:
         if result.errors:
             raise ImageError(str(result.errors[0].path), str(result.errors[0].error))
         accuracy = result.top1 if result.map is None else result.map
-        kept = is_worth_keeping(accuracy, result.images, progress.history, 0 if self.unseen else COLLAPSE)
+        errors = 2 if progress.refitted else 1  # the best of several noisy scores flatters its unfinished model
+        kept = is_worth_keeping(accuracy, result.images, progress.history, 0 if self.unseen else COLLAPSE, errors)
         loss = progress.loss_sum / progress.images if progress.images else None
         top1 = progress.right / progress.images if progress.images else None
         number = progress.epoch + progress.step / self.feed.steps if progress.step else progress.epoch

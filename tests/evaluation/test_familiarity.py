@@ -19,4 +19,4 @@ def test_distances_are_mahalanobis_and_the_limit_keeps_most():
     wanted = np.min([np.einsum("ij,jk,ik->i", rows - mean, inverse, rows - mean) for mean in means], 0)
     got = Familiar.from_json(familiar.to_json()).distances(x.astype(np.float32))
     assert np.corrcoef(got, wanted)[0, 1] > 0.98
-    assert np.mean(got[5000:] <= limited(familiar, got[4000:5000]).limit) == pytest.approx(0.96, abs=0.02)
+    assert np.mean(got[5000:] <= limited(familiar, got[4000:5000]).limit) == pytest.approx(0.95, abs=0.02)

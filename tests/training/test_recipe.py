@@ -52,7 +52,7 @@ def test_a_users_rate_gives_plain_sgd_in_every_layer():
 
 @pytest.mark.parametrize(
     ("epochs", "full", "sizes"),
-    [(1, 224, [224]), (5, 224, [160, 160, 192, 224, 224]), (3, 300, [224, 300, 300]), (2, 64, [64, 64])],
+    [(1, 224, [224]), (5, 224, [160, 160, 160, 192, 224]), (3, 300, [224, 256, 300]), (2, 64, [64, 64])],
 )
 def test_images_grow_to_their_full_size(epochs, full, sizes):
     assert [suited((1,), epochs=epochs).size_in(epoch, full) for epoch in range(epochs)] == sizes
