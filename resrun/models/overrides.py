@@ -15,7 +15,7 @@ from resrun.errors import DataError, ShapeError, UsageError, checked_count, chec
 from resrun.graph.head import Head
 from resrun.models.families.variant import Variant, variant_of
 from resrun.models.network import Network, two_classes, with_sigmoids
-from resrun.models.tasks.sigmoid import BINARY
+from resrun.models.tasks.sigmoid import BINARY, MULTI_LABEL
 
 log = logging.getLogger("resrun")
 
@@ -87,7 +87,7 @@ class Overrides:
 
     def applied_to(self, network: Network) -> Network:
         network = with_sigmoids(network) if self.multi_label else network
-        if len(network.classes) == 1:
+        if len(network.classes) == 1 and network.task != MULTI_LABEL:
             log.warning(
                 "The model has a single class, which it gives to every image. "
                 "If its one logit tells two classes apart, classify with --multi-label."
@@ -115,7 +115,8 @@ class Overrides:
                 network.graph.shapes_for(preprocessing.shape)
             except ShapeError as error:
                 raise ShapeError(f"the model does not take images of {size}x{size}: {error}") from None
-        return replace(network, preprocessing=preprocessing)
+        familiar = network.familiar if preprocessing == network.preprocessing else None
+        return replace(network, preprocessing=preprocessing, familiar=familiar)
 
     def log_assumed(self, label: str, assumed: Preprocessing) -> None:
         """Say what a model that carries no preprocessing gets. Values that do not fit are refused later."""

@@ -36,11 +36,12 @@ class Ranking:
         if not self.rejects_unknown:
             return Predictor(session, options)
         features, width = features_of(self.network, options)
-        if not self.network.familiar or self.network.familiar.means.shape[1] != width:
+        known = self.network.familiar
+        if not known or known.means.shape[1] != width or options.preprocessing != self.network.preprocessing:
             raise ModelError(
-                f"{session.name} does not know what its training images were like, so it cannot reject unknown ones. "
-                "A finished run of `resrun train` stores that, given 10 images or more and 2 for each class. "
-                "To add it to a model, train it on its own images with --keep-head --epochs 0"
+                f"{session.name} cannot reject unknown images. That needs its own size, fit and other preprocessing, "
+                "and what a finished run of `resrun train` stores, given 10 images or more and 2 for each class. "
+                "To add that to a model, train it on its own images with --keep-head --epochs 0"
             )
         return Predictor(session, replace(options, also=features))
 

@@ -89,13 +89,12 @@ class Loop:
     def _epochs(self) -> bool:
         self._save()
         while True:
-            if not self.progress.scored and not self.progress.step:
-                if (
-                    self.recipe.refits_head
-                    and self.progress.epoch == self.recipe.epochs > 0
-                    and not self.progress.refitted
-                ):
-                    self.fit_head(math.inf, 0.5)  # the mean of the tuned head and a new one beats either
+            progress = self.progress
+            if self.recipe.refits_head and progress.epoch == self.recipe.epochs > 0 and not progress.refitted:
+                if self._clock()[0]:
+                    return self._stop()
+                self.fit_head(math.inf, 0.5)  # the mean of the tuned head and a new one beats either
+            if not progress.scored and not progress.step:
                 self._score()
             if self._is_finished():
                 if self.recipe.epochs and not any(epoch.kept for epoch in self.progress.history[1:]):
@@ -105,10 +104,13 @@ class Loop:
                     )
                 return True
             if not self._train_epoch():
-                if not self.progress.scored:
-                    self._score()
-                log.warning("Stopped at the time limit. The same command with --resume carries on.")
-                return False
+                return self._stop()
+
+    def _stop(self) -> bool:
+        if not self.progress.scored:
+            self._score()
+        log.warning("Stopped at the time limit. The same command with --resume carries on.")
+        return False
 
     def fit_head(self, deadline: float, share: float = 1) -> None:
         """Move the head that `share` of the way to a logistic regression."""
@@ -117,7 +119,7 @@ class Loop:
             weights, self.familiar = self.session.mutable_weights(), fitted.familiar
             for name, tensor in fitted.tensors.items():
                 weights[name] += share * (tensor - weights[name])
-            self.progress.refitted = self.progress.epoch > 0
+            self.progress.refitted, self.progress.scored = self.progress.epoch > 0, False
 
     def align(self) -> int:
         """Give every rank the leader's weights and momentum. Returns how many tensors differed."""
@@ -229,7 +231,8 @@ class Loop:
         # The model goes first: after a kill between the two, the resumed run makes and writes it again.
         with uninterrupted():
             if self.ranks.leads:
-                if kept and isinstance(metrics, LabelSets):
+                is_unchanged = network.thresholds and not (self.recipe.epochs or calibrates)
+                if kept and isinstance(metrics, LabelSets) and not is_unchanged:
                     cuts = metrics.best_logits() if self.unseen else [0] * len(network.classes)
                     network = replace(network, thresholds=tuple(sigmoid(scale * np.array(cuts)).round(4).tolist()))
                 if kept:

@@ -85,8 +85,15 @@ def prepare(
         if saved
         else request.overrides.multi_label or (not is_named and opened().task == MULTI_LABEL)
     )
-    lists = replace(request.lists, multi_label=several)
-    dataset, val_dataset = ranks.lead(lambda: read_for_training(request.data, request.val, lists, holds_out))
+
+    def read() -> tuple[Dataset, Dataset | None]:
+        return read_for_training(request.data, request.val, replace(request.lists, multi_label=several), holds_out)
+
+    dataset, val_dataset = ranks.lead(read)
+    is_chosen = saved or request.overrides.multi_label or request.choices.get("keep_head")
+    if several and not is_chosen and not dataset.shows_several:  # a new head need not be of the old one's kind
+        several = False
+        dataset, val_dataset = ranks.lead(read)
     files.read_indexes(each.paths[0] for each in (dataset, val_dataset) if each)  # on every rank
     recipe = (
         saved.recipe
@@ -233,7 +240,9 @@ def _split(given: list[Samples], recipe: Recipe) -> tuple[Samples, Samples | Non
     first = (
         originals(samples.hashes) if recipe.holds_out_copies and samples.hashes is not None else np.arange(len(samples))
     )
-    distinct, held = np.flatnonzero(first == np.arange(len(samples))), np.zeros(len(samples), bool)
+    sizes, quotas = np.bincount(first, minlength=len(samples)), share * np.bincount(samples.labels)[samples.labels]
+    # A picture with many copies would take too much of its class along.
+    distinct, held = np.flatnonzero((sizes > 0) & (sizes <= np.maximum(1, 2 * quotas))), np.zeros(len(samples), bool)
     held[distinct] = stratified(samples.labels[distinct], share, random_for(recipe.seed, Stream.SPLIT))
     count, held = held.sum(), held[first]
     if count < LEAST_HELD_OUT:

@@ -39,6 +39,8 @@ def write_tinted(folder, count, seed):
         ('id,labels\na.png,"cat, big dog"\nb.png,big dog\nc.png,\n', "big dog"),
         ("id,labels\na.png,\"['cat', 'big dog']\"\nb.png,['big dog']\nc.png,[]\n", "big dog"),
         ("a.png,cat\nb.png,big dog\nc.png,\na.png,big dog\n", "big dog"),
+        ("a.png,cat dog\nb.png,dog\nc.png,\na.png,cat dog\n", "dog"),
+        ("a.png,1,2,30,40,cat\nb.png,5,5,9,9,dog\nc.png,,,,,\na.png,7,8,20,30,dog\n", "dog"),
         ("filename, cat, big dog\na.png, 1, 1\nb.png, 0, 1\nc.png, 0, 0\n", "big dog"),
     ],
 )
@@ -92,3 +94,19 @@ def test_a_list_of_tags_without_the_flag_names_it(start_file):
     write_tinted("train", 2, 0)
     Path("list.csv").write_text("file,a,b,c\ntrain/0.png,1,1,0\ntrain/1.png,0,1,1\n")
     assert "give --multi-label" in call("train", "list.csv", "--model", start_file).err
+
+
+def test_ragged_integers_are_labels_and_not_marks():
+    write_tinted("in", 4, 0)
+    Path("in/l.txt").write_text("0.png 0 1\n1.png 1\n2.png 0\n3.png 0 1\n")
+    marks = label_marks(read_dataset("in/l.txt", ListOptions(multi_label=True)), ("0", "1"), {})
+    assert marks.tolist() == [[1, 1], [0, 1], [1, 0], [1, 1]]
+
+
+def test_a_new_head_follows_the_list_and_a_kept_one_keeps_its_thresholds(start_file):
+    data = write_tinted("in", 90, 0)
+    first = resrun.train(data, start_file, multi_label=True, epochs=0, val_split=0.4).model
+    again = resrun.train(data, first, keep_head=True, epochs=0, val_split=0).model
+    assert again._session.network.thresholds == first._session.network.thresholds != (0.5,) * 3
+    Path("in/one.csv").write_text("0.png,sea lion\n1.png,tabby cat\n")
+    assert resrun.train("in/one.csv", first, epochs=0).model.classes == ("sea lion", "tabby cat")

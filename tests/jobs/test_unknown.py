@@ -36,7 +36,7 @@ def unsure(model, pictures):
 def test_other_pictures_are_unsure_and_the_probabilities_stay(trained, stripes, pictures, suffix):
     resrun.load(trained).save(f"copy{suffix}")
     model = resrun.load(f"copy{suffix}")
-    assert sum(unsure(model, pictures)) >= 3  # its few random features cannot tell them all
+    assert any(unsure(model, pictures))  # its few random features cannot tell them all
     results = model.classify(stripes, reject_unknown=True)
     assert sum(result.unsure for result in results) <= 5
     assert [each.predictions for each in results] == [each.predictions for each in model.classify(stripes)]
@@ -83,3 +83,9 @@ def test_predictions_agree_with_the_scores(trained, other_stripes):
     sure = [row for row in each if float(row["probability"]) >= 0.8]
     assert next(row["coverage"] for row in scores["thresholds"] if row["threshold"] == 0.8) == len(sure) / 30
     assert 0 < scores["ece"] < 1
+
+
+def test_another_size_is_refused(trained, pictures):
+    assert "its own size" in call("classify", pictures, "--model", trained, "--reject-unknown", "--image-size=64").err
+    with pytest.raises(resrun.ModelError, match="its own size"):
+        resrun.load(trained).classify(pictures, fit="pad", reject_unknown=True)

@@ -55,3 +55,9 @@ def test_labels_one_too_high(train, stripes, shift, caplog):
     Path("list.txt").write_text("".join(f"{r.path},{r.predictions[0].index + shift}\n" for r in results))
     assert resrun.evaluate("list.txt", model).top1 == 1 - shift
     assert ("one too high" in caplog.text) == bool(shift)
+
+
+def test_a_picture_with_many_copies_is_never_held_out(train, stripes):
+    rows = [f"{path},{path.parent.name}\n" for path in sorted(stripes.glob("*/*"))]
+    Path("list.txt").write_text("".join(rows + rows[:1] * 100))
+    assert all(int(train("list.txt", val_split=0.35, seed=seed).scored_on.split()[0]) < 30 for seed in range(6))

@@ -13,8 +13,8 @@ from resrun.errors import DataError
 
 log = logging.getLogger("resrun")
 
-# One column, or the class of each of several, or None for a list with no labels.
-LabelColumns: TypeAlias = int | dict[int, str] | None
+# One column, or the class of each of several, or all from one on, or None for a list with no labels.
+LabelColumns: TypeAlias = int | slice | dict[int, str] | None
 
 # Fewer than the rows at the top of a sample, which are the only ones that follow each other.
 _ROWS_COUNTED = 50
@@ -30,7 +30,6 @@ def is_marked(cell: str) -> bool | None:
 def find_label_columns(
     name: str, layout: ListLayout, rows: list[Row], wanted: str | None, several: bool = False
 ) -> LabelColumns:
-    """Of `several` labels in columns that have no header, it gives the first."""
     titles = {column: title_key(title) for column, title in enumerate(layout.header) if column != layout.path_column}
     if wanted is not None:
         if wanted.isdecimal():
@@ -45,6 +44,8 @@ def find_label_columns(
     others = [column for column in range(layout.width) if column != layout.path_column]
     marks = [c for c in others if _mostly(is_marked(cell) is not None for cell in _cells(entries, c))]
     marks = [c for c in marks if (layout.header[c] if layout.header else any(_cells(entries, c)))]
+    if several and not layout.header and any(len(row.columns) != layout.width for row in entries):
+        marks = []  # rows of any length list their labels
     classes = {column: column_at(layout.header, column) or str(index) for index, column in enumerate(marks)}
     is_one_hot = all(sum(bool(is_marked(column_at(row.columns, c))) for c in marks) == 1 for row in entries)
     # A class may have any name, even "y" or "label".
@@ -66,8 +67,9 @@ def find_label_columns(
     are_many = several or len(candidates) > (1 if layout.header else 2) or (is_one_hot and layout.header)
     if len(marks) > 1 and set(candidates) <= set(marks) and are_many:
         return classes
-    if several and not layout.header:
-        return candidates[0] if candidates and candidates[-1] < layout.path_column else layout.path_column + 1
+    kinds = {_mostly(map(_NUMBER.fullmatch, filter(None, _cells(entries, column)))) for column in others}
+    if several and not layout.header and len(kinds) < 2 and not layout.path_column:  # numbers beside words are boxes
+        return slice(1, None)
     if not candidates:
         return None
     if layout.header:

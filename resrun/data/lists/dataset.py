@@ -18,7 +18,7 @@ from resrun.data.lists.options import ListOptions
 from resrun.data.lists.packed import PackedPaths, Picked
 from resrun.data.lists.problems import quoted
 from resrun.data.lists.reading import ImageList
-from resrun.data.lists.tags import JOINER, ONE_LABEL, tag_splitter, tagged
+from resrun.data.lists.tags import JOINER, ONE_LABEL, WHOLE, tag_splitter, tagged
 from resrun.data.lists.unread import unread_images, unread_labels
 from resrun.errors import DataError
 from resrun.system.text import counted
@@ -63,6 +63,13 @@ class Dataset:
             label: tuple(sorted({plain_label(tag) for cell in own for tag in split(cell)} - {""}))
             for label, own in cells.items()
         }
+
+    @property
+    def shows_several(self) -> bool:
+        """For a list that was read for several labels: whether it plainly does not have one for each image."""
+        labels = set(self.labels)
+        counts = {sum(bool(cell.strip(WHOLE)) for cell in label.split(JOINER)) for label in labels}
+        return self.lines is not None and (counts != {1} or bool(tagged(labels)))
 
     def where(self, index: int) -> str:
         """A row's place, for a message: its line, or in a folder its path."""
@@ -123,7 +130,7 @@ def _with_repeats_joined(dataset: Dataset) -> Dataset:
         rows.setdefault(path, []).append(row)
     labels = _LabelColumn()
     for own in rows.values():
-        labels.append(JOINER.join(dataset.labels[row] for row in own))
+        labels.append(JOINER.join(dict.fromkeys(dataset.labels[row] for row in own)))
     return replace(dataset.subset(own[0] for own in rows.values()), labels=labels.finish())
 
 

@@ -55,7 +55,6 @@ class ImageList:
         self._layout, self._sample = find_layout(self._text, options)
         self._advice: dict[str, None] = {}
         self._lacks_files = False
-        self._takes_the_rest = options.multi_label and not (options.label_column or self._layout.header)
         self.name = self._text.name
         self.base = self._layout.locator.base
         self.problems = Problems(self.name)
@@ -116,24 +115,21 @@ class ImageList:
             log.warning("%s has no labels, so each image takes the name of its folder%s", self.name, advice)
         elif isinstance(column, dict):
             log.info("%s has a column for each class, and a 1 marks an image's label", self.name)
-        elif layout.width > 2 and not self._takes_the_rest:
+        elif layout.width > 2 and isinstance(column, int):
             title = column_at(layout.header, column)
             shown = quoted(title) if title else column + 1
             log.info("%s: the labels are column %s (--label-column chooses another)", self.name, shown)
 
     def _label(self, entry: ListRow, column: LabelColumns) -> str | None:
         layout, columns = self._layout, entry.columns
-        if layout.label_is_phrase and isinstance(column, int) and column == layout.path_column + 1:
-            columns = [*columns[:column], " ".join(columns[column:])]
+        first = column.start if isinstance(column, slice) else column
+        if layout.label_is_phrase and isinstance(first, int) and first == layout.path_column + 1:
+            columns = [*columns[:first], " ".join(columns[first:])]
         width = max(layout.width, column + 1 if isinstance(column, int) else 0)
-        if (
-            self._options.multi_label
-            and isinstance(column, int)
-            and (len(columns) <= width or column == width - 1 or self._takes_the_rest)
-        ):
-            is_last = column > layout.path_column and (self._takes_the_rest or column == width - 1)
-            cells = columns[column : None if is_last else column + 1]
-            return JOINER.join(WHOLE * (len(columns) > width or len(cells) > 1) + cell for cell in cells)
+        if self._options.multi_label and isinstance(column, int) and (len(columns) <= width or column == width - 1):
+            column = slice(column, None if column == width - 1 else column + 1)
+        if isinstance(column, slice):
+            return JOINER.join(WHOLE * (len(columns[column]) > 1) + cell for cell in columns[column])
         if len(columns) > width:
             row = quoted(layout.delimiter.join(columns))
             self._reject(entry.line, f"{len(columns)} fields, where the list has {width}: {row}")

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Set
 
-ONE_LABEL = "If an image may have several labels, give --multi-label. Otherwise keep one."
+ONE_LABEL = "To train or evaluate with several labels for an image, give --multi-label. Otherwise keep one."
 JOINER = "\0"  # between the cells of an image that has several. No list holds it
 WHOLE = "\1"  # before a cell that is one name, whatever it holds
 
@@ -45,7 +45,7 @@ def tag_splitter(cells: Set[str], has_several: bool, known: Collection[str]) -> 
     separator = next((mark for mark in "|;," if any(mark in cell for cell in unknown)), None)
     is_listed = any(cell.startswith("[") and cell.endswith("]") for cell in unknown)  # as Python prints a list
     separator = separator or ("," if is_listed and any("'" in cell or '"' in cell for cell in unknown) else None)
-    separator = separator or (" " if not has_several or tagged(unknown) else JOINER)
+    separator = separator or (" " if not has_several or tagged(cells) else JOINER)
 
     def split(cell: str) -> list[str]:
         if cell not in unknown:

@@ -111,7 +111,9 @@ class Family:
         return next(map(variant_of, found), None)
 
     def variant_within(self, file_name: str) -> Variant | None:
-        """A file's name can only say that a network is not plain."""
-        rows = ((pattern, words) for pattern, words in self.architectures.items() if words != "plain")
-        found = (words for pattern, words in rows if re.search(rf"(?<![a-z])({pattern})(?![a-z])", file_name.lower()))
-        return next(map(variant_of, found), None)
+        """By the first architecture that it names, and the longest of those that start there."""
+        patterns = ((rf"(?<![a-z])({pattern})(?![a-z0-9])", words) for pattern, words in self.architectures.items())
+        found = [
+            (at.start(), -at.end(), words) for each, words in patterns if (at := re.search(each, file_name.lower()))
+        ]
+        return variant_of(min(found)[2]) if found else None

@@ -109,7 +109,7 @@ def _variant(family: Family, shapes: Shapes, hints: Hints) -> tuple[Variant, lis
     """With a warning if it is a guess, or a note if it is taken to be plain."""
     variant, warnings, note, choices = hints.variant, [], "", ", ".join(("plain", *family.words))
     if variant is None and (variant := family.variant_within(hints.file_name)):
-        note = f"by its name, it is the variant {in_words(variant)}. --variant plain says otherwise."
+        warnings.append(f"by its name, it is the variant {in_words(variant)}. --variant plain says otherwise.")
     elif variant is None and (variant := family.guess(shapes)):
         warnings.append(
             f"it has no config, and is taken for the variant {in_words(variant)}. --variant takes {choices}."

@@ -106,6 +106,9 @@ def _timm_config(config: Json) -> Config:
     arguments = typed(config.get("model_args") or {}, dict, "model_args")
     _require_settings(config, _TIMM_SETTINGS | {"act_layer": "relu"})
     _require_settings(arguments, _TIMM_SETTINGS)
+    hidden = [key for key in ("avg_down", "stem_type") if key in arguments]
+    if hidden and config["architecture"].startswith("resnetv2"):  # whose tensors do not show these
+        raise ModelError(f"its config sets {hidden[0]}, and resrun runs a ResNetV2 only with its usual one")
     for key, value in arguments.items():
         if value and key not in _TIMM_SETTINGS and key not in _TIMM_FREE_SETTINGS:
             raise ModelError(f"its config sets {key} to {value!r}. {SUPPORTED}")

@@ -43,6 +43,12 @@ def test_a_files_name_gives_it_unless_the_option_does(tmp_path, caplog):
     np.testing.assert_array_equal(resrun.load(path, variant="plain")(IMAGES), plain(IMAGES))
 
 
+@pytest.mark.parametrize("name", ["resnet18_distilled_from_resnetblur50", "resnet18_gn0.1"])
+def test_only_the_first_whole_name_counts(name, tmp_path):
+    save_file(state_of(CASES["ecaresnet"]), path := tmp_path / f"{name}.safetensors")
+    assert_is(resrun.load(path), "ecaresnet")
+
+
 def test_a_guess_gets_a_warning(caplog):
     resrun.load(state_of(CASES["bit"]))
     assert "is taken for the variant bit" in caplog.text

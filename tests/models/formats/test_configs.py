@@ -66,6 +66,7 @@ def test_class_names_come_from_the_config(load, config):
     [
         (TIMM_CONFIG | {"architecture": "skresnet18"}, "skresnet18"),
         (TIMM_CONFIG | {"architecture": "resnet50_gn"}, "it has BatchNorm"),
+        (TIMM_CONFIG | {"architecture": "resnetv2_50d", "model_args": {"avg_down": False}}, "avg_down"),
         (TIMM_CONFIG | {"global_pool": "max"}, "global_pool"),
         (TIMM_CONFIG | {"model_args": {"act_layer": "mish"}}, "act_layer"),
         (TIMM_CONFIG | {"model_args": {"output_stride": 8}}, "output_stride"),
