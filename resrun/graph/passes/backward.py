@@ -224,6 +224,13 @@ class _BackwardWalk:
         else:
             raise ModelError(f"layer {self._node.name} ({type(op).__name__}) cannot be trained through")
 
+    def _mask_for(self, value: str) -> str | None:
+        """The ReLU's result that it is, or that a gate only scaled. Where that is zero, its gradient is of no use."""
+        if (source := self._producers.get(value)) is None or not isinstance(source.op, Fusable):
+            return None
+        only_scales = isinstance(source.op, Gate) and source.inputs.keys() == {"x", "scale"}
+        return value if source.op.relu else self._mask_for(source.inputs["x"]) if only_scales else None
+
     def _pixels(self) -> int:
         return math.prod(self._shapes[self._node.inputs["x"]][2:])
 
@@ -295,6 +302,5 @@ class _BackwardWalk:
             self._add(weight, gradient)
         if x in self._wanted:
             gradient_op, earlier = ops.InputGrad(plain, self._shapes[x]), self._gradients.get(x)
-            source = self._producers[x].op if x in self._producers else None
-            roles = {"residual": earlier, "mask": x if isinstance(source, Fusable) and source.relu else None}
+            roles = {"residual": earlier, "mask": self._mask_for(x)}
             (self._gradients[x],) = self._emit(gradient_op, 1, dy=g, weight=weight, scale=scale, **roles)

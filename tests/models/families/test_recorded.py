@@ -7,8 +7,12 @@ from safetensors.numpy import load_file
 
 import resrun
 from resrun.graph.head import Head
+from resrun.graph.passes.backward import SETTINGS, TARGETS, training_step
+from resrun.graph.passes.recompute import Keep, Partitioner, backward_of, peak_of
+from resrun.kernels.isa import current_isa
+from resrun.training.freezing import what_learns
 from resrun.training.head import with_classes
-from tests.graphs import assert_close
+from tests.graphs import assert_close, run_guarded
 from tests.models.families.recorded import IMAGES, LABELS, cases, state_of, summary
 
 CASES = cases()
@@ -95,3 +99,17 @@ def test_weights_load_from_under_a_prefix(name):
     halved = {key: tensor / 2 for key, tensor in state_of(CASES[name]).items()}
     model.load_state_dict({f"encoder.{key}": tensor for key, tensor in halved.items()})
     assert all(np.array_equal(model.state_dict()[key], tensor) for key, tensor in halved.items())
+
+
+@pytest.mark.parametrize("name", ["regnety", "resnest", "bit"])
+def test_recomputing_gives_the_same_bits(name):
+    network = loaded(name)._session.network
+    step = training_step(network.graph, IMAGES.shape, what_learns(network, None, False))
+    inputs = {"x": IMAGES, TARGETS: np.eye(3, dtype=np.float32)[LABELS], SETTINGS: np.float32([1, 0, 0, 0, 1])}
+    weights = dict(network.weights) | {name: np.zeros(shape, np.float32) for name, shape in step.state.items()}
+    partitioner, floats, least = Partitioner(step), np.inf, None
+    while partitions := partitioner.cheapest(floats):
+        least, floats = partitions, 0.9 * peak_of(partitions)
+    assert any(partition.keep != Keep.ALL for partition in least)
+    graphs = step.graph(), step.graph(backward_of(least))
+    np.testing.assert_equal(*(run_guarded(graph, inputs, weights, current_isa(), training=True) for graph in graphs))
