@@ -23,7 +23,7 @@ from tests.training.stripes import CLASSES, write_images
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GUIDES = "README", "classifying", "training", "memory", "networks", "cluster", "glow", "int8", "reports", "onnx"
-GUIDES += ("bfloat16",)
+GUIDES += "bfloat16", "audit"
 SET_UP = r"python3 scripts/(demo|test)\.py"  # these install the project, so .ci/run runs them
 
 
