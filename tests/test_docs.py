@@ -35,7 +35,7 @@ def blocks(page, *languages):
 def belongings(tmp_path_factory):
     """What the pages take a reader to have."""
     home = tmp_path_factory.mktemp("reader")
-    write_images(home / "flowers", 3, seed=0)
+    write_images(home / "flowers", 4, seed=0)
     images = sorted(home.glob("flowers/*/*.png"))
     for name in "train.txt", "test.txt":
         (home / name).write_text("".join(f"{path.relative_to(home)},{path.parent.name}\n" for path in images))

@@ -30,6 +30,7 @@ from tests.models.tiny import tiny_network
 SGD = Sgd(0.01, 0.9, 0.01, True)
 X = np.random.default_rng(0).standard_normal((8, 3, 32, 32), np.float32)
 TARGETS = SINGLE_LABEL.targets(np.arange(8) % 3, 3, 0.1, 1 / 8)
+KEYS = np.zeros(len(X), np.float32)  # for Dropout, which the network lacks
 
 
 def test_three_ranks():
@@ -105,7 +106,7 @@ def stepper(freeze_bn, ranks=ALONE, part=None):
 
 def step(ranks, shared, **settings):
     rows = list(ranks.share(len(X)))
-    return shared.step(X[rows], TARGETS[rows], SGD, **settings)[0]
+    return shared.step(X[rows], TARGETS[rows], KEYS[rows], SGD, **settings)[0]
 
 
 def assert_agree(ranks, weights, expected):
@@ -122,7 +123,9 @@ def check_ranks_may_split_and_recompute_differently(ranks):
         with tightest:
             assert shared.plan((2, 3, 32, 32)).extra_work
     for apply in False, True, True:
-        assert step(ranks, shared, apply=apply) == pytest.approx(alone.step(X, TARGETS, SGD, apply=apply)[0], rel=1e-5)
+        assert step(ranks, shared, apply=apply) == pytest.approx(
+            alone.step(X, TARGETS, KEYS, SGD, apply=apply)[0], rel=1e-5
+        )
         shared.collect_pending()
     assert_agree(ranks, weights, expected)
 
@@ -133,7 +136,7 @@ def check_batch_statistics_are_per_rank_and_running_ones_are_averaged(ranks):
     for rows in slice(0, 3), slice(3, 6), slice(6, 8):
         for name, tensor in start.items():
             expected[name][...] = tensor
-        alone.step(X[rows], TARGETS[rows], SGD, apply=rows.stop == 8)
+        alone.step(X[rows], TARGETS[rows], KEYS[rows], SGD, apply=rows.stop == 8)
         moved.append({name: expected[name] * len(X[rows]) / 8 for name in start})
     expected |= {name: sum(each[name] for each in moved) for name in start}
     expected |= {name: np.array(8) for name in expected if "tracked" in name}
@@ -160,7 +163,7 @@ def check_buckets_are_summed_while_the_backward_pass_runs(ranks):
             return mock.MagicMock()
 
     trace = HoldingBack()
-    shared.step(X, TARGETS * (ranks.rank > 0), SGD, trace=trace)  # the leader's own gradients are zero
+    shared.step(X, TARGETS * (ranks.rank > 0), KEYS, SGD, trace=trace)  # the leader's own gradients are zero
     assert (trace.waited, ranks.unlike_the_leader(lambda: checksums(weights))) == (True, None)
 
 

@@ -106,7 +106,7 @@ def test_a_model_changes_plans_as_its_inputs_change(resnet50):
 
 def test_plan_downloads_and_compiles_nothing(tmp_path):
     env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path), "RESRUN_CACHE": str(tmp_path)}
-    job = "plan", "--train", "--batch-size=32", "--no-freeze-bn", "--memory=1300MB"
+    job = "plan", "--train", "--batch-size=32", "--freeze=none", "--no-freeze-bn", "--memory=1300MB"
     plan = json.loads(finish(start(*job, "--format=json", env=env)).out)
     assert plan["peak"] <= plan["limit"] == 1_300_000_000
     assert sum(partition["weights"] for partition in plan["partitions"]) == 4 * 25_557_032
