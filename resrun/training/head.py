@@ -32,7 +32,7 @@ from resrun.models.families.table import classifier_for
 from resrun.models.network import Network
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.models.tasks.task import Task
-from resrun.runtime.answers import embedder
+from resrun.runtime.answers import embedder, features_of
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
 from resrun.runtime.session import Session
@@ -125,7 +125,7 @@ class Fitter:
 
     def familiar(self, session: Session) -> Familiar | None:
         try:
-            embedder(session, ImageOptions(session.network.preprocessing))
+            features_of(session.network, ImageOptions(session.network.preprocessing))
         except ModelError:  # it has no features
             return None
         most = max(MOST_FAMILIAR_IMAGES, 3 * len(session.network.classes))

@@ -18,7 +18,7 @@ from resrun.jobs.requests import Destination
 from resrun.jobs.sinks.delivery import Sink
 from resrun.jobs.sinks.formats import is_unsure
 from resrun.models.results import Evaluation, Result
-from resrun.models.tasks.label_sets import USUAL_THRESHOLD
+from resrun.models.tasks.label_sets import chosen_by
 from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.report.page import Contents, write_page
 from resrun.report.tally import Tally
@@ -66,7 +66,7 @@ class Report:
         network = self._session.network
         probabilities = network.task.probabilities(logits)
         if network.task == MULTI_LABEL:
-            self.tally.add_tagged(path, label, probabilities, probabilities >= (network.thresholds or USUAL_THRESHOLD))
+            self.tally.add_tagged(path, label, probabilities, chosen_by(network.thresholds, probabilities))
         else:
             self.tally.add_scored(path, label, probabilities)
 

@@ -15,7 +15,7 @@ from resrun.jobs.sinks.formats import csv_line, csv_path
 from resrun.jobs.sinks.lines import lines_to
 from resrun.models.network import Network
 from resrun.models.results import Evaluation
-from resrun.models.tasks.label_sets import USUAL_THRESHOLD
+from resrun.models.tasks.label_sets import chosen_by
 from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.system.text import table
 
@@ -88,7 +88,7 @@ def predictions_to(path: Path, network: Network) -> Iterator[Listener]:
         if network.task == MULTI_LABEL:
             true, chosen = (
                 np.flatnonzero(label).tolist(),
-                np.flatnonzero(probabilities >= (network.thresholds or USUAL_THRESHOLD)).tolist(),
+                np.flatnonzero(chosen_by(network.thresholds, probabilities)).tolist(),
             )
         names = ("|".join(network.classes[index] for index in each) for each in (true, chosen))
         write(csv_line([csv_path(image), *names, "|".join(f"{probabilities[index]:.6g}" for index in chosen)]))

@@ -21,18 +21,23 @@ def sigmoid(logits: Any) -> NDArray[np.float64]:
     return np.asarray(np.exp(-np.logaddexp(0, -logits, dtype=np.float64)))
 
 
+def chosen_by(thresholds: Sequence[float], probabilities: NDArray[Any]) -> NDArray[np.bool_]:
+    """The classes that reach their thresholds, which a model need not have."""
+    return probabilities >= np.asarray(thresholds or USUAL_THRESHOLD)
+
+
 class LabelSets:
     """Top-1 counts an image whose likeliest class is among its labels."""
 
     def __init__(self, classes: Sequence[str], thresholds: Sequence[float], task: Task) -> None:
-        self._classes, self._thresholds, self._task = classes, np.array(thresholds or USUAL_THRESHOLD), task
+        self._classes, self._thresholds, self._task = classes, thresholds, task
         self._logits, self._marks = bytearray(), bytearray()
         self._sums, self._counts = np.zeros(3), np.zeros((3, len(classes)), np.int64)
         self._all, self._likeliest = Confidence(), Confidence()
 
     def add(self, label: NDArray[np.bool_], logits: Array) -> None:
         probabilities, best = sigmoid(logits), np.argsort(-logits, kind="stable")[:5]
-        chosen = probabilities >= self._thresholds
+        chosen = chosen_by(self._thresholds, probabilities)
         self._logits += logits.tobytes()
         self._marks += label.tobytes()
         self._sums += label[best[0]], label[best].any(), self._task.losses(logits, label)
