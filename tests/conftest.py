@@ -32,6 +32,14 @@ def shared_data():
     return SHARED / "data"
 
 
+@pytest.fixture(scope="module")
+def chromium():
+    from tests.chromium import start_chromium  # scripts/arm_check.py runs tests without Selenium
+
+    with start_chromium() or skip_or_fail("needs chromium and chromedriver on PATH") as browser:
+        yield browser
+
+
 @pytest.fixture(params=INSTRUCTION_SETS)
 def isa(request):
     return INSTRUCTION_SETS[request.param]

@@ -26,6 +26,7 @@ from resrun.models.sources import fresh_network, open_network
 from resrun.nn import Layer
 from resrun.runtime.answers import Ranking, embedder
 from resrun.runtime.arrays import checked_images
+from resrun.runtime.batcher import Batcher
 from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
@@ -42,7 +43,7 @@ class Model:
     def __init__(self, runner: "Session | GraphSession") -> None:
         self._runner = runner
         if isinstance(runner, Session):
-            self._shared_predictor = Predictor(runner)
+            self._shared_predictor, self._batcher = Predictor(runner), Batcher(runner.runtime.threads)
 
     @property
     def _session(self) -> Session:
@@ -133,7 +134,7 @@ class Model:
     def submit(self, image: ImageSource, topk: int | None = 5) -> Future[Result]:
         """Start classifying one image, in a batch with other callers'. A bad one's future raises ImageError."""
         ranking = self._ranking(topk)
-        return self._shared_predictor.submit(snapshot(image), ranking)
+        return self._batcher.submit(self._shared_predictor, snapshot(image), ranking)
 
     def embed(
         self,

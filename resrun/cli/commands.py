@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, replace
+from importlib.util import find_spec
 from typing import Annotated, Literal
 
 import typer
@@ -10,6 +11,7 @@ from typer import Option
 from resrun.cli import flags, tables
 from resrun.cli.console import Console, log
 from resrun.cli.declaring import command
+from resrun.errors import Error
 from resrun.jobs import requests
 from resrun.jobs.launching import on_every_rank, sharing_images
 from resrun.system.machine import format_bytes
@@ -17,6 +19,7 @@ from resrun.system.text import counted, printable, table
 
 FORMAT_BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 LOW_AGREEMENT, LOW_SPEED_UP = 0.9, 1.1
+SERVER_PACKAGES = "starlette", "uvicorn", "prometheus_client", "python_multipart"
 _PREPROCESSING = "fit resize mean std bgr class_names multi_label"
 _GLOW = "backend cpu_memory"
 
@@ -87,6 +90,23 @@ def embed(request: requests.Embed, console: Console) -> None:
     from resrun.jobs.embed import embed
 
     _end(embed(request, console))
+
+
+@command(flags.ServeFlags, without=_GLOW)
+def serve(request: requests.Serve, console: Console) -> None:
+    """Classify over HTTP.
+
+    It takes uploads, speaks the Open Inference Protocol, and has a page to drop photos on.
+    With RESRUN_API_KEY set, requests need that as a bearer token.
+    """
+    if not all(map(find_spec, SERVER_PACKAGES)):
+        raise Error(
+            "serve needs the extra resrun[serve]. In resrun's clone, run pip install '.[serve]'; "
+            f"or from anywhere, pip install {' '.join(SERVER_PACKAGES)}"
+        )
+    from resrun.server.running import serve
+
+    serve(request, console)
 
 
 @command(flags.PlanFlags, without=f"{_PREPROCESSING} backend log_partition")
@@ -173,4 +193,4 @@ def info() -> None:
     print(*map(table, info()), sep="\n\n")
 
 
-COMMANDS = classify, train, evaluate, audit, embed, plan, export, quantize, profile, verify, info
+COMMANDS = classify, train, evaluate, audit, embed, serve, plan, export, quantize, profile, verify, info

@@ -79,6 +79,13 @@ class Flags:
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False
     resume: Annotated[bool, Option("--resume", help="Carry on the interrupted run that has this --output.")] = False
 
+    reject_unknown: Annotated[
+        bool, Option("--reject-unknown", help="An image unlike those that the model was trained on is unsure.")
+    ] = False
+    min_probability: Annotated[
+        float | None, Option(metavar="P", help="An image whose best class is less likely than this is unsure.")
+    ]
+
     exact_jpeg: Annotated[bool, Option("--exact-jpeg", help="Decode large JPEG files at full size: slower.")]
     batch_size: Annotated[int | None, Option(min=1, help="Images that a worker runs at once.")]
     accumulate: Annotated[int | None, Option(help="Batches whose gradients make one update. Default: 1.")]
@@ -123,12 +130,6 @@ class ClassifyFlags(PartitionFlags):
     topk: Annotated[
         int, Option(min=1, help="Classes for each image. With thresholds, 1 gives all that reach theirs.")
     ] = 1
-    reject_unknown: Annotated[
-        bool, Option("--reject-unknown", help="An image unlike those that the model was trained on is unsure.")
-    ] = False
-    min_probability: Annotated[
-        float | None, Option(metavar="P", help="An image whose best class is less likely than this is unsure.")
-    ]
     sort_into: Annotated[
         Path | None, Option(metavar="DIR", help="Copy each image into a folder here, named for its class.")
     ]
@@ -206,6 +207,21 @@ class EmbedFlags(Flags):
     output: Annotated[Path, Option(metavar="FILE", help="NAME.npy; the paths go to NAME.paths.txt.")] = Path(
         "embeddings.npy"
     )
+
+
+class ServeFlags(Flags):
+    name: Annotated[str | None, Option(help="The model's name in /v2/models/NAME. Default: from --model.")]
+    host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 is every one.")] = "127.0.0.1"
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000
+    max_body: Annotated[
+        str | None, Option(metavar="SIZE", help="The largest request. Default: 64MB, or less in a small budget.")
+    ]
+    max_queue: Annotated[
+        int | None, Option(min=1, help="Images in hand before 503. Default: 128, or 8 for each thread.")
+    ]
+    body_timeout: Annotated[
+        float, Option(min=0.1, max=3600, metavar="SECONDS", help="The time that a client has to send a request.")
+    ] = 30
 
 
 class PlanFlags(PartitionFlags):

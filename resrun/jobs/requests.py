@@ -174,6 +174,21 @@ class Audit:
 
 
 @dataclass(frozen=True)
+class Serve:
+    model: ModelChoice
+    name: str | None
+    host: str
+    port: int
+    min_probability: float | None
+    reject_unknown: bool
+    max_body: str | None
+    max_queue: int | None
+    body_timeout: float
+    decoding: Decoding
+    resources: Resources
+
+
+@dataclass(frozen=True)
 class PlanMemory:
     train: bool
     model: ModelChoice

@@ -1,10 +1,7 @@
 """Writing the page."""
 
-import base64
-import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +12,7 @@ from resrun.evaluation.samples import Unreadable
 from resrun.models.results import Evaluation
 from resrun.report import curves
 from resrun.report.pictures import Picture, Pictures
+from resrun.report.policy import assets, in_base64
 from resrun.report.tables import tables
 from resrun.report.tally import BANDS, TalliedImage, Tally
 from resrun.report.text import LONGEST_NAME, LONGEST_PATH, clipped
@@ -82,7 +80,8 @@ def write_page(
 
 
 def write_template(path: Path, name: str, values: Mapping[str, Any], **filters: Callable[..., Any]) -> None:
-    stream = _environment(text=_text, **filters).get_template(name).generate(**values, **_assets(), version=__version__)
+    own = assets("resrun.report", _SCRIPTS, "img-src data:")
+    stream = _environment(text=_text, **filters).get_template(name).generate(**values, **own, version=__version__)
     with writing(path), replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         file.writelines(stream)
 
@@ -103,26 +102,9 @@ def _environment(**filters: Callable[..., Any]) -> Environment:
     environment.globals.update(BANDS=BANDS, WIDTH=curves.WIDTH, HEIGHT=curves.HEIGHT, LONGEST_NAME=LONGEST_NAME)
     environment.filters.update(
         filters,
-        base64=_base64,
+        base64=in_base64,
         counted=counted,
         number="{:,}".format,
         percent="{:.1%}".format,
     )
     return environment
-
-
-def _assets() -> dict[str, str]:
-    """The style and the script, and a policy under which nothing else is run or fetched."""
-    folder = files("resrun.report") / "static"
-    style = (folder / "page.css").read_text("utf-8")
-    script = "\n".join((folder / name).read_text("utf-8") for name in _SCRIPTS)
-    style_hash, script_hash = (_base64(hashlib.sha256(source.encode()).digest()) for source in (style, script))
-    policy = (
-        f"default-src 'none'; img-src data:; style-src 'sha256-{style_hash}'; script-src 'sha256-{script_hash}'; "
-        "base-uri 'none'; form-action 'none'"
-    )
-    return {"style": style, "script": script, "policy": policy}
-
-
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()

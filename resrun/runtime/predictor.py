@@ -1,8 +1,7 @@
 """`Predictor`: images in, results out. Some threads decode while others compute."""
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,12 +15,14 @@ from resrun.data.images.loader import ImageSource, load_pixels, source_name
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.backend import Array, Backend, Schedule, Workload
 from resrun.engine.partitions import MemoryPlan
+from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.scheduling import BATCH, STREAMING_BATCHES
 from resrun.engine.trace import Trace, span
 from resrun.errors import BudgetError, ImageError, ModelError, UsageError
+from resrun.graph.ops import Shape
 from resrun.runtime.session import PROBABILITIES, Session
 from resrun.system.machine import format_bytes
-from resrun.system.pool import Lane, PerProcess, ordered_map, settle
+from resrun.system.pool import ordered_map
 
 LEAST_DECODE_BYTES = 24_000_000  # room for a camera's JPEG without unpacking the weights
 USUAL_DECODE_BYTES = 4_000_000  # for each thread, with photos of about a megapixel
@@ -69,8 +70,6 @@ class Predictor:
     def __init__(self, session: Session, options: ImageOptions | None = None, output: str = PROBABILITIES) -> None:
         self.session, self.options = session, options or ImageOptions(session.network.preprocessing)
         self._output, self._threads = output, session.runtime.threads
-        self._submitted = PerProcess(deque[tuple[ImageSource, Future[Any], Callable[..., Any]]])
-        self._server, self._latest_turn = Lane(1), PerProcess(list[Future[None]])
 
     def workload(self, count: int) -> Workload:
         if self._output == PROBABILITIES:
@@ -104,12 +103,7 @@ class Predictor:
         session, order = self.session, PredictOrder(replace(self.options, trace=None), self._output)
         backend, ranks = session.backend, session.runtime.ranks
         for image, value in ranks.map(lambda _, own: self.map_here(own, _value), order, images, self._threads):
-            if not session.is_current(backend):
-                raise UsageError("the model took a training step while it was classifying; start again after the step")
-            if not isinstance(value, ImageError) and not np.isfinite(value).all():
-                raise NotFiniteError(
-                    f"{session.name} gives outputs that are not finite: its weights are damaged or diverged"
-                )
+            self._check(backend, value)
             yield image, value
 
     def map_or_raise(self, images: Iterable[ImageSource]) -> Generator[tuple[ImageSource, Array], None, None]:
@@ -119,35 +113,28 @@ class Predictor:
                     raise value
                 yield image, value
 
-    def submit(self, image: ImageSource, finish: Callable[[ImageSource, Array], T]) -> Future[T]:
-        """The future result of `finish` for one image. It shares a batch with those that are waiting when it starts."""
-        self._submitted.get().append((image, future := Future[T](), finish))
-        latest = self._latest_turn.get()
-        if not latest or latest[0].running() or latest[0].done():  # one that has yet to start will find this image
-            latest[:] = [self._server.submit(self._serve)]
-        return future
+    def run(self, schedule: Schedule, images: Sequence[ImageSource]) -> list[Callable[[], Array]]:
+        """One batch, decoded on this thread. For each image, a call that gives its value or raises its own error."""
+        backend = self.session.backend
+        with backend.setting_aside(len(images) * self.workload(1).bytes_per_image) as room:
+            batch = [(image, self._decode(backend, room, image)) for image in images]
+            outcomes = self._compute(backend, schedule, batch, _value)
 
-    def _serve(self) -> None:
-        submitted, running = self._submitted.get(), deque[tuple[Future[Any], Callable[..., Any]]]()
+        def checked(value: Array | ImageError) -> Array:
+            self._check(backend, value)
+            if isinstance(value, ImageError):
+                raise value
+            return value
 
-        def taken() -> Iterator[ImageSource]:
-            while submitted:
-                image, future, finish = submitted.popleft()
-                if future.set_running_or_notify_cancel():
-                    running.append((future, finish))
-                    yield image
+        return [partial(checked, value) for _, value in outcomes]
 
-        while first := list(islice(images := taken(), 1)):  # so that a model that cannot start has a caller to tell
-            try:
-                for image, value in self.map(chain(first, images)):
-                    future, finish = running.popleft()
-                    if isinstance(value, ImageError):
-                        future.set_exception(value)
-                    else:
-                        settle(future, partial(finish, image, value))
-            except Exception as error:
-                while running:
-                    running.popleft()[0].set_exception(error)
+    def _check(self, backend: Backend, value: Array | ImageError) -> None:
+        if not self.session.is_current(backend):
+            raise UsageError("the model took a training step while it was classifying; start again after the step")
+        if not isinstance(value, ImageError) and not np.isfinite(value).all():
+            raise NotFiniteError(
+                f"{self.session.name} gives outputs that are not finite: its weights are damaged or diverged"
+            )
 
     def pixels(self, images: Iterable[ImageSource]) -> Generator[Pixels | ImageError, None, None]:
         """The squares that the network would see. It does not run."""
@@ -203,6 +190,9 @@ class Predictor:
             except ImageError as error:
                 return type(error)(error.name, error.cause)  # without the traceback, which holds the pixels
 
+    def _stacked(self, squares: list[Pixels]) -> Array:
+        return self.options.preprocessing.normalize(squares)
+
     def _compute(
         self,
         backend: Backend,
@@ -215,13 +205,30 @@ class Predictor:
         if good:
             trace = self.options.trace
             with span(trace, "infer", "batch", images=len(good)):
-                inputs = {self.session.network.graph.inputs[0]: self.options.preprocessing.normalize(good)}
+                inputs = {self.session.network.graph.inputs[0]: self._stacked(good)}
                 outputs = [self._output, *filter(None, [self.options.also])]
                 first, *more = backend.run(inputs, outputs, schedule, trace if trace and trace.layers else None)
                 rows = iter(np.hstack([first, more[0].reshape(len(good), -1)]) if more else first)
         return [
             (image, pixels if isinstance(pixels, ImageError) else keep(pixels, next(rows))) for image, pixels in batch
         ]
+
+
+class ArrayPredictor(Predictor):
+    """For `run` alone: its images are already normalised, as (C, H, W) of one shape, and its value is the logits."""
+
+    def __init__(self, session: Session, shape: Shape) -> None:
+        super().__init__(session, output=session.network.graph.outputs[0])
+        self._shape = shape
+
+    def workload(self, count: int) -> Workload:
+        return Workload(self._shape, self._output, count, bytes_per_image=FLOAT_BYTES * math.prod(self._shape))
+
+    def _decode(self, backend: Backend, room: float, image: Any) -> Any:
+        return image
+
+    def _stacked(self, squares: list[Any]) -> Array:
+        return np.stack(squares)
 
 
 def _value(pixels: Pixels, value: Array) -> Array:

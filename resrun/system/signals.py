@@ -1,6 +1,7 @@
 """Ctrl-C and SIGTERM, taken at safe moments."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -35,6 +36,11 @@ def terminate_as_interrupt() -> AbstractContextManager[None]:
     """Let SIGTERM raise KeyboardInterrupt, so that one piece of code saves the work for both."""
     is_noted = isinstance(signal.getsignal(signal.SIGTERM), NotedSignals)
     return _handling([] if is_noted else [signal.SIGTERM], signal.default_int_handler)
+
+
+def terminate_as_success() -> AbstractContextManager[None]:
+    """For a service, whose normal end is SIGTERM."""
+    return _handling([signal.SIGTERM], lambda *_: sys.exit(0))
 
 
 class NotedSignals:

@@ -18,17 +18,10 @@ from selenium.webdriver.support.select import Select
 
 import resrun
 from resrun.report import tables, tally
-from tests.chromium import set_window, start_chromium
+from tests.chromium import set_window
 from tests.commands import call
-from tests.conftest import skip_or_fail
 from tests.report.pages import HOSTILE, SHOWN, Page, write_blotches, write_list, write_model
 from tests.training.stripes import write_images, write_start_model
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with start_chromium() or skip_or_fail("needs chromium and chromedriver on PATH") as browser:
-        yield browser
 
 
 class Tab:

@@ -80,7 +80,7 @@ def test_a_long_stream_of_callers_leaves_no_backlog(tiny_file, monkeypatch):
     futures = [model.submit(IMAGES[0])]
     assert started.wait(60)
     futures += map(model.submit, IMAGES)
-    turns = len(model._shared_predictor._server._backlog.get().calls)
+    turns = len(model._batcher._dispatcher._backlog.get().calls)
     go.set()
     assert (turns, wait(futures, timeout=60).not_done) == (1, set())
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from resrun.data.images.colour import to_rgb
 from resrun.data.images.footprint import BLOCK_BYTES, FIXED_BYTES, stored_bytes
-from resrun.data.images.formats import TOO_MANY_PIXELS, UnreadableError
+from resrun.data.images.formats import TOO_MANY_PIXELS, PastPixelLimit, UnreadableError
 from resrun.data.images.guards import quietly
 from resrun.data.images.sources import Header, ImageSource, read_header, source_name, unpacked_bytes
 from resrun.errors import BudgetError, ImageError
@@ -33,6 +33,10 @@ _OUT_OF_MEMORY = "there is not enough memory to decode it"
 
 class ImageTooLargeError(ImageError):
     """An image that may be sound, but does not fit in the memory at hand."""
+
+
+class TooManyPixelsError(ImageError):
+    """An image that no amount of memory would let in."""
 
 
 @contextmanager
@@ -111,9 +115,9 @@ def _attempt(name: str, step: Callable[[], T], explain: Callable[[Exception], st
         with quietly():
             return step()
     except UnreadableError as error:
-        failure = ImageError(name, str(error))
+        failure = (TooManyPixelsError if isinstance(error, PastPixelLimit) else ImageError)(name, str(error))
     except Image.DecompressionBombError:
-        failure = ImageError(name, TOO_MANY_PIXELS)
+        failure = TooManyPixelsError(name, TOO_MANY_PIXELS)
     except MemoryError:
         failure = ImageTooLargeError(name, _OUT_OF_MEMORY)
     except Exception as error:  # decoders raise nearly every type on malformed files

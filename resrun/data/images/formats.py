@@ -35,9 +35,13 @@ class UnreadableError(Exception):
     """Carries a cause in plain words up to the code that knows the image's name."""
 
 
+class PastPixelLimit(UnreadableError):
+    """Its header gives more than MAX_PIXELS."""
+
+
 def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
-        raise UnreadableError(f"{TOO_MANY_PIXELS}, and this is {width}x{height}")
+        raise PastPixelLimit(f"{TOO_MANY_PIXELS}, and this is {width}x{height}")
     if width * height == 0:
         raise UnreadableError(f"the image has no pixels: it is {width}x{height}")
 

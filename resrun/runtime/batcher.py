@@ -1,0 +1,119 @@
+"""`Batcher`: one image from each of many callers, run in shared batches."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice, takewhile
+from typing import Any, TypeVar
+
+from resrun.engine.backend import Array, Schedule
+from resrun.runtime.predictor import Predictor
+from resrun.system.pool import Lane, PerProcess, settle
+
+T = TypeVar("T")
+Image = TypeVar("Image")
+
+
+@dataclass(frozen=True)
+class _Submission:
+    predictor: Predictor
+    image: Any  # what its predictor decodes
+    finish: Callable[[Any, Array], Any]
+
+
+Batch = dict[Future[Any], _Submission]
+
+
+@dataclass
+class _Line:
+    waiting: OrderedDict[Future[Any], _Submission] = field(default_factory=OrderedDict)
+    images: int = 0  # in running batches
+    threads: int = 0  # that those batches hold
+    is_called: bool = False  # whether a dispatch that has yet to start will find a new image
+    lock: threading.Lock = field(default_factory=threading.Lock)  # over `waiting`, and never held for long
+    dispatching: threading.Lock = field(default_factory=threading.Lock)  # over the counts, and held while planning
+
+    def start(self, future: Future[Any]) -> bool:
+        """Take it out of the line, and say whether it is to run. `wait` hears of a cancellation only from this."""
+        with self.lock:
+            was_waiting = self.waiting.pop(future, None) is not None
+        return was_waiting and future.set_running_or_notify_cancel()
+
+
+class Batcher:
+    """A free thread takes the images that wait, so a lone one starts at once, and has every thread to itself."""
+
+    def __init__(self, threads: int, on_batch: Callable[[int], object] | None = None) -> None:
+        self._threads, self._on_batch = threads, on_batch
+        self._line, self._dispatcher, self._workers = PerProcess(_Line), Lane(1), Lane(threads)
+
+    def submit(self, predictor: Predictor, image: Image, finish: Callable[[Image, Array], T]) -> Future[T]:
+        """The future result of `finish`. Until its batch starts, cancelling it frees the image and saves the work."""
+        line, future = self._line.get(), Future[T]()
+        future.add_done_callback(line.start)  # which finds it waiting only if it was cancelled
+        with line.lock:
+            line.waiting[future] = _Submission(predictor, image, finish)
+            if not line.is_called:
+                self._dispatcher.submit(self._called, line)
+                line.is_called = True
+        return future
+
+    def _called(self, line: _Line) -> None:
+        with line.lock:
+            line.is_called = False
+        self._dispatch(line)
+
+    def _dispatch(self, line: _Line, ended_images: int = 0, ended_threads: int = 0) -> None:
+        """Start batches while there are threads for them. Each that ends comes back here."""
+        with line.dispatching:
+            line.images -= ended_images
+            line.threads -= ended_threads
+            while line.threads < self._threads:
+                with line.lock:
+                    if not (count := len(line.waiting)):
+                        return
+                    future, first = next(iter(line.waiting.items()))
+                try:
+                    schedule = first.predictor.schedule(count + line.images)
+                    first.predictor.session.backend.prepare()
+                except Exception as error:
+                    if line.start(future):
+                        future.set_exception(error)
+                    continue
+                # Where memory allows fewer workers than threads, each still counts for its whole share.
+                threads = self._threads // schedule.workers
+                if line.threads + threads > self._threads:
+                    return
+                if batch := _taken(line, first.predictor, schedule.batch):
+                    line.images += len(batch)
+                    line.threads += threads
+                    self._workers.submit(self._run, line, first.predictor, schedule, batch, threads)
+
+    def _run(self, line: _Line, predictor: Predictor, schedule: Schedule, batch: Batch, threads: int) -> None:
+        try:
+            if self._on_batch:
+                self._on_batch(len(batch))
+            values = predictor.run(schedule, [each.image for each in batch.values()])
+        except Exception as error:
+            for future in batch:
+                future.set_exception(error)
+        else:
+            for (future, each), value in zip(batch.items(), values, strict=True):
+                settle(future, partial(_finished, each, value))
+        finally:
+            count = len(batch)
+            batch.clear()  # an error's traceback holds this frame, which must not hold the futures in turn
+            self._dispatch(line, count, threads)
+
+
+def _taken(line: _Line, predictor: Predictor, most: int) -> Batch:
+    with line.lock:
+        batch = dict(takewhile(lambda item: item[1].predictor is predictor, islice(line.waiting.items(), most)))
+    return {future: each for future, each in batch.items() if line.start(future)}
+
+
+def _finished(submission: _Submission, value: Callable[[], Array]) -> Any:
+    return submission.finish(submission.image, value())

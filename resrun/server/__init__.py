@@ -1,0 +1,1 @@
+"""`resrun serve`: a model behind HTTP."""

@@ -1,0 +1,107 @@
+"""What strangers may ask of the server, and the account of what it has in hand."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from starlette.exceptions import HTTPException
+
+from resrun.errors import UsageError
+from resrun.jobs.requests import Serve
+from resrun.system.machine import format_bytes, parse_bytes
+
+MOST_IMAGES = 64  # in one request
+LARGEST_SIDE = 1024  # of a tensor, unless the model's own is larger
+BODY_BYTES = 64_000_000
+COPIES_OF_A_BODY = 1.25  # a buffer grows by an eighth at a time
+CONNECTION_BYTES = 250_000  # a connection's buffers, at their fullest
+CONNECTIONS = 32, 512  # the most stays under the usual limit of open files
+REQUESTS_BYTES = 8_000_000, 512_000_000
+REQUESTS_SHARE, CONNECTIONS_SHARE = 0.2, 0.1  # of the budget's room
+
+
+@dataclass(frozen=True)
+class Limits:
+    body: int
+    images: int  # in one request
+    queue: int  # images in all
+    pool: int  # bytes that all the requests in hand may hold
+    connections: int
+    seconds: float
+
+    @classmethod
+    def within(cls, room: int, threads: int, request: Serve) -> "Limits":
+        pool = _between(int(REQUESTS_SHARE * room), *REQUESTS_BYTES)
+        body = min(BODY_BYTES, pool // 2) if request.max_body is None else _body_bytes(request.max_body)
+        queue = request.max_queue or max(2 * MOST_IMAGES, 8 * threads)
+        connections = _between(int(CONNECTIONS_SHARE * room) // CONNECTION_BYTES, *CONNECTIONS)
+        return cls(body, min(MOST_IMAGES, queue), queue, max(pool, 2 * body), connections, request.body_timeout)
+
+    @property
+    def bytes(self) -> int:
+        return self.pool + self.connections * CONNECTION_BYTES
+
+    def check_body(self, size: int) -> None:
+        if size > self.body:
+            raise HTTPException(413, f"the body is over the limit of {format_bytes(self.body)}")
+
+    def check_images(self, count: int) -> None:
+        if count > self.images:
+            raise HTTPException(413, f"a request may have at most {self.images} images")
+
+
+def _between(value: int, least: int, most: int) -> int:
+    return max(least, min(most, value))
+
+
+def _body_bytes(text: str) -> int:
+    try:
+        return parse_bytes(text)
+    except UsageError:
+        raise UsageError(f"--max-body must be a size such as 20MB, not {text!r}") from None
+
+
+def unavailable(cause: str) -> HTTPException:
+    return HTTPException(503, f"{cause}: try again shortly", {"Retry-After": "1"})
+
+
+class Load:
+    """The bytes and images of the requests in hand. Only the event loop's thread uses it."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits, self.bytes, self.images = limits, 0, 0
+
+    @contextmanager
+    def share(self) -> Iterator["Share"]:
+        share = Share(self)
+        try:
+            yield share
+        finally:
+            self.bytes -= share.bytes
+            self.images -= share.images
+
+
+class Share:
+    """One request's part of the load. Bytes count as they arrive, so a slow sender cannot hold what it never sends."""
+
+    def __init__(self, load: Load) -> None:
+        self._load, self.limits, self.bytes, self.images = load, load.limits, 0, 0
+
+    def check(self, size: float = 0, images: int = 0) -> None:
+        """Refuse for good what could never fit, and for now what does not fit now."""
+        limits, load = self.limits, self._load
+        limits.check_images(self.images + images)
+        if self.bytes + size > limits.pool:
+            raise HTTPException(
+                413,
+                f"this request and its answer need more memory than the {format_bytes(limits.pool)} that requests "
+                "may hold. Send fewer images at once, and tensors as binary data",
+            )
+        if load.bytes + size > limits.pool or load.images + images > limits.queue:
+            raise unavailable("the server is full")
+
+    def take(self, size: float = 0, images: int = 0) -> None:
+        self.check(size, images)
+        for account in self, self._load:
+            account.bytes += int(size)
+            account.images += images

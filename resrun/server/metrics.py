@@ -1,0 +1,17 @@
+"""What /metrics tells Prometheus."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from resrun.server.limits import Load
+
+
+class ServerMetrics:
+    def __init__(self, load: Load) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter("resrun_requests", "Requests answered.", ["route", "status"], registry=registry)
+        self.seconds = Histogram("resrun_request_seconds", "From headers to answer.", ["route"], registry=registry)
+        sizes = 1, 2, 3, 4, 8, 16, 32, 64
+        self.batches = Histogram("resrun_batch_size", "Images in each batch.", buckets=sizes, registry=registry)
+        Gauge("resrun_queue_images", "Images in hand.", registry=registry).set_function(lambda: load.images)
+        Gauge("resrun_queue_bytes", "Memory held for requests.", registry=registry).set_function(lambda: load.bytes)

@@ -1,0 +1,185 @@
+"""Each route's work."""
+
+import asyncio
+import json
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from importlib.resources import files
+from string import Template
+from typing import Any, TypeVar
+
+import numpy as np
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
+
+from resrun.data.images.decode import ImageTooLargeError, TooManyPixelsError
+from resrun.data.images.streams import FileBytes
+from resrun.engine.backend import Array
+from resrun.errors import BudgetError, ImageError, ModelError, UsageError
+from resrun.models.results import Result
+from resrun.report.policy import assets
+from resrun.runtime.batcher import Batcher
+from resrun.runtime.predictor import NotFiniteError
+from resrun.server import protocol
+from resrun.server.bodies import uploads, whole_body
+from resrun.server.limits import Limits, Load, Share, unavailable
+from resrun.server.metrics import ServerMetrics
+from resrun.server.service import Question, Service
+from resrun.system.pool import Lane
+from resrun.version import __version__
+
+T = TypeVar("T")
+
+OPEN_PATHS = "/", "/v2/health/live", "/v2/health/ready"  # these need no key
+NOT_READY = 400  # the protocol's "false" is any 4xx
+
+
+class Routes:
+    def __init__(self, service: Service, name: str, limits: Limits) -> None:
+        self.is_ready, self.load = False, Load(limits)
+        self.metrics = ServerMetrics(self.load)
+        self._service, self._name, self._network = service, name, service.session.network
+        self._batcher = Batcher(service.session.runtime.threads, self.metrics.batches.observe)
+        self._parser = Lane(1)
+        own = assets("resrun.server", ["page.js"], "img-src blob: data:; connect-src 'self'")
+        self._page = Template((files("resrun.server") / "static" / "page.html").read_text("utf-8")).substitute(own)
+        self._policy = f"{own['policy']}; frame-ancestors 'none'"
+
+    def table(self) -> list[Route]:
+        gets = {"/": self.page, "/metrics": self.prometheus, "/v2": self.server}
+        gets |= {"/v2/health/live": self.live, "/v2/health/ready": self.ready}
+        posts = {"/classify": self.classify, "/embed": self.embed}
+        for model in "/v2/models/{name}", "/v2/models/{name}/versions/{version}":
+            gets |= {model: self.model, f"{model}/ready": self.model_ready}
+            posts[f"{model}/infer"] = self.infer
+        return [Route(*each) for each in gets.items()] + [Route(*each, methods=["POST"]) for each in posts.items()]
+
+    async def page(self, request: Request) -> Response:
+        return HTMLResponse(self._page, headers={"Content-Security-Policy": self._policy})
+
+    async def prometheus(self, request: Request) -> Response:
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def server(self, request: Request) -> Response:
+        return JSONResponse({"name": "resrun", "version": __version__, "extensions": ["binary_tensor_data"]})
+
+    async def live(self, request: Request) -> Response:
+        return JSONResponse({"live": True})
+
+    async def ready(self, request: Request) -> Response:
+        return JSONResponse({"ready": self.is_ready}, 200 if self.is_ready else NOT_READY)
+
+    async def model_ready(self, request: Request) -> Response:
+        self._check_model(request)
+        return JSONResponse({"name": self._name, "ready": self.is_ready}, 200 if self.is_ready else NOT_READY)
+
+    async def model(self, request: Request) -> Response:
+        self._check_model(request)
+        return JSONResponse(protocol.metadata(self._name, self._network.preprocessing.shape[0], self._network.width))
+
+    async def classify(self, request: Request) -> Response:
+        options = _options(request, topk=int, min_probability=float)
+        return await self._answer(request, partial(self._service.classifying, **options))
+
+    async def embed(self, request: Request) -> Response:
+        _options(request)
+        return await self._answer(request, self._service.embedding)
+
+    async def _answer(self, request: Request, ask: Callable[[], Question]) -> Response:
+        share, question = self._admitted(request), _possible(ask)
+        sent = await uploads(request, share)
+        images = [FileBytes("", sent)] if isinstance(sent, bytes) else sent
+        share.take(sum(question.answer_bytes + 20 * len(image.name) for image in images))
+
+        def finish(image: FileBytes, value: Array) -> str:
+            return question.answer(image.name or None, value)
+
+        futures = [self._batcher.submit(question.predictor, image, finish) for image in images]
+        await _unless_client_leaves(request, futures)
+        answers = []
+        for image, future in zip(images, futures, strict=True):
+            if not isinstance(error := future.exception(), ImageError):
+                answers.append(future.result())
+            elif isinstance(sent, bytes):
+                raise HTTPException(
+                    413 if isinstance(error, ImageTooLargeError | TooManyPixelsError) else 400, error.cause
+                )
+            else:
+                answers.append(json.dumps(Result(image.name or None, error=error.cause).to_dict()))
+        return Response(f"[{', '.join(answers)}]", media_type="application/json")
+
+    async def infer(self, request: Request) -> Response:
+        self._check_model(request)
+        share = self._admitted(request)
+        text, binary = protocol.split(await whole_body(request, share), request.headers.get(protocol.HEADER_LENGTH))
+        share.take(await self._aside(request, partial(protocol.parsing_bytes, text)))
+        asked = await self._aside(request, partial(protocol.Inference.parse, text, binary))
+        count = asked.shape[0]
+        share.take(images=count)
+        share.take(count * self._network.width * protocol.NUMBER_BYTES)
+        x = await self._aside(request, asked.array)
+        predictor = await self._aside(request, lambda: _possible(partial(self._service.for_arrays, asked.shape[1:])))
+        futures = [self._batcher.submit(predictor, image, lambda _, value: value) for image in x]
+        await _unless_client_leaves(request, futures)
+        try:
+            logits = np.stack([future.result() for future in futures])
+        except NotFiniteError:  # the weights gave finite ones as the server warmed up
+            raise UsageError("the logits are not finite: x must be normalised pictures") from None
+        head, tail = await self._aside(request, partial(asked.answer, self._name, logits))
+        if not tail:
+            return Response(head, media_type="application/json")
+        return Response(head + tail, 200, {protocol.HEADER_LENGTH: str(len(head))}, "application/octet-stream")
+
+    def _check_model(self, request: Request) -> None:
+        given = request.path_params
+        if given["name"] != self._name or given.get("version", protocol.VERSION) != protocol.VERSION:
+            raise HTTPException(
+                404, f"there is no such model. This server has {self._name}, version {protocol.VERSION}"
+            )
+
+    def _admitted(self, request: Request) -> Share:
+        if not self.is_ready:
+            raise unavailable("the server is still starting")
+        share: Share = request.scope["share"]
+        return share
+
+    async def _aside(self, request: Request, work: Callable[[], T]) -> T:
+        """Off the event loop, which must stay free to answer for the server's health."""
+        await _unless_client_leaves(request, [future := self._parser.submit(work)])
+        return future.result()
+
+
+def _options(request: Request, **kinds: type) -> dict[str, object]:
+    """A value that is not a number stays text, for its own check to refuse."""
+    options = dict[str, object](request.query_params)
+    if options.keys() - kinds:
+        raise UsageError(f"{request.url.path} takes {' and '.join(kinds) or 'no options'} in its URL, and nothing else")
+    for name, text in options.items():
+        with suppress(ValueError):
+            options[name] = kinds[name](text)
+    return options
+
+
+def _possible(ask: Callable[[], T]) -> T:
+    """To ask what this model or budget cannot give is the client's mistake."""
+    try:
+        return ask()
+    except (ModelError, BudgetError) as error:
+        raise HTTPException(413 if isinstance(error, BudgetError) else 400, str(error)) from None
+
+
+async def _unless_client_leaves(request: Request, futures: Sequence[Future[Any]]) -> None:
+    """Wait for them all. If the client leaves, only those that have started go on, as they hold its memory."""
+    done = asyncio.gather(*map(asyncio.wrap_future, futures), return_exceptions=True)
+    leaving = asyncio.ensure_future(request.receive())  # after the body, the only message is the disconnection
+    await asyncio.wait([done, leaving], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+    if not leaving.cancel():
+        for future in futures:
+            future.cancel()
+        await done
+        raise ClientDisconnect

@@ -1,0 +1,102 @@
+"""Starting and stopping the server."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import re
+import socket
+from functools import partial
+from pathlib import Path
+
+import uvicorn
+
+from resrun.errors import Error, UsageError
+from resrun.jobs.opening import open_session
+from resrun.jobs.requests import Serve
+from resrun.runtime.observer import Observer
+from resrun.server.app import Application
+from resrun.server.connections import BoundedConnection
+from resrun.server.limits import Limits
+from resrun.server.routes import Routes
+from resrun.server.service import Service
+from resrun.system.machine import format_bytes
+from resrun.system.pool import Lane
+from resrun.system.signals import terminate_as_success
+
+log = logging.getLogger("resrun")
+
+KEY_VARIABLE = "RESRUN_API_KEY"
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.-]+")
+
+
+def serve(request: Serve, observer: Observer) -> None:
+    name, key = _name(request), _key()
+    with terminate_as_success(), _listening(request.host, request.port) as listener:
+        address, port = listener.getsockname()[:2]
+        if not key and not ipaddress.ip_address(address).is_loopback:
+            log.warning("Anyone who can reach %s may use this model. Set %s to require a key.", address, KEY_VARIABLE)
+        session = open_session(request.model, request.resources)
+        limits = Limits.within(session.budget.room, session.runtime.threads, request)
+        session.set_aside(limits.bytes)
+        service = Service(session, request)
+        if plan := service.trials()[0][0].memory_plan(limits.queue):
+            observer.planned(plan)
+        routes = Routes(service, name, limits)
+        logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # strangers must not fill the log
+        config = uvicorn.Config(
+            Application(routes, key),
+            http=partial(BoundedConnection, limits),  # type: ignore[arg-type]
+            interface="asgi3",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=int(limits.seconds) + 1,
+        )
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        log.info("Listening on %s, for requests of up to %s. Warming up.", url, format_bytes(limits.body))
+        asyncio.run(_run(uvicorn.Server(config), listener, service, routes, f"Serving {name} at {url}"))
+
+
+async def _run(server: uvicorn.Server, listener: socket.socket, service: Service, routes: Routes, ready: str) -> None:
+    def warmed(warming: asyncio.Future[None]) -> None:
+        if warming.exception():
+            server.should_exit = True
+        else:
+            routes.is_ready = True
+            log.info("%s", ready)
+
+    warming = asyncio.wrap_future(Lane(1).submit(service.warm_up))
+    warming.add_done_callback(warmed)
+    await server.serve([listener])
+    await warming
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise Error(f"cannot listen on {host}, port {port}: {error}. Give another --host or --port") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or an answer's body waits for its head's ACK
+    return listener
+
+
+def _name(request: Serve) -> str:
+    if request.name is None:
+        path = Path(os.path.abspath(request.model.model))
+        return _NOT_IN_A_NAME.sub("_", path.stem if path.is_file() else path.name) or "model"
+    if not request.name.strip(".") or _NOT_IN_A_NAME.search(request.name):
+        raise UsageError(f"--name goes in a URL, so it takes letters, digits, _, - and . alone; not {request.name!r}")
+    return request.name
+
+
+def _key() -> str | None:
+    key = os.environ.get(KEY_VARIABLE)
+    if key is not None and not re.fullmatch(r"[!-~][ -~]*", key := key.strip()):
+        raise UsageError(f"{KEY_VARIABLE} must be plain ASCII text, and not empty. Unset it to serve with no key")
+    return key

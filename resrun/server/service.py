@@ -1,0 +1,113 @@
+"""`Service`: what the served model can compute, and how each answer is written."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from resrun.data.images.loader import ImageSource
+from resrun.engine.backend import Array
+from resrun.engine.scheduling import BATCH
+from resrun.errors import Error, ShapeError, checked_count, checked_number
+from resrun.graph.ops import Shape
+from resrun.jobs.requests import Serve
+from resrun.jobs.sinks.formats import Formatter
+from resrun.runtime.answers import Ranking, embedder
+from resrun.runtime.predictor import ArrayPredictor, ImageOptions, Predictor
+from resrun.runtime.session import Session
+from resrun.server.limits import LARGEST_SIDE
+from resrun.server.protocol import NUMBER_BYTES
+
+DEFAULT_TOPK = 5
+KEPT_SHAPES = 8
+
+
+@dataclass(frozen=True)
+class Question:
+    """What one request wants of each of its images."""
+
+    predictor: Predictor
+    answer: Callable[[str | None, Array], str]  # JSON, from a file's name and its value
+    answer_bytes: int
+
+
+class Service:
+    """Each method raises an Error for what this model cannot do: a backbone has no classes, for one."""
+
+    def __init__(self, session: Session, request: Serve) -> None:
+        self.session, self._request, self._network = session, request, session.network
+        self._options = ImageOptions(self._network.preprocessing, **vars(request.decoding))
+        self._arrays = lru_cache(KEPT_SHAPES)(partial(ArrayPredictor, session))
+        self._class_bytes = 4 * (NUMBER_BYTES + max(map(len, map(json.dumps, self._network.classes)), default=0))
+        if request.reject_unknown or request.min_probability is not None:
+            self.classifying()
+
+    @cached_property
+    def _classifier(self) -> Predictor:
+        self._network.require_scores()
+        self._options.preprocessing.normalize([])  # raises for a network that takes no pictures
+        return Ranking(self._network, None, self._request.reject_unknown).predictor(self.session, self._options)
+
+    @cached_property
+    def _embedder(self) -> tuple[Predictor, int]:
+        self._options.preprocessing.normalize([])
+        return embedder(self.session, self._options)
+
+    def classifying(self, topk: object = None, min_probability: object = None) -> Question:
+        network, least = self._network, self._request.min_probability if min_probability is None else min_probability
+        count = (1 if network.thresholds else DEFAULT_TOPK) if topk is None else checked_count("topk", topk)
+        ranking = Ranking(network, None if count == 1 else count, self._request.reject_unknown)
+        least = None if least is None else checked_number("min_probability", least, most=1)
+        formatter = Formatter("jsonl", min_probability=least)
+
+        def answer(name: str | None, value: Array) -> str:
+            return next(formatter.lines(0, replace(ranking(b"", value), path=name)))
+
+        listed = len(network.classes) if ranking.uses_thresholds else min(count, len(network.classes))
+        return Question(self._classifier, answer, listed * self._class_bytes)
+
+    def embedding(self) -> Question:
+        def answer(name: str | None, value: Array) -> str:
+            return json.dumps({"path": name, "embedding": value.ravel().tolist()})
+
+        predictor, width = self._embedder
+        return Question(predictor, answer, width * NUMBER_BYTES)
+
+    def for_arrays(self, shape: Shape) -> Predictor:
+        """Of (C, H, W). It plans, which is slow for a new shape."""
+        self._network.require_classifier()
+        channels, own_side, _ = self._options.preprocessing.shape
+        most = max(LARGEST_SIDE, own_side)
+        if shape[0] != channels or max(shape[1:]) > most:
+            raise ShapeError(f"x must be (N, {channels}, H, W), with H and W at most {most}")
+        (predictor := self._arrays(shape)).schedule(1)
+        return predictor
+
+    def trials(self) -> list[tuple[Predictor, ImageSource]]:
+        """Each predictor that this model has, with an image for it. Raises BudgetError if one does not fit."""
+        shape, found = self._options.preprocessing.shape, list[tuple[Predictor, Any]]()
+        grey = np.full((*shape[1:], 3), 128, np.uint8)
+        for make in self.classifying, self.embedding:
+            with suppress(Error):
+                found.append((make().predictor, grey))
+        if self._network.classes or not found:
+            self._network.require_classifier()
+            found.append((self._arrays(shape), np.zeros(shape, np.float32)))
+        for predictor, _ in found:
+            predictor.schedule(1)
+        return found
+
+    def warm_up(self) -> None:
+        """Compile, pack the weights, and make the plans that the first requests would otherwise wait for."""
+        trials = self.trials()
+        self.session.backend.prepare()
+        for predictor, image in trials:
+            predictor.run(predictor.schedule(1), [image])[0]()
+        predictor, image = trials[0]
+        busy = predictor.schedule(BATCH * self.session.runtime.threads)
+        for count in range(1, min(BATCH, busy.batch) + 1):
+            predictor.run(busy, [image] * count)

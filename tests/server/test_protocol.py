@@ -1,0 +1,111 @@
+"""The Open Inference Protocol, through Triton's own client."""
+
+import json
+
+import numpy as np
+import pytest
+import tritonclient.http as triton
+from tritonclient.utils import InferenceServerException
+
+import resrun
+from resrun.server.protocol import HEADER_LENGTH
+
+INFER = "/v2/models/tiny/infer"
+
+
+@pytest.fixture
+def client(server):
+    with triton.InferenceServerClient(f"127.0.0.1:{server.port}", network_timeout=240) as client:
+        yield client
+
+
+def inputs(x, binary=True):
+    return [triton.InferInput("x", x.shape, "FP32").set_data_from_numpy(x, binary)]
+
+
+def message(outer=None, **fields):
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 3, 1, 2], "data": [0.5] * 6} | fields
+    return json.dumps({"inputs": [tensor]} | (outer or {})).encode()
+
+
+def test_health_and_metadata(client):
+    assert (client.is_server_live(), client.is_server_ready()) == (True, True)
+    assert [client.is_model_ready(*each) for each in (["tiny"], ["tiny", "1"], ["tiny", "2"], ["b"])] == [1, 1, 0, 0]
+    assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+    model = client.get_model_metadata("tiny")
+    assert model["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 3, -1, -1]}]
+    assert model["outputs"] == [{"name": "logits", "datatype": "FP32", "shape": [-1, 3]}]
+
+
+@pytest.mark.parametrize("binary_in", [True, False])
+@pytest.mark.parametrize("binary_out", [True, False, None])
+@pytest.mark.parametrize("shape", [(1, 3, 32, 32), (5, 3, 17, 40)])
+def test_logits_are_the_models(client, tiny_file, binary_in, binary_out, shape):
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    outputs = None if binary_out is None else [triton.InferRequestedOutput("logits", binary_out)]
+    result = client.infer("tiny", inputs(x, binary_in), outputs=outputs, request_id="a1")
+    np.testing.assert_array_equal(result.as_numpy("logits"), resrun.load(tiny_file)(x), strict=True)
+    assert result.get_response()["id"] == "a1"
+    assert ("data" in result.get_output("logits")) == (binary_out is False)
+
+
+def test_a_compressed_request_to_a_version(client, tiny_file):
+    x = np.ones((2, 3, 8, 8), np.float32)
+    result = client.infer("tiny", inputs(x), "1", request_compression_algorithm="gzip")
+    np.testing.assert_array_equal(result.as_numpy("logits"), resrun.load(tiny_file)(x))
+
+
+def test_the_client_reads_the_errors(client):
+    x = np.ones((1, 3, 8, 8), np.float32)
+    with pytest.raises(InferenceServerException, match=r"404.*This server has tiny"):
+        client.infer("other", inputs(x))
+    with pytest.raises(InferenceServerException, match=r"400.*classification"):
+        client.infer("tiny", inputs(x), outputs=[triton.InferRequestedOutput("logits", class_count=2)])
+
+
+def test_nested_data_is_the_same_as_flat(server):
+    x = np.arange(6.0).reshape(1, 3, 1, 2)
+    flat = server.call(INFER, message(data=x.ravel().tolist()))
+    assert (flat.status, flat.json) == (200, server.call(INFER, message(data=x.tolist())).json)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"{", "not valid JSON"),
+        (b"[" * 50_000, "not valid JSON"),
+        (b"[]", "needs an object"),
+        (message(name="input"), "one input, named x"),
+        (message(datatype="UINT8"), "must be FP32"),
+        (message(shape=[3, 1, 2]), "four positive integers"),
+        (message(shape=[1, 3, -1, 2]), "four positive integers"),
+        (message(shape=[1, 3, 2, 2]), "takes 12 numbers"),
+        (message(shape=[1, 3, 2**30, 2**30]), "numbers"),
+        (message(shape=[1, 2, 1, 3]), "must be (N, 3, H, W)"),
+        (message(shape=[1, 3, 1, 1025], data=[0] * 3075), "at most 1024"),
+        (message(data=["1"] * 6), "takes 6 numbers"),
+        (message(data=[True] * 6), "takes 6 numbers"),
+        (message(data=[[[[1, 2, 3]], [[4]], [[5, 6]]]]), "follow the shape"),
+        (message(data=[float("nan")] * 6), "not finite"),
+        (message(data=[1e300] * 6), "not finite"),
+        (message(data=[10**400] * 6), "not finite"),
+        (message(data=None), "needs either data"),
+        (message(data=None, parameters={"binary_data_size": 24}), "but 0 follow"),
+        (message({"outputs": [{"name": "y"}]}), "one output, named logits"),
+        (message({"id": 5}), "id must be a string"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_wrong_request_gets_400_and_its_cause(server, body, cause):
+    refusal = server.call(INFER, body).refusal
+    assert refusal.startswith("400 ")
+    assert cause in refusal
+
+
+@pytest.mark.parametrize("length", ["-1", "x", "9999"])
+def test_a_wrong_length_of_the_json(server, length):
+    assert server.call(INFER, message(), {HEADER_LENGTH: length}).refusal.startswith(f"400 {HEADER_LENGTH}")
+
+
+def test_too_many_images(server):
+    assert server.call(INFER, message(shape=[65, 3, 1, 1], data=[0] * 195)).refusal.startswith("413 ")

@@ -1,0 +1,88 @@
+"""Starting, the key, and stopping."""
+
+import signal
+import socket
+from unittest import mock
+
+import pytest
+
+from resrun.cli import commands
+from tests.commands import call, finish
+from tests.server.serving import held, reply_on, served, spawned, until
+
+
+def test_it_is_live_while_it_warms_up_but_not_ready(tiny_file, photo):
+    with held() as (_, release), served("--model", tiny_file, "--name=m", wait=False) as server:
+        paths = "/v2/health/live", "/v2/health/ready", "/v2/models/m/ready"
+        assert [server.call(path).status for path in paths] == [200, 400, 400]
+        assert server.call("/classify", b"", {"Content-Length": 9}).headers["Retry-After"] == "1"
+        release()
+        until(lambda: server.call("/v2/models/m/ready").status == 200)
+        assert server.call("/classify", photo).status == 200
+
+
+def test_the_key_guards_all_but_health_and_the_page(tiny_file, photo, monkeypatch):
+    monkeypatch.setenv("RESRUN_API_KEY", "sesame")
+    guarded = dict.fromkeys(["/metrics", "/v2", "/v2/models/tiny", "/v2/models/tiny/ready"])
+    guarded |= {"/classify": photo, "/embed": photo}
+    with served("--model", tiny_file) as server:
+        assert {server.call(path).status for path in ("/", "/v2/health/live", "/v2/health/ready")} == {200}
+        for path, body in guarded.items():
+            for wrong in None, "Bearer sesam", "Bearer sésame", "Basic sesame", "Bearer":
+                reply = server.call(path, body, {"Authorization": wrong})
+                assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, "Bearer")
+            assert server.call(path, body, {"Authorization": "bearer sesame"}).status == 200
+        assert {server.call(path, b"{}").status for path in ("/v2/models/tiny/infer", "/other")} == {401}
+
+
+def refuses(client):
+    try:
+        client.connect().close()
+    except ConnectionError:
+        return True
+    return False
+
+
+def test_sigterm_finishes_the_request_in_hand_and_exits_0(tiny_file, photo):
+    with spawned("--model", tiny_file, "--body-timeout=240") as (process, server, log):
+        assert "Serving tiny at http://127.0.0.1:" in log
+        assert "RESRUN_API_KEY" not in log
+        expected = server.call("/classify", photo).json
+        begun = server.begin("/classify", photo[:100], {"Content-Length": len(photo)})
+        until(lambda: server.metric("resrun_queue_bytes") == 125)
+        process.send_signal(signal.SIGTERM)
+        until(lambda: refuses(server))
+        begun.sendall(photo[100:])
+        assert reply_on(begun).json == expected
+        assert finish(process).status == 0
+
+
+def test_another_address_with_no_key_is_warned_of(tiny_file):
+    with spawned("--model", tiny_file, "--host=0.0.0.0") as (_, _, log):
+        assert "Set RESRUN_API_KEY" in log
+
+
+def test_a_port_in_use(tiny_file):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        ending = call("serve", "--model", tiny_file, "--port", taken.getsockname()[1])
+    assert (ending.status, "another --host or --port" in ending.err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "flag", ["--name=a/b", "--max-body=big", "--min-probability=2", "--reject-unknown", "--memory=1MB"]
+)
+def test_a_wrong_call_ends_before_it_serves(tiny_file, flag):
+    ending = call("serve", "--model", tiny_file, "--port=0", flag)
+    assert ending.status in (1, 2)
+    assert "Listening" not in ending.err
+
+
+def test_an_empty_key_does_not_open_the_server(tiny_file, monkeypatch):
+    monkeypatch.setenv("RESRUN_API_KEY", "")
+    assert call("serve", "--model", tiny_file, "--port=0").status == 2
+
+
+def test_without_the_extra_it_says_how_to_install_it():
+    with mock.patch.object(commands, "find_spec", return_value=None):
+        ending = call("serve")
+    assert (ending.status, "pip install '.[serve]'" in ending.err) == (1, True)
