@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from resrun.models.families.table import MODELS
 from resrun.models.initialize import fresh_weights
 from tests.models.formats.torch.writer import Tensor, zip_format
 from tests.models.tiny import TIMM_CONFIG
+from tests.server.serving import spawned
 from tests.training.stripes import CLASSES, write_images
 
 ROOT = Path(__file__).parents[1]
@@ -93,6 +95,17 @@ def test_the_commands_run(page, belongings, tmp_path):
             assert re.search(r"^Total accuracy: \d+", done.stdout, re.M), f"{text}\n{done.stdout}"
         if "print(" in text or (re.search("resrun (evaluate|plan|profile|info)", text) and not written):
             assert done.stdout.strip(), text
+
+
+def test_the_serving_guides_clients_work_with_its_server(belongings, tmp_path):
+    folder = shutil.copytree(belongings, tmp_path / "work", ignore=shutil.ignore_patterns("hub", "flowers"))
+    shutil.copy(folder / "cat.jpg", folder / "dog.jpg")
+    (_, serve), (_, curls), *scripts = blocks(ROOT / "docs/serving.md", "sh", "python")
+    clients = [["bash", "-c", f"{line} --fail"] for line in curls.splitlines()]
+    with chdir(folder), spawned(*serve.split()[2:]) as (_, server, _):
+        for *program, text in clients + [[sys.executable, "-c", text] for _, text in scripts]:
+            command = [*program, text.replace(":8000", f":{server.port}")]
+            assert subprocess.check_output(command, env=os.environ | {"no_proxy": "*"}, timeout=300).strip()
 
 
 def test_ci_runs_the_commands_that_set_up():

@@ -96,9 +96,9 @@ for _ in range(30):
 
 
 @pytest.mark.parametrize("memory", [None, "70MB", "90MB", "110MB"])
-def test_no_job_holds_more_waiting_images_than_training_plans_for(memory):
+def test_no_job_holds_more_waiting_images_than_training_plans_for(memory, monkeypatch):
     wide = nn.Sequential(nn.AvgPool2d(8), nn.Flatten(), nn.Linear(3 * 28 * 28, 500))
-    resrun.create(wide)  # a process's first model pays for LLVM out of its budget
+    monkeypatch.setattr("resrun.system.machine.resident_memory", lambda: 1)  # or earlier tests would move the room
     predictor = Predictor(resrun.create(wide, threads=2, memory=memory)._session)
     schedules = [predictor.schedule(count) for count in range(1, 140, 3)]
     most = max(each.workers * each.batch for each in schedules)
