@@ -25,6 +25,7 @@ class Budget:
     chosen: bool  # by the user, not from the machine
     fixed: int = 0  # the part of the limit that is spent before any plan
     threads: int = 1
+    growth: float = 0  # the share of any further memory that `fixed` would take
 
     @classmethod
     def measure(cls, memory: int | str | None, threads: int, since: int) -> "Budget":
@@ -49,7 +50,8 @@ class Budget:
     def refusal(self, size: int, work: str, advice: str) -> BudgetError:
         """The error for work that needs `size` bytes of room. It names the smallest limit that would do."""
         # A little more, since the fixed part is measured and varies from run to run.
-        least = int((size + self.fixed + MARGIN_BYTES) / (1 - MARGIN_SHARE)) // 10**6 + 4
+        needed = (size + self.fixed + MARGIN_BYTES) / (1 - MARGIN_SHARE)
+        least = int(needed + max(0, needed - self.limit) * self.growth / (1 - self.growth)) // 10**6 + 4
         has = "the budget is" if self.chosen else "this machine can spare"
         return BudgetError(f"{work} needs at least {least}MB of memory, but {has} {format_bytes(self.limit)}. {advice}")
 

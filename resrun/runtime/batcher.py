@@ -48,7 +48,7 @@ class Batcher:
 
     def __init__(self, threads: int, on_batch: Callable[[int], object] | None = None) -> None:
         self._threads, self._on_batch = threads, on_batch
-        self._line, self._dispatcher, self._workers = PerProcess(_Line), Lane(1), Lane(threads)
+        self._line, self._dispatcher, self._workers = PerProcess(_Line), Lane(1), Lane(2 * threads)
 
     def submit(self, predictor: Predictor, image: Image, finish: Callable[[Image, Array], T]) -> Future[T]:
         """The future result of `finish`. Until its batch starts, cancelling it frees the image and saves the work."""
@@ -98,15 +98,14 @@ class Batcher:
                 self._on_batch(len(batch))
             values = predictor.run(schedule, [each.image for each in batch.values()])
         except Exception as error:
+            self._dispatch(line, len(batch), threads)
             for future in batch:
                 future.set_exception(error)
         else:
+            self._dispatch(line, len(batch), threads)  # first, so that callers' callbacks hold up no one else
             for (future, each), value in zip(batch.items(), values, strict=True):
                 settle(future, partial(_finished, each, value))
-        finally:
-            count = len(batch)
-            batch.clear()  # an error's traceback holds this frame, which must not hold the futures in turn
-            self._dispatch(line, count, threads)
+        batch.clear()  # an error's traceback holds this frame, which must not hold the futures in turn
 
 
 def _taken(line: _Line, predictor: Predictor, most: int) -> Batch:

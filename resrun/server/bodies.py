@@ -16,7 +16,7 @@ from resrun.errors import UsageError
 from resrun.server.limits import COPIES_OF_A_BODY, Share
 
 _PIECE_BYTES = 1 << 18
-_MOST_PARTS = 1000
+_MOST_PARTS, _PART_BYTES = 1000, 500
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
@@ -79,8 +79,9 @@ async def uploads(request: Request, share: Share) -> bytes | list[FileBytes]:
         raise UsageError(f"the form is malformed: {error}") from None
     if not form.is_whole:
         raise UsageError("the form is cut short: it has no closing boundary")
-    if not form.files:
-        raise UsageError("the form has no file. With curl, send one as -F file=@photo.jpg")
+    if not form.files or form.file_fields & form.text_fields:
+        raise UsageError("the form has text, or nothing, where a file should be. With curl, send -F file=@photo.jpg")
+    share.take(images=len(form.files))  # only now, or a slow sender would hold places in the queue
     return form.files
 
 
@@ -89,6 +90,7 @@ class _Form:
 
     def __init__(self, share: Share) -> None:
         self.files: list[FileBytes] = []
+        self.file_fields, self.text_fields = set[bytes | None](), set[bytes | None]()
         self.is_whole = False
         self._share, self._parts = share, 0
         self._headers: dict[bytes, bytes] = {}
@@ -117,12 +119,14 @@ class _Form:
         self._parts += 1
         if self._parts > _MOST_PARTS:
             raise HTTPException(413, f"a form may have at most {_MOST_PARTS} parts")
-        _, options = parse_options_header(self._headers.get(b"content-disposition"))
+        _, options = parse_options_header(disposition := self._headers.get(b"content-disposition", b""))
         is_text = self._headers.get(b"content-type", b"text/").startswith(b"text/")
-        name = options.get(b"filename", None if is_text else b"")
+        name = options.get(b"filename", None if is_text and b"filename*" not in disposition else b"")
         self._name = None if name is None else name.decode(errors="replace")
+        self._share.take(_PART_BYTES + 4 * sum(map(len, options.values())))
+        (self.text_fields if name is None else self.file_fields).add(options.get(b"name"))
         if name is not None:
-            self._share.take(images=1)
+            self._share.check(images=len(self.files) + 1)
         elif (field := options.get(b"name")) in (b"topk", b"min_probability"):
             raise UsageError(f"give {field.decode()} in the URL, as in /classify?topk=3, and not in the form")
 

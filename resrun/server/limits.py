@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from resrun.errors import UsageError
 from resrun.jobs.requests import Serve
 from resrun.system.machine import format_bytes, parse_bytes
+from resrun.system.text import counted
 
 MOST_IMAGES = 64  # in one request
 LARGEST_SIDE = 1024  # of a tensor, unless the model's own is larger
@@ -47,7 +48,7 @@ class Limits:
 
     def check_images(self, count: int) -> None:
         if count > self.images:
-            raise HTTPException(413, f"a request may have at most {self.images} images")
+            raise HTTPException(413, f"a request may have at most {counted(self.images, 'image')}")
 
 
 def _between(value: int, least: int, most: int) -> int:

@@ -106,9 +106,7 @@ class Routes:
             if not isinstance(error := future.exception(), ImageError):
                 answers.append(future.result())
             elif isinstance(sent, bytes):
-                raise HTTPException(
-                    413 if isinstance(error, ImageTooLargeError | TooManyPixelsError) else 400, error.cause
-                )
+                raise _refusal(request, error)
             else:
                 answers.append(json.dumps(Result(image.name or None, error=error.cause).to_dict()))
         return Response(f"[{', '.join(answers)}]", media_type="application/json")
@@ -152,6 +150,13 @@ class Routes:
         """Off the event loop, which must stay free to answer for the server's health."""
         await _unless_client_leaves(request, [future := self._parser.submit(work)])
         return future.result()
+
+
+def _refusal(request: Request, error: ImageError) -> HTTPException:
+    if isinstance(error, ImageTooLargeError | TooManyPixelsError):
+        return HTTPException(413, error.cause)
+    is_curl = request.headers.get("user-agent", "").startswith("curl/")
+    return HTTPException(400, error.cause + ". With curl, send a file as --data-binary @photo.jpg" * is_curl)
 
 
 def _options(request: Request, **kinds: type) -> dict[str, object]:

@@ -6,6 +6,10 @@ import logging
 import os
 import re
 import socket
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +21,7 @@ from resrun.jobs.requests import Serve
 from resrun.runtime.observer import Observer
 from resrun.server.app import Application
 from resrun.server.connections import BoundedConnection
-from resrun.server.limits import Limits
+from resrun.server.limits import CONNECTIONS_SHARE, REQUESTS_SHARE, Limits
 from resrun.server.routes import Routes
 from resrun.server.service import Service
 from resrun.system.machine import format_bytes
@@ -38,7 +42,7 @@ def serve(request: Serve, observer: Observer) -> None:
             log.warning("Anyone who can reach %s may use this model. Set %s to require a key.", address, KEY_VARIABLE)
         session = open_session(request.model, request.resources)
         limits = Limits.within(session.budget.room, session.runtime.threads, request)
-        session.set_aside(limits.bytes)
+        session.budget = replace(session.budget.spending(limits.bytes), growth=REQUESTS_SHARE + CONNECTIONS_SHARE)
         service = Service(session, request)
         if plan := service.trials()[0][0].memory_plan(limits.queue):
             observer.planned(plan)
@@ -59,21 +63,26 @@ def serve(request: Serve, observer: Observer) -> None:
         )
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         log.info("Listening on %s, for requests of up to %s. Warming up.", url, format_bytes(limits.body))
-        asyncio.run(_run(uvicorn.Server(config), listener, service, routes, f"Serving {name} at {url}"))
-
-
-async def _run(server: uvicorn.Server, listener: socket.socket, service: Service, routes: Routes, ready: str) -> None:
-    def warmed(warming: asyncio.Future[None]) -> None:
-        if warming.exception():
-            server.should_exit = True
-        else:
+        with _running(uvicorn.Server(config), listener) as ended:
+            service.warm_up()
             routes.is_ready = True
-            log.info("%s", ready)
+            log.info("Serving %s at %s", name, url)
+            ended.result()
 
-    warming = asyncio.wrap_future(Lane(1).submit(service.warm_up))
-    warming.add_done_callback(warmed)
-    await server.serve([listener])
-    await warming
+
+@contextmanager
+def _running(server: uvicorn.Server, listener: socket.socket) -> Iterator[Future[None]]:
+    """On another thread, so that a signal stops this one at once, even while it compiles."""
+    ended = Lane(1).submit(lambda: asyncio.run(server.serve([listener])))
+    try:
+        yield ended
+    finally:
+        server.should_exit = True
+        try:
+            ended.result()
+        finally:  # a second signal does not wait for the requests in hand
+            server.force_exit = True
+            ended.result()
 
 
 def _listening(host: str, port: int) -> socket.socket:

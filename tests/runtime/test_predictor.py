@@ -1,7 +1,7 @@
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -87,10 +87,10 @@ def test_a_long_stream_of_callers_leaves_no_backlog(tiny_file, monkeypatch):
 
 def test_futures_finish_before_python_exits(tiny_file, pictures):
     script = """
-import resrun, sys
+import os, resrun, sys
 model = resrun.load(sys.argv[1])
 for _ in range(30):
-    model.submit(sys.argv[2], 2).add_done_callback(lambda future: print(len(future.result().predictions)))
+    model.submit(sys.argv[2], 2).add_done_callback(lambda future: os.write(1, b"%d " % len(future.result().predictions)))
 """
     assert subprocess.check_output([sys.executable, "-c", script, tiny_file, pictures / "a.png"]).split() == [b"2"] * 30
 
@@ -104,3 +104,9 @@ def test_no_job_holds_more_waiting_images_than_training_plans_for(memory, monkey
     most = max(each.workers * each.batch for each in schedules)
     assert most > 2 * 3
     assert most * predictor.workload(1).bytes_per_image <= predictor.most_waiting_bytes()
+
+
+def test_a_callback_may_wait_for_another_image(tiny_file):
+    model, second = resrun.load(tiny_file, threads=1), Future()
+    model.submit(IMAGES[0]).add_done_callback(lambda _: second.set_result(model.submit(IMAGES[1]).result(60)))
+    assert second.result(120) == model.classify([IMAGES[1]])[0]

@@ -75,6 +75,12 @@ class Client:
     def call(self, path, body=None, headers=None):
         return reply_on(self.begin(path, body, headers))
 
+    def is_ready(self):
+        try:
+            return self.call("/v2/health/ready").status == 200
+        except ConnectionError:  # a short --body-timeout, on a busy machine
+            return False
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.call("/metrics").body.decode())
         samples = (sample for family in families for sample in family.samples)
@@ -101,7 +107,7 @@ def served(*flags, wait=True):
         until(lambda: listeners or not thread.is_alive())
     try:
         client = Client(listeners[0].getsockname()[1])
-        until(lambda: not wait or client.call("/v2/health/ready").status == 200)
+        until(lambda: not wait or client.is_ready())
         yield client
     finally:
         servers[0].should_exit = True

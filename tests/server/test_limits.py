@@ -31,6 +31,19 @@ def test_a_long_body_is_refused_before_it_is_sent(server):
     )
 
 
+@pytest.mark.parametrize(("query", "size", "status"), [("", 25_000_000, 413), ("?top_k=1", 1_900_000, 400)])
+def test_a_client_that_sends_all_before_it_reads_gets_its_refusal(server, query, size, status):
+    assert server.call(f"/classify{query}", bytes(size), {"Connection": "close"}).status == status
+
+
+def test_a_form_on_its_way_holds_no_place_in_the_queue(narrow, photo):
+    body, headers = form(*[("a", b"x")] * 12)
+    until(lambda: narrow.metric("resrun_queue_bytes") == 0)
+    with narrow.begin("/classify", body[:-10], headers | {"Content-Length": len(body)}):
+        until(lambda: narrow.metric("resrun_queue_bytes") > 0)
+        assert narrow.call("/classify", photo).status == 200
+
+
 def test_a_body_of_no_stated_length_is_refused_before_its_end(server):
     chunks = b"%x\r\n%s\r\n" % (2_000_001, bytes(2_000_001))
     assert server.call("/classify", chunks, {"Content-Length": None, "Transfer-Encoding": "chunked"}).status == 413

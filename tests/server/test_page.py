@@ -45,7 +45,10 @@ def test_photos_chosen_dropped_and_pasted_on_a_phone(chromium, model_file, photo
     Path("chosen.jpg").write_bytes(photo)
     with served("--model", model_file) as server:
         set_window(chromium, 320, 600)
-        chromium.get(server.url)
+        chromium.get("about:blank")
+        for earlier in "performance", "browser":
+            chromium.get_log(earlier)
+        chromium.get(f"{server.url}/?topk=3&from=mail")
         chromium.find_element("id", "files").send_keys(str(Path("chosen.jpg").resolve()))
         give(chromium, "drop", "<b>dropped</b>" * 9, photo)
         give(chromium, "paste", "notes.txt", b"not a picture")
@@ -59,7 +62,7 @@ def test_photos_chosen_dropped_and_pasted_on_a_phone(chromium, model_file, photo
     assert chromium.execute_script("return document.documentElement.scrollWidth") <= 320
     events = (json.loads(entry["message"])["message"] for entry in chromium.get_log("performance"))
     asked = {each["params"]["request"]["url"] for each in events if each["method"] == "Network.requestWillBeSent"}
-    assert f"{server.url}/classify" in asked
+    assert f"{server.url}/classify?topk=3" in asked
     assert [url for url in asked if url.startswith("http") and not url.startswith(server.url)] == []
     assert [entry for entry in chromium.get_log("browser") if entry["source"] != "network"] == []
 

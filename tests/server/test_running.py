@@ -1,5 +1,6 @@
 """Starting, the key, and stopping."""
 
+import re
 import signal
 import socket
 from unittest import mock
@@ -7,7 +8,7 @@ from unittest import mock
 import pytest
 
 from resrun.cli import commands
-from tests.commands import call, finish
+from tests.commands import call, finish, start
 from tests.server.serving import held, reply_on, served, spawned, until
 
 
@@ -55,6 +56,23 @@ def test_sigterm_finishes_the_request_in_hand_and_exits_0(tiny_file, photo):
         begun.sendall(photo[100:])
         assert reply_on(begun).json == expected
         assert finish(process).status == 0
+
+
+def test_a_second_ctrl_c_refuses_the_request_in_hand(tiny_file):
+    with spawned("--model", tiny_file, "--body-timeout=240") as (process, server, _):
+        begun = server.begin("/classify", b"part", {"Content-Length": 100})
+        until(lambda: server.metric("resrun_queue_bytes"))
+        process.send_signal(signal.SIGINT)
+        until(lambda: refuses(server))
+        process.send_signal(signal.SIGINT)
+        assert (reply_on(begun).status, finish(process).status) == (503, 130)
+
+
+def test_the_memory_that_a_refusal_names_is_enough(tiny_file):
+    flags = "--model", tiny_file, "--image-size=2000", "--threads=1"
+    least = re.search(r"at least (\d+MB)", finish(start("serve", "--port=0", *flags, "--memory=200MB")).err)[1]
+    with spawned(*flags, "--memory", least) as (_, server, _):
+        assert server.is_ready()
 
 
 def test_another_address_with_no_key_is_warned_of(tiny_file):

@@ -136,6 +136,7 @@ def test_a_wrong_option_is_named(server, photo, query, cause):
         (form(("a", b"x"))[0][:-10], form()[1], "400 the form is cut short"),
         (b"--other\r\n", form()[1], "400 the form is"),
         (*form(), "400 the form"),
+        (form(("a", b"x"), ("b", b"b.jpg"))[0].replace(b'; filename="b"', b""), form()[1], "400 the form has text"),
         (b"x", {"Content-Type": "multipart/form-data"}, "400 the form's Content-Type has no boundary"),
         (b'--edge\r\nContent-Disposition: form-data; name="topk"\r\n\r\n3\r\n--edge--', form()[1], "400 give topk in"),
         (b"plain", {"Content-Encoding": "gzip"}, "400 the body is not valid gzip"),

@@ -2,6 +2,8 @@
 const AT_ONCE = 3, TRIES = 30;
 const [target, choose, files, login, key, status, results] =
   ["target", "choose", "files", "login", "key", "status", "results"].map(id => document.getElementById(id));
+const options = new URLSearchParams(
+  [...new URLSearchParams(location.search)].filter(([name]) => ["topk", "min_probability"].includes(name)));
 const waiting = [];
 let sending = 0;
 
@@ -37,7 +39,7 @@ function send() {
 
 async function classify(job) {
   const headers = key.value ? {Authorization: `Bearer ${key.value.trim()}`} : {};
-  const response = await fetch(`classify${location.search}`, {method: "POST", body: job.file, headers});
+  const response = await fetch(`classify?${options}`, {method: "POST", body: job.file, headers});
   if (response.status === 401) {
     login.hidden = false;
     key.focus();
