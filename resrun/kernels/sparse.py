@@ -31,7 +31,6 @@ from resrun.kernels.pointer import Floats, Ints
 
 SAMPLES = 48  # words; enough to tell the share of zeros within a few percent
 SAMPLE_STEP = 1_000_003  # a prime, so that the samples fall on all channels and places
-MASKS_AHEAD = 2  # a mask is made this early, so that the loop over its bits never waits for it
 
 
 @jit
@@ -82,13 +81,10 @@ def _word_at(block: tuple[int, int, int, int], channels: int, word: int) -> tupl
 
 
 @jit
-def _visit(
-    x: Floats, places: Ints, masks: Ints, masking: bool, new: int, sums: Strip, weights: Floats, panel_size: int
-) -> Strip:
-    prefetch_word(x + places[VISITS_AHEAD])
-    if masking:
-        masks[MASKS_AHEAD] = nonzero_bits(x + places[MASKS_AHEAD])
-    return add_terms(sums, masks[0] & new, x + places[0], 1, weights, PANEL, panel_size)
+def _make_masks(x: Floats, places: Ints, rows: int, new: int, masks: Ints) -> None:
+    for row in range(rows):
+        prefetch_word(x + places[row + VISITS_AHEAD])
+        masks[row] = nonzero_bits(x + places[row]) & new
 
 
 @jit
@@ -102,6 +98,7 @@ def fetch_weights(ahead: Floats, lines: int, panel_size: int) -> Floats:
 
 @jit
 def sparse_conv(arguments: SparseConvArgs, task: int, scratch: Floats) -> None:
+    """The CPU mispredicts the end of each mask, so the next row's mask and place are loaded before it."""
     a, w = arguments.conv, arguments.conv.window
     taps, pixels = w.kernel_height * w.kernel_width, w.images * w.out_height * w.out_width
     row_task, column_task = divmod(task, a.column_tasks)
@@ -119,44 +116,55 @@ def sparse_conv(arguments: SparseConvArgs, task: int, scratch: Floats) -> None:
     blocks, panel_size = ceil_div(taps, a.block_taps) * depth_blocks, panel_floats(taps, w.channels)
     is_rounded = PER_FLOAT > 1 and present(a.rounded)
     strip_size, word_size = panel_size * (STRIP // PANEL), WORD * PANEL
-    pace = ceil_div(word_size, rows * LINE)  # so that the rows together fetch the weights of the next word
+    unfetched = max(0, word_size // LINE - rows)  # each row fetches one line of the next word's weights
     for block in range(blocks):
         first_tap, first_k = block // depth_blocks * a.block_taps, block % depth_blocks * a.block_depth
         span = first_tap, min(taps, first_tap + a.block_taps), first_k, min(w.channels, first_k + a.block_depth)
         words = _list_visits(sources, rows, taps, span, places)
-        for visit in range(MASKS_AHEAD):
-            masks[visit] = nonzero_bits(a.x + places[visit])
         block_weights = a.weights + (first_tap * w.channels + first_k) * PANEL
         adds, relu = block > 0 or present(a.residual), a.relu != 0 and block == blocks - 1
         adds_rounded, rounds = is_rounded and adds and block == 0, is_rounded and block == blocks - 1
         for strip in range(first_strip, end_strip):
-            own, masking, visit = a.weights + strip * strip_size, strip == first_strip, 0
-            start, step = a.zeros if block else a.bias + strip * STRIP, 0
+            own, start, step = a.weights + strip * strip_size, a.zeros if block else a.bias + strip * STRIP, 0
             for word in range(words - 1):
                 offset, new = _word_at(span, w.channels, word)
-                weights, ahead = own + offset, own + (offset + word_size)
+                word_places, word_masks = places + word * rows, masks + word * rows
+                soon = word_places + VISITS_AHEAD
+                if strip == first_strip:
+                    _make_masks(a.x, word_places, rows, new, word_masks)
+                    soon = word_places + rows  # the next word is not in any near cache yet
+                weights, ahead = own + offset, fetch_weights(own + (offset + word_size), unfetched, panel_size)
+                bits, x, kept = word_masks[0], a.x + word_places[0], partial
                 for row in range(rows):
-                    ahead = fetch_weights(ahead, pace, panel_size)
-                    sums = load_strip(start + row * step)
-                    sums = _visit(a.x, places + visit, masks + visit, masking, new, sums, weights, panel_size)
-                    store_strip(partial + row * STRIP, sums)
-                    visit += 1
+                    sums = load_strip(start)
+                    next_bits, next_x = word_masks[row + 1], a.x + word_places[row + 1]
+                    ahead = fetch_weights(ahead, 1, panel_size)
+                    prefetch_word(a.x + soon[row])
+                    store_strip(kept, add_terms(sums, bits, x, 1, weights, PANEL, panel_size))
+                    start, kept, bits, x = start + step, kept + STRIP, next_bits, next_x
                 start, step = partial, STRIP
 
             offset, new = _word_at(span, w.channels, words - 1)
+            word_places, word_masks = places + (words - 1) * rows, masks + (words - 1) * rows
+            if strip == first_strip:
+                _make_masks(a.x, word_places, rows, new, word_masks)
             weights, earlier = own + offset, a.residual if adds and block == 0 else a.y
             ahead = block_weights + (strip + 1) * strip_size
             if strip == end_strip - 1:
                 ahead = a.weights + (first_strip * strip_size + offset + word_size)
+            ahead, bits, x = fetch_weights(ahead, unfetched, panel_size), word_masks[0], a.x + word_places[0]
             for row in range(rows):
-                ahead = fetch_weights(ahead, pace, panel_size)
+                sums = load_strip(start)
+                next_bits, next_x = word_masks[row + 1], a.x + word_places[row + 1]
+                ahead = fetch_weights(ahead, 1, panel_size)
+                prefetch_word(a.x + word_places[row + VISITS_AHEAD])
                 at, later = strip * STRIP + targets[row], strip * STRIP + targets[row + VISITS_AHEAD]
                 if adds_rounded or rounds:
                     prefetch_rounded_strip(activation_at(a.residual if adds_rounded else a.rounded, later))
                 if not is_rounded or blocks > 1:
                     prefetch_strip((a.y if is_rounded else earlier) + later)
-                sums = load_strip(start + row * step)
-                sums = _visit(a.x, places + visit, masks + visit, masking, new, sums, weights, panel_size)
+                sums = add_terms(sums, bits, x, 1, weights, PANEL, panel_size)
+                start, bits, x = start + step, next_bits, next_x
                 if present(a.gates):
                     sums = sums * load_strip(a.gates + (gates[row] + strip * STRIP))
                 if adds_rounded:
@@ -168,4 +176,3 @@ def sparse_conv(arguments: SparseConvArgs, task: int, scratch: Floats) -> None:
                     store_rounded_strip(activation_at(a.rounded, at), sums)
                 else:
                     store_strip(a.y + at, sums)
-                visit += 1
