@@ -64,7 +64,7 @@ def masked_conv(arguments: MaskedConvArgs, task: int, scratch: Floats) -> None:
     sources = places + most_rows  # so reading past the last place is safe
     fill_tables(a, first_tile, end_tile - first_tile, targets, sources)
 
-    panel_size, pace = panel_floats(taps, outputs), ceil_div(SPAN * PANEL, rows * LINE)
+    panel_size, unfetched = panel_floats(taps, outputs), max(0, SPAN * PANEL // LINE - rows)
     strip_size, earlier = panel_size * (STRIP // PANEL), a.residual if present(a.residual) else a.y
     for span in range(first_span, end_span):
         first = span * SPAN
@@ -78,15 +78,19 @@ def masked_conv(arguments: MaskedConvArgs, task: int, scratch: Floats) -> None:
                 is_last, ahead = (strip + 1) * STRIP == w.channels, weights + strip_size
                 if is_last:
                     ahead = start + (outputs if tap + 1 < taps else SPAN - tap * outputs) * PANEL
+                ahead, next_bits, next_x = fetch_weights(ahead, unfetched, panel_size), wanted[0], x + places[0]
+                padding = x + (a.zeros - a.x)
                 for row in range(rows):
-                    ahead, bits = fetch_weights(ahead, pace, panel_size), wanted[row]
+                    bits, own_x = next_bits, next_x
+                    next_bits, next_x = wanted[row + 1], x + places[row + 1]
+                    ahead = fetch_weights(ahead, 1, panel_size)
                     prefetch_strip(x + places[row + VISITS_AHEAD])
                     if is_last:
                         prefetch_strip(earlier + (targets[row] + first))
-                    if places[row] == a.zeros - a.x:
+                    if own_x - padding == 0:
                         sums = sums + LANES * count_bits(bits)
                         continue
-                    gradient = load_strip(x + places[row])
+                    gradient = load_strip(own_x)
                     while bits:
                         own = weights + lowest_bit(bits) * PANEL
                         store(sums, add_strip_product(load(sums, LANES), gradient, own, panel_size), LANES)

@@ -91,15 +91,17 @@ def sparse_weight_grad(a: SparseWeightGradArgs, task: int, scratch: Floats) -> N
                     wanted[lines] = dy - x + (start + WORD + pixel) * a.outputs + line
                     lines += 1
         for strip in range(end_strip - first_strip):
+            own, target = gradients + strip * STRIP, sums + strip * w.channels * STRIP
+            bits = join_bits(low, high)
             for c in range(channels):
+                next_bits = join_bits(low + (c + 1), high + (c + 1))
                 for _ in range(min(pace, lines - fetched)):
                     prefetch(x + wanted[fetched])
                     fetched += 1
-                target, bits = sums + (strip * w.channels + c) * STRIP, join_bits(low + c, high + c)
                 prefetch_strip(target + 2 * STRIP)
-                own = gradients + strip * STRIP
                 terms = add_terms(zero_strip(), bits, inputs + c, SPARSE_PITCH, own, SPARSE_PITCH, PANEL)
                 store_strip(target, terms if start == first else terms + load_strip(target))
+                bits, target = next_bits, target + STRIP
 
 
 @jit
