@@ -73,6 +73,7 @@ def train(
     relative_lr: float | None = None,
     progressive: bool | None = None,
     calibrate: bool | None = None,
+    blend: float | None = None,
 ) -> TrainingResult:
     """What `resrun train` does, with its options as arguments. None takes the default, and `time_limit` is seconds.
 

@@ -169,6 +169,9 @@ class TrainFlags(PartitionFlags):
     calibrate: Annotated[
         bool | None, Option("--calibrate/--no-calibrate", help="Match probabilities to accuracy. Default: on.")
     ]
+    blend: Annotated[
+        float | None, Option(metavar="SHARE", help="Of the first weights, in the last ones. Default: up to 0.25.")
+    ]
     layer_decay: Annotated[float | None, Option(help="A stage's rate, as a share of the next's. Default: 0.5.")]
     momentum: Annotated[float | None, Option(help="Default: 0.9.")]
     weight_decay: Annotated[float | None, Option("--weight-decay", "--l2-decay", help="As in PyTorch's SGD.")]

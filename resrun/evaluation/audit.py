@@ -13,8 +13,9 @@ from resrun.engine.backend import Array
 from resrun.errors import DataError, ImageError
 from resrun.evaluation.familiarity import distances_of, fit_familiar
 from resrun.evaluation.features import FeatureFile, feature_file
-from resrun.evaluation.regression import Regression, affordable_passes, regression_bytes
+from resrun.evaluation.regression import PENALTY, Regression, affordable_passes, regression_bytes
 from resrun.evaluation.samples import Rows, Samples, in_turns_of_class
+from resrun.models.familiar import unit_rows
 from resrun.models.results import Finding
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.runtime.answers import embedder, features_of
@@ -25,7 +26,7 @@ from resrun.system.text import printable
 
 log = logging.getLogger("resrun")
 
-FOLDS = 5
+FOLDS, FOLDS_OF_FEW, FEW = 5, 10, 2000  # a few images need all that they can get to learn from
 MOST_FITTED = 20_000  # images. More would cost time, and hardly improve a linear head
 FITTING_SHARE = 0.2  # of the features' cost, for all the folds
 SMOOTHING = 0.15
@@ -78,7 +79,7 @@ class Auditor:
             if not isinstance(outcome, ImageError):
                 if not np.isfinite(outcome[1]).all():
                     raise NotFiniteError(f"{self.session.name} gives features that are not finite")
-                features.append(outcome[1])
+                features.append(_evened(outcome[1]))
             yield outcome if isinstance(outcome, ImageError) else outcome[0]
 
     def _look(
@@ -106,10 +107,13 @@ class Auditor:
         distinct = np.flatnonzero(first == np.arange(len(first)))
         order = distinct[in_turns_of_class(labels[distinct], np.random.default_rng(0))]
         folds, fitted = np.zeros(len(first), np.intp), np.zeros(len(first), bool)
-        folds[order[np.argsort(labels[order], kind="stable")]] = np.arange(len(order)) % FOLDS
+        count = FOLDS_OF_FEW if len(order) <= FEW else FOLDS
+        folds[order[np.argsort(labels[order], kind="stable")]] = np.arange(len(order)) % count
         folds, fitted[order[: max(MOST_FITTED, FOLDS * len(classes))]] = folds[first], True
-        share = FITTING_SHARE / FOLDS * len(first) / fitted.sum()
+        share = FITTING_SHARE / count * len(first) / fitted.sum()
         passes = affordable_passes(network.graph, network.preprocessing.shape, len(classes), features.width, share)
+        # A stiff head learns few wrong labels, but needs many images of each class.
+        penalty = PENALTY * float(np.clip(np.sqrt(len(order) / len(classes) / 6), 1, 4))
         doubts, rivals, distances = np.zeros(len(first)), labels.copy(), np.zeros(len(first))
         with (
             feature_file(None, features.width, features.threads) as some,
@@ -120,7 +124,7 @@ class Auditor:
             for fold in np.unique(folds) if len(order) > 1 else ():
                 judged, others = folds == fold, folds[fitted] != fold
                 problem = Regression(
-                    some, labels[fitted], others.astype(np.float64), len(classes), SMOOTHING, SINGLE_LABEL
+                    some, labels[fitted], others.astype(np.float64), len(classes), SMOOTHING, SINGLE_LABEL, penalty
                 )
                 for _ in islice(problem.passes(), passes):
                     pass
@@ -142,6 +146,11 @@ class Auditor:
         return wrong, [
             found(row, "stray", 1 - 1 / strangeness[row]) for row in np.flatnonzero(strangeness > STRAY_DEVIATIONS)
         ]
+
+
+def _evened(row: Array) -> Array:
+    """Roots of unit length, so that a few strong features cannot outvote the rest."""
+    return unit_rows(np.copysign(np.sqrt(np.abs(row)), row).ravel())
 
 
 def _doubts(

@@ -47,6 +47,7 @@ class Regression:
         classes: int,
         smoothing: float,
         task: Task,
+        penalty: float = PENALTY,
     ) -> None:
         self._features, self._labels, self._used = features, labels, weights > 0
         self._classes, self._smoothing, self._task = classes, smoothing, task
@@ -54,7 +55,7 @@ class Regression:
         self._weights = weights / max(weights.sum(), 1e-30) * (classes if task.loss.sigmoids else 1)
         self._mean = sum(features.map(lambda _, x: x.sum(0) / images, self._used), np.zeros(width, np.float32))
         variance = sum(features.map(lambda _, x: float(np.square(x - self._mean).sum()), self._used)) / (images * width)
-        self._scale, self._penalty = variance**-0.5 if variance > 1e-12 else 0.0, PENALTY * width / images
+        self._scale, self._penalty = variance**-0.5 if variance > 1e-12 else 0.0, penalty * width / images
         self._solution = np.zeros((classes, width + 1), np.float32)  # with the biases last
         if task.loss.sigmoids:  # most labels are absent, which would take many steps to learn
             shares = (labels[self._used].sum(0) + 0.5) / (images + 1)

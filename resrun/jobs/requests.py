@@ -104,6 +104,7 @@ class RecipeChoices:
     relative_lr: float | None
     progressive: bool | None
     calibrate: bool | None
+    blend: float | None
     layer_decay: float | None
     momentum: float | None
     weight_decay: float | None

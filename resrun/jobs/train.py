@@ -101,6 +101,7 @@ def _finish(
         save_network(replace(session.network, familiar=familiar), outputs.model)
         session.network = open_network(outputs.model)
     outputs.checkpoint.unlink()
+    outputs.start.unlink(missing_ok=True)
 
 
 def _run_of(request: Train) -> Request:

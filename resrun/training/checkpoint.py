@@ -40,6 +40,7 @@ class Progress:
     seconds: float = 0.0
     history: list[Epoch] = field(default_factory=list)
     refitted: bool = False  # whether the head has been fitted again, after the last epoch
+    blended: bool = False  # with the first weights, just before that
 
 
 @dataclass(frozen=True)

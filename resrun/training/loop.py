@@ -18,6 +18,7 @@ from resrun.graph.passes.backward import velocity_of
 from resrun.models.familiar import Familiar
 from resrun.models.formats.model_file import save_network
 from resrun.models.results import Evaluation
+from resrun.models.sources import open_network
 from resrun.models.tasks.label_sets import LabelSets, sigmoid
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import NotFiniteError, with_helpers
@@ -88,12 +89,18 @@ class Loop:
 
     def _epochs(self) -> bool:
         self._save()
+        if self.recipe.blend and not (self.progress.epoch or self.progress.step) and self.ranks.leads:
+            save_network(self.session.network, self.outputs.start)
         while True:
             progress = self.progress
-            if self.recipe.refits_head and progress.epoch == self.recipe.epochs > 0 and not progress.refitted:
-                if self._clock()[0]:
+            if progress.epoch == self.recipe.epochs > 0:
+                refits = self.recipe.refits_head and not progress.refitted
+                if refits and self._clock()[0]:
                     return self._stop()
-                self.fit_head(math.inf, 0.5)  # the mean of the tuned head and a new one beats either
+                if self.recipe.blend and not progress.blended:
+                    self._blend()
+                if refits:
+                    self.fit_head(math.inf, 0.5)  # the mean of the tuned head and a new one beats either
             if not progress.scored and not progress.step:
                 self._score()
             if self._is_finished():
@@ -120,6 +127,22 @@ class Loop:
             for name, tensor in fitted.tensors.items():
                 weights[name] += share * (tensor - weights[name])
             self.progress.refitted, self.progress.scored = self.progress.epoch > 0, False
+
+    def _blend(self) -> None:
+        """Move every weight part of the way back to where it began (Wortsman et al., arXiv:2109.01903)."""
+        with uninterrupted():
+            weights, path = self.session.mutable_weights(), self.outputs.start
+            if self.ranks.leads and not path.exists():
+                log.warning("%s is gone, so the first weights are not blended in.", path)
+            elif self.ranks.leads:
+                first = open_network(path).weights
+                for name in self.session.network.graph.parameters:
+                    step = np.require(first[name], requirements="W")  # one tensor's room is all that there is
+                    step -= weights[name]
+                    step *= self.recipe.blend
+                    weights[name] += step
+            self.ranks.align(weights)
+            self.progress.blended, self.progress.scored = True, False
 
     def align(self) -> int:
         """Give every rank the leader's weights and momentum. Returns how many tensors differed."""

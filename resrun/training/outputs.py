@@ -29,6 +29,11 @@ class Outputs:
         return self._beside(f".checkpoint{SUFFIX}")
 
     @property
+    def start(self) -> Path:
+        """The weights that fine-tuning began with, for a run that blends them in at its end."""
+        return self._beside(f".checkpoint-start{SUFFIX}")
+
+    @property
     def history(self) -> Path:
         return self._beside(".history.csv")
 
@@ -38,12 +43,12 @@ class Outputs:
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return self.checkpoint, self.model, self.history
+        return self.checkpoint, self.start, self.model, self.history
 
     def require_space(self, weight_bytes: int, feature_bytes: int) -> None:
         """A checkpoint is twice the weights, and the old one stays until the new one is whole."""
         present = sum(path.stat().st_size for path in self.files if path.exists())
-        needed = max(5 * weight_bytes - present, feature_bytes)
+        needed = max(6 * weight_bytes - present, feature_bytes)
         if (free := shutil.disk_usage(self.model.parent).free) < needed:
             raise OutputError(
                 f"the run needs {format_bytes(needed)} in {self.model.parent}, which has {format_bytes(free)} free"

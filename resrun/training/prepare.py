@@ -108,7 +108,7 @@ def prepare(
     log.info("Classes, with their images: %s.", describe_classes(network.classes, given[0].counts))
     _weights_by_name(recipe, network.classes)
     if not saved:
-        recipe = ranks.lead(lambda: _suited(recipe, network, request.choices))
+        recipe = ranks.lead(lambda: _suited(recipe, network, request.choices, len(dataset)))
 
     session = Session(network, runtime)
     if several:  # the labels, their copies, and the scores that are ranked
@@ -201,13 +201,16 @@ def _opened(request: Request, runtime: Runtime) -> Network:
     return opener(source, progress=log.isEnabledFor(logging.INFO), overrides=overrides, budget=runtime.budget)
 
 
-def _suited(recipe: Recipe, network: Network, choices: Mapping[str, Any]) -> Recipe:
+def _suited(recipe: Recipe, network: Network, choices: Mapping[str, Any], images: int) -> Recipe:
     """With the defaults that depend on the network."""
-    if not (recipe.from_scratch or choices.keys() & {"lr", "relative_lr"}) and looks_untrained(network):
+    is_untrained = not (recipe.from_scratch or "lr" in choices) and looks_untrained(network)
+    if is_untrained and "relative_lr" not in choices:
         log.warning("The model looks untrained, but the defaults are for fine-tuning. Try --from-scratch.")
         recipe = replace(recipe, relative_lr=UNTRAINED_RATE, freeze=recipe.freeze or "none")
     if (recipe := recipe.for_graph(network.graph, choices)).relative_lr is not None:
         recipe = recipe.with_relative_rates(network)
+    if not (is_untrained or "blend" in choices):
+        recipe = recipe.with_blend(images, len(network.classes))
     try:
         for size in {recipe.size_in(epoch, network.preprocessing.size) for epoch in range(recipe.epochs)}:
             network.graph.shapes_for(network.preprocessing.adjusted(size).shape)

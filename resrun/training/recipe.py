@@ -23,7 +23,7 @@ WARM_UP_SHARE = 0.2
 VAL_SPLIT = 0.1
 MOST_HELD_OUT = 10_000
 LEAST_HELD_OUT = 20  # fewer would say nothing, and are better spent on training
-PASSES = 4500  # images that a default run trains on, within the limits on epochs
+PASSES = 5000  # images that a default run trains on, within the limits on epochs
 LEAST_CROP = 0.25
 BATCH = 16
 SCRATCH_RATE = 0.01  # at that batch size
@@ -32,6 +32,7 @@ FULL_RATE_CONVOLUTIONS = 20  # ResNet-18's. Every layer's step moves the result,
 LEAST_WEIGHT_SIZE = 1e-4  # so that a layer of zeros can learn
 SIZES = 5 / 7, 5 / 7, 5 / 7, 6 / 7, 1  # of the images, in each fifth of the epochs
 LEAST_REFITTED = 200  # images. The layers memorise fewer, whose features then mislead a head
+BLEND, BLEND_CLASSES, BLEND_IMAGES = 0.25, 10, 1000  # past these there is more to learn, so it falls in proportion
 FROZEN = "layer1"  # learning in the first layers takes a quarter of the time, and gains nothing
 SIZE_STEP, LEAST_SIZE = 32, 96
 SCALE_PER_SMOOTHING = 6  # smoothed labels shrink the logits, and about this undoes it
@@ -83,6 +84,7 @@ class Recipe:
     least_crop: float = 0.5
     refits_head: bool = False
     holds_out_copies: bool = False  # together with their originals
+    blend: float = 0  # the share of the first weights in the last
 
     def __post_init__(self) -> None:
         counts = {"epochs": (0, 10**6), "batch_size": (1, 10**5), "accumulate": (1, 10**5), "seed": (0, None)}
@@ -97,6 +99,7 @@ class Recipe:
             "weight_decay": math.inf,
             "label_smoothing": 1,
             "val_split": 0.9,
+            "blend": 1,
         }
         for name, limit in numbers.items():
             object.__setattr__(self, name, checked_number(name, getattr(self, name), limit))
@@ -148,6 +151,7 @@ class Recipe:
             "refits_head": not (scratch or keeps_head)
             and (images >= LEAST_REFITTED or choices.get("freeze_bn") is False),
             "holds_out_copies": True,
+            "blend": 0,
         }
         return cls(**(defaults | dict(choices)))
 
@@ -165,6 +169,12 @@ class Recipe:
         lr = float(f"{lr:.2g}") if self.relative_lr is None else self.relative_lr
         has_stages = {1, 2, 3, 4} <= set(stages_of(graph).values())
         return replace(self, lr=lr, relative_lr=lr, freeze=self.freeze or (FROZEN if has_stages else None))
+
+    def with_blend(self, images: int, classes: int) -> "Recipe":
+        """Tuning on a few classes makes the features forget all else. Going part of the way back restores that."""
+        if not (self.refits_head and self.freeze_bn and self.relative_lr is not None and self.epochs):
+            return self
+        return replace(self, blend=round(BLEND * min(1, BLEND_CLASSES / classes) * min(1, BLEND_IMAGES / images), 2))
 
     def with_relative_rates(self, network: Network) -> "Recipe":
         """Each layer's steps are in proportion to its weights, so their source and scale do not matter."""

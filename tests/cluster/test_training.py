@@ -40,7 +40,7 @@ def assert_same_run(tolerance=ROUNDING):
 @pytest.mark.parametrize(
     ("ranks", "options"),
     [
-        (2, "--batch-size=7 --epochs=2 --val-split=0.35 --class-weights=down=3 --weight-decay=0.01"),
+        (2, "--batch-size=7 --epochs=2 --val-split=0.35 --class-weights=down=3 --weight-decay=0.01 --blend=0.3"),
         (3, "--batch-size=2 --epochs=1 --accumulate=4 --freeze=stem"),  # a rank has no image
         (2, "--batch-size=15 --epochs=1 --accumulate=3 -backend=Interpreter"),
     ],

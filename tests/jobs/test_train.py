@@ -11,6 +11,7 @@ from PIL import Image
 import resrun
 from resrun import nn
 from resrun.training import outputs
+from resrun.training.loop import Loop
 from resrun.training.stepper import Stepper
 from tests.graphs import assert_close
 from tests.models.tiny import assert_same_weights
@@ -171,7 +172,8 @@ def interrupt_at(monkeypatch, count, number=signal.SIGINT):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"freeze_bn": False}, {"accumulate": 3, "freeze": "stem", "relative_lr": 0.002, "image_size": 128}]
+    "settings",
+    [{"freeze_bn": False, "blend": 0.3}, {"accumulate": 3, "freeze": "stem", "relative_lr": 0.002, "image_size": 128}],
 )
 @pytest.mark.parametrize(
     ("step", "number"), [(1, signal.SIGINT), (4, signal.SIGTERM), (6, signal.SIGINT), (8, signal.SIGINT)]
@@ -185,6 +187,40 @@ def test_resuming_ends_with_the_same_bits(train, monkeypatch, settings, step, nu
     assert resumed.path.read_bytes() == unbroken.path.read_bytes()
     assert [e.train_loss for e in resumed.history] == [e.train_loss for e in unbroken.history]
     assert not Path("model.checkpoint.safetensors").exists()
+
+
+def test_blending_gives_a_mean_of_the_first_weights_and_the_last(train, start_file):
+    first, last = resrun.load(start_file).state_dict(), train(calibrate=False).model.state_dict()
+    blended = train(calibrate=False, blend=0.25).model.state_dict()
+    moved = [name for name in first if not (name.startswith("fc.") or np.array_equal(first[name], last[name]))]
+    assert moved
+    for name in moved:
+        assert_close(blended[name], 0.25 * first[name] + 0.75 * last[name], 1e-6, name)
+    assert not list(Path().glob("*checkpoint*"))
+
+
+def test_a_run_that_stops_after_blending_does_not_blend_again(train, monkeypatch):
+    unbroken, fit = train(output="unbroken.safetensors", blend=0.5, freeze_bn=False), Loop.fit_head
+
+    def interrupted(self, *arguments):
+        if self.progress.blended:
+            raise KeyboardInterrupt
+        fit(self, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "fit_head", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            train(blend=0.5, freeze_bn=False)
+    assert train(resume=True).path.read_bytes() == unbroken.path.read_bytes()
+
+
+def test_a_run_whose_first_weights_are_gone_still_finishes(train, monkeypatch, caplog):
+    interrupt_at(monkeypatch, 2)
+    with pytest.raises(KeyboardInterrupt):
+        train(blend=0.5)
+    Path("model.checkpoint-start.safetensors").unlink()
+    assert train(resume=True).finished
+    assert "not blended in" in caplog.text
 
 
 def test_bfloat16_learns_and_resumes_with_the_same_bits(train, monkeypatch, other_stripes, caplog):

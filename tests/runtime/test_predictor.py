@@ -90,7 +90,7 @@ def test_futures_finish_before_python_exits(tiny_file, pictures):
 import os, resrun, sys
 model = resrun.load(sys.argv[1])
 for _ in range(30):
-    model.submit(sys.argv[2], 2).add_done_callback(lambda future: os.write(1, b"%d " % len(future.result().predictions)))
+    model.submit(sys.argv[2], 2).add_done_callback(lambda done: os.write(1, b"%d " % len(done.result().predictions)))
 """
     assert subprocess.check_output([sys.executable, "-c", script, tiny_file, pictures / "a.png"]).split() == [b"2"] * 30
 

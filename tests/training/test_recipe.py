@@ -67,3 +67,10 @@ def test_without_a_resnets_names_a_stage_starts_where_the_map_shrinks():
     assert {name.partition(".")[0] for name in what_learns(network, "layer3", True).rates} == {"2", "3", "6"}
     with pytest.raises(UsageError, match="no stage layer1, only layer3, layer4"):
         what_learns(network, "layer1", True)
+
+
+def test_the_blend_falls_as_there_is_more_to_learn():
+    recipe = Recipe.from_choices({"model": "m", "relative_lr": 0.001}, 500)
+    cases = (500, 5), (500, 50), (5000, 5), (100_000, 5)
+    assert [recipe.with_blend(*case).blend for case in cases] == [0.25, 0.05, 0.05, 0]
+    assert Recipe.from_choices({"model": "m", "lr": 0.1}, 500).with_blend(500, 5).blend == 0
