@@ -14,7 +14,7 @@ ROUNDS = 3  # of subspace iteration
 LEAST_IMAGES = 10
 MOST_MEAN_FLOATS = 1 << 23  # past this the classes share one mean, so that the model's description stays small
 KEPT = 0.95  # of the images that are like those of training
-DEVIATIONS = 2.3  # above the mean, which keeps about as many
+DEVIATIONS = 2.0  # above the mean, which keeps about as many
 
 
 def fit_familiar(features: FeatureFile, labels: NDArray[np.int64], used: NDArray[np.bool_]) -> Familiar | None:
