@@ -140,7 +140,7 @@ def test_a_wrong_option_is_named(server, photo, query, cause):
         (b"x", {"Content-Type": "multipart/form-data"}, "400 the form's Content-Type has no boundary"),
         (b'--edge\r\nContent-Disposition: form-data; name="topk"\r\n\r\n3\r\n--edge--', form()[1], "400 give topk in"),
         (b"plain", {"Content-Encoding": "gzip"}, "400 the body is not valid gzip"),
-        (gzip.compress(b"plain")[:-4], {"Content-Encoding": "gzip"}, "400 the body is not valid gzip"),
+        (gzip.compress(b"plain", mtime=0)[:-4], {"Content-Encoding": "gzip"}, "400 the body is not valid gzip"),
         (b"x", {"Content-Encoding": "br"}, "415 "),
     ],
 )
