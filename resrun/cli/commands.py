@@ -154,7 +154,7 @@ def quantize(request: requests.QuantizeModel, console: Console) -> None:
     _end(failed)
 
 
-@command(flags.ProfileFlags, without=f"{_PREPROCESSING} accumulate from_scratch memory {_GLOW}")
+@command(flags.ProfileFlags, without=f"{_PREPROCESSING} accumulate from_scratch lr memory {_GLOW}")
 def profile(
     request: requests.ProfileLayers,
     console: Console,

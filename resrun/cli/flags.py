@@ -89,6 +89,10 @@ class Flags:
     exact_jpeg: Annotated[bool, Option("--exact-jpeg", help="Decode large JPEG files at full size: slower.")]
     batch_size: Annotated[int | None, Option(min=1, help="Images that a worker runs at once.")]
     accumulate: Annotated[int | None, Option(help="Batches whose gradients make one update. Default: 1.")]
+    lr: Annotated[
+        float | None,
+        Option("--lr", "--learning-rate", help="The last stage's peak rate, for plain SGD in place of --relative-lr."),
+    ]
     freeze: Annotated[
         Literal["none", "stem", "layer1", "layer2", "layer3", "layer4"] | None,
         Option(help="Fix every layer up to this stage. Fine-tuning's default: layer1."),
@@ -156,10 +160,6 @@ class TrainFlags(PartitionFlags):
     epochs: Annotated[int | None, Option(help="Passes of fine-tuning; 0 fits only the head. Default: 5 to 20.")]
     batch_size: Annotated[int | None, Option("--batch-size", "--mini-batch", help="The most images in a step.")]
     keep_head: Annotated[bool | None, Option("--keep-head", help="Keep the model's classes and classifier.")]
-    lr: Annotated[
-        float | None,
-        Option("--lr", "--learning-rate", help="The last stage's peak rate, for plain SGD in place of --relative-lr."),
-    ]
     relative_lr: Annotated[
         float | None, Option(help="The peak step, as a share of each layer's weights. Default: up to 0.0008.")
     ]

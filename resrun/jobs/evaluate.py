@@ -13,8 +13,7 @@ from resrun.jobs.opening import open_session
 from resrun.jobs.requests import Evaluate
 from resrun.jobs.sinks.lines import check_text_output, lines_to
 from resrun.jobs.sinks.scores import WRITERS, predictions_to
-from resrun.models.families.table import MODELS
-from resrun.models.tasks.sigmoid import MULTI_LABEL
+from resrun.models.sources import has_several_labels
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
 from resrun.system.outputs import OutputFile
@@ -37,8 +36,8 @@ def evaluate(request: Evaluate, observer: Observer) -> int:
         check_text_output(OutputFile(request.predictions, to.overwrite), inputs)
         if os.path.realpath(request.predictions) in (os.path.realpath(each) for each in (to.output, to.report) if each):
             raise UsageError(f"{request.predictions} is another of this run's outputs; give it a name of its own")
-    opened = cache(partial(open_session, request.model, request.resources))  # a bad list fails before a download
-    several = request.model.multi_label or (request.model.model not in MODELS and opened().network.task == MULTI_LABEL)
+    opened = cache(partial(open_session, request.model, request.resources))
+    several = request.model.multi_label or has_several_labels(request.model.model, lambda: opened().network)
     dataset, session = read_dataset(data, replace(request.inputs.lists, multi_label=several)), opened()
     session.network.require_scores()
     options = ImageOptions(session.network.preprocessing, **vars(request.decoding))

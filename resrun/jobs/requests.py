@@ -93,6 +93,7 @@ class StepChoices:
     freeze: str | None = None
     freeze_bn: bool | None = None
     from_scratch: bool | None = None
+    lr: float | None = None  # with it, no stage is frozen by default
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,6 @@ class RecipeChoices:
     epochs: int | None
     step: StepChoices
     keep_head: bool | None
-    lr: float | None
     relative_lr: float | None
     progressive: bool | None
     calibrate: bool | None

@@ -35,6 +35,7 @@ from resrun.models.imagenet import default_classes
 from resrun.models.initialize import fresh_weights
 from resrun.models.network import Network, with_implied_task
 from resrun.models.overrides import NO_OVERRIDES, Overrides
+from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.system import machine
 from resrun.system.text import some_of
 
@@ -84,6 +85,11 @@ def unread_network(source: ModelSource, *, overrides: Overrides = NO_OVERRIDES, 
     classes = default_classes(1000)
     graph = MODELS[source].spec.graph(len(classes))
     return overrides.applied_to(Network(source, graph, MappingProxyType({}), classes, Preprocessing()))
+
+
+def has_several_labels(source: object, opened: Callable[[], Network]) -> bool:
+    """No model in the table has, so a bad list can fail before a download."""
+    return not (isinstance(source, str) and source in MODELS) and opened().task == MULTI_LABEL
 
 
 def fresh_network(

@@ -17,9 +17,11 @@ from resrun.graph.head import Head
 from resrun.graph.passes.backward import velocity_of
 from resrun.models.familiar import Familiar
 from resrun.models.formats.model_file import save_network
+from resrun.models.network import Network
 from resrun.models.results import Evaluation
 from resrun.models.sources import open_network
 from resrun.models.tasks.label_sets import LabelSets, sigmoid
+from resrun.models.tasks.task import Metrics
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import NotFiniteError, with_helpers
 from resrun.runtime.session import Session
@@ -222,24 +224,32 @@ class Loop:
         progress.right += sum(self.ranks.gather(network.task.hits(logits, labels)))
         progress.epoch, progress.step = divmod(progress.epoch * steps + progress.step + 1, steps)
 
+    def _judge(self, metrics: Metrics) -> tuple[Evaluation, float, float]:
+        """The validation images' scores, the logits' scale that calibrates them, and their loss at that scale."""
+        scale = self.recipe.expected_scale if self._calibrates else 1
+        temperature = Temperature(self.session.network.task, scale, self._calibrates and self.unseen)
+        result = score(self.session, self.validation, None, self.observer, temperature, metrics=metrics)
+        return result, *temperature.best()
+
+    @property
+    def _calibrates(self) -> bool:
+        return self.recipe.calibrate and bool(Head(self.session.network.graph).linear)
+
+    def _calibrated(self, metrics: Metrics, scale: float) -> Network:
+        """The model to save: with its logits scaled, and with any thresholds for those."""
+        network = self.session.network
+        is_unchanged = network.thresholds and not (self.recipe.epochs or self._calibrates)
+        if isinstance(metrics, LabelSets) and not is_unchanged:
+            cuts = metrics.best_logits() if self.unseen else [0] * len(network.classes)
+            network = replace(network, thresholds=tuple(sigmoid(scale * np.array(cuts)).round(4).tolist()))
+        return scaled(network, scale)
+
     def _score(self) -> None:
         progress = self.progress
         if differing := self.align():
             log.info("The ranks round differently, so all take rank 0's values of %d tensors.", differing)
-        network, calibrates = (
-            self.session.network,
-            self.recipe.calibrate and bool(Head(self.session.network.graph).linear),
-        )
-        temperature = Temperature(
-            network.task, self.recipe.expected_scale if calibrates else 1, calibrates and self.unseen
-        )
-        metrics = network.task.metrics(network.classes)
-
-        def judged() -> tuple[Evaluation, float, float]:
-            result = score(self.session, self.validation, None, self.observer, temperature, metrics=metrics)
-            return result, *temperature.best()
-
-        result, scale, val_loss = with_helpers(self.session, judged)
+        metrics = self.session.network.task.metrics(self.session.network.classes)
+        result, scale, val_loss = with_helpers(self.session, lambda: self._judge(metrics))
         if result.errors:
             raise ImageError(str(result.errors[0].path), str(result.errors[0].error))
         accuracy = result.top1 if result.map is None else result.map
@@ -254,12 +264,8 @@ class Loop:
         # The model goes first: after a kill between the two, the resumed run makes and writes it again.
         with uninterrupted():
             if self.ranks.leads:
-                is_unchanged = network.thresholds and not (self.recipe.epochs or calibrates)
-                if kept and isinstance(metrics, LabelSets) and not is_unchanged:
-                    cuts = metrics.best_logits() if self.unseen else [0] * len(network.classes)
-                    network = replace(network, thresholds=tuple(sigmoid(scale * np.array(cuts)).round(4).tolist()))
                 if kept:
-                    save_network(scaled(network, scale), self.outputs.model)
+                    save_network(self._calibrated(metrics, scale), self.outputs.model)
                 write_history(self.outputs.history, [*progress.history, epoch])
             self.progress = replace(progress, scored=True, history=[*progress.history, epoch])
             self._save()

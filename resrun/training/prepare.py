@@ -19,12 +19,12 @@ from resrun.data.lists.options import ListOptions
 from resrun.errors import BudgetError, DataError, ModelError, ShapeError, UsageError
 from resrun.evaluation.samples import Samples, Unreadable, at_most, stratified
 from resrun.graph.int8_ops import parameter_bytes, require_trainable
-from resrun.models.families.table import DEFAULT_MODEL, MODELS
+from resrun.models.families.table import DEFAULT_MODEL
 from resrun.models.formats.table import ModelSource
 from resrun.models.initialize import fresh_weights, looks_untrained
 from resrun.models.network import Network
 from resrun.models.overrides import Overrides
-from resrun.models.sources import open_network, unread_network
+from resrun.models.sources import has_several_labels, open_network, unread_network
 from resrun.models.tasks.label_sets import BYTES_PER_SCORE
 from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.models.tasks.single_label import SINGLE_LABEL
@@ -78,12 +78,11 @@ def prepare(
     elif request.resume:
         log.info("There is no checkpoint for %s, so the run starts from the beginning.", outputs.model)
     holds_out = "val_split" in request.choices or bool(saved and saved.recipe.val_split != VAL_SPLIT)
-    opened = cache(partial(_opened, request, runtime))  # a bad list fails before a download
-    is_named = isinstance(request.model, str) and request.model in MODELS
+    opened = cache(partial(_opened, request, runtime))
     several = (
         saved.network.task == MULTI_LABEL
         if saved
-        else request.overrides.multi_label or (not is_named and opened().task == MULTI_LABEL)
+        else request.overrides.multi_label or has_several_labels(request.model, opened)
     )
 
     def read() -> tuple[Dataset, Dataset | None]:

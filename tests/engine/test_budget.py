@@ -115,6 +115,14 @@ def test_plan_downloads_and_compiles_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_plan_with_plain_sgd_freezes_no_stage():
+    def activations(*flags):
+        plan = json.loads(finish(start("plan", "--train", "--memory=4GB", "--format=json", *flags)).out)
+        return [partition["activations"] for partition in plan["partitions"]]
+
+    assert activations("--lr=0.01") == activations("--freeze=none") != activations()
+
+
 def test_frozen_batch_norm_splits_the_batch_instead_of_recomputing():
     out = finish(start("plan", "--train", "--batch-size=64", "--freeze-bn", "--memory=1GB")).out
     assert re.search(r"batch 64, \d+ at a time.*nothing recomputed", out)
