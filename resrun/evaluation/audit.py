@@ -123,9 +123,9 @@ class Auditor:
                 some.append(rows)
             for fold in np.unique(folds) if len(order) > 1 else ():
                 judged, others = folds == fold, folds[fitted] != fold
-                problem = Regression(
-                    some, labels[fitted], others.astype(np.float64), len(classes), SMOOTHING, SINGLE_LABEL, penalty
-                )
+                # Classes weigh the same, or the head would doubt every image of a small one.
+                weights = others / np.bincount(labels[fitted], others).clip(1)[labels[fitted]]
+                problem = Regression(some, labels[fitted], weights, len(classes), SMOOTHING, SINGLE_LABEL, penalty)
                 for _ in islice(problem.passes(), passes):
                     pass
                 doubts[judged], rivals[judged] = _doubts(features, judged, labels, *problem.weight_and_bias)
@@ -138,7 +138,7 @@ class Auditor:
 
         is_common = np.bincount(labels[distinct], minlength=len(classes))[labels] >= LEAST_OF_CLASS
         if not is_common.all():
-            log.info("%s images are of classes too small to judge their labels.", f"{(~is_common).sum():,}")
+            log.info("Labels in classes that are too small to judge: %s.", f"{(~is_common).sum():,}")
         wrong = [
             found(row, "label", doubts[row], classes[rivals[row]]) for row in np.flatnonzero((doubts > 0) & is_common)
         ]

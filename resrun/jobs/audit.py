@@ -17,7 +17,7 @@ from resrun.models.results import Finding
 from resrun.runtime.observer import Observer
 from resrun.runtime.session import Session
 from resrun.system.outputs import OutputFile
-from resrun.system.text import printable, table
+from resrun.system.text import counted, printable, table
 
 log = logging.getLogger("resrun")
 
@@ -37,7 +37,7 @@ def audit(request: Audit, observer: Observer) -> None:
     session = open_session(request.model, request.resources)
     found = findings_in(dataset, val, session, observer)
     counts = ", ".join(f"{kind} {count:,}" for kind, count in Counter(each.finding for each in found).items())
-    log.info("Findings among %s images: %s.", f"{len(dataset):,}", counts or "none")
+    log.info("Findings among %s: %s.", counted(len(dataset), "image"), counts or "none")
     try:
         with lines_to(to.output) as write:
             if to.output:

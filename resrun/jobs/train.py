@@ -70,7 +70,11 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
             network = open_network(outputs.model)
             session = Session(network, runtime, session.budget.spending(-parameter_bytes(network.graph)))
         if finished:
-            ranks.lead(partial(_finish, session, fitter, familiar, unseen, outputs))
+            try:
+                ranks.lead(partial(_finish, session, fitter, familiar, unseen, outputs))
+            except KeyboardInterrupt:
+                outputs.advise_resuming()
+                raise
     best = saved_epoch(history)
     result = Trained(session, history, outputs.model, best.accuracy, scored_on, left_out.count, finished)
     if ranks.leads:

@@ -41,7 +41,7 @@ class Ranking:
             raise ModelError(
                 f"{session.name} cannot reject unknown images. That needs its own size, fit and other preprocessing, "
                 "and what a finished run of `resrun train` stores, given 10 images or more and 2 for each class. "
-                "To add that to a model, train it on its own images with --keep-head --epochs 0"
+                "Finish a stopped run with --resume, or train the model on its own images with --keep-head --epochs 0"
             )
         return Predictor(session, replace(options, also=features))
 

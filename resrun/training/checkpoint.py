@@ -23,7 +23,7 @@ from resrun.training.history import Epoch
 from resrun.training.recipe import Recipe
 
 FORMAT_VERSION = 2  # adds settings to the recipe, whose defaults are what version 1 did
-REMEDY = "Start the run again with --overwrite"
+REMEDY = "To start the run anew, give --overwrite in place of --resume"
 
 
 @dataclass
@@ -41,6 +41,7 @@ class Progress:
     history: list[Epoch] = field(default_factory=list)
     refitted: bool = False  # whether the head has been fitted again, after the last epoch
     blended: bool = False  # with the first weights, just before that
+    start_digest: str = ""  # of the file that holds those
 
 
 @dataclass(frozen=True)

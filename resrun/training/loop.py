@@ -77,22 +77,26 @@ class Loop:
                 return self._epochs()
         except KeyboardInterrupt:
             self._save()
-            log.warning("Interrupted, and saved. To carry on, add --resume --output %s", self.outputs.model)
+            self.outputs.advise_resuming()
             raise
         except (TrainingError, NotFiniteError):
             raise TrainingError(
                 f"the loss is no longer finite. The learning rate, {self.recipe.lr:g}, is probably too high: "
                 f"try a third of it, with {self.recipe.rate_flag}. "
-                "That is a new run, so add --overwrite or another --output"
+                "That is a new run, so give --overwrite and no --resume, or another --output"
             ) from None
         except ImageError as error:
             self._save()
             raise DataError(f"{error}. It could be read when training began: put it back, and add --resume") from None
 
     def _epochs(self) -> bool:
+        if self.recipe.blend and not self.progress.blended and self.ranks.leads:
+            if self.progress.epoch or self.progress.step:
+                self._check_start()  # now, while there is time to bring the file
+            else:
+                save_network(self.session.network, self.outputs.start)
+                self.progress.start_digest = self.outputs.start_digest()
         self._save()
-        if self.recipe.blend and not (self.progress.epoch or self.progress.step) and self.ranks.leads:
-            save_network(self.session.network, self.outputs.start)
         while True:
             progress = self.progress
             if progress.epoch == self.recipe.epochs > 0:
@@ -102,6 +106,7 @@ class Loop:
                 if self.recipe.blend and not progress.blended:
                     self._blend()
                 if refits:
+                    self._save()
                     self.fit_head(math.inf, 0.5)  # the mean of the tuned head and a new one beats either
             if not progress.scored and not progress.step:
                 self._score()
@@ -130,14 +135,19 @@ class Loop:
                 weights[name] += share * (tensor - weights[name])
             self.progress.refitted, self.progress.scored = self.progress.epoch > 0, False
 
+    def _check_start(self) -> bool:
+        """Whether the first weights are at hand. It warns if not."""
+        is_own = self.outputs.start.exists() and self.outputs.start_digest() == self.progress.start_digest
+        if not is_own:
+            log.warning("%s is gone or changed. Without it, the first weights are not blended in.", self.outputs.start)
+        return is_own
+
     def _blend(self) -> None:
         """Move every weight part of the way back to where it began (Wortsman et al., arXiv:2109.01903)."""
         with uninterrupted():
-            weights, path = self.session.mutable_weights(), self.outputs.start
-            if self.ranks.leads and not path.exists():
-                log.warning("%s is gone, so the first weights are not blended in.", path)
-            elif self.ranks.leads:
-                first = open_network(path).weights
+            weights = self.session.mutable_weights()
+            if self.ranks.leads and self._check_start():
+                first = open_network(self.outputs.start).weights
                 for name in self.session.network.graph.parameters:
                     step = np.require(first[name], requirements="W")  # one tensor's room is all that there is
                     step -= weights[name]

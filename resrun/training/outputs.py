@@ -1,5 +1,7 @@
 """The files of a run, claimed before it starts so that it can neither clobber another's nor fail at its end."""
 
+import hashlib
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -13,6 +15,8 @@ from resrun.system.atomic import remove_drafts
 from resrun.system.locking import TakenError
 from resrun.system.machine import format_bytes
 from resrun.system.outputs import OutputFile
+
+log = logging.getLogger("resrun")
 
 SUFFIX = ".safetensors"
 
@@ -44,6 +48,13 @@ class Outputs:
     @property
     def files(self) -> tuple[Path, ...]:
         return self.checkpoint, self.start, self.model, self.history
+
+    def start_digest(self) -> str:
+        with self.start.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def advise_resuming(self) -> None:
+        log.warning("Interrupted, and saved. To carry on, add --resume --output %s", self.model)
 
     def require_space(self, weight_bytes: int, feature_bytes: int) -> None:
         """A checkpoint is twice the weights, and the old one stays until the new one is whole."""

@@ -35,7 +35,7 @@ from resrun.system.machine import format_bytes
 from resrun.system.ranks import OTHER_MODEL, checksums
 from resrun.system.text import counted, printable
 from resrun.training import head
-from resrun.training.checkpoint import Checkpoint, Progress, read_on_the_leader
+from resrun.training.checkpoint import REMEDY, Checkpoint, Progress, read_on_the_leader
 from resrun.training.feed import Feed, check_images, even_batch_size
 from resrun.training.loop import Loop
 from resrun.training.memory import plan_run
@@ -124,7 +124,7 @@ def prepare(
     training, validation, scored_on = _split([each.samples for each in checked], recipe)
     fingerprint = training.fingerprint() + (validation.fingerprint() if validation else "")
     if saved and saved.data != fingerprint:
-        raise DataError("the images or labels are not those that the run began with. --overwrite starts it anew")
+        raise DataError(f"the images or labels are not those that the run began with. {REMEDY}")
     batch, costliest = even_batch_size(len(training), recipe.batch_size), max(checked, key=lambda c: c.decode_bytes)
     try:
         plan = plan_run(session, recipe, batch, len(training), costliest.decode_bytes, part)

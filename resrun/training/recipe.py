@@ -114,6 +114,8 @@ class Recipe:
             raise UsageError(f"class weights are 'balanced', or a weight for each name; not {self.class_weights!r}")
         if self.from_scratch and (self.frozen or self.freeze_bn or not self.epochs):
             raise UsageError("from scratch, every layer has to learn: it needs some epochs, and nothing frozen")
+        if self.from_scratch and self.blend:
+            raise UsageError("from scratch, the first weights are random, so leave out --blend")
 
     @classmethod
     def from_choices(cls, choices: Mapping[str, Any], images: int, several: bool = False) -> "Recipe":
@@ -145,7 +147,7 @@ class Recipe:
             "val_split": VAL_SPLIT,
             "seed": 0,
             "weight_rates": {},
-            "progressive": not scratch,
+            "progressive": not (scratch or "patience" in choices),  # small images lower the early scores
             "calibrate": not (keeps_head and choices.get("epochs") == 0),
             "least_crop": 0.5 if scratch or several else LEAST_CROP,  # a small crop would lose a label's object
             "refits_head": not (scratch or keeps_head)

@@ -56,3 +56,9 @@ def test_a_few_images_give_no_findings(stripes, start_file, count):
     paths = sorted(stripes.glob("*/*"))[:: 60 // count][:count]
     Path("list.txt").write_text("".join(f"{path},{number // 2}\n" for number, path in enumerate(paths)))
     assert resrun.audit("list.txt", start_file) == []
+
+
+def test_a_small_class_is_not_doubted_for_its_size(stripes, start_file):
+    paths = [*stripes.glob("across/*"), *stripes.glob("blank/*"), *sorted(stripes.glob("down/*"))[:3]]
+    Path("list.txt").write_text("".join(f"{path},{path.parent.name}\n" for path in sorted(paths)))
+    assert [each for each in resrun.audit("list.txt", start_file) if each.finding == "label"] == []

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from PIL import Image
 import resrun
 from resrun import nn
 from resrun.training import outputs
+from resrun.training.checkpoint import read_checkpoint
+from resrun.training.head import Fitter
 from resrun.training.loop import Loop
 from resrun.training.stepper import Stepper
 from tests.graphs import assert_close
@@ -214,13 +217,40 @@ def test_a_run_that_stops_after_blending_does_not_blend_again(train, monkeypatch
     assert train(resume=True).path.read_bytes() == unbroken.path.read_bytes()
 
 
-def test_a_run_whose_first_weights_are_gone_still_finishes(train, monkeypatch, caplog):
+@pytest.mark.parametrize("fault", ["gone", "cut short", "another model"])
+def test_a_run_without_its_first_weights_warns_at_once_and_does_not_blend(train, monkeypatch, caplog, fault):
+    unblended, start = train(output="unblended.safetensors"), Path("model.checkpoint-start.safetensors")
     interrupt_at(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt):
         train(blend=0.5)
-    Path("model.checkpoint-start.safetensors").unlink()
+    if fault == "gone":
+        start.unlink()
+    else:
+        start.write_bytes(start.read_bytes()[:-9] if fault == "cut short" else unblended.path.read_bytes())
+    caplog.clear()
+    with caplog.at_level("INFO", "resrun"):
+        assert train(resume=True).path.read_bytes() == unblended.path.read_bytes()
+    assert caplog.text.index("not blended in") < caplog.text.index("Epochs done")
+
+
+def test_the_last_epoch_is_saved_before_the_head_is_fitted_again(train, monkeypatch):
+    fit, saved = Loop.fit_head, []
+
+    def noting(self, *arguments):
+        if self.progress.epoch:
+            saved.append(read_checkpoint(self.outputs.checkpoint).progress.epoch)
+        fit(self, *arguments)
+
+    monkeypatch.setattr(Loop, "fit_head", noting)
+    train(freeze_bn=False)
+    assert saved == [2]
+
+
+def test_an_interrupt_after_the_last_epoch_says_how_to_finish(train, caplog):
+    with mock.patch.object(Fitter, "familiar", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        train()
+    assert "add --resume" in caplog.text
     assert train(resume=True).finished
-    assert "not blended in" in caplog.text
 
 
 def test_bfloat16_learns_and_resumes_with_the_same_bits(train, monkeypatch, other_stripes, caplog):

@@ -74,3 +74,13 @@ def test_the_blend_falls_as_there_is_more_to_learn():
     cases = (500, 5), (500, 50), (5000, 5), (100_000, 5)
     assert [recipe.with_blend(*case).blend for case in cases] == [0.25, 0.05, 0.05, 0]
     assert Recipe.from_choices({"model": "m", "lr": 0.1}, 500).with_blend(500, 5).blend == 0
+
+
+def test_patience_is_not_spent_on_small_images():
+    assert Recipe.from_choices({"model": "m"}, 500).progressive
+    assert not Recipe.from_choices({"model": "m", "patience": 2}, 500).progressive
+
+
+def test_random_weights_are_not_blended_in():
+    with pytest.raises(UsageError, match="leave out --blend"):
+        Recipe.from_choices({"model": "m", "from_scratch": True, "blend": 0.5}, 500)

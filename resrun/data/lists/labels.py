@@ -101,7 +101,7 @@ def describe_classes(classes: Sequence[str], counts: NDArray[np.int64]) -> str:
 def _warn_of_odd_classes(dataset: Dataset, classes: Sequence[str]) -> None:
     source = dataset.source
     if len(classes) == 1:
-        log.warning("%s has a single class, %s, so the model will give it to every image", source, quoted(classes[0]))
+        log.warning("%s has a single class, %s, so a model would give it to every image", source, quoted(classes[0]))
     if len(classes) >= _MANY_CLASSES and 2 * len(classes) > len(dataset) and dataset.lines is not None:
         images = counted(len(dataset), "image")
         log.warning("%s has %d classes for %s; if that is wrong, see --label-column", source, len(classes), images)
