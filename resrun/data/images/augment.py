@@ -50,8 +50,9 @@ def augmented_pixels(
         open_picture(source, least_side=least_side(preprocessing), reserve=reserve, working_bytes=working) as picture,
         quietly(),
     ):
-        pixels = np.array(under_our_pixel_limit(lambda: view(picture)))
-    return pixels[:, ::-1] if augmentation.flip and random.random() < 0.5 else pixels
+        square = under_our_pixel_limit(lambda: view(picture))
+        mirrors = augmentation.flip and random.random() < 0.5  # here, as a reversed array is slow to normalise
+        return np.array(square.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrors else square)
 
 
 def _random_box(size: Size, least_area: float, random: np.random.Generator) -> tuple[int, int, int, int]:
