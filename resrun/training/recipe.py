@@ -23,7 +23,7 @@ WARM_UP_SHARE = 0.2
 VAL_SPLIT = 0.1
 MOST_HELD_OUT = 10_000
 LEAST_HELD_OUT = 20  # fewer would say nothing, and are better spent on training
-PASSES = 5000  # images that a default run trains on, within the limits on epochs
+PASSES = 5000  # the most images that a default run trains on, within the limits on epochs
 LEAST_CROP = 0.25
 BATCH = 16
 SCRATCH_RATE = 0.01  # at that batch size
@@ -129,7 +129,7 @@ class Recipe:
         update_size = batch_size * checked_count("accumulate", choices.get("accumulate", 1))
         defaults: dict[str, Any] = dict.fromkeys(setting.name for setting in fields(cls))
         defaults |= {
-            "epochs": 30 if scratch else min(20, max(5, round(PASSES / images))),
+            "epochs": 30 if scratch else min(20, max(5, PASSES // images)),
             "batch_size": batch_size,
             "accumulate": 1,
             "lr": checked_number(

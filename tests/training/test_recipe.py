@@ -84,3 +84,8 @@ def test_patience_is_not_spent_on_small_images():
 def test_random_weights_are_not_blended_in():
     with pytest.raises(UsageError, match="leave out --blend"):
         Recipe.from_choices({"model": "m", "from_scratch": True, "blend": 0.5}, 500)
+
+
+@pytest.mark.parametrize(("images", "epochs"), [(50, 20), (500, 10), (660, 7), (10**6, 5)])
+def test_a_default_run_is_at_most_5000_images_long_within_the_limits_on_epochs(images, epochs):
+    assert Recipe.from_choices({"model": "m"}, images).epochs == epochs
