@@ -13,6 +13,7 @@ from resrun.engine.backend import Array, Footprint, NamedTensors, Schedule, Work
 from resrun.engine.budget import Budget
 from resrun.engine.ledger import Ledger
 from resrun.engine.lowering import Target, lower
+from resrun.engine.lowering.int8 import modest_weights
 from resrun.engine.partitions import MemoryPlan
 from resrun.engine.plan import Buffer, Home, Plan
 from resrun.engine.program import Memory, Program, allocate
@@ -84,6 +85,7 @@ class CpuBackend:
         self._may_tune = source == tuning.UNMEASURED and budget.room >= COMPILER_BYTES
         self._weights, self._helpers = weights, Lane(threads)
         self._kernel_sets = _kernel_sets(graph, isa, bfloat16)
+        self._modest = modest_weights(graph, weights)
         self._kept: dict[Buffer, Memory] = {}
         # Neither holds `self`, so that dropping a model frees its memory at once.
         self._process = PerProcess(lambda: _Process(Ledger(budget.room, most_idle=threads + 2)))
@@ -104,7 +106,7 @@ class CpuBackend:
 
     def _target(self, schedule: Schedule) -> Target:
         how = schedule.threads, schedule.winograd, schedule.streamed
-        return Target(self._isa, *how, cores=host_cores(), bfloat16=self._bfloat16)
+        return Target(self._isa, *how, cores=host_cores(), bfloat16=self._bfloat16, modest=self._modest)
 
     def best_batch(self, image: Shape) -> int:
         return self._best_batch(image)

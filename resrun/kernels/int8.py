@@ -42,6 +42,7 @@ from resrun.kernels.intrinsics.integer_tile import (
     add_run,
     add_wide_quad,
     from_matrices,
+    run_energy,
     settle,
     store_totals,
 )
@@ -62,6 +63,8 @@ from resrun.kernels.intrinsics.tile import (
 )
 from resrun.kernels.isa import LINE
 from resrun.kernels.pointer import Floats, Ints
+
+LARGEST_SHORT = (1 << 15) - 1
 
 
 @jit
@@ -114,20 +117,44 @@ def _sum_matrix_tile(a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floa
 
 
 @jit
-def _sum_wide_tile(a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floats, totals: Floats) -> None:
-    """For weights beyond the bound, on a CPU that would otherwise sum in 16 bits."""
-    w, g, sums = a.conv.window, a.conv.grouping, zero_tile()
+def _checks_runs(a: Int8ConvArgs) -> bool:
+    return NARROW and a.wide != 0 and a.conv.grouping.groups == 1
+
+
+@jit
+def _measure_runs(a: Int8ConvArgs, sources: Ints, energies: Ints) -> None:
+    w, runs = a.conv.window, a.conv.grouping.depth // RUN_QUADS
     for tap in range(w.kernel_height * w.kernel_width):
         rows = read_rows(sources + tap * ROWS)
-        if g.span == PANEL:
-            x = a.conv.x + inputs[0]
-            for k in range(g.depth):
-                sums = add_wide_quad(sums, x + k, rows, weights + k * PANEL)
-        else:
-            for k in range(g.depth):
-                sums = add_grouped_wide_quad(sums, a.conv.x + k, rows, read_columns(inputs), weights + k * PANEL)
+        for run in range(runs):
+            energies[tap * runs + run] = run_energy(a.conv.x + run * RUN_QUADS, rows)
+
+
+@jit
+def _sum_wide_tile(
+    a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floats, totals: Floats, energies: Ints
+) -> None:
+    """For weights beyond the bound, on a CPU that sums in 16 bits. Most runs of codes are small enough for that."""
+    w, g, x = a.conv.window, a.conv.grouping, a.conv.x + inputs[0]
+    taps, runs = w.kernel_height * w.kernel_width, g.depth // RUN_QUADS if _checks_runs(a) else 0
+    limits = weights + taps * g.depth * PANEL
+    store_totals(totals, zero_tile())
+    for tap in range(taps):
+        rows = read_rows(sources + tap * ROWS)
+        for run in range(runs + (runs * RUN_QUADS < g.depth)):
+            first = run * RUN_QUADS
+            if run < runs and energies[tap * runs + run] <= quad_at(limits + (tap * runs + run), 0):
+                settle(totals, add_run(zero_tile(), x + first, rows, weights + first * PANEL))
+                continue
+            sums, end = load_tile(totals, spaced_rows(PANEL), PANEL), first + RUN_QUADS if run < runs else g.depth
+            if g.span == PANEL:
+                for k in range(first, end):
+                    sums = add_wide_quad(sums, x + k, rows, weights + k * PANEL)
+            else:
+                for k in range(first, end):
+                    sums = add_grouped_wide_quad(sums, a.conv.x + k, rows, read_columns(inputs), weights + k * PANEL)
+            store_totals(totals, sums)
         weights = weights + g.depth * PANEL
-    store_totals(totals, sums)
 
 
 @jit
@@ -172,7 +199,7 @@ def _fetch_ending(a: Int8ConvArgs, first: int) -> None:
 def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
     c, w, g = a.conv, a.conv.window, a.conv.grouping
     taps, outputs = w.kernel_height * w.kernel_width, g.groups * g.group_outputs
-    pixels, panel_size = w.images * w.out_height * w.out_width, (taps * g.depth + 1) * PANEL
+    pixels = w.images * w.out_height * w.out_width
     row_task, column_task = divmod(task, c.column_tasks)
     first_tile, end_tile = share(ceil_div(pixels, ROWS), row_task, c.row_tasks)
     first_panel, end_panel = share(ceil_div(outputs, PANEL), column_task, c.column_tasks)
@@ -180,6 +207,7 @@ def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
     totals, inputs = scratch, as_ints(scratch + ROWS * PANEL)
     targets = inputs + panels * VECTORS
     sources = targets + tiles * ROWS
+    energies = sources + tiles * taps * ROWS
     fill_tables(c, first_tile, tiles, targets, sources)
     for vector in range(panels * VECTORS):
         inputs[vector] = first_input(g, first_panel * PANEL + vector * LANES) if g.groups > 1 else 0
@@ -188,8 +216,10 @@ def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
     pace = ceil_div(lines, panels)
     for tile in range(tiles):
         rows = min(ROWS, pixels - (first_tile + tile) * ROWS)
+        if _checks_runs(a):
+            _measure_runs(a, sources + tile * taps * ROWS, energies)
         for panel in range(first_panel, end_panel):
-            own_inputs, weights = inputs + (panel - first_panel) * VECTORS, c.weights + panel * panel_size
+            own_inputs, weights = inputs + (panel - first_panel) * VECTORS, c.weights + panel * a.panel_size
             first, column = targets[tile * ROWS] + panel * PANEL, panel * PANEL
             _fetch_ending(a, first)
             if taps == 1 and tile + 1 < tiles:  # x may be far out of cache. Each panel fetches its share
@@ -197,7 +227,7 @@ def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
                     for line in range((panel - first_panel) * pace, min(lines, (panel - first_panel + 1) * pace)):
                         prefetch(c.x + (sources[(tile + 1) * ROWS + row] + line * LINE))
             if NARROW and a.wide:
-                _sum_wide_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
+                _sum_wide_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals, energies)
             elif MATRICES and _takes_matrices(g):
                 _sum_matrix_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
             else:
@@ -209,9 +239,22 @@ def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
 
 
 @jit
+def _most_energy(weights: Floats) -> int:
+    """Of codes whose sums with this run of a panel fit in 16 bits, by the Cauchy-Schwarz inequality."""
+    largest = 1
+    for pair in range(2 * PANEL):
+        energy = 0
+        for k in range(RUN_QUADS):
+            low, high = signed_byte(weights + k * PANEL, 2 * pair), signed_byte(weights + k * PANEL, 2 * pair + 1)
+            energy += low * low + high * high
+        largest = max(largest, energy)
+    return LARGEST_SHORT * LARGEST_SHORT // largest
+
+
+@jit
 def int8_pack(a: Int8PackArgs, panel: int, scratch: Floats) -> None:
     g = a.grouping
-    packed = a.packed + panel * (a.taps * g.depth + 1) * PANEL
+    packed = a.packed + panel * a.panel_size
     for column in range(PANEL):
         output, total = panel * PANEL + column, 0
         first_row = output // g.group_outputs * g.group_inputs - first_input(g, output)
@@ -225,6 +268,10 @@ def int8_pack(a: Int8PackArgs, panel: int, scratch: Floats) -> None:
                     quad, total = quad | (weight & 255) << 8 * byte, total + weight
                 store_integer(packed + (tap * g.depth * PANEL + place), quad)
         store_integer(packed + (a.taps * g.depth * PANEL + column), total * CODE_OFFSET)
+    limits, runs = packed + a.taps * g.depth * PANEL, g.depth // RUN_QUADS
+    for tap in range(a.taps if NARROW and a.wide else 0):
+        for run in range(runs):
+            store_integer(limits + (tap * runs + run), _most_energy(packed + (tap * g.depth + run * RUN_QUADS) * PANEL))
 
 
 @jit

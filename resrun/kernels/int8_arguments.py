@@ -18,18 +18,22 @@ class Int8ConvArgs(NamedTuple):
     coded_residual: int
     coded_y: int
     wide: int
+    panel_size: int = 0
 
 
 class Int8PackArgs(NamedTuple):
     """weight[output, input, tap] -> packed[panel, tap, quad of inputs, output in panel]. One task per panel.
 
-    After each panel's weights come the values that its sums start from.
+    After each panel's weights come the values that its sums start from. If `wide` weights are summed in 16 bits,
+    their place holds for each run the largest `run_energy` that allows it.
     """
 
     weight: Floats
     packed: Floats
     grouping: Grouping
     taps: int
+    wide: int
+    panel_size: int
 
 
 WINOGRAD_SUM_BITS = 25  # its sums come out 9 * 64 times too large in 32 bits, so this many are left, and a sign

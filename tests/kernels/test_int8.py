@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from resrun.engine.lowering import Target, lower
+from resrun.engine.lowering.int8 import modest_weights
 from resrun.engine.reference import compute
 from resrun.engine.verify import layer_error
 from resrun.errors import ShapeError
@@ -61,9 +62,10 @@ def run_layer(isa, op, x, weight, residual=None, threads=1, ending=None, kernel=
     given = {"x": x.astype(np.float32)}
     if residual:
         given["r"] = 100 * seeded({"r": op.shapes(x.shape, weight.shape, (outputs,), (outputs,))[0]})["r"]
-    last = lower(graph, {name: value.shape for name, value in given.items()}, Target(isa, threads)).steps[-1]
+    modest = modest_weights(graph, values)
+    last = lower(graph, {name: x.shape for name, x in given.items()}, Target(isa, threads, modest=modest)).steps[-1]
     assert kernel in (None, last.kernel)
-    y = run_guarded(graph, given, values, isa, threads)["y"]
+    y = run_guarded(graph, given, values, isa, threads, modest=modest)["y"]
     values |= given
     for node in graph.nodes[:-1]:
         values |= run_guarded(graph.with_outputs([node.output]), given, values, isa)
@@ -150,6 +152,26 @@ def test_wide_weights_are_exact_at_the_extremes(isa, groups, inputs, outputs):
     x[0] = 255
     y = exact_sums(isa, Int8Conv(Window.square(3, padding=1), groups, wide=True), x, weight)
     assert y.min() == -128 * 255 * 9 * inputs
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(("inputs", "size"), [(32, 1), (100, 1), (640, 1), (68, 3)])
+def test_wide_weights_are_exact_on_both_sides_of_what_16_bits_hold(isa, inputs, size, sign):
+    """Codes in proportion to the weights reach the bound. Each run has weights of its own size."""
+    rng = np.random.default_rng(0)
+    levels = rng.integers(9, 128, (-(-inputs // RUN), size, size)).repeat(RUN, 0)[:inputs]
+    weight = rng.integers(-8, 9, (20, inputs, size, size), np.int8)
+    weight[3], weight[18] = sign * levels, sign * levels * (np.arange(inputs) % 4 > 1)[:, None, None]
+    most = (2**15 - 1) // (RUN // 2 * levels)
+    x = np.stack([most + more for more in (-1, 0, 1, 2) for _ in range(6)] + [most + more for more in (0, 1) * 6])
+    exact_sums(isa, Int8Conv(Window.square(size), wide=True), x, weight, "Int8Conv")
+
+
+@pytest.mark.parametrize("pair", [0, 2, 28, 30])
+def test_one_large_pair_does_not_saturate(isa, pair):
+    weight, x = np.zeros((4, RUN, 1, 1), np.int8), np.zeros((12, RUN, 1, 1))
+    weight[1, pair : pair + 2], x[:6, pair : pair + 2], x[11, pair : pair + 2] = 127, 129, 130
+    assert exact_sums(isa, Int8Conv(Window.square(1), wide=True), x, weight).max() == 2 * 127 * 130
 
 
 def test_the_largest_wide_filter_fits_in_32_bits(isa):
@@ -243,3 +265,12 @@ def test_winograd_is_exact_on_the_largest_values_that_it_takes(isa, inputs, kern
     weight[0], weight[1] = -128, 127
     y = exact_sums(isa, Int8Conv(Window.square(3, 1, 1), wide=True), x, weight, kernel)
     assert y.min() == -128 * 255 * 9 * inputs
+
+
+@pytest.mark.parametrize("isa", [name for name in SHORTS if PATHS[name].dot == "pairs"], indirect=True)
+@pytest.mark.parametrize(("level", "kernel"), [(57, "Int8Winograd"), (58, "Int8Conv")])
+def test_winograd_takes_many_wide_weights_while_their_values_allow(isa, level, kernel):
+    weight = np.full((64, 256, 3, 3), 3, np.int8)
+    weight[0], weight[1] = -level, level
+    y = exact_sums(isa, Int8Conv(Window.square(3, 1, 1), wide=True), np.full((1, 256, 12, 12), 255), weight, kernel)
+    assert y.max() == level * 255 * 9 * 256

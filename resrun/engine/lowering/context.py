@@ -37,12 +37,18 @@ class Target:
     cores: Cores = field(default_factory=Cores)
     bfloat16: bool = False  # whether convolutions multiply in it
     halved: frozenset[str] = frozenset()  # layers' results that are rounded to bfloat16, and held in 16 bits
+    modest: frozenset[str] = frozenset()  # wide int8 weights that Winograd's method can still sum exactly
 
 
 class Context:
     def __init__(self, graph: Graph, shapes: Mapping[str, Shape], target: Target) -> None:
         self.isa, self.threads, self.winograd = target.isa, target.threads, target.winograd
-        self.cores, self.bfloat16, self.halved = target.cores, target.bfloat16, target.halved
+        self.cores, self.bfloat16, self.halved, self.modest = (
+            target.cores,
+            target.bfloat16,
+            target.halved,
+            target.modest,
+        )
         self.shapes = graph.shapes(shapes)
         self._types = value_types(graph)  # only floats have views that are not whole and dense
         self.setup: list[Step] = []

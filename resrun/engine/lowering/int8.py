@@ -1,14 +1,20 @@
 """The ops of an int8 model."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
 from resrun.engine.lowering.direct import TABLE_ENTRIES
 from resrun.engine.lowering.product import TASK_PRODUCTS, choose_grouping, split
-from resrun.engine.lowering.winograd import MOST_FILTERS_BESIDE_FAST, cut_winograd, winograd_pays
+from resrun.engine.lowering.winograd import MOST_FILTERS, MOST_FILTERS_BESIDE_FAST, cut_winograd, winograd_pays
+from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import LARGEST_CODE, MOST_RUN_SUM, QUAD, RUN, Int8Conv, Quantize, Recode, Unfold
 from resrun.kernels.arguments import ConvArgs, Sliding, WinogradArgs
 from resrun.kernels.int8_arguments import (
+    RUN_QUADS,
     WINOGRAD_SUM_BITS,
     Int8ConvArgs,
     Int8PackArgs,
@@ -66,6 +72,18 @@ def int8_conv(op: Int8Conv, c: Context) -> None:
     (_emit_winograd if by_winograd else _emit_direct)(c, arguments, outputs)
 
 
+def modest_weights(graph: Graph, weights: Mapping[str, NDArray[Any]]) -> frozenset[str]:
+    """The wide ones whose sums fit Winograd's bits with any codes. Only a look at their values can tell."""
+
+    def is_modest(name: str) -> bool:
+        if (shape := graph.parameters[name])[2:] != (3, 3) or shape[0] * shape[1] > MOST_FILTERS:
+            return False
+        return LARGEST_CODE * int(np.abs(weights[name], dtype=np.int16).sum((1, 2, 3)).max()) < 1 << WINOGRAD_SUM_BITS
+
+    wide = (node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Int8Conv) and node.op.wide)
+    return frozenset(filter(is_modest, wide))
+
+
 def _suits_winograd(op: Int8Conv, c: Context, w: Sliding, outputs: int) -> bool:
     largest_sum = LARGEST_CODE * MOST_RUN_SUM * 9 * (w.channels if op.wide else 2 * ceil_div(w.channels, RUN))
     return (
@@ -73,7 +91,7 @@ def _suits_winograd(op: Int8Conv, c: Context, w: Sliding, outputs: int) -> bool:
         and op.groups == 1
         and w.channels % (2 * c.isa.lanes) == outputs % c.isa.panel == 0
         and not (c.isa.dot == "vnni" and w.channels * outputs > MOST_FILTERS_BESIDE_FAST)
-        and largest_sum < 1 << WINOGRAD_SUM_BITS
+        and (largest_sum < 1 << WINOGRAD_SUM_BITS or c.node.inputs["weight"] in c.modest)
         and winograd_pays(w, outputs, op.groups, images=1)
     )
 
@@ -92,9 +110,10 @@ def _emit_winograd(c: Context, a: Int8ConvArgs, outputs: int) -> None:
 def _emit_direct(c: Context, a: Int8ConvArgs, outputs: int) -> None:
     isa, w, g = c.isa.for_int8, a.conv.window, a.conv.grouping
     taps, panels, constant = w.kernel_height * w.kernel_width, ceil_div(outputs, isa.panel), c.is_constant("weight")
-    panel_size = (taps * g.depth + 1) * isa.panel
+    runs = taps * g.depth // RUN_QUADS if a.wide else 0
+    panel_size = (taps * g.depth + 1 + runs // isa.panel) * isa.panel
     packed = c.temporary("packed", panels * panel_size, constant=constant, dtype=QUADS)
-    c.emit(Int8PackArgs(c.plain("weight"), packed, g, taps), panels, constant=constant)
+    c.emit(Int8PackArgs(c.plain("weight"), packed, g, taps, a.wide, panel_size), panels, constant=constant)
 
     tiles = ceil_div(w.images * w.out_height * w.out_width, isa.tile_rows)
     wanted = max(c.wanted_tasks, tiles * isa.tile_rows * panels * panel_size // TASK_PRODUCTS)
@@ -105,5 +124,5 @@ def _emit_direct(c: Context, a: Int8ConvArgs, outputs: int) -> None:
     )
     conv = a.conv._replace(weights=packed, row_tasks=row_tasks, column_tasks=column_tasks)
     tables = ceil_div(panels, column_tasks) * isa.tile_vectors + ceil_div(tiles, row_tasks) * isa.tile_rows * (taps + 1)
-    scratch_bytes = QUADS.itemsize * isa.tile_rows * isa.panel + 8 * tables
-    c.emit(a._replace(conv=conv), row_tasks * column_tasks, scratch_bytes=scratch_bytes)
+    scratch_bytes = QUADS.itemsize * isa.tile_rows * isa.panel + 8 * (tables + runs)
+    c.emit(a._replace(conv=conv, panel_size=panel_size), row_tasks * column_tasks, scratch_bytes=scratch_bytes)

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from resrun.kernels.int8_arguments import RUN_QUADS
 from resrun.kernels.intrinsics.halves import emit_pair_term
-from resrun.kernels.intrinsics.primitive import I32, Builder, Value, advance, call, primitive
+from resrun.kernels.intrinsics.primitive import I32, I64, Builder, Value, advance, call, primitive
 from resrun.kernels.intrinsics.simd import ISA, LANES, VECTOR, emit_assembly, emit_load, emit_splat, emit_store
 from resrun.kernels.intrinsics.tile import (
     CELLS,
@@ -201,6 +201,26 @@ def add_grouped_wide_quad(
 ) -> Tile:
     starts = [emit_column(b, x, columns, column) for column in range(VECTORS)]
     return _add_wide_step(b, tile, starts, rows, weights)
+
+
+@primitive
+def run_energy(b: Builder, x: Floats, rows: Rows) -> int:
+    """The largest sum of squares of the codes that `add_run` would put into one 16-bit sum."""
+
+    def lanes(vector: Value, picked: range) -> Value:
+        return b.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(I32, len(picked)), list(picked)))
+
+    count, largest = 4 * RUN_QUADS, ir.Constant(ir.VectorType(I32, 2), None)
+    run = ir.VectorType(BYTES.element, count)
+    for row in range(ROWS):
+        codes = b.load(b.bitcast(emit_row(b, x, rows, row), run.as_pointer()), align=4, typ=run)
+        codes = b.zext(codes, ir.VectorType(I32, count))
+        squares = b.mul(codes, codes)
+        sums = b.add(lanes(squares, range(0, count, 2)), lanes(squares, range(1, count, 2)))
+        while (half := sums.type.count // 2) > 1:
+            sums = b.add(lanes(sums, range(half)), lanes(sums, range(half, 2 * half)))
+        largest = call(b, "llvm.smax.v2i32", largest.type, largest, sums)
+    return cast(int, b.zext(call(b, "llvm.vector.reduce.smax.v2i32", I32, largest), I64))
 
 
 @primitive
