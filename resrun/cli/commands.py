@@ -5,12 +5,12 @@ from dataclasses import asdict, replace
 from importlib.util import find_spec
 from typing import Annotated, Literal
 
-import typer
-from typer import Option
+from click.exceptions import Exit
 
 from resrun.cli import flags, tables
 from resrun.cli.console import Console, log
 from resrun.cli.declaring import command
+from resrun.cli.parameters import Option
 from resrun.errors import Error
 from resrun.jobs import requests
 from resrun.jobs.launching import on_every_rank, sharing_images
@@ -26,7 +26,7 @@ _GLOW = "backend cpu_memory"
 
 def _end(failures: int) -> None:
     if failures:
-        raise typer.Exit(1)
+        raise Exit(1)
 
 
 @command(flags.ClassifyFlags, launch=sharing_images)

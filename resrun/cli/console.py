@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -71,19 +71,19 @@ class Console(Observer):
     @contextmanager
     def working(self, task: str, images: int, done: int = 0) -> Iterator[Callable[..., Any]]:
         """A bar on a terminal, and elsewhere a line now and then."""
-        from tqdm import tqdm
+        lines, bar = ProgressLog(task or "working", total=images, done=done), None
+        if images > 1 and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+            from tqdm import tqdm
 
-        hidden = not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO))
-        lines = ProgressLog(task or "working", total=images, done=done)
-        style: dict[str, Any] = {"desc": task, "bar_format": _TASK_BAR, "smoothing": 0.1} if task else {}
-        with tqdm(
-            total=images, initial=done, unit=" images", leave=False, dynamic_ncols=True, disable=hidden, **style
-        ) as bar:
+            style: dict[str, Any] = {"desc": task, "bar_format": _TASK_BAR, "smoothing": 0.1} if task else {}
+            bar = tqdm(total=images, initial=done, unit=" images", leave=False, dynamic_ncols=True, **style)
 
-            def advance(images: int, loss: float | None = None) -> None:
-                if loss is not None:
+        def advance(images: int, loss: float | None = None) -> None:
+            if loss is not None:
+                log.debug("%s: loss so far %.4f", task, loss)
+                if bar is not None:
                     bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-                    log.debug("%s: loss so far %.4f", task, loss)
-                (lines.advance if hidden else bar.update)(images)
+            (lines.advance if bar is None else bar.update)(images)
 
+        with nullcontext() if bar is None else bar:
             yield advance

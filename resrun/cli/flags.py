@@ -4,19 +4,10 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-import typer
-from typer import Argument, Option
-
+from resrun.cli.parameters import Argument, Option
 from resrun.errors import UsageError
-from resrun.version import __version__
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"resrun {__version__}")
-        raise typer.Exit
 
 
 def _class_weights(text: str | None) -> str | dict[str, float] | None:
@@ -37,15 +28,10 @@ def _seconds(text: str | None) -> float | None:
     return float(match[1]) * _SECONDS[match[2]]
 
 
-Version = Annotated[
-    bool, Option("--version", is_eager=True, callback=_print_version, help="Show the version and exit.")
-]
-
-
 class Flags:
     """Those that several commands share. A command's subclass adds its own, or words one otherwise."""
 
-    paths: Annotated[list[str] | None, Argument(metavar="PATH", help="Files, and folders to search.")]
+    paths: Annotated[list[str] | None, Argument(metavar="[PATH]...", help="Files, and folders to search.")]
     list_file: Annotated[str | None, Option("--list", metavar="FILE", help="A list of images; - is stdin.")]
     data: Annotated[str, Argument(metavar="DATA", help="An image list, or a folder with a subfolder for each class.")]
     root: Annotated[str | None, Option(metavar="DIR", help="The folder that a list's paths are relative to.")]
@@ -178,7 +164,7 @@ class TrainFlags(PartitionFlags):
     nesterov: Annotated[bool | None, Option("--nesterov/--no-nesterov", help="Default: on.")]
     label_smoothing: Annotated[float | None, Option(help="Default: 0.15.")]
     class_weights: Annotated[
-        str | None, Option(metavar="WEIGHTS", callback=_class_weights, help="balanced, or as in cat=2,dog=0.5.")
+        str | None, Option(metavar="WEIGHTS", parse=_class_weights, help="balanced, or as in cat=2,dog=0.5.")
     ]
     augment: Annotated[
         Literal["full", "crop", "none"] | None, Option(help="Random crops and flips (the default), crops, or neither.")
@@ -187,7 +173,7 @@ class TrainFlags(PartitionFlags):
     patience: Annotated[int | None, Option(help="Stop after this many epochs with no better accuracy.")]
     seed: Annotated[int | None, Option(help="Default: 0.")]
     time_limit: Annotated[
-        str | None, Option(metavar="TIME", callback=_seconds, help="Stop after this long, as in 90s, 20m or 2h.")
+        str | None, Option(metavar="TIME", parse=_seconds, help="Stop after this long, as in 90s, 20m or 2h.")
     ]
     verbose: Annotated[bool, Option("--verbose/--no-verbose", help="Log the settings and every step.")]
 
@@ -247,7 +233,7 @@ class QuantizeFlags(Flags):
 
 class ProfileFlags(Flags):
     paths: Annotated[
-        list[str] | None, Argument(metavar="PATH", help="Images, or folders of them. Default: seeded noise.")
+        list[str] | None, Argument(metavar="[PATH]...", help="Images, or folders of them. Default: seeded noise.")
     ]
     train: Annotated[bool, Option("--train", help="Time a training step, not classifying.")] = False
     batch_size: Annotated[int | None, Option(min=1, max=4096, help="Default: 1, or 16 for training.")]

@@ -10,7 +10,7 @@ _TRUTH = {"true": True, "1": True, "": True, "false": False, "0": False}
 
 
 def normalised(arguments: Sequence[str]) -> list[str]:
-    """The same call in the spelling that typer reads."""
+    """The same call in the spelling that click reads."""
     result: list[str] = []
     for index, argument in enumerate(arguments):
         if argument == "--":

@@ -36,6 +36,7 @@ class Workload:
     work: str = "running this model"  # these two are for a refusal
     advice: str = "A smaller model, image size or batch size needs less."
     at_hand: bool = False  # whether all the images are in memory already, and the caller waits for the last
+    only: bool = False  # whether the process will run no other images
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Schedule:
     batch: int = 1
     winograd: bool = True  # faster, but its copies of the weights are four times the size
     streamed: frozenset[str] = frozenset()  # weights that are read from the file for each batch; inputs read in place
+    once: bool = False  # whether it streams for speed: there is one batch, so nothing is worth keeping
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
@@ -32,6 +32,7 @@ from resrun.graph.tensor_ops import TensorOp
 from resrun.kernels.isa import InstructionSet, strip_widths
 from resrun.kernels.library import COMPILER_BYTES, Library
 from resrun.system.cores import host_cores
+from resrun.system.machine import reusing_freed_memory
 from resrun.system.pool import Lane, PerProcess
 
 KEPT_PLANS = 16
@@ -134,7 +135,7 @@ class CpuBackend:
         shapes = tuple((name, x.shape) for name, x in inputs.items())
         plan = self._plan(shapes, tuple(outputs), self._target(schedule))
         process = self._process.get()
-        with self._workspace(plan, process) as workspace:
+        with self._workspace(plan, process) as workspace, reusing_freed_memory() if schedule.once else nullcontext():
             for name, tensor in plan.inputs.items():
                 workspace.fill(tensor, inputs[name])
             in_place = {name: np.require(inputs[name], np.float32, ("C", "A")) for name in inputs.keys() - plan.inputs}

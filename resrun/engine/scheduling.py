@@ -14,7 +14,7 @@ from resrun.graph.graph import Graph, multiply_adds
 from resrun.graph.int8_ops import value_bytes
 from resrun.graph.ops import Shape
 from resrun.system.counting import ceil_div
-from resrun.system.machine import format_bytes
+from resrun.system.machine import REUSED_BYTES, format_bytes
 from resrun.system.text import counted
 
 # Three images fill the tiles of a ResNet's late stages and cut the traffic in weights. More overflow the cache.
@@ -52,6 +52,10 @@ def choose(
     def need(schedule: Schedule) -> int:
         return needed_bytes(load, schedule, plan(schedule))
 
+    if load.only and load.count < max(STREAMING_BATCHES) and load.count <= (load.batch or load.count):
+        once = Schedule(1, threads, load.count, streamed=frozenset().union(*weights), once=True)
+        if need(once) + REUSED_BYTES <= budget.room:
+            return once
     for schedule in _resident(load, threads, batch):
         if need(schedule) <= budget.room:
             return schedule
@@ -110,16 +114,17 @@ def explain(graph: Graph, load: Workload, schedule: Schedule, plan: Plan, budget
     runs: list[tuple[Block, str]] = []
     for block in blocks(graph):
         streams = any(schedule.streamed.intersection(node.inputs.values()) for node in block)
-        if streams or not runs:
+        if (streams and not schedule.once) or not runs:
             runs.append((block, "weights read for each batch" if streams else "weights kept in memory"))
         else:
             runs[-1] = runs[-1][0] + block, runs[-1][1]
     shapes = graph.shapes_for(load.image, schedule.batch)
     streamed = sum(size for name, size in value_bytes(graph, graph.parameters).items() if name in schedule.streamed)
+    cost = f"{format_bytes(streamed)} of weights read {'once' if schedule.once else 'again for each batch'}"
     return MemoryPlan(
         f"{counted(schedule.workers, 'worker')} of {counted(schedule.threads, 'thread')}, batch {schedule.batch}",
         describe(graph, shapes, plan, runs),
         budget.fixed + needed_bytes(replace(load, spare_bytes=load.usual_bytes), schedule, plan),
         budget.limit,
-        f"{format_bytes(streamed)} of weights read again for each batch" if streamed else "all weights stay in memory",
+        cost if streamed else "all weights stay in memory",
     )

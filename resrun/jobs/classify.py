@@ -47,6 +47,7 @@ def classify(request: Classify, observer: Observer) -> int:
         trace = stack.enter_context(_tracing(glow.trace_path, bool(glow.auto_instrument)))
         batch_size = request.decoding.batch_size or (1 if glow.num_devices else None)
         options = ImageOptions(network.preprocessing, request.decoding.exact_jpeg, batch_size, glow.num_devices, trace)
+        options = replace(options, only=not to.report)
         predictor, sinks = ranking.predictor(session, options), list[Sink[Result]]()
         if to.report:  # before the plan, which must leave room for it
             from resrun.jobs.sinks.report import Report, ReportSink

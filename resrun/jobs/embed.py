@@ -27,7 +27,8 @@ def embed(request: Embed, observer: Observer) -> int:
     images = Images.given("embed", request.inputs)
     count = images.survey().images
     session = open_session(request.model, request.resources)
-    predictor, width = embedder(session, ImageOptions(session.network.preprocessing, **vars(request.decoding)))
+    options = ImageOptions(session.network.preprocessing, **vars(request.decoding), only=True)
+    predictor, width = embedder(session, options)
     with journal.claim(output) as resuming:
         if plan := predictor.memory_plan(count):
             observer.planned(plan)

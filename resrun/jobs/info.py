@@ -3,13 +3,14 @@
 import platform
 
 import llvmlite.binding as llvm
-from huggingface_hub import constants, try_to_load_from_cache
+from huggingface_hub import constants
 
 from resrun.engine.tuning import tuned
 from resrun.kernels.isa import current_isa, gains_from_bfloat16
 from resrun.kernels.library import cache_folder, is_compiled
 from resrun.kernels.sets import KERNEL_SETS
 from resrun.models.families.table import DEFAULT_MODEL, FAMILIES, MODELS
+from resrun.models.formats import hub
 from resrun.models.sources import WEIGHTS_FILE
 from resrun.system import machine
 from resrun.system.cores import host_cores
@@ -39,7 +40,7 @@ def info() -> tuple[Rows, Rows, Rows]:
     ]
     models: Rows = [("model", "weights", "licence", "")]
     for name, entry in MODELS.items():
-        downloaded = isinstance(try_to_load_from_cache(entry.hub_id, WEIGHTS_FILE), str)
+        downloaded = hub.cached(entry.hub_id, WEIGHTS_FILE)
         notes = {"default": name == DEFAULT_MODEL, "downloaded": downloaded, "non-commercial": entry.non_commercial}
         models.append((name, entry.hub_id, entry.licence, ", ".join(note for note, holds in notes.items() if holds)))
     families: Rows = [("family", "members", "checked with seeded weights, and the real ones of")]

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from resrun.data import files
 from resrun.data.images.discovery import Skipped, find_images
 from resrun.data.lists.options import ListOptions
-from resrun.data.lists.reading import read_paths
 from resrun.errors import DataError, UsageError
 from resrun.jobs.requests import Inputs
 from resrun.system.progress import ProgressLog
@@ -46,6 +45,8 @@ class Images:
         if len(paths) == 1 and files.is_file(paths[0]) and paths[0].lower().endswith((".txt", ".csv", ".tsv", ".lst")):
             raise UsageError(f"to {verb} the images that a list names, give --list {paths[0]}")
         if list_file is not None:
+            from resrun.data.lists.reading import read_paths
+
             return cls(verb, paths, read_paths(list_file, ListOptions(inputs.root, inputs.path_column)))
         if not any(map(files.exists, paths)):
             raise DataError(f"no such file or folder: {', '.join(map(printable, paths[:5]))}")

@@ -8,7 +8,8 @@ from resrun.errors import UsageError
 from resrun.jobs.opening import overrides_of, runtime_of
 from resrun.jobs.requests import PlanMemory, given
 from resrun.models.families.table import MODELS
-from resrun.models.sources import unread_network
+from resrun.models.formats import hub
+from resrun.models.sources import WEIGHTS_FILE, unread_network
 from resrun.runtime.answers import embedder
 from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
@@ -21,8 +22,8 @@ def plan(request: PlanMemory) -> MemoryPlan:
     if not request.train and (request.classes or choices.keys() - {"batch_size"}):
         raise UsageError("those options are for training: add --train")
     runtime, progress = runtime_of(request.resources), log.isEnabledFor(logging.INFO)
-    if model in MODELS and not request.step.from_scratch:
-        import_module("huggingface_hub.file_download")  # a run would, and the plan measures this process
+    if model in MODELS and not (request.step.from_scratch or hub.cached(MODELS[model].hub_id, WEIGHTS_FILE)):
+        import_module("huggingface_hub.file_download")  # a run that downloads would, and the plan measures this process
     network = unread_network(model, progress=progress, overrides=overrides_of(request.model), budget=runtime.budget)
     if request.train:  # imported only now, since the plan measures this process
         from resrun.training.head import with_classes
@@ -36,7 +37,7 @@ def plan(request: PlanMemory) -> MemoryPlan:
         recipe = recipe.for_graph(network.graph, choices)
         result = plan_run(Session(network, runtime), recipe, min(images, recipe.batch_size), images).memory
     else:
-        options = ImageOptions(network.preprocessing, batch_size=request.step.batch_size)
+        options = ImageOptions(network.preprocessing, batch_size=request.step.batch_size, only=True)
         session = Session(network, runtime)
         predictor = Predictor(session, options) if network.classes else embedder(session, options)[0]
         result = predictor.memory_plan(images)

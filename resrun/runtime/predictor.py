@@ -42,6 +42,7 @@ class ImageOptions:
     trace: Trace | None = None
     result_bytes: int = 0  # what the caller is given for an image, where that is too large to overlook
     also: str | None = None  # a second value, which follows the first in one flat row
+    only: bool = False  # whether the process will run no other images
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,8 @@ class Predictor:
         held += options.result_bytes * (BATCHES_AHEAD + 2)  # batches that wait, the caller's, and its last
         usual = min(count, self._threads) * USUAL_DECODE_BYTES
         limits = options.most_workers, options.batch_size
-        return Workload(
-            options.preprocessing.shape, self._output, count, *limits, held, max(usual, LEAST_DECODE_BYTES), usual
-        )
+        spare = max(usual, LEAST_DECODE_BYTES), usual
+        return Workload(options.preprocessing.shape, self._output, count, *limits, held, *spare, only=options.only)
 
     def schedule(self, count: int) -> Schedule:
         return self.session.backend.schedule(self.workload(count))

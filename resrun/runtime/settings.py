@@ -2,24 +2,25 @@
 
 import logging
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from resrun.engine.backend import PRECISIONS, Backend, NamedTensors, backend_name
 from resrun.engine.budget import Budget
 from resrun.engine.cpu import CpuBackend
 from resrun.engine.lowering import Target
-from resrun.engine.reference import Interpreter
-from resrun.engine.training import CpuTraining, ReferenceTraining, TrainingBackend
 from resrun.engine.tuning import tuned
 from resrun.engine.workspace import Workspace
 from resrun.errors import UsageError
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import is_int8
-from resrun.graph.passes.backward import Learning
 from resrun.kernels.isa import InstructionSet, current_isa, gains_from_bfloat16
 from resrun.system import machine
 from resrun.system.cores import host_cores
 from resrun.system.ranks import ALONE, Ranks
+
+if TYPE_CHECKING:  # these and the reference are imported on use, so that one photo does not wait for them
+    from resrun.engine.training import TrainingBackend
+    from resrun.graph.passes.backward import Learning
 
 log = logging.getLogger("resrun")
 
@@ -63,12 +64,16 @@ class Runtime:
 
     def inference_backend(self, graph: Graph, weights: NamedTensors, budget: Budget) -> Backend:
         if self.backend == "Interpreter":
+            from resrun.engine.reference import Interpreter
+
             return Interpreter(graph, weights)
         if not is_int8(graph):
             _advise(self._precision, self._isa)
         return CpuBackend(graph, weights, self.threads, budget, self._isa, self.bfloat16)
 
-    def training_backend(self, graph: Graph, learning: Learning, memory: list[Workspace]) -> TrainingBackend:
+    def training_backend(self, graph: Graph, learning: "Learning", memory: list[Workspace]) -> "TrainingBackend":
+        from resrun.engine.training import CpuTraining, ReferenceTraining
+
         if self.backend == "Interpreter":
             return ReferenceTraining(graph, learning)
         _advise(self._precision, self._isa)

@@ -7,6 +7,7 @@ import platform
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from resrun.errors import UsageError, checked_count
@@ -16,6 +17,8 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 OUT_OF_MEMORY = "out of memory. Give --memory a size that this machine can spare"
 
+REUSED_BYTES = 1 << 25
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 Claim = int | Path | str  # a core, a cgroup, or the host's memory
@@ -75,9 +78,23 @@ def resident_memory() -> int:
 
 def return_freed_memory() -> None:
     """Have glibc hand large freed blocks back at once. By default it keeps up to 64 MB of them for each thread."""
+    _keep_freed(1 << 19, at_top=1 << 17)
+
+
+@contextmanager
+def reusing_freed_memory() -> Iterator[None]:
+    """Keep them for a while. Fresh pages cost more than reading a file into them."""
+    _keep_freed(REUSED_BYTES // 2, at_top=REUSED_BYTES)
+    try:
+        yield
+    finally:
+        return_freed_memory()
+
+
+def _keep_freed(largest_block: int, at_top: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        mmap_threshold = -3  # M_MMAP_THRESHOLD
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 19)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, largest_block)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, at_top)
 
 
 def parse_bytes(size: int | str) -> int:

@@ -6,8 +6,8 @@ import socket
 import subprocess
 import sys
 
+import click.core
 import pytest
-import typer.core
 
 import resrun
 from tests.commands import call, finish, measure, start
@@ -139,7 +139,7 @@ def test_on_windows_a_pattern_is_expanded(tiny_file, pictures, monkeypatch):
         def __getattr__(self, name):
             return getattr(os, name)
 
-    monkeypatch.setattr(typer.core, "os", Windows())
+    monkeypatch.setattr(click.core, "os", Windows())
     ending = call("classify", pictures / "*.png", "-model", tiny_file, "--format=table")
     assert sorted(line.split("\t")[0] for line in ending.out.splitlines()) == [
         str(pictures / n) for n in ("a.png", "c.png")

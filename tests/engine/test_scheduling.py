@@ -50,6 +50,18 @@ def test_an_array_gets_even_batches_and_a_place_for_a_helper(monkeypatch, count,
     assert planner.lane(schedule) is planner._helpers is not planner.lane(Schedule(1, 2))
 
 
+def test_a_few_images_that_are_the_only_ones_keep_no_weights():
+    few = replace(IMAGES, count=7, only=True)
+    planner = backend(2)
+    schedule = planner.schedule(few)
+    assert (schedule.workers, schedule.threads, schedule.batch, schedule.winograd) == (1, 2, 7, True)
+    assert planner.plan(few, schedule).kept_bytes < 10**6
+    assert len(planner.memory_plan(few, schedule).partitions) == 1
+    for other in {"count": 8}, {"batch": 2}, {"only": False}:
+        assert not planner.schedule(replace(few, **other)).streamed
+    assert not backend(2, 70 * 10**6).schedule(few).once
+
+
 def test_a_shrinking_budget_gives_up_the_batch_then_workers_then_winograd_then_resident_weights():
     chosen = []
     for megabytes in 400, 200, 130, 110, 90, 70, 55:

@@ -14,7 +14,7 @@ from resrun import Prediction, Result
 from resrun.cli import main
 from resrun.jobs.sinks.formats import Formatter
 from resrun.models.formats.model_file import save_network
-from tests.commands import call
+from tests.commands import call, finish, start
 from tests.hub_models import require_model
 from tests.models.tiny import tiny_network
 
@@ -31,6 +31,27 @@ def expected(tiny_file, pictures):
 
 def glow_lines(results):
     return [f"({n}) {result.path}: {result.predictions[0].index}" for n, result in enumerate(results)]
+
+
+@pytest.mark.parametrize("arithmetic", ["float32", "bfloat16", "int8"])
+def test_a_photo_gives_the_same_bits_alone_and_among_many(shared_data, arithmetic):
+    require_model("resnet18")
+    photos, model = sorted((shared_data / "imagenet" / "images").iterdir())[:8], ["--model", "resnet18"]
+    if arithmetic == "int8":
+        resrun.load("resnet18").quantize(photos[:2]).save("small.safetensors")
+    model += ["--model=small.safetensors"] if arithmetic == "int8" else ["--precision", arithmetic]
+    one, few, many = (call("classify", *photos[:count], *model, "--topk=5", "--format=jsonl") for count in (1, 3, 8))
+    assert ["read once" in each.err for each in (one, few, many)] == [True, True, False]
+    assert many.out.startswith(few.out)
+    assert few.out.startswith(one.out)
+
+
+def test_one_photo_imports_nothing_slow_that_it_does_not_need(pictures):
+    require_model("resnet18")
+    with start("classify", pictures / "a.png", "--model=resnet18", env={"PYTHONPROFILEIMPORTTIME": "1"}) as process:
+        imported = {line.split()[-1] for line in finish(process).err.splitlines()}
+    assert "numpy" in imported
+    assert not imported & {"numba", "onnx", "tqdm", "huggingface_hub.file_download", "resrun.engine.training"}
 
 
 def test_the_command_that_crashed_glow(shared_data, tmp_path, monkeypatch):

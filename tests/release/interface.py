@@ -7,12 +7,11 @@ import json
 import math
 import pkgutil
 import tomllib
-import typing
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-from typer.core import TyperCommand, TyperGroup
+import click
 
 import resrun
 from resrun import functional, nn
@@ -21,7 +20,6 @@ from tests.release.stored import RELEASE
 
 PINNED = RELEASE / "interface.json"
 PRIVATE_CONSTRUCTORS = {"ClassScore", "Epoch", "Evaluation", "Model", "Prediction", "Result", "TrainingResult"}
-TYPE_NAMES = {"int": "integer", "str": "text", "Path": "path"}
 WIDER_TYPES = {("integer", "float"), ("path", "text")}
 
 
@@ -140,7 +138,7 @@ def _command_run_by(entry):
         caught.append(command)
         raise SystemExit(0)
 
-    with mock.patch.object(TyperCommand, "main", catch), mock.patch.object(TyperGroup, "main", catch):
+    with mock.patch.object(click.Command, "main", catch):
         call("--help", entry=entry)
     return caught[0]
 
@@ -168,16 +166,7 @@ def _option(option):
 
 
 def _value(option):
-    if hasattr(option, "type"):  # click's, in older releases of typer
-        limits, choices, kind = option.type, getattr(option.type, "choices", ()), option.type.name.split()[0]
-    else:
-        limits, annotation = option, option.type_descriptor.annotation
-        (annotation,) = typing.get_args(annotation) if typing.get_origin(annotation) is list else (annotation,)
-        choices = typing.get_args(annotation) or [
-            each.value for each in getattr(annotation, "__members__", {}).values()
-        ]
-        kind = annotation.__name__
-    if choices:
+    if choices := getattr(option.type, "choices", ()):
         return {"type": "text", "choices": list(choices)}
-    ends = {end: value for end in ("min", "max") if (value := getattr(limits, end, None)) is not None}
-    return {"type": TYPE_NAMES.get(kind, kind)} | ends
+    ends = {end: value for end in ("min", "max") if (value := getattr(option.type, end, None)) is not None}
+    return {"type": option.type.name.split()[0]} | ends

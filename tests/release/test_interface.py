@@ -1,12 +1,13 @@
 """What a release made public can only grow. To mend a failure here, change the code and not the pin."""
 
 import json
+from dataclasses import MISSING
 from typing import Annotated, Literal
 
+import click
 import pytest
-import typer
-from typer import Argument, Option
 
+from resrun.cli.parameters import Argument, Option, parameter
 from tests.release.interface import PINNED, breaks, commands, current, parameters
 
 
@@ -35,16 +36,13 @@ def test_a_changed_signature_is_judged(later, is_broken):
 
 
 def command_with(flags=("--top", "-t"), number=int, least=1, default=1, fits=("crop", "pad"), switch="--bn/--no-bn"):
-    def run(
-        paths: Annotated[list[str], Argument()],
-        top: Annotated[number, Option(*flags, min=least)] = default,
-        fit: Literal[fits] = "crop",
-        bn: Annotated[bool, Option(switch)] = False,
-    ): ...
-
-    app = typer.Typer(add_completion=False)
-    app.command()(run)
-    return dict(commands("run", typer.main.get_command(app)))
+    options = [
+        parameter("paths", Annotated[list[str], Argument(help="")]),
+        parameter("top", Annotated[number, Option(*flags, min=least, help="")], default),
+        parameter("fit", Annotated[Literal[fits], Option(help="")], "crop"),
+        parameter("bn", Annotated[bool, Option(switch, help="")], False),
+    ]
+    return dict(commands("run", click.Command("run", params=options)))
 
 
 @pytest.mark.parametrize(
@@ -58,7 +56,7 @@ def command_with(flags=("--top", "-t"), number=int, least=1, default=1, fits=("c
         ({"switch": "--bn"}, True),
         ({"least": 2}, True),
         ({"default": 5}, True),
-        ({"default": ...}, True),
+        pytest.param({"default": MISSING}, True, id="required"),
         ({"fits": ("crop", "squash")}, True),
     ],
     ids=str,

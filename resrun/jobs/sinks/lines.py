@@ -20,10 +20,12 @@ def check_text_output(file: OutputFile, inputs: Iterable[str | None]) -> None:
 
 def write_line(line: str, *, results: bool = False) -> None:
     """Print a line above any progress bar."""
-    from tqdm import tqdm
-
     stream = sys.stdout if results else sys.stderr
-    tqdm.write(f"{line}\n", stream, end="")  # in one piece, since a launcher merges streams as their bytes come
+    # In one piece, since a launcher merges streams as their bytes come.
+    if bars := sys.modules.get("tqdm"):  # slow to import, and until then there is no bar
+        bars.tqdm.write(f"{line}\n", stream, end="")
+    else:
+        stream.write(f"{line}\n")
     stream.flush()
 
 

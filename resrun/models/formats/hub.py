@@ -30,14 +30,8 @@ def remedy(cached: Path) -> str:
 
 def fetch_any(repo: str, filenames: Sequence[str], *, progress: bool = True) -> Path | None:
     """One of these files that is in the cache, or else the first that the repository has."""
-    from huggingface_hub import try_to_load_from_cache
-
-    def is_absent(filename: str) -> bool:
-        with suppress(OSError, ValueError):  # `fetch` meets it again, and explains it
-            return not isinstance(try_to_load_from_cache(repo, filename), str)
-        return True
-
-    paths = (fetch(repo, filename, progress=progress) for filename in sorted(filenames, key=is_absent))
+    cached_first = sorted(filenames, key=lambda filename: not cached(repo, filename))
+    paths = (fetch(repo, filename, progress=progress) for filename in cached_first)
     return next(filter(None, paths), None)
 
 
@@ -47,17 +41,25 @@ def fetch(repo: str, filename: str, *, progress: bool = True, optional: bool = F
     That an `optional` file is absent is remembered too, so it is not asked for again.
     A ModelError gives the cause, and leaves naming the model to the caller.
     """
-    from huggingface_hub import try_to_load_from_cache
-
+    if path := cached(repo, filename):
+        return path
+    if optional and cached(repo, filename, ".no_exist"):
+        return None
     try:
-        cached = try_to_load_from_cache(repo, filename)
-        if isinstance(cached, str):
-            return Path(cached)
-        if cached is not None and optional:
-            return None
         return _download(repo, filename, progress)
     except Exception as error:  # the client lets its transports' errors through, and they share no base
         raise ModelError(_explain(error)) from error
+
+
+def cached(repo: str, filename: str, kind: str = "snapshots") -> Path | None:
+    """By the cache's documented layout. The client's own look-up takes a tenth of a second to import."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folder = Path(HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
+    with suppress(OSError, ValueError):  # the download meets it again, and explains it
+        if (path := folder / kind / (folder / "refs/main").read_text() / filename).is_file():
+            return path
+    return None
 
 
 def _download(repo: str, filename: str, progress: bool) -> Path | None:
