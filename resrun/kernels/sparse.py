@@ -25,7 +25,7 @@ from resrun.kernels.intrinsics.strip import (
     store_rounded_strip,
     store_strip,
 )
-from resrun.kernels.intrinsics.tile import PANEL, ROWS
+from resrun.kernels.intrinsics.tile import PANEL, ROWS, UNROLL
 from resrun.kernels.isa import LINE, WORD
 from resrun.kernels.pointer import Floats, Ints
 
@@ -46,10 +46,13 @@ def count_zeros(a: CountZerosArgs, task: int, scratch: Floats) -> None:
 @jit
 def add_terms(sums: Strip, bits: int, x: Floats, step: int, weights: Floats, row_step: int, panel_step: int) -> Strip:
     """For each set bit k, add x[k * step] times row k of the weights."""
+    for _ in range(count_bits(bits) // UNROLL):  # worth 3% of a ResNet-50
+        for _ in range(UNROLL):
+            k = lowest_bit(bits)
+            sums, bits = add_multiple(sums, x[k * step], weights + k * row_step, panel_step), bits & bits - 1
     while bits:
         k = lowest_bit(bits)
-        sums = add_multiple(sums, x[k * step], weights + k * row_step, panel_step)
-        bits &= bits - 1
+        sums, bits = add_multiple(sums, x[k * step], weights + k * row_step, panel_step), bits & bits - 1
     return sums
 
 

@@ -239,8 +239,8 @@ def _add_by_vector(
 ) -> Tile:
     """One vector of the tile after another, so that few addresses are in registers at once."""
     cells = {cell: emit_cell(b, sums, *cell) for cell in CELLS}
-    for column in range(VECTORS):
-        start = emit_column(b, x, columns, column)
+    starts = [emit_column(b, x, columns, column) for column in range(VECTORS)]  # between products, they cause spills
+    for column, start in enumerate(starts):
         factors = [emit_factors(b, emit_row(b, start, rows, row), depth) for row in range(ROWS)]
         for k, part in product(range(depth), PARTS):
             vector = emit_part(b, emit_load(b, advance(b, weights, k * PANEL + column * LANES)), part)
