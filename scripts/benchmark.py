@@ -9,9 +9,9 @@ Every engine gets the same weights, photos and threads, in a process of its own.
 after round, so that a busy machine slows them alike. Each time is the median of the rounds, and each ratio is
 that time divided by resrun's. The range of the single rounds' ratios, in brackets, shows the noise.
 
-With --int8, resrun's int8 model races its own float32 one, and the peers run ONNX Runtime's int8 model.
-Both are calibrated on the photos that follow the batch. With --bfloat16 it also races its own float32; OpenVINO
-takes bfloat16 too, and PyTorch runs under autocast.
+With --int8, resrun's int8 model races its own float32 one, and ONNX Runtime's int8 model in the peers and in
+resrun. Both are calibrated on the photos that follow the batch. With --bfloat16 it also races its own float32;
+OpenVINO takes bfloat16 too, and PyTorch runs under autocast.
 """
 
 import argparse
@@ -206,6 +206,7 @@ def int8_engines(case: Case, calibration: np.ndarray, folder: str) -> dict[str, 
     return {
         "resrun": partial(with_resrun, small),
         "resrun float32": partial(with_resrun, case),
+        "resrun on ONNX": partial(with_resrun, replace(small, weights=small.onnx)),
         "ONNX Runtime": partial(with_onnx_runtime, small),
         "OpenVINO": partial(with_openvino, small),
     }
