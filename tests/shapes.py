@@ -43,3 +43,19 @@ def random_pool(seed):
     window = Window(kernel, _pair(rng, 1, 2, 3), padding, _pair(rng, 1, 1, 2), same, ceil=seed % 3 == 0)
     op = MaxPool(window) if seed % 2 else AvgPool(window, count_padding=seed % 4 == 0)
     return op, (rng.randint(1, 3), rng.choice([1, 7, 16, 35]), *(size + 2 for size in _image_size(rng, window)))
+
+
+# A convolution, its input and weight, and whether AMX takes it.
+MATRIX_LAYERS = [
+    (Conv(Window.square(1)), (3, 64, 9, 7), (200, 64, 1, 1), True),  # read in place, but for the last block
+    (Conv(Window.square(1)), (1, 8, 8, 8), (8, 8, 1, 1), True),  # with no block left over
+    (Conv(Window.square(1)), (2, 1024, 9, 9), (132, 1024, 1, 1), True),
+    (Conv(Window.square(1, 1, 1)), (2, 16, 6, 6), (16, 16, 1, 1), True),
+    (Conv(Window.square(1, 2)), (3, 68, 13, 12), (36, 68, 1, 1), True),
+    (Conv(Window.square(3, 1, 1)), (3, 32, 23, 19), (96, 32, 3, 3), True),  # rows and images share their padding
+    (Conv(Window.square(3, 2, 1)), (2, 192, 9, 10), (196, 192, 3, 3), True),
+    (Conv(Window((3, 2), padding=(2, 0, 1, 3), dilation=(2, 3))), (2, 12, 7, 9), (20, 12, 3, 2), True),
+    (Conv(Window.square(3, 1, 1), 24), (2, 96, 7, 7), (96, 4, 3, 3), True),
+    (Conv(Window.square(3, 2, 1), 3), (2, 96, 8, 8), (72, 32, 3, 3), True),
+    (Conv(Window((3, 3), padding=(12, 12, 12, 12), dilation=(12, 12))), (2, 8, 5, 5), (8, 8, 3, 3), False),
+]

@@ -72,6 +72,40 @@ class ConvArgs(NamedTuple):
     gates: Floats = ABSENT  # [image, output]: factors of all but the residual
 
 
+class Grid(NamedTuple):
+    """The output's pixels as cells, with spare ones after each row and image, so that a tap is one offset for them all.
+
+    x is copied to a plane of cells for each phase of the stride, with zeros for its padding. Where it can, one row's
+    last padding is the next one's first.
+    """
+
+    height: int
+    width: int
+    phases_y: int
+    phases_x: int
+    cells: int  # up to the last pixel
+    reach: int  # how many cells further the last tap reads
+
+
+class Blocking(NamedTuple):
+    """How a convolution goes over its grid on AMX. Sizes are in 32-bit words, and a block is SQUARE cells."""
+
+    grid: Grid
+    pitch: int  # from one cell of a plane to the next
+    plane: int  # from one plane to the next
+    in_place: int  # so many of the first blocks lie in x as they would in a plane
+    step: int  # the words that one product sums. It divides the depth
+    panel_size: int
+    band: int  # the panels that each block passes in turn
+
+
+class MatrixConvArgs(NamedTuple):
+    """Each panel's outputs share their inputs. Its sums are made whole at once."""
+
+    conv: ConvArgs
+    blocking: Blocking
+
+
 VISITS_AHEAD = 4  # how far `sparse_conv` prefetches; no more than a tile's rows
 
 

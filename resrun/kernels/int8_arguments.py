@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from resrun.kernels.arguments import ConvArgs, Grouping, MaxPoolArgs, Sliding, WinogradArgs
+from resrun.kernels.arguments import Blocking, ConvArgs, Grouping, MaxPoolArgs, Sliding, WinogradArgs
 from resrun.kernels.pointer import Floats
 
 RUN_QUADS = 8  # `graph.int8_ops` bounds the weights so that this many steps cannot overflow 16 bits
@@ -19,6 +19,13 @@ class Int8ConvArgs(NamedTuple):
     coded_y: int
     wide: int
     panel_size: int = 0
+
+
+class Int8MatrixConvArgs(NamedTuple):
+    """As MatrixConvArgs."""
+
+    ending: Int8ConvArgs
+    blocking: Blocking
 
 
 class Int8PackArgs(NamedTuple):

@@ -5,12 +5,14 @@ import sys
 from dataclasses import dataclass, replace
 
 from resrun.errors import UsageError
-from resrun.system.cores import arm_features, host_cores
+from resrun.system.cores import arm_features, host_cores, may_use_amx
 
 OVERRIDE, DOT_OVERRIDE, HALF_DOT_OVERRIDE = "RESRUN_ISA", "RESRUN_DOT", "RESRUN_BFLOAT16"
 COMPILED_RECORD = "RESRUN_COMPILED_RECORD"  # how the compiler's process is told
 LINE = 16  # floats in a cache line
 WORD = 64  # values that one bit mask covers
+MATRIX = 16  # the rows of an AMX register, and the 32-bit words in each
+SQUARE = 2 * MATRIX  # the side of the sums that four of them hold
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,9 @@ class InstructionSet:
 
     @property
     def for_int8(self) -> "InstructionSet":
-        """Arm's matrix instruction takes rows in pairs."""
-        return replace(self.plain, dot=self.dot, tile_rows=4 if self.dot == "i8mm" else self.tile_rows)
+        """For the kernels in vectors. Arm's matrix instruction takes rows in pairs."""
+        dot = "vnni" if self.dot == "amx" else self.dot
+        return replace(self.plain, dot=dot, tile_rows=4 if dot == "i8mm" else self.tile_rows)
 
 
 # Skipping needs a load for every FMA. `engine.tuning` measures its limit; these allow for a CPU's loads and cache.
@@ -70,11 +73,11 @@ INSTRUCTION_SETS = {
 
 # From the fastest: each way to multiply, and the CPU feature that it needs.
 _DOT_PRODUCTS: dict[str, dict[str, str]] = {
-    "avx512": {"vnni": "+avx512vnni", "pairs": "+avx512bw"},
+    "avx512": {"amx": "+amx-int8", "vnni": "+avx512vnni", "pairs": "+avx512bw"},
     "avx2": {"vnni": "+avxvnni", "pairs": "+avx2"},
     "neon": {"i8mm": "+i8mm", "sdot": "+dotprod"},
 }
-_HALF_DOT_PRODUCTS = {"avx512": {"vdpbf16ps": "+avx512bf16"}, "neon": {"bfdot": "+bf16"}}
+_HALF_DOT_PRODUCTS = {"avx512": {"amx": "+amx-bf16", "vdpbf16ps": "+avx512bf16"}, "neon": {"bfdot": "+bf16"}}
 
 
 def dot_products(name: str) -> list[str]:
@@ -85,12 +88,13 @@ def dot_products(name: str) -> list[str]:
 def half_dot_products(name: str) -> list[str]:
     """The same for bfloat16. Intel's vdpbf16ps is slower than the two FMAs that it stands for."""
     ways = _offered(_HALF_DOT_PRODUCTS.get(name, {}))
-    return ways[::-1] if "vdpbf16ps" in ways and "+sse4a" not in host_features() else ways  # only AMD has SSE4a
+    return sorted(ways, key=lambda way: way == "vdpbf16ps" and "+sse4a" not in host_features())  # only AMD has SSE4a
 
 
 def _offered(ways: dict[str, str]) -> list[str]:
     features = host_features()
-    return [*(way for way, feature in ways.items() if feature in features), "portable"]
+    offered = (way for way, feature in ways.items() if feature in features)
+    return [*(way for way in offered if way != "amx" or may_use_amx()), "portable"]
 
 
 def strip_widths(isa: InstructionSet) -> list[int]:

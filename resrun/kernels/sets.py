@@ -70,6 +70,7 @@ KERNEL_SETS: dict[str, Kernels] = {
         int8.Int8WinogradArgs: "int8_winograd.int8_winograd",
         int8.Int8WinogradPackArgs: "int8_winograd.pack_int8_winograd",
     },
+    "int8-matrices": {int8.Int8MatrixConvArgs: "matrix.int8_matrix_conv"},
     # The same source again, with activations in 16 bits. Only the first of these sets still multiplies floats.
     "bfloat16-maps": {
         forward.WinogradArgs: "winograd.winograd",
@@ -79,6 +80,7 @@ KERNEL_SETS: dict[str, Kernels] = {
         forward.GlobalPoolArgs: "reduce.global_pool",
     },
     "bfloat16": {forward.ConvArgs: "conv.conv", forward.PackArgs: "pack.pack_pairs", **_SKIPPING},
+    "bfloat16-matrices": {forward.MatrixConvArgs: "matrix.matrix_conv"},
     "bfloat16-training": {
         training.WeightGradArgs: "weight_grad.weight_grad",
         training.ChannelSumsArgs: "reduce.channel_sums",
@@ -86,9 +88,11 @@ KERNEL_SETS: dict[str, Kernels] = {
         training.BatchNormGradArgs: "batch_norm.batch_norm_grad",
         training.PoolGradArgs: "pool.pool_grad",
     },
+    "bfloat16-training-matrices": {training.MatrixWeightGradArgs: "matrix_weight_grad.matrix_weight_grad"},
 }
 # Each compiles in seconds, most often beside a set that the log has named.
-QUICK_SETS = "winograd", "skipping", "tensors", "weight-gradients", "int8-winograd", "bfloat16-maps"
+QUICK_SETS = {"winograd", "skipping", "tensors", "weight-gradients", "int8-winograd", "bfloat16-maps"}
+QUICK_SETS |= {name for name in KERNEL_SETS if "matrices" in name}
 
 _SET_OF = {(kernel, "bfloat16" in name): name for name, kernels in KERNEL_SETS.items() for kernel in kernels}
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from resrun.kernels.arguments import ConvArgs, Counted, Sliding
+from resrun.kernels.arguments import ConvArgs, Counted, Grid, Sliding
 from resrun.kernels.isa import LINE, WORD
 from resrun.kernels.pointer import Floats
 
@@ -33,6 +33,24 @@ class WeightGradArgs(NamedTuple):
     window: Sliding
     layout: Columns
     block_pixels: int
+    row_tasks: int
+    column_tasks: int
+
+
+CELLS_AHEAD = 16  # how far `matrix_weight_grad` prefetches
+
+
+class MatrixWeightGradArgs(NamedTuple):
+    """A run's rows, and its columns for each tap, have room for whole squares."""
+
+    x: Floats
+    dy: Floats
+    sums: Floats
+    window: Sliding
+    layout: Columns
+    grid: Grid
+    chunk_words: int  # the most pairs of cells that are copied at once
+    plane: int  # from one plane of a square's inputs to the next
     row_tasks: int
     column_tasks: int
 

@@ -78,6 +78,13 @@ def arm_features() -> dict[str, bool]:
     return {name: bool(ctypes.CDLL(None).getauxval(entry) >> bit & 1) for name, entry, bit, *_ in _ARM_FEATURES}
 
 
+def may_use_amx() -> bool:
+    """On a CPU that has it. Linux kills a process that has not asked, and the leave passes to its threads and forks."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    words = map(ctypes.c_long, (arch_prctl, request_permission, tile_data))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*words)
+
+
 def _sysctl(name: str) -> int:
     """0 for a name that this macOS does not have."""
     value, size = ctypes.c_int64(), ctypes.c_size_t(8)

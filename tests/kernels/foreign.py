@@ -1,7 +1,7 @@
 """Kernels for x86 CPUs that may not be this one: python -m tests.kernels.foreign SET [CPU]
 
 With a CPU, it prints their assembly. Without, it writes an object for this CPU, in which Intel's definitions of
-vpdpbusd and vpdpwssd stand in for the instructions.
+vpdpbusd, vpdpwssd and AMX stand in for the instructions.
 """
 
 import os
@@ -13,12 +13,21 @@ from pathlib import Path
 from llvmlite import ir
 
 from resrun.kernels import library
+from resrun.kernels.sets import record_for
+from tests.kernels import amx as defined_amx
 
 
 def compiled(kernel_set, isa, *cpu):
     command = sys.executable, "-m", __name__, kernel_set, *cpu
     environment = library.compiler_environment(kernel_set, isa)
     return subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment)
+
+
+def emulate(kernel_sets, isa):
+    """From now on, these sets run on this CPU for that record."""
+    for name in kernel_sets:
+        if (key := (name, record_for(name, isa))) not in library._LOADED:
+            library._LOADED[key] = library.Library(compiled(name, isa), name)
 
 
 def _defined_dot(b, text, constraints, result, sums, first, second):
@@ -37,7 +46,7 @@ def main(kernel_set, cpu=None):
     import llvmlite.binding as llvm
 
     from resrun.kernels import compiler
-    from resrun.kernels.intrinsics import codes, halves, integer_tile
+    from resrun.kernels.intrinsics import amx, codes, halves, integer_tile
 
     compiler.configure()
     if cpu:
@@ -45,7 +54,8 @@ def main(kernel_set, cpu=None):
         print(library.target_machine().emit_assembly(compiler.link_set(kernel_set)))
     else:
         integer_tile.emit_assembly = halves.emit_assembly = _defined_dot
-        codes.ISA = replace(codes.ISA, dot="portable")
+        amx.emit_assembly, compiler.C_MATH = defined_amx.emit_call, (*compiler.C_MATH, defined_amx.SYMBOL)
+        codes.ISA, halves.ISA = replace(codes.ISA, dot="portable"), replace(halves.ISA, half_dot="portable")
         sys.stdout.buffer.write(library.target_machine().emit_object(compiler.link_set(kernel_set)))
 
 

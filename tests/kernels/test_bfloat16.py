@@ -11,20 +11,26 @@ from ml_dtypes import bfloat16
 from resrun.engine.lowering import Target, lower
 from resrun.engine.reference import compute
 from resrun.graph.graph import Builder, Graph, Node
+from resrun.graph.layer_ops import GatedConv
 from resrun.graph.ops import Affine, Conv, MaxPool, Window
 from resrun.graph.training_ops import InputGrad, WeightGrad
 from resrun.kernels.isa import INSTRUCTION_SETS, current_isa, half_dot_products
+from resrun.kernels.sets import KERNEL_SETS
 from tests.graphs import assert_close, run_guarded, seeded, single
-from tests.kernels.foreign import compiled
-from tests.shapes import random_conv
+from tests.kernels.foreign import compiled, emulate
+from tests.shapes import MATRIX_LAYERS, random_conv
 
 ROUNDING = 2**-8
+VECTOR_WAYS = [way for way in half_dot_products(current_isa().name) if way != "amx"]
 
 
-@pytest.fixture(params=half_dot_products(current_isa().name))
+@pytest.fixture(params=[*VECTOR_WAYS, "amx"])
 def isa(request):
-    """This CPU's record, with every way of multiplying that it has."""
-    return replace(current_isa().plain, half_dot=request.param)
+    """This CPU's record, with every way of multiplying that it has. AMX is emulated where it is missing."""
+    isa = replace(INSTRUCTION_SETS["avx512"] if request.param == "amx" else current_isa().plain, half_dot=request.param)
+    if isa.half_dot not in half_dot_products(isa.name):
+        emulate([name for name in KERNEL_SETS if "bfloat16" in name], isa)
+    return isa
 
 
 def rounded(values):
@@ -80,10 +86,35 @@ def test_any_convolution(isa, seed):
 )
 def test_stems_deep_sums_groups_and_winograd(isa, op, x, weight, kernel):
     y, exact, kernels = run_block(isa, *block(op, x, weight), threads=2)
-    assert kernel in kernels
+    assert ("MatrixConvBf16" if isa.half_dot == "amx" else kernel) in kernels
     assert_rounds(y, exact)
 
 
+@pytest.mark.parametrize("isa", ["amx"], indirect=True)
+@pytest.mark.parametrize(("op", "x", "weight", "on_matrices"), MATRIX_LAYERS)
+def test_amx_with_many_blocks_bands_and_tasks(isa, op, x, weight, on_matrices):
+    y, exact, kernels = run_block(isa, *block(op, x, weight), threads=3)
+    assert ("MatrixConvBf16" in kernels) == on_matrices
+    assert_rounds(y, exact)
+    np.testing.assert_array_equal(y, run_block(isa, *block(op, x, weight), threads=1)[0])
+    assert_gradients(isa, op, x, weight, threads=1 + x[0] % 2 * 2)
+
+
+@pytest.mark.parametrize("halved", ["asy", "as"])
+def test_a_gate_for_each_image(isa, halved):
+    b, op = Builder(("x", "r", "gate")), GatedConv(Window.square(1), relu=True)
+    inputs = {"x": b.add("a", Affine(), x="x"), "residual": b.add("s", Affine(), x="r"), "gate": "gate"}
+    inputs |= {"weight": b.parameter("weight", 80, 32, 1, 1), "bias": b.parameter("bias", 80)}
+    graph = b.finish(b.add("y", op, **inputs))
+    given = rounded(seeded({"x": (5, 32, 3, 3), "r": (5, 80, 3, 3), "gate": (5, 80)}))
+    weights = rounded(seeded(graph.parameters, 1))
+    sums = np.einsum("nihw,oi->nohw", given["x"].astype(float), weights["weight"][..., 0, 0])
+    exact = ((sums + weights["bias"][:, None, None]) * given["gate"][..., None, None] + given["r"]).clip(0)
+    y = run_guarded(graph, given, weights, isa, bfloat16=True, halved=frozenset(halved))["y"]
+    (assert_rounds if "y" in halved else assert_close)(y, exact)
+
+
+@pytest.mark.parametrize("isa", VECTOR_WAYS, indirect=True)
 @pytest.mark.parametrize("halved", ["asy", "a"])
 @pytest.mark.parametrize(("channels", "size"), [(128, 1), (256, 3)])
 def test_skipping_pairs_of_zeros_changes_no_bit(isa, channels, size, halved):
@@ -102,14 +133,29 @@ def test_a_max_pool(isa):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_any_convolutions_gradients(isa, seed):
-    op, x, weight = random_conv(seed)
+    assert_gradients(isa, *random_conv(seed), threads=1 + seed % 3)
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "weight"),
+    [
+        (Conv(Window.square(7, 2, 3)), (2, 3, 61, 58), (40, 3, 7, 7)),
+        (Conv(Window.square(3, 1, 1), 40), (2, 40, 25, 24), (40, 1, 3, 3)),
+    ],
+)
+@pytest.mark.parametrize("isa", ["amx"], indirect=True)
+def test_gradients_of_stems_and_depthwise_layers_over_several_chunks(isa, op, x, weight):
+    assert_gradients(isa, op, x, weight, threads=2)
+
+
+def assert_gradients(isa, op, x, weight, threads):
     given, weights = rounded(seeded({"x": x, "dy": op.shapes(x, weight)[0]})), rounded(seeded({"weight": weight}, 1))
     nodes = (
         Node("dx", InputGrad(op, x), {"dy": "dy", "weight": "weight"}, ("dx",)),
         Node("dw", WeightGrad(op, weight), {"x": "x", "dy": "dy"}, ("dw",)),
     )
     graph = Graph(("x", "dy"), {"weight": weight}, nodes, ("dx", "dw"))
-    got = run_guarded(graph, given, weights, isa, 1 + seed % 3, training=True, bfloat16=True)
+    got = run_guarded(graph, given, weights, isa, threads, training=True, bfloat16=True)
     for node in nodes:
         assert_close(got[node.output], compute(node, given | weights)[node.output], label=node)
 

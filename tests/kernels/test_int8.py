@@ -25,25 +25,24 @@ from resrun.graph.int8_ops import (
     run_sums,
 )
 from resrun.graph.ops import MaxPool, Window
-from resrun.kernels import library
 from resrun.kernels.int8_arguments import RUN_QUADS
 from resrun.kernels.isa import INSTRUCTION_SETS, dot_products
-from resrun.kernels.sets import record_for
 from tests.graphs import run_guarded, seeded, single
-from tests.kernels.foreign import compiled
-from tests.shapes import random_pool
+from tests.kernels.foreign import compiled, emulate
+from tests.shapes import MATRIX_LAYERS, random_pool
 
 PATHS = {f"{name}-{dot}": replace(isa, dot=dot) for name, isa in INSTRUCTION_SETS.items() for dot in dot_products(name)}
-PATHS.setdefault("avx512-vnni", replace(INSTRUCTION_SETS["avx512"], dot="vnni"))
+PATHS |= {f"avx512-{dot}": replace(INSTRUCTION_SETS["avx512"], dot=dot) for dot in ("vnni", "amx")}
 
 
 @pytest.fixture(params=PATHS)
 def isa(request):
-    """Every record, with every way of multiplying that this CPU has for it. VNNI is emulated where it is missing."""
-    isa = PATHS[request.param]
-    for name in ("int8", "int8-winograd") if isa.dot not in dot_products(isa.name) else ():
-        if (key := (name, record_for(name, isa))) not in library._LOADED:
-            library._LOADED[key] = library.Library(compiled(name, isa), name)
+    """Every record, with every way of multiplying that this CPU has for it. VNNI and AMX are emulated if missing."""
+    isa, ways = PATHS[request.param], dot_products("avx512")
+    if isa.name == "avx512" and isa.for_int8.dot not in ways:
+        emulate(["int8", "int8-winograd"], isa)
+    if isa.dot == "amx" and "amx" not in ways:
+        emulate(["int8-matrices"], isa)
     return isa
 
 
@@ -92,6 +91,16 @@ def test_seeded_layers_match_the_reference(isa, seed):
     ending = {"scale": rng.uniform(-0.03, 0.03, outputs).astype(np.float32)}
     op, residual = Int8Conv(window, groups, RESULTS[seed % 3]), (None, "codes", "floats")[seed // 3 % 3]
     assert layer_error(*run_layer(isa, op, x, weight, residual, 1 + seed % 2 * 2, ending)) < 1e-6
+
+
+@pytest.mark.parametrize("isa", ["avx512-amx"], indirect=True)
+@pytest.mark.parametrize(("op", "x", "weight", "on_matrices"), MATRIX_LAYERS)
+def test_amx_with_many_blocks_bands_and_tasks(isa, op, x, weight, on_matrices):
+    rng = np.random.default_rng(0)
+    x, weight = rng.integers(0, 256, x), rng.integers(-128, 128, weight, np.int8)
+    op, kernel = Int8Conv(op.window, op.groups, "codes", wide=True), "Int8MatrixConv" if on_matrices else "Int8Conv"
+    ending = {"scale": np.full(len(weight), 0.01 / weight[0].size ** 0.5, np.float32)}
+    assert layer_error(*run_layer(isa, op, x, weight, "codes", 3, ending, kernel)) < 1e-6
 
 
 def at_the_bound(rng, shape, sign):
@@ -154,6 +163,7 @@ def test_wide_weights_are_exact_at_the_extremes(isa, groups, inputs, outputs):
     assert y.min() == -128 * 255 * 9 * inputs
 
 
+@pytest.mark.parametrize("isa", [name for name, isa in PATHS.items() if isa.dot != "amx"], indirect=True)
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize(("inputs", "size"), [(32, 1), (100, 1), (640, 1), (68, 3)])
 def test_wide_weights_are_exact_on_both_sides_of_what_16_bits_hold(isa, inputs, size, sign):

@@ -8,7 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 from resrun.engine.lowering.context import Context, rule, sliding
-from resrun.engine.lowering.direct import emit_direct
+from resrun.engine.lowering.direct import emit_direct, takes_matrices
 from resrun.engine.lowering.masked import emit_masked, most_wanted, suits_mask
 from resrun.engine.lowering.product import Convolution, float_grouping, one_group, takes_pairs
 from resrun.engine.lowering.winograd import emit_winograd, suits_winograd
@@ -74,7 +74,7 @@ def _emit(c: Context, *products: Convolution) -> None:
         # Packing is most of the work. A group at a time, its weights stay in cache until they are used.
         products = tuple(one_group(c.isa, p, group) for group in range(g.groups) for p in products)
     for p in products:
-        winograd = c.winograd and suits_winograd(c, p)
+        winograd = c.winograd and not takes_matrices(c, p) and suits_winograd(c, p)
         whole = partial(emit_winograd if winograd else emit_direct, c, p)
         if suits_mask(c, p):
             limit, floats = most_wanted(c.isa, p, winograd), p.window.images * p.y_steps[0] - p.mask.index

@@ -1,10 +1,12 @@
 """A product summed term by term: on the register tile, or skipping the zeros of its input."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
 from resrun.engine.lowering.context import Context, is_half
+from resrun.engine.lowering.matrix import cut_matrices, pairs_grouping, suits_matrices
 from resrun.engine.lowering.product import (
     TASK_PRODUCTS,
     Convolution,
@@ -20,6 +22,7 @@ from resrun.engine.plan import Buffer
 from resrun.kernels.arguments import (
     VISITS_AHEAD,
     ConvArgs,
+    MatrixConvArgs,
     Sliding,
     SparseConvArgs,
 )
@@ -34,7 +37,13 @@ GROUPED_TASK_TILES = 8  # each panel reads a line of each pixel, and those compe
 TABLE_ENTRIES = 1 << 14  # bounds a task's table of offsets when the window is large
 
 
+def takes_matrices(c: Context, p: Convolution) -> bool:
+    return p.bfloat16 and takes_pairs(p.window, p.weights.grouping) and suits_matrices(c.isa.half_dot, p.window)
+
+
 def emit_direct(c: Context, p: Convolution) -> None:
+    if matrices := takes_matrices(c, p):
+        p = replace(p, weights=p.weights._replace(grouping=pairs_grouping(c.isa, p.weights.grouping)))
     isa, w, g = c.isa, p.window, p.weights.grouping
     taps = w.kernel_height * w.kernel_width
     halves, merges = p.bfloat16 and takes_pairs(w, g), merges_rows(w, g.groups)
@@ -61,11 +70,14 @@ def emit_direct(c: Context, p: Convolution) -> None:
     buffers = x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
     a = ConvArgs(*buffers, w, g, *p.y_steps, p.relu, block_taps, block_depth, 0, 0, gates=p.gates)
     if is_half(p.y):
-        has_blocks = block_taps < taps or block_depth < g.depth
+        has_blocks = not matrices and (block_taps < taps or block_depth < g.depth)
         sums = c.temporary("sums", cast(Buffer, p.y.buffer).count) + p.y.index if has_blocks else ABSENT
         a = a._replace(y=sums, rounded=p.y)
     fills_words = w.channels % WORD == 0 or w.channels > 2 * WORD  # or enough of them to pay for a last, short one
-    if (
+    if matrices:
+        a, blocking, scratch_bytes = cut_matrices(c, a, taps * g.depth * isa.panel + LINE)
+        c.emit(MatrixConvArgs(a, blocking), a.row_tasks * a.column_tasks, scratch_bytes=scratch_bytes, halves=True)
+    elif (
         taps
         and g.depth == w.channels
         and g.groups == 1

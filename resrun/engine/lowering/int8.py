@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
 from resrun.engine.lowering.direct import TABLE_ENTRIES
-from resrun.engine.lowering.product import TASK_PRODUCTS, choose_grouping, split
+from resrun.engine.lowering.matrix import cut_matrices, suits_matrices
+from resrun.engine.lowering.product import TASK_PRODUCTS, choose_grouping, spanning, split
 from resrun.engine.lowering.winograd import MOST_FILTERS, MOST_FILTERS_BESIDE_FAST, cut_winograd, winograd_pays
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import LARGEST_CODE, MOST_RUN_SUM, QUAD, RUN, Int8Conv, Quantize, Recode, Unfold
@@ -17,6 +18,7 @@ from resrun.kernels.int8_arguments import (
     RUN_QUADS,
     WINOGRAD_SUM_BITS,
     Int8ConvArgs,
+    Int8MatrixConvArgs,
     Int8PackArgs,
     Int8WinogradArgs,
     Int8WinogradPackArgs,
@@ -61,7 +63,8 @@ def int8_conv(op: Int8Conv, c: Context) -> None:
     (outputs, group_inputs, *_), w = c.shape("weight"), sliding(op.window, c.shape("x"))
     by_winograd = c.winograd and _suits_winograd(op, c, w, outputs)
     w = w._replace(channels=w.channels // QUAD)
-    g = choose_grouping(c.isa, op.groups, group_inputs // QUAD, outputs // op.groups)
+    shape, matrices = (op.groups, group_inputs // QUAD, outputs // op.groups), suits_matrices(c.isa.dot, w)
+    g = spanning(*shape, c.isa.panel) if matrices else choose_grouping(c.isa, *shape)
     x, scale, bias, residual, residual_scale = map(c.input, ("x", "scale", "bias", "residual", "residual_scale"))
     coded_residual, coded_y = c.is_coded("residual"), op.result == "codes"
     y = c.output(overwriting=("residual",) if coded_y == coded_residual else ())
@@ -69,7 +72,7 @@ def int8_conv(op: Int8Conv, c: Context) -> None:
     buffers, taps = (x, ABSENT, bias, residual, y, c.zeros(w.channels)), w.kernel_height * w.kernel_width
     conv = ConvArgs(*buffers, w, g, *y_steps, op.result == "rectified", taps, g.depth, 0, 0)
     arguments = Int8ConvArgs(conv, scale, residual_scale, coded_residual, coded_y, op.wide)
-    (_emit_winograd if by_winograd else _emit_direct)(c, arguments, outputs)
+    (_emit_matrices if matrices else _emit_winograd if by_winograd else _emit_direct)(c, arguments, outputs)
 
 
 def modest_weights(graph: Graph, weights: Mapping[str, NDArray[Any]]) -> frozenset[str]:
@@ -107,14 +110,30 @@ def _emit_winograd(c: Context, a: Int8ConvArgs, outputs: int) -> None:
     c.emit(Int8WinogradArgs(products, a), products.row_tasks * products.column_tasks, scratch_bytes=scratch_bytes)
 
 
-def _emit_direct(c: Context, a: Int8ConvArgs, outputs: int) -> None:
-    isa, w, g = c.isa.for_int8, a.conv.window, a.conv.grouping
-    taps, panels, constant = w.kernel_height * w.kernel_width, ceil_div(outputs, isa.panel), c.is_constant("weight")
-    runs = taps * g.depth // RUN_QUADS if a.wide else 0
-    panel_size = (taps * g.depth + 1 + runs // isa.panel) * isa.panel
-    packed = c.temporary("packed", panels * panel_size, constant=constant, dtype=QUADS)
+def _with_packed(c: Context, a: Int8ConvArgs, outputs: int) -> Int8ConvArgs:
+    panel, w, g = c.isa.panel, a.conv.window, a.conv.grouping
+    taps, panels, constant = w.kernel_height * w.kernel_width, ceil_div(outputs, panel), c.is_constant("weight")
+    panel_size = (taps * g.depth + 1 + _runs(a) // panel) * panel
+    packed = c.temporary(f"packed in {g.span}s", panels * panel_size, constant=constant, dtype=QUADS)
     c.emit(Int8PackArgs(c.plain("weight"), packed, g, taps, a.wide, panel_size), panels, constant=constant)
+    return a._replace(conv=a.conv._replace(weights=packed), panel_size=panel_size)
 
+
+def _runs(a: Int8ConvArgs) -> int:
+    w = a.conv.window
+    return w.kernel_height * w.kernel_width * a.conv.grouping.depth // RUN_QUADS if a.wide else 0
+
+
+def _emit_matrices(c: Context, a: Int8ConvArgs, outputs: int) -> None:
+    a = _with_packed(c, a, outputs)
+    conv, blocking, scratch_bytes = cut_matrices(c, a.conv, a.panel_size)
+    tasks = conv.row_tasks * conv.column_tasks
+    c.emit(Int8MatrixConvArgs(a._replace(conv=conv), blocking), tasks, scratch_bytes=scratch_bytes)
+
+
+def _emit_direct(c: Context, a: Int8ConvArgs, outputs: int) -> None:
+    isa, w, a = c.isa.for_int8, a.conv.window, _with_packed(c, a, outputs)
+    taps, panels, panel_size = w.kernel_height * w.kernel_width, ceil_div(outputs, isa.panel), a.panel_size
     tiles = ceil_div(w.images * w.out_height * w.out_width, isa.tile_rows)
     wanted = max(c.wanted_tasks, tiles * isa.tile_rows * panels * panel_size // TASK_PRODUCTS)
     most_tiles = max(1, min(TASK_TILES, TABLE_ENTRIES // (isa.tile_rows * (taps + 1))))
@@ -122,7 +141,7 @@ def _emit_direct(c: Context, a: Int8ConvArgs, outputs: int) -> None:
     column_tasks = max(
         column_tasks, ceil_div(panels, max(1, c.cores.fitted(TASK_WEIGHT_BYTES) // (QUADS.itemsize * panel_size)))
     )
-    conv = a.conv._replace(weights=packed, row_tasks=row_tasks, column_tasks=column_tasks)
+    conv = a.conv._replace(row_tasks=row_tasks, column_tasks=column_tasks)
     tables = ceil_div(panels, column_tasks) * isa.tile_vectors + ceil_div(tiles, row_tasks) * isa.tile_rows * (taps + 1)
-    scratch_bytes = QUADS.itemsize * isa.tile_rows * isa.panel + 8 * (tables + runs)
-    c.emit(a._replace(conv=conv, panel_size=panel_size), row_tasks * column_tasks, scratch_bytes=scratch_bytes)
+    scratch_bytes = QUADS.itemsize * isa.tile_rows * isa.panel + 8 * (tables + _runs(a))
+    c.emit(a._replace(conv=conv), row_tasks * column_tasks, scratch_bytes=scratch_bytes)

@@ -39,16 +39,17 @@ class Convolution:
         return self.weights.grouping.groups * self.weights.grouping.group_outputs
 
 
+def spanning(groups: int, group_inputs: int, group_outputs: int, span: int) -> Grouping:
+    outputs = groups * group_outputs
+    ends = ((first, min(first + span, outputs) - 1) for first in range(0, outputs, span))
+    widest = max(last // group_outputs - first // group_outputs + 1 for first, last in ends)
+    return Grouping(groups, group_inputs, group_outputs, span, widest * group_inputs)
+
+
 def choose_grouping(isa: InstructionSet, groups: int, group_inputs: int, group_outputs: int) -> Grouping:
     """Let a whole panel share its inputs, unless vectors that each read their own would do less work."""
-
-    def with_span(span: int) -> Grouping:
-        outputs = groups * group_outputs
-        ends = ((first, min(first + span, outputs) - 1) for first in range(0, outputs, span))
-        widest = max(last // group_outputs - first // group_outputs + 1 for first, last in ends)
-        return Grouping(groups, group_inputs, group_outputs, span, widest * group_inputs)
-
-    return min(with_span(isa.panel), with_span(isa.lanes), key=lambda grouping: grouping.depth)
+    ways = (spanning(groups, group_inputs, group_outputs, span) for span in (isa.panel, isa.lanes))
+    return min(ways, key=lambda grouping: grouping.depth)
 
 
 def float_grouping(c: Context, groups: int, group_inputs: int, group_outputs: int) -> Grouping:
@@ -115,7 +116,8 @@ def packed(c: Context, p: Convolution, points: int, pairs: bool = False) -> tupl
     depth, w = p.weights.grouping.depth, p.window
     rows = w.kernel_height * ceil_div(w.kernel_width * depth, 2) if pairs else points * depth
     floats = panels * (rows * c.isa.panel + LINE)
-    layout = f"packed {points}{' pairs' * pairs} from {p.weights.weight.index} by {c.node.inputs.get('scale')}"
+    layout = f"packed {points}{' pairs' * pairs} in {p.weights.grouping.span}s from {p.weights.weight.index}"
+    layout += f" by {c.node.inputs.get('scale')}"
     row_tasks = ceil_div(c.tasks(panels * depth, points * c.isa.panel + 1), panels)
     place = c.temporary(layout, floats, constant=constant)
     return p.weights._replace(packed=place, row_tasks=row_tasks), panels * row_tasks, constant

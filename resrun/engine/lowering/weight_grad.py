@@ -7,6 +7,7 @@ from functools import partial
 from resrun.engine.lowering.context import Context, is_half, rule
 from resrun.engine.lowering.conv import geometry
 from resrun.engine.lowering.direct import most_nonzero
+from resrun.engine.lowering.matrix import MATRIX_TASK_PRODUCTS, grid_for, suits_matrices
 from resrun.engine.lowering.product import FEW_CHANNELS, TASK_PRODUCTS, merge_window_rows, merges_rows, split
 from resrun.engine.lowering.views import row_major
 from resrun.engine.lowering.winograd import patches, pays_on_phases, split_phases, winograd_cost, winograd_pays
@@ -14,12 +15,14 @@ from resrun.engine.plan import FLOAT_BYTES
 from resrun.graph.ops import ConvTranspose, Dense
 from resrun.graph.training_ops import ScaleGrad, WeightGrad
 from resrun.kernels.arguments import WORK_FLOATS, Sliding
-from resrun.kernels.isa import LINE, WORD
+from resrun.kernels.isa import LINE, MATRIX, SQUARE, WORD
 from resrun.kernels.pointer import Floats
 from resrun.kernels.training_arguments import (
+    CELLS_AHEAD,
     SPARSE_PITCH,
     SPARSE_SIDE,
     Columns,
+    MatrixWeightGradArgs,
     ScaleGradArgs,
     SparseUnpackArgs,
     SparseWeightGradArgs,
@@ -39,6 +42,8 @@ DIRECT_COST = 1.08  # against the forward kernel's, for it copies both operands
 PARTIAL_FLOATS = 1 << 20  # the most spent on separate sums for shares of the pixels, for every few threads
 THREADS_PER_PARTIAL = 8
 LEAST_SIDE = 64
+CHUNK_WORDS = 256  # on AMX, where a square of sums is read and written once for so many
+MATRIX_TASK_SUMS = 40_000  # they stay in the second-level cache
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,9 @@ def weight_grad(op: WeightGrad, c: Context) -> None:
     isa, (w, groups) = c.isa.plain, geometry(op.forward, c.shape("x"), c.shape("dy"))
     x, dy = (c.input("dy"), c.input("x")) if isinstance(op.forward, ConvTranspose) else (c.stored("x"), c.input("dy"))
     g = _Gradient(x, dy, w, groups, op.weight[0], c.output(order=row_major(op.weight)))
+    if c.bfloat16 and not isinstance(op.forward, Dense) and suits_matrices(c.isa.half_dot, w):
+        _emit_matrices(c, g)
+        return
     if c.winograd and pays_on_phases(w, g.outputs, groups) and g.outputs % isa.panel == 0:
         _emit_stem(c, g)
         return
@@ -192,6 +200,39 @@ def _emit_direct(c: Context, g: _Gradient, halves: bool) -> None:
     scratch = block * isa.panel + ceil_div(tiles, row_tasks) * (block * isa.tile_rows + 16) + 6 * block
     arguments = WeightGradArgs(x, dy, sums, c.zeros(isa.lanes), w, layout, block, row_tasks, column_tasks)
     c.emit(arguments, parts * runs * row_tasks * column_tasks, scratch_bytes=4 * scratch, halves=halves)
+    _emit_unpack(c, sums, g.result, layout, kernel_taps, merged_taps)
+
+
+def _emit_matrices(c: Context, g: _Gradient) -> None:
+    x, w, group_outputs = g.x, g.window, g.outputs // g.groups
+    kernel_taps, merged_taps = w.kernel_height * w.kernel_width, 1
+    if merges_rows(w, g.groups):
+        merged_taps = w.kernel_width
+        x, w = merge_window_rows(c, c.typed(x, halves=False), w)
+    x, grid = c.typed(x, halves=True), grid_for(w)
+    inputs, taps = w.channels // g.groups * merged_taps, kernel_taps // merged_taps
+    run_groups = min(g.groups, max(1, SQUARE // max(inputs, group_outputs)))
+    runs = ceil_div(g.groups, run_groups)
+    rows, columns = ceil_div(run_groups * group_outputs, SQUARE), ceil_div(run_groups * inputs, SQUARE)
+    tiles, panels = ceil_div(rows * SQUARE, c.isa.tile_rows), ceil_div(taps * columns * SQUARE, c.isa.panel)
+    floats = runs * tiles * c.isa.tile_rows * panels * c.isa.panel
+
+    side = max(1, min(SPARSE_SIDE, math.isqrt(c.cores.fitted(MATRIX_TASK_SUMS) // taps)) // SQUARE)
+    tasks = ceil_div(rows, side), ceil_div(columns, side)
+    wanted = max(c.tasks_for_all(2), grid.cells * floats // MATRIX_TASK_PRODUCTS)
+    most_parts = min(grid.cells // (2 * CHUNK_WORDS), _partial_floats(c) // floats)
+    parts = max(1, min(ceil_div(wanted, runs * math.prod(tasks)), most_parts))
+    row_tasks, column_tasks = _finer(tasks, (rows, columns), c.tasks_for_all(2) // (parts * runs))
+
+    layout = Columns(g.groups, inputs, group_outputs, run_groups, runs, 2 * columns, tiles, panels, parts)
+    sums = c.temporary("sums", parts * floats)
+    words = min(CHUNK_WORDS, MATRIX * ceil_div(grid.cells, SQUARE))
+    plane = (words + grid.reach) * SQUARE + LINE
+    scratch = MATRIX * MATRIX + ceil_div(rows, row_tasks) * SQUARE * (words + LINE)
+    scratch += ceil_div(columns, column_tasks) * grid.phases_y * grid.phases_x * plane
+    scratch += 2 * (2 * words + grid.reach + CELLS_AHEAD)
+    arguments = MatrixWeightGradArgs(x, g.dy, sums, w, layout, grid, words, plane, row_tasks, column_tasks)
+    c.emit(arguments, parts * runs * row_tasks * column_tasks, scratch_bytes=4 * scratch, halves=True)
     _emit_unpack(c, sums, g.result, layout, kernel_taps, merged_taps)
 
 

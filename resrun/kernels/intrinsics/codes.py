@@ -1,4 +1,4 @@
-"""A line is one row of the tile as floats. These read and write lines as floats, integer sums or codes."""
+"""A line is one row of the tile as floats. These read and write lines as floats, bfloat16, integer sums or codes."""
 
 import operator
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self, cast
 
 from llvmlite import ir
 
+from resrun.kernels.intrinsics.halves import emit_activation_at, emit_load_activations, emit_store_activations
 from resrun.kernels.intrinsics.primitive import I32, I64, Builder, Value, advance, call, primitive
 from resrun.kernels.intrinsics.simd import (
     ISA,
@@ -33,6 +34,7 @@ PART = ir.VectorType(I8, LANES)
 class Line:
     if TYPE_CHECKING:
 
+        def __add__(self, other: Self) -> Self: ...
         def __mul__(self, other: Self) -> Self: ...
 
 
@@ -74,6 +76,28 @@ def store_line(b: Builder, pointer: Floats, line: Line, count: int) -> None:
     def emit(limit: Value) -> None:
         for index, (place, left) in enumerate(_places(b, pointer, limit)):
             emit_store(b, place, b.extract_value(line, index), left)
+
+    whole_or_part(b, count, PANEL, emit)
+
+
+def _half_places(b: Builder, pointer: Floats, first: Value, count: Value) -> list[tuple[Value, Value]]:
+    start = emit_activation_at(b, pointer, first)
+    return [(emit_activation_at(b, start, at), count and b.sub(count, I64(at))) for at in range(0, PANEL, LANES)]
+
+
+@primitive
+def load_halves(b: Builder, pointer: Floats, first: int, count: int) -> Line:
+    def emit(limit: Value) -> Value:
+        return emit_array(b, [emit_load_activations(b, *place) for place in _half_places(b, pointer, first, limit)])
+
+    return cast(Line, whole_or_part(b, count, PANEL, emit))
+
+
+@primitive
+def store_halves(b: Builder, pointer: Floats, first: int, line: Line, count: int) -> None:
+    def emit(limit: Value) -> None:
+        for index, (place, left) in enumerate(_half_places(b, pointer, first, limit)):
+            emit_store_activations(b, place, b.extract_value(line, index), left)
 
     whole_or_part(b, count, PANEL, emit)
 
@@ -164,7 +188,12 @@ def _multiply(b: Builder, x: Line, y: Line) -> Line:
     return _each(b, b.fmul, x, y)
 
 
+def _add(b: Builder, x: Line, y: Line) -> Line:
+    return _each(b, b.fadd, x, y)
+
+
 primitive(_multiply, operator.mul)
+primitive(_add, operator.add)
 
 
 @primitive

@@ -32,7 +32,7 @@ I16 = ir.IntType(16)
 BITS, HALVES = ir.VectorType(I32, LANES), ir.VectorType(I16, LANES)
 SHORTS, CODES = ir.VectorType(I16, 2 * LANES), ir.VectorType(ir.IntType(8), 2 * LANES)
 PER_FLOAT = 2 if ISA.halves else 1
-_WAY = ISA.half_dot if ISA.pairs else "float32"
+_WAY = ("portable" if ISA.half_dot == "amx" else ISA.half_dot) if ISA.pairs else "float32"
 PARTS = range(2 if _WAY == "portable" else 1)  # the instructions that one product takes
 _HAS_REGISTER = {"avx512": "+avx512f", "avx2": "+avx2"}.get(ISA.name) in host_features()  # as wide as a vector
 _BY_LANE = ISA.name == "neon" and _WAY != "portable"
@@ -44,6 +44,8 @@ def _bits(value: int) -> Value:
 
 def _rounded(b: Builder, x: Value) -> Value:
     """To the nearest, or the even one, in the low half of each lane. NaN stays NaN."""
+    if ISA.half_dot in ("vdpbf16ps", "amx"):
+        return b.zext(emit_assembly(b, "vcvtneps2bf16 $1, $0", "=v,v", HALVES, x), BITS)
     bits = b.bitcast(x, BITS)
     nearest = b.add(b.add(bits, _bits(0x7FFF)), b.and_(b.lshr(bits, _bits(16)), _bits(1)))
     return b.select(b.fcmp_unordered("uno", x, x), _bits(0x7FC0), b.lshr(nearest, _bits(16)))
@@ -113,6 +115,12 @@ def paired(b: Builder, low: Vector, high: Vector) -> Vector:
     return cast(Vector, b.bitcast(b.or_(_rounded(b, low), b.shl(_rounded(b, high), _bits(16))), VECTOR))
 
 
+@primitive
+def joined(b: Builder, low: Vector, high: Vector) -> Vector:
+    """The same for values that are rounded already."""
+    return cast(Vector, b.bitcast(b.or_(b.lshr(b.bitcast(low, BITS), _bits(16)), b.bitcast(high, BITS)), VECTOR))
+
+
 def emit_activation_at(b: Builder, pointer: Value, index: Value) -> Value:
     if not ISA.halves:
         return advance(b, pointer, index)
@@ -137,11 +145,7 @@ def emit_store_activations(b: Builder, pointer: Value, vector: Value, count: Val
     if not ISA.halves:
         emit_store(b, pointer, vector, count)
         return
-    place = b.bitcast(pointer, HALVES.as_pointer())
-    if ISA.half_dot == "vdpbf16ps":
-        halves = emit_assembly(b, "vcvtneps2bf16 $1, $0", "=v,v", HALVES, vector)
-    else:
-        halves = b.trunc(_rounded(b, vector), HALVES)
+    place, halves = b.bitcast(pointer, HALVES.as_pointer()), b.trunc(_rounded(b, vector), HALVES)
     if count is None:
         b.store(halves, place, align=2)
     else:

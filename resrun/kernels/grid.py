@@ -1,0 +1,43 @@
+"""Walking a `Grid`, for the kernels that run on AMX."""
+
+from resrun.kernels.arguments import Grid, Sliding
+from resrun.kernels.intrinsics.primitive import jit
+
+Cell = tuple[int, int, int]  # its image, row and column
+
+
+@jit
+def cell_at(grid: Grid, number: int) -> Cell:
+    line, column = divmod(number, grid.width)
+    image, line = divmod(line, grid.height)
+    return image, line, column
+
+
+@jit
+def next_cell(grid: Grid, cell: Cell) -> Cell:
+    image, line, column = cell
+    if column + 1 < grid.width:
+        return image, line, column + 1
+    return (image, line + 1, 0) if line + 1 < grid.height else (image + 1, 0, 0)
+
+
+@jit
+def is_pixel(w: Sliding, cell: Cell) -> bool:
+    return (cell[0] < w.images) & (cell[1] < w.out_height) & (cell[2] < w.out_width)
+
+
+@jit
+def input_at(w: Sliding, cell: Cell, phase_y: int, phase_x: int) -> int:
+    """The offset in x of what that plane holds there, or -1 for padding."""
+    image, y, x = cell[0], cell[1] * w.stride_y + phase_y - w.pad_top, cell[2] * w.stride_x + phase_x - w.pad_left
+    inside = (image < w.images) & (y >= 0) & (y < w.in_height) & (x >= 0) & (x < w.in_width)
+    return ((image * w.in_height + y) * w.in_width + x) * w.channels if inside else -1
+
+
+@jit
+def tap_at(w: Sliding, grid: Grid, tap: int) -> tuple[int, int]:
+    """The plane that it reads, and how many cells further on."""
+    tap_y, tap_x = divmod(tap, w.kernel_width)
+    down, phase_y = divmod(tap_y * w.dilation_y, w.stride_y)
+    across, phase_x = divmod(tap_x * w.dilation_x, w.stride_x)
+    return phase_y * grid.phases_x + phase_x, down * grid.width + across
