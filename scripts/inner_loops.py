@@ -38,6 +38,7 @@ CPUS = {
     "neoverse-v1": (ARM, record("neon", "i8mm", "bfdot")),
     "apple-m1": (ARM, record("neon", "sdot")),
 }
+VECTOR_SETS = [name for name in KERNEL_SETS if "matrices" not in name]
 MULTIPLIES = re.compile(r"(\{vex\}\s+)?(vfmadd\w+ps|vpdp\w+|vdpbf16ps|vpmadd\w+|fmla|u?sdot|sudot|usmmla|bfdot)\b")
 SPILLS = re.compile(r"\b\d+-byte (Folded )?(Spill|Reload)")
 LEAST_MULTIPLIES = 4
@@ -139,11 +140,11 @@ def cycles_and_peak(cpu: str, loop: Loop) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cpu", choices=CPUS, action="append", help="default: all")
-    parser.add_argument("--set", choices=KERNEL_SETS, action="append", help="default: all")
+    parser.add_argument("--set", choices=VECTOR_SETS, action="append", help="default: all")
     parser.add_argument("--listings", type=Path, help="keep the assembly in this folder")
     parser.add_argument("--ir", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    jobs = [(cpu, name) for cpu in options.cpu or CPUS for name in options.set or KERNEL_SETS]
+    jobs = [(cpu, name) for cpu in options.cpu or CPUS for name in options.set or VECTOR_SETS]
     jobs = [(cpu, name) for cpu, name in jobs if name != "int8-winograd" or CPUS[cpu][1].multiplies_shorts]
     if options.ir:
         print(cross_compile(*jobs[0]))
