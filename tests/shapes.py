@@ -55,6 +55,8 @@ MATRIX_LAYERS = [
     (Conv(Window.square(3, 1, 1)), (3, 32, 23, 19), (96, 32, 3, 3), True),  # rows and images share their padding
     (Conv(Window.square(3, 2, 1)), (2, 192, 9, 10), (196, 192, 3, 3), True),
     (Conv(Window((3, 2), padding=(2, 0, 1, 3), dilation=(2, 3))), (2, 12, 7, 9), (20, 12, 3, 2), True),
+    (Conv(Window((3, 3), (1, 2), (9, 1, 9, 1), (9, 1))), (2, 512, 12, 61), (8, 512, 3, 3), True),  # rows far apart
+    (Conv(Window.square(3, 2, 1)), (2, 256, 5, 300), (8, 256, 3, 3), True),
     (Conv(Window.square(3, 1, 1), 24), (2, 96, 7, 7), (96, 4, 3, 3), True),
     (Conv(Window.square(3, 2, 1), 3), (2, 96, 8, 8), (72, 32, 3, 3), True),
     (Conv(Window((3, 3), padding=(12, 12, 12, 12), dilation=(12, 12))), (2, 8, 5, 5), (8, 8, 3, 3), False),

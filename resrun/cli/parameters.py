@@ -1,5 +1,6 @@
 """An option's annotation, as a parameter for click."""
 
+import math
 from collections.abc import Callable
 from dataclasses import MISSING
 from pathlib import Path
@@ -28,6 +29,20 @@ class Argument(Option):
     """One that is given by its position."""
 
 
+class _Integer(click.IntRange):
+    name = "integer"  # click's "integer range" reads as if one could be given
+
+
+class _Number(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number = float(super().convert(value, param, ctx))
+        if math.isnan(number):  # it is neither below nor above a limit
+            self.fail(f"{value!r} is not a valid number.", param, ctx)
+        return number
+
+
 def parameter(name: str, annotation: Any, default: Any = MISSING) -> click.Parameter:
     """From `Annotated[type, Option]`. With no `default`, it is required, unless its type allows None."""
     kind, option = get_args(annotation)
@@ -48,5 +63,5 @@ def _value_type(kind: Any, limits: tuple[Any, Any]) -> Any:
     if get_origin(kind) is Literal:
         return click.Choice(get_args(kind))
     if limits != (None, None):
-        return click.IntRange(*limits) if kind is int else click.FloatRange(*limits)
+        return _Integer(*limits) if kind is int else _Number(*limits)
     return click.Path(readable=False, path_type=Path) if kind is Path else kind

@@ -112,10 +112,11 @@ def explain(graph: Graph, load: Workload, schedule: Schedule, plan: Plan, budget
     """The layers whose weights stay in memory are one partition, and each block that streams is another."""
     graph = graph.with_outputs([load.output])
     runs: list[tuple[Block, str]] = []
+    reading = "weights read once" if schedule.once else "weights read for each batch"
     for block in blocks(graph):
         streams = any(schedule.streamed.intersection(node.inputs.values()) for node in block)
         if (streams and not schedule.once) or not runs:
-            runs.append((block, "weights read for each batch" if streams else "weights kept in memory"))
+            runs.append((block, reading if streams else "weights kept in memory"))
         else:
             runs[-1] = runs[-1][0] + block, runs[-1][1]
     shapes = graph.shapes_for(load.image, schedule.batch)

@@ -1,6 +1,7 @@
 """`resrun quantize`."""
 
 import logging
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -44,7 +45,7 @@ def quantize(request: QuantizeModel, observer: Observer) -> Quantized:
     images = Images.given("choose from", request.inputs)
     sample = list(islice(images, 0, None, max(1, ceil_div(images.survey().images, MOST_IMAGES))))
     held_out = [path for index, path in enumerate(sample) if index % 3] if len(sample) >= FEWEST_TO_HOLD_OUT else []
-    session = open_session(request.model, request.resources)
+    session = open_session(request.model, replace(request.resources, precision="float32"))
     session.network.require_classifier()
     calibrating = sample[::3] if held_out else sample
     keep_float = [name for each in request.keep_float or [] for name in each.split(",")]

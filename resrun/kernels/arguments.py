@@ -76,13 +76,14 @@ class Grid(NamedTuple):
     """The output's pixels as cells, with spare ones after each row and image, so that a tap is one offset for them all.
 
     x is copied to a plane of cells for each phase of the stride, with zeros for its padding. Where it can, one row's
-    last padding is the next one's first.
+    last padding is the next one's first. Where the window's rows are far apart, each has planes of its own instead.
     """
 
     height: int
     width: int
     phases_y: int
     phases_x: int
+    phase_rows: int  # of x, from one phase to the next
     cells: int  # up to the last pixel
     reach: int  # how many cells further the last tap reads
 

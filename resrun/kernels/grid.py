@@ -27,9 +27,10 @@ def is_pixel(w: Sliding, cell: Cell) -> bool:
 
 
 @jit
-def input_at(w: Sliding, cell: Cell, phase_y: int, phase_x: int) -> int:
+def input_at(w: Sliding, grid: Grid, cell: Cell, phase_y: int, phase_x: int) -> int:
     """The offset in x of what that plane holds there, or -1 for padding."""
-    image, y, x = cell[0], cell[1] * w.stride_y + phase_y - w.pad_top, cell[2] * w.stride_x + phase_x - w.pad_left
+    image, line, column = cell
+    y, x = line * w.stride_y + phase_y * grid.phase_rows - w.pad_top, column * w.stride_x + phase_x - w.pad_left
     inside = (image < w.images) & (y >= 0) & (y < w.in_height) & (x >= 0) & (x < w.in_width)
     return ((image * w.in_height + y) * w.in_width + x) * w.channels if inside else -1
 
@@ -38,6 +39,6 @@ def input_at(w: Sliding, cell: Cell, phase_y: int, phase_x: int) -> int:
 def tap_at(w: Sliding, grid: Grid, tap: int) -> tuple[int, int]:
     """The plane that it reads, and how many cells further on."""
     tap_y, tap_x = divmod(tap, w.kernel_width)
-    down, phase_y = divmod(tap_y * w.dilation_y, w.stride_y)
+    down, phase_y = divmod(tap_y * w.dilation_y // grid.phase_rows, grid.phases_y)
     across, phase_x = divmod(tap_x * w.dilation_x, w.stride_x)
     return phase_y * grid.phases_x + phase_x, down * grid.width + across

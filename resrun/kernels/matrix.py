@@ -40,7 +40,7 @@ def _copy_planes(c: ConvArgs, b: Blocking, first: int, cells: int, planes: Float
         for phase_y in range(grid.phases_y):
             for phase_x in range(grid.phases_x):
                 target = planes + ((phase_y * grid.phases_x + phase_x) * b.plane + number * b.pitch)
-                source = input_at(c.window, cell, phase_y, phase_x)
+                source = input_at(c.window, grid, cell, phase_y, phase_x)
                 if source >= 0:
                     copy(c.x + source, target, length)
                 else:

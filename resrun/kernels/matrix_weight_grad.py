@@ -40,7 +40,7 @@ def _copy_inputs(
     for phase in range(phases):
         cell, (phase_y, phase_x) = cell_at(grid, first), divmod(phase, grid.phases_x)
         for number in range(2 * words + grid.reach + CELLS_AHEAD):
-            sources[number] = input_at(a.window, cell, phase_y, phase_x)
+            sources[number] = input_at(a.window, grid, cell, phase_y, phase_x)
             cell = next_cell(grid, cell)
         for word in range(words + grid.reach):
             for square in range(ceil_div(inputs, SQUARE)):

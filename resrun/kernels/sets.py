@@ -92,7 +92,7 @@ KERNEL_SETS: dict[str, Kernels] = {
 }
 # Each compiles in seconds, most often beside a set that the log has named.
 QUICK_SETS = {"winograd", "skipping", "tensors", "weight-gradients", "int8-winograd", "bfloat16-maps"}
-QUICK_SETS |= {name for name in KERNEL_SETS if "matrices" in name}
+QUICK_SETS |= {name for name in KERNEL_SETS if name.endswith("matrices")}
 
 _SET_OF = {(kernel, "bfloat16" in name): name for name, kernels in KERNEL_SETS.items() for kernel in kernels}
 

@@ -144,3 +144,15 @@ def test_on_windows_a_pattern_is_expanded(tiny_file, pictures, monkeypatch):
     assert sorted(line.split("\t")[0] for line in ending.out.splitlines()) == [
         str(pictures / n) for n in ("a.png", "c.png")
     ]
+
+
+@pytest.mark.parametrize(
+    ("command", "told"),
+    [
+        ("serve --body-timeout nan", "'nan' is not a valid number."),
+        ("classify --topk x", "'x' is not a valid integer."),
+    ],
+)
+def test_a_value_that_is_no_number_is_a_wrong_call(command, told):
+    ending = call(*command.split())
+    assert (ending.status, told in ending.err) == (2, True)

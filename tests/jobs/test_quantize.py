@@ -7,6 +7,7 @@ import pytest
 
 import resrun
 from resrun.quantization import comparing, quantizing
+from resrun.runtime import settings
 from tests.commands import call, measure
 from tests.training.stripes import write_images
 
@@ -27,6 +28,13 @@ def test_it_reports_the_true_agreement_and_a_speed(quantize, tiny_file, pictures
     assert re.search(r"Speed-up on this machine: \d+\.\d\dx", ending.out)
     assert "few images" in ending.err
     assert resrun.load("q.safetensors")._session.network.preprocessing.fit == "squash"
+
+
+def test_it_does_not_advise_a_flag_that_it_lacks(quantize, pictures, monkeypatch):
+    monkeypatch.setattr(settings, "gains_from_bfloat16", lambda _: True)
+    settings._advise.cache_clear()
+    ending = quantize(pictures)
+    assert (ending.status, "--precision" in ending.err) == (0, False)
 
 
 def test_disagreement_is_counted_and_warned_of(quantize, pictures, monkeypatch):

@@ -100,6 +100,23 @@ def test_amx_with_many_blocks_bands_and_tasks(isa, op, x, weight, on_matrices):
     assert_gradients(isa, op, x, weight, threads=1 + x[0] % 2 * 2)
 
 
+def test_amx_needs_little_scratch_at_a_large_dilation():
+    op, x, weight = Conv(Window((3, 3), padding=(36,) * 4, dilation=(36, 36))), (1, 2048, 129, 129), (256, 2048, 3, 3)
+    target = Target(replace(INSTRUCTION_SETS["avx512"], half_dot="amx"), 16, bfloat16=True)
+    plan = lower(single(op, weight=weight), {"x": x}, target)
+    assert plan.steps[-1].kernel == "MatrixConvBf16"
+    assert plan.scratch_bytes < 3e6
+
+
+@pytest.mark.parametrize("halves", [False, True])
+@pytest.mark.parametrize("width", [258, 272])
+def test_large_groups_give_the_same_bits_at_any_batch(isa, width, halves):
+    graph = single(Conv(Window.square(1), 2), weight=(2 * width, width, 1, 1))
+    x, weights = seeded({"x": (3, 2 * width, 7, 7)})["x"], seeded(graph.parameters)
+    alone, among = (run_guarded(graph, {"x": x[:n]}, weights, isa, training=True, bfloat16=halves) for n in (1, 3))
+    np.testing.assert_array_equal(alone["y"], among["y"][:1])
+
+
 @pytest.mark.parametrize("halved", ["asy", "as"])
 def test_a_gate_for_each_image(isa, halved):
     b, op = Builder(("x", "r", "gate")), GatedConv(Window.square(1), relu=True)

@@ -70,7 +70,9 @@ def _emit(c: Context, *products: Convolution) -> None:
     """Products with one grouping, which may be parts of the same weights."""
     g, w = products[0].weights.grouping, products[0].window
     few_pixels = w.images * w.out_height * w.out_width <= FEW_PIXELS
-    if few_pixels and g.group_inputs * g.group_outputs >= LARGE_GROUP and not c.is_constant("weight", "scale"):
+    same_sums = g.depth == g.group_inputs and not takes_matrices(c, products[0])  # else the batch would change bits
+    is_large = g.group_inputs * g.group_outputs >= LARGE_GROUP
+    if few_pixels and same_sums and is_large and not c.is_constant("weight", "scale"):
         # Packing is most of the work. A group at a time, its weights stay in cache until they are used.
         products = tuple(one_group(c.isa, p, group) for group in range(g.groups) for p in products)
     for p in products:

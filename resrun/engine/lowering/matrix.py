@@ -1,5 +1,7 @@
 """Where a convolution runs on AMX, the grid that it reads there, and how its work is cut."""
 
+import math
+
 from resrun.engine.lowering.context import Context
 from resrun.engine.lowering.product import TASK_PRODUCTS, panel_width, spanning, split
 from resrun.kernels.arguments import Blocking, ConvArgs, Grid, Grouping, Sliding
@@ -20,11 +22,15 @@ def _axis(size: int, out: int, taps: int, stride: int, dilation: int, padding: i
     return out + span // stride - shared, min(stride, span + 1), span // stride
 
 
-def grid_for(w: Sliding) -> Grid:
+def grid_for(w: Sliding, at_once: float = math.inf) -> Grid:
+    """The one that takes the least copying, for a kernel that copies about so many cells `at_once`."""
     height, phases_y, down = _axis(w.in_height, w.out_height, w.kernel_height, w.stride_y, w.dilation_y, w.pad_top)
     width, phases_x, across = _axis(w.in_width, w.out_width, w.kernel_width, w.stride_x, w.dilation_x, w.pad_left)
+    phase_rows = 1
+    if w.kernel_height * at_once < phases_y * (at_once + down * width):
+        height, phases_y, phase_rows, down = w.out_height, w.kernel_height, w.dilation_y, 0
     cells = ((w.images - 1) * height + w.out_height - 1) * width + w.out_width
-    return Grid(height, width, phases_y, phases_x, cells, down * width + across)
+    return Grid(height, width, phases_y, phases_x, phase_rows, cells, down * width + across)
 
 
 def suits_matrices(way: str, w: Sliding) -> bool:
@@ -52,10 +58,11 @@ def pairs_grouping(isa: InstructionSet, g: Grouping) -> Grouping:
 
 def cut_matrices(c: Context, a: ConvArgs, panel_size: int) -> tuple[ConvArgs, Blocking, int]:
     """The arguments with their tasks, their blocking, and the bytes of scratch."""
-    w, g, grid, step = a.window, a.grouping, grid_for(a.window), step_for(a.grouping.depth)
+    w, g, step = a.window, a.grouping, step_for(a.grouping.depth)
+    pitch = LINE * ceil_div(g.depth if g.groups == 1 else g.groups * g.group_inputs, LINE)
+    grid = grid_for(w, at_once=c.cores.fitted(TASK_WORDS) / pitch)
     taps, phases = w.kernel_height * w.kernel_width, grid.phases_y * grid.phases_x
     blocks, panels = ceil_div(grid.cells, SQUARE), ceil_div(g.groups * g.group_outputs, panel_width(c.isa, g))
-    pitch = LINE * ceil_div(g.depth if g.groups == 1 else g.groups * g.group_inputs, LINE)
     is_pointwise = taps == w.stride_y == w.stride_x == 1 and (w.in_height, w.in_width) == (grid.height, grid.width)
     in_place = grid.cells // SQUARE if is_pointwise and w.pad_top == w.pad_left == 0 else 0
 

@@ -174,19 +174,24 @@ def _emit_unpack(c: Context, sums: Floats, result: Floats, layout: Columns, taps
     c.emit(UnpackArgs(sums, result, layout, taps, merged_taps, tasks), tasks, scratch_bytes=4 * width)
 
 
+def _merged(c: Context, g: _Gradient, halves: bool) -> tuple[Floats, Sliding, int]:
+    """x and its window, and how many of the kernel's taps each of the window's now holds."""
+    if not merges_rows(g.window, g.groups):
+        return c.typed(g.x, halves), g.window, 1
+    x, w = merge_window_rows(c, c.typed(g.x, halves=False), g.window)
+    return c.typed(x, halves), w, g.window.kernel_width
+
+
 def _emit_direct(c: Context, g: _Gradient, halves: bool) -> None:
-    isa, x, dy, w, groups = c.isa, c.typed(g.x, halves), g.dy, g.window, g.groups
-    outputs, inputs = g.outputs, w.channels // groups
-    kernel_taps, merged_taps = w.kernel_height * w.kernel_width, 1
-    if merges_rows(w, groups):
-        merged_taps = w.kernel_width
-        x, w = merge_window_rows(c, x, w)
-    pixels, inputs = w.images * w.out_height * w.out_width, inputs * merged_taps
+    isa, dy, groups, outputs = c.isa, g.dy, g.groups, g.outputs
+    x, w, merged_taps = _merged(c, g, halves)
+    taps, pixels = w.kernel_height * w.kernel_width, w.images * w.out_height * w.out_width
+    inputs = w.channels // groups * merged_taps
 
     run_groups = min(groups, max(1, isa.lanes // inputs))
     runs, tap_vectors = ceil_div(groups, run_groups), ceil_div(run_groups * inputs, isa.lanes)
     tiles = ceil_div(run_groups * outputs // groups, isa.tile_rows)
-    panels = ceil_div(kernel_taps // merged_taps * tap_vectors, isa.tile_vectors)
+    panels = ceil_div(taps * tap_vectors, isa.tile_vectors)
     floats = runs * tiles * isa.tile_rows * panels * isa.panel
     block = max(LEAST_BLOCK_PIXELS, c.cores.first_cache // 2 // (FLOAT_BYTES * isa.panel))  # of x, in half that cache
 
@@ -200,17 +205,13 @@ def _emit_direct(c: Context, g: _Gradient, halves: bool) -> None:
     scratch = block * isa.panel + ceil_div(tiles, row_tasks) * (block * isa.tile_rows + 16) + 6 * block
     arguments = WeightGradArgs(x, dy, sums, c.zeros(isa.lanes), w, layout, block, row_tasks, column_tasks)
     c.emit(arguments, parts * runs * row_tasks * column_tasks, scratch_bytes=4 * scratch, halves=halves)
-    _emit_unpack(c, sums, g.result, layout, kernel_taps, merged_taps)
+    _emit_unpack(c, sums, g.result, layout, taps * merged_taps, merged_taps)
 
 
 def _emit_matrices(c: Context, g: _Gradient) -> None:
-    x, w, group_outputs = g.x, g.window, g.outputs // g.groups
-    kernel_taps, merged_taps = w.kernel_height * w.kernel_width, 1
-    if merges_rows(w, g.groups):
-        merged_taps = w.kernel_width
-        x, w = merge_window_rows(c, c.typed(x, halves=False), w)
-    x, grid = c.typed(x, halves=True), grid_for(w)
-    inputs, taps = w.channels // g.groups * merged_taps, kernel_taps // merged_taps
+    x, w, merged_taps = _merged(c, g, halves=True)
+    inputs, group_outputs = w.channels // g.groups * merged_taps, g.outputs // g.groups
+    taps, grid = w.kernel_height * w.kernel_width, grid_for(w, at_once=CHUNK_WORDS)
     run_groups = min(g.groups, max(1, SQUARE // max(inputs, group_outputs)))
     runs = ceil_div(g.groups, run_groups)
     rows, columns = ceil_div(run_groups * group_outputs, SQUARE), ceil_div(run_groups * inputs, SQUARE)
@@ -233,7 +234,7 @@ def _emit_matrices(c: Context, g: _Gradient) -> None:
     scratch += 2 * (2 * words + grid.reach + CELLS_AHEAD)
     arguments = MatrixWeightGradArgs(x, g.dy, sums, w, layout, grid, words, plane, row_tasks, column_tasks)
     c.emit(arguments, parts * runs * row_tasks * column_tasks, scratch_bytes=4 * scratch, halves=True)
-    _emit_unpack(c, sums, g.result, layout, kernel_taps, merged_taps)
+    _emit_unpack(c, sums, g.result, layout, taps * merged_taps, merged_taps)
 
 
 @rule

@@ -57,7 +57,8 @@ def cached(repo: str, filename: str, kind: str = "snapshots") -> Path | None:
 
     folder = Path(HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
     with suppress(OSError, ValueError):  # the download meets it again, and explains it
-        if (path := folder / kind / (folder / "refs/main").read_text() / filename).is_file():
+        revision = (folder / "refs/main").read_text() if (folder / "refs/main").exists() else "main"
+        if (path := folder / kind / revision / filename).is_file():
             return path
     return None
 

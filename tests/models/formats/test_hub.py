@@ -93,6 +93,16 @@ def test_only_the_first_run_uses_the_network(hub, with_config):
     assert hub.requests == []
 
 
+def test_a_cache_copied_by_hand_needs_no_ref(hub, tmp_path):
+    open_network(REPO)
+    (folder,) = (tmp_path / "hub").glob("models--*")
+    (folder / "refs/main").unlink()
+    (folder / "snapshots" / hub.commit).rename(folder / "snapshots/main")
+    hub.requests.clear()
+    assert_same_weights(open_network(REPO).weights, seeded_state())
+    assert hub.requests == []
+
+
 def test_a_repository_with_only_a_pytorch_file_is_fetched_once(hub):
     del hub.repos[REPO]["model.safetensors"]
     hub.repos[REPO]["pytorch_model.bin"] = zip_format(seeded_state())
