@@ -74,8 +74,9 @@ def test_every_command_loads_it_and_training_is_refused(quantize, tmp_path):
     ):
         assert call(*command, "--model", "q.safetensors").status == 0, command
     layers = json.loads(call("profile", "--model", "q.safetensors", "--format", "json").out)["layers"]
-    assert all(layer["flops"] and layer["zeros"] is not None for layer in layers if layer["kernel"] == "Int8Conv")
-    assert sum(layer["kernel"] == "Int8Conv" for layer in layers) == 10  # of 12: not groups of 2
+    in_int8 = [layer for layer in layers if layer["kernel"] in ("Int8Conv", "Int8MatrixConv")]
+    assert all(layer["flops"] and layer["zeros"] is not None for layer in in_int8)
+    assert len(in_int8) == 10  # of 12: not groups of 2
     trainings = ("train", data), ("train", data, "--from-scratch"), ("train", data, "--epochs=0")
     for command in *trainings, ("plan", "--train"), ("profile", "--train"):
         ending = call(*command, "--model", "q.safetensors")

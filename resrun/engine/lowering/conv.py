@@ -70,7 +70,8 @@ def _emit(c: Context, *products: Convolution) -> None:
     """Products with one grouping, which may be parts of the same weights."""
     g, w = products[0].weights.grouping, products[0].window
     few_pixels = w.images * w.out_height * w.out_width <= FEW_PIXELS
-    same_sums = g.depth == g.group_inputs and not takes_matrices(c, products[0])  # else the batch would change bits
+    # Only where the sums keep their order, or else the batch would change an image's bits.
+    same_sums = g.depth == g.group_inputs and not any(takes_matrices(c, p) for p in products)
     is_large = g.group_inputs * g.group_outputs >= LARGE_GROUP
     if few_pixels and same_sums and is_large and not c.is_constant("weight", "scale"):
         # Packing is most of the work. A group at a time, its weights stay in cache until they are used.

@@ -87,7 +87,7 @@ def test_it_saves_exports_and_pickles_but_does_not_train(tmp_path):
     assert model.embed(np.zeros((8, 8, 3), np.uint8)).shape == (1, 8)
     with pytest.raises(resrun.UsageError, match="int8 model cannot be trained"):
         resrun.Trainer(model)
-    assert "Int8Conv" in call("profile", "--model", path).out
+    assert {"Int8Conv", "Int8MatrixConv"}.intersection(call("profile", "--model", path).out.split())
     assert call("verify", "--model", path).status == 0
 
 
