@@ -30,11 +30,13 @@ def emulate(kernel_sets, isa):
             library._LOADED[key] = library.Library(compiled(name, isa), name)
 
 
-def _defined_dot(b, text, constraints, result, sums, first, second):
+def _defined_dot(b, text, constraints, result, *operands):
+    if not text:  # it only pins a value to a register
+        return operands[0]
     bits, first_down = (8, b.lshr) if "vpdpbusd" in text else (16, b.ashr)
     assert bits == 8 or "vpdpwssd" in text
     kind = ir.VectorType(ir.IntType(32), result.count)
-    sums, first, second = (b.bitcast(each, kind) for each in (sums, first, second))
+    sums, first, second = (b.bitcast(each, kind) for each in operands)
     for start in range(0, 32, bits):
         up, down = (kind([shift] * kind.count) for shift in (32 - bits - start, 32 - bits))
         sums = b.add(sums, b.mul(first_down(b.shl(first, up), down), b.ashr(b.shl(second, up), down)))
