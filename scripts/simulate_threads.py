@@ -64,7 +64,7 @@ class Recording:
             began, table = time.perf_counter(), bound._table
             names = (f"{step.kernel} {step.layer}" for step in bound._steps)
             self.steps = list(zip(names, table[:, tickets.AFTER].tolist(), strict=True))
-            counters, place = np.zeros(tickets.COUNTER_WORDS * len(table), np.int64), np.zeros(2, np.int64)
+            counters, place = np.zeros(tickets.COUNTER_WORDS * len(table), np.int64), np.zeros(3, np.int64)
             shared, step = np.array(program._SHARED), ctypes.c_int64.from_address(place.ctypes.data)
             pointers = [array.ctypes.data for array in (table, counters, shared, place, bound._scratch[0])]
             pointers.insert(1, len(table))

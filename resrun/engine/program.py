@@ -81,7 +81,7 @@ class Program:
         in_use = [(self._runner, self._table, self._scratch)]
 
         def work(thread: int, most_tasks: int) -> None:
-            ((runner, table, scratch),), place = in_use, np.array([first, first], np.int64)
+            ((runner, table, scratch),), place = in_use, np.array([first, first, thread % 2], np.int64)
             pointers = [array.ctypes.data for array in (counters, shared, place, scratch[thread])]
             while runner(table.ctypes.data, end, *pointers, most_tasks):
                 pass

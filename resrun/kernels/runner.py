@@ -3,6 +3,9 @@
 A thread goes through the steps in order. At each it waits for those that the step depends on, then takes tickets for
 tasks until none is left. It holds no task while it waits, and waits only for tasks that have been taken, so any number
 of threads may join late, sleep, or not come at all.
+
+Threads take a step's tasks from its two ends. So each of two stays on its half of an image or batch from step to step,
+and finds its inputs in its own caches.
 """
 
 from resrun.kernels import tickets as t
@@ -51,9 +54,10 @@ def _work(steps: Ints, end: int, counters: Ints, shared: Ints, place: Ints, scra
             _wait(counters + (done * t.COUNTER_WORDS + t.FINISHED), steps[done * t.STEP_WORDS + t.TASKS], shared)
             done += 1
         else:
-            task, count = fetch_and_add(own + t.TAKEN, 1), 1
-            if task >= tasks:
+            if fetch_and_add(own + t.TAKEN, 1) >= tasks:
                 continue
+            turn, count = fetch_and_add(own + (t.TAKEN_AT_ENDS + place[t.BACKWARDS]), 1), 1
+            task = tasks - 1 - turn if place[t.BACKWARDS] else turn
             if step[t.GATE] and floats_at(step[t.GATE])[0] == 0:  # its memory is its own only while a task is open
                 count += max(0, tasks - fetch_and_add(own + t.TAKEN, tasks))
             else:

@@ -1,3 +1,4 @@
+import ctypes
 import platform
 import threading
 import weakref
@@ -13,6 +14,7 @@ from resrun.graph.ops import Affine, Dense
 from resrun.kernels.isa import current_isa
 from resrun.kernels.library import load_library
 from resrun.kernels.pointer import Pointer
+from resrun.kernels.tickets import KERNEL, TASKS
 from tests.graphs import run_guarded, single
 
 
@@ -36,6 +38,29 @@ def test_a_helper_that_never_joined_holds_no_memory():
         freed = held() is None
         busy.set()
     assert freed
+
+
+@pytest.mark.parametrize(("threads", "tasks"), [(2, 2), (2, 9), (3, 50), (4, 7)])
+def test_threads_start_at_both_ends_and_take_each_task_once(threads, tasks):
+    plan = lower(single(Affine(relu=True)), {"x": (64, 4096)}, Target(current_isa(), threads=threads))
+    x, scratch = np.zeros(64 * 4096, np.float32), [allocate(64) for _ in range(threads)]
+    taken, all_joined = {area.ctypes.data: [] for area in scratch}, threading.Barrier(threads, timeout=60)
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+    def kernel(arguments, task, area):
+        taken[area].append(task)
+        if len(taken[area]) == 1:
+            all_joined.wait()
+
+    program = Program(plan.steps, {plan.inputs["x"].buffer: x}.get, scratch, [load_library("inference", current_isa())])
+    program._table[0, [KERNEL, TASKS]] = ctypes.cast(kernel, ctypes.c_void_p).value, tasks
+    with ThreadPoolExecutor(threads) as helpers:
+        program.run(helpers)
+    lists = list(taken.values())
+    front, back = (sorted(task for own in lists[end::2] for task in own) for end in (0, 1))
+    assert front[0] == 0
+    assert back[-1] == tasks - 1
+    assert front + back == list(range(tasks))
 
 
 def test_a_step_waits_only_for_those_whose_memory_it_shares():

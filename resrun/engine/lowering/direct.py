@@ -10,6 +10,7 @@ from resrun.engine.lowering.matrix import cut_matrices, pairs_grouping, suits_ma
 from resrun.engine.lowering.product import (
     TASK_PRODUCTS,
     Convolution,
+    bands,
     choose_grouping,
     merge_window_rows,
     merges_rows,
@@ -103,7 +104,7 @@ def cut_direct(c: Context, a: ConvArgs, most_tiles: int, width: int, least_tasks
     tiles = ceil_div(w.images * w.out_height * w.out_width, tile_rows)
     wanted = max(least_tasks, tiles * tile_rows * outputs * taps * g.depth // TASK_PRODUCTS)
     most_tiles = max(1, min(most_tiles, TABLE_ENTRIES // (tile_rows * (taps + 1))))
-    row_tasks, column_tasks = split(tiles, most_tiles, ceil_div(outputs, width), wanted)
+    row_tasks, column_tasks = split(tiles, most_tiles, ceil_div(outputs, width), wanted, bands(c, w))
     return a._replace(row_tasks=row_tasks, column_tasks=column_tasks), ceil_div(tiles, row_tasks) * tile_rows, taps
 
 

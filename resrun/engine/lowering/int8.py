@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
 from resrun.engine.lowering.direct import TABLE_ENTRIES
 from resrun.engine.lowering.matrix import cut_matrices, suits_matrices
-from resrun.engine.lowering.product import TASK_PRODUCTS, choose_grouping, spanning, split
+from resrun.engine.lowering.product import TASK_PRODUCTS, bands, choose_grouping, spanning, split
 from resrun.engine.lowering.winograd import MOST_FILTERS, MOST_FILTERS_BESIDE_FAST, cut_winograd, winograd_pays
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import LARGEST_CODE, MOST_RUN_SUM, QUAD, RUN, Int8Conv, Quantize, Recode, Unfold
@@ -137,7 +137,7 @@ def _emit_direct(c: Context, a: Int8ConvArgs, outputs: int) -> None:
     tiles = ceil_div(w.images * w.out_height * w.out_width, isa.tile_rows)
     wanted = max(c.wanted_tasks, tiles * isa.tile_rows * panels * panel_size // TASK_PRODUCTS)
     most_tiles = max(1, min(TASK_TILES, TABLE_ENTRIES // (isa.tile_rows * (taps + 1))))
-    row_tasks, column_tasks = split(tiles, most_tiles, panels, wanted)
+    row_tasks, column_tasks = split(tiles, most_tiles, panels, wanted, bands(c, w))
     column_tasks = max(
         column_tasks, ceil_div(panels, max(1, c.cores.fitted(TASK_WEIGHT_BYTES) // (QUADS.itemsize * panel_size)))
     )

@@ -16,6 +16,7 @@ from resrun.system.counting import ceil_div
 FEW_CHANNELS = 8  # with fewer, changing taps costs more than one tap's arithmetic
 BY_VECTOR_COST, LANEWISE_COST = 1.3, 2  # of an FMA that needs a broadcast, or a shuffle, of its own
 TASK_PRODUCTS = 1 << 28  # some milliseconds, so that Ctrl-C is heard
+LEAST_HALVED_PIXELS = 128
 
 
 @dataclass(frozen=True)
@@ -123,8 +124,13 @@ def packed(c: Context, p: Convolution, points: int, pairs: bool = False) -> tupl
     return p.weights._replace(packed=place, row_tasks=row_tasks), panels * row_tasks, constant
 
 
-def split(tiles: int, most_tiles: int, panels: int, wanted: int) -> tuple[int, int]:
-    """Tasks along rows and along columns. Columns go first, since tasks that differ in them share no weights."""
-    row_tasks = ceil_div(tiles, most_tiles)
+def bands(c: Context, w: Sliding) -> int:
+    """Two threads each keep to half of the pixels, unless those are so few that fetching the weights costs more."""
+    return 2 if c.threads == 2 and w.images * w.out_height * w.out_width >= LEAST_HALVED_PIXELS else 1
+
+
+def split(tiles: int, most_tiles: int, panels: int, wanted: int, bands: int = 1) -> tuple[int, int]:
+    """Tasks along rows and along columns. Within a band of rows, columns go first, since they share no weights."""
+    row_tasks = bands * ceil_div(tiles, bands * most_tiles)
     column_tasks = min(panels, ceil_div(wanted, row_tasks))
     return min(tiles, max(row_tasks, ceil_div(wanted, column_tasks))), column_tasks
