@@ -272,6 +272,7 @@ def race_commands(options: argparse.Namespace, folder: str) -> None:
     """The whole of a command that classifies one photo, with weights and kernels already on disk."""
     photo, onnx = next(find_images([options.photos])), f"{folder}/model.onnx"
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an editable install would compile its source at every start
     timed("-m", "resrun", "export", "--model", options.model, "--output", onnx)
     turns = {
         "resrun": partial(timed, "-m", "resrun", "classify", photo, "--model", options.model),
