@@ -1,5 +1,6 @@
 """How the commands start and end, in processes of their own."""
 
+import io
 import os
 import signal
 import socket
@@ -10,6 +11,7 @@ import click.core
 import pytest
 
 import resrun
+from resrun.jobs.sinks.lines import lines_to
 from tests.commands import call, finish, measure, start
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and resource usage")
@@ -79,6 +81,18 @@ def test_ctrl_c_keeps_whole_lines_and_exits_130(long_job):
     assert process.returncode == 130
     assert 0 < len(lines) < 50_000
     assert all(line.startswith(f"({n}) ") and line.endswith("\n") for n, line in enumerate(lines))
+
+
+def test_ctrl_c_after_any_write_leaves_whole_lines(monkeypatch):
+    class Interrupted(io.StringIO):
+        def write(self, text):
+            super().write(text)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(sys, "stdout", out := Interrupted())
+    with lines_to(None) as write, pytest.raises(KeyboardInterrupt):
+        write("cat.jpg")
+    assert out.getvalue() == "cat.jpg\n"
 
 
 @posix

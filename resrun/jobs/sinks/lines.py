@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import TextIO
 
 from resrun.data.images.discovery import is_image_name
 from resrun.errors import UsageError, writing
@@ -18,22 +19,25 @@ def check_text_output(file: OutputFile, inputs: Iterable[str | None]) -> None:
     file.check(inputs)
 
 
+def _write_whole(stream: TextIO, line: str) -> None:
+    """`print` writes the newline apart, so Ctrl-C, or a launcher that merges streams, could come between."""
+    stream.write(f"{line}\n")
+    stream.flush()
+
+
 def write_line(line: str, *, results: bool = False) -> None:
     """Print a line above any progress bar."""
     stream = sys.stdout if results else sys.stderr
-    # In one piece, since a launcher merges streams as their bytes come.
-    if bars := sys.modules.get("tqdm"):  # slow to import, and until then there is no bar
-        bars.tqdm.write(f"{line}\n", stream, end="")
-    else:
-        stream.write(f"{line}\n")
-    stream.flush()
+    bars = sys.modules.get("tqdm")  # slow to import, and until then there is no bar
+    with bars.tqdm.external_write_mode(stream) if bars else nullcontext():
+        _write_whole(stream, line)
 
 
 @contextmanager
 def lines_to(path: Path | None) -> Iterator[Callable[[str], None]]:
     """A function that writes a line at once, so that an interrupted run keeps what it has done."""
     if path is None:
-        yield partial(write_line, results=True) if sys.stdout.isatty() else partial(print, flush=True)
+        yield partial(write_line, results=True) if sys.stdout.isatty() else partial(_write_whole, sys.stdout)
         return
     with writing(path), path.open("w", encoding="utf-8", newline="") as file:
-        yield partial(print, file=file, flush=True)
+        yield partial(_write_whole, file)
