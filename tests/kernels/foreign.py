@@ -4,7 +4,6 @@ With a CPU, it prints their assembly. Without, it writes an object for this CPU,
 vpdpbusd, vpdpwssd and AMX stand in for the instructions.
 """
 
-import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -20,6 +19,7 @@ from tests.kernels import amx as defined_amx
 def compiled(kernel_set, isa, *cpu):
     command = sys.executable, "-m", __name__, kernel_set, *cpu
     environment = library.compiler_environment(kernel_set, isa)
+    environment |= {"NUMBA_CPU_NAME": cpu[0], "NUMBA_CPU_FEATURES": ""} if cpu else {}
     return subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment)
 
 
@@ -44,7 +44,6 @@ def _defined_dot(b, text, constraints, result, *operands):
 
 
 def main(kernel_set, cpu=None):
-    os.environ.update({"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ""} if cpu else {})
     import llvmlite.binding as llvm
 
     from resrun.kernels import compiler

@@ -104,15 +104,16 @@ def test_weights_that_are_computed_in_the_run(isa, layer, seed):
     assert_matches_reference(graph, isa, 2, seed, x=x, weight=weight)
 
 
-def test_large_groups_with_few_pixels_are_packed_one_at_a_time(isa):
-    op, x, weight = Conv(Window.square(3, 2, 1), groups=2), (1, 520, 5, 4), (530, 260, 3, 3)
+@pytest.mark.parametrize(("outputs", "parts"), [(640, 2), (514, 1)])
+def test_large_groups_with_few_pixels_are_packed_one_at_a_time_unless_they_share_a_vector(isa, outputs, parts):
+    op, x, weight = Conv(Window.square(3, 2, 1), groups=2), (1, 520, 5, 4), (outputs, 260, 3, 3)
     b = Builder(("x", "weight", "residual"))
-    ending = {role: b.parameter(role, 530) for role in ("scale", "bias")}
+    ending = {role: b.parameter(role, outputs) for role in ("scale", "bias")}
     graph = b.finish(b.add("y", op, x="x", weight="weight", residual="residual", **ending))
     (y,) = op.shapes(x, weight)
     assert [step.kernel for step in lower(graph, {"x": x, "weight": weight, "residual": y}, Target(isa)).steps] == [
         "Pack",
         "Conv",
-    ] * 2
+    ] * parts
     assert_matches_reference(graph, isa, threads=2, x=x, weight=weight, residual=y)
-    assert_op_matches_reference(InputGrad(op, x), isa, threads=2, dy=y, weight=weight, scale=(530,), residual=x)
+    assert_op_matches_reference(InputGrad(op, x), isa, threads=2, dy=y, weight=weight, scale=(outputs,), residual=x)

@@ -169,4 +169,5 @@ def _value(option):
     if choices := getattr(option.type, "choices", ()):
         return {"type": "text", "choices": list(choices)}
     ends = {end: value for end in ("min", "max") if (value := getattr(option.type, end, None)) is not None}
-    return {"type": option.type.name.split()[0]} | ends
+    is_float = isinstance(option.type, click.types.FloatParamType)  # the help calls some of them numbers
+    return {"type": "float" if is_float else option.type.name.split()[0]} | ends
