@@ -7,7 +7,7 @@ import os
 import re
 import socket
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -31,6 +31,7 @@ from resrun.system.signals import terminate_as_success
 log = logging.getLogger("resrun")
 
 KEY_VARIABLE = "RESRUN_API_KEY"
+SIGNAL_SECONDS = 0.2
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.-]+")
 
 
@@ -67,7 +68,14 @@ def serve(request: Serve, observer: Observer) -> None:
             service.warm_up()
             routes.is_ready = True
             log.info("Serving %s at %s", name, url)
-            ended.result()
+            _await(ended)
+
+
+def _await(ended: Future[None]) -> None:
+    """A signal that reaches another thread, or comes just before a wait, is handled only when this one wakes."""
+    while not wait([ended], SIGNAL_SECONDS).done:
+        pass
+    ended.result()
 
 
 @contextmanager
@@ -79,7 +87,7 @@ def _running(server: uvicorn.Server, listener: socket.socket) -> Iterator[Future
     finally:
         server.should_exit = True
         try:
-            ended.result()
+            _await(ended)
         finally:  # a second signal does not wait for the requests in hand
             server.force_exit = True
             ended.result()

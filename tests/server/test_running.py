@@ -1,10 +1,13 @@
 """Starting, the key, and stopping."""
 
+import os
 import re
 import signal
 import socket
+import sys
 from unittest import mock
 
+import psutil
 import pytest
 
 from resrun.cli import commands
@@ -66,6 +69,15 @@ def test_a_second_ctrl_c_refuses_the_request_in_hand(tiny_file):
         until(lambda: refuses(server))
         process.send_signal(signal.SIGINT)
         assert (reply_on(begun).status, finish(process).status) == (503, 130)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sends a signal to one thread")
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0)])
+def test_a_signal_that_another_thread_receives_stops_it(tiny_file, number, status):
+    with spawned("--model", tiny_file) as (process, server, _):
+        assert server.is_ready()
+        os.kill(next(each.id for each in psutil.Process(process.pid).threads() if each.id != process.pid), number)
+        assert finish(process).status == status
 
 
 def test_the_memory_that_a_refusal_names_is_enough(tiny_file):
