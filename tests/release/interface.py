@@ -16,9 +16,7 @@ import click
 import resrun
 from resrun import functional, nn
 from tests.commands import call
-from tests.release.stored import RELEASE
 
-PINNED = RELEASE / "interface.json"
 PRIVATE_CONSTRUCTORS = {"ClassScore", "Epoch", "Evaluation", "Model", "Prediction", "Result", "TrainingResult"}
 WIDER_TYPES = {("integer", "float"), ("path", "text")}
 

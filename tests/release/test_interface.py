@@ -8,11 +8,13 @@ import click
 import pytest
 
 from resrun.cli.parameters import Argument, Option, parameter
-from tests.release.interface import PINNED, breaks, commands, current, parameters
+from tests.release.interface import breaks, commands, current, parameters
+from tests.release.stored import RELEASES
 
 
-def test_all_that_was_released_is_still_there():
-    assert breaks(json.loads(PINNED.read_text()), current()) == []
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_all_that_was_released_is_still_there(release):
+    assert breaks(json.loads((release / "interface.json").read_text()), current()) == []
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ class JournaledText:
             if not self._journal_kept:
                 remove_drafts(self._journal)
                 with replacing(self._journal) as draft:
-                    first = {"resrun's version": __version__, **self._settings}  # 0.1.0 takes only its own journals
+                    first = {"resrun's version": __version__, **self._settings}
                     self._journal_kept = draft.write_bytes(json.dumps(first).encode() + b"\n")
             journal = opened.enter_context(self._journal.open("ab"))
             journal.truncate(self._journal_kept)
