@@ -237,6 +237,10 @@ def load(
     multi_label: bool = False,
     precision: str | None = None,
     variant: str | None = None,
+    fit: str | None = None,
+    interpolation: str | None = None,
+    white_level: float | None = None,
+    scores: str | None = None,
 ) -> Model:
     """Open a model by its name, Hugging Face id, file or folder, or from a state dict.
 
@@ -246,9 +250,12 @@ def load(
     The others say what a file does not: `class_names` is a list or a text file, `mean` and `std` are of pixels from
     0 to 1, and the shorter side is scaled to `resize` before the central `image_size` is cropped. With `bgr` the
     network takes blue first, and with `multi_label` each class has its own sigmoid. `variant` is words for what a
-    checkpoint's tensors cannot show, such as "silu" or "blur-pool".
+    checkpoint's tensors cannot show, such as "silu" or "blur-pool". `white_level` is the sample that is white in
+    16-bit and float images. `scores` is what the model outputs: "logits" or "probabilities".
     """
-    overrides = Overrides.of(class_names, mean, std, resize, image_size, None, bgr, multi_label, variant)
+    overrides = Overrides.of(
+        class_names, mean, std, resize, image_size, fit, bgr, multi_label, variant, interpolation, white_level, scores
+    )
     runtime = Runtime(threads, memory, backend, precision)
     refuse_layers(source)
     try:

@@ -74,6 +74,9 @@ def train(
     progressive: bool | None = None,
     calibrate: bool | None = None,
     blend: float | None = None,
+    interpolation: str | None = None,
+    white_level: float | None = None,
+    scores: str | None = None,
 ) -> TrainingResult:
     """What `resrun train` does, with its options as arguments. None takes the default, and `time_limit` is seconds.
 

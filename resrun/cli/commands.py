@@ -20,7 +20,7 @@ from resrun.system.text import counted, printable, table
 FORMAT_BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 LOW_AGREEMENT, LOW_SPEED_UP = 0.9, 1.1
 SERVER_PACKAGES = "starlette", "uvicorn", "prometheus_client", "python_multipart"
-_PREPROCESSING = "fit resize mean std bgr class_names multi_label"
+_PREPROCESSING = "fit resize mean std bgr class_names multi_label interpolation white_level scores"
 _GLOW = "backend cpu_memory"
 
 
@@ -73,7 +73,7 @@ def evaluate(request: requests.Evaluate, console: Console) -> None:
     _end(evaluate(request, console))
 
 
-@command(flags.AuditFlags, without=f"class_names multi_label resume {_GLOW}")
+@command(flags.AuditFlags, without=f"class_names multi_label scores resume {_GLOW}")
 def audit(request: requests.Audit, console: Console) -> None:
     """Find likely wrong labels, duplicates, leaks into the validation images, and strays. It changes nothing."""
     from resrun.jobs.audit import audit
@@ -81,7 +81,7 @@ def audit(request: requests.Audit, console: Console) -> None:
     audit(request, console)
 
 
-@command(flags.EmbedFlags, without=f"class_names multi_label {_GLOW}", launch=sharing_images)
+@command(flags.EmbedFlags, without=f"class_names multi_label scores {_GLOW}", launch=sharing_images)
 def embed(request: requests.Embed, console: Console) -> None:
     """Write each image's pooled features.
 

@@ -40,7 +40,15 @@ class Flags:
 
     model: Annotated[str, Option("--model", metavar="MODEL", help="A name, a Hugging Face id, a file or a folder.")]
     fit: Annotated[
-        Literal["crop", "squash", "pad"] | None, Option(help="How an image becomes square. Default: as the model's.")
+        Literal["crop", "squash", "pad", "squash-crop", "border"] | None,
+        Option(help="How an image becomes square. Default: as the model's."),
+    ]
+    interpolation: Annotated[
+        Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] | None,
+        Option(help="The filter that resizes an image. Default: the model's."),
+    ]
+    white_level: Annotated[
+        float | None, Option(metavar="VALUE", help="The sample that is white in 16-bit and float images, such as 4095.")
     ]
     image_size: Annotated[int | None, Option(min=1, help="The side of the model's input, in pixels. Default: its own.")]
     resize: Annotated[int | None, Option(min=1, help="The shorter side before the crop. Default: the model's.")]
@@ -51,6 +59,10 @@ class Flags:
     bgr: Annotated[bool, Option("--bgr", help="The network takes blue first. --mean and --std stay red first.")]
     multi_label: Annotated[
         bool, Option("--multi-label", help="An image may have any number of labels, each with its own sigmoid.")
+    ]
+    scores: Annotated[
+        Literal["logits", "probabilities"] | None,
+        Option(help="What the model outputs, where its file leaves that open."),
     ]
     variant: Annotated[
         str | None,

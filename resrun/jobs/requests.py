@@ -42,6 +42,9 @@ class ModelChoice:
     class_names: Any = None
     multi_label: bool = False
     variant: str | None = None
+    interpolation: str | None = None
+    white_level: float | None = None
+    scores: str | None = None
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ class Network:
     gives_features: bool = field(default=False, repr=False)  # an ONNX backbone's "classes" only count its outputs
     thresholds: tuple[float, ...] = field(default=(), repr=False)  # for several labels: the probability that each needs
     familiar: Familiar | None = field(default=None, repr=False)  # until the weights change
+    licence: str = field(default="", repr=False)  # of the weights that these are, or descend from, if it limits use
+    label_columns: tuple[str, ...] = field(default=(), repr=False)  # the titles that its training list had them under
 
     def require_classifier(self) -> None:
         if not self.classes:

@@ -22,6 +22,7 @@ log = logging.getLogger("resrun")
 ClassNames = str | os.PathLike[str] | Iterable[str]
 Numbers = float | Iterable[float]
 
+SCORES = "logits", "probabilities"
 MOST_NAME_BYTES = 10**8
 LARGEST_DEVIATION = 10  # pixels from 0 to 1 never have one near this, and those from 0 to 255 have about 58
 
@@ -42,6 +43,9 @@ class Overrides:
     bgr: bool = False
     multi_label: bool = False
     variant: Variant | None = None
+    interpolation: str | None = None
+    white_level: float | None = None
+    scores: str | None = None  # one of SCORES
 
     @classmethod
     def of(
@@ -55,8 +59,13 @@ class Overrides:
         bgr: bool = False,
         multi_label: bool = False,
         variant: str | None = None,
+        interpolation: str | None = None,
+        white_level: float | None = None,
+        scores: str | None = None,
     ) -> "Overrides":
         """From the arguments of `resrun.load`, or the text of the commands' options."""
+        if scores not in (None, *SCORES):
+            raise UsageError(f"scores must be {' or '.join(SCORES)}, not {scores!r}")
         return cls(
             None if class_names is None else _class_names(class_names),
             None if mean is None else _per_channel("mean", mean, 1),
@@ -67,6 +76,9 @@ class Overrides:
             bool(bgr),
             bool(multi_label),
             None if variant is None else variant_of(variant),
+            interpolation,
+            None if white_level is None else checked_number("white_level", white_level),
+            scores,
         )
 
     def refuse_variant(self) -> None:
@@ -75,7 +87,8 @@ class Overrides:
             raise UsageError("this model describes its own layers, so it takes no variant")
 
     def preprocessing(self, own: Preprocessing) -> Preprocessing:
-        changes: dict[str, Any] = {"resize": self.resize} if self.resize else {}
+        given = {"resize": self.resize, "interpolation": self.interpolation, "white_level": self.white_level}
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         changes["bgr"] = own.bgr or self.bgr
         for name, values in ("mean", self.mean), ("std", self.std):
             if values and len(values) not in (1, len(own.mean)):

@@ -32,6 +32,7 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     bgr: bool = False  # the order that the network takes. `mean` and `std` are always red first
+    white_level: float | None = None  # the sample that is white, in 16-bit and float images that state none
 
     def __post_init__(self) -> None:
         if type(self.size) is not int or not 1 <= self.size <= MAX_SIZE:
@@ -47,6 +48,8 @@ class Preprocessing:
             raise UsageError(
                 f"mean and std must be a finite number per channel, with std above 0: {self.mean}, {self.std}"
             )
+        if self.white_level is not None and not 0 < self.white_level < math.inf:
+            raise UsageError(f"the white level must be a number above 0, not {self.white_level!r}")
         if type(self.bgr) is not bool or (self.bgr and len(self.mean) != 3):
             raise UsageError(f"bgr is true or false, and only for networks of 3 channels; this has {len(self.mean)}")
 

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +28,17 @@ from resrun.models.tasks.table import TASKS
 from resrun.models.weights import StateDict, Weights
 from resrun.system.atomic import replacing
 
-FORMAT_VERSION = 2  # adds the task, bgr and backbones. A model that needs none is written as version 1
+# A model is written as the oldest version that can hold it. Version 2 adds the task, bgr and backbones, and version 3
+# adds `_OPTIONAL_IN_3` and two fits.
+FORMAT_VERSION = 3
 METADATA_KEY = "resrun"  # the only key: safetensors orders several at random, and equal models should be equal files
 CHECKPOINT_KEY = "resrun-checkpoint"
 
 _FIELDS = ("version", "name", "graph", "classes", "integer_labels", "preprocessing")
 _ADDED_IN_2: dict[str, Any] = {"task": SINGLE_LABEL.name, "bgr": False}
 _OPTIONAL_IN_2 = "thresholds", "familiar"
+_OPTIONAL_IN_3 = "white_level", "licence", "label_columns"
+_FITS_IN_2 = "crop", "squash", "pad"
 _PREPROCESSING_FIELDS = ("size", "resize", "fit", "interpolation", "mean", "std")
 
 
@@ -86,6 +89,10 @@ def describe(network: Network) -> dict[str, Any]:
     added = {"task": network.task.name, "bgr": network.preprocessing.bgr}
     added |= {"thresholds": network.thresholds} if network.thresholds else {}
     added |= {"familiar": network.familiar.to_json()} if network.familiar else {}
+    values = network.preprocessing.white_level, network.licence, network.label_columns
+    latest = {name: value for name, value in zip(_OPTIONAL_IN_3, values, strict=True) if value}
+    if latest or network.preprocessing.fit not in _FITS_IN_2:
+        return description | {"version": 3} | added | latest
     # Version 1 leaves the task to be implied, which is right only for a plain classifier.
     is_plain = network.classes and added == _ADDED_IN_2 and not _implies_sigmoids(network)
     is_plain = is_plain and fits_version_1(network.graph)
@@ -135,7 +142,7 @@ def network_from(description: dict[str, Any], weights: Callable[[Graph], Mapping
         description,
         "its description",
         (*_FIELDS, *(_ADDED_IN_2 if version > 1 else ())),
-        _OPTIONAL_IN_2 if version > 1 else (),
+        (*(_OPTIONAL_IN_2 if version > 1 else ()), *(_OPTIONAL_IN_3 if version > 2 else ())),
     )
     if (task := typed(description["task"], str, "the task")) not in TASKS:
         raise ModelError(f"its task is {task!r}, and this resrun knows only {', '.join(TASKS)}. Upgrade resrun")
@@ -145,23 +152,27 @@ def network_from(description: dict[str, Any], weights: Callable[[Graph], Mapping
         graph=graph,
         weights=weights(graph),
         classes=listed(description["classes"], str, "the class names"),
-        preprocessing=replace(_read_preprocessing(description["preprocessing"]), bgr=description["bgr"]),
+        preprocessing=_read_preprocessing(description),
         integer_labels=typed(description["integer_labels"], bool, "integer_labels"),
         task=TASKS[task],
         thresholds=tuple(
             number(each, "a threshold", 0, 1) for each in typed(description.get("thresholds", []), list, "thresholds")
         ),
         familiar=Familiar.from_json(description["familiar"]) if "familiar" in description else None,
+        licence=typed(description.get("licence", ""), str, "the licence"),
+        label_columns=listed(description.get("label_columns", []), str, "the label columns"),
     )
     _check_classifier(network)
     return with_implied_task(network) if version == 1 and _implies_sigmoids(network) else network
 
 
-def _read_preprocessing(value: object) -> Preprocessing:
-    settings = record(value, "the preprocessing", _PREPROCESSING_FIELDS)
+def _read_preprocessing(description: dict[str, Any]) -> Preprocessing:
+    settings = record(description["preprocessing"], "the preprocessing", _PREPROCESSING_FIELDS)
     for field in "mean", "std":
         settings[field] = tuple(number(item, field) for item in typed(settings[field], list, field))
-    return Preprocessing(**settings)
+    if "white_level" in description:
+        settings["white_level"] = number(description["white_level"], "the white level")
+    return Preprocessing(**settings, bgr=description["bgr"])
 
 
 def _check_classifier(network: Network) -> None:

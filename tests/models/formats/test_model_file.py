@@ -67,7 +67,7 @@ def test_saving_over_the_source_gives_the_same_bytes(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3, "novelty": 1}, "format version 3.*Upgrade resrun"),
+        ({"version": 4, "novelty": 1}, "format version 4.*Upgrade resrun"),
         ({"version": "1"}, "must be an integer"),
         ({"version": 0}, "no format version 0"),
         ({"novelty": 1}, "unknown entry 'novelty'"),
