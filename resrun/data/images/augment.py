@@ -15,7 +15,7 @@ from resrun.data.images.resize import Size, make_square, working_bytes
 from resrun.data.images.sources import ImageSource
 
 WIDEST_ASPECT = 4 / 3
-# Who asks for `squash` or `pad` wants the whole picture seen, so those crop little.
+# Every fit but `crop` is chosen to keep the whole picture, or nearly, so its random crops are large.
 LEAST_AREA_OF_SQUARE = 0.8
 
 

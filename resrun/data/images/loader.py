@@ -19,7 +19,7 @@ _DRAFT_MARGIN = 2
 
 def least_side(preprocessing: Preprocessing) -> int:
     """The size below which a JPEG file is not decoded."""
-    return _DRAFT_MARGIN * (preprocessing.resize if preprocessing.fit == "crop" else preprocessing.size)
+    return _DRAFT_MARGIN * preprocessing.scaled_side
 
 
 def load_pixels(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from resrun.errors import UsageError
 from resrun.system.pool import in_parts
 
-FITS = ("crop", "squash", "pad")
+FITS = ("crop", "squash", "pad", "squash-crop", "border")
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 MAX_SIZE = 4096
 LUMA = 0.299, 0.587, 0.114  # ITU-R 601, as in Pillow
@@ -22,6 +22,7 @@ class Preprocessing:
 
     `crop` scales the shorter side to `resize` and keeps the central `size` x `size`. `squash` scales
     each side to `size`. `pad` scales the longer side to `size` and fills the rest with the mean colour.
+    `squash-crop` and `border`, as in timm, squash or pad to `resize`, and keep the central `size` x `size`.
     `mean` and `std` have a value for each of the network's input channels. With one, pictures are made grey.
     """
 
@@ -61,6 +62,11 @@ class Preprocessing:
     def shape(self) -> tuple[int, int, int]:
         """Of one input: (C, H, W)."""
         return len(self.mean), self.size, self.size
+
+    @property
+    def scaled_side(self) -> int:
+        """What the fit scales a side of the picture to, before any crop."""
+        return self.size if self.fit in ("squash", "pad") else self.resize
 
     @property
     def mean_colour(self) -> tuple[int, ...]:

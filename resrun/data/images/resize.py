@@ -12,7 +12,7 @@ Size = tuple[int, int]
 # Up to this aspect ratio, `crop` scales the whole picture as torchvision does, which gives the very same bits.
 # Beyond it, only the part that is kept: a 1x30000 strip would otherwise become 256x7680000.
 _WIDEST_EXACT_ASPECT = 4
-# `squash` and `pad` first average a side down to this many times its target. That bounds the filter's tables and
+# The other fits first average a side down to this many times its target. That bounds the filter's tables and
 # the half-scaled copy, and starts only where a side is 64 times too long.
 _REDUCING_GAP = 32
 # Lanczos, the widest filter, reads this many output pixels to each side.
@@ -32,10 +32,10 @@ def make_square(picture: Image.Image, preprocessing: Preprocessing) -> Image.Ima
         middle = picture.crop((x0, y0, x1, y1))
         return middle.resize((size, size), resample, (box_left, box_top, box_right, box_bottom))
     scaled = picture.resize((width, height), resample, reducing_gap=_REDUCING_GAP)
-    if preprocessing.fit == "squash":
+    if scaled.size == (size, size):
         return scaled
     square = Image.new("RGB", (size, size), preprocessing.mean_colour)
-    square.paste(scaled, ((size - width) // 2, (size - height) // 2))
+    square.paste(scaled, (_centred(width, size), _centred(height, size)))
     return square
 
 
@@ -57,18 +57,26 @@ def working_bytes(size: Size, preprocessing: Preprocessing) -> int:
     return copied + half_scaled + filter_tables + stored_bytes("RGB", scaled) + 16 * preprocessing.size**2
 
 
+def _centred(side: int, size: int) -> int:
+    """Where a side starts in the square. torchvision rounds a pad down, and a crop to even."""
+    return (size - side) // 2 if side < size else round((size - side) / 2)
+
+
 def _is_strip(size: Size) -> bool:
     return max(size) > _WIDEST_EXACT_ASPECT * min(size)
 
 
 def _scaled_size(size: Size, preprocessing: Preprocessing) -> Size:
-    width, height = size
+    (width, height), side = size, preprocessing.scaled_side
     if preprocessing.fit == "crop":
-        return preprocessing.resize * width // min(size), preprocessing.resize * height // min(size)
+        return side * width // min(size), side * height // min(size)
     if preprocessing.fit == "pad":
-        scale = preprocessing.size / max(size)
+        scale = side / max(size)
         return max(1, round(width * scale)), max(1, round(height * scale))
-    return preprocessing.size, preprocessing.size
+    if preprocessing.fit == "border":  # timm divides, which rounds some halves the other way
+        ratio = max(size) / side
+        return max(1, round(width / ratio)), max(1, round(height / ratio))
+    return side, side
 
 
 def _window(side: int, scaled_side: int, start: int, count: int) -> tuple[int, int, float, float]:

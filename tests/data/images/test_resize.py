@@ -44,6 +44,25 @@ def test_squash_keeps_everything():
     assert np.array_equal(square, scene(90, 20).resize((32, 32), Image.Resampling.BILINEAR))
 
 
+@pytest.mark.parametrize(("resize", "start"), [(32, 0), (37, 2), (39, 4), (40, 4)])
+def test_squash_crop_keeps_the_centre_of_the_stretched_picture(resize, start):
+    image = Image.fromarray(noise(90, 20))
+    stretched = np.asarray(image.resize((resize, resize), Image.Resampling.BILINEAR))
+    square = make_square(image, Preprocessing(32, resize, "squash-crop"))
+    assert np.array_equal(square, stretched[start : start + 32, start : start + 32])
+
+
+# The scaled sizes and their places in the square are those that timm's eval transform gives.
+@pytest.mark.parametrize(
+    ("size", "scaled", "left", "top"),
+    [((80, 40), (39, 20), -4, 6), ((41, 80), (20, 39), 6, -4), ((80, 76), (39, 37), -4, -2), ((9, 4), (39, 17), -4, 7)],
+)
+def test_border_pads_the_shorter_side_and_crops_the_longer(size, scaled, left, top):
+    image, canvas = Image.fromarray(noise(*size)), np.full((64, 64, 3), (124, 116, 104))
+    canvas[16 + top :, 16 + left :][: scaled[1], : scaled[0]] = image.resize(scaled, Image.Resampling.BILINEAR)
+    assert np.array_equal(make_square(image, Preprocessing(32, 39, "border")), canvas[16:48, 16:48])
+
+
 def test_pad_centres_the_picture_on_the_mean_colour():
     square = np.asarray(make_square(scene(80, 40), Preprocessing(32, 37, "pad")))
     assert np.array_equal(square[8:24], scene(80, 40).resize((32, 16), Image.Resampling.BILINEAR))
