@@ -1,6 +1,5 @@
 """What a user says about a model whose file does not: its class names, its preprocessing and its variant."""
 
-import json
 import logging
 import os
 import re
@@ -9,9 +8,9 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
+from resrun.data.class_names import NamesFile, read_names_file
 from resrun.data.images.preprocessing import MAX_SIZE, Preprocessing
-from resrun.data.lists.text import PADDING, ListText
-from resrun.errors import DataError, ShapeError, UsageError, checked_count, checked_number
+from resrun.errors import ShapeError, UsageError, checked_count, checked_number
 from resrun.graph.head import Head
 from resrun.models.families.variant import Variant, variant_of
 from resrun.models.network import Network, two_classes, with_sigmoids
@@ -23,11 +22,7 @@ ClassNames = str | os.PathLike[str] | Iterable[str]
 Numbers = float | Iterable[float]
 
 SCORES = "logits", "probabilities"
-MOST_NAME_BYTES = 10**8
 LARGEST_DEVIATION = 10  # pixels from 0 to 1 never have one near this, and those from 0 to 255 have about 58
-
-_NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:,;]\s*|\.?\s+)(.+)")
-_AFTER_WORDNET_ID = re.compile(r"n[0-9]{8}[\s,:]+(.+)")
 
 
 @dataclass(frozen=True)
@@ -46,6 +41,7 @@ class Overrides:
     interpolation: str | None = None
     white_level: float | None = None
     scores: str | None = None  # one of SCORES
+    class_numbers: tuple[int, ...] = ()  # of `classes`, if their file states them
 
     @classmethod
     def of(
@@ -66,8 +62,9 @@ class Overrides:
         """From the arguments of `resrun.load`, or the text of the commands' options."""
         if scores not in (None, *SCORES):
             raise UsageError(f"scores must be {' or '.join(SCORES)}, not {scores!r}")
+        names, numbers = (None, ()) if class_names is None else _class_names(class_names)
         return cls(
-            None if class_names is None else _class_names(class_names),
+            names,
             None if mean is None else _per_channel("mean", mean, 1),
             None if std is None else _per_channel("std", std, LARGEST_DEVIATION),
             None if resize is None else checked_count("resize", resize),
@@ -79,6 +76,7 @@ class Overrides:
             interpolation,
             None if white_level is None else checked_number("white_level", white_level),
             scores,
+            numbers,
         )
 
     def refuse_variant(self) -> None:
@@ -112,6 +110,9 @@ class Overrides:
                 raise UsageError(
                     f"there are {len(names)} class names, but the model has {len(network.classes)} classes"
                 )
+            by_number = dict(zip(map(str, self.class_numbers), names, strict=False))
+            if by_number.keys() == set(network.classes):  # folders named by number, which ImageFolder sorts as text
+                names = tuple(by_number[number] for number in network.classes)
             network = replace(network, classes=names, integer_labels=False)
         elif network.classes and network.may_be_backbone:
             if network.signature and Head(network.graph).is_missing:
@@ -165,40 +166,11 @@ def _per_channel(name: str, given: Any, most: float) -> tuple[float, ...]:
     return numbers
 
 
-def _class_names(given: Any) -> tuple[str, ...]:
+def _class_names(given: Any) -> NamesFile:
     if isinstance(given, str | os.PathLike):
-        return read_class_names(os.path.expanduser(given))
+        return read_names_file(os.path.expanduser(given))
     is_ordered = isinstance(given, Sequence) or hasattr(given, "tolist")  # a set is not, and a dict may map either way
     names = tuple(given) if is_ordered and isinstance(given, Iterable) else ()
     if not names or not all(isinstance(name, str) for name in names):
         raise UsageError("class_names must be a list of names, or the path of a text file with a name on each line")
-    return tuple(map(str, names))
-
-
-def read_class_names(path: str) -> tuple[str, ...]:
-    """A name on each line, in any encoding that a list may have, or a JSON list.
-
-    If every line starts with its own number or with a WordNet id, that is dropped.
-    """
-    if os.path.isdir(path) or (os.path.isfile(path) and os.path.getsize(path) > MOST_NAME_BYTES):
-        raise DataError(f"{path} is not a text file with a class name on each line")
-    names = [name for line in ListText(path).lines() if (name := line.strip(PADDING))]
-    if not names or any("\0" in name for name in names):
-        raise DataError(f"{path} is not a text file with a class name on each line")
-    if names[0].startswith(("[", "{")) and names[-1].endswith(("]", "}")) and (listed := _from_json(names)):
-        return listed
-    numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
-    if [int(match[1]) for match in numbered] in (list(range(len(names))), list(range(1, len(names) + 1))):
-        names = [match[2] for match in numbered]
-    synsets = [match[1] for name in names if (match := _AFTER_WORDNET_ID.fullmatch(name))]
-    return tuple(synsets if len(synsets) == len(names) else names)
-
-
-def _from_json(lines: list[str]) -> tuple[str, ...]:
-    """A list of names, or an object from each index to its name. Empty for anything else."""
-    try:
-        value = json.loads("\n".join(lines))
-    except (ValueError, RecursionError):
-        return ()
-    names: Any = [value.get(str(index)) for index in range(len(value))] if isinstance(value, dict) else value
-    return tuple(names) if all(isinstance(name, str) for name in names) else ()
+    return NamesFile(tuple(map(str, names)))
