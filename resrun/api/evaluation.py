@@ -15,6 +15,7 @@ from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
 from resrun.runtime.session import Session
+from resrun.runtime.white_level import preprocessing_for
 
 
 def evaluate(
@@ -32,7 +33,7 @@ def evaluate(
     lists = ListOptions(root and os.fspath(root), path_column, label_column, session.network.task == MULTI_LABEL)  # type: ignore[arg-type]
     dataset = read_dataset(data, lists)
     session.network.require_scores()
-    options = ImageOptions(session.network.preprocessing.adjusted(image_size, fit))
+    options = ImageOptions(preprocessing_for(session, dataset.paths).adjusted(image_size, fit))
     return score(session, Samples.of(dataset, session.network.classes, lists.multi_label), options, Observer())
 
 

@@ -1,7 +1,6 @@
 """A zip as a tree of members, each read where it lies. No handle is kept, so threads and forks share nothing."""
 
 import io
-import logging
 import os
 import re
 import struct
@@ -13,9 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from resrun.errors import DataError
 from resrun.system.pool import PerProcess
-from resrun.system.text import counted, printable
-
-log = logging.getLogger("resrun")
+from resrun.system.text import printable
 
 # ImageNet with its annotations has 2 million entries and 170 GB.
 MAX_ENTRIES = 3_000_000
@@ -39,12 +36,22 @@ Tree: TypeAlias = dict[str, "Tree | zipfile.ZipInfo"]
 _indexing = PerProcess(threading.Lock)
 
 
+class _Repeated(zipfile.ZipInfo):
+    """Stands for different files that have one name."""
+
+    def __init__(self, last: zipfile.ZipInfo) -> None:
+        super().__init__(last.filename)
+        self.CRC = -1  # unlike any file's
+
+
 class Member(NamedTuple):
     archive: str
     info: zipfile.ZipInfo
 
     def unpacked(self) -> io.BytesIO:
         """Raises OSError."""
+        if isinstance(self.info, _Repeated):
+            raise OSError(0, "the zip has different files of this name. Unpack it, and keep the one that you mean")
         if self.info.file_size > MAX_FILE_BYTES:
             raise OSError(0, f"it unpacks to over {MAX_FILE_BYTES / 1e9:g} GB, the limit for a file in a zip")
         with open(self.archive, "rb") as file:
@@ -96,22 +103,27 @@ def _tree(archive: str, size: int, *version: int) -> Tree:
     infos = _index(archive)
     _check(infos, size)
     root: Tree = {}
-    repeated = 0
     for info in infos:
         *folders, name = _name_of(info).split("/")
         node = root
         for folder in folders:
             if folder not in ("", "."):
                 if not isinstance(inner := node.setdefault(folder, {}), dict):
+                    _require_empty(inner)
                     node[folder] = inner = {}
                 node = inner
-        if name:
-            repeated += name in node
-            if not isinstance(node.get(name), dict):
-                node[name] = info
-    if repeated:
-        log.warning("%s repeats %s; the last file of each is read", printable(archive), counted(repeated, "name"))
+        if name and (other := node.setdefault(name, info)) is not info:
+            if isinstance(other, dict):
+                _require_empty(info)
+            elif (other.CRC, other.file_size) != (info.CRC, info.file_size):
+                node[name] = _Repeated(info)
     return root
+
+
+def _require_empty(info: zipfile.ZipInfo) -> None:
+    """Some writers list a folder as an empty file."""
+    if info.file_size:
+        raise _RefusedZipError(f"has both a file and a folder named {info.filename}. Unpack it, and rename one")
 
 
 def _index(archive: str) -> list[zipfile.ZipInfo]:

@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from dataclasses import astuple, fields
+from dataclasses import astuple, fields, replace
+from itertools import chain
 
 from resrun.data.lists.dataset import Dataset
 from resrun.data.lists.downloads import read_for_training
@@ -16,6 +17,7 @@ from resrun.jobs.sinks.lines import check_text_output, lines_to
 from resrun.models.results import Finding
 from resrun.runtime.observer import Observer
 from resrun.runtime.session import Session
+from resrun.runtime.white_level import preprocessing_for
 from resrun.system.outputs import OutputFile
 from resrun.system.text import counted, printable, table
 
@@ -55,5 +57,7 @@ def audit(request: Audit, observer: Observer) -> None:
 def findings_in(dataset: Dataset, val: Dataset | None, session: Session, observer: Observer) -> list[Finding]:
     """Labels go by name alone, so the validation images may have others."""
     classes, val_classes = new_classes(dataset), sorted(set(val.labels if val else ()))
+    preprocessing = preprocessing_for(session, chain(dataset.paths, val.paths if val else ()))
+    session.network = replace(session.network, preprocessing=preprocessing)
     held = Samples.of(val, val_classes) if val else None
     return Auditor(session, observer).findings(Samples.of(dataset, classes), classes, held, val_classes)

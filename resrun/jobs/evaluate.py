@@ -16,6 +16,7 @@ from resrun.jobs.sinks.scores import WRITERS, predictions_to
 from resrun.models.sources import has_several_labels
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
+from resrun.runtime.white_level import preprocessing_for
 from resrun.system.outputs import OutputFile
 from resrun.system.text import printable
 
@@ -40,7 +41,7 @@ def evaluate(request: Evaluate, observer: Observer) -> int:
     several = request.model.multi_label or has_several_labels(request.model.model, lambda: opened().network)
     dataset, session = read_dataset(data, replace(request.inputs.lists, multi_label=several)), opened()
     session.network.require_scores()
-    options = ImageOptions(session.network.preprocessing, **vars(request.decoding))
+    options = ImageOptions(preprocessing_for(session, dataset.paths), **vars(request.decoding))
     report, samples = (
         Report(to.report, session, options, observer) if to.report else None,
         samples_for(session, dataset),

@@ -18,6 +18,7 @@ from resrun.quantization import quantizing
 from resrun.quantization.comparing import Agreement, compare
 from resrun.runtime.observer import Observer
 from resrun.runtime.session import Session
+from resrun.runtime.white_level import preprocessing_for
 from resrun.system.counting import ceil_div
 from resrun.system.outputs import OutputFile
 from resrun.system.text import counted, printable
@@ -47,6 +48,7 @@ def quantize(request: QuantizeModel, observer: Observer) -> Quantized:
     held_out = [path for index, path in enumerate(sample) if index % 3] if len(sample) >= FEWEST_TO_HOLD_OUT else []
     session = open_session(request.model, replace(request.resources, precision="float32"))
     session.network.require_classifier()
+    session.network = replace(session.network, preprocessing=preprocessing_for(session, images))
     calibrating = sample[::3] if held_out else sample
     keep_float = [name for each in request.keep_float or [] for name in each.split(",")]
     readable = _write(session, calibrating, keep_float, request.output, observer)

@@ -1,6 +1,5 @@
 """From a model and a user's images to an int8 network."""
 
-import logging
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
 
@@ -14,13 +13,15 @@ from resrun.quantization.calibration import Calibration
 from resrun.runtime.predictor import Predictor
 from resrun.runtime.session import Session
 
-log = logging.getLogger("resrun")
-
 
 def from_array(session: Session, x: Array, keep_float: Collection[str]) -> Network:
     widest = session.network.preprocessing.widest
-    if (largest := x.max(initial=0)) > 10 * widest:
-        log.warning("These values reach %.3g, but the model's normalised images stay within %.3g.", largest, widest)
+    if 10 * widest < (largest := x.max(initial=0)) <= 255 and x.min() >= 0:
+        raise UsageError(
+            f"these values reach {largest:.3g}, as pixels do, but normalised images stay within {widest:.3g}. "
+            "If they are pixels, give the images themselves, or model.preprocess of them. "
+            "If the model does take such values, load it with their mean= and std="
+        )
     calibration, backend = Calibration(session.network, x.shape[1:], keep_float), session.backend
     with calibration.room_in(backend, session.runtime.threads) as schedule:
         for image in x:

@@ -20,6 +20,7 @@ from resrun.runtime.observer import Observer
 from resrun.runtime.session import Session
 from resrun.system.counting import ceil_div
 from resrun.system.pool import ordered_map
+from resrun.system.text import printable
 from resrun.training.recipe import Stream, random_for
 
 log = logging.getLogger("resrun")
@@ -91,7 +92,7 @@ def _tally(
                     largest = size, samples.paths[row]
             advance(1)
     if unreadable == len(samples):
-        raise DataError(f"none of the {unreadable:,} images can be read")
+        raise DataError(f"none of the {unreadable:,} images can be read. The last is {printable(str(outcome))}")
     if unreadable:
         log.warning("%s of %s images cannot be read, and are left out.", f"{unreadable:,}", f"{len(samples):,}")
     return readable, hashes, largest

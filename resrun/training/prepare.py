@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.runtime.observer import Observer
 from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
+from resrun.runtime.white_level import preprocessing_for
 from resrun.system.machine import format_bytes
 from resrun.system.ranks import OTHER_MODEL, checksums
 from resrun.system.text import counted, printable
@@ -71,9 +73,12 @@ def prepare(
     if saved:
         saved.recipe.require_same(request.choices)
         own = saved.network.preprocessing
+        own = replace(own, white_level=own.white_level or request.overrides.white_level)  # 0.1.0 stored none
+        saved = replace(saved, network=replace(saved.network, preprocessing=own))
         if replace(request.overrides, image_size=None).preprocessing(own) != own:
             raise UsageError(
                 f"a resumed run keeps its preprocessing: resize {own.resize}, mean {own.mean}, std {own.std}"
+                + (f", white level {own.white_level:g}" if own.white_level else "")
             )
     elif request.resume:
         log.info("There is no checkpoint for %s, so the run starts from the beginning.", outputs.model)
@@ -110,6 +115,10 @@ def prepare(
         recipe = ranks.lead(lambda: _suited(recipe, network, request.choices, len(dataset)))
 
     session = Session(network, runtime)
+    if request.overrides.white_level is None:
+        paths = chain.from_iterable(each.paths for each in given)
+        preprocessing = ranks.lead(lambda: preprocessing_for(session, paths, for_new_model=not saved))
+        network = session.network = replace(network, preprocessing=preprocessing)
     if several:  # the labels, their copies, and the scores that are ranked
         session.set_aside(sum(map(len, given)) * len(network.classes) * (3 + BYTES_PER_SCORE))
     parts = [saved.part, *saved.other_parts] if saved else []

@@ -149,3 +149,24 @@ def test_a_sorted_copy_gets_a_name_that_any_disk_takes(tiny_file):
     zipped({"x" * 400 + ".png": png.getvalue(), "a:b?.png": png.getvalue()})
     assert call("classify", "a.zip", "--model", tiny_file, "--sort-into=s").status == 0
     assert {path.name for path in Path("s").glob("*/*")} == {"x" * 120 + ".png", "a_b_.png"}
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_a_repeated_name_is_read_only_if_its_files_are_the_same():
+    with zipfile.ZipFile("twice.zip", "w") as archive:
+        for name, data in ("same", b"1"), ("same", b"1"), ("other", b"1"), ("./other", b"2"), ("other", b"2"):
+            archive.writestr(name, data)
+    assert read("twice.zip/same") == b"1"
+    with pytest.raises(ImageError, match="different files of this name"):
+        shown("twice.zip/other")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_file_is_not_hidden_by_a_folder_of_its_name(order):
+    for name, data in ("empty.zip", b""), ("full.zip", b"1"):
+        with zipfile.ZipFile(name, "w") as archive:
+            for entry in [("a", data), ("a/b", b"2")][::order]:
+                archive.writestr(*entry)
+    assert read("empty.zip/a/b") == b"2"
+    with pytest.raises(DataError, match="both a file and a folder named a"):
+        read("full.zip/a/b")

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,9 @@ from resrun.graph.graph import Builder
 from resrun.graph.int8_ops import CODE, Int8Conv, value_types
 from resrun.graph.ops import AvgPool, Relu, Window
 from resrun.graph.tensor_ops import FLATTEN, Concat, Unary
+from resrun.models.formats.model_file import save_network
 from resrun.models.network import Network
+from resrun.models.sources import open_network
 from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
 from tests.graphs import add_conv, seeded
@@ -221,12 +224,25 @@ def test_what_cannot_be_done_is_refused(small):
         resrun.create(nn.Sequential(nn.Flatten(), nn.Linear(3072, 2)), image_size=32).quantize(X)
 
 
-def test_unnormalised_values_get_a_warning(caplog):
-    model = resrun.load(lively_state(BASIC))
-    model.quantize(X)
-    assert "values reach" not in caplog.text
-    model.quantize(np.full((1, 3, 32, 32), 255.0))
-    assert "values reach 255" in caplog.text
+def test_unnormalised_values_are_refused_with_advice_that_works():
+    model, pixels = resrun.load(lively_state(BASIC), image_size=32), np.full((1, 32, 32, 3), 255, np.uint8)
+    x = pixels.transpose(0, 3, 1, 2).astype(np.float32)
+    with pytest.raises(resrun.UsageError, match=r"values reach 255.*model.preprocess.*mean= and std="):
+        model.quantize(x)
+    assert model.quantize(pixels).state_dict().keys() == model.quantize(model.preprocess(pixels)).state_dict().keys()
+    assert np.isfinite(resrun.load(lively_state(BASIC), mean=0, std=1 / 255).quantize(x)(x)).all()
+
+
+def test_an_int8_model_keeps_its_white_level_licence_and_label_columns(tiny_file, pictures):
+    network = open_network(tiny_file)
+    preprocessing = replace(network.preprocessing, white_level=4095.0, fit="border")
+    save_network(
+        replace(network, preprocessing=preprocessing, licence="cc-by-nc-4.0", label_columns=("kind",)),
+        Path("m.safetensors"),
+    )
+    resrun.load("m.safetensors").quantize(pictures).save("q.safetensors")
+    small = open_network("q.safetensors")
+    assert (small.preprocessing, small.licence, small.label_columns) == (preprocessing, "cc-by-nc-4.0", ("kind",))
 
 
 def test_unreadable_images_raise_or_are_skipped(tiny_file, pictures, caplog):

@@ -47,7 +47,13 @@ def augmented_pixels(
         return working_bytes(size, preprocessing) + half_scaled
 
     with (
-        open_picture(source, least_side=least_side(preprocessing), reserve=reserve, working_bytes=working) as picture,
+        open_picture(
+            source,
+            least_side=least_side(preprocessing),
+            white_level=preprocessing.white_level,
+            reserve=reserve,
+            working_bytes=working,
+        ) as picture,
         quietly(),
     ):
         square = under_our_pixel_limit(lambda: view(picture))

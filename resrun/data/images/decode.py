@@ -7,6 +7,7 @@ from typing import TypeAlias, TypeVar
 from PIL import Image
 
 from resrun.data.images.colour import to_rgb
+from resrun.data.images.depth import DeepImage, Extent
 from resrun.data.images.footprint import BLOCK_BYTES, FIXED_BYTES, stored_bytes
 from resrun.data.images.formats import TOO_MANY_PIXELS, PastPixelLimit, UnreadableError
 from resrun.data.images.guards import quietly
@@ -44,6 +45,7 @@ def open_picture(
     source: ImageSource,
     *,
     least_side: int | None = None,
+    white_level: float | None = None,
     reserve: Reserve | None = None,
     working_bytes: Callable[[tuple[int, int]], int] = lambda size: 0,
 ) -> Iterator[Image.Image]:
@@ -52,6 +54,34 @@ def open_picture(
     A JPEG file is decoded at 1/2, 1/4 or 1/8 of its size if that leaves both sides at least `least_side` long.
     `working_bytes` says what the block itself will allocate for a picture of a given size, to be reserved as well.
     """
+    name = source_name(source)
+    with _reserved(source, least_side, reserve, working_bytes) as header:
+        picture = _attempt(name, lambda: _upright_rgb(header, white_level), header.explain)
+        try:
+            yield picture
+        except MemoryError:
+            raise ImageTooLargeError(name, _OUT_OF_MEMORY) from None
+        finally:
+            picture.close()
+
+
+def white_level_evidence(source: ImageSource, reserve: Reserve | None = None) -> Extent | None:
+    """Of an 8-bit image there is none, and only its header is read. Raises ImageError."""
+
+    def measure() -> Extent | None:
+        return image.evidence() if header.is_deep and isinstance(image := header.decode()[0], DeepImage) else None
+
+    with _reserved(source, None, reserve, lambda size: 0) as header:
+        return _attempt(source_name(source), measure, header.explain)
+
+
+@contextmanager
+def _reserved(
+    source: ImageSource,
+    least_side: int | None,
+    reserve: Reserve | None,
+    working_bytes: Callable[[tuple[int, int]], int],
+) -> Iterator[Header]:
     name, unpacked = source_name(source), unpacked_bytes(source)
 
     def header_in(scope: ExitStack) -> Header:
@@ -81,17 +111,14 @@ def open_picture(
             except ImageTooLargeError:
                 del header  # the traceback would keep its copy of the file alive
                 raise
-        picture = _attempt(name, lambda: _upright_rgb(header), header.explain)
-        cleanup.callback(picture.close)
-        try:
-            yield picture
-        except MemoryError:
-            raise ImageTooLargeError(name, _OUT_OF_MEMORY) from None
+        yield header
 
 
-def _upright_rgb(header: Header) -> Image.Image:
+def _upright_rgb(header: Header, white_level: float | None) -> Image.Image:
     # One name is rebound throughout, so that no more than two copies exist at once.
     image, orientation = header.decode()
+    if isinstance(image, DeepImage):
+        image = image.in_8_bits(white_level)
     if orientation in _TO_UPRIGHT:
         image = image.transpose(_TO_UPRIGHT[orientation])
     image = to_rgb(image)

@@ -21,11 +21,11 @@ from resrun.data.images.guards import MAX_PIXELS
 
 TRUNCATED = "the file is truncated"
 TOO_MANY_PIXELS = f"too many pixels: the limit is {MAX_PIXELS // 10**6} megapixels"
-_CAMERA_RAW = "camera RAW is a format that we don't read; export it as JPEG or TIFF"
+CAMERA_RAW = "camera RAW is a format that we don't read; export it as JPEG or TIFF"
 
 _JPEG_FRAMES = bytes(set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC})
 _LOOKALIKES = (
-    (rb"II\*\x00.{4}CR|....ftypcrx |FUJIFILM|IIR[OS]|MMOR|IIU\x00|\x00MRM|FOVb|II.{4}HEAPCCDR", _CAMERA_RAW),
+    (rb"II\*\x00.{4}CR|....ftypcrx |FUJIFILM|IIR[OS]|MMOR|IIU\x00|\x00MRM|FOVb|II.{4}HEAPCCDR", CAMERA_RAW),
     (rb"version https://git-lfs", "a Git LFS pointer, not the image itself; run `git lfs pull`"),
     (rb"(?i)\s*<(!doctype html|html)", "a web page, not an image"),
 )
@@ -93,7 +93,7 @@ def identify(file: IO[bytes], name: str) -> Format:
     found = next((known for known in _FORMATS if re.match(known.signature, head, re.DOTALL)), None)
     # Most RAW files are TIFFs, whose first page is only a thumbnail.
     if is_raw_name(name) and (found is None or found.name == "TIFF"):
-        raise UnreadableError(_CAMERA_RAW)
+        raise UnreadableError(CAMERA_RAW)
     if found is None:
         raise UnreadableError("unknown format: we read JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP, GIF and PPM")
     return found
@@ -147,12 +147,14 @@ def _amend_png(image: Any, file: IO[bytes]) -> None:
     for chunk in containers.png_chunks(file):
         if chunk.kind == b"eXIf":  # it may follow the pixels
             image.info["exif"] = chunk.read(file)[8:-4]
-    # Pillow brings the samples to 8 bits, but not the one colour that stands for "transparent".
+        elif chunk.kind == b"sBIT":
+            counts = chunk.read(file)[8:-4]  # of gray or of each colour, then of any alpha
+            if 0 < (significant := max(counts[: 1 if len(counts) < 3 else 3], default=0)) < 16:
+                image.info["significant_bits"] = significant
+    # Pillow brings samples of fewer bits to 8, but not the one colour that stands for "transparent".
     key, bits = image.info.get("transparency"), read_at(file, 24, 1)[0]
     if key is not None and image.mode == "L" and key < 2**bits:
         image.info["transparency"] = key * 255 // (2**bits - 1)
-    elif key is not None and image.mode == "RGB" and bits == 16:
-        image.info["transparency"] = tuple(sample >> 8 for sample in key)
 
 
 def _png_is_cut_short(file: IO[bytes]) -> bool:
@@ -161,25 +163,28 @@ def _png_is_cut_short(file: IO[bytes]) -> bool:
     ) + 8 > file_size(file)
 
 
-def _check_tiff(file: IO[bytes]) -> None:
-    head = read_at(file, 0, 16)
-    offset = head[8:16] if b"+" in head[2:4] else head[4:8]
-    if int.from_bytes(offset, "little" if head.startswith(b"II") else "big") >= file_size(file):
-        raise UnreadableError(TRUNCATED)  # the directory of tags usually comes last
-
-
 def _amend_tiff(image: Any, file: IO[bytes]) -> None:
     tags, tag = image.tag_v2, ExifTags.Base
-    if tag.DNGVersion in tags:
-        raise UnreadableError(_CAMERA_RAW)
+    if tags.get(tag.PlanarConfiguration) == 2 and tags.get(tag.SamplesPerPixel, 1) == 1:
+        tags[tag.PlanarConfiguration] = 1  # the same layout, but for planes Pillow drops the depth and any inversion
+        image._setup()  # noqa: SLF001
     # Left to find this out, libtiff writes its complaint straight to the terminal.
     starts = tags.get(tag.StripOffsets) or tags.get(tag.TileOffsets) or ()
     lengths = tags.get(tag.StripByteCounts) or tags.get(tag.TileByteCounts) or ()
     if image.use_load_libtiff and max(map(sum, zip(starts, lengths, strict=False)), default=0) > file_size(file):
         raise UnreadableError(TRUNCATED)
-    # Pillow heeds these two for 8-bit samples only.
-    image.info["white_is_zero"] = tags.get(tag.PhotometricInterpretation) == 0
-    image.info["unsigned"] = tags.get(tag.SampleFormat, (1,))[0] == 1
+    if tags.get(tag.BitsPerSample) == (12,):
+        image.info["white"] = 2**12 - 1
+
+
+def _amend_ppm(image: Any, file: IO[bytes]) -> None:
+    # Pillow scales gray samples from the file's maxval to 16 bits.
+    if image.mode == "I" and isinstance(args := image.tile[0].args, tuple) and args[1] != 2**16 - 1:
+        image.info["white"] = 2**16 - 1
+
+
+def _amend_heic(image: Any, file: IO[bytes]) -> None:
+    image.info["white"] = 2**16 - 1  # pillow-heif scales any samples that it leaves deep to 16 bits
 
 
 def _amend_avif(image: Any, file: IO[bytes]) -> None:
@@ -230,6 +235,7 @@ _FORMATS = (
         "HEIC",
         rb"....ftyp(he[iv][cxms]|mif1|msf1)",
         "pillow_heif.HeifImageFile",
+        amend=_amend_heic,
         without_metadata=containers.iso_without_metadata,
         is_cut_short=_iso_is_cut_short,
     ),
@@ -237,11 +243,10 @@ _FORMATS = (
         "TIFF",
         rb"(II|MM)([*+]\x00|\x00[*+])",
         "PIL.TiffImagePlugin.TiffImageFile",
-        check=_check_tiff,
         amend=_amend_tiff,
     ),
     Format("BMP", rb"BM", "PIL.BmpImagePlugin.BmpImageFile"),
     Format("BMP", rb"[\x0c\x28\x34\x38\x40\x6c\x7c]\x00\x00\x00", "PIL.BmpImagePlugin.DibImageFile"),
     Format("GIF", rb"GIF8[79]a", "PIL.GifImagePlugin.GifImageFile"),
-    Format("PPM", rb"P[1-6f]\s", "PIL.PpmImagePlugin.PpmImageFile"),
+    Format("PPM", rb"P[1-6f]\s", "PIL.PpmImagePlugin.PpmImageFile", amend=_amend_ppm),
 )

@@ -6,9 +6,9 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
-from PIL import Image
+from PIL import Image, ImageFile
 
 MAX_PIXELS = 200_000_000
 
@@ -26,14 +26,49 @@ class WarningWhileDecoding(Warning, metaclass=_MatchesQuietThreads):
     """In a filter, this matches every warning of a thread inside `quietly`, and nothing else."""
 
 
+class _TrueOnOtherThreads:
+    """Stands in for a caller's `LOAD_TRUNCATED_IMAGES = True`, under which Pillow pads a damaged file with gray."""
+
+    def __init__(self, replaced: bool) -> None:
+        self.replaced, self.users = replaced, 0
+
+    def __bool__(self) -> bool:
+        return not getattr(_thread, "quiet", False)
+
+
+@contextmanager
+def _refusing_truncated_files() -> Iterator[None]:
+    with _locks.truncated:
+        flag: Any = ImageFile.LOAD_TRUNCATED_IMAGES
+        if flag and not isinstance(flag, _TrueOnOtherThreads):
+            flag = ImageFile.LOAD_TRUNCATED_IMAGES = cast(Any, _TrueOnOtherThreads(flag))
+        if stands_in := isinstance(flag, _TrueOnOtherThreads):
+            flag.users += 1
+    try:
+        yield
+    finally:
+        if stands_in:
+            with _locks.truncated:
+                flag.users -= 1
+                if not flag.users and cast(Any, ImageFile.LOAD_TRUNCATED_IMAGES) is flag:
+                    ImageFile.LOAD_TRUNCATED_IMAGES = flag.replaced
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Ignore this thread's warnings. `warnings.catch_warnings` would race with other threads, and silence them."""
+    """On this thread, ignore warnings and `LOAD_TRUNCATED_IMAGES`.
+
+    `warnings.catch_warnings` would race with other threads, and silence them.
+    """
     if not warnings.filters or warnings.filters[0][2] is not WarningWhileDecoding:
         warnings.simplefilter("ignore", WarningWhileDecoding)
     was_quiet, _thread.quiet = getattr(_thread, "quiet", False), True
     try:
-        yield
+        if ImageFile.LOAD_TRUNCATED_IMAGES is False:
+            yield
+        else:
+            with _refusing_truncated_files():
+                yield
     finally:
         _thread.quiet = was_quiet
 
@@ -44,6 +79,7 @@ class _Locks:
 
     def renew(self) -> None:
         self.pixel_limit = threading.RLock()
+        self.truncated = threading.Lock()
         self.images = [threading.Lock() for _ in range(61)]  # a prime, so that aligned addresses spread evenly
 
 

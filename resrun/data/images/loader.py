@@ -34,6 +34,7 @@ def load_pixels(
         open_picture(
             source,
             least_side=least_side(preprocessing) if fast_jpeg else None,
+            white_level=preprocessing.white_level,
             reserve=reserve,
             working_bytes=partial(working_bytes, preprocessing=preprocessing),
         ) as picture,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
+from resrun.data.images.depth import DeepImage
 from resrun.data.images.formats import UnreadableError
 from resrun.data.images.guards import lock_for, quietly
 from resrun.data.images.sources import read_header, source_name
@@ -24,6 +25,8 @@ def snapshot(source: Any) -> Any:
                 return source.copy()
             if (twin := _reopened(source)) is None:
                 pixels, orientation = header.decode()
+                if isinstance(pixels, DeepImage):  # its white level is not known yet
+                    pixels = source
                 twin = pixels.copy()
                 twin.info.pop("exif", None)  # which may be broken
                 twin.getexif()[ExifTags.Base.Orientation] = orientation

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import stat
 import sys
 from collections.abc import Callable
@@ -12,13 +11,14 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, ImagePalette
+from PIL import ExifTags, Image, ImageMode, ImagePalette
 
 from resrun.data import files
-from resrun.data.images import colour
-from resrun.data.images.containers import file_size
+from resrun.data.images import colour, tiff
+from resrun.data.images.containers import file_size, read_at
+from resrun.data.images.depth import DeepImage
 from resrun.data.images.footprint import decoder_bytes, stored_bytes
-from resrun.data.images.formats import Format, UnreadableError, check_size, identify
+from resrun.data.images.formats import TRUNCATED, Format, UnreadableError, check_size, identify
 from resrun.data.images.guards import lock_for, under_our_pixel_limit
 from resrun.data.images.streams import FileBytes, captured, stream_name
 from resrun.errors import DataError
@@ -29,6 +29,7 @@ ImageSource: TypeAlias = (
 
 # Without this flag, opening a FIFO waits for a writer. It has no effect on a regular file.
 _DO_NOT_WAIT = 0 if sys.platform == "win32" else os.O_NONBLOCK
+_DEEP_MODES = ("I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,9 @@ class Header:
     pixel_bytes: int  # the decoded image, unless the caller already holds it
     decoder_bytes: int  # needed only while decoding
     is_final: bool  # upright and plain RGB as decoded, so never copied
-    decode: Callable[[], tuple[Image.Image, int]]
+    decode: Callable[[], tuple[Image.Image | DeepImage, int]]
     explain: Callable[[Exception], str] = lambda error: f"its pixels cannot be read ({error})"
+    is_deep: bool = False  # whether it has samples of over 8 bits
 
 
 def source_name(source: object) -> str:
@@ -69,7 +71,8 @@ def read_header(source: object, least_side: int | None, cleanup: ExitStack) -> H
         return _file_header(cleanup.enter_context(_open_regular_file(path)), path, least_side)
     if isinstance(source, Image.Image):
         with lock_for(source):
-            return _image_header(source)
+            data = _deep_file_of(source)
+            return _file_header(io.BytesIO(data), "", least_side) if data else _image_header(source)
     if isinstance(source, np.ndarray):
         return _array_header(source)
     if isinstance(source := captured(source), FileBytes):
@@ -105,6 +108,8 @@ def _open_regular_file(path: str) -> IO[bytes]:
 def _file_header(file: IO[bytes], path: str, least_side: int | None) -> Header:
     form = identify(file, path)
     try:
+        if form.name == "TIFF" and (layout := tiff.Layout.of(tiff.read_tags(file), file)):
+            return _tiff_header(layout, form, file)
         image = under_our_pixel_limit(lambda: form.read_header(file))
         working = decoder_bytes(image, file_size(file))
     except (UnreadableError, MemoryError, Image.DecompressionBombError):
@@ -113,46 +118,61 @@ def _file_header(file: IO[bytes], path: str, least_side: int | None) -> Header:
         raise UnreadableError(form.explain(error, file)) from None
     if isinstance(image.fp, io.BytesIO) and image.fp is not file:  # a copy of the file without its broken metadata
         working += 2 * file_size(file)
-    full_size, orientation, has_low_bytes = image.size, _orientation(image), _has_low_bytes(image)
+    full_size, orientation, is_16_bit_colour = image.size, _orientation(image), _is_16_bit_colour(image)
     if least_side and image.format == "JPEG" and not image.info.get("lossless"):  # libjpeg cannot scale lossless
         image.draft(None, (least_side, least_side))
-    pixel_bytes = stored_bytes(image.mode, image.size)
+    pixel_bytes, is_deep = stored_bytes(image.mode, image.size), is_16_bit_colour or image.mode in _DEEP_MODES
     pending = [image]  # emptied on use, so that the decoder's buffers are freed as soon as it is done
 
-    def decode() -> tuple[Image.Image, int]:
-        pixels = _Loaded(pending.pop())
-        if has_low_bytes and colour.needs_low_bytes(pixels):
-            colour.merge_low_bytes(pixels, _low_bytes(form, file))
-        return pixels, orientation
+    def decode() -> tuple[Image.Image | DeepImage, int]:
+        if is_16_bit_colour:
+            return _16_bit_colour(pending.pop(), form, file), orientation
+        return _deep_if_so(_Loaded(pending.pop())), orientation
 
     return Header(
         full_size=full_size,
         size=image.size,
-        pixel_bytes=pixel_bytes,
-        decoder_bytes=working + pixel_bytes * has_low_bytes,
-        is_final=orientation == 1 and colour.is_plain_rgb(image),
+        pixel_bytes=pixel_bytes * (2 if is_16_bit_colour else 1),
+        decoder_bytes=working + pixel_bytes * is_deep,
+        is_final=orientation == 1 and not is_deep and colour.is_plain_rgb(image),
         decode=decode,
         explain=lambda error: form.explain(error, file),
+        is_deep=is_deep,
+    )
+
+
+def _tiff_header(layout: tiff.Layout, form: Format, file: IO[bytes]) -> Header:
+    orientation = layout.tags.get(ExifTags.Base.Orientation, 1)
+    return Header(
+        full_size=layout.size,
+        size=layout.size,
+        pixel_bytes=layout.sample_bytes,
+        decoder_bytes=layout.decoder_bytes,
+        is_final=False,
+        decode=lambda: (layout.decode(file), int(orientation) if orientation in range(1, 9) else 1),
+        explain=lambda error: form.explain(error, file),
+        is_deep=layout.dtype.itemsize > 1,
     )
 
 
 def _image_header(image: Image.Image) -> Header:
     check_size(*image.size)
 
-    def decode() -> tuple[Image.Image, int]:
+    def decode() -> tuple[Image.Image | DeepImage, int]:
         with lock_for(image):
             if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
                 raise UnreadableError("its file was closed before its pixels were loaded")
             pixels = _Loaded(image)
             pixels.readonly = 1  # Pillow then copies before any write
-            return pixels, _orientation(image)  # only now: loading a TIFF applies its orientation and drops the tag
+            # The orientation is read only now: loading a TIFF applies it, and drops the tag.
+            return _deep_if_so(pixels), _orientation(image)
 
-    file = getattr(image, "fp", None)
+    file, pixel_bytes = getattr(image, "fp", None), stored_bytes(image.mode, image.size)
+    copied = pixel_bytes * (image.mode in _DEEP_MODES)
     if file is None or getattr(file, "closed", False):
         is_final = _orientation(image) == 1 and colour.is_plain_rgb(image)
-        return Header(image.size, image.size, 0, 0, is_final, decode)
-    pixel_bytes = stored_bytes(image.mode, image.size)
-    return Header(image.size, image.size, pixel_bytes, decoder_bytes(image, file_size(file)), False, decode)
+        return Header(image.size, image.size, copied, 0, is_final, decode)
+    return Header(image.size, image.size, pixel_bytes + copied, decoder_bytes(image, file_size(file)), False, decode)
 
 
 def _array_header(array: NDArray[np.uint8]) -> Header:
@@ -190,21 +210,54 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _raw_mode(tile: Any) -> str:
-    return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)
+def _deep_if_so(image: Image.Image) -> Image.Image | DeepImage:
+    if image.mode not in _DEEP_MODES:
+        return image
+    samples = np.empty((image.height, image.width, 1), ImageMode.getmode(image.mode).typestr)
+    _copy(image, samples)
+    return DeepImage(samples, image.info)
 
 
-def _has_low_bytes(image: ImageFile.ImageFile) -> bool:
-    is_16_bit = any(re.fullmatch(r"RGBX?;16[BLN]", _raw_mode(tile)) for tile in image.tile[:1])
-    return is_16_bit and colour.is_plain_rgb(image)  # rescaling would move a transparent colour
+def _copy(image: Image.Image, into: NDArray[Any]) -> None:
+    """Tile by tile, as `np.asarray` would hold two more copies."""
+    for left, top, right, bottom in colour.tiles(image.size):
+        into[top:bottom, left:right] = np.atleast_3d(np.asarray(colour.cut(image, (left, top, right, bottom))))
 
 
-def _low_bytes(form: Format, file: IO[bytes]) -> Image.Image:
-    """Decode 16-bit colour again in the other byte order, so that Pillow keeps the byte that it dropped."""
-    image = form.read_header(file)
-    for index, tile in enumerate(image.tile):
-        raw_mode = _raw_mode(tile)
-        is_big_endian = raw_mode.endswith("B") or (raw_mode.endswith("N") and sys.byteorder == "big")
-        swapped = raw_mode[:-1] + ("L" if is_big_endian else "B")
-        image.tile[index] = tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
-    return _Loaded(image)
+def _is_16_bit_colour(image: Any) -> bool:
+    """In a PNG or PPM that is not yet decoded. Pillow would keep 8 bits, which are nearly black if 12 are in use."""
+    if image.format not in ("PNG", "PPM") or not image.tile:
+        return False
+    codec, _, _, args = image.tile[0]
+    return args in ("RGB;16B", "RGBA;16B", "LA;16B") or (codec, args) == ("ppm", ("RGB", 2**16 - 1))
+
+
+def _16_bit_colour(image: Any, form: Format, file: IO[bytes]) -> DeepImage:
+    (_, _, start, raw_mode), info, shape = image.tile[0], image.info, (image.height, image.width, -1)
+    if image.format == "PPM":
+        if len(data := read_at(file, start, 6 * image.width * image.height)) < 6 * image.width * image.height:
+            raise UnreadableError(TRUNCATED)
+        return DeepImage(np.frombuffer(data, ">u2").reshape(shape))
+    # Gray and alpha are four bytes, which RGBA holds. Colour is decoded in each byte order, for each of its bytes.
+    raw_modes = ["RGBA"] if raw_mode == "LA;16B" else [raw_mode, raw_mode[:-1] + "L"]
+    both = np.empty((image.height, image.width, len(image.mode), len(raw_modes)), np.uint8)
+    for index, each in enumerate(raw_modes):
+        image = form.read_header(file)
+        image.tile = [tile._replace(args=each) for tile in image.tile]
+        _copy(_Loaded(image), both[..., index])
+    return DeepImage(both.reshape(shape).view(">u2"), info)
+
+
+def _deep_file_of(image: Any) -> bytes | None:
+    """The file of a caller's image that is not yet decoded, if Pillow would lose some of its samples or their scale."""
+    tags = getattr(image, "tag_v2", {})
+    tiff.check_bands(tags)
+    bits, planar = tags.get(ExifTags.Base.BitsPerSample, (1,)), tags.get(ExifTags.Base.PlanarConfiguration) == 2
+    is_odd_tiff = max(bits) > 8 or (planar and len(bits) > 1) or tags.get(ExifTags.Base.ExtraSamples) == (0,)
+    is_unread = getattr(image, "tile", None) and image.fp and not getattr(image.fp, "closed", 0) and not image.tell()
+    is_deep = is_unread and image.format in ("PNG", "PPM") and (image.mode in _DEEP_MODES or _is_16_bit_colour(image))
+    if is_unread and (is_odd_tiff or is_deep):
+        return read_at(image.fp, 0)
+    if planar and len(bits) > 1 and max(bits) > 8 and not image.use_load_libtiff:
+        raise UnreadableError("Pillow garbles an uncompressed 16-bit TIFF in separate planes. Give its path instead")
+    return None

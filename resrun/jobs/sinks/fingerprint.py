@@ -21,6 +21,8 @@ def fingerprint(predictor: Predictor) -> dict[str, object]:
         weights = zlib.crc32(repr((network.thresholds, network.familiar and network.familiar.limit)).encode(), weights)
     classes = zlib.crc32(json.dumps([network.classes, network.integer_labels]).encode())
     preprocessing = asdict(options.preprocessing)
+    if white_level := preprocessing.pop("white_level"):  # 0.1.0 would pass over a setting of its own, and resume
+        preprocessing["fit"] += f" with --white-level {white_level:.10g}"
     return {
         "the model's checksum": f"{weights:08x}",
         "the class names' checksum": f"{classes:08x}",

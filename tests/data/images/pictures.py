@@ -3,6 +3,7 @@
 import io
 import struct
 import zlib
+from itertools import accumulate
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -43,14 +44,42 @@ def png(size, bits, colour_type, rows, extra=b""):
     return b"\x89PNG\r\n\x1a\n" + header + extra + pixels + png_chunk(b"IEND", b"")
 
 
-def tiff(samples, photometric=1, deflate=False, extra=()):
-    """A one-strip little-endian TIFF of unsigned samples."""
-    height, width, channels = samples.shape
-    data = zlib.compress(samples.tobytes()) if deflate else samples.tobytes()
-    tags = {256: width, 257: height, 258: 8 * samples.itemsize, 259: 8 if deflate else 1, 262: photometric}
-    tags |= {273: 256, 277: channels, 278: height, 279: len(data), **dict(extra)}
-    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in sorted(tags.items()))
-    return (b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries).ljust(256, b"\0") + data
+def tiff(samples, photometric=1, deflate=False, extra=(), planar=False, rows=None, tile=None, predictor=1):
+    """A TIFF of (H, W, bands), in the samples' byte order: in strips of `rows`, or square tiles. `extra` adds tags."""
+    (height, width, bands), order = samples.shape, ">" if samples.dtype.byteorder == ">" else "<"
+    down, across = (tile, tile) if tile else (rows or height, width)
+    padded = np.pad(samples, [(0, -height % down if tile else 0), (0, -width % across), (0, 0)]).astype(samples.dtype)
+    pieces = [
+        _predicted(plane[top : top + down, left : left + across].copy(), predictor)
+        for plane in (np.split(padded, bands, 2) if planar else [padded])
+        for top in range(0, height, down)
+        for left in range(0, width, across)
+    ]
+    pieces = list(map(zlib.compress, pieces)) if deflate else pieces
+    starts, lengths = list(accumulate(map(len, pieces[:-1]), initial=8)), list(map(len, pieces))
+    tags = {256: width, 257: height, 258: [8 * samples.itemsize] * bands, 259: 8 if deflate else 1, 262: photometric}
+    tags |= {277: bands, 284: 1 + planar, 317: predictor, 339: [1 + "uif".index(samples.dtype.kind)] * bands}
+    tags |= {322: tile, 323: tile, 324: starts, 325: lengths} if tile else {273: starts, 278: down, 279: lengths}
+    body, entries = b"".join(pieces), []
+    for tag, value in sorted((tags | dict(extra)).items()):
+        values = value if isinstance(value, list) else [value]
+        kind, code = (12, "d") if isinstance(value, float) else (4, "I") if max(values) >> 16 else (3, "H")
+        data = struct.pack(f"{order}{len(values)}{code}", *values)
+        place = data.ljust(4, b"\0") if len(data) <= 4 else struct.pack(f"{order}I", 8 + len(body))
+        entries.append(struct.pack(f"{order}HHI", tag, kind, len(values)) + place)
+        body += data
+    head = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(body))
+    return head + body + struct.pack(f"{order}H", len(entries)) + b"".join(entries) + bytes(4)
+
+
+def _predicted(piece, predictor):
+    height, _, bands = piece.shape
+    if predictor == 3:  # each row's most significant bytes come first
+        as_bytes = piece.astype(piece.dtype.newbyteorder(">")).view(np.uint8).reshape(height, -1, piece.itemsize)
+        piece = as_bytes.transpose(0, 2, 1).reshape(height, -1, bands)
+    if predictor > 1:
+        piece[:, 1:] = np.diff(piece, axis=1)
+    return piece.tobytes()
 
 
 def shown(source, **options):

@@ -5,15 +5,13 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from tests.data.images.pictures import distance, encode, noise, png, png_chunk, scene, shown, tiff, write
+from tests.data.images.pictures import distance, encode, noise, png, png_chunk, scene, shown, write
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-RAMP = np.arange(256).reshape(16, 16)
-
 
 def gray_of(source):
-    pixels = shown(source)
+    pixels = shown(source, white_level=65535)
     assert (pixels == pixels[..., :1]).all()
     return pixels[..., 0]
 
@@ -60,51 +58,6 @@ def test_pngs_transparent_colour_becomes_white(tmp_path, bits, colour_type, row,
     assert gray_of(write(tmp_path, data)).tolist() == [expected]
 
 
-@pytest.mark.parametrize("white", [255, 1023, 4095, 65535])
-@pytest.mark.parametrize("form", ["PNG", "TIFF", "PPM"])
-def test_16_bit_gray_is_scaled_by_the_depth_in_use(tmp_path, form, white):
-    half_bright = RAMP // 2
-    image = Image.fromarray((half_bright * white / 255).round().astype(np.uint16))
-    assert np.array_equal(gray_of(write(tmp_path, encode(image, form))), half_bright)
-
-
-@pytest.mark.parametrize("white", [255, 1023, 4095, 65535])
-@pytest.mark.parametrize("form", ["PNG", "TIFF", "deflated TIFF"])
-def test_16_bit_colour_is_scaled_by_the_depth_in_use(tmp_path, form, white):
-    samples = (noise(9, 7) * (white / 255)).round().astype("<u2")
-    rows = [row.astype(">u2").tobytes() for row in samples]
-    data = png((9, 7), 16, 2, rows) if form == "PNG" else tiff(samples, 2, deflate=form != "TIFF")
-    assert np.array_equal(shown(write(tmp_path, data)), noise(9, 7))
-
-
-@pytest.mark.parametrize(
-    ("samples", "expected"),
-    [
-        (np.float32([0, 0.2, 0.6]), [0, 51, 153]),
-        (np.float32([0, 51, 153]), [0, 51, 153]),
-        (np.float32([0, 0.25, 1.25]), [0, 51, 255]),
-        (np.float32([0, 2e-4, 1e-3]), [0, 51, 255]),
-        (np.float32([-1, -0.2, 1]), [0, 102, 255]),
-        (np.float32([np.nan, -np.inf, 0.2, np.inf]), [0, 0, 51, 255]),
-        (np.float32([np.nan]), [0]),
-        (np.float32([-3, -3]), [0, 0]),
-        (np.int32([-1000, 0, 4000]), [0, 51, 255]),
-        (np.int32([0, 200_000, 1_000_000]), [0, 51, 255]),
-        (np.uint16([0, 6, 30]), [0, 51, 255]),
-        (np.uint16([20, 20]), [20, 20]),
-        (np.uint16([0, 0]), [0, 0]),
-    ],
-    ids=str,
-)
-def test_unusual_ranges_stay_visible(samples, expected):
-    assert gray_of(Image.fromarray(samples[None])).tolist() == [expected]
-
-
-def test_tiff_samples_may_be_unsigned_or_inverted(tmp_path):
-    assert np.array_equal(gray_of(write(tmp_path, tiff((RAMP * 0x01010101).astype("<u4")[..., None]))), RAMP)
-    assert np.array_equal(gray_of(write(tmp_path, tiff((RAMP * 257).astype("<u2")[..., None], 0))), 255 - RAMP)
-
-
 def press_profile():
     """An ICC profile for a press on which every ink prints gray: each at full strength halves the lightness."""
     corners = b"".join(bytes([255 >> sum(inks), 128, 128]) for inks in itertools.product((0, 1), repeat=4))
@@ -124,7 +77,30 @@ def test_cmyk_follows_its_profile_if_it_has_a_sound_one(tmp_path, profile, expec
     assert distance(shown(write(tmp_path, cyan))[0, 0], expected) <= 2
 
 
-def test_an_rgb_profile_is_ignored(tmp_path):
-    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    swapped = profile.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")
-    assert np.array_equal(shown(write(tmp_path, encode(scene(), "PNG", icc_profile=swapped))), scene())
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+def swapped_profile(first, second):
+    return SRGB.replace(first, b"____").replace(second, first).replace(b"____", second)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+def test_a_profile_far_from_srgb_is_applied(mode):
+    image = scene().convert(mode)
+    data = encode(image, "PNG", icc_profile=swapped_profile(b"rXYZ", b"bXYZ"))
+    assert distance(shown(data), np.asarray(image.convert("RGB"))[..., ::-1]) < 1
+
+
+def test_a_linear_gray_profile_is_applied():
+    curve, white = b"curv" + bytes(8), b"XYZ " + bytes(4) + struct.pack(">3I", 63190, 65536, 54061)
+    header = struct.pack(">I4xI12s12x4s", 188, 0x02100000, b"mntrGRAYXYZ ", b"acsp").ljust(128, b"\0")
+    profile = header + struct.pack(">I4sII4sII", 2, b"kTRC", 156, 12, b"wtpt", 168, 20) + curve + white
+    assert distance(shown(encode(Image.new("L", (1, 1), 55), "PNG", icc_profile=profile))[0, 0], [128] * 3) <= 1
+
+
+@pytest.mark.parametrize("kind", ["sRGB", "a wider red", "broken"])
+def test_other_profiles_leave_the_pixels_as_pytorch_has_them(kind):
+    red = struct.unpack_from(">I", SRGB, SRGB.index(b"rXYZ") + 4)[0] + 8
+    wider = SRGB[:red] + struct.pack(">I", int(0.5 * 65536)) + SRGB[red + 4 :]  # 0.44 in sRGB, and 0.52 in Display P3
+    profile = {"sRGB": SRGB, "a wider red": wider, "broken": SRGB[:200]}[kind]
+    assert np.array_equal(shown(encode(scene(), "PNG", icc_profile=profile)), scene())

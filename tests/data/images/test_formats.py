@@ -1,3 +1,4 @@
+import os
 import struct
 import subprocess
 import sys
@@ -145,12 +146,17 @@ def test_a_jpeg_imports_one_plugin_and_not_pillow_heif(tmp_path):
     assert imported.stdout.split() == ["PIL.JpegImagePlugin"]
 
 
+# The samples that use little of their range, and state no white level.
+WHITE_LEVELS = {"10ct_32bit_128.tiff": 3.2, "12in16bit.tif": 30, "16_bit_noise.tif": 1023, "i_trns.png": 255}
+WHITE_LEVELS |= {"16bit.MM.cropped.tif": 1023, "16bit.cropped.tif": 1023}
+
+
 @pytest.mark.filterwarnings("error")
 def test_every_sample_gives_a_picture_or_its_cause(shared_data):
     causes, count = {}, 0
     for count, path in enumerate(find_images([str(shared_data / "formats")]), 1):  # noqa: B007
         try:
-            pixels = shown(path)
+            pixels = shown(path, white_level=WHITE_LEVELS.get(os.path.basename(path)))
         except ImageError as error:
             causes[path.replace("\\", "/").rpartition("/")[2]] = error.cause
         else:
@@ -180,7 +186,10 @@ def test_every_sample_gives_a_picture_or_its_cause(shared_data):
     ],
 )
 def test_samples_of_one_picture_agree(shared_data, first, second, tolerance):
-    assert distance(shown(shared_data / "formats" / first), shown(shared_data / "formats" / second)) <= tolerance
+    level = WHITE_LEVELS.get(os.path.basename(first))
+    assert (
+        distance(*(shown(shared_data / "formats" / name, white_level=level) for name in (first, second))) <= tolerance
+    )
 
 
 def test_a_truncated_heic_is_named(tmp_path, shared_data):

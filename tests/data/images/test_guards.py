@@ -1,13 +1,16 @@
+import io
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
 
 from resrun.data.images.guards import quietly
 from resrun.data.images.loader import load_pixels
 from resrun.data.images.preprocessing import Preprocessing
-from tests.data.images.pictures import distance, encode, scene, write
+from resrun.errors import ImageError
+from tests.data.images.pictures import distance, encode, noise, scene, shown, write
 
 
 @pytest.mark.filterwarnings("error")
@@ -30,3 +33,15 @@ def test_pillows_pixel_limit_is_neither_obeyed_nor_changed(tmp_path, monkeypatch
     with ThreadPoolExecutor(4) as pool:
         assert all(distance(pixels, expected) == 0 for pixels in pool.map(load_pixels, [path] * 8, [preprocessing] * 8))
     assert pillows_limit == Image.MAX_IMAGE_PIXELS
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "BMP", "GIF"])
+def test_a_callers_load_truncated_images_pads_only_its_own_images(monkeypatch, form):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    data = encode(Image.fromarray(noise(100, 100)), form)
+    half = data[: len(data) // 2]
+    with pytest.raises(ImageError, match="truncated"):
+        shown(half)
+    with quietly(), ThreadPoolExecutor(1) as other:
+        assert other.submit(lambda: np.asarray(Image.open(io.BytesIO(half))).shape[:2]).result() == (100, 100)
+    assert ImageFile.LOAD_TRUNCATED_IMAGES is True
