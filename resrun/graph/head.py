@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from resrun.graph.graph import Graph, Node
 from resrun.graph.layer_ops import RandomDrop
-from resrun.graph.ops import Add, Conv, Dense, GlobalAvgPool, Op, Product, Relu, Shape
+from resrun.graph.ops import BatchNorm, Conv, Dense, GlobalAvgPool, Op, Product, Relu, Shape
 from resrun.graph.tensor_ops import Binary, Reduce, Reshape, Unary
 
 
@@ -31,20 +31,14 @@ class Head:
 
     @property
     def may_be_missing(self) -> bool:
-        """Whether the output is normalised, or is a convolution's activations, as SqueezeNet's scores are too."""
+        """Whether the output is normalised, or is a layer's activations, as SqueezeNet's scores are too."""
         after, last = self._tail[:-1], next(reversed(self._tail), None)
         if isinstance(last, Dense):
-            return Binary("divide") in after
+            return any(op == Binary("divide") or isinstance(op, Relu | BatchNorm) for op in after)
         return not isinstance(last, Conv) or not all(
             isinstance(op, GlobalAvgPool | Reduce) or (isinstance(op, Unary) and op.function == "linear")
             for op in after
         )
-
-    @property
-    def is_missing(self) -> bool:
-        """Whether the output comes straight from a residual block."""
-        steps = zip(self._tail, self._tail[1:], strict=False)
-        return (Relu(), Add()) in steps and not isinstance(self._tail[-1], Dense)
 
     def _is_linear(self, node: Node) -> bool:
         return isinstance(node.op, Dense) and node.inputs["weight"] in self._graph.parameters

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -13,10 +13,18 @@ from resrun.graph.head import Head
 from resrun.graph.ops import BatchNorm
 from resrun.graph.tensor_ops import Unary
 from resrun.models.familiar import Familiar
+from resrun.models.imagenet import default_classes
 from resrun.models.signature import Signature
 from resrun.models.tasks.sigmoid import BINARY, MULTI_LABEL
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.models.tasks.task import Task
+
+
+class Doubt(NamedTuple):
+    """Why a network's outputs may not be shown as classes. A new head ends it."""
+
+    refusal: str
+    of_activation: bool = False  # or else of what the outputs stand for, which class names settle
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +46,7 @@ class Network:
     signature: Signature | None = None  # where it is not simply the graph's
     task: Task = field(default=SINGLE_LABEL, repr=False)
     why_no_classes: str = field(default="it is a backbone, with no head", repr=False)
-    gives_features: bool = field(default=False, repr=False)  # an ONNX backbone's "classes" only count its outputs
+    doubt: Doubt | None = field(default=None, repr=False)
     thresholds: tuple[float, ...] = field(default=(), repr=False)  # for several labels: the probability that each needs
     familiar: Familiar | None = field(default=None, repr=False)  # until the weights change
     licence: str = field(default="", repr=False)  # of the weights that these are, or descend from, if it limits use
@@ -54,12 +62,15 @@ class Network:
     def require_scores(self) -> None:
         """For what shows classes to a user."""
         self.require_classifier()
-        if self.gives_features and not Head(self.graph).linear:  # training adds one
-            raise ModelError(
-                f"{self.name} has no classifier: it is a backbone, whose output comes from a residual block. "
-                "As it is, embed gives its features, and train, without --keep-head, fits a new classifier. "
-                "If its outputs really are class scores, give --class-names"
-            )
+        if doubt := self.doubt:
+            is_unnamed = not self.integer_labels and self.classes == default_classes(len(self.classes))
+            if not Head(self.graph).linear if doubt.of_activation else is_unnamed:
+                raise ModelError(doubt.refusal)
+
+    def require_storable(self) -> None:
+        """A file keeps no doubt, and opening it finds only a backbone's again."""
+        if self.doubt and (self.doubt.of_activation or not self.may_be_backbone):
+            self.require_scores()
 
     @property
     def may_be_backbone(self) -> bool:
@@ -80,6 +91,18 @@ class Network:
         """The graph, with a logit for each class."""
         graph, widening = self.graph, self.task.widening
         return graph.followed_by(f"{graph.nodes[-1].name}:widen", widening, ":logits") if widening else graph
+
+
+def as_features(network: Network, sign: str, scores: str | None) -> Network:
+    """For outputs that look like features. Only `scores` or class names say that they are not."""
+    if scores == "logits":
+        return replace(network, integer_labels=True)  # so that a saved copy needs no option
+    refusal = (
+        f"{network.name} may be a backbone: {sign}, so its {len(network.classes)} outputs look like features. "
+        "If they are, embed gives them, and train, without --keep-head, fits a classifier. "
+        "If they are class scores, give --class-names, or --scores logits for a softmax, or --multi-label for sigmoids"
+    )
+    return replace(network, doubt=network.doubt or Doubt(refusal))
 
 
 def with_sigmoids(network: Network) -> Network:
@@ -109,8 +132,8 @@ def with_implied_task(network: Network) -> Network:
 class NoClassifierError(ModelError):
     """A sound ONNX file that cannot be a `Network`. `resrun.load` makes a `GraphSession` of it."""
 
-    def __init__(self, file: Any, reason: str) -> None:
-        super().__init__(f"{file.path} is not an image classifier: {reason}")
+    def __init__(self, file: Any, reason: str, verdict: str = "not an image classifier") -> None:
+        super().__init__(f"{file.path} is {verdict}: {reason}")
         self.file = file
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,9 +11,8 @@ from typing import Any
 from resrun.data.class_names import NamesFile, read_names_file
 from resrun.data.images.preprocessing import MAX_SIZE, Preprocessing
 from resrun.errors import ShapeError, UsageError, checked_count, checked_number
-from resrun.graph.head import Head
 from resrun.models.families.variant import Variant, variant_of
-from resrun.models.network import Network, two_classes, with_sigmoids
+from resrun.models.network import Network, as_features, two_classes, with_sigmoids
 from resrun.models.tasks.sigmoid import BINARY, MULTI_LABEL
 
 log = logging.getLogger("resrun")
@@ -23,6 +22,7 @@ Numbers = float | Iterable[float]
 
 SCORES = "logits", "probabilities"
 LARGEST_DEVIATION = 10  # pixels from 0 to 1 never have one near this, and those from 0 to 255 have about 58
+_OF_OWN_LAYERS = "custom", "custom-int8"  # `resrun.create` was told that their outputs are classes
 
 
 @dataclass(frozen=True)
@@ -114,15 +114,8 @@ class Overrides:
             if by_number.keys() == set(network.classes):  # folders named by number, which ImageFolder sorts as text
                 names = tuple(by_number[number] for number in network.classes)
             network = replace(network, classes=names, integer_labels=False)
-        elif network.classes and network.may_be_backbone:
-            if network.signature and Head(network.graph).is_missing:
-                network = replace(network, gives_features=True)
-            else:
-                log.warning(
-                    "%s may be a backbone: its %d outputs look like features, which suit embed and train "
-                    "but mean nothing as classes. If they are class scores, give --class-names.",
-                    *(network.name, len(network.classes)),
-                )
+        elif network.classes and network.may_be_backbone and network.name not in _OF_OWN_LAYERS:
+            network = as_features(network, "its last layer is no classifier's", self.scores)
         preprocessing = self.preprocessing(network.preprocessing)
         if size := self.image_size:
             try:

@@ -19,11 +19,13 @@ def require_inputs(given: object, names: Collection[str]) -> None:
         raise UsageError(f"{', '.join(faults)}. The model's inputs are: {listed}")
 
 
-def checked_images(x: ArrayLike) -> Array:
+def checked_images(x: ArrayLike, takes_integers: bool = False) -> Array:
     try:
         x = np.asarray(x)
     except (ValueError, TypeError, RuntimeError) as error:
         raise UsageError(f"the input must be an array of floats: {error}") from None
+    if takes_integers and x.dtype.kind in "iu":
+        x = x.astype(np.float32)
     if x.dtype.kind != "f":
         raise UsageError(f"the input must be normalised floats, not {x.dtype}; `classify` takes plain pictures")
     if x.ndim != 4:

@@ -99,7 +99,7 @@ class Session:
 
     def __call__(self, x: ArrayLike) -> Array:
         self.network.require_classifier()
-        x, graph = checked_images(x), self.network.graph
+        x, graph = checked_images(x, self.signature.takes_integers), self.network.graph
         if not len(x):
             return np.empty((0, self.network.width), np.float32)
         try:
@@ -109,7 +109,7 @@ class Session:
             raise
 
     def features(self, x: ArrayLike, stage: str) -> Array:
-        x, graph = checked_images(x), self.network.graph
+        x, graph = checked_images(x, self.signature.takes_integers), self.network.graph
         value = stage_output(graph, stage)
         if value_types(graph)[value] != FLOAT:
             raise UsageError(f"an int8 model keeps {stage}'s output as codes. Use the float32 model that it came from")
@@ -126,7 +126,8 @@ class Session:
         graph, signature = self.network.graph, self.signature
         require_inputs(inputs, [signature.input])
         try:
-            x = signature.channels_first(checked_images(inputs[signature.input]), self.network.preprocessing.shape[0])
+            x = checked_images(inputs[signature.input], signature.takes_integers)
+            x = signature.channels_first(x, self.network.preprocessing.shape[0])
             if not (branches := signature.branches_of(graph)):
                 return {signature.output: signature.result(self(x))}
             outputs = branches.empty(x.shape)

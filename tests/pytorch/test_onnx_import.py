@@ -205,3 +205,32 @@ def test_resizing_in_old_opsets(torch, path, op, opset, attributes):
         file.ir_version = 8
         (expected,) = onnxruntime.InferenceSession(saved(file, path)).run(None, {"x": x})
         np.testing.assert_allclose(resrun.load(path)(x), expected, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("form", ["normalises", "by channel", "uint8", "Caffe", "transform_input"])
+def test_a_file_that_prepares_its_own_pixels(torch, twin, export, path, form, dynamo):
+    import onnxruntime
+
+    mean, std = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).reshape(2, 3, 1, 1)
+    normalised, (m, s) = twin.photos(2)[0], torch.from_numpy(np.stack([mean, std]))
+    pictures = np.rint(255 * (normalised * std + mean)).astype(np.uint8).transpose(0, 2, 3, 1)
+    unit = pictures.transpose(0, 3, 1, 2).astype(np.float32) / 255
+
+    def by_channel(x, gain, offset):
+        return torch.cat([x[:, i].unsqueeze(1) * gain[i].item() + offset[i].item() for i in range(3)], 1)
+
+    x, prepare = {
+        "normalises": (unit, lambda x: (x - m) / s),
+        "by channel": (255 * unit, lambda x: by_channel(x, 1 / (255 * std), -mean / std)),
+        "uint8": (pictures, lambda x: (x.permute(0, 3, 1, 2).float() / 255 - m) / s),
+        "Caffe": (255 * unit[:, ::-1], lambda x: (x.flip(1) - 255 * m) / (255 * s)),
+        "transform_input": ((unit - mean) / std, lambda x: by_channel(x, std / 0.5, (mean - 0.5) / 0.5)),
+    }[form]
+    outer, x = torch.nn.Module(), np.ascontiguousarray(x)
+    outer.net, outer.forward = twin.load("resnet18"), lambda x: outer.net(prepare(x)).softmax(1)
+    model = export(outer, {"x": x}, dynamo, output_names=["p"])
+    (expected,) = onnxruntime.InferenceSession(path).run(None, {"x": x})
+    assert_close(model.run({"x": x})["p"], expected, 1e-4)
+    best = [result.predictions[0].probability for result in resrun.load(path, resize=224).classify(pictures)]
+    assert_close(np.array(best), expected.max(1), 1e-4)

@@ -115,14 +115,14 @@ def _timm_config(config: Json) -> Config:
     pretrained = typed(config.get("pretrained_cfg", config), dict, "pretrained_cfg")  # early configs are flat
     licence = pretrained.get("license")
     return Config(
-        _timm_preprocessing(pretrained),
-        _timm_classes(pretrained | config),
+        timm_preprocessing(pretrained),
+        timm_classes(pretrained | config),
         licence if isinstance(licence, str) else None,
         variant=_with_activation(variant, arguments.get("act_layer")),
     )
 
 
-def _timm_preprocessing(settings: Json) -> Preprocessing:
+def timm_preprocessing(settings: Json) -> Preprocessing:
     """timm's evaluation transform, with its defaults."""
     shape = listed(settings.get("input_size", [3, 224, 224]), int, "input_size")
     if len(shape) != 3 or shape[1] != shape[2]:
@@ -142,7 +142,7 @@ def _timm_preprocessing(settings: Json) -> Preprocessing:
     return preprocessing
 
 
-def _timm_classes(config: Json) -> tuple[str, ...] | None:
+def timm_classes(config: Json) -> tuple[str, ...] | None:
     labels = config.get("label_names") or config.get("labels")
     if not labels:
         return None

@@ -78,6 +78,7 @@ def model_draft(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 def describe(network: Network) -> dict[str, Any]:
     _check_classifier(network)
+    network.require_storable()
     description = {
         "version": 1,
         "name": network.name,

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,31 +14,35 @@ from resrun.data.images.preprocessing import MAX_SIZE, Preprocessing
 from resrun.engine.budget import Budget
 from resrun.errors import ModelError, ShapeError
 from resrun.graph.graph import Graph, Node
+from resrun.graph.head import Head
 from resrun.graph.int8_ops import FLOAT, Int8Conv
 from resrun.graph.ops import Conv, Dense, Shape, Weighted
 from resrun.graph.serialize import graph_to_json, typed
 from resrun.graph.tensor_ops import Binary, Concat, Expand, Pad, Reduce, Reshape, Slice, Take, Transpose
-from resrun.models.class_names import CLASS_KEYS, names_from
 from resrun.models.formats.model_file import METADATA_KEY, description_in, network_from
 from resrun.models.formats.onnx.allowance import Allowance
+from resrun.models.formats.onnx.beside import misfit, read_configs
+from resrun.models.formats.onnx.classes import with_classes_of
 from resrun.models.formats.onnx.file import OnnxFile, read_file
+from resrun.models.formats.onnx.fixed_size import may_hold_its_size, pinned
 from resrun.models.formats.onnx.names import shown
+from resrun.models.formats.onnx.pixel_range import OpenRange
+from resrun.models.formats.onnx.preprocessing import preprocessing_of
+from resrun.models.formats.onnx.prologue import Prologue, prologue_of
 from resrun.models.formats.onnx.rules.own_int8 import with_own_layers
 from resrun.models.formats.onnx.scores import Scores, UnlikeClassifier, find_scores
 from resrun.models.formats.onnx.specialise import Translation, known_inputs, require_known_ops, specialise
+from resrun.models.formats.onnx.stated import Stated, read_metadata
 from resrun.models.formats.onnx.translator import TO_FIRST
 from resrun.models.formats.onnx.values import Activation, Constant
 from resrun.models.imagenet import default_classes
 from resrun.models.network import Network, NoClassifierError, with_sigmoids
-from resrun.models.notes import says_multi_label
 from resrun.models.overrides import Overrides
 from resrun.models.signature import AllOutputs, FileOutput, Signature
-from resrun.models.tasks.sigmoid import BINARY
 from resrun.models.weights import TensorLayout, Weights
 
 log = logging.getLogger("resrun")
 
-NAME_KEYS = "names", "labels", "classes", "class_names", "id2label", *CLASS_KEYS  # in the metadata
 MOST_TRIED = 8  # outputs, in search of one to advise
 _LOGITS = "\0logits"  # beside the names of the file's outputs
 
@@ -69,10 +74,15 @@ def open_classifier(path: Path, output: str, overrides: Overrides, budget: Calla
     file = replace(file, body=with_own_layers(file.body)) if METADATA_KEY in file.metadata else file
     try:
         return _network(file, overrides, allowance)
+    except OpenRange as error:
+        raise NoClassifierError(file, str(error), "unclear about its pixels") from None
     except UnlikeClassifier as unlike:
         reason = str(unlike)
-    except ModelError as error:
-        if len(file.body.outputs) > 1 and (name := _usable_output(file, overrides, budget)):
+    except (ModelError, ShapeError) as error:
+        if any(entry.dtype != FLOAT for entry in file.inputs.values()):  # `run` can compute with integers
+            raise NoClassifierError(file, str(error)) from None
+        is_choice = isinstance(error, ModelError) and len(file.body.outputs) > 1
+        if is_choice and (name := _usable_output(file, overrides, budget)):
             raise ModelError(f"{error}. Not every output needs it: choose one, as in {path}#{shown(name)}") from None
         raise
     if not known_inputs(file) and all(entry.is_fixed for entry in file.inputs.values()):
@@ -84,21 +94,27 @@ def open_classifier(path: Path, output: str, overrides: Overrides, budget: Calla
 def _usable_output(file: OnnxFile, overrides: Overrides, budget: Callable[[], Budget]) -> str:
     for name in file.body.outputs[:MOST_TRIED]:
         with suppress(ModelError, ShapeError, UnlikeClassifier):
-            images = _image_input(file, overrides.image_size)
+            images = _image_input(file, overrides)
             image = images.channels, *(side or overrides.image_size or Preprocessing().size for side in images.sides)
             _for_any_batch(replace(file, body=file.body.only([name])), images, image, Allowance(budget))
             return name
     return ""
 
 
-def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance) -> Network:
-    images = _image_input(file, overrides.image_size)
+def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance, use_configs: bool = True) -> Network:
+    images = _image_input(file, overrides)
     description = description_in(file.metadata)
-    size = overrides.image_size or Preprocessing().size
+    configs = read_configs(file.path) if use_configs and not description else Stated()
+    stated = read_metadata(file.metadata).over(configs)
+    size = overrides.image_size or (stated.geometry or Preprocessing()).size
     if description and not overrides.image_size:
         size = typed(typed(description.get("preprocessing"), dict, "the preprocessing").get("size"), int, "the size")
     image = images.channels, *(side or size for side in images.sides)
-    whole, constants, signature, outputs, scores = _for_any_batch(file, images, image, allowance)
+    whole, constants, signature, outputs, scores, read_prologue = _for_any_batch(file, images, image, allowance)
+    width, has_head = scores.logits.shape[1], not Head(whole).may_be_missing
+    if cause := misfit(configs, images.channels, images.sides[0], width if has_head or scores.ending else None):
+        log.info("%s is not used for %s: %s.", configs.source, file.path, cause)
+        return _network(file, overrides, allowance, use_configs=False)
     # A file of a rarer form must `run` on every size that it allows, unless the user has chosen one.
     is_rare = signature.answers_calls or len(file.body.outputs) > 1
     if signature.sizes == (-1,) and not images.batch:  # a Squeeze may take the axis of a lone image too
@@ -108,13 +124,9 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance) -> Netw
     if not all(images.sides) and not _suits_other_sizes(whole, file, images, image, is_rare, allowance):
         if is_rare and not overrides.image_size:
             raise UnlikeClassifier("its layers depend on the size of the images. Give the image size")
-        whole = _pinned(whole, image)
-    if scores.is_doubtful:
-        log.warning(
-            "%s computes its output from a softmax or a sigmoid, in a way that resrun cannot follow. It is taken for "
-            "logits, so the probabilities may not be the file's. Export the logits, or use model.run in Python.",
-            file.path,
-        )
+        whole = pinned(whole, image, "load with image_size for another")
+    elif all(images.sides) and may_hold_its_size(whole, image, is_own=bool(description)):
+        whole = pinned(whole, image, "its constants are for that size: export it again for another")
     if scores.is_derived and len(file.body.outputs) == 1:  # the file has no logits to give
         signature = replace(signature, answers_calls=True)
     graph = whole.with_outputs(whole.outputs[:1])
@@ -127,39 +139,11 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance) -> Netw
     if description:
         network = network_from({**description, "graph": graph_to_json(graph)}, lambda _: weights)
     else:
-        preprocessing = _preprocessing(file, images.channels, image[1] if image[1] == image[2] else size, overrides)
-        width = graph.shapes_for(image)[graph.outputs[0]][1]
-        network = _named(file, graph, weights, width, preprocessing, signature.ending)
+        shape = images.channels, image[1] if image[1] == image[2] else size
+        preprocessing = preprocessing_of(file, shape, stated, read_prologue, overrides)
+        network = Network(file.path.stem, graph, weights, default_classes(width), preprocessing, signature=signature)
+        network = with_classes_of(network, file, stated, scores, overrides)
     return replace(with_sigmoids(network) if signature.ending == "Sigmoid" else network, signature=signature)
-
-
-def _preprocessing(file: OnnxFile, channels: int, size: int, overrides: Overrides) -> Preprocessing:
-    if file.metadata.get("author") == "Ultralytics" and file.metadata.get("task") == "classify":
-        return Preprocessing(size, size, mean=(0.0,) * channels, std=(1.0,) * channels)
-    preprocessing = Preprocessing.for_channels(channels).adjusted(size)
-    overrides.log_assumed(str(file.path), preprocessing)
-    return preprocessing
-
-
-def _named(
-    file: OnnxFile, graph: Graph, weights: Weights, width: int, preprocessing: Preprocessing, ending: str
-) -> Network:
-    """One logit may come with the names of both its classes."""
-    texts = [text for key in dict.fromkeys(NAME_KEYS) for own, text in file.metadata.items() if own.lower() == key]
-    lists = [
-        [name.strip() for name in text.strip().split(mark)]
-        for text in texts
-        if not text.lstrip().startswith(("[", "{"))
-        for mark in "\n,"
-    ]
-    counts = (2, 1) if width == 1 else (width,)
-    names = next(filter(None, (names_from(value, count) for count in counts for value in (*texts, *lists))), None)
-    if texts and not names:
-        log.warning("The class names in %s do not fit its %d outputs, so they are not used.", file.path, width)
-    network = Network(file.path.stem, graph, weights, names or default_classes(width), preprocessing)
-    if width > 1:
-        return with_sigmoids(network) if not ending and says_multi_label(file.metadata) else network
-    return replace(network, task=BINARY) if len(network.classes) == 2 else with_sigmoids(network)
 
 
 class _Images(NamedTuple):
@@ -169,17 +153,15 @@ class _Images(NamedTuple):
     channels: int
     sides: list[int | None]
     channels_last: bool
+    scores: str | None  # what the user says that their outputs are
 
 
-def _image_input(file: OnnxFile, image_size: int | None) -> _Images:
+def _image_input(file: OnnxFile, overrides: Overrides) -> _Images:
     if len(file.inputs) != 1:
         raise UnlikeClassifier(f"it has {len(file.inputs)} inputs, not one")
     ((name, entry),) = file.inputs.items()
-    if entry.dtype != FLOAT:
-        raise UnlikeClassifier(
-            f"its input holds {entry.dtype}, not floats. Export it with a float input. If that takes pixels "
-            "from 0 to 255, give --mean 0 --std 0.00392157"
-        )
+    if entry.dtype.kind not in "fiu":
+        raise UnlikeClassifier(f"its input holds {entry.dtype}, not pixels")
     sizes = [size if isinstance(size, int) else None for size in (("?",) * 4 if entry.sizes is None else entry.sizes)]
     orders = [layer.attributes.get("perm") for layer in file.body.layers if name in layer.inputs]
     is_last = (
@@ -191,9 +173,9 @@ def _image_input(file: OnnxFile, image_size: int | None) -> _Images:
     batch, channels, *sides = sizes
     if max(side or 0 for side in sides) > MAX_SIZE:
         raise UnlikeClassifier(f"its input, {entry}, is over {MAX_SIZE} pixels across")
-    if sides[0] != sides[1] and not image_size:
+    if sides[0] != sides[1] and not overrides.image_size:
         raise UnlikeClassifier(f"its input, {entry}, is not square. If its layers take a square, give the image size")
-    return _Images(batch, channels or _first_channels(file), sides, is_last)
+    return _Images(batch, channels or _first_channels(file), sides, is_last, overrides.scores)
 
 
 def _first_channels(file: OnnxFile) -> int:
@@ -211,12 +193,13 @@ class _Translated(NamedTuple):
     signature: Signature
     outputs: dict[str, FileOutput]
     scores: Scores
+    read_prologue: Callable[[], Prologue]
 
 
 def _for_any_batch(file: OnnxFile, images: _Images, image: Shape, allowance: Allowance) -> _Translated:
     """Two images tell the batch from other axes of size 1. Some files claim an open batch, but take only one image."""
     try:
-        return _translated(file, (images.batch or 2, *image), images.channels_last, allowance)
+        return _translated(file, (images.batch or 2, *image), images, allowance)
     except ShapeError as error:
         if not images.batch:
             return _for_any_batch(file, images._replace(batch=1), image, allowance)
@@ -228,11 +211,13 @@ def _for_any_batch(file: OnnxFile, images: _Images, image: Shape, allowance: All
         ) from None
 
 
-def _translated(file: OnnxFile, x: Shape, channels_last: bool, allowance: Allowance) -> _Translated:
-    (source,) = file.inputs
+def _translated(file: OnnxFile, x: Shape, images: _Images, allowance: Allowance) -> _Translated:
+    ((source, entry),), channels_last = file.inputs.items(), images.channels_last
     translation = Translation(file, {source: x}, allowance, of_images=True, channels_last=channels_last)
     t, is_alone = translation.translator, len(translation.outputs) == 1
-    scores = find_scores(t, translation.outputs, x[0], file.path, is_own=METADATA_KEY in file.metadata)
+    scores = find_scores(
+        t, translation.outputs, x[0], file.path, is_own=METADATA_KEY in file.metadata, said=images.scores
+    )
     has_batch, width = scores.shape[:1] == x[:1], scores.logits.shape[1]
     wanted = translation.outputs if not is_alone or (scores.is_altered and has_batch) else {}
     specialised = translation.finish({_LOGITS: scores.logits, **wanted})
@@ -268,9 +253,15 @@ def _translated(file: OnnxFile, x: Shape, channels_last: bool, allowance: Allowa
     sizes = (-1,) * len(scores.shape)
     if len(scores.shape) > 1:
         sizes = 0, *(-1 if axis == scores.shape.index(width, 1) else 1 for axis in range(1, len(scores.shape)))
-    answers_calls = is_alone and (channels_last or sizes[:2] != (0, -1))
-    signature = Signature(source, scores.output, scores.ending, sizes, channels_last, answers_calls)
-    return _Translated(graph, constants, signature, outputs, scores)
+    takes_integers = entry.dtype != FLOAT
+    answers_calls = is_alone and (channels_last or takes_integers or sizes[:2] != (0, -1))
+    signature = Signature(
+        source, scores.output, scores.ending, sizes, channels_last, answers_calls, takes_integers=takes_integers
+    )
+    # Before any nodes are merged, which hides some of the arithmetic.
+    written = Graph(graph.inputs, {name: c.shape for name, c in t.parameters.items()}, tuple(t.nodes), ())
+    read_prologue = partial(prologue_of, written.with_outputs([scores.logits.name]), t.parameters, x[1:], allowance)
+    return _Translated(graph, constants, signature, outputs, scores, read_prologue)
 
 
 def _require_plain_layers(graph: Graph, shapes: Mapping[str, Shape]) -> None:
@@ -318,19 +309,3 @@ def _suits_other_sizes(
         return all(_for_any_batch(file, images, other, allowance).graph == graph for other in others)
     except (UnlikeClassifier, ModelError):
         return False
-
-
-def _pinned(graph: Graph, image: Shape) -> Graph:
-    """The graph behind two reshapes that change nothing, but refuse any other height and width."""
-    (source,), (_, height, width) = graph.inputs, image
-    # The names explain the refusal, and no other name has a space.
-    first, second = (f"{source} has a fixed {side} (load with image_size for another)" for side in ("height", "width"))
-    checks = (
-        Node(first, Reshape((0, 0, height, 0)), {"x": source}, (first,)),
-        Node(second, Reshape((0, 0, 0, width)), {"x": first}, (second,)),
-    )
-    rest = (
-        replace(node, inputs={role: second if value == source else value for role, value in node.inputs.items()})
-        for node in graph.nodes
-    )
-    return replace(graph, nodes=(*checks, *rest))

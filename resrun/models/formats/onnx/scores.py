@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from resrun.errors import ModelError
 from resrun.graph.graph import Graph, Node
 from resrun.graph.int8_ops import FLOAT, is_rounding
 from resrun.graph.ops import Add, GlobalAvgPool, Op, Pool, Product, Shape, Softmax
@@ -25,6 +26,7 @@ _SIGMOIDS = (
     [Unary("linear", 1, 0.5), Unary("linear", 0.5), Unary("tanh"), Unary("linear", 0.5)],
     [Unary("linear", 0.5), Unary("linear", 1, 1), Unary("tanh"), Unary("linear", 0.5)],
 )
+_NOT_FOR_LOGITS = "tanh", "exp", "abs", "power", "erf"  # as the last op
 
 
 class UnlikeClassifier(Exception):
@@ -41,15 +43,17 @@ class Scores:
     ending: str = ""
     is_altered: bool = False
     is_derived: bool = False  # the ending is not the file's: the logits are computed from its probabilities
-    is_doubtful: bool = False  # the output is made of probabilities, in a way that leaves its meaning open
+    is_doubtful: bool = False  # its last ops are no known ending, and leave its meaning open
 
     @property
     def has_own_ending(self) -> bool:
         return bool(self.ending) and not self.is_derived
 
 
-def find_scores(t: Translator, outputs: Mapping[str, Value], batch: int, path: Path, *, is_own: bool) -> Scores:
-    """The output of resrun's own export is logits, whatever their range."""
+def find_scores(
+    t: Translator, outputs: Mapping[str, Value], batch: int, path: Path, *, is_own: bool, said: str | None
+) -> Scores:
+    """The output of resrun's own export is logits, whatever their range. `said` is the user's --scores."""
     endings = _Endings(t, batch, is_own)
     found = [endings.of(name, y) for name, y in outputs.items() if isinstance(y, Activation) and _is_row(y, batch)]
     rows = list(filter(None, found))
@@ -78,7 +82,7 @@ def find_scores(t: Translator, outputs: Mapping[str, Value], batch: int, path: P
         )
     if likely[0].logits.shape[1] > MOST_CLASSES:
         raise UnlikeClassifier(f"its output has over {MOST_CLASSES:,} values for each image")
-    return likely[0]
+    return endings.as_said(likely[0], outputs[likely[0].output], said) if said else likely[0]
 
 
 def _is_row(y: Activation, batch: int) -> bool:
@@ -91,6 +95,7 @@ def _is_row(y: Activation, batch: int) -> bool:
 class _Endings:
     def __init__(self, t: Translator, batch: int, is_own: bool) -> None:
         self._t, self._batch, self._makers = t, batch, {node.output: node for node in t.nodes}
+        self._is_own = is_own
         self._bounds: dict[str, Bounds] = {}
         self._origins: dict[str, set[str]] = {}
         for node in () if is_own else t.nodes:
@@ -122,8 +127,21 @@ class _Endings:
             logits, ending, is_altered = self._log_odds(self._t.unary("linear", p, 1 / max(high, 1))), "Sigmoid", True
         rows = self._t.reshape(logits, (self._batch, math.prod(y.shape) // self._batch))
         assert isinstance(rows, Activation)
-        is_doubtful = bool(origins) and not ending and not are_logits
+        is_bent = node and isinstance(node.op, Unary) and node.op.function in _NOT_FOR_LOGITS and not self._is_own
+        is_doubtful = bool(origins or is_bent) and not ending and not are_logits
         return Scores(output, y.shape, rows, ending, is_altered and bool(ending), is_derived, is_doubtful)
+
+    def as_said(self, scores: Scores, y: Value, said: str) -> Scores:
+        if scores.ending:
+            if said != ("logits" if scores.ending == "LogSoftmax" else "probabilities"):
+                kind = "made of probabilities" if scores.is_derived else f"a {scores.ending}'s"
+                raise ModelError(f"its output {shown(scores.output)} is {kind}, not {said}. Leave out --scores")
+            return scores
+        if said == "logits":
+            return replace(scores, is_doubtful=False)
+        logits = self._log_odds(y)
+        assert isinstance(logits, Activation)
+        return Scores(scores.output, scores.shape, logits, "Sigmoid", is_altered=True, is_derived=True)
 
     def _origins_of(self, node: Node) -> set[str]:
         """The endings that a value comes from, with no weighted layer since."""

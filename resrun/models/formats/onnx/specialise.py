@@ -90,7 +90,8 @@ class Translation:
     """A file's layers for these inputs: the shape of each float one, and the value of each other one.
 
     Raises ShapeError where the shapes do not fit a layer, and ModelError where nothing would.
-    With `channels_last` the graph takes (N, C, H, W), for a file that takes (N, H, W, C).
+    With `channels_last` the graph takes (N, C, H, W), for a file that takes (N, H, W, C). If an integer input is
+    given as a shape, as a classifier's pixels are, the graph takes the same numbers as floats.
     """
 
     def __init__(
@@ -115,7 +116,8 @@ class Translation:
         for name, value in self._inputs.items():
             checked_shape(self.translator.noted(value).shape)
             self.translator.layer = OnnxNode(value.name, "Transpose", (), (), {})
-            values[name] = self.translator.transpose(value, TO_LAST) if channels_last else value
+            x = self.translator.transpose(value, TO_LAST) if channels_last else value
+            values[name] = x if file.inputs[name].dtype == FLOAT else as_integers(x, file.inputs[name].dtype)
         with np.errstate(all="ignore"):  # NaN flows on, as it does at run time
             self.outputs = dict(zip(file.body.outputs, map(self._leaving, self._body(file.body, values)), strict=True))
 

@@ -108,6 +108,27 @@ def test_a_constant_made_from_the_image_size_never_meets_another_size(path):
         model(noise(1, 3, 6, 24))
 
 
+@pytest.mark.parametrize(
+    "pooling",
+    [
+        [node("ReduceSum", "a sides", "sum"), node("Div", "sum area", "f")],
+        [node("Slice", "a half end down", "f")],
+    ],
+)
+def test_constants_for_a_fixed_size_never_meet_another(path, pooling):
+    constants = {"w": noise(4, 3, 1, 1), "head": noise(4, 5), "sides": [2, 3], "area": np.float32(144)}
+    constants |= {"half": [6], "end": [2**62], "down": [2]}
+    file = model_of([node("Conv", "x w", "a"), *pooling, *HEAD], {"x": (1, 3, 12, 12)}, "y", constants)
+    model, x = resrun.load(saved(file, path)), noise(1, 3, 12, 12)
+    model.save(path.with_name("copy.onnx"))
+    for each in model, resrun.load(path.with_name("copy.onnx")):
+        assert_close(each(x), reference(file, x=x)["y"])
+        with pytest.raises(resrun.ShapeError):
+            each(noise(1, 3, 16, 16))
+    with pytest.raises(resrun.ShapeError, match="export it again"):
+        resrun.load(path, image_size=16)
+
+
 def test_an_open_size_that_the_head_fixes_must_be_given(path):
     nodes = [node("Flatten", "x", "flat"), node("MatMul", "flat head", "y")]
     saved(model_of(nodes, {"x": ("n", 1, "h", "w")}, "y", {"head": noise(64, 5)}), path)

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -52,3 +53,12 @@ def test_a_wrong_output_is_refused(tiny_file, tmp_path, output, status, message)
     assert ending.status == status
     assert message in ending.err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_fields_of_version_3_are_read_back(tiny_file, tmp_path):
+    network = resrun.load(tiny_file, white_level=4095, fit="border")._session.network
+    export.save_onnx(replace(network, licence="cc-by-nc-4.0", label_columns=("a", "b")), tmp_path / "m.onnx")
+    assert json.loads(onnx.load(tmp_path / "m.onnx").metadata_props[0].value)["version"] == 3
+    again = resrun.load(tmp_path / "m.onnx")._session.network
+    assert (again.licence, again.label_columns) == ("cc-by-nc-4.0", ("a", "b"))
+    assert (again.preprocessing, again.preprocessing.white_level) == (network.preprocessing, 4095)

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
+from PIL import Image
 
 import resrun
 from tests.commands import call
@@ -43,7 +44,8 @@ def path(tmp_path):
 
 def network(ending, outputs="y", classes=4, body=FIRST, batch="n", side=8, **changed):
     """Its logits are `z`."""
-    constants = {"w": noise(8, 3, 3, 3) / 3, "gain": 2 + noise(8) / 4, "shift": noise(8, seed=1), "means": noise(3)}
+    constants = {"w": noise(8, 3, 3, 3) / 3, "gain": 2 + noise(8) / 4, "shift": noise(8, seed=1)}
+    constants |= {"means": np.float32([0.55, 0.5, 0.4])}
     constants |= {"fc.weight": noise(classes, 8), "fc.bias": noise(classes), "other": noise(8, 2)}
     constants |= {"sides": [2, 3], "middle": [1, 2], "pads": [0, 1, 1, 0, 0, 1, 1, 0], "flat": [-1], "second": [1]}
     constants |= {"tall": [0, 1, 1, -1], "wide": [0, -1, 1, 1], "one": np.float32(1), "step": np.float32(1 / 255)}
@@ -52,8 +54,8 @@ def network(ending, outputs="y", classes=4, body=FIRST, batch="n", side=8, **cha
     return model_of(nodes, {"x": shape}, outputs, constants | changed)
 
 
-def probabilities(model):
-    rows = [sorted(result.predictions, key=lambda each: each.index) for result in model.classify(PICTURES, 4)]
+def probabilities(model, count=4):
+    rows = [sorted(result.predictions, key=lambda each: each.index) for result in model.classify(PICTURES, count)]
     return np.array([[each.probability for each in row] for row in rows])
 
 
@@ -240,7 +242,7 @@ def test_a_rare_form_that_depends_on_the_size_still_runs_at_any(path):
         (3, {"names": "{0: 'a', 1: 'b', 2: 'c'}"}, "abc"),
         (3, {"id2label": '{"2": "c", "0": "a", "1": "b"}'}, "abc"),
         (3, {"labels": "a, b, c"}, "abc"),
-        (3, {"classes": '["a", "b"]'}, "012"),
+        (3, {"classes": "3"}, "012"),
         (1, {"class_names": '["a", "b"]'}, "ab"),
         (1, {"class_names": '["a"]'}, ["not a", "a"]),
     ],
@@ -248,6 +250,22 @@ def test_a_rare_form_that_depends_on_the_size_still_runs_at_any(path):
 def test_class_names_in_the_metadata(path, classes, metadata, names):
     helper.set_model_props(file := network([SIGMOID], "p", classes), metadata)
     assert resrun.load(saved(file, path)).classes == tuple(names)
+
+
+def test_class_names_that_do_not_fit_are_refused_until_others_are_given(path, tmp_path):
+    helper.set_model_props(file := network([SOFTMAX], "p", side=16), {"names": '["a", "b"]'})
+    model = resrun.load(saved(file, path))
+    assert len(model.embed(PICTURES)) == 3
+    with pytest.raises(resrun.ModelError, match=r"has names, but not a name for each output.*--class-names"):
+        model.classify(PICTURES)
+    copy = tmp_path / "m.onnx"
+    assert call("export", "--model", path, "--output", copy).status == 1
+    (names := tmp_path / "mine.txt").write_text("a\nb\nc\nd\n")
+    assert call("export", "--model", path, "--output", copy, "--class-names", names).status == 0
+    data = write_images(tmp_path / "stripes", 4, seed=0)
+    tuned = resrun.train(data, model=path, output=tmp_path / "tuned.safetensors", epochs=0).model
+    for each in resrun.load(copy), resrun.load(path, class_names=names), tuned:
+        assert len(each.classify(PICTURES)) == 3
 
 
 def test_ultralytics_takes_pixels_from_0_to_1(path):
@@ -295,19 +313,52 @@ BOTH = [SIGMOID, node("Softmax", "z", "q")]
         (1, chain("Sigmoid", "Log"), np.exp),
     ],
 )
-def test_what_is_made_of_probabilities_gets_no_second_ending(path, caplog, classes, ending, undo):
+def test_what_is_made_of_probabilities_gets_no_second_ending(path, classes, ending, undo):
     model = resrun.load(saved(file := network(ending, classes=classes), path))
     y = reference(file, x=(x := model.preprocess(PICTURES)))["y"]
     assert_close(probabilities(model)[:, -classes:], undo(y))
     assert_close(model(x), y)
-    assert "cannot follow" not in caplog.text
 
 
-def test_an_ending_that_cannot_be_followed_gets_a_warning(path, caplog):
-    resrun.load(saved(network([SIGMOID, node("Mul", "z p", "y")]), path))
-    assert "cannot follow" not in caplog.text
-    resrun.load(saved(network(chain("Sigmoid", "Mul fc.bias")), path))
-    assert caplog.text.count("cannot follow") == 1
+def softmax(z):
+    return np.exp(z) / np.exp(z).sum(1, keepdims=True)
+
+
+@pytest.mark.parametrize("ending", [chain("Sigmoid", "Mul shares"), chain("Tanh", "Abs")])
+def test_an_unknown_ending_is_refused_until_an_option_says_what_it_gives(path, tmp_path, ending):
+    saved(file := network(ending, shares=np.float32([0.9, 0.5, 1, 0.7])), path)
+    model, names = resrun.load(path, class_names=list("abcd")), list("abcd")
+    y = reference(file, x=(x := model.preprocess(PICTURES)))["y"]
+    assert_runs_as(model, file, x)
+    with pytest.raises(resrun.ModelError, match=r"--scores logits.*--multi-label.*--scores probabilities"):
+        model.classify(PICTURES)
+    with pytest.raises(resrun.OutputError, match="--scores logits"):
+        model.save(tmp_path / "m.safetensors")
+    Image.fromarray(PICTURES[0]).save(photo := tmp_path / "a.png")
+    assert call("classify", photo, "--model", path).status == 1
+    for flags, options, expected in (
+        (["--scores", "logits"], {"scores": "logits"}, softmax(y)),
+        (["--scores", "probabilities"], {"scores": "probabilities"}, y),
+        (["--multi-label"], {"multi_label": True}, 1 / (1 + np.exp(-y))),
+    ):
+        said = resrun.load(path, class_names=names, **options)
+        assert_close(probabilities(said), expected)
+        assert_runs_as(said, file, x)
+        assert call("export", "--model", path, "--output", tmp_path / "m.onnx", "--overwrite", *flags).status == 0
+        assert_close(probabilities(resrun.load(tmp_path / "m.onnx")), expected)
+
+
+def test_a_gate_is_no_ending(path):
+    model = resrun.load(saved(file := network([SIGMOID, node("Mul", "z p", "y")]), path))
+    assert_close(probabilities(model), softmax(reference(file, x=model.preprocess(PICTURES))["y"]))
+
+
+def test_scores_that_contradict_the_ending_are_refused(path):
+    saved(file := network([SOFTMAX], "p"), path)
+    with pytest.raises(resrun.ModelError, match=r"Softmax's, not logits\. Leave out --scores"):
+        resrun.load(path, scores="logits")
+    model = resrun.load(path, scores="probabilities")
+    assert_close(probabilities(model), reference(file, x=model.preprocess(PICTURES))["p"])
 
 
 def test_a_maximum_over_a_map_of_one_pixel(path):
@@ -322,24 +373,34 @@ UNIT = [node("ReduceL2", "features second", "length"), node("Div", "features len
 
 @pytest.mark.parametrize("output", ["features", "unit", "pooled"])
 @pytest.mark.parametrize("body", [RESIDUAL, FIRST])
-def test_a_backbone_embeds_and_never_classifies_silently(path, caplog, body, output):
+def test_a_backbone_embeds_and_never_classifies_silently(path, body, output):
     saved(file := network([*UNIT, node("GlobalAveragePool", "map", "pooled")], output, body=body), path)
     assert len(probabilities(resrun.load(path, class_names=list("abcdefgh")))) == 3
-    assert "backbone" not in caplog.text
     model = resrun.load(path)
     y = reference(file, x=(x := model.preprocess(PICTURES)))[output].reshape(3, 8)
     assert_close(model.embed(PICTURES), y)
     assert_close(model(x), y)
     assert_runs_as(model, file, x)
-    if body is RESIDUAL:
-        with pytest.raises(resrun.ModelError, match=r"backbone.*--class-names"):
-            model.classify(PICTURES)
-    else:
-        assert len(model.classify(PICTURES)) == 3
-        assert "may be a backbone" in caplog.text
+    model.save(copy := path.with_suffix(".safetensors"))
+    for each in model, resrun.load(copy):
+        with pytest.raises(resrun.ModelError, match=r"backbone.*--class-names.*--scores logits.*--multi-label"):
+            each.classify(PICTURES)
+    assert_close(probabilities(resrun.load(path, multi_label=True), 8), 1 / (1 + np.exp(-y)))
+    assert call("export", "--model", path, "--scores", "logits", "--output", copy, "--overwrite").status == 0
+    for each in resrun.load(path, scores="logits"), resrun.load(copy):
+        assert_close(probabilities(each, 8), softmax(y))
 
 
-@pytest.mark.parametrize(("ending", "output"), [([], "features"), (chain("Sigmoid", "Log"), "y")])
+@pytest.mark.parametrize("last", [node("Relu", "z", "y"), node("Identity", "z", "image_embeds")])
+def test_a_dense_layers_features_are_not_classes(path, last):
+    model = resrun.load(saved(file := network([last], last.output[0]), path))
+    with pytest.raises(resrun.ModelError, match="backbone"):
+        model.classify(PICTURES)
+    (y,) = reference(file, x=model.preprocess(PICTURES)).values()
+    assert_close(probabilities(resrun.load(path, scores="logits")), softmax(y))
+
+
+@pytest.mark.parametrize(("ending", "output"), [([], "features"), (chain("Sigmoid", "Log"), "y"), (chain("Tanh"), "y")])
 def test_a_new_head_gives_plain_logits(path, tmp_path, ending, output):
     saved(network(ending, output, body=RESIDUAL, side=16), path)
     data, tuned = write_images(tmp_path / "stripes", 4, seed=0), tmp_path / "tuned.safetensors"
@@ -363,15 +424,6 @@ def test_a_thresholded_output_can_be_left_out(path):
     with pytest.raises(resrun.ModelError, match="Greater") as refusal:
         resrun.load(path)
     assert len(resrun.load(re.search(r"as in (\S+)", str(refusal.value))[1]).classes) == 4
-
-
-def test_a_file_that_takes_bytes_gets_advice(path):
-    file = network([], "z", body=[node("Cast", "bytes", "x", to=TensorProto.FLOAT), *FIRST])
-    file.graph.input[0].CopyFrom(helper.make_tensor_value_info("bytes", TensorProto.UINT8, ("n", 3, 8, 8)))
-    with pytest.raises(resrun.ModelError, match=r"float input.*--mean 0 --std 0\.00392157"):
-        resrun.load(saved(file, path)).classify(PICTURES)
-    model = resrun.load(saved(network([], "z"), path), mean=0, std=0.00392157, resize=8)
-    np.testing.assert_allclose(model.preprocess(PICTURES), PICTURES.transpose(0, 3, 1, 2), atol=0.01)
 
 
 def test_a_sum_of_some_classes_is_one_probability(path):

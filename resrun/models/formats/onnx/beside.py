@@ -1,0 +1,129 @@
+"""The configs and the files of class names that lie beside an ONNX file."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from resrun.data.class_names import names_in, read_class_names
+from resrun.data.images.preprocessing import Preprocessing
+from resrun.errors import DataError, ModelError, UsageError
+from resrun.graph.serialize import typed
+from resrun.models.class_names import class_lists_in
+from resrun.models.formats.configs import Json, timm_classes, timm_preprocessing
+from resrun.models.formats.onnx.pixel_range import PixelRange
+from resrun.models.formats.onnx.stated import Stated, read_settings
+from resrun.models.formats.processor import processor_preprocessing
+from resrun.models.notes import notes_in, says_multi_label
+
+_CONFIG, _PROCESSOR = "config.json", "preprocessor_config.json"
+_MOST_BYTES = 16 << 20  # ImageNet-21k's names take under 2 MB
+_NAME_SUFFIXES = ".txt", ".names", ".json", ".csv", ".tsv"
+_NAME_WORDS = re.compile(r"label|class(?!if)|synset|categor|names")
+_IMAGE_PATH = re.compile(r"\.(jpe?g|png|bmp|gif|tiff?|webp)\b", re.IGNORECASE)
+
+
+def _folders(path: Path) -> list[Path]:
+    """Repositories keep their exports in onnx/, and all else above it."""
+    folder = path.absolute().parent
+    return [path.parent, folder.parent] if folder.name.lower() == "onnx" else [path.parent]
+
+
+def _read(path: Path | None) -> Json | None:
+    with suppress(OSError, ValueError, RecursionError):
+        if path and path.stat().st_size <= _MOST_BYTES and isinstance(contents := json.loads(path.read_bytes()), dict):
+            return contents
+    return None
+
+
+def read_configs(path: Path) -> Stated:
+    """The graph holds the layers, so any architecture's configs will do."""
+    paths = [
+        next((folder / name for folder in _folders(path) if (folder / name).is_file()), None)
+        for name in (_CONFIG, _PROCESSOR)
+    ]
+    config, processor = _read(paths[0]) or {}, _read(paths[1])
+    try:
+        if paths[1] and processor is None:
+            raise ModelError("it is not a JSON object")
+        stated = _of_preprocessing(config, processor)
+    except (ModelError, UsageError) as error:
+        stated = Stated(fault=f"resrun cannot follow {paths[1] or paths[0]}: {error}")
+    classes, licence = _classes(config), _pretrained(config).get("license")
+    count = len(classes) or config.get("num_classes") or config.get("num_labels")
+    stated = replace(
+        stated,
+        classes=() if all(name == f"LABEL_{index}" for index, name in enumerate(classes)) else classes,
+        class_count=count if isinstance(count, int) else None,
+        multi_label=says_multi_label(notes_in(config)),
+        is_regression=config.get("problem_type") == "regression",
+        licence=licence if isinstance(licence, str) else "",
+    )
+    return stated if stated == Stated() else replace(stated, source=" and ".join(str(each) for each in paths if each))
+
+
+def _pretrained(config: Json) -> Json:
+    """timm's settings. Its early configs are flat."""
+    settings = config.get("pretrained_cfg", config if config.keys() >= {"architecture", "input_size"} else {})
+    return settings if isinstance(settings, dict) else {}
+
+
+def _of_preprocessing(config: Json, processor: Json | None) -> Stated:
+    preprocessing: Preprocessing
+    if processor and "data_config" in processor:  # timm's wrapper in transformers
+        preprocessing = timm_preprocessing(typed(processor["data_config"], dict, "data_config"))
+    elif processor:
+        preprocessing = processor_preprocessing(processor, 1 if config.get("num_channels") == 1 else 3)
+    elif pretrained := _pretrained(config):
+        preprocessing = timm_preprocessing(pretrained)
+    else:
+        return read_settings(config)
+    pixels = PixelRange("its config's pixels", preprocessing.mean, preprocessing.std, preprocessing.bgr)
+    channels = config.get("num_channels")
+    return Stated(
+        geometry=preprocessing, pixels=pixels, channels=channels if channels in (1, 3) else len(preprocessing.mean)
+    )
+
+
+def _classes(config: Json) -> tuple[str, ...]:
+    with suppress(ModelError):
+        if _pretrained(config) and (classes := timm_classes(_pretrained(config) | config)):
+            return classes
+    found = (names_in(value) for value in class_lists_in(notes_in(config)).values())
+    return next((each.names for each in found if each), ())
+
+
+def misfit(configs: Stated, channels: int, side: int | None, width: int | None) -> str:
+    """How the configs show that they are another network's. `width` is None for outputs that may be features."""
+    counts = (1, 2) if width == 1 else (width,)
+    if configs.class_count and width and configs.class_count not in counts:
+        return f"it is for {configs.class_count} classes, not {width}"
+    if configs.class_count in counts and configs.class_count:  # a network is often exported at another size
+        return ""
+    if configs.channels not in (None, channels):
+        return f"it is for {configs.channels} channel(s), not {channels}"
+    if configs.geometry and side not in (None, configs.geometry.size):
+        return f"it is for images of {configs.geometry.size} pixels, not {side}"
+    return ""
+
+
+def names_beside(path: Path, counts: tuple[int, ...]) -> dict[tuple[str, ...], Path]:
+    """Each list that has so many names, and its file. Those that are named after the model come before all others."""
+    for folder in _folders(path):
+        found: dict[Path, tuple[str, ...]] = {}
+        for file in sorted(each for suffix in _NAME_SUFFIXES for each in folder.glob(f"*{suffix}")):
+            if (file.stem == path.stem or _NAME_WORDS.search(file.stem.lower())) and _may_be_named_for(file, path):
+                with suppress(DataError, OSError):
+                    names = read_class_names(str(file)) if file.is_file() and file.stat().st_size <= _MOST_BYTES else ()
+                    if len(names) in counts and not any(map(_IMAGE_PATH.search, names)):  # which label images
+                        found[file] = names
+        if found := {file: names for file, names in found.items() if file.stem.startswith(path.stem)} or found:
+            return {names: file for file, names in found.items()}
+    return {}
+
+
+def _may_be_named_for(file: Path, path: Path) -> bool:
+    """Not if it is named after another model in the folder, as flowers_labels.txt is beside birds.onnx."""
+    others = (each.stem for each in path.parent.glob("*.onnx") if not path.stem.startswith(each.stem))
+    return not any(re.match(rf"{re.escape(stem)}[-_.]", file.name) for stem in others)
