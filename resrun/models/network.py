@@ -96,7 +96,7 @@ class Network:
 def as_features(network: Network, sign: str, scores: str | None) -> Network:
     """For outputs that look like features. Only `scores` or class names say that they are not."""
     if scores == "logits":
-        return replace(network, integer_labels=True)  # so that a saved copy needs no option
+        return replace(network, integer_labels=not network.doubt)  # so that a saved copy needs no option
     refusal = (
         f"{network.name} may be a backbone: {sign}, so its {len(network.classes)} outputs look like features. "
         "If they are, embed gives them, and train, without --keep-head, fits a classifier. "

@@ -41,7 +41,9 @@ def with_classes_of(network: Network, file: OnnxFile, stated: Stated, scores: Sc
         network = replace(network, doubt=Doubt(f"{error}. Give the names of its {width} outputs with --class-names"))
     if names:
         network = replace(network, classes=default_classes(width) if names == wordnet_ids() else names)
-    elif not (overrides.classes or overrides.multi_label or scores.ending):
+    elif stated.class_count == width:  # the config shows that they are classes, though it names none
+        network = network if network.doubt else replace(network, integer_labels=network.may_be_backbone)
+    elif not (overrides.classes or overrides.multi_label or stated.multi_label or scores.ending):
         if _FEATURES.fullmatch(scores.output):
             network = as_features(network, f"its output is called {shown(scores.output)}", overrides.scores)
         elif network.may_be_backbone:

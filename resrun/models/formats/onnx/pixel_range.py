@@ -48,6 +48,8 @@ CAFFE = PixelRange("pixels from 0 to 255 less ImageNet's mean", (0.48502, 0.4579
 
 _GREY = Preprocessing.for_channels(1)
 _GREY_IMAGENET = IMAGENET._replace(mean=_GREY.mean, std=_GREY.std)
+# With its BatchNorm folded in, a stem for normalised images has filters of norm 0.6 or more. Bytes are 58 times larger.
+_LEAST_STEM_NORM = 0.03
 _WIDEST_NORMALISED = 20  # a bound beyond it is for pixels that reach 255
 _MEAN_TOLERANCE, _STD_TOLERANCE = 0.012, 0.025  # constants are often rounded, as in (104, 117, 123) or 0.017
 
@@ -74,6 +76,8 @@ def shown_range(prologue: Prologue, channels: int, stated: PixelRange | None) ->
         if not choices and high < _WIDEST_NORMALISED:
             return None
         cause = f"it holds its input between {low:.3g} and {high:.3g}, which does not show what that input is"
+    elif prologue.stem_norm and prologue.stem_norm < _LEAST_STEM_NORM:
+        choices, cause = [], "its first convolution has weights as small as those for pixels that reach 255"
     else:
         return None
     if stated and (not choices or (len(choices) > 1 and any(is_same(stated, each, channels) for each in choices))):

@@ -65,10 +65,13 @@ def _pixels(file: OnnxFile, channels: int, stated: Stated, prologue: Prologue, s
     else:
         # Dynamic quantization takes each image's extremes only to round it.
         is_dynamic = any(layer.op == "DynamicQuantizeLinear" for layer in file.body.layers)
-        pixels = shown_range(prologue._replace(reduces=prologue.reduces and not is_dynamic), channels, given)
+        prologue = prologue._replace(reduces=prologue.reduces and not is_dynamic)
+        if stated.bgr is not None:  # ONNX's pixel formats are of bytes, so small weights are no surprise
+            prologue = prologue._replace(stem_norm=None)
+        pixels = shown_range(prologue, channels, given)
         if pixels and given and stated.is_of_input and not is_same(pixels, given, channels):
             raise OpenRange(f"its metadata says {given.words}, but its graph is made for others", [given, pixels])
-        pixels = pixels or given or (None if stated.bgr is None else BYTES)  # ONNX's pixel formats are of bytes
+        pixels = pixels or given or (None if stated.bgr is None else BYTES)
     if says_bgr or stated.bgr is not None:
         bgr: bool | None = channels == 3 and (says_bgr or bool(stated.bgr))
     elif pixels and pixels == given:

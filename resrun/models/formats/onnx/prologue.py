@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from resrun.engine.reference import compute
 from resrun.graph.graph import Graph, Node
 from resrun.graph.int8_ops import LARGEST_CODE
-from resrun.graph.ops import Add, BatchNorm, Conv, Pool, Shape
-from resrun.graph.tensor_ops import Binary, Reduce, TensorOp, Unary
+from resrun.graph.ops import Add, BatchNorm, Conv, Pool, Relu, Shape
+from resrun.graph.tensor_ops import Binary, Reduce, TensorOp, Transpose, Unary
 from resrun.models.formats.onnx.allowance import Allowance
 from resrun.models.formats.onnx.values import Constant
 
@@ -37,6 +37,7 @@ class Prologue(NamedTuple):
     maps: list[ChannelMap]
     bounds: tuple[float, float] | None  # that the input is clipped or quantized to
     reduces: bool  # it takes each image's own mean or extremes
+    stem_norm: float | None  # of the first convolution's larger filters, unless a later layer rescales their outputs
 
 
 def prologue_of(graph: Graph, constants: Mapping[str, Constant], image: Shape, allowance: Allowance) -> Prologue:
@@ -55,7 +56,23 @@ def prologue_of(graph: Graph, constants: Mapping[str, Constant], image: Shape, a
             ends |= dict.fromkeys(reached, False)
             reduces |= isinstance(node.op, Reduce)
     maps = (_measured(graph.with_outputs([end]), constants, image, is_norm, allowance) for end, is_norm in ends.items())
-    return Prologue(list(filter(None, maps)), bounds, reduces)
+    return Prologue(list(filter(None, maps)), bounds, reduces, _stem_norm(graph, constants))
+
+
+def _stem_norm(graph: Graph, constants: Mapping[str, Constant]) -> float | None:
+    stem = next((node for node in graph.nodes if isinstance(node.op, Conv)), None)
+    if not stem or stem.inputs["weight"] not in constants:
+        return None
+    value = stem.output
+    for node in graph.nodes:
+        if node.inputs.get("x") == value:
+            if isinstance(node.op, Relu):
+                filters = constants[stem.inputs["weight"]].read()
+                return float(np.quantile(np.linalg.norm(filters.reshape(len(filters), -1), axis=1), 0.9))
+            if not (node.op == Binary("add") or isinstance(node.op, Transpose) or _bounds(node)):
+                return None
+            value = node.output
+    return None
 
 
 def _bounds(node: Node) -> tuple[float, float] | None:

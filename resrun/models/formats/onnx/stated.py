@@ -20,6 +20,7 @@ _NOMINAL_RANGES = {
 }
 _BLUE_FIRST = {"gray8": False, "rgb8": False, "rgba8": False, "bgr8": True, "bgra8": True}
 _STATISTICS = "{}", "image_{}", "img_{}", "input_{}", "norm_{}", "normalize_{}"
+_LONGEST = 200  # characters of a setting
 _SIZES = "imgsz", "image_size", "img_size", "input_size", "customvision.preprocess.targetheight"
 
 
@@ -48,7 +49,7 @@ class Stated:
 
 def read_metadata(metadata: Mapping[str, str]) -> Stated:
     values = {key.lower(): text.strip() for key, text in metadata.items()}
-    stated = _of_images(values).over(read_settings({key: parsed(text) for key, text in values.items()}))
+    stated = _of_images(values).over(read_settings({key: parsed(text[:_LONGEST]) for key, text in values.items()}))
     size = stated.geometry.size if stated.geometry else Preprocessing.size
     if values.get("author") == "Ultralytics" and values.get("task") == "classify":
         stated = replace(stated, geometry=Preprocessing(size, size), pixels=UNIT)

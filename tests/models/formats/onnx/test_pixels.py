@@ -12,7 +12,7 @@ from PIL import Image
 import resrun
 from tests.commands import call
 from tests.graphs import assert_close
-from tests.models.formats.onnx.building import node, reference, saved, small_classifier
+from tests.models.formats.onnx.building import node, noise, reference, saved, small_classifier
 from tests.training.stripes import write_images
 
 PICTURES = np.random.default_rng(0).integers(0, 256, (3, 16, 16, 3), np.uint8)
@@ -193,6 +193,18 @@ def test_each_images_own_mean_shows_no_range(path):
     file.graph.node.insert(0, node("ReduceMean", "x all", "level"))
     with pytest.raises(resrun.ModelError, match="own statistics"):
         resrun.load(saved(file, path), resize=16)
+
+
+def test_a_stem_for_bytes_is_refused_unless_something_says_which(path):
+    file = behind([])
+    file.graph.initializer[0].CopyFrom(numpy_helper.from_array(noise(16, 3, 3, 3) / 500, "stem.weight"))
+    assert_takes(resrun.load(saved(file, path), resize=16), NORMALISED)  # a BatchNorm follows
+    file.graph.node[1].CopyFrom(node("Identity", "a", "b"))
+    with pytest.raises(resrun.ModelError, match="weights as small") as refusal:
+        resrun.load(saved(file, path)).classify(PICTURES)
+    assert_takes(resrun.load(path, **as_arguments(choices_in(refusal.value)[-1])), USUAL[-1])
+    helper.set_model_props(file, {"Image.BitmapPixelFormat": "Bgr8"})
+    assert_takes(resrun.load(saved(file, path), resize=16), BLUE_FIRST)
 
 
 def test_the_users_options_win(path):
