@@ -224,7 +224,7 @@ def test_a_file_that_prepares_its_own_pixels(torch, twin, export, path, form, dy
         "normalises": (unit, lambda x: (x - m) / s),
         "by channel": (255 * unit, lambda x: by_channel(x, 1 / (255 * std), -mean / std)),
         "uint8": (pictures, lambda x: (x.permute(0, 3, 1, 2).float() / 255 - m) / s),
-        "Caffe": (255 * unit[:, ::-1], lambda x: (x.flip(1) - 255 * m) / (255 * s)),
+        "Caffe": (255 * unit[:, ::-1], lambda x: (x[:, [2, 1, 0]] - 255 * m) / (255 * s)),
         "transform_input": ((unit - mean) / std, lambda x: by_channel(x, std / 0.5, (mean - 0.5) / 0.5)),
     }[form]
     outer, x = torch.nn.Module(), np.ascontiguousarray(x)

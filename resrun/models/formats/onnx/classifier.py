@@ -25,6 +25,7 @@ from resrun.models.formats.onnx.beside import misfit, read_configs
 from resrun.models.formats.onnx.classes import with_classes_of
 from resrun.models.formats.onnx.file import OnnxFile, read_file
 from resrun.models.formats.onnx.fixed_size import may_hold_its_size, pinned
+from resrun.models.formats.onnx.indexing import with_plain_gathers
 from resrun.models.formats.onnx.names import shown
 from resrun.models.formats.onnx.pixel_range import OpenRange
 from resrun.models.formats.onnx.preprocessing import preprocessing_of
@@ -70,6 +71,7 @@ def open_classifier(path: Path, output: str, overrides: Overrides, budget: Calla
     if output and output not in file.body.outputs:
         raise ModelError(f"it has no output {shown(output)}, only {shown(', '.join(file.body.outputs), 1000)}")
     file = replace(file, body=file.body.only([output])) if output else file
+    file = replace(file, body=with_plain_gathers(file.body))
     require_known_ops(file)
     file = replace(file, body=with_own_layers(file.body)) if METADATA_KEY in file.metadata else file
     try:

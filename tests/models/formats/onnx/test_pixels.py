@@ -100,6 +100,15 @@ CASES = {
     "swaps for Caffe": ([("Mul", 255), SWAP, ("Sub", CAFFE)], UNIT),
     "swaps OpenCV's": ([SWAP, ("Div", 255), *NORMALISE], BLUE_FIRST),
     "swaps last": ([*NORMALISE, SWAP], UNIT),
+    "swaps as PyTorch indexes": (
+        [
+            ("Transpose", {"perm": [3, 0, 1, 2]}),
+            ("GatherND", [[2], [1], [0]]),
+            ("Transpose", {"perm": [1, 0, 2, 3]}),
+            *NORMALISE,
+        ],
+        last(UNIT)[..., ::-1],
+    ),
     "pads": ([("Div", 255), ("Pad", [0, 0, 9, 9, 0, 0, 9, 9])], BYTES),
     "1x1 convolution": ([("Conv", np.eye(3, dtype="f")[..., None, None] / STD, (-MEAN / STD).ravel())], UNIT),
     "BatchNorm of 0 to 1": ([batch_norm([0.49, 0.48, 0.45], 0.25)], UNIT),
