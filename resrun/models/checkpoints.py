@@ -10,18 +10,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from resrun.data.class_names import names_in, parsed
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError
 from resrun.graph.ops import Dense, Shape
 from resrun.models.class_names import class_lists_in, names_from
-from resrun.models.families.family import Recognised
+from resrun.models.families.family import Recognised, is_non_commercial
 from resrun.models.families.heads import THROUGH_ONNX
 from resrun.models.families.recognition import Hints, recognise
 from resrun.models.formats.configs import Config
 from resrun.models.imagenet import default_classes, wordnet_ids
-from resrun.models.network import Network, with_implied_task, with_sigmoids
-from resrun.models.notes import Notes, noted, says_multi_label
+from resrun.models.input_statistics import input_statistics, shown_normalisation
+from resrun.models.network import Doubt, Network, with_implied_task, with_sigmoids
+from resrun.models.notes import Notes, noted, pos_weights_in, says_multi_label, says_regression
 from resrun.models.overrides import Overrides
+from resrun.models.script_settings import (
+    architectures_in,
+    preprocessing_in,
+    require_usual_layers,
+    variant_in,
+    with_byte_statistics,
+)
 from resrun.models.tasks.sigmoid import BINARY
 from resrun.models.weights import Renamed, SavedTensors, Tensors, Weights
 from resrun.system.text import printable, some_of
@@ -29,8 +38,6 @@ from resrun.system.text import printable, some_of
 log = logging.getLogger("resrun")
 
 _STATISTICS = "data_preprocessor.mean", "data_preprocessor.std"  # OpenMMLab's, of pixels from 0 to 255
-_BLUE_FIRST_MEAN = 103.53, 116.28, 123.675  # ImageNet's, which shows that the channels are in that order
-_NOTED_STATISTICS = "{}", "img_{}", "image_{}", "norm_{}", "normalize_{}"
 _MOST_COLOURS = 4  # a convolution with so few inputs reads the picture
 _CLASSIFIER_WEIGHT = re.compile(r"(.*\.)?(fc|classifier|last_linear)(\.\d)?\.weight")
 
@@ -68,103 +75,105 @@ def from_checkpoint(
 ) -> Network:
     notes, tensors.notes = tensors.notes, {}  # the network keeps the tensors, and need not keep all that was saved
     variant = config.variant if overrides.variant is None else overrides.variant
-    name, found, used = recognised(tensors, Hints(variant, file_name))
+    hints = Hints(variant, (*architectures_in(notes), ("its name", file_name)), variant_in(notes))
+    name, found, used = recognised(tensors, hints)
     weights = Weights(used, found.graph, found.stored_names)
-    if found.note:
-        log.info("%s: %s", label, found.note)
-    for assumption in found.assumed:
-        log.warning("%s: %s", label, printable(assumption))
+    for choice in found.choices:
+        log.info("%s: %s", label, printable(choice))
     if left_out := tensors.layouts.keys() - used.layouts.keys() - set(_STATISTICS):
-        level = logging.INFO if found.classes else logging.WARNING
-        log.log(level, "%s: left out %s. The body runs with the usual strides.", label, printable(some_of(left_out)))
-    network = Network(name, found.graph, weights, (), _preprocessing(tensors, notes, found, config, label, overrides))
+        log.info("%s: left out %s. The body runs with the usual strides.", label, printable(some_of(left_out)))
+    preprocessing = _preprocessing(tensors, weights, notes, found, config, label, overrides)
+    licences = config.licence, *noted(notes, ("license", "licence")).values()
+    licence = next((each.upper() for each in licences if isinstance(each, str) and is_non_commercial(each)), "")
+    network = Network(name, found.graph, weights, (), preprocessing, licence=licence)
     if not found.classes:
         whole = f". To classify with its own head, {THROUGH_ONNX}" if left_out else ""
         return replace(network, why_no_classes=found.refusal + whole)
+    require_usual_layers(notes)
+    if overrides.scores == "probabilities":
+        raise ModelError("it ends in a linear layer, which gives logits and no probabilities. Give --scores logits")
     classes = config.classes or _stored_classes(notes, found.classes, "" if overrides.classes else label)
-    if (found.classes, len(classes)) == (1, 2):
-        return replace(network, classes=classes, task=BINARY)
-    if len(classes) != found.classes:
+    if len(classes) != found.classes and (found.classes, len(classes)) != (1, 2):
         raise ModelError(f"its config names {len(classes)} classes, but its classifier has {found.classes}")
-    multi_label = config.multi_label or says_multi_label(notes)
-    weighted = [key for key, value in notes.items() if key.endswith("pos_weight") and value is not None]
-    if weighted and found.classes > 1 and not (multi_label or overrides.multi_label):
-        log.warning(
-            "%s has %s, as a loss over sigmoids does, but gets a softmax. "
-            "If each class has a sigmoid, give --multi-label.",
-            *(label, printable(some_of(weighted))),
-        )
-    return (with_sigmoids if multi_label else with_implied_task)(replace(network, classes=classes))
+    network = replace(network, classes=classes, task=BINARY if len(classes) > found.classes else network.task)
+    if config.multi_label or says_multi_label(notes):
+        return with_sigmoids(network)
+    return replace(with_implied_task(network), doubt=_doubt(found, notes, config, label))
+
+
+def _doubt(found: Recognised, notes: Notes, config: Config, label: str) -> Doubt | None:
+    """A checkpoint holds no output activation, so only these signs tell of another than the softmax."""
+    head, signs = found.graph.nodes[-1], []
+    if config.is_regression or says_regression(notes):
+        signs.append("its config says that it is a regression, whose values model(x) gives in Python")
+    if found.classes > 1 and (keys := pos_weights_in(notes)):
+        signs.append(f"it has {printable(some_of(keys))}, as a loss over sigmoids does")
+    if found.classes > 1 and (layer := found.stored_names[head.inputs["weight"]]).endswith(".0.weight"):
+        signs.append(f"{printable(layer.removesuffix('.weight'))} starts a Sequential, so a sigmoid may follow it")
+    choices = "--scores logits for a softmax over them, or --multi-label for a sigmoid of each"
+    advice = f"Give {choices}" if found.classes > 1 else "If its one output is a logit, give --scores logits"
+    refusal = f"it is not clear what the outputs of {label} are: {', and '.join(signs)}. {advice}"
+    return Doubt(refusal, of_activation=True, head=head) if signs else None
 
 
 def _stored_classes(notes: Notes, count: int, label: str) -> tuple[str, ...]:
     """One logit may have a name for each of its two classes. With no `label`, nothing is logged."""
-    class_lists = class_lists_in(notes)
-    for key, value in class_lists.items():
-        names = names_from(value, count) or (names_from(value, 2) if count == 1 else None)
-        if names and (not key.endswith("labels") or len(set(names)) == len(names)):  # or they are each image's
+    others = []
+    for key, value in class_lists_in(notes).items():
+        found = names_in(parsed(value) if isinstance(value, str) else value)
+        if not found or (key.endswith("labels") and len(set(found.names)) < len(found.names)):  # each image's
+            continue
+        if names := names_from(value, count) or (names_from(value, 2) if count == 1 else None):
             if label:
                 log.info("%s names its classes in %s.", label, key)
             return default_classes(count) if names == wordnet_ids() else names
-    if label and class_lists:
-        keys = some_of(class_lists)
-        log.warning("%s has %s, but not as the names of %d classes. Give --class-names.", label, keys, count)
-    return default_classes(count)
+        others.append(key)
+    if label and others:
+        log.warning(
+            "%s has %s, but not as the names of %d classes, so they are numbered. --class-names names them.",
+            *(label, some_of(others), count),
+        )
+    return tuple(map(str, range(count))) if others else default_classes(count)
 
 
 def _preprocessing(
-    tensors: Tensors, notes: Notes, found: Recognised, config: Config, label: str, overrides: Overrides
+    tensors: Tensors, weights: Weights, notes: Notes, found: Recognised, config: Config, label: str, given: Overrides
 ) -> Preprocessing:
     if config.preprocessing:
-        return _over_channels(config.preprocessing, found.channels, label, overrides)
+        return _over_channels(config.preprocessing, found.channels, label)
     usual = Preprocessing.for_channels(found.channels)
     usual = replace(usual, size=found.image_size, resize=found.image_size) if found.image_size else usual
-    if not tensors.layouts.keys() & set(_STATISTICS):
-        return _with_noted_statistics(usual, notes, label, overrides)
-    if any(
-        name not in tensors.layouts or np.prod(tensors.layouts[name].shape) != found.channels for name in _STATISTICS
-    ):
-        raise ModelError(f"{' and '.join(_STATISTICS)} must each have a number for each of {found.channels} channels")
-    mean, std = (tensors.read(name).astype(np.float64).ravel() for name in _STATISTICS)
-    bgr = found.channels == 3 and bool(np.allclose(mean, _BLUE_FIRST_MEAN, atol=0.01))
-    red_first = slice(None, None, -1 if bgr else 1)
-    log.info("%s gets its data_preprocessor's mean and deviation%s.", label, ", with blue first" if bgr else "")
-    return replace(
-        usual, mean=tuple((mean[red_first] / 255).tolist()), std=tuple((std[red_first] / 255).tolist()), bgr=bgr
+    stated, keys, is_normalised = preprocessing_in(notes, usual, found, given)
+    stated = _over_channels(stated, found.channels, label)
+    if tensors.layouts.keys() & set(_STATISTICS):
+        stated, keys = _with_stored_statistics(stated, tensors), [*keys, "its data_preprocessor"]
+    elif not (is_normalised or (given.mean and given.std)):
+        seen = input_statistics(found.graph, weights)
+        if seen and (shown := shown_normalisation(seen, stated, given.bgr and found.channels == 3)):
+            stated, keys = shown[1], [*keys, f"its first BatchNorm, which shows {shown[0]}"]
+    if not keys:
+        given.log_assumed(label, stated)
+        return stated
+    mean, std = (", ".join(f"{value:.4g}" for value in values) for values in (stated.mean, stated.std))
+    log.info(
+        "%s gets its preprocessing from %s: %s to %d, %s %d, mean %s, deviation %s%s.",
+        *(label, ", ".join(keys), stated.interpolation, stated.resize, stated.fit, stated.size, mean, std),
+        ", blue first" if stated.bgr else "",
     )
+    return stated
 
 
-def _with_noted_statistics(usual: Preprocessing, notes: Notes, label: str, overrides: Overrides) -> Preprocessing:
-    """Only a number from 0 to 1 for each channel is clear: others may be blue first, or not be about pixels at all."""
-    means, deviations = (noted(notes, [key.format(word) for key in _NOTED_STATISTICS]) for word in ("mean", "std"))
-    if means and deviations and not (overrides.mean and overrides.std):
-        (mean_key, mean), (std_key, std) = next(iter(means.items())), next(iter(deviations.items()))
-        mean, std = _shares(mean, len(usual.mean)), _shares(std, len(usual.mean))
-        if mean and std and all(std):
-            log.info("%s gets its own %s and %s.", label, mean_key, std_key)
-            return replace(usual, mean=mean, std=std)
-        log.warning(
-            "%s has %s and %s, but not as lists with a number from 0 to 1 for each channel, so they are not used. "
-            "If they are its pixels', give --mean and --std.",
-            *(label, mean_key, std_key),
-        )
-    overrides.log_assumed(label, usual)
-    return usual
+def _with_stored_statistics(usual: Preprocessing, tensors: Tensors) -> Preprocessing:
+    channels = len(usual.mean)
+    if any(name not in tensors.layouts or np.prod(tensors.layouts[name].shape) != channels for name in _STATISTICS):
+        raise ModelError(f"{' and '.join(_STATISTICS)} must each have a number for each of {channels} channels")
+    mean, std = (tensors.read(name).astype(np.float64).ravel().tolist() for name in _STATISTICS)
+    return with_byte_statistics(usual, mean, std)
 
 
-def _shares(value: object, count: int) -> tuple[float, ...]:
-    items = value if isinstance(value, list | tuple) and len(value) == count else ()
-    return tuple(map(float, items)) if all(isinstance(item, int | float) and 0 <= item <= 1 for item in items) else ()
-
-
-def _over_channels(stated: Preprocessing, channels: int, label: str, overrides: Overrides) -> Preprocessing:
+def _over_channels(stated: Preprocessing, channels: int, label: str) -> Preprocessing:
     """A config often keeps its three colours when the stem is changed."""
     if len(stated.mean) == channels:
         return stated
-    if len({*zip(stated.mean, stated.std, strict=True)}) > 1 and not (overrides.mean and overrides.std):
-        log.warning(
-            "%s takes %d channel(s), but its config has a mean and deviation for %d, so it gets their averages. "
-            "--mean and --std set others.",
-            *(label, channels, len(stated.mean)),
-        )
+    log.info("%s takes %d channel(s), so each gets the average of its means and of its deviations.", label, channels)
     return replace(stated, mean=(fmean(stated.mean),) * channels, std=(fmean(stated.std),) * channels)

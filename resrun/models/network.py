@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError
-from resrun.graph.graph import Graph
+from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
+from resrun.graph.int8_ops import INT8, value_types
 from resrun.graph.ops import BatchNorm
 from resrun.graph.tensor_ops import Unary
 from resrun.models.familiar import Familiar
@@ -25,6 +26,7 @@ class Doubt(NamedTuple):
 
     refusal: str
     of_activation: bool = False  # or else of what the outputs stand for, which class names settle
+    head: Node | None = None  # the linear layer whose activation is in doubt, if the graph ends in one
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +66,15 @@ class Network:
         self.require_classifier()
         if doubt := self.doubt:
             is_unnamed = not self.integer_labels and self.classes == default_classes(len(self.classes))
-            if not Head(self.graph).linear if doubt.of_activation else is_unnamed:
+            # Quantizing makes every node anew, and an int8 network takes no new head.
+            has_that_head = Head(self.graph).linear is doubt.head or INT8 in value_types(self.graph).values()
+            if has_that_head if doubt.of_activation else is_unnamed:
                 raise ModelError(doubt.refusal)
+        if len(self.classes) == 1 and self.task != MULTI_LABEL:
+            raise ModelError(
+                f"{self.name} has a single class, which a softmax would give to every image. "
+                "If its one logit tells two classes apart, give --multi-label. If not, train it on two classes or more"
+            )
 
     def require_storable(self) -> None:
         """A file keeps no doubt, and opening it finds only a backbone's again."""

@@ -8,7 +8,11 @@ Notes = Mapping[str, object]  # by their keys, joined with dots
 _PLACES = (
     *("", "meta.dataset_meta.", "meta.", "metadata.", "hyper_parameters.", "hparams."),
     *("config.", "args.", "cfg.", "opt.", "opts.", "hyper_parameters.args.", "hyper_parameters.config."),
+    *("hyper_parameters.cfg.", "hyper_parameters.hparams.", "datamodule_hyper_parameters.", "data_config."),
+    *(f"{top}.{part}." for top in ("config", "cfg", "hyper_parameters") for part in ("model", "data")),
+    "args.model_kwargs.",
 )
+STEM_POOL_KEYS = "maxpool1", "maxpool", "max_pool", "use_maxpool", "use_max_pool", "no_maxpool", "no_max_pool"
 _MULTI_LABEL = re.compile(r"(is_?)?multi[-_ ]?label(_classification)?", re.IGNORECASE)
 _MULTI_LABEL_HEAD = re.compile(r"""['"](MultiLabel\w{0,20}|CSRACls)Head['"]""")  # OpenMMLab saves its config as text
 _CONFIG_LINE = re.compile(r"""["']?(problem_type["']?: ["']?multi_label|multi_?label["']?: [Tt]rue)""")
@@ -40,8 +44,26 @@ def noted(notes: Notes, keys: Iterable[str]) -> dict[str, object]:
     return {path: notes[path] for path in ordered if notes.get(path) is not None}
 
 
+def stem_pool_in(notes: Notes) -> frozenset[str]:
+    """The word of a variant for a setting such as `maxpool1: False`."""
+    flags = {key: value for key, value in noted(notes, STEM_POOL_KEYS).items() if isinstance(value, bool)}
+    words = ["max-pool" if value != ("no_max" in key) else "no-max-pool" for key, value in flags.items()]
+    return frozenset(words[:1])
+
+
 def says_multi_label(notes: Notes) -> bool:
     return any(_is_multi_label(path.rpartition(".")[2].lower(), value) for path, value in notes.items())
+
+
+def says_regression(notes: Notes) -> bool:
+    tasks = noted(notes, ("problem_type", "task", "task_type")).values()
+    return any(isinstance(task, str) and task.lower() == "regression" for task in tasks)
+
+
+def pos_weights_in(notes: Notes) -> list[str]:
+    """Not timm's, whose loss over sigmoids is for single labels, and is evaluated with a softmax."""
+    keys = (key for key, value in notes.items() if key.endswith("pos_weight") and value is not None)
+    return [key for key in keys if notes[key] is not False and key != "args.bce_pos_weight"]
 
 
 def _is_multi_label(key: str, value: object) -> bool:

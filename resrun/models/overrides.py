@@ -13,7 +13,7 @@ from resrun.data.images.preprocessing import MAX_SIZE, Preprocessing
 from resrun.errors import ShapeError, UsageError, checked_count, checked_number
 from resrun.models.families.variant import Variant, variant_of
 from resrun.models.network import Network, as_features, two_classes, with_sigmoids
-from resrun.models.tasks.sigmoid import BINARY, MULTI_LABEL
+from resrun.models.tasks.sigmoid import BINARY
 
 log = logging.getLogger("resrun")
 
@@ -98,11 +98,8 @@ class Overrides:
 
     def applied_to(self, network: Network) -> Network:
         network = with_sigmoids(network) if self.multi_label else network
-        if len(network.classes) == 1 and network.task != MULTI_LABEL:
-            log.warning(
-                "The model has a single class, which it gives to every image. "
-                "If its one logit tells two classes apart, classify with --multi-label."
-            )
+        if network.doubt and network.doubt.head and (self.multi_label or self.scores):
+            network = replace(network, doubt=None)
         if names := self.classes:
             network.require_classifier()
             names = two_classes(*names) if network.task == BINARY and len(names) == 1 else names
@@ -117,6 +114,8 @@ class Overrides:
         elif network.classes and network.may_be_backbone and network.name not in _OF_OWN_LAYERS:
             network = as_features(network, "its last layer is no classifier's", self.scores)
         preprocessing = self.preprocessing(network.preprocessing)
+        if preprocessing.interpolation != (own := network.preprocessing.interpolation):
+            log.info("Images are resized with %s interpolation, in place of %s.", preprocessing.interpolation, own)
         if size := self.image_size:
             try:
                 network.graph.shapes_for(preprocessing.shape)
@@ -132,10 +131,12 @@ class Overrides:
         statistics = f"mean {mean or 'as in ImageNet'}, deviation {std or 'as in ImageNet'}"
         usual = "ImageNet's mean and deviation" + (", of grey pictures" if len(assumed.mean) == 1 else "")
         log.info(
-            "%s carries no preprocessing, so it gets torchvision's%s: bilinear to %d, crop %d, %s.",
+            "%s carries no preprocessing, so it gets torchvision's%s: %s to %d, %s %d, %s.",
             label,
-            ", with the options given" if mean or std or self.resize else "",
+            ", with the options given" if mean or std or self.resize or self.interpolation or self.fit else "",
+            self.interpolation or sized.interpolation,
             self.resize or sized.resize,
+            self.fit or sized.fit,
             sized.size,
             statistics if mean or std else usual,
         )

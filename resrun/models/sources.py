@@ -15,12 +15,14 @@ from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.budget import Budget
 from resrun.errors import ModelError, ShapeError, UsageError
 from resrun.graph.graph import Graph
-from resrun.models.checkpoints import from_checkpoint
+from resrun.models.checkpoints import from_checkpoint, recognised
 from resrun.models.custom import fitted
-from resrun.models.families.family import CC_BY_NC, is_non_commercial
+from resrun.models.families.family import CC_BY_NC
+from resrun.models.families.recognition import Hints
 from resrun.models.families.table import MODELS, find_entry
+from resrun.models.families.variant import PLAIN, variant_of
 from resrun.models.formats import hub
-from resrun.models.formats.configs import Config, Json, read_config
+from resrun.models.formats.configs import Config, Json, misfit, read_config
 from resrun.models.formats.open_file import COPY_AGAIN
 from resrun.models.formats.table import (
     SUFFIXES,
@@ -36,14 +38,17 @@ from resrun.models.initialize import fresh_weights
 from resrun.models.network import Network, with_implied_task
 from resrun.models.overrides import NO_OVERRIDES, Overrides
 from resrun.models.tasks.sigmoid import MULTI_LABEL
+from resrun.models.weights import Tensors
 from resrun.system import machine
-from resrun.system.text import some_of
+from resrun.system.text import printable, some_of
 
 log = logging.getLogger("resrun")
 
 WEIGHTS_FILE = "model.safetensors"
 
 _WEIGHTS_FILES = (WEIGHTS_FILE, "pytorch_model.bin")  # of a folder or a repository, in order of preference
+_HUB = "hf://"
+_LOCAL_FOLDER = re.compile(r"(run|model|checkpoint|ckpt|weight|output|out|result|experiment|log)s?|saved\w*")
 # Facebook's weakly and semi-supervised weights, whose configs on the hub need not state their licence.
 _NON_COMMERCIAL_IDS = re.compile(r"timm/.*\.fb_(wsl|ssl|swsl)_", re.IGNORECASE)
 
@@ -55,11 +60,15 @@ def open_network(
     overrides: Overrides = NO_OVERRIDES,
     budget: Callable[[], Budget] = lambda: Budget.measure(None, 1, machine.resident_memory()),
 ) -> Network:
-    """Open a name from the table, a local file or folder, a Hugging Face id, or a state dict, tried in that order.
+    """Open a name from the table, a local file or folder, a Hugging Face id, or a state dict.
 
     `budget` is measured only if the opening itself takes much memory, as that of an ONNX file can.
     """
-    return overrides.applied_to(_open(source, progress, overrides, budget))
+    network = _open(source, progress, overrides, budget)
+    if network.licence:
+        label = "the state dict" if isinstance(source, Mapping) else source
+        log.warning("The weights of %s are for non-commercial use only (%s).", label, printable(network.licence))
+    return overrides.applied_to(network)
 
 
 def _open(source: object, progress: bool, overrides: Overrides, budget: Callable[[], Budget]) -> Network:
@@ -67,20 +76,46 @@ def _open(source: object, progress: bool, overrides: Overrides, budget: Callable
         return _open_state_dict(source, overrides)
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"a model is a name, a Hugging Face id, a path or a state dict, not {type(source).__name__}")
-    text = os.fspath(source)
-    path, part = split_part(Path(os.path.expanduser(text)))
-    is_name = isinstance(source, str) and not text.lower().endswith(SUFFIXES)
-    if is_name and (text in MODELS or not text or not os.path.lexists(path)):
-        if hub.is_hub_id(text):
-            return _open_hub(text, text, progress, overrides, budget)
-        if not os.path.dirname(text):
-            return _open_hub(find_entry(text).hub_id, text, progress, overrides, budget)
+    path, part = split_part(Path(os.path.expanduser(source)))
+    if isinstance(source, str) and (repo := _repository(source, path)):
+        return _open_hub(repo, source.removeprefix(_HUB), progress, overrides, budget)
     return _open_local(path, part, overrides, budget)
+
+
+def _repository(text: str, path: Path) -> str | None:
+    """None for a local model. Refuses a text that could mean either."""
+    if text.startswith(_HUB):
+        if not hub.is_hub_id(repo := text.removeprefix(_HUB)):
+            raise ModelError(f"{text} is not a Hugging Face id, such as {_HUB}microsoft/resnet-50")
+        return repo
+    if text in MODELS:
+        repo = MODELS[text].hub_id
+        if os.path.isfile(path) or any(each.name.lower().endswith(SUFFIXES) for each in path.glob("*")):
+            raise ModelError(
+                f"{text} is both a local model and the name of a pretrained one. "
+                f"Give --model ./{text} for the local one, or --model {_HUB}{repo} for the pretrained one"
+            )
+        return repo
+    if text.lower().endswith(SUFFIXES) or (text and os.path.lexists(path)):
+        return None
+    if not hub.is_hub_id(text):
+        return None if os.path.dirname(text) else find_entry(text).hub_id
+    owner = text.partition("/")[0]
+    if (os.path.isdir(owner) or _LOCAL_FOLDER.fullmatch(owner)) and all(e.hub_id != text for e in MODELS.values()):
+        raise ModelError(
+            f"there is no {path.name} in the folder {owner}. Correct the path, "
+            f"or give --model {_HUB}{text} to download the Hugging Face model of that id"
+        )
+    return text
+
+
+def _is_named(source: object) -> bool:
+    return isinstance(source, str) and source in MODELS and bool(_repository(source, Path(source)))
 
 
 def unread_network(source: ModelSource, *, overrides: Overrides = NO_OVERRIDES, **how: Any) -> Network:
     """As `open_network`, for a caller that needs no weights. A name from the table downloads nothing."""
-    if not (isinstance(source, str) and source in MODELS and overrides.variant is None):
+    if not (isinstance(source, str) and _is_named(source) and overrides.variant is None):
         return open_network(source, overrides=overrides, **how)
     classes = default_classes(1000)
     graph = MODELS[source].spec.graph(len(classes))
@@ -89,7 +124,7 @@ def unread_network(source: ModelSource, *, overrides: Overrides = NO_OVERRIDES, 
 
 def has_several_labels(source: object, opened: Callable[[], Network]) -> bool:
     """No model in the table has, so a bad list can fail before a download."""
-    return not (isinstance(source, str) and source in MODELS) and opened().task == MULTI_LABEL
+    return not _is_named(source) and opened().task == MULTI_LABEL
 
 
 def fresh_network(
@@ -139,12 +174,26 @@ def _open_local(path: Path, part: str, overrides: Overrides, budget: Callable[[]
         if network := format_of_file(path).network(path, COPY_AGAIN, part, overrides, budget):
             overrides.refuse_variant()
             return network
-        # A config describes the folder's own weights, and need not fit other files there.
-        config = read_config(load) if path.name in _WEIGHTS_FILES else Config()
-        name = path.absolute().parent.name if path.name in _WEIGHTS_FILES else path.name
-        network = from_checkpoint(file_tensors(path, COPY_AGAIN, part), config, str(path), overrides, name)
-    _warn_of_licence(str(path), config.licence)
-    return network
+        if path.name in _WEIGHTS_FILES:
+            config, name = read_config(load), path.absolute().parent.name
+            return from_checkpoint(file_tensors(path, COPY_AGAIN, part), config, str(path), overrides, name)
+        tensors = file_tensors(path, COPY_AGAIN, part)
+        config = read_config(load) if _config_fits(path, tensors, load) else Config()
+        return from_checkpoint(tensors, config, str(path), overrides, path.name)
+
+
+def _config_fits(path: Path, tensors: Tensors, load: Callable[[str], Json | None]) -> bool:
+    """A config beside weights of another name may be some other model's."""
+    if not os.path.isfile(beside := path.with_name("config.json")):
+        return False
+    has_statistics = any(name.endswith("running_mean") for name in tensors.layouts)
+    try:  # the tensors are the same in every variant that has this kind of norm
+        found = recognised(tensors, Hints(PLAIN if has_statistics else variant_of("groups=1")))[1]
+        cause = misfit(load(beside.name) or {}, found)
+    except ModelError as error:
+        cause = str(error)
+    log.info("%s is %s.", beside, f"not used for {path}: {printable(cause)}" if cause else f"used for {path}")
+    return not cause
 
 
 def _weights_in(folder: Path) -> Path:
@@ -166,7 +215,6 @@ def _open_hub(repo: str, name: str, progress: bool, overrides: Overrides, budget
 
     with loading(repo):
         config = read_config(load)  # first, so that a refusal comes before the long download
-        _warn_of_licence(repo, CC_BY_NC if _NON_COMMERCIAL_IDS.match(repo) else config.licence)
         path = hub.fetch_any(repo, _WEIGHTS_FILES, progress=progress)
         if path is None:
             raise ModelError(f"the repository has no {' or '.join(_WEIGHTS_FILES)}")
@@ -176,7 +224,7 @@ def _open_hub(repo: str, name: str, progress: bool, overrides: Overrides, budget
         if network := format_of_file(path).network(path, remedy, "", overrides, budget):
             overrides.refuse_variant()
         network = network or from_checkpoint(file_tensors(path, remedy, ""), config, repo, overrides, repo)
-    return replace(network, name=name)
+    return replace(network, name=name, licence=CC_BY_NC if _NON_COMMERCIAL_IDS.match(repo) else network.licence)
 
 
 def _read_json(path: Path, remedy: str) -> Json:
@@ -189,8 +237,3 @@ def _read_json(path: Path, remedy: str) -> Json:
     if not isinstance(contents, dict):
         raise ModelError(f"{path} is damaged: it is not a JSON object. {remedy}")
     return contents
-
-
-def _warn_of_licence(label: str, licence: str | None) -> None:
-    if licence and is_non_commercial(licence):
-        log.warning("The weights of %s are for non-commercial use only (%s).", label, licence.upper())

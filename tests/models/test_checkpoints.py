@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,9 @@ from safetensors.numpy import save_file
 
 import resrun
 from resrun.errors import ModelError
-from resrun.models.overrides import Overrides
+from resrun.models.formats.model_file import save_network
 from resrun.models.sources import open_network
+from resrun.models.tasks.single_label import SINGLE_LABEL
 from tests.commands import call
 from tests.models.formats.torch.writer import Tensor, zip_format
 from tests.models.tiny import BASIC, TIMM_CONFIG, assert_same_weights, seeded_state, write_folder
@@ -109,6 +111,7 @@ def test_a_classifier_gets_torchvisions_names(form):
 
 @pytest.mark.parametrize("form", BACKBONES)
 def test_a_head_that_the_file_does_not_determine_leaves_a_backbone(form, caplog):
+    caplog.set_level("INFO", "resrun")
     model = resrun.load(BACKBONES[form], multi_label=True)
     assert (model.classes, "left out" in caplog.text) == ((), form != "none")
     assert_same_weights(model.state_dict(), BODY)
@@ -241,9 +244,10 @@ def test_class_names_in_a_checkpoint_are_used(beside):
 
 
 def test_names_that_do_not_fit_are_not_used(caplog):
-    for beside in {"classes": ["a", "b"]}, {"labels": ["a", "b", "a"]}:
-        caplog.clear()
-        assert (resrun.load(saved(STATE, **beside)).classes, "--class-names" in caplog.text) == (tuple("012"), True)
+    assert resrun.load(saved(STATE, labels=["a", "b", "a"])).classes == tuple("012")
+    assert resrun.load(saved(STATE, classes=["a", "b"])).classes == tuple("012")
+    assert "--class-names" in caplog.text
+    assert resrun.load(saved(seeded_state(BASIC, 1000), classes=["a", "b"])).classes[:2] == ("0", "1")  # not ImageNet's
 
 
 def test_class_names_in_safetensors_metadata_are_used():
@@ -303,19 +307,62 @@ def test_a_saved_config_that_says_multi_label(beside):
     assert open_network(saved(STATE, config={"multi_label": False})).task.name == "single-label"
 
 
-def test_a_loss_over_sigmoids_gets_a_hint(caplog):
-    source = saved(under("model.", STATE) | ones("criterion.pos_weight", 3))
-    assert open_network(source, overrides=Overrides(multi_label=True)).task.name == "multi-label"
-    assert "--multi-label" not in caplog.text
-    open_network(source)
-    assert "--multi-label" in caplog.text
+DOUBTFUL = {
+    "pos_weight": lambda: saved(under("model.", STATE) | ones("criterion.pos_weight", 3)),
+    "Sequential": lambda: saved(BODY | head("fc.0")),
+    "regression": lambda: write_folder(Path("m"), STATE, config={"model_type": "resnet", "problem_type": "regression"}),
+}
 
 
-def test_a_saved_mean_and_deviation(caplog):
-    own = open_network(saved(STATE, mean=[0.5, 0.4, 0.3], std=(0.2, 0.2, 1))).preprocessing
-    assert (own.mean, own.std) == ((0.5, 0.4, 0.3), (0.2, 0.2, 1))
-    assert open_network(saved(STATE, mean=[104, 117, 123], std=[1, 1, 1])).preprocessing == type(own)()
-    assert "--mean and --std" in caplog.text
+@pytest.mark.parametrize("sign", DOUBTFUL)
+def test_outputs_of_unknown_activation_are_refused_until_an_option_says_it(sign, pictures):
+    source, image = DOUBTFUL[sign](), pictures / "a.png"
+    model = resrun.load(source, class_names=NAMES, image_size=32)
+    for each in model, pickle.loads(pickle.dumps(model)), model.quantize(pictures):
+        for use in lambda m: m.classify(image), lambda m: m.save("out.safetensors"), lambda m: m.save("out.onnx"):
+            with pytest.raises(resrun.Error, match=f"{sign}.*--scores logits.*--multi-label"):
+                use(each)
+    assert "--scores logits" in call("classify", image, "--model", source).err
+    odds = np.exp(model(model.preprocess(image))[0].astype(np.float64))
+    for flags, options, expected in (
+        (["--scores", "logits"], {"scores": "logits"}, odds / odds.sum()),
+        (["--multi-label"], {"multi_label": True}, odds / (1 + odds)),
+    ):
+        best = resrun.load(source, image_size=32, **options).classify(image)[0].predictions[0]
+        row = call("classify", image, "--model", source, "--image-size", 32, "--topk", 1, "--format", "jsonl", *flags)
+        found = best.probability, json.loads(row.out)["predictions"][0]["probability"]
+        assert found == pytest.approx([expected.max()] * 2, abs=1e-4)
+
+
+def test_such_a_checkpoint_embeds_and_takes_a_new_head(pictures, stripes):
+    source = DOUBTFUL["pos_weight"]()
+    assert resrun.load(source).embed(pictures).shape == (5, FEATURES)
+    assert len(resrun.train(stripes, model=source, image_size=32, epochs=1).model.classify(pictures)) == 5
+
+
+def test_a_regression_of_one_value_is_no_binary_classifier(pictures):
+    source = saved(seeded_state(BASIC, 1), config={"problem_type": "regression"})
+    assert resrun.load(source)(X).shape == (2, 1)
+    with pytest.raises(ModelError, match=r"regression.*--scores logits"):
+        resrun.load(source).classify(pictures)
+    assert len(resrun.load(source, scores="logits").classify(pictures)) == 5
+
+
+def test_a_linear_layer_gives_no_probabilities(tiny_file):
+    for source in STATE, tiny_file:
+        with pytest.raises(ModelError, match="--scores logits"):
+            resrun.load(source, scores="probabilities")
+        assert len(resrun.load(source, scores="logits").classes) == 3
+
+
+def test_a_single_class_is_refused_until_it_gets_a_sigmoid(pictures):
+    single = replace(open_network(seeded_state(BASIC, 1)), classes=("ill",), task=SINGLE_LABEL)
+    save_network(single, "m.safetensors")
+    with pytest.raises(ModelError, match=r"single class.*--multi-label"):
+        resrun.load("m.safetensors").classify(pictures)
+    assert "--multi-label" in call("classify", pictures, "--model", "m.safetensors").err
+    assert call("classify", pictures, "--model", "m.safetensors", "--multi-label").status == 0
+    assert resrun.load("m.safetensors", multi_label=True).classes == ("not ill", "ill")
 
 
 @pytest.mark.parametrize(

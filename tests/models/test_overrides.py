@@ -2,6 +2,7 @@ import logging
 
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.numpy import save_file
 
 import resrun
@@ -63,6 +64,16 @@ def test_the_options_replace_what_is_assumed_and_are_saved(tmp_path, caplog):
 def test_mistakes(tiny_file, options, message):
     with pytest.raises(resrun.Error, match=message):
         resrun.load(tiny_file, **options)
+
+
+def test_an_interpolation_is_used_and_logged(tiny_file, pictures, caplog):
+    caplog.set_level(logging.INFO, "resrun")
+    model = resrun.load(seeded_state(), interpolation="nearest", fit="squash", image_size=20, mean=0, std=1)
+    expected = np.array(Image.open(pictures / "a.png").resize((20, 20), Image.Resampling.NEAREST)) / 255
+    np.testing.assert_allclose(model.preprocess(pictures / "a.png")[0].transpose(1, 2, 0), expected, atol=1e-6)
+    assert "with the options given: nearest to" in caplog.text
+    resrun.load(tiny_file, interpolation="lanczos")
+    assert "lanczos interpolation, in place of bicubic" in caplog.text
 
 
 def test_the_commands_take_them(pictures, tmp_path):

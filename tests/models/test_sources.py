@@ -1,6 +1,7 @@
 import logging
 import subprocess
 import sys
+from functools import cache
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ def test_a_bare_state_dict_gets_torchvisions_preprocessing(caplog):
     assert open_network(seeded_state(classes=1000)).classes[892] == "wall clock"
 
 
-def test_a_config_applies_to_model_safetensors_only(tmp_path):
+def test_a_config_of_another_network_applies_to_model_safetensors_only(tmp_path):
     write_folder(tmp_path, seeded_state(), config=TIMM_CONFIG)
     save_file(seeded_state(), tmp_path / "other.safetensors")
     sizes = [
@@ -34,6 +35,32 @@ def test_a_config_applies_to_model_safetensors_only(tmp_path):
     assert sizes == [160, 160, 224]
     save_network(tiny_network(), tmp_path / "model.safetensors")
     assert open_network(tmp_path).preprocessing.size == 32
+
+
+@pytest.mark.parametrize(
+    ("config", "fits"),
+    [
+        (TIMM_CONFIG | {"label_names": ["a", "b", "c"]}, True),
+        (TIMM_CONFIG | {"label_names": ["a", "b"]}, False),
+        (TIMM_CONFIG | {"num_classes": 1000}, False),
+        (TIMM_CONFIG | {"architecture": "resnet34"}, False),
+        (TIMM_CONFIG | {"architecture": "regnety_004"}, False),
+        (TIMM_CONFIG | {"architecture": "vit_base_patch16_224"}, False),
+        ({"model_type": "resnet", "depths": [2, 2, 2, 2], "id2label": dict(enumerate("abc"))}, True),
+        ({"model_type": "resnet", "depths": [3, 4, 6, 3], "id2label": dict(enumerate("abc"))}, False),
+        ({"model_type": "bert"}, False),
+        ([], False),
+    ],
+)
+def test_a_config_beside_renamed_weights_is_used_if_it_fits(tmp_path, config, fits):
+    folder = write_folder(tmp_path / "run", resnet18_state(), config=config, preprocessor_config={"size": 160})
+    network = open_network((folder / "model.safetensors").rename(folder / "best.safetensors"))
+    assert (network.classes, network.preprocessing.size) == ((tuple("abc"), 160) if fits else (tuple("012"), 224))
+
+
+@cache
+def resnet18_state():
+    return seeded_state(MODELS["resnet18"].spec)
 
 
 def test_a_folder_falls_back_on_pytorch_model_bin(tmp_path):

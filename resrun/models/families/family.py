@@ -37,7 +37,7 @@ class NamedModel:
 
 
 def is_non_commercial(licence: str) -> bool:
-    return "nc" in licence.lower().split("-")
+    return bool(re.search(r"\b(nc|non-?commercial)\b", licence.lower()))
 
 
 class Recognised(NamedTuple):
@@ -47,8 +47,8 @@ class Recognised(NamedTuple):
     channels: int = 3
     image_size: int | None = None  # where it is not ImageNet's
     refusal: str = ""  # why there are no classes
-    assumed: tuple[str, ...] = ()  # what the tensors cannot show, for warnings
-    note: str = ""  # the same, where the usual choice was made
+    choices: tuple[str, ...] = ()  # what the tensors cannot show, for the log
+    family: str = ""
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def is_detector(others: Iterable[str]) -> bool:
 
 def ending_of(others: Mapping[str, Shape], prefix: str, classifier: str, features: int) -> Ending:
     """`prefix` is the body's, and `classifier` what its library calls that."""
-    layers, remarks, own = _layers(_acting(others)), [], prefix + classifier
+    layers, remark, own = _layers(_acting(others)), "", prefix + classifier
     if not layers:
         return Ending(None, "it is a backbone, with no head")
     shapes = {name: layer["weight"] for name, layer in layers.items() if _is_linear(layer)}
@@ -71,7 +71,7 @@ def ending_of(others: Mapping[str, Shape], prefix: str, classifier: str, feature
         (new,) = layers.keys() - {own}
         if shapes[new][1] == features:
             del layers[own]
-            remarks.append(f"{new} is taken for the classifier, and ImageNet's {own} beside it for unused.")
+            remark = f"{new} is the classifier, and ImageNet's {own} beside it is unused."
     name, *more = layers
     if more or name not in shapes:
         what = f"its head has several layers ({some_of(layers)})" if more else f"{name} is not a linear layer"
@@ -80,9 +80,7 @@ def ending_of(others: Mapping[str, Shape], prefix: str, classifier: str, feature
         return Ending(None, f"by its name, {name} gives something other than class scores")
     if shapes[name][1] != features and name != own:
         return Ending(None, f"{name} takes {shapes[name][1]} features, where average pooling gives {features}")
-    if name.endswith(".0") and shapes[name][0] > 1:
-        remarks.append(f"{name} may have an activation after it. If that is a sigmoid, give --multi-label.")
-    return Ending(name, " ".join(remarks))
+    return Ending(name, remark)
 
 
 def _acting(others: Mapping[str, Shape]) -> dict[str, Shape]:

@@ -11,7 +11,7 @@ from resrun.models.families.family import SUPPORTED, Family, Naming, Recognised
 from resrun.models.families.heads import AVERAGED, MOMENTUM_COPY, THROUGH_ONNX, ending_of, is_detector, unexplained
 from resrun.models.families.resnet import has_small_stem
 from resrun.models.families.table import FAMILIES
-from resrun.models.families.variant import GROUP_NORM, Variant, in_words, kind_of
+from resrun.models.families.variant import GROUP_NORM, PLAIN, Variant, in_words, kind_of
 from resrun.system.text import some_of
 
 SMALL_IMAGE = 32
@@ -33,7 +33,8 @@ class Hints(NamedTuple):
     """What may say which variant it is."""
 
     variant: Variant | None = None  # from the user, or else from a config
-    file_name: str = ""
+    names: tuple[tuple[str, str], ...] = ()  # texts that may name the architecture, each after where it comes from
+    settings: Variant = PLAIN  # what its script's settings add to that architecture
 
 
 class _Body(NamedTuple):
@@ -49,7 +50,7 @@ def recognise(stored: Shapes, hints: Hints) -> tuple[str, Recognised]:
     family, naming, start, names = _trained(bodies, stored)
     shapes, inside = {name: stored[source] for name, source in names.items()}, set(names.values())
     _refuse_foreign_layers(inside)
-    variant, assumed, note = _variant(family, shapes, hints)
+    variant, choices = _variant(family, shapes, hints)
     net = naming.body(shapes, variant)
     steps = zip(*(name.split(".") for name in inside), strict=False)
     prefix = "".join(f"{step[0]}." for step in takewhile(lambda step: len(set(step)) == 1, steps))
@@ -65,15 +66,13 @@ def recognise(stored: Shapes, hints: Hints) -> tuple[str, Recognised]:
     classes = shape_of(stored, head["weight"], 2)[0] if head else 0
     graph = naming.finished(net, classes, "bias" in head)
     names = {**names, **{f"{naming.classifier}.{role}": name for role, name in head.items()}}
-    assumed += [remark] if head and remark else []
+    choices += [remark] if head and remark else []
     if is_small := has_small_stem(shapes):
-        assumed.append(
-            f"its 3x3 stem is taken for CIFAR's, with stride 1 and no max pool, and for images of {SMALL_IMAGE} pixels "
-            f"unless --image-size says otherwise. If the stem differs, {THROUGH_ONNX}."
-        )
+        pool = "a max pool" if "max-pool" in variant else "no max pool. --variant max-pool adds one"
+        choices.append(f"its 3x3 stem is CIFAR's, with stride 1 and {pool}.")
     name = next((model.name for model in family.models if model.spec.graph(classes) == graph), family.name)
     size, refusal = SMALL_IMAGE if is_small else None, "" if classes else remark
-    return name, Recognised(graph, classes, names, net.channels["x"], size, refusal, tuple(assumed), note)
+    return name, Recognised(graph, classes, names, net.channels["x"], size, refusal, tuple(choices), family.name)
 
 
 def _bodies(stored: Shapes) -> list[_Body]:
@@ -105,20 +104,18 @@ def _trained(bodies: list[_Body], stored: Shapes) -> _Body:
     return trained[0]
 
 
-def _variant(family: Family, shapes: Shapes, hints: Hints) -> tuple[Variant, list[str], str]:
-    """With a warning if it is a guess, or a note if it is taken to be plain."""
-    variant, warnings, note, choices = hints.variant, [], "", ", ".join(("plain", *family.words))
-    if variant is None and (variant := family.variant_within(hints.file_name)):
-        warnings.append(f"by its name, it is the variant {in_words(variant)}. --variant plain says otherwise.")
-    elif variant is None and (variant := family.guess(shapes)):
-        warnings.append(
-            f"it has no config, and is taken for the variant {in_words(variant)}. --variant takes {choices}."
-        )
-    elif hints.variant is None and family.words:
-        note = (
-            f"with no config, it is taken to have the usual activation, strides and pools. --variant takes {choices}."
-        )
-    variant = variant or frozenset()
+def _variant(family: Family, shapes: Shapes, hints: Hints) -> tuple[Variant, list[str]]:
+    """With words for the log on where it comes from."""
+    variant, said, choices = hints.variant, [], ", ".join(("plain", *family.words))
+    if variant is None:
+        named = ((source, family.variant_within(name)) for source, name in hints.names)
+        source, variant = next((each for each in named if each[1] is not None), ("its tensors", family.guess(shapes)))
+        variant = (variant or PLAIN) | hints.settings.intersection(family.words)
+        if variant:
+            source = f"{source} and its settings" if variant & hints.settings else source
+            said.append(f"by {source}, it is the variant {in_words(variant)}. --variant takes {choices}.")
+        elif family.words:
+            said.append(f"it is taken to have the usual activation, strides and pools. --variant takes {choices}.")
     kinds = set(map(kind_of, variant))
     if lacking := kinds - set(family.words):
         raise ModelError(f"it is a {family.name}, which has no variant {in_words(lacking)}. --variant takes {choices}")
@@ -133,7 +130,7 @@ def _variant(family: Family, shapes: Shapes, hints: Hints) -> tuple[Variant, lis
             f"it has GroupNorm or another norm without running statistics ({norm}). "
             + (advice if GROUP_NORM[0] in family.words else f"To run it, {THROUGH_ONNX}")
         )
-    return variant, warnings, note
+    return variant, said
 
 
 def _average_of(name: str) -> str:

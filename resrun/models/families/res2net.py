@@ -10,6 +10,7 @@ from resrun.graph.ops import AvgPool, Shape, Window
 from resrun.graph.tensor_ops import Binary, Concat, Slice
 from resrun.models.families.family import Family, NamedModel
 from resrun.models.families.resnet import TORCHVISION, ResNetBuilder, ResNetSpec
+from resrun.models.families.variant import STEM_POOLS
 
 
 class Res2NetBuilder(ResNetBuilder):
@@ -64,4 +65,5 @@ RES2NET = Family(
     (_NAMING,),
     (NamedModel("res2net50_26w_4s", Res2NetSpec((3, 4, 6, 3), 26, 4), "timm/res2net50_26w_4s.in1k", "unknown"),),
     {r"res2net\d+(_\d+w_\d+s|d)|res2next\d+": "plain"},
+    STEM_POOLS,
 )

@@ -11,7 +11,7 @@ from resrun.graph.tensor_ops import FLATTEN, Binary, Reduce, Reshape, Slice, Tra
 from resrun.models.families.builder import Shapes, shape_of
 from resrun.models.families.family import APACHE, Family, NamedModel
 from resrun.models.families.resnet import TORCHVISION, ResNetBuilder, ResNetSpec
-from resrun.models.families.variant import PLAIN, Variant
+from resrun.models.families.variant import PLAIN, STEM_POOLS, Variant
 
 
 class ResNeStBuilder(ResNetBuilder):
@@ -100,7 +100,7 @@ RESNEST = Family(
         NamedModel("resnest50d", ResNeStSpec((3, 4, 6, 3)), "timm/resnest50d.in1k", APACHE),
     ),
     {r"resnest\d+[de]": "plain", r"resnest\d+(d|_fast)_\d+s\d+x\d+d": "early-pool"},
-    ("early-pool",),
+    ("early-pool", *STEM_POOLS),
     _guess,
     real_weights=("resnest14d",),
 )

@@ -13,7 +13,7 @@ from resrun.graph.ops import Add, AvgPool, MaxPool, Relu, Shape, Window
 from resrun.models.families.builder import SHORTCUT_POOL, STEM_POOL, BodyBuilder, Shapes, shape_of
 from resrun.models.families.family import APACHE, BSD, CC_BY_NC, Family, NamedModel, Naming
 from resrun.models.families.heads import THROUGH_ONNX
-from resrun.models.families.variant import GROUP_NORM
+from resrun.models.families.variant import GROUP_NORM, STEM_POOLS
 from resrun.system.text import some_of
 
 EXPANSION = 4  # a bottleneck block has this many times the output channels of a basic one
@@ -53,7 +53,7 @@ class ResNetBuilder(BodyBuilder):
         x = self.act("relu", self.norm("bn1", x))
         if self.has("maxpool.0"):  # ResNet-RS
             return self.act("maxpool.2", self.norm("maxpool.1", self.conv("maxpool.0", x, 3, stride=2)))
-        if has_small_stem(self.shapes):
+        if "no-max-pool" in self.variant or (has_small_stem(self.shapes) and "max-pool" not in self.variant):
             return x
         if "blur-pool" in self.variant:
             x = self.add("maxpool.0", MaxPool(Window.square(3, padding=1)), x=x)
@@ -276,7 +276,8 @@ RESNET = Family(
         r"(se)?resne(t|xt)aa\d+d?(_\d+x\d+d)?": "avg-pool",
         r"resnetblur\d+d?": "blur-pool",
         r"resnet\d+_gn": "groups=32",
+        r"wideresnet18": "no-max-pool",  # Places365's
     },
-    words=("silu", "blur-pool", "avg-pool", "early-stride", *GROUP_NORM),
+    words=("silu", "blur-pool", "avg-pool", "early-stride", *STEM_POOLS, *GROUP_NORM),
     real_weights=("resnet18", "resnet50", "microsoft/resnet-50", "facebook/detr-resnet-50"),
 )

@@ -9,7 +9,7 @@ from resrun.graph.tensor_ops import Pad
 from resrun.models.families.builder import SHORTCUT_POOL, STEM_POOL, BodyBuilder, Shapes
 from resrun.models.families.family import APACHE, Family, NamedModel, Naming
 from resrun.models.families.resnet import ResNetSpec
-from resrun.models.families.variant import GROUP_NORM, PLAIN, Variant
+from resrun.models.families.variant import GROUP_NORM, PLAIN, STEM_POOLS, Variant
 
 
 class ResNetV2Builder(BodyBuilder):
@@ -25,6 +25,8 @@ class ResNetV2Builder(BodyBuilder):
         else:
             x = self.norm_act("stem.norm1", self.conv("stem.conv1", "x", 3, stride=2))
             x = self.conv("stem.conv3", self.norm_act("stem.norm2", self.conv("stem.conv2", x, 3)), 3)
+        if "no-max-pool" in self.variant:
+            return x
         if "bit" in self.variant:  # its zeros count, unlike a pool's own padding
             x = self.add("stem.pad", Pad((0, 0, 1, 1), (0, 0, 1, 1)), x=x)
         return self.add("stem.pool", MaxPool(Window.square(3, 2)) if "bit" in self.variant else STEM_POOL, x=x)
@@ -92,6 +94,6 @@ RESNETV2 = Family(
         r"resnetv2_\d+[dt]?_gn": "groups=32",
         r"resnetv2_\d+x\d+_bitm?": "bit",
     },
-    ("silu", "bit", *GROUP_NORM),
+    ("silu", "bit", *STEM_POOLS, *GROUP_NORM),
     _guess,
 )

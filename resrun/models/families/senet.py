@@ -5,6 +5,7 @@ from dataclasses import replace
 from resrun.graph.ops import MaxPool, Relu, Window
 from resrun.models.families.family import Family
 from resrun.models.families.resnet import TORCHVISION, ResNetBuilder
+from resrun.models.families.variant import STEM_POOLS
 
 _CAFFE_POOL = MaxPool(Window((3, 3), (2, 2), ceil=True))
 
@@ -14,7 +15,7 @@ class SENetBuilder(ResNetBuilder):
         x, kernels = "x", (3, 3, 3) if self.has("layer0.conv2") else (7,)
         for number, kernel in enumerate(kernels, 1):
             x = self.act(f"layer0.relu{number}", self.unit("layer0", number, x, kernel, 2 if number == 1 else 1))
-        return self.add("pool0", _CAFFE_POOL, x=x)
+        return x if "no-max-pool" in self.variant else self.add("pool0", _CAFFE_POOL, x=x)
 
     def branch(self, name: str, x: str, stride: int) -> str:
         if self.is_basic(name):  # with a ReLU before the gate, too
@@ -44,4 +45,5 @@ SENET = Family(
     (_NAMING,),
     (),
     {r"legacy_se(resnet\d+|resnext\d+_32x4d|net154)": "plain"},
+    STEM_POOLS,
 )

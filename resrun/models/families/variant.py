@@ -9,8 +9,9 @@ Variant = frozenset[str]
 
 PLAIN: Variant = frozenset()
 GROUP_NORM = "groups=N", "group-width=N"
-WORDS = "plain", "silu", "blur-pool", "avg-pool", "early-stride", "early-pool", "bit", *GROUP_NORM
-_RIVALS = {"blur-pool", "avg-pool", "early-stride"}, set(GROUP_NORM)
+STEM_POOLS = "max-pool", "no-max-pool"
+WORDS = "plain", "silu", "blur-pool", "avg-pool", "early-stride", "early-pool", "bit", *STEM_POOLS, *GROUP_NORM
+_RIVALS = {"blur-pool", "avg-pool", "early-stride"}, set(STEM_POOLS), set(GROUP_NORM)
 
 
 def kind_of(word: str) -> str:

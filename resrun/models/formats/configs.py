@@ -1,19 +1,18 @@
 """What timm's and transformers' config files say that the tensors cannot."""
 
-import logging
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError
+from resrun.graph.ops import Shape
 from resrun.graph.serialize import listed, number, typed
-from resrun.models.families.family import SUPPORTED
-from resrun.models.families.table import FAMILIES
+from resrun.models.families.family import SUPPORTED, Recognised
+from resrun.models.families.table import FAMILIES, MODELS
 from resrun.models.families.variant import PLAIN, Variant
-
-log = logging.getLogger("resrun")
+from resrun.models.notes import STEM_POOL_KEYS, notes_in, says_multi_label, stem_pool_in
 
 Json = dict[str, Any]
 
@@ -32,10 +31,11 @@ _TIMM_FREE_SETTINGS = (  # they act in training only, or they show in the tensor
         "stem_width",
     ),
 )
-_TIMM_FITS = {"center": "crop", "squash": "squash", "border": "pad"}
+_TIMM_FITS = {"center": "crop", "squash": "squash-crop"}
 
 _TRANSFORMERS_SETTINGS = {"resnet": {"downsample_in_first_stage": False}, "regnet": {"downsample_in_first_stage": True}}
 _DETECTORS = "detr", "conditional_detr", "deformable_detr", "table-transformer"
+_BLOCK = re.compile(r"layer\d+\.\d+|.*stages\.\d\.layers\.\d+")
 _PROCESSOR_SETTINGS = {"do_center_crop": False, "do_rescale": True, "do_resize": True, "rescale_factor": 1 / 255}
 _PILLOW_FILTERS = dict(enumerate(("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")))
 _SQUASH_FROM = 384  # from this size up, transformers' processor squashes instead of cropping
@@ -50,18 +50,69 @@ class Config:
     licence: str | None = None
     multi_label: bool = False
     variant: Variant | None = None
+    is_regression: bool = False
 
 
 def read_config(load: Callable[[str], Json | None]) -> Config:
     """`load` gives the contents of a file beside the weights, or None. Refuses a network that we do not run."""
     config = load("config.json") or {}
-    if "architecture" in config and ("pretrained_cfg" in config or "input_size" in config):
-        return _timm_config(config)
-    if config.get("model_type") in _DETECTORS:
+    if _is_timms(config):
+        found = _timm_config(config)
+    elif config.get("model_type") in _DETECTORS:
         return _detector_config(config, load)
-    if "model_type" in config:
-        return _transformers_config(config, load)
-    return Config()
+    elif "model_type" in config:
+        found = _transformers_config(config, load)
+    else:
+        return Config()
+    notes = {**notes_in(config), **notes_in(config.get("model_args"))}
+    return replace(
+        found,
+        multi_label=says_multi_label(notes),
+        variant=(found.variant or PLAIN) | stem_pool_in(notes),
+        is_regression=config.get("problem_type") == "regression",
+    )
+
+
+def _is_timms(config: Json) -> bool:
+    if "architecture" not in config:
+        return False
+    is_known = config.keys() & {"label_names", "num_classes"} and any(
+        family.variant_named(str(config["architecture"])) is not None for family in FAMILIES
+    )
+    return (
+        bool(is_known)
+        or "pretrained_cfg" in config
+        or "input_size" in config
+        or config.get("model_type") == "timm_wrapper"
+    )
+
+
+def misfit(config: Json, found: Recognised) -> str:
+    """How a config.json shows that it is not this network's. Empty if it fits."""
+    lists = (config.get(key) for key in ("id2label", "label_names", "labels"))
+    count = next((len(each) for each in lists if each and isinstance(each, list | dict)), config.get("num_classes"))
+    parameters, kind = found.graph.parameters, config.get("model_type")
+    if _is_timms(config):
+        kind = str(config["architecture"])
+        fits = any(family.name == found.family and family.variant_named(kind) is not None for family in FAMILIES)
+        if fits and kind in MODELS and not config.get("model_args"):
+            fits = _filters(MODELS[kind].spec.graph(0).parameters) == _filters(parameters)
+    elif kind in _DETECTORS:
+        return "it is a detector's" if found.classes else ""
+    else:
+        blocks = {block[0] for name in parameters if (block := _BLOCK.match(name))}
+        depths = listed(config.get("depths", []), int, "depths")
+        fits = kind == found.family and sum(depths) in (0, len(blocks))
+    if not fits:
+        return f"it describes another network, {kind}" if kind else "it describes no network"
+    if count and found.classes and count != found.classes and (count, found.classes) != (2, 1):
+        return f"it is for {count} classes, not {found.classes}"
+    return ""
+
+
+def _filters(parameters: Mapping[str, Shape]) -> list[int]:
+    """How many each convolution has, whatever a library calls it. A classifier may be stored as one."""
+    return sorted(shape[0] for name, shape in parameters.items() if len(shape) == 4 and name != "head.fc.weight")
 
 
 def _require_settings(given: Mapping[str, Any], needed: Mapping[str, Any]) -> None:
@@ -110,12 +161,12 @@ def _timm_config(config: Json) -> Config:
     if hidden and config["architecture"].startswith("resnetv2"):  # whose tensors do not show these
         raise ModelError(f"its config sets {hidden[0]}, and resrun runs a ResNetV2 only with its usual one")
     for key, value in arguments.items():
-        if value and key not in _TIMM_SETTINGS and key not in _TIMM_FREE_SETTINGS:
+        if value and key not in (*_TIMM_SETTINGS, *_TIMM_FREE_SETTINGS, *STEM_POOL_KEYS):
             raise ModelError(f"its config sets {key} to {value!r}. {SUPPORTED}")
     pretrained = typed(config.get("pretrained_cfg", config), dict, "pretrained_cfg")  # early configs are flat
     licence = pretrained.get("license")
     return Config(
-        timm_preprocessing(pretrained),
+        timm_preprocessing(pretrained) if config.keys() & {"pretrained_cfg", "input_size", "mean"} else None,
         timm_classes(pretrained | config),
         licence if isinstance(licence, str) else None,
         variant=_with_activation(variant, arguments.get("act_layer")),
@@ -137,13 +188,15 @@ def timm_preprocessing(settings: Json) -> Preprocessing:
             settings.get("mean", list(Preprocessing.mean)), settings.get("std", list(Preprocessing.std)), shape[0]
         ),
     )
-    if preprocessing.fit != "crop" and preprocessing.resize != preprocessing.size:
-        log.warning("timm trims the edges after crop_mode %r; resrun keeps the whole picture", mode)
-    return preprocessing
+    crops_nothing = mode == "squash" and preprocessing.resize == preprocessing.size
+    return replace(preprocessing, fit="squash") if crops_nothing else preprocessing
 
 
 def timm_classes(config: Json) -> tuple[str, ...] | None:
     labels = config.get("label_names") or config.get("labels")
+    if wrappers := config.get("id2label"):  # transformers leaves the pretrained model's label_names beside its own
+        is_placeholder = all(name == f"LABEL_{index}" for index, name in enumerate(_by_index(wrappers, "id2label")))
+        labels = labels if labels and is_placeholder and len(labels) == len(wrappers) else wrappers
     if not labels:
         return None
     names = _by_index(labels, "label_names") if isinstance(labels, dict) else listed(labels, str, "label_names")
@@ -187,14 +240,9 @@ def _detector_config(config: Json, load: Callable[[str], Json | None]) -> Config
 def _transformers_config(config: Json, load: Callable[[str], Json | None]) -> Config:
     variant = _transformers_variant(config)
     processor, channels = load("preprocessor_config.json"), typed(config.get("num_channels", 3), int, "num_channels")
-    if config.get("problem_type") == "regression":
-        log.warning(
-            "This is a regression model, so its probabilities mean nothing. In Python, model(x) gives its values."
-        )
     return Config(
         None if processor is None else _transformers_preprocessing(processor, channels),
         _by_index(config["id2label"], "id2label") if config.get("id2label") else None,
-        multi_label=config.get("problem_type") == "multi_label_classification",
         variant=variant,
     )
 
@@ -209,7 +257,7 @@ def _transformers_preprocessing(processor: Json, channels: int) -> Preprocessing
     size = typed(size.get("shortest_edge") if isinstance(size, dict) else size, int, "the size's shortest_edge")
     crops, normalizes = size < _SQUASH_FROM, processor.get("do_normalize", True)
     mean, std = (processor.get("image_mean", 0.5), processor.get("image_std", 0.5)) if normalizes else (0, 1)
-    resample = typed(processor.get("resample", 3), int, "resample")
+    resample = typed(processor.get("resample", 3), int, "resample")  # bicubic in transformers 5, and always saved by 4
     return Preprocessing(
         size=size,
         resize=_resize_before_crop(size, processor.get("crop_pct") or 0.875) if crops else size,

@@ -16,6 +16,15 @@ from resrun.errors import ModelError
 log = logging.getLogger("resrun")
 
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.ENOSPC, errno.EDQUOT)
+# So that the weights behind a name cannot change. Each was downloaded at this commit, and run.
+COMMITS = {
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet34.a1_in1k": "0e8757122c4c09b15fb9300c0fd09b3fe89e28bf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "timm/resnest14d.gluon_in1k": "b4997ec7e30ee4b3ecfb21d2282ef477d73fc19c",
+    "timm/regnety_002.pycls_in1k": "3c4d5882de76610654d238ecd8f265519505aa51",
+    "timm/regnety_032.ra_in1k": "8159ad6dd3b3581844c63840b917557214da7295",
+}
 _WORTH_PROGRESS = 1 << 20  # bytes; configs are far smaller
 
 
@@ -41,29 +50,32 @@ def fetch(repo: str, filename: str, *, progress: bool = True, optional: bool = F
     That an `optional` file is absent is remembered too, so it is not asked for again.
     A ModelError gives the cause, and leaves naming the model to the caller.
     """
-    if path := cached(repo, filename):
-        return path
-    if optional and cached(repo, filename, ".no_exist"):
-        return None
-    try:
-        return _download(repo, filename, progress)
-    except Exception as error:  # the client lets its transports' errors through, and they share no base
-        raise ModelError(_explain(error)) from error
+    known = _look_up(repo, filename, commit := COMMITS.get(repo))
+    if not (isinstance(known, str) or (known and optional)):
+        try:
+            return _download(repo, filename, commit, progress)
+        except Exception as error:  # the client lets its transports' errors through, and they share no base
+            known = _look_up(repo, filename, None)
+            if not (isinstance(known, str) or (known and optional)):
+                raise ModelError(_explain(error)) from error
+            log.info("Commit %.7s of %s cannot be downloaded, so the cached %s is used.", commit, repo, filename)
+    return Path(known) if isinstance(known, str) else None
 
 
-def cached(repo: str, filename: str, kind: str = "snapshots") -> Path | None:
-    """By the cache's documented layout. The client's own look-up takes a tenth of a second to import."""
-    from huggingface_hub.constants import HF_HUB_CACHE
+def cached(repo: str, filename: str) -> bool:
+    return any(isinstance(_look_up(repo, filename, commit), str) for commit in (COMMITS.get(repo), None))
 
-    folder = Path(HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
+
+def _look_up(repo: str, filename: str, commit: str | None) -> object:
+    """A path as text, None if the cache knows nothing, or a marker that the repository has no such file."""
+    from huggingface_hub import try_to_load_from_cache
+
     with suppress(OSError, ValueError):  # the download meets it again, and explains it
-        revision = (folder / "refs/main").read_text() if (folder / "refs/main").exists() else "main"
-        if (path := folder / kind / revision / filename).is_file():
-            return path
+        return try_to_load_from_cache(repo, filename, revision=commit)
     return None
 
 
-def _download(repo: str, filename: str, progress: bool) -> Path | None:
+def _download(repo: str, filename: str, commit: str | None, progress: bool) -> Path | None:
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
     from huggingface_hub.errors import RemoteEntryNotFoundError
     from tqdm import tqdm
@@ -71,7 +83,7 @@ def _download(repo: str, filename: str, progress: bool) -> Path | None:
     size = 0
     with suppress(RemoteEntryNotFoundError):  # the download meets it again, and records it in the cache
         # With no network this fails at once, where the download would retry for over 20 seconds.
-        size = get_hf_file_metadata(hf_hub_url(repo, filename)).size or 0
+        size = get_hf_file_metadata(hf_hub_url(repo, filename, revision=commit)).size or 0
     if size >= _WORTH_PROGRESS:
         log.info("Downloading %s (%.0f MB). Later runs use the cached copy.", repo, size / 1e6)
 
@@ -84,7 +96,7 @@ def _download(repo: str, filename: str, progress: bool) -> Path | None:
 
     bar: Any = Bar
     try:
-        return Path(hf_hub_download(repo, filename, tqdm_class=bar))
+        return Path(hf_hub_download(repo, filename, revision=commit, tqdm_class=bar))
     except RemoteEntryNotFoundError:
         return None
 

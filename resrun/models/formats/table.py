@@ -40,7 +40,10 @@ class FileFormat:
 def _open_model_file(
     path: Path, remedy: str, part: str, overrides: Overrides, budget: Callable[[], Budget]
 ) -> Network | None:
-    return read_network(path, remedy)
+    network = read_network(path, remedy)
+    if network and overrides.scores == "probabilities":
+        raise ModelError("a model file's graph gives logits, not probabilities. Give --scores logits")
+    return network
 
 
 def _open_onnx(path: Path, remedy: str, part: str, overrides: Overrides, budget: Callable[[], Budget]) -> Network:

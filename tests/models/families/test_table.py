@@ -67,7 +67,7 @@ def test_each_row_is_the_published_network(name):
     count = sum(math.prod(shape) for key, shape in shapes.items() if "running" not in key)
     assert round(count / 1e6, 1) == PARAMETERS[name]
     flat = {key: shape[:2] if key == "head.fc.weight" else shape for key, shape in shapes.items()}
-    assert recognise(flat, Hints(file_name=name))[1][:2] == (entry.spec.graph(1000), 1000)
+    assert recognise(flat, Hints(names=(("its name", name),)))[1][:2] == (entry.spec.graph(1000), 1000)
     assert entry.hub_id.startswith(f"timm/{name.removesuffix('_wsl')}.")
     assert entry.non_commercial == ("wsl" in entry.hub_id)
 

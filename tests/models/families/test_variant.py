@@ -1,4 +1,5 @@
 import logging
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -49,9 +50,10 @@ def test_only_the_first_whole_name_counts(name, tmp_path):
     assert_is(resrun.load(path), "ecaresnet")
 
 
-def test_a_guess_gets_a_warning(caplog):
+def test_the_variant_that_the_tensors_imply_is_logged(caplog):
+    caplog.set_level(logging.INFO, "resrun")
     resrun.load(state_of(CASES["bit"]))
-    assert "is taken for the variant bit" in caplog.text
+    assert "by its tensors, it is the variant bit" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -70,6 +72,35 @@ def test_a_guess_gets_a_warning(caplog):
 def test_a_variant_that_cannot_be_is_refused(name, variant, message):
     with pytest.raises(resrun.Error, match=message):
         resrun.load(state_of(CASES[name]), variant=variant)
+
+
+@pytest.mark.parametrize(
+    ("name", "beside"),
+    [
+        ("resnetblur", {"arch": "resnetblur50"}),
+        ("resnetblur", {"args": Namespace(model="hf-hub:timm/resnetblur50.bt_in1k")}),
+        ("resnetaa", {"hyper_parameters": {"model_name": "resnetaa50"}}),
+        ("resnet_gn", {"args": {"arch": "resnet50_gn"}}),
+        ("seresnet_silu", {"args": Namespace(model="seresnet50", model_kwargs={"act_layer": "silu"})}),
+        ("transformers_resnet", {"meta": {"cfg": "backbone=dict(type='ResNet', style='caffe')"}}),
+        ("ecaresnet", {"arch": "my_network"}),
+    ],
+)
+def test_a_checkpoints_arguments_give_it(name, beside):
+    assert_is(resrun.load({"state_dict": state_of(CASES[name]), **beside}), name)
+
+
+@pytest.mark.parametrize(("kernel", "word", "side"), [(7, "no-max-pool", 16), (3, "max-pool", 16)])
+def test_a_max_pool_may_be_missing_or_extra(kernel, word, side, tmp_path):
+    state = seeded_state() | {"conv1.weight": np.random.default_rng(0).standard_normal((4, 3, kernel, kernel), "f")}
+    x, setting = np.ones((1, 3, 32, 32), np.float32), {"maxpool1": word == "max-pool"}
+    assert resrun.load(state).features(x, "layer1").shape[2] != side
+    for model in (
+        resrun.load(state, variant=word),
+        resrun.load({"state_dict": state, "hyper_parameters": setting}),
+        resrun.load(write_folder(tmp_path / "m", state, config=TIMM_CONFIG | {"model_args": setting})),
+    ):
+        assert model.features(x, "layer1").shape[2] == side
 
 
 def test_a_saved_model_takes_none(tmp_path):

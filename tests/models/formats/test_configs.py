@@ -23,6 +23,8 @@ def timm_with(**settings):
     [
         (TIMM_CONFIG, Preprocessing(160, 168, "crop", "bicubic")),
         (timm_with(crop_mode="squash", crop_pct=1.0), Preprocessing(160, 160, "squash", "bicubic")),
+        (timm_with(crop_mode="squash"), Preprocessing(160, 168, "squash-crop", "bicubic")),
+        (timm_with(crop_mode="border"), Preprocessing(160, 168, "border", "bicubic")),
         (timm_with(mean=HALVES, std=HALVES), Preprocessing(160, 168, "crop", "bicubic", HALVES, HALVES)),
         ({"architecture": "resnet50", "input_size": [3, 224, 224], "interpolation": "bilinear"}, Preprocessing()),
     ],
@@ -53,6 +55,7 @@ def test_transformers_preprocessing(load, processor, expected):
     "config",
     [
         TRANSFORMERS,
+        {"architecture": "resnet18", "label_names": ["a", "b", "c"]},
         TIMM_CONFIG | {"label_names": ["a", "b", "c"], "label_descriptions": {"a": "the first letter"}},
         TIMM_CONFIG | {"label_names": ["a", "n00000001", "c"], "label_descriptions": {"n00000001": "b"}},
     ],
@@ -93,6 +96,22 @@ def test_what_only_the_config_tells_is_refused(load, config, message):
 def test_other_processors_are_refused(load, processor):
     with pytest.raises(ModelError, match=r"do_rescale|ViTImageProcessor"):
         load(config=TRANSFORMERS, preprocessor_config=processor)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"label_names": ["a", "b", "c"]},
+        {"id2label": dict(enumerate("abc"))},
+        {"id2label": dict(enumerate("abc")), "label_names": ["tench"] * 1000},
+        {"id2label": {index: f"LABEL_{index}" for index in range(3)}, "label_names": ["a", "b", "c"]},
+    ],
+)
+def test_timms_wrapper_in_transformers_keeps_its_sigmoids_and_names(tmp_path, labels):
+    config = TIMM_CONFIG | labels | {"model_type": "timm_wrapper", "problem_type": "multi_label_classification"}
+    state = {f"timm_model.{name}": tensor for name, tensor in seeded_state().items()}
+    network = open_network(write_folder(tmp_path, state, config=config))
+    assert (network.task.name, network.classes, network.preprocessing.size) == ("multi-label", ("a", "b", "c"), 160)
 
 
 def test_training_settings_and_unrelated_configs_do_no_harm(load):

@@ -14,28 +14,32 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 from safetensors.numpy import save
 
+import resrun
 from resrun.errors import ModelError
 from resrun.models.families.table import MODELS
+from resrun.models.formats.hub import COMMITS
 from resrun.models.sources import open_network
+from tests.commands import call
 from tests.models.formats.torch.writer import zip_format
-from tests.models.tiny import TIMM_CONFIG, assert_same_weights, seeded_state
+from tests.models.tiny import TIMM_CONFIG, assert_same_weights, seeded_state, write_folder
 
-REPO = MODELS["resnet18"].hub_id
+REPO, UNPINNED = MODELS["resnet18"].hub_id, "someone/resnet"
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests.append((self.command, self.path.rpartition("/")[2]))
-        repo, _, filename = self.path[1:].partition("/resolve/main/")
-        body = hub.repos.get(repo, {}).get(filename)
+        repo, revision, filename = re.fullmatch("/(.*)/resolve/(.*?)/(.*)", self.path).groups()
+        commit = hub.commit if revision == "main" else revision
+        body = hub.repos.get(f"{repo}@{commit}", hub.repos.get(repo, {})).get(filename)
         self.send_response(404 if body is None else 200)
         if body is None:
             self.send_header("X-Error-Code", "EntryNotFound" if repo in hub.repos else "RepoNotFound")
-        self.send_header("X-Repo-Commit", hub.commit)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
         self.send_header("Content-Length", str(len(body or b"")))
         self.end_headers()
@@ -73,7 +77,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.repos, server.requests, server.commit = {REPO: repository()}, [], "a" * 40
+        server.repos, server.requests, server.commit = {REPO: repository(), UNPINNED: repository()}, [], "a" * 40
         point_at(monkeypatch, server.server_port)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -94,12 +98,12 @@ def test_only_the_first_run_uses_the_network(hub, with_config):
 
 
 def test_a_cache_copied_by_hand_needs_no_ref(hub, tmp_path):
-    open_network(REPO)
+    open_network(UNPINNED)
     (folder,) = (tmp_path / "hub").glob("models--*")
     (folder / "refs/main").unlink()
     (folder / "snapshots" / hub.commit).rename(folder / "snapshots/main")
     hub.requests.clear()
-    assert_same_weights(open_network(REPO).weights, seeded_state())
+    assert_same_weights(open_network(UNPINNED).weights, seeded_state())
     assert hub.requests == []
 
 
@@ -113,19 +117,19 @@ def test_a_repository_with_only_a_pytorch_file_is_fetched_once(hub):
     assert_same_weights(network.weights, seeded_state())
 
 
-def test_a_folder_does_not_shadow_a_name(hub, tmp_path, monkeypatch):
+def test_a_folder_with_no_model_does_not_shadow_a_name(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "resnet18").mkdir()
     assert open_network("resnet18").preprocessing.size == 160
 
 
 def test_a_commit_between_config_and_weights_is_followed(hub):
-    weights = hub.repos[REPO].pop("model.safetensors")
+    weights = hub.repos[UNPINNED].pop("model.safetensors")
     with pytest.raises(ModelError, match=r"has no model\.safetensors"):
-        open_network(REPO)
+        open_network(UNPINNED)
     hub.commit = "b" * 40
-    hub.repos[REPO] = repository(TIMM_CONFIG | {"label_names": ["a", "b", "c"]}) | {"model.safetensors": weights}
-    assert open_network(REPO).classes == ("a", "b", "c")
+    hub.repos[UNPINNED] = repository(TIMM_CONFIG | {"label_names": ["a", "b", "c"]}) | {"model.safetensors": weights}
+    assert open_network(UNPINNED).classes == ("a", "b", "c")
 
 
 @pytest.mark.parametrize("progress", [True, False])
@@ -222,3 +226,60 @@ print(open_network("resnet18").weights["fc.bias"].tolist())
         print(file=run.stdin, flush=True)
     assert [json.loads(run.communicate()[0]) for run in runs] == [seeded_state()["fc.bias"].tolist()] * 2
     assert hub.requests.count(("GET", "model.safetensors")) == 1
+
+
+def test_a_name_keeps_its_weights_when_the_repository_changes(hub):
+    assert COMMITS.keys() <= {entry.hub_id for entry in MODELS.values()}
+    hub.repos[f"{REPO}@{hub.commit}"] = repository() | {"model.safetensors": save(seeded_state(seed=1))}
+    hf_hub_download(REPO, "model.safetensors")  # as timm would
+    assert_same_weights(open_network("resnet18").weights, seeded_state())
+
+
+@pytest.mark.parametrize("commit", [COMMITS[REPO], "a" * 40])
+def test_a_cache_of_the_main_branch_works_offline(hub, monkeypatch, commit):
+    hub.commit = commit
+    for filename in repository():
+        hf_hub_download(REPO, filename)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    network = open_network("resnet18")
+    assert network.preprocessing.size == 160
+    assert_same_weights(network.weights, seeded_state())
+
+
+def test_a_name_that_is_also_a_local_model_is_refused(hub, pictures):
+    write_folder(Path("resnet18"), seeded_state(classes=5))
+    for command in ["classify", pictures], ["plan"]:
+        refusal = call(*command, "--model", "resnet18").err
+        assert not hub.requests
+        local, pretrained = re.findall(r"--model (\S+)", refusal)
+    with pytest.raises(ModelError, match="both a local model"):
+        resrun.load("resnet18")
+    for source, classes in (local, 5), (pretrained, 3):
+        assert len(resrun.load(source).classes) == classes
+        assert call("classify", pictures, "--model", source).status == 0
+
+
+@pytest.mark.parametrize(("source", "exists"), [("mine/best", True), ("runs/best", False)])
+def test_a_missing_path_downloads_nothing(hub, pictures, source, exists):
+    hub.repos[source] = repository()
+    if exists:
+        Path(source).parent.mkdir()
+    with pytest.raises(ModelError, match="there is no best in the folder"):
+        resrun.load(source)
+    advised = re.search(r"--model (\S+)", call("classify", pictures, "--model", source).err)[1]
+    assert not hub.requests
+    assert call("classify", pictures, "--model", advised).status == 0
+    assert_same_weights(resrun.load(advised).state_dict(), seeded_state())
+
+
+def test_a_non_commercial_licence_travels(hub, caplog, stripes):
+    hub.repos[MODELS["resnext101_32x8d_wsl"].hub_id] = repository()
+    model = resrun.load("resnext101_32x8d_wsl", image_size=32)
+    model.save("saved.safetensors")
+    model.save("exported.onnx")
+    model.quantize(stripes).save("int8.safetensors")
+    resrun.train(stripes, model="saved.safetensors", epochs=1, output="tuned.safetensors")
+    for name in "saved.safetensors", "exported.onnx", "int8.safetensors", "tuned.safetensors":
+        caplog.clear()
+        resrun.load(name)
+        assert f"{name} are for non-commercial use only (CC-BY-NC-4.0)" in caplog.text

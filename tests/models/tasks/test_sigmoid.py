@@ -105,13 +105,13 @@ def test_version_1_of_a_lone_logit_or_of_sigmoids_gets_no_softmax():
     assert_allclose(*again.run({"x": again.preprocess(IMAGES)}).values(), probabilities(several), rtol=1e-5)
 
 
-def test_a_model_of_one_named_class_warns_and_its_advice_works(caplog):
+def test_a_model_of_one_named_class_is_refused_and_its_advice_works():
     save_network(
         replace(tiny_network(), graph=GROUPED.graph(1), weights=seeded_state(classes=1), classes=("ill",)),
         "m.safetensors",
     )
-    assert_allclose(probabilities(resrun.load("m.safetensors")), 1)
-    assert "--multi-label" in caplog.text
+    with pytest.raises(resrun.ModelError, match=r"single class.*--multi-label"):
+        probabilities(resrun.load("m.safetensors"))
     model = resrun.load("m.safetensors", multi_label=True)
     assert_allclose(probabilities(model)[:, 1:], sigmoid(model(model.preprocess(IMAGES))), rtol=1e-5)
 
