@@ -12,6 +12,7 @@ from resrun.graph.serialize import listed, number, typed
 from resrun.models.families.family import SUPPORTED, Recognised
 from resrun.models.families.table import FAMILIES, MODELS
 from resrun.models.families.variant import PLAIN, Variant
+from resrun.models.formats.processor import processor_preprocessing
 from resrun.models.notes import STEM_POOL_KEYS, notes_in, says_multi_label, stem_pool_in
 
 Json = dict[str, Any]
@@ -37,8 +38,6 @@ _TRANSFORMERS_SETTINGS = {"resnet": {"downsample_in_first_stage": False}, "regne
 _DETECTORS = "detr", "conditional_detr", "deformable_detr", "table-transformer"
 _BLOCK = re.compile(r"layer\d+\.\d+|.*stages\.\d\.layers\.\d+")
 _PROCESSOR_SETTINGS = {"do_center_crop": False, "do_rescale": True, "do_resize": True, "rescale_factor": 1 / 255}
-_PILLOW_FILTERS = dict(enumerate(("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")))
-_SQUASH_FROM = 384  # from this size up, transformers' processor squashes instead of cropping
 
 
 @dataclass(frozen=True)
@@ -253,15 +252,7 @@ def _transformers_preprocessing(processor: Json, channels: int) -> Preprocessing
     if not kind.startswith("ConvNext"):
         raise ModelError(f"its image processor is {kind}, and resrun follows only ConvNextImageProcessor")
     _require_settings(processor, _PROCESSOR_SETTINGS)
-    size = processor.get("size", _SQUASH_FROM)
-    size = typed(size.get("shortest_edge") if isinstance(size, dict) else size, int, "the size's shortest_edge")
-    crops, normalizes = size < _SQUASH_FROM, processor.get("do_normalize", True)
-    mean, std = (processor.get("image_mean", 0.5), processor.get("image_std", 0.5)) if normalizes else (0, 1)
-    resample = typed(processor.get("resample", 3), int, "resample")  # bicubic in transformers 5, and always saved by 4
-    return Preprocessing(
-        size=size,
-        resize=_resize_before_crop(size, processor.get("crop_pct") or 0.875) if crops else size,
-        fit="crop" if crops else "squash",
-        interpolation=_PILLOW_FILTERS.get(resample, str(resample)),
-        **_statistics(mean, std, channels, "image_"),
+    has_colours = any(
+        isinstance(each := processor.get(key), list) and len(each) == 3 for key in ("image_mean", "image_std")
     )
+    return processor_preprocessing(processor, 3 if has_colours else channels)  # which a grey stem then averages

@@ -34,7 +34,7 @@ def processor_preprocessing(processor: dict[str, Any], channels: int) -> Preproc
     settings = _DEFAULTS.get(kind, {}) | {key: value for key, value in processor.items() if value is not None}
     if settings.get("do_pad") or not settings.get("do_resize", True):
         raise ModelError("it pads the pictures, or does not resize them")
-    resample = typed(settings.get("resample", 3), int, "resample")
+    resample = typed(settings.get("resample", 3), int, "resample")  # bicubic in transformers 5, and always saved by 4
     return Preprocessing(
         *_geometry(kind, settings),
         _PILLOW_FILTERS.get(resample, str(resample)),

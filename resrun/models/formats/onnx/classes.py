@@ -5,12 +5,13 @@ import re
 from dataclasses import replace
 
 from resrun.errors import ModelError
+from resrun.graph.head import Head
 from resrun.models.class_names import CLASS_KEYS, names_from
 from resrun.models.families.family import is_non_commercial
 from resrun.models.formats.onnx.beside import names_beside
 from resrun.models.formats.onnx.file import OnnxFile
 from resrun.models.formats.onnx.names import shown
-from resrun.models.formats.onnx.scores import Scores, UnlikeClassifier
+from resrun.models.formats.onnx.scores import Scores
 from resrun.models.formats.onnx.stated import Stated
 from resrun.models.imagenet import default_classes, wordnet_ids
 from resrun.models.network import Doubt, Network, as_features, with_sigmoids
@@ -30,10 +31,8 @@ _SAY_SCORES = (
 def with_classes_of(network: Network, file: OnnxFile, stated: Stated, scores: Scores, overrides: Overrides) -> Network:
     """`network` has the default names."""
     width, is_said = network.width, bool(overrides.scores or overrides.multi_label)
-    if stated.is_regression and not (is_said or scores.ending):
-        raise UnlikeClassifier(f"{stated.source} says that its outputs are a regression's. {_SAY_SCORES}")
     if is_non_commercial(stated.licence):
-        network = replace(network, licence=stated.licence)
+        network = replace(network, licence=stated.licence.upper())
     names = None
     try:
         names = None if overrides.classes else _names(file, stated, width)
@@ -51,6 +50,9 @@ def with_classes_of(network: Network, file: OnnxFile, stated: Stated, scores: Sc
     if scores.is_doubtful and not is_said:
         cause = f"{file.path} ends in ops that do not show whether its outputs are logits or probabilities"
         network = replace(network, doubt=Doubt(f"{cause}. {_SAY_SCORES}", of_activation=True))
+    elif stated.is_regression and not (is_said or scores.ending):
+        refusal = f"the config of {file.path} says that its outputs are a regression's. {_SAY_SCORES}"
+        network = replace(network, doubt=Doubt(refusal, of_activation=True, head=Head(network.graph).linear))
     if width > 1:
         return with_sigmoids(network) if stated.multi_label and not scores.ending else network
     return replace(network, task=BINARY) if len(network.classes) == 2 else with_sigmoids(network)

@@ -28,7 +28,7 @@ from resrun.models.formats.onnx.fixed_size import may_hold_its_size, pinned
 from resrun.models.formats.onnx.indexing import with_plain_gathers
 from resrun.models.formats.onnx.names import shown
 from resrun.models.formats.onnx.pixel_range import OpenRange
-from resrun.models.formats.onnx.preprocessing import preprocessing_of
+from resrun.models.formats.onnx.preprocessing import preprocessing_of, stem_statistics
 from resrun.models.formats.onnx.prologue import Prologue, prologue_of
 from resrun.models.formats.onnx.rules.own_int8 import with_own_layers
 from resrun.models.formats.onnx.scores import Scores, UnlikeClassifier, find_scores
@@ -117,6 +117,7 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance, use_con
     if cause := misfit(configs, images.channels, images.sides[0], width if has_head or scores.ending else None):
         log.info("%s is not used for %s: %s.", configs.source, file.path, cause)
         return _network(file, overrides, allowance, use_configs=False)
+    unpinned = whole.with_outputs(whole.outputs[:1])
     # A file of a rarer form must `run` on every size that it allows, unless the user has chosen one.
     is_rare = signature.answers_calls or len(file.body.outputs) > 1
     if signature.sizes == (-1,) and not images.batch:  # a Squeeze may take the axis of a lone image too
@@ -142,7 +143,9 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance, use_con
         network = network_from({**description, "graph": graph_to_json(graph)}, lambda _: weights)
     else:
         shape = images.channels, image[1] if image[1] == image[2] else size
-        preprocessing = preprocessing_of(file, shape, stated, read_prologue, overrides)
+        preprocessing = preprocessing_of(
+            file, shape, stated, read_prologue, partial(stem_statistics, unpinned, weights), overrides
+        )
         network = Network(file.path.stem, graph, weights, default_classes(width), preprocessing, signature=signature)
         network = with_classes_of(network, file, stated, scores, overrides)
     return replace(with_sigmoids(network) if signature.ending == "Sigmoid" else network, signature=signature)

@@ -35,8 +35,9 @@ class PixelRange(NamedTuple):
 class OpenRange(Exception):
     """The file's pixels can be read in several ways."""
 
-    def __init__(self, cause: str, choices: Sequence[PixelRange]) -> None:
-        super().__init__(f"{cause}. Give the options for what it takes: {'; or '.join(map(str, choices))}")
+    def __init__(self, cause: str, choices: Sequence[PixelRange] = ()) -> None:
+        listed = "; or ".join(map(str, choices))
+        super().__init__(f"{cause}. Give the options for what it takes: {listed}" if choices else cause)
 
 
 UNIT = PixelRange("pixels from 0 to 1", (0.0,), (1.0,))

@@ -1,11 +1,17 @@
 """A classifier's preprocessing, from its graph, its metadata and its configs together."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
 
 from resrun.data.images.preprocessing import Preprocessing
+from resrun.errors import ModelError
+from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import FLOAT, INT8
+from resrun.graph.ops import Conv
 from resrun.models.formats.onnx.file import OnnxFile
 from resrun.models.formats.onnx.pixel_range import (
     BYTES,
@@ -20,13 +26,19 @@ from resrun.models.formats.onnx.pixel_range import (
 )
 from resrun.models.formats.onnx.prologue import Prologue
 from resrun.models.formats.onnx.stated import Stated
+from resrun.models.input_statistics import InputStatistics, input_statistics, shown_normalisation
 from resrun.models.overrides import Overrides
 
 log = logging.getLogger("resrun")
 
 
 def preprocessing_of(
-    file: OnnxFile, shape: tuple[int, int], stated: Stated, prologue: Callable[[], Prologue], overrides: Overrides
+    file: OnnxFile,
+    shape: tuple[int, int],
+    stated: Stated,
+    prologue: Callable[[], Prologue],
+    stem: Callable[[], InputStatistics | None],
+    overrides: Overrides,
 ) -> Preprocessing:
     """For (channels, size), before the user's options. Raises OpenRange if it needs those, and they are not given."""
     channels, size = shape
@@ -38,6 +50,9 @@ def preprocessing_of(
     elif pixels := _pixels(file, channels, stated, prologue(), overrides.bgr):
         own = pixels.applied_to(own)
         log.info("%s takes %s, going by its graph%s.", file.path, pixels, stated.source and f" and {stated.source}")
+    elif (seen := stem()) and (shown := _shown_by_norm(seen, own, overrides.bgr and channels == 3)):
+        own, pixels = shown[1], PixelRange(shown[0], shown[1].mean, shown[1].std, shown[1].bgr)
+        log.info("%s takes %s, going by its first BatchNorm.", file.path, pixels)
     if stated.geometry:
         how = own.interpolation, own.resize, own.fit, own.size
         log.info("%s follows %s, where no option is given: %s to %d, %s %d.", file.path, stated.source, *how)
@@ -47,6 +62,20 @@ def preprocessing_of(
     else:
         overrides.log_assumed(str(file.path), own)
     return own
+
+
+def stem_statistics(graph: Graph, weights: Mapping[str, NDArray[Any]]) -> InputStatistics | None:
+    """If the exporter kept the BatchNorm after a plain first convolution."""
+    conv, *rest = graph.nodes
+    is_plain = isinstance(conv.op, Conv) and conv.op.groups == 1 and rest and rest[0].inputs.get("x") == conv.output
+    return input_statistics(graph, weights) if is_plain else None
+
+
+def _shown_by_norm(seen: InputStatistics, usual: Preprocessing, bgr: bool) -> tuple[str, Preprocessing] | None:
+    try:
+        return shown_normalisation(seen, usual, bgr)
+    except ModelError as error:
+        raise OpenRange(str(error)) from None
 
 
 def _pixels(file: OnnxFile, channels: int, stated: Stated, prologue: Prologue, says_bgr: bool) -> PixelRange | None:

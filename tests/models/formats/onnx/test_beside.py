@@ -72,7 +72,7 @@ def test_timms_config_of_any_architecture(path, shape, sizes):
     write(path.parent, config={"architecture": "mobilenetv3", "label_names": NAMES, "pretrained_cfg": pretrained})
     network = resrun.load(saved(small_classifier(shape), path))._session.network
     assert network.preprocessing == Preprocessing(*sizes, "crop", "bicubic", *HALVES)
-    assert (network.classes, network.licence) == (NAMES, "cc-by-nc-4.0")
+    assert (network.classes, network.licence) == (NAMES, "CC-BY-NC-4.0")
 
 
 @pytest.mark.parametrize(
@@ -107,6 +107,7 @@ def test_a_regression_is_refused_until_an_option_says_otherwise(path):
     write(path.parent, config=CONFIG | {"problem_type": "regression"})
     model = resrun.load(saved(file := small_classifier(OPEN), path))
     assert_close(model(UNIT), reference(file, x=UNIT)["y"])
+    assert len(model.embed(PICTURES)) == 3
     with pytest.raises(resrun.ModelError, match=r"regression.*--scores logits"):
         model.classify(PICTURES)
     assert len(resrun.load(path, scores="logits").classify(PICTURES)) == 3

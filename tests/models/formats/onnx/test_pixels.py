@@ -5,6 +5,7 @@ import re
 import shlex
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
@@ -13,6 +14,7 @@ import resrun
 from tests.commands import call
 from tests.graphs import assert_close
 from tests.models.formats.onnx.building import node, noise, reference, saved, small_classifier
+from tests.models.test_input_statistics import pictures_of, trained_on
 from tests.training.stripes import write_images
 
 PICTURES = np.random.default_rng(0).integers(0, 256, (3, 16, 16, 3), np.uint8)
@@ -214,6 +216,19 @@ def test_a_stem_for_bytes_is_refused_unless_something_says_which(path):
     assert_takes(resrun.load(path, **as_arguments(choices_in(refusal.value)[-1])), USUAL[-1])
     helper.set_model_props(file, {"Image.BitmapPixelFormat": "Bgr8"})
     assert_takes(resrun.load(saved(file, path), resize=16), BLUE_FIRST)
+
+
+def test_a_batch_norm_that_the_exporter_kept_shows_the_range(path):
+    def export(colour):
+        state = trained_on(pictures_of(colour, 0.27), 0, 1 / 255)
+        resrun.load(state, mean=0, std=1).save(path)
+        (file := onnx.load(path)).ClearField("metadata_props")
+        return saved(file, path)
+
+    assert_takes(resrun.load(export(MEAN.ravel()), image_size=16, resize=16), BYTES)
+    with pytest.raises(resrun.ModelError, match=r"first BatchNorm.*give --mean 0 --std 0\.00392157"):
+        resrun.load(export((0.58, 0.45, 0.3))).classify(PICTURES)
+    assert_takes(resrun.load(path, mean=0, std=0.00392157, image_size=16, resize=16), BYTES)
 
 
 def test_the_users_options_win(path):
