@@ -18,6 +18,7 @@ from resrun.models.class_names import class_lists_in, names_from
 from resrun.models.families.family import Recognised, is_non_commercial
 from resrun.models.families.heads import THROUGH_ONNX
 from resrun.models.families.recognition import Hints, recognise
+from resrun.models.families.variant import STEM_POOLS
 from resrun.models.formats.configs import Config
 from resrun.models.imagenet import default_classes, wordnet_ids
 from resrun.models.input_statistics import input_statistics, shown_normalisation
@@ -31,6 +32,7 @@ from resrun.models.script_settings import (
     variant_in,
     with_byte_statistics,
 )
+from resrun.models.stem_pool import require_shown_pool
 from resrun.models.tasks.sigmoid import BINARY
 from resrun.models.weights import Renamed, SavedTensors, Tensors, Weights
 from resrun.system.text import printable, some_of
@@ -82,6 +84,8 @@ def from_checkpoint(
         log.info("%s: %s", label, printable(choice))
     if left_out := tensors.layouts.keys() - used.layouts.keys() - set(_STATISTICS):
         log.info("%s: left out %s. The body runs with the usual strides.", label, printable(some_of(left_out)))
+    if variant is None and not hints.settings.intersection(STEM_POOLS):
+        require_shown_pool(found.graph, weights)
     preprocessing = _preprocessing(tensors, weights, notes, found, config, label, overrides)
     licences = config.licence, *noted(notes, ("license", "licence")).values()
     licence = next((each.upper() for each in licences if isinstance(each, str) and is_non_commercial(each)), "")

@@ -19,7 +19,8 @@ Floats = NDArray[np.float64]
 
 _LEAST_FILTERS = 12  # twice the unknowns of the variances' fit
 # Statistics past these were not gathered with these filters, or not on pictures.
-_MOST_MEAN_MISFIT, _MOST_VARIANCE_MISFIT, _MOST_NOISE = 0.15, 2.0, 0.3
+_MOST_MEAN_MISFIT, _MOST_VARIANCE_MISFIT, _MOST_NOISE = 0.15, 0.9, 0.3
+_MOST_UNEXPLAINED = 0.55  # or this share of the variances' spread, which is wide for smooth images
 _NEIGHBOUR_CORRELATIONS = 1.0, 0.8, 0.0  # of flat colour, texture and noise
 
 # Contrast is the pixels' deviation, as a share of the largest that their mean allows. Photos have about 0.55,
@@ -82,7 +83,8 @@ def input_statistics(graph: Graph, weights: Mapping[str, NDArray[Any]]) -> Input
         shares *= np.sqrt((fitted**-2 @ responses) / (fitted**-1 @ responses))
     mean_misfit, variance_misfit = np.std(means - gains @ mean), np.std(np.log(responses @ shares))
     noise = shares.reshape(-1, len(_NEIGHBOUR_CORRELATIONS))[:, -1].sum() / shares.sum()
-    if not (mean_misfit < _MOST_MEAN_MISFIT and variance_misfit < _MOST_VARIANCE_MISFIT and noise < _MOST_NOISE):
+    allowed = max(_MOST_VARIANCE_MISFIT, _MOST_UNEXPLAINED * np.std(np.log(variances)))
+    if not (mean_misfit < _MOST_MEAN_MISFIT and variance_misfit < allowed and noise < _MOST_NOISE):
         return None
     return InputStatistics(mean, float(np.sqrt(shares.sum())))
 

@@ -34,7 +34,11 @@ def trained_on(pixels, mean, std, bgr=False):
     x = ((pixels - np.reshape(mean, (-1, 1, 1))) / np.reshape(std, (-1, 1, 1)))[:, :: -1 if bgr else 1]
     windows = sliding_window_view(np.pad(x, [(0, 0), (0, 0), (3, 3), (3, 3)], "edge"), (7, 7), (2, 3))
     y = np.tensordot(windows, STATE["conv1.weight"].astype(np.float64), ([1, 4, 5], [1, 2, 3]))
-    return STATE | {"bn1.running_mean": y.mean((0, 1, 2)), "bn1.running_var": y.var((0, 1, 2))}
+    return STATE | statistics("bn1", y)
+
+
+def statistics(norm, y):
+    return {f"{norm}.running_mean": y.mean((0, 1, 2)), f"{norm}.running_var": y.var((0, 1, 2))}
 
 
 @pytest.mark.parametrize(
@@ -65,6 +69,15 @@ def test_real_weights_show_imagenets_photos(name):
     seen = input_statistics(network.graph, network.weights)
     assert (*seen.mean, seen.deviation) == pytest.approx((0, 0, 0, 1.2), abs=0.1)
     assert open_network(dict(network.weights)).preprocessing == USUAL
+
+
+@pytest.mark.parametrize("name", HUB_MODELS[:2])
+def test_a_new_stem_under_old_statistics_shows_nothing(name):
+    state, random = dict(pretrained(name).weights), np.random.default_rng(0)
+    stems = [random.uniform(-0.14, 0.14, (64, *shape)) for shape in ((1, 7, 7), (3, 3, 3))]
+    for stem in *stems, state["conv1.weight"].sum(1, keepdims=True), state["conv1.weight"][..., 2:5, 2:5]:
+        network = open_network(state | {"conv1.weight": stem})
+        assert input_statistics(network.graph, network.weights) is None
 
 
 @pytest.mark.parametrize("convention", CONVENTIONS)
