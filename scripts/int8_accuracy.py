@@ -16,8 +16,8 @@ from onnxruntime import quantization
 import resrun
 from resrun.data.images.discovery import find_images
 from resrun.data.images.loader import load_pixels
-from resrun.data.lists.downloads import read_dataset
-from resrun.data.lists.reading import ListOptions
+from resrun.data.lists.layouts import read_dataset
+from resrun.data.lists.options import ListOptions
 from resrun.evaluation.samples import Samples
 
 PEERS = {
@@ -67,7 +67,7 @@ def main():
     model = resrun.load(job.model)
     preprocessing, samples = (
         model._session.network.preprocessing,
-        Samples.of(read_dataset(job.labelled, ListOptions()), model.classes),
+        Samples.of(read_dataset(job.labelled, ListOptions()), model._session.network),
     )
     calibration, x = (
         preprocessing.normalize(np.stack([load_pixels(path, preprocessing) for path in paths]))

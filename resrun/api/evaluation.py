@@ -1,17 +1,18 @@
 """`evaluate` and `audit`."""
 
 import os
+from collections.abc import Sequence
 
 from resrun.api.model import Model, load
-from resrun.data.lists.downloads import read_dataset, read_for_training
+from resrun.data.lists.layouts import DataPath, read_dataset, read_for_training
 from resrun.data.lists.options import ListOptions
-from resrun.evaluation.samples import Samples
+from resrun.evaluation.samples import Samples, for_model
 from resrun.evaluation.scoring import score
 from resrun.jobs.audit import findings_in
+from resrun.jobs.requests import from_names
 from resrun.models.families.table import DEFAULT_MODEL
 from resrun.models.formats.table import ModelSource
 from resrun.models.results import Evaluation, Finding
-from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
 from resrun.runtime.session import Session
@@ -26,15 +27,18 @@ def evaluate(
     image_size: int | None = None,
     root: str | os.PathLike[str] | None = None,
     path_column: str | None = None,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
+    class_level: int | None = None,
+    ignore: DataPath | Sequence[DataPath] | None = None,
+    tag_separator: str | None = None,
+    label_order: str | None = None,
 ) -> Evaluation:
     """Score a model on an image list, a folder with a subfolder for each class, or a downloaded data set."""
     session = (model if isinstance(model, Model) else load(model))._session
-    lists = ListOptions(root and os.fspath(root), path_column, label_column, session.network.task == MULTI_LABEL)  # type: ignore[arg-type]
-    dataset = read_dataset(data, lists)
+    dataset = read_dataset(data, for_model(from_names(ListOptions, locals()), session.network))
     session.network.require_scores()
     options = ImageOptions(preprocessing_for(session, dataset.paths).adjusted(image_size, fit))
-    return score(session, Samples.of(dataset, session.network.classes, lists.multi_label), options, Observer())
+    return score(session, Samples.of(dataset, session.network), options, Observer())
 
 
 def audit(
@@ -44,11 +48,13 @@ def audit(
     val: str | os.PathLike[str] | None = None,
     root: str | os.PathLike[str] | None = None,
     path_column: str | None = None,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
+    class_level: int | None = None,
+    ignore: DataPath | Sequence[DataPath] | None = None,
+    tag_separator: str | None = None,
 ) -> list[Finding]:
     """Likely wrong labels, duplicates, images that are in `val` too, strays and unreadable files."""
-    lists = ListOptions(root and os.fspath(root), path_column, label_column)  # type: ignore[arg-type]
-    dataset, validation = read_for_training(data, val, lists, holds_out=False)
+    dataset, validation = read_for_training(data, val, from_names(ListOptions, locals()), holds_out=False)
     own = (model if isinstance(model, Model) else load(model))._session
     with own.turn.get():
         own.release()

@@ -73,7 +73,8 @@ class Model:
         """
         if not isinstance(runner := self._runner, Session):
             return runner(x)
-        x, signature, channels = checked_images(x), runner.signature, runner.network.preprocessing.shape[0]
+        signature, channels = runner.signature, runner.network.preprocessing.shape[0]
+        x = checked_images(x, signature.takes_integers)
         if signature.channels_last and x.shape[3] != channels:
             return runner(x)
         if signature.answers_calls:

@@ -1,7 +1,7 @@
 """`train`: from a list of images to a saved model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -65,7 +65,7 @@ def train(
     backend: str = "CPU",
     root: PathLike | None = None,
     path_column: str | None = None,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
     bgr: bool = False,
     precision: str | None = None,
     variant: str | None = None,
@@ -77,6 +77,10 @@ def train(
     interpolation: str | None = None,
     white_level: float | None = None,
     scores: str | None = None,
+    class_level: int | None = None,
+    ignore: PathLike | Sequence[PathLike] | None = None,
+    tag_separator: str | None = None,
+    label_order: str | None = None,
 ) -> TrainingResult:
     """What `resrun train` does, with its options as arguments. None takes the default, and `time_limit` is seconds.
 
@@ -84,7 +88,5 @@ def train(
     """
     refuse_layers(model)
     source = model._session if isinstance(model, Model) else model
-    session, *facts = job.train(
-        from_names(Train, locals() | {"model": source, "root": root and os.fspath(root)}), Observer()
-    )
+    session, *facts = job.train(from_names(Train, locals() | {"model": source}), Observer())
     return TrainingResult(Model(session), *facts)  # type: ignore[arg-type]

@@ -73,7 +73,7 @@ def evaluate(request: requests.Evaluate, console: Console) -> None:
     _end(evaluate(request, console))
 
 
-@command(flags.AuditFlags, without=f"class_names multi_label scores resume {_GLOW}")
+@command(flags.AuditFlags, without=f"class_names multi_label scores label_order resume {_GLOW}")
 def audit(request: requests.Audit, console: Console) -> None:
     """Find likely wrong labels, duplicates, leaks into the validation images, and strays. It changes nothing."""
     from resrun.jobs.audit import audit

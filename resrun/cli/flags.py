@@ -36,7 +36,22 @@ class Flags:
     data: Annotated[str, Argument(metavar="DATA", help="An image list, or a folder with a subfolder for each class.")]
     root: Annotated[str | None, Option(metavar="DIR", help="The folder that a list's paths are relative to.")]
     path_column: Annotated[str | None, Option(metavar="COLUMN", help="A list's column of paths: a name, or 1, 2...")]
-    label_column: Annotated[str | None, Option(metavar="COLUMN", help="A list's column of labels.")]
+    label_column: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="A list's column of labels. Repeat it for a column per class.")
+    ] = None
+    class_level: Annotated[
+        int | None, Option(min=1, metavar="N", help="Which level of nested folders has the classes; 1 is the top.")
+    ]
+    ignore: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A file, folder, column or sheet of the data set to leave out.")
+    ] = None
+    tag_separator: Annotated[
+        str | None, Option(metavar="TEXT", help="What separates the tags in a label; none keeps each label whole.")
+    ]
+    label_order: Annotated[
+        Literal["as-written", "minus-1", "plus-1", "text"] | None,
+        Option(help="How integer labels map to the model's class indices. Default: as-written."),
+    ]
 
     model: Annotated[str, Option("--model", metavar="MODEL", help="A name, a Hugging Face id, a file or a folder.")]
     fit: Annotated[

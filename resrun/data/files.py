@@ -87,7 +87,7 @@ def _kind(entry: os.DirEntry[str]) -> str:
 
 def _in_zip(path: str) -> Tree | Member | bool | None:
     """None for a plain path, and False for a name that its zip lacks."""
-    for suffix in _ZIP_SUFFIX.finditer(path):
+    for suffix in _ZIP_SUFFIX.finditer(path) if ".zip" in path.lower() else ():
         archive, inner = path[: suffix.end()], path[suffix.end() :].replace(os.sep, "/")
         try:
             status = os.stat(archive)

@@ -9,11 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.data.images.copies import Hashes
-from resrun.data.lists.dataset import Dataset, plain_label
-from resrun.data.lists.labels import are_integers, label_indices, label_marks
+from resrun.data.label_names import names_beside
+from resrun.data.lists.dataset import INTEGER, Dataset, plain_label
+from resrun.data.lists.labels import are_integers, label_indices, label_marks, spelling_key
+from resrun.data.lists.options import ListOptions
 from resrun.data.lists.packed import Picked
-from resrun.errors import DataError
+from resrun.data.lists.tags import tags_of
+from resrun.evaluation.label_order import AS_WRITTEN, Orders, advice_on, fitting, orders_of
 from resrun.models import imagenet
+from resrun.models.network import Network
+from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.models.tasks.task import Labels
 
 MOST_UNREADABLE = 200  # that are kept by name
@@ -36,30 +41,32 @@ class Unreadable:
 class Samples:
     paths: Sequence[str]
     labels: Labels
-    were_indices: bool = False  # in the list, where they could be off by one
+    orders: Orders | None = None  # that the labels could be in, if the list had them as class indices
     hashes: Hashes | None = None  # once the images have been decoded
     # With several labels, a row for each image. `labels` then has its rarest, by which it is drawn and weighted.
     marks: NDArray[np.bool_] | None = None
 
     @classmethod
-    def of(cls, dataset: Dataset, classes: Sequence[str], several: bool = False) -> "Samples":
-        """Raises DataError for labels that `classes` lack."""
-        aliases = _aliases(classes)
+    def of(cls, dataset: Dataset, network: Network) -> "Samples":
+        """Raises DataError for labels that are none of the network's classes."""
+        classes, several, aliases = network.classes, network.task == MULTI_LABEL, _imagenet_aliases(network.classes)
+        advice = "\nThose are ImageNet's classes. For a model of your own, give --model." if aliases else ""
+        known = {*map(plain_label, classes), *aliases}
+        labels = {tag for tags in tags_of(dataset, known).values() for tag in tags} if several else set(dataset.labels)
+        if not labels & known and (names := [name for name in map(plain_label, dataset.wrappers) if name in known]):
+            dataset = replace(dataset, labels=names[-1:] * len(dataset))  # no wrapper, but one class with subfolders
+        numbers, orders = _class_numbers(dataset, network, labels)
+        if orders and numbers is orders[AS_WRITTEN] and not numbers.keys() >= labels:
+            advice = f" Their indices are 0 to {len(classes) - 1}.{advice}{advice_on(fitting(orders, labels))}"
+        if _is_unnamed(network) and not are_integers(list(labels)):
+            advice += "\nThe model has no class names. Give them in the order of its outputs, with --class-names FILE."
         if several:
-            marks = label_marks(dataset, classes, aliases)
+            marks = label_marks(dataset, classes, aliases | numbers, advice)
             by_rarity = np.argsort(marks.sum(0), kind="stable")
             rarest = np.where(marks.any(1), by_rarity[marks[:, by_rarity].argmax(1)], by_rarity[-1])
             return cls(dataset.paths, rarest, marks=marks)
-        known, labels = {*map(plain_label, classes), *aliases}, set(dataset.labels)
-        if not labels & known and (names := [name for name in map(plain_label, dataset.wrappers) if name in known]):
-            labels = {names[-1]}  # it was no wrapper, but one class with subfolders
-            dataset = replace(dataset, labels=names[-1:] * len(dataset))
-        were_indices = are_integers(list(labels)) and not labels & known
-        try:
-            return cls(dataset.paths, label_indices(dataset, classes, aliases=aliases), were_indices)
-        except DataError as error:
-            hint = "\nThose are ImageNet's classes. For a model of your own, give --model." if aliases else ""
-            raise DataError(f"{error}{hint}") from None
+        indices = label_indices(dataset, classes, aliases | numbers, advice)
+        return cls(dataset.paths, indices, fitting(orders, labels) if orders and are_integers(list(labels)) else None)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -75,7 +82,7 @@ class Samples:
 
     def take(self, rows: Rows) -> "Samples":
         hashes, marks = (None if each is None else each[rows] for each in (self.hashes, self.marks))
-        return Samples(Picked(self.paths, rows), self.labels[rows], hashes=hashes, marks=marks)  # type: ignore[arg-type]
+        return Samples(Picked(self.paths, rows), self.labels[rows], self.orders, hashes, marks)  # type: ignore[arg-type]
 
     def fingerprint(self) -> str:
         """The same wherever the images are kept, and from whatever folder the command is run."""
@@ -86,7 +93,36 @@ class Samples:
         return digest.hexdigest()
 
 
-def _aliases(classes: Sequence[str]) -> dict[str, int]:
+def for_model(options: ListOptions, network: Network | None) -> ListOptions:
+    """With what a model knows of its labels. None is a model that knows nothing."""
+    if network is None:
+        return options
+    several = options.multi_label or network.task == MULTI_LABEL
+    return replace(options, multi_label=several, trained_on=network.label_columns)
+
+
+def _is_unnamed(network: Network) -> bool:
+    return not network.integer_labels and all(name == str(index) for index, name in enumerate(network.classes))
+
+
+def _class_numbers(dataset: Dataset, network: Network, labels: set[str]) -> tuple[dict[str, int], Orders | None]:
+    """The class of each integer label; and, if nothing says that the labels are in the model's order, other orders."""
+    if network.label_numbers and not dataset.options.label_order:
+        return {str(number): index for index, number in enumerate(network.label_numbers)}, None
+    orders = orders_of(labels, len(network.classes))
+    if order := dataset.options.label_order:
+        return orders[order], None
+    # If a class is named by an integer, a label that the model lacks would silently become another class.
+    if not _is_unnamed(network) and any(INTEGER.fullmatch(plain_label(name)) for name in network.classes):
+        return {}, None
+    index_of = {spelling_key(plain_label(name)): index for index, name in enumerate(network.classes)}
+    named = {label: spelling_key(plain_label(name)) for label, name in names_beside(dataset, labels).items()}
+    if named and len(index_of) == len(network.classes) and index_of.keys() >= set(named.values()):
+        return {label: index_of[name] for label, name in named.items()}, None
+    return orders[AS_WRITTEN], orders
+
+
+def _imagenet_aliases(classes: Sequence[str]) -> dict[str, int]:
     """Whichever spelling of ImageNet's names a model has, WordNet's ids and the short names mean its classes."""
     names = imagenet.class_names()
     if len(classes) != len(names) or not classes[0].startswith(names[0]):

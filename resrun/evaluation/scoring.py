@@ -1,6 +1,5 @@
 """Scoring a model on labelled images."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -8,25 +7,21 @@ from typing import Any
 from resrun.data.lists.dataset import Dataset
 from resrun.engine.backend import Array
 from resrun.errors import DataError, ImageError
+from resrun.evaluation.label_order import refuse_a_better_order
 from resrun.evaluation.samples import Samples
 from resrun.models.results import Evaluation, Result
 from resrun.models.tasks.label_sets import BYTES_PER_SCORE
-from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.models.tasks.task import Metrics
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
-
-log = logging.getLogger("resrun")
-
-FEWEST_TO_SHOW_A_SHIFT = 3
 
 Listener = Callable[[str, Any, Array], None]  # of a path, its label and its logits
 
 
 def samples_for(session: Session, dataset: Dataset) -> Samples:
     """To be scored. For several labels, that takes memory from the model's budget."""
-    samples = Samples.of(dataset, session.network.classes, session.network.task == MULTI_LABEL)
+    samples = Samples.of(dataset, session.network)
     if samples.marks is not None:
         session.set_aside(samples.marks.size * (1 + BYTES_PER_SCORE))
     return samples
@@ -43,7 +38,7 @@ def score(
     network = session.network
     metrics, errors = metrics or network.task.metrics(network.classes, network.thresholds), list[Result]()
     outcomes = Predictor(session, options, network.scoring_graph.outputs[0]).map(samples.paths)
-    offsets = Counter[int]()  # of the labels from the predictions
+    pairs = Counter[tuple[int, int]]()  # of a label and a prediction
     with observer.working("scoring", len(samples)) as advance:
         for (path, logits), label in zip(
             outcomes, map(int, samples.labels) if samples.marks is None else samples.marks, strict=True
@@ -53,25 +48,12 @@ def score(
                 errors.append(Result(str(path), error=logits.cause))
             else:
                 metrics.add(label, logits)
-                if samples.were_indices:
-                    offsets[label - int(logits.argmax())] += 1
+                if samples.orders:
+                    pairs[int(label), int(logits.argmax())] += 1
                 for listener in listeners:
                     listener(str(path), label, logits)
     if len(errors) == len(samples):
         raise DataError(f"none of the images can be read. The first is {errors[0].path}: {errors[0].error}")
-    if samples.were_indices:
-        _warn_of_a_shift(offsets)
+    if samples.orders:
+        refuse_a_better_order(samples.orders, pairs)
     return metrics.evaluation(tuple(errors))
-
-
-def _warn_of_a_shift(offsets: Counter[int]) -> None:
-    shift, images = max((1, -1), key=offsets.__getitem__), offsets.total()
-    # A poor model of a few classes misses by one in both directions.
-    if offsets[shift] >= max(FEWEST_TO_SHOW_A_SHIFT, images / 4, 3 * (offsets[0] + offsets[-shift])):
-        cause = "high, as for a 1001-class model or a count from 1. Subtract 1 from" if shift > 0 else "low. Add 1 to"
-        log.warning(
-            "The labels look one too %s each: that shift would make top-1 %.1f%%, not %.1f%%.",
-            cause,
-            100 * offsets[shift] / images,
-            100 * offsets[0] / images,
-        )

@@ -6,8 +6,8 @@ from dataclasses import astuple, fields, replace
 from itertools import chain
 
 from resrun.data.lists.dataset import Dataset
-from resrun.data.lists.downloads import read_for_training
-from resrun.data.lists.labels import new_classes
+from resrun.data.lists.labels import label_indices, new_classes
+from resrun.data.lists.layouts import read_for_training
 from resrun.evaluation.audit import Auditor
 from resrun.evaluation.samples import Samples
 from resrun.jobs.opening import open_session
@@ -56,8 +56,9 @@ def audit(request: Audit, observer: Observer) -> None:
 
 def findings_in(dataset: Dataset, val: Dataset | None, session: Session, observer: Observer) -> list[Finding]:
     """Labels go by name alone, so the validation images may have others."""
-    classes, val_classes = new_classes(dataset), sorted(set(val.labels if val else ()))
+    classes, val_classes = new_classes(dataset), new_classes(val) if val else ()
     preprocessing = preprocessing_for(session, chain(dataset.paths, val.paths if val else ()))
     session.network = replace(session.network, preprocessing=preprocessing)
-    held = Samples.of(val, val_classes) if val else None
-    return Auditor(session, observer).findings(Samples.of(dataset, classes), classes, held, val_classes)
+    held = Samples(val.paths, label_indices(val, val_classes, {})) if val else None
+    samples = Samples(dataset.paths, label_indices(dataset, classes, {}))
+    return Auditor(session, observer).findings(samples, classes, held, val_classes)

@@ -41,7 +41,8 @@ def classify(request: Classify, observer: Observer) -> int:
     ranking = Ranking(network, None if request.topk == 1 else request.topk, request.reject_unknown)
     least = 0 if least is None and ranking.judges else least  # so that every sink has a place for the unsure
     width = None if to.output else _path_width(widest, least)
-    formatter = Formatter(request.format, width, network.integer_labels, least, ranking.uses_thresholds)
+    numbers = network.classes if network.integer_labels else network.label_numbers
+    formatter = Formatter(request.format, width, numbers, least, ranking.uses_thresholds)
     with ExitStack() as stack:
         resuming = resumable and stack.enter_context(journal.claim(resumable))
         trace = stack.enter_context(_tracing(glow.trace_path, bool(glow.auto_instrument)))

@@ -3,17 +3,17 @@
 import logging
 import os
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cache, partial
 
-from resrun.data.lists.downloads import read_dataset
+from resrun.data.lists.layouts import read_dataset
 from resrun.errors import UsageError
+from resrun.evaluation.samples import for_model
 from resrun.evaluation.scoring import Listener, samples_for, score
 from resrun.jobs.opening import open_session
 from resrun.jobs.requests import Evaluate
 from resrun.jobs.sinks.lines import check_text_output, lines_to
 from resrun.jobs.sinks.scores import WRITERS, predictions_to
-from resrun.models.sources import has_several_labels
+from resrun.models.sources import unless_built_in
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
 from resrun.runtime.white_level import preprocessing_for
@@ -38,8 +38,8 @@ def evaluate(request: Evaluate, observer: Observer) -> int:
         if os.path.realpath(request.predictions) in (os.path.realpath(each) for each in (to.output, to.report) if each):
             raise UsageError(f"{request.predictions} is another of this run's outputs; give it a name of its own")
     opened = cache(partial(open_session, request.model, request.resources))
-    several = request.model.multi_label or has_several_labels(request.model.model, lambda: opened().network)
-    dataset, session = read_dataset(data, replace(request.inputs.lists, multi_label=several)), opened()
+    lists = for_model(request.inputs.lists, unless_built_in(request.model.model, lambda: opened().network))
+    dataset, session = read_dataset(data, lists), opened()
     session.network.require_scores()
     options = ImageOptions(preprocessing_for(session, dataset.paths), **vars(request.decoding))
     report, samples = (

@@ -1,7 +1,6 @@
 """`resrun plan`."""
 
 import logging
-from importlib import import_module
 
 from resrun.engine.partitions import MemoryPlan
 from resrun.errors import UsageError
@@ -22,8 +21,8 @@ def plan(request: PlanMemory) -> MemoryPlan:
     if not request.train and (request.classes or choices.keys() - {"batch_size"}):
         raise UsageError("those options are for training: add --train")
     runtime, progress = runtime_of(request.resources), log.isEnabledFor(logging.INFO)
-    if model in MODELS and not (request.step.from_scratch or hub.cached(MODELS[model].hub_id, WEIGHTS_FILE)):
-        import_module("huggingface_hub.file_download")  # a run that downloads would, and the plan measures this process
+    if model in MODELS and not request.step.from_scratch:
+        hub.cached(MODELS[model].hub_id, WEIGHTS_FILE)  # for its imports, since the plan measures this process
     network = unread_network(model, progress=progress, overrides=overrides_of(request.model), budget=runtime.budget)
     if request.train:  # imported only now, since the plan measures this process
         from resrun.training.head import with_classes

@@ -47,7 +47,7 @@ def quantize(request: QuantizeModel, observer: Observer) -> Quantized:
     sample = list(islice(images, 0, None, max(1, ceil_div(images.survey().images, MOST_IMAGES))))
     held_out = [path for index, path in enumerate(sample) if index % 3] if len(sample) >= FEWEST_TO_HOLD_OUT else []
     session = open_session(request.model, replace(request.resources, precision="float32"))
-    session.network.require_classifier()
+    session.network.require_scores()
     session.network = replace(session.network, preprocessing=preprocessing_for(session, images))
     calibrating = sample[::3] if held_out else sample
     keep_float = [name for each in request.keep_float or [] for name in each.split(",")]

@@ -10,7 +10,6 @@ from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
-from resrun.graph.int8_ops import INT8, value_types
 from resrun.graph.ops import BatchNorm
 from resrun.graph.tensor_ops import Unary
 from resrun.models.familiar import Familiar
@@ -53,6 +52,7 @@ class Network:
     familiar: Familiar | None = field(default=None, repr=False)  # until the weights change
     licence: str = field(default="", repr=False)  # of the weights that these are, or descend from, if it limits use
     label_columns: tuple[str, ...] = field(default=(), repr=False)  # the titles that its training list had them under
+    label_numbers: tuple[int, ...] = field(default=(), repr=False)  # each named class's integer label in that list
 
     def require_classifier(self) -> None:
         if not self.classes:
@@ -66,9 +66,7 @@ class Network:
         self.require_classifier()
         if doubt := self.doubt:
             is_unnamed = not self.integer_labels and self.classes == default_classes(len(self.classes))
-            # Quantizing makes every node anew, and an int8 network takes no new head.
-            has_that_head = Head(self.graph).linear is doubt.head or INT8 in value_types(self.graph).values()
-            if has_that_head if doubt.of_activation else is_unnamed:
+            if doubt.of_activation or is_unnamed:
                 raise ModelError(doubt.refusal)
         if len(self.classes) == 1 and self.task != MULTI_LABEL:
             raise ModelError(

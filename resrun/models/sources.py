@@ -37,7 +37,6 @@ from resrun.models.imagenet import default_classes
 from resrun.models.initialize import fresh_weights
 from resrun.models.network import Network, with_implied_task
 from resrun.models.overrides import NO_OVERRIDES, Overrides
-from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.models.weights import Tensors
 from resrun.system import machine
 from resrun.system.text import printable, some_of
@@ -122,9 +121,9 @@ def unread_network(source: ModelSource, *, overrides: Overrides = NO_OVERRIDES, 
     return overrides.applied_to(Network(source, graph, MappingProxyType({}), classes, Preprocessing()))
 
 
-def has_several_labels(source: object, opened: Callable[[], Network]) -> bool:
-    """No model in the table has, so a bad list can fail before a download."""
-    return not _is_named(source) and opened().task == MULTI_LABEL
+def unless_built_in(source: object, opened: Callable[[], Network]) -> Network | None:
+    """No model in the table knows anything of a list, so a bad list can fail before a download."""
+    return None if _is_named(source) else opened()
 
 
 def fresh_network(

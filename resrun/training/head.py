@@ -73,7 +73,7 @@ def with_classes(network: Network, classes: tuple[str, ...], task: Task = SINGLE
     graph = Graph(graph.inputs, {**graph.parameters, **shapes}, (*body, replace(old, inputs=head)), old.outputs)
     zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     weights = network.weights | zeros if isinstance(network.weights, dict) else ChainMap(zeros, network.weights)  # type: ignore[arg-type]
-    network = replace(network, task=task, thresholds=(), familiar=None)
+    network = replace(network, task=task, thresholds=(), familiar=None, doubt=None, label_columns=(), label_numbers=())
     return replace(network, graph=graph, weights=weights, classes=classes, integer_labels=are_integers(classes))
 
 

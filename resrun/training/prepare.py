@@ -13,22 +13,22 @@ from numpy.typing import NDArray
 
 from resrun.data import files
 from resrun.data.images.copies import originals
-from resrun.data.lists.dataset import Dataset, plain_label
-from resrun.data.lists.downloads import read_for_training
-from resrun.data.lists.labels import describe_classes, new_classes
+from resrun.data.lists.dataset import plain_label
+from resrun.data.lists.labels import describe_classes
+from resrun.data.lists.layouts import read_for_training
 from resrun.data.lists.options import ListOptions
+from resrun.data.lists.tags import shows_several
 from resrun.errors import BudgetError, DataError, ModelError, ShapeError, UsageError
-from resrun.evaluation.samples import Samples, Unreadable, at_most, stratified
-from resrun.graph.int8_ops import parameter_bytes, require_trainable
+from resrun.evaluation.samples import Samples, Unreadable, at_most, for_model, stratified
+from resrun.evaluation.scoring import score
+from resrun.graph.int8_ops import parameter_bytes
 from resrun.models.families.table import DEFAULT_MODEL
 from resrun.models.formats.table import ModelSource
-from resrun.models.initialize import fresh_weights, looks_untrained
+from resrun.models.initialize import looks_untrained
 from resrun.models.network import Network
 from resrun.models.overrides import Overrides
-from resrun.models.sources import has_several_labels, open_network, unread_network
+from resrun.models.sources import open_network, unless_built_in, unread_network
 from resrun.models.tasks.label_sets import BYTES_PER_SCORE
-from resrun.models.tasks.sigmoid import MULTI_LABEL
-from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.runtime.observer import Observer
 from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
@@ -43,10 +43,12 @@ from resrun.training.loop import Loop
 from resrun.training.memory import plan_run
 from resrun.training.outputs import Outputs
 from resrun.training.recipe import LEAST_HELD_OUT, MOST_HELD_OUT, UNTRAINED_RATE, VAL_SPLIT, Recipe, Stream, random_for
+from resrun.training.start import needs_old_head, starting_network
 
 log = logging.getLogger("resrun")
 
 MOST_SCORED_TRAINING_IMAGES = 2000
+IMAGES_TO_SHOW_AN_ORDER = 200
 LEAST_FOR_STATISTICS = 4  # images on a rank
 
 
@@ -83,32 +85,29 @@ def prepare(
     elif request.resume:
         log.info("There is no checkpoint for %s, so the run starts from the beginning.", outputs.model)
     holds_out = "val_split" in request.choices or bool(saved and saved.recipe.val_split != VAL_SPLIT)
-    opened = cache(partial(_opened, request, runtime))
-    several = (
-        saved.network.task == MULTI_LABEL
-        if saved
-        else request.overrides.multi_label or has_several_labels(request.model, opened)
-    )
-
-    def read() -> tuple[Dataset, Dataset | None]:
-        return read_for_training(request.data, request.val, replace(request.lists, multi_label=several), holds_out)
-
-    dataset, val_dataset = ranks.lead(read)
-    is_chosen = saved or request.overrides.multi_label or request.choices.get("keep_head")
-    if several and not is_chosen and not dataset.shows_several:  # a new head need not be of the old one's kind
-        several = False
-        dataset, val_dataset = ranks.lead(read)
+    keeps_head = bool(request.choices.get("keep_head"))
+    # For a new head, the class names are those of the labels.
+    overrides = request.overrides if keeps_head else replace(request.overrides, classes=None)
+    opened = cache(partial(_opened, replace(request, overrides=overrides), runtime))
+    lists = for_model(request.lists, saved.network if saved else unless_built_in(request.model, opened))
+    dataset, val_dataset = ranks.lead(lambda: read_for_training(request.data, request.val, lists, holds_out))
+    if lists.multi_label and not (saved or request.lists.multi_label or keeps_head or shows_several(dataset)):
+        lists = replace(lists, multi_label=False)  # a new head need not be of the old one's kind
+        dataset, val_dataset = ranks.lead(lambda: read_for_training(request.data, request.val, lists, holds_out))
+    if not (saved or keeps_head) and needs_old_head(dataset, opened):
+        request = replace(request, choices={**request.choices, "keep_head": True})
+    several = lists.multi_label
     files.read_indexes(each.paths[0] for each in (dataset, val_dataset) if each)  # on every rank
     recipe = (
         saved.recipe
         if saved
         else Recipe.from_choices({"model": DEFAULT_MODEL, **request.choices}, len(dataset), several)
     )
-    network = saved.network if saved else _starting_network(opened(), recipe, dataset, several)
+    network = saved.network if saved else starting_network(opened(), recipe, dataset, request.overrides)
     opened.cache_clear()
     if not (saved or recipe.from_scratch) and (other := ranks.unlike_the_leader(lambda: checksums(network.weights))):
         raise ModelError(f"{OTHER_MODEL} ({other})")
-    given = [Samples.of(each, network.classes, several) for each in (dataset, val_dataset) if each is not None]
+    given = [Samples.of(each, network) for each in (dataset, val_dataset) if each is not None]
     log.info("Classes, with their images: %s.", describe_classes(network.classes, given[0].counts))
     _weights_by_name(recipe, network.classes)
     if not saved:
@@ -130,7 +129,10 @@ def prepare(
     part = _first_plan(session, recipe, len(_split(given, recipe)[0]), part)
 
     checked = [check_images(each, session, observer, left_out) for each in given]
-    training, validation, scored_on = _split([each.samples for each in checked], recipe)
+    for each in checked if not (saved or recipe.from_scratch) else ():
+        if each.samples.orders:  # the head that is kept can show that they are in another order
+            score(session, at_most(each.samples, IMAGES_TO_SHOW_AN_ORDER, np.random.default_rng(0)), None, observer)
+    training, validation, scored_on = _split([replace(each.samples, orders=None) for each in checked], recipe)
     fingerprint = training.fingerprint() + (validation.fingerprint() if validation else "")
     if saved and saved.data != fingerprint:
         raise DataError(f"the images or labels are not those that the run began with. {REMEDY}")
@@ -227,19 +229,6 @@ def _suited(recipe: Recipe, network: Network, choices: Mapping[str, Any], images
             raise UsageError("this network takes images of one size only, so leave out --progressive") from None
         return replace(recipe, progressive=False)
     return recipe
-
-
-def _starting_network(network: Network, recipe: Recipe, dataset: Dataset, several: bool) -> Network:
-    require_trainable(network.graph)
-    network = replace(network, familiar=None)
-    if not recipe.keep_head:
-        network = head.with_classes(network, new_classes(dataset, several), MULTI_LABEL if several else SINGLE_LABEL)
-    network.require_classifier()
-    if several and network.task != MULTI_LABEL:
-        raise UsageError("this model's one logit tells two classes apart. For several labels, leave out --keep-head")
-    if recipe.from_scratch:
-        network = replace(network, weights=fresh_weights(network.graph, recipe.seed, network.weights))
-    return network
 
 
 def _split(given: list[Samples], recipe: Recipe) -> tuple[Samples, Samples | None, str]:

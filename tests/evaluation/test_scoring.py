@@ -40,5 +40,6 @@ def test_scores_follow_from_the_predictions(stripes, tmp_path):
 @pytest.mark.parametrize("name", ["resnet18", "microsoft/resnet-50"])
 def test_imagenet_classes_go_by_index_name_or_wordnet_id(name, shared_data, tmp_path):
     photo = next((shared_data / "photos" / "113").iterdir())
-    (tmp_path / "list.txt").write_text("".join(f"{photo},{label}\n" for label in (113, "snail", "n01944390")))
+    labels = 113, "snail", "n01944390"
+    (tmp_path / "list.txt").write_text("".join(f"{shutil.copy(photo, f'{label}.jpg')},{label}\n" for label in labels))
     assert resrun.evaluate("list.txt", require_model(name)).confusions == {(113, 113): 3}

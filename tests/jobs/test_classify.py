@@ -46,12 +46,16 @@ def test_a_photo_gives_the_same_bits_alone_and_among_many(shared_data, arithmeti
     assert few.out.startswith(one.out)
 
 
-def test_one_photo_imports_nothing_slow_that_it_does_not_need(pictures):
-    require_model("resnet18")
-    with start("classify", pictures / "a.png", "--model=resnet18", env={"PYTHONPROFILEIMPORTTIME": "1"}) as process:
+@pytest.mark.parametrize("is_local", [True, False])
+def test_one_photo_imports_nothing_slow_that_it_does_not_need(pictures, is_local):
+    model = require_model("resnet18")
+    if is_local:
+        resrun.load(model).save(model := "local.safetensors")
+    with start("classify", pictures / "a.png", "--model", model, env={"PYTHONPROFILEIMPORTTIME": "1"}) as process:
         imported = {line.split()[-1] for line in finish(process).err.splitlines()}
     assert "numpy" in imported
-    assert not imported & {"numba", "onnx", "tqdm", "huggingface_hub.file_download", "resrun.engine.training"}
+    for_the_hub = {"tqdm", "huggingface_hub"} if is_local else set()
+    assert not imported & {"numba", "onnx", "openpyxl", "resrun.engine.training", *for_the_hub}
 
 
 def test_the_command_that_crashed_glow(shared_data, tmp_path, monkeypatch):

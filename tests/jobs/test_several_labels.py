@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 import resrun
-from resrun.data.lists.downloads import read_dataset
 from resrun.data.lists.labels import label_marks, new_classes
+from resrun.data.lists.layouts import read_dataset
 from resrun.data.lists.options import ListOptions
 from resrun.models.tasks.sigmoid import MULTI_LABEL
 from tests.commands import call

@@ -87,11 +87,11 @@ def test_keep_head_maps_labels_to_the_models_classes(train, stripes, start_file)
 
 
 @pytest.mark.parametrize(("count", "batch_size"), [(1, 16), (3, 16), (17, 16), (5, 1)])
-def test_few_images_still_take_steps(train, stripes, count, batch_size, caplog):
+def test_few_images_still_take_steps(train, stripes, count, batch_size):
     images = sorted(stripes.glob("*/*.png"))[:count]
-    result = train(write_list(images, ["only"] * count), batch_size=batch_size, freeze_bn=False)
+    result = train(write_list(images, ["a"] * count), batch_size=batch_size, freeze_bn=False)
     assert result.model.state_dict()["bn1.num_batches_tracked"] == 2 * -(-count // batch_size)
-    assert "single class" in caplog.text
+    assert result.model.classes == tuple("abcd")  # the head that has the single class is kept
 
 
 def test_accumulating_equals_a_larger_batch(train):
@@ -101,7 +101,7 @@ def test_accumulating_equals_a_larger_batch(train):
 
 
 def test_class_weights_shift_the_answers(train, stripes):
-    same = [next(stripes.glob("blank/*.png"))] * 8
+    same = [shutil.copy(next(stripes.glob("blank/*.png")), f"{copy}.png") for copy in range(8)]
     for weights, expected in (None, 0.75), ("balanced", 0.5), ({"rare": 9}, 0.25):
         data = write_list(same, ["common"] * 6 + ["rare"] * 2)
         model = train(data, class_weights=weights, label_smoothing=0, epochs=0).model

@@ -48,15 +48,6 @@ def test_thousands_of_classes_take_a_few_lines():
     assert text.endswith("'49' (3) and 1,950 more, of 3 to 3 images each")
 
 
-@pytest.mark.parametrize("shift", [0, 1])
-def test_labels_one_too_high(train, stripes, shift, caplog):
-    model = train(stripes).model
-    results = [result for result in model.classify(stripes) if result.predictions[0].index < 2]
-    Path("list.txt").write_text("".join(f"{r.path},{r.predictions[0].index + shift}\n" for r in results))
-    assert resrun.evaluate("list.txt", model).top1 == 1 - shift
-    assert ("one too high" in caplog.text) == bool(shift)
-
-
 def test_a_picture_with_many_copies_is_never_held_out(train, stripes):
     rows = [f"{path},{path.parent.name}\n" for path in sorted(stripes.glob("*/*"))]
     Path("list.txt").write_text("".join(rows + rows[:1] * 100))

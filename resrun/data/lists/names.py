@@ -1,27 +1,38 @@
-"""What the names of a download's folders and lists say of them."""
+"""What the names of a data set's folders and files say of them."""
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from functools import lru_cache
 from typing import NamedTuple
 
 from resrun.data import files
 from resrun.data.images.discovery import is_hidden_name
 
-TRAIN, VAL, TEST = "train", "val", "test"
+TRAIN, VAL, TEST = SPLITS = "train", "val", "test"
+
+TRAIN_AND_VAL = re.compile(r"train[-_ +]?val(id(ation)?)?", re.IGNORECASE)
+NO_LABEL = re.compile(r"no[-_ ]?labels?|unlabell?ed", re.IGNORECASE)
+ARCHIVE = re.compile(r".+\.(tar|tgz|tbz2?|txz|gz|bz2|xz|zst|7z|rar)(\.\d+)?", re.IGNORECASE)
+LIST_SUFFIXES = ".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".ndjson", ".json", ".xlsx", ".xlsm"
+# How to turn each format that we do not read into one that we do.
+UNREAD_FORMATS = {
+    ".parquet": "Save its paths and labels as CSV: pandas.read_parquet(FILE).to_csv(...). "
+    "If it holds the pictures themselves, write those to a folder for each class",
+    **dict.fromkeys((".npz", ".npy", ".h5", ".pkl"), "Write its arrays as image files, in a folder for each class"),
+    **dict.fromkeys((".xls", ".ods", ".numbers"), "Save it as .xlsx or CSV"),
+    ".mat": "Load it with scipy.io.loadmat, and write its paths and labels as CSV",
+}
 
 _FILLER = r"sets?|data|datasets?|splits?|images?|imgs?|photos?|pictures?|pics|jpe?g|png|files?|all|part|v"
-_LIST_WORD = re.compile(r"labels?|classes|annotations?|metadata|list|ground|truth|gt")
+_LIST_WORD = re.compile(r"labels?|classes|annotations?|meta(data)?|lists?|ground|truth|gt")
 _SPLIT_WORD = re.compile(
     r"((?P<train>train|training|trn)|(?P<val>val|valid|validation|validate|validating|dev|eval|evaluation)"
     rf"|(?P<test>tests?|testing|pred|predict|prediction|holdout|unlabell?ed))({_FILLER}|{_LIST_WORD.pattern})?"
 )
 _IMAGE_WORD = re.compile(r"images?|imgs?|jpe?g|png|photos|pictures|pics|data|dataset")
-_DEEPEST_IMAGES = 3
-_MOST_FOLDERS_TRIED = 8
+_MASK_WORD = re.compile(r"masks?|trimaps?|segmentations?|segs?")
 
 
 class Meaning(NamedTuple):
@@ -32,88 +43,60 @@ class Meaning(NamedTuple):
     says_images: bool
     says_labels: bool
 
+    @property
+    def is_structural(self) -> bool:
+        """Whether it says only that it holds a split or the images, as `train_images` does, and `bullet train` not."""
+        return bool(self.split or self.says_images) and not self.rest
 
+    @property
+    def says_masks(self) -> bool:
+        """As `masks`, `SegmentationClass` and `ground_truth` do, and `with_mask` does not."""
+        if not self.rest:
+            return self.says_labels
+        return bool(_MASK_WORD.fullmatch(self.rest[0])) and self.rest[1:] in ((), ("class",), ("object",))
+
+
+def words_of(name: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{2})", " ", name)
+    return re.findall(r"[^\W\d_]+", spaced.casefold())
+
+
+@lru_cache(4096)
 def meaning(name: str) -> Meaning:
-    splits, rest = set(), []
-    words = re.findall(
-        r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{2})", " ", name).casefold()
-    )
+    splits, rest, words = set(), [], words_of(TRAIN_AND_VAL.sub(TRAIN, name))
     for word in words:
         if match := _SPLIT_WORD.fullmatch(word):
-            splits |= {split for split in (TRAIN, VAL, TEST) if match[split]}
+            splits |= {split for split in SPLITS if match[split]}
         elif not (re.fullmatch(_FILLER, word) or _LIST_WORD.fullmatch(word)):
             rest.append(word)
     says = any(map(_IMAGE_WORD.fullmatch, words)), any(map(_LIST_WORD.fullmatch, words))
     return Meaning(splits.pop() if len(splits) == 1 else None, tuple(rest), *says)
 
 
-def is_structural(name: str) -> bool:
-    """Whether a name says only that it holds a split or the images, as `train_images` does, and `bullet train` not."""
-    said = meaning(name)
-    return bool(said.split or said.says_images) and not said.rest
+def stem_of(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
 
 
-def looks_like_no_class(name: str) -> bool:
-    """`train` may be a vehicle, `valid` a verdict and `photos` a medium."""
-    return is_structural(name) and name.casefold() not in ("train", "valid", "photos", "pictures")
+def suffix_of(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
 
 
-def subfolders(folder: str) -> list[str]:
-    with suppress(OSError):
-        found = files.entries(folder or ".")
-        return sorted(name for name, kind in found if kind == files.FOLDER and not is_hidden_name(name))
-    return []
+def each_visible(folder: str, kind: str) -> Iterator[str]:
+    """The names of its files or of its subfolders."""
+    with suppress(OSError):  # reading it will say why
+        yield from (name for name, own in files.entries(folder or ".") if own == kind and not is_hidden_name(name))
 
 
-def visible_files(folder: str) -> list[str]:
-    with suppress(OSError):
-        return [name for name, kind in files.entries(folder or ".") if kind == files.FILE and not is_hidden_name(name)]
-    return []
+def visible(folder: str, kind: str) -> list[str]:
+    return sorted(each_visible(folder, kind))
 
 
-def _zips(folder: str) -> list[str]:
-    names = [name for name in visible_files(folder) if name.lower().endswith(".zip")]
-    return [] if names and files.is_zipped(folder) else names
-
-
-def home_of(list_path: str) -> str:
-    """The folder that a list belongs in. Kaggle unpacks `train.csv.zip` as `train.csv/train.csv`."""
-    folder, name = os.path.split(list_path)
-    return os.path.dirname(folder) if os.path.basename(folder) == name else folder
-
-
-def splits_for(list_path: str) -> list[str | None]:
-    """The splits whose folders may hold a list's images, the likeliest first. None is a folder of no split.
-
-    Ids can repeat between splits, so a list is never matched with another split's folder, except that validation
-    images are often a part of the training folder.
-    """
-    name = os.path.basename(list_path)
-    said = meaning(os.path.splitext(name)[0])
-    own = TEST if "submission" in said.rest else said.split or TRAIN
-    if own == TRAIN and not said.split and (not said.says_labels or "list" in name.lower()):
-        return [None]  # nothing says which split it is of
-    return [own, None, TRAIN] if own == VAL else [own, None]
-
-
-def image_folders(list_path: str) -> Iterator[str]:
-    """The folders and zips beside a list that its images may be in, the likeliest first."""
-    order = splits_for(list_path)
-
-    def below(folder: str, depth: int) -> Iterator[str]:
-        names = subfolders(folder) if depth else []
-        zips = _zips(folder) if depth == _DEEPEST_IMAGES else []
-        said = {name: meaning(name) for name in names} | {name: meaning(name[: -len(".zip")]) for name in zips}
-        fitting = [
-            (order.index(each.split), name in zips, len(each.rest), name)
-            for name, each in said.items()
-            if each.split in order and (each.split or each.says_images or names == [name])
-        ]
-        # Folders that differ only by a number each hold a part, and a list has one base.
-        uses = Counter(re.sub(r"\d+", "0", name) for *_, name in fitting)
-        fitting = [each for each in fitting if uses[re.sub(r"\d+", "0", each[-1])] == 1]
-        for *_, name in sorted(fitting):
-            yield (path := os.path.join(folder, name))
-            yield from below(path, depth - 1)
-
-    return islice(below(home_of(list_path), _DEEPEST_IMAGES), _MOST_FOLDERS_TRIED)
+def advice_on_unread(folder: str) -> str:
+    """Sentences on a file here that may hold the images or the labels, and that we cannot read. Or nothing."""
+    for name in sorted(visible(folder, files.FILE), key=lambda name: TRAIN not in name):
+        path, is_nested = os.path.join(folder, name), suffix_of(name) == ".zip" and files.is_zipped(folder)
+        if is_nested or ARCHIVE.fullmatch(name):
+            return f" If the images are in {path}, unpack {'the zip that holds it' if is_nested else 'it'} first."
+        if advice := UNREAD_FORMATS.get(suffix_of(name)):
+            return f" {path} is in a format that we don't read. {advice}."
+    return ""

@@ -58,3 +58,21 @@ class Picked(_Strings):
 
     def _item(self, index: int) -> str:
         return self._items[self._indices[index]]
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self._items.__getitem__, self._indices)
+
+
+class Coded(Picked):
+    """Strings that repeat, at four bytes a row."""
+
+    def __init__(self) -> None:
+        self.distinct: list[str] = []
+        self.codes = array("I")
+        self._code_of: dict[str, int] = {}
+        super().__init__(self.distinct, self.codes)
+
+    def append(self, text: str) -> None:
+        if (code := self._code_of.setdefault(text, len(self.distinct))) == len(self.distinct):
+            self.distinct.append(text)
+        self.codes.append(code)

@@ -1,29 +1,29 @@
-"""Reading a list of images, a row at a time."""
+"""From a list's table and its columns' roles to a data set."""
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import re
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
-from resrun.data.lists.columns import LabelColumns, find_label_columns, is_marked
-from resrun.data.lists.files import SearchingLocator
-from resrun.data.lists.layout import column_at
+from resrun.data.lists.checks import checked
+from resrun.data.lists.dataset import JOINER, WHOLE, Dataset, plain_label
+from resrun.data.lists.folders import class_folders_in
+from resrun.data.lists.locating import SearchingLocator
+from resrun.data.lists.names import advice_on_unread
 from resrun.data.lists.options import DEFAULT_OPTIONS, ListOptions
-from resrun.data.lists.packed import PackedPaths
-from resrun.data.lists.problems import Problems, quoted
-from resrun.data.lists.sniffing import find_layout
-from resrun.data.lists.tags import JOINER, ONE_LABEL, WHOLE
-from resrun.data.lists.text import ListText
-from resrun.data.lists.unread import unread_images, unread_labels
+from resrun.data.lists.packed import Coded, PackedPaths, Picked
+from resrun.data.lists.problems import Problems, quoted, some
+from resrun.data.lists.roles import MISSING, Roles, find_roles, is_on
+from resrun.data.lists.table import Table, parse_table
+from resrun.data.lists.tags import ONE_LABEL, names_in_cells
 from resrun.errors import DataError
-from resrun.system.text import counted
-
-__all__ = ["ImageList", "ListOptions", "read_paths"]
 
 log = logging.getLogger("resrun")
 
-# The second comes along with a list copied out of Markdown.
-_COMMENT_MARKS = ("#", "```")
+# What Cyrillic, Greek, Chinese or UTF-8 looks like when it is decoded as Windows-1252.
+_NOT_WESTERN = re.compile(r"[^\0-\x7f]{3}|^[^a-zA-Z]*[^\0-\x7f]{2}[^a-zA-Z]*$|[ÂÃ][^\0-\x7f]")
 
 
 def read_paths(source: str, options: ListOptions = DEFAULT_OPTIONS) -> Sequence[str]:
@@ -31,138 +31,132 @@ def read_paths(source: str, options: ListOptions = DEFAULT_OPTIONS) -> Sequence[
 
     Labels are ignored. A missing file is returned like any other, so that loading reports it by name.
     """
-    listing = ImageList(source, options)
-    paths = PackedPaths(listing.base)
-    for entry in listing.entries():
-        paths.append(entry.path)
-    listing.finish(len(paths))
+    _log_table(table := parse_table(source, options))
+    return paths_in(table)
+
+
+def paths_in(table: Table, must_exist: bool = False) -> Sequence[str]:
+    paths, problems = PackedPaths(table.reading.locator.base), Problems(table.name)
+    for _, _, file in _located(table, problems, must_exist):
+        paths.append(file)
+    problems.raise_if_any()
+    if not paths:
+        raise DataError(f"{table.name} lists no images")
     return paths
 
 
-class ListRow(NamedTuple):
-    line: int
-    path: str  # Relative to the list's base, unless it is absolute.
-    exists: bool
-    columns: list[str]
-
-
-class ImageList:
-    """One pass over a list. Bad lines are left out and gathered in `problems`, which `finish` raises."""
-
-    def __init__(self, source: str, options: ListOptions) -> None:
-        self._text = ListText(source)
-        self._options = options
-        self._layout, self._sample = find_layout(self._text, options)
-        self._advice: dict[str, None] = {}
-        self._lacks_files = False
-        self.name = self._text.name
-        self.base = self._layout.locator.base
-        self.problems = Problems(self.name)
-
-    def entries(self) -> Iterator[ListRow]:
-        layout = self._layout
-        comments = 0
-        for line, text, fields in self._text.rows(layout.delimiter):
-            # The header comes again wherever lists were concatenated.
-            if line < layout.first_line or (fields and tuple(fields) == layout.header):
-                continue
-            columns = layout.columns(text, fields or [])
-            written = column_at(columns, layout.path_column)
-            files = layout.locator.matches(written)
-            if not files and text.lstrip().startswith(_COMMENT_MARKS) and fields:
-                comments += 1
-            elif fields is None:
-                self._reject(line, f"a quote is never closed in {quoted(text.strip())}")
-            elif not written:
-                self._reject(line, f"no path in {quoted(text.strip())}")
-            elif len(files) > 1:
-                self._reject(line, f"{quoted(written)} could be {' or '.join(map(quoted, files))}")
-                if isinstance(layout.locator, SearchingLocator):
-                    advice = f"Give each path with its folders. For subfolders as classes, name {self.base or '.'}"
-                    self._advice[f"{advice}, with no list in it."] = None
-            else:
-                yield ListRow(line, files[0] if files else layout.locator.tidy(written), bool(files), columns)
-        if comments:
-            log.info("%s: skipped %s", self.name, counted(comments, "comment line"))
-
-    def labelled_entries(self) -> Iterator[tuple[ListRow, str]]:
-        """The entries whose files exist, each with its label as written."""
-        column = find_label_columns(
-            self.name, self._layout, self._sample, self._options.label_column, self._options.multi_label
+def read_list(table: Table, options: ListOptions) -> Dataset:
+    """One DataError reports all missing files and bad lines."""
+    roles, problems, base = find_roles(table, options), Problems(table.name), table.reading.locator.base
+    _log_table(table)
+    _log_roles(table, roles)
+    paths, cells_read, splits, lines, hashes = PackedPaths(base), Coded(), Coded(), array("I"), array("q")
+    label_of = _label_reader(table, roles, options, problems)
+    for line, cells, file in _located(table, problems, must_exist=True):
+        paths.append(file)
+        cells_read.append(label_of(line, cells, file))
+        lines.append(line)
+        hashes.append(hash(file))
+        if roles.split is not None:
+            splits.append(roles.split_of.get(cells[roles.split], ""))
+            if cells[roles.split] not in roles.split_of:
+                column = quoted(table.title(roles.split))
+                advice = f"Write train, val or test in column {column}, or use every row with --ignore {column}."
+                problems.add(line, f"{quoted(cells[roles.split])} is no split", advice)
+    problems.raise_if_any()
+    if not paths:
+        raise DataError(f"{table.name} lists no images")
+    if table.text.encoding == "cp1252" and (odd := next(filter(_NOT_WESTERN.search, cells_read.distinct), None)):
+        raise DataError(
+            f"{table.name} is not UTF-8, and in Windows-1252 it has the label {quoted(odd)}. Save it as UTF-8"
         )
-        self._announce_labels(column)
-        for entry in self.entries():
-            if not entry.exists:
-                self._lacks_files = True
-                self._reject(entry.line, f"no such file: {quoted(entry.path)}")
-            elif (label := self._label(entry, column)) is not None:
-                yield entry, label
+    texts, had_boxes = names_in_cells(cells_read.distinct, options)
+    labels = Picked([plain_label(text) for text in texts], cells_read.codes)
+    is_remembered = options.label_column or (table.header and not roles.classes)
+    columns = tuple(map(table.title, roles.labels)) if is_remembered else ()
+    dataset = Dataset(table.name, paths, labels, lines, splits if len(splits.distinct) > 1 else None, options, columns)
+    return checked(dataset, hashes, has_boxes=had_boxes or roles.has_boxes or roles.holds is not None)
 
-    def finish(self, count: int) -> None:
-        """Raise all that was wrong with a list that gave `count` images."""
-        if self._lacks_files:
-            folder = os.path.dirname(self.name)
-            advice = f"Relative paths were looked up in {os.path.abspath(self.base)}; --root names another folder"
-            self._advice[f"{advice}{'' if count else unread_images(folder) + unread_labels(folder)}."] = None
-        self.problems.raise_if_any("\n".join(self._advice))
-        if not count:
-            raise DataError(f"{self.name} lists no images")
 
-    def _announce_labels(self, column: LabelColumns) -> None:
-        layout = self._layout
-        if column is None:
-            advice = " (--label-column takes them from a column)" if layout.width > 1 else ""
-            log.warning("%s has no labels, so each image takes the name of its folder%s", self.name, advice)
-        elif isinstance(column, dict):
-            log.info("%s has a column for each class, and a 1 marks an image's label", self.name)
-        elif layout.width > 2 and isinstance(column, int):
-            title = column_at(layout.header, column)
-            shown = quoted(title) if title else column + 1
-            log.info("%s: the labels are column %s (--label-column chooses another)", self.name, shown)
-
-    def _label(self, entry: ListRow, column: LabelColumns) -> str | None:
-        layout, columns = self._layout, entry.columns
-        first = column.start if isinstance(column, slice) else column
-        if layout.label_is_phrase and isinstance(first, int) and first == layout.path_column + 1:
-            columns = [*columns[:first], " ".join(columns[first:])]
-        width = max(layout.width, column + 1 if isinstance(column, int) else 0)
-        if self._options.multi_label and isinstance(column, int) and (len(columns) <= width or column == width - 1):
-            column = slice(column, None if column == width - 1 else column + 1)
-        if isinstance(column, slice):
-            return JOINER.join(WHOLE * (len(columns[column]) > 1) + cell for cell in columns[column])
-        if len(columns) > width:
-            row = quoted(layout.delimiter.join(columns))
-            self._reject(entry.line, f"{len(columns)} fields, where the list has {width}: {row}")
-            self._advice[f"If the extra fields are more labels: {ONE_LABEL}"] = None
-        elif isinstance(column, dict):
-            return self._marked_class(entry, column)
-        elif column is None:
-            folder = os.path.basename(os.path.dirname(entry.path))
-            if folder not in ("", ".", ".."):
-                return folder
-            self._reject(entry.line, f"{quoted(entry.path)} has no label, and no folder to take one from")
-        elif not (label := column_at(columns, column)):
-            self._reject(entry.line, f"{quoted(entry.path)} has no label")
-        elif "\n" in label:
-            self._reject(entry.line, f"the label runs over several lines: {quoted(label)}")
+def _located(table: Table, problems: Problems, must_exist: bool) -> Iterator[tuple[int, list[str], str]]:
+    """Each row with its file, relative to the list's base."""
+    locator = table.reading.locator
+    where = f"Relative paths were looked up in {os.path.abspath(locator.base)}; --root names another folder."
+    where += "" if table.reading.found or not must_exist else advice_on_unread(os.path.dirname(table.name))
+    for line, cells in table.rows(problems):
+        if len(found := locator.matches(written := cells[table.path_column])) > 1:
+            advice = f"Give each path in full. For subfolders as classes, name their folder with --ignore {table.name}"
+            problems.add(line, f"{quoted(written)} could be {' or '.join(map(quoted, found))}", advice)
+        elif found or not must_exist:
+            yield line, cells, found[0] if found else locator.tidy(written)
         else:
-            return label
-        return None
+            problems.add(line, f"no such file: {quoted(locator.tidy(written))}", where)
 
-    def _marked_class(self, entry: ListRow, classes: dict[int, str]) -> str | None:
-        marks = {name: is_marked(column_at(entry.columns, column)) for column, name in classes.items()}
-        marked = [name for name, mark in marks.items() if mark]
-        if None in marks.values():
-            self._reject(entry.line, f"{quoted(entry.path)} has a value other than 0 or 1 in a class's column")
-        elif self._options.multi_label:
-            return JOINER.join(WHOLE + name for name in marked)
-        elif len(marked) == 1:
-            return marked[0]
-        else:
-            labels = f"{len(marked)} labels: {quoted(', '.join(marked))}" if marked else "no label"
-            self._reject(entry.line, f"{quoted(entry.path)} has {labels}")
-            self._advice[f"{ONE_LABEL} --label-column takes one column, for the classes 0 and 1."] = None
-        return None
 
-    def _reject(self, line: int, cause: str) -> None:
-        self.problems.add(f"line {line}", cause)
+def _label_reader(
+    table: Table, roles: Roles, options: ListOptions, problems: Problems
+) -> Callable[[int, list[str], str], str]:
+    """The function that gives a row's label as written, from its line, cells and file. Empty is no label."""
+    several, skips_more = options.multi_label, options.label_column and not table.header
+    takes_more = several and not roles.classes and table.width - 1 in (*roles.labels, table.path_column)
+    # Only where nothing else can be, a year or `photos` is the class.
+    folders_in = cache(
+        lambda path: class_folders_in(path.split(os.sep)) or list(filter(None, [os.path.basename(path).strip(".")]))
+    )
+
+    def from_classes(line: int, cells: list[str], file: str) -> str:
+        values = [cells[column] for column in roles.labels]
+        names = [name for name, value in zip(roles.classes, values, strict=True) if is_on(value)]
+        if not several and len(names) != 1 and any(value.lower() not in MISSING for value in values):
+            advice = f"{ONE_LABEL} --label-column takes one column, for the classes 0 and 1."
+            problems.add(line, f"{quoted(file)} has {f'the labels {some(names)}' if names else 'no label'}", advice)
+        return JOINER.join(WHOLE + name for name in names) if several else "".join(names[:1])
+
+    def label_of(line: int, cells: list[str], file: str) -> str:
+        if len(cells) > table.width and not (takes_more or skips_more):
+            row = quoted(table.reading.delimiter.join(cells))
+            advice = "Put quotes round a cell that holds the separator. If the extra fields are notes, give "
+            advice += f"{'them a title' if table.header else '--label-column'}. If they are more labels: {ONE_LABEL}"
+            problems.add(line, f"{len(cells)} fields, where the list has {table.width}: {row}", advice)
+        if roles.classes:
+            return from_classes(line, cells, file)
+        if roles.holds is not None and is_on(cells[roles.holds]) is False:
+            return ""
+        if len(values := [cells[column] for column in roles.labels] + cells[table.width :] * takes_more) == 1:
+            if "\n" in values[0]:
+                problems.add(line, f"the label runs over several lines: {quoted(values[0])}")
+            return values[0]
+        if values:
+            values = [value for value in values if value]
+            return JOINER.join(WHOLE * (len(values) > 1) + value for value in values) if several else " ".join(values)
+        if not (folders := folders_in(os.path.dirname(file))):
+            advice = "--label-column takes the labels from a column." * (table.width > 1)
+            problems.add(line, f"{quoted(file)} has no label, and no folder to take one from", advice)
+        return WHOLE * several + "".join(folders[-1:])
+
+    return label_of
+
+
+def _log_table(table: Table) -> None:
+    name, locator = table.name, table.reading.locator
+    if table.text.encoding == "cp1252":
+        log.info("%s is not UTF-8, so it is read as Windows-1252", name)
+    for row in table.titles_skipped:
+        log.info("%s: line %d is taken as a title: %r", name, row.line, " ".join(row.cells)[:80])
+    if isinstance(locator, SearchingLocator):
+        log.info("%s: its images are found by name below %s", name, locator.base or ".")
+    elif locator.base not in ("", os.path.dirname(name)):
+        log.info("%s: its images are in %s (--root chooses another folder)", name, locator.base)
+
+
+def _log_roles(table: Table, roles: Roles) -> None:
+    if roles.classes:
+        log.info("%s has a column for each class, with 1 for its images: %s", table.name, some(roles.classes))
+    elif not roles.labels:
+        log.info("%s has no labels, so each image takes the name of its folder", table.name)
+    elif table.width > 2:
+        columns = some([table.title(column) for column in roles.labels])
+        log.info("%s: the labels are in column %s (--label-column chooses another)", table.name, columns)
+    for column, role in (roles.split, "gives the splits"), (roles.holds, "is 0 where a label is absent"):
+        if column is not None:
+            log.info("%s: column %s %s (--ignore leaves it out)", table.name, quoted(table.title(column)), role)

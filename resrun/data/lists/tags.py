@@ -1,55 +1,102 @@
-"""Labels that are really several tags."""
+"""Cells that hold more than a label: several tags, or a label and its box."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Set
+from collections.abc import Collection, Sequence, Set
+
+from resrun.data.lists.dataset import JOINER, WHOLE, Dataset, plain_label
+from resrun.data.lists.options import NO_SEPARATOR, ListOptions
+from resrun.data.lists.problems import quoted
+from resrun.errors import DataError
 
 ONE_LABEL = "To train or evaluate with several labels for an image, give --multi-label. Otherwise keep one."
-JOINER = "\0"  # between the cells of an image that has several. No list holds it
-WHOLE = "\1"  # before a cell that is one name, whatever it holds
 
 # Among many names, a few such as "tiger cat" are made of others by chance.
 _LEAST_SHARE = 0.1
+_SEPARATORS = "[|;]", ",", JOINER, " "  # the first that a list uses is its separator
+_ROWS_FOR_A_STRAY = 100
+# As Python or JSON prints a list; ImageNet's `name x y x y`; and keras-yolo's `x,y,x,y,index`.
+_LISTED = re.compile(r"""\s*\[?\s*(?:'([^']*)'|"([^"]*)"|([^\s,\[\]'"]+))?\s*[,\]]?""")
+_BOXED = re.compile(r"([^\d\s][^,;|]*?)(?:[ ,]+-?[\d.]+){4}(?:[\s;|]+|$)|(?:[\d.]+,){4}(\d+)(?:\s+|$)")
+
+
+def names_in_cells(cells: Sequence[str], options: ListOptions) -> tuple[Sequence[str], bool]:
+    """The cells, bare, if all are printed lists or all have boxes; and whether they had boxes."""
+    filled = [cell for cell in cells if cell]
+    has_boxes = bool(filled) and all(len(cell) < 10_000 and not _BOXED.sub("", cell) for cell in filled)
+    if options.tag_separator or not (has_boxes or all(cell[0] + cell[-1] == "[]" for cell in filled)):
+        return cells, False
+    found = ({"".join(groups): None for groups in (_BOXED if has_boxes else _LISTED).findall(cell)} for cell in cells)
+    before, between = (WHOLE, JOINER) if options.multi_label else ("", "|")
+    return [between.join(before + name for name in names if name) for names in found], has_boxes
 
 
 def tagged(labels: Set[str]) -> list[str]:
     """Those that look like several tags. "golden retriever" beside "retriever" does not."""
-    for separator in (r"[|;]|['\"], *['\"]", r"[,/+&]", " "):
-        tags = {label: [tag.strip(" []'\"") for tag in re.split(separator, label)] for label in labels}
+    for separator in "[|;]", "[,/+&]", " ":
+        tags = {label: [tag.strip() for tag in re.split(separator, label) if tag.strip()] for label in labels}
         several = {label: parts for label, parts in tags.items() if len(parts) > 1}
+        if several and "|" in separator:  # which no name holds
+            return sorted(several)
         alone = {parts[0] for parts in tags.values() if len(parts) == 1}
-        uses = Counter(tag for parts in tags.values() for tag in set(parts))
         orders = Counter(frozenset(parts) for parts in several.values())
-        is_rare_in_names = "|" in separator
         # Tags combine freely, so there are more labels than words, and of many lengths.
-        combine = len(labels) > 1.5 * len(uses) and len(set(map(len, several.values()))) > 2
+        words = {tag for parts in tags.values() for tag in parts}
+        combine = len(labels) > 1.5 * len(words) and len(set(map(len, several.values()))) > 2
         found = [
             label
             for label, parts in several.items()
             if combine
             or orders[frozenset(parts)] > 1
             or all(tag in alone or (tag.isdecimal() and separator == " ") for tag in parts)
-            or (is_rare_in_names and any(uses[tag] > 1 for tag in parts))
         ]
-        if found and (is_rare_in_names or len(found) >= _LEAST_SHARE * len(labels)):
+        if found and len(found) >= _LEAST_SHARE * len(labels):
             return sorted(found)
     return []
 
 
-def tag_splitter(cells: Set[str], has_several: bool, known: Collection[str]) -> Callable[[str], list[str]]:
-    """How to take apart the cells of a list that is known to have several labels. A `known` class stays whole.
+def shows_several(dataset: Dataset) -> bool:
+    """For a list that was read for several labels: whether it plainly does not have one for each image."""
+    labels = set(dataset.labels)
+    counts = {sum(bool(cell.strip(WHOLE)) for cell in label.split(JOINER)) for label in labels}
+    return dataset.lines is not None and (counts != {1} or bool(tagged(labels)))
 
-    Spaces separate tags only if nothing else does, and if no image has several rows or cells instead.
-    """
-    unknown = {cell for cell in cells if cell not in known and not cell.startswith(WHOLE)}
-    separator = next((mark for mark in "|;," if any(mark in cell for cell in unknown)), None)
-    is_listed = any(cell.startswith("[") and cell.endswith("]") for cell in unknown)  # as Python prints a list
-    separator = separator or ("," if is_listed and any("'" in cell or '"' in cell for cell in unknown) else None)
-    separator = separator or (" " if not has_several or tagged(cells) else JOINER)
+
+def tags_of(dataset: Dataset, known: Collection[str] = ()) -> dict[str, tuple[str, ...]]:
+    """Each of its labels as the several that it stands for. A `known` class stays whole, as does a folder's name."""
+    cells = {label: label.split(JOINER) for label in set(dataset.labels)}
+    loose = {cell for own in cells.values() for cell in own if cell not in known and not cell.startswith(WHOLE)}
+    given = NO_SEPARATOR if dataset.lines is None else dataset.options.tag_separator
+    separator = JOINER if given == NO_SEPARATOR else re.escape(given) if given else _separator_of(dataset, loose)
 
     def split(cell: str) -> list[str]:
-        if cell not in unknown:
-            return [cell.removeprefix(WHOLE)]
-        return [tag.strip(" []'\"" if is_listed else " ") for tag in cell.split(separator)]
+        return re.split(separator, cell.strip("|;,")) if cell in loose else [cell.removeprefix(WHOLE)]
 
-    return split
+    return {
+        label: tuple(sorted({plain_label(tag) for cell in own for tag in split(cell)} - {""}))
+        for label, own in cells.items()
+    }
+
+
+def _separator_of(dataset: Dataset, cells: Set[str]) -> str:
+    """A separator that only a few rows use must not decide how the others are read."""
+    counts = Counter(dataset.labels)
+
+    def users(mark: str) -> set[str]:
+        return {each for each in counts if (each in cells or JOINER in each) and re.search(mark, each.strip("|;,"))}
+
+    marks = [mark for mark in _SEPARATORS if users(mark) and not (mark == JOINER and tagged(cells))]
+    if len(marks) > 1 and sum(map(counts.__getitem__, odd := users(marks[0]))) <= 1 + len(dataset) // _ROWS_FOR_A_STRAY:
+        names = {name.strip() for cell in cells for name in re.split(marks[0], cell)}
+        uses = Counter(word.strip() for name in names for word in set(re.split(marks[1], name)))
+        if shared := [
+            name
+            for name in sorted(names)
+            if re.search(marks[1], name) and any(uses[w.strip()] > 1 for w in re.split(marks[1], name))
+        ]:
+            row = next(row for row, label in enumerate(dataset.labels) if label in odd)
+            raise DataError(
+                f"{dataset.source}: by {dataset.where(row)}, {quoted(shared[0])} would be one tag, but it looks like "
+                f"several. Say what separates them: --tag-separator ' ', ',', ';', '|' or {NO_SEPARATOR}"
+            )
+    return marks[0] if marks else JOINER

@@ -5,11 +5,12 @@ import io
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import cached_property
 
 from resrun.data import files
 from resrun.data.images.discovery import is_image_name
-from resrun.data.lists.unread import ARCHIVE
+from resrun.data.lists.names import ARCHIVE, UNREAD_FORMATS, suffix_of
 from resrun.errors import DataError
 
 # ImageNet-21k's 14 million lines take about half of this.
@@ -22,21 +23,31 @@ PADDING = " \t\r\n\ufeff\x1a\xa0\u200b\u3000"
 
 
 class ListText:
-    """The text of a list. It stays encoded, and is decoded a line at a time on each pass."""
+    """The text of a list. It is decoded a line at a time on each pass, and kept in memory only if it is no plain file.
 
-    def __init__(self, source: str) -> None:
-        self.name = "standard input" if source == "-" else source
-        self._bytes = _read_bytes(source, self.name)
-        self.encoding = _find_encoding(self._bytes, self.name)
+    `converted` stands for a file that is no text table. It is UTF-8 with tabs, and its first line has the number 0.
+    """
+
+    def __init__(self, source: str, converted: bytes | None = None, sheet: str = "") -> None:
+        self.name, self.sheet = "standard input" if source == "-" else source, sheet
+        data = read_bytes(source, self.name) if converted is None else converted
+        self.encoding = _find_encoding(data, self.name) if converted is None else "utf_8"
+        self._length = max(data.count(b"\n"), data.count(b"\r"))
+        self._bytes = None if converted is None and source != "-" and os.path.isfile(source) else data
+        # Earlier ones win ties. No path holds a tab, so splitting on tabs also stands for taking whole lines.
+        self.delimiters, self._start = ("\t,;| ", 1) if converted is None else ("\t", 0)
 
     def lines(self) -> Iterator[str]:
-        return io.TextIOWrapper(io.BytesIO(self._bytes), self.encoding, errors="replace")
+        file = files.open_file(self.name) if self._bytes is None else io.BytesIO(self._bytes)
+        with io.TextIOWrapper(file, self.encoding, errors="replace") as text:
+            yield from text
 
+    @cached_property
     def sample(self) -> list[tuple[int, str]]:
         """Numbered lines that are not blank: the first ones, then as many again from all over the list."""
-        numbered = enumerate(self.lines(), 1)
+        numbered = enumerate(self.lines(), self._start)
         sample = list(itertools.islice((line for line in numbered if line[1].strip(PADDING + ",;")), _SAMPLE_LINES))
-        step = max(self._bytes.count(b"\n"), self._bytes.count(b"\r")) // _SAMPLE_LINES + 1
+        step = self._length // _SAMPLE_LINES + 1
         sample += itertools.islice(numbered, 0, None, step)
         for number, line in sample:
             if "\0" in line:
@@ -57,17 +68,17 @@ class ListText:
                 yield line
 
         reader = csv.reader(record(), delimiter=delimiter, skipinitialspace=True)
-        number = 1
+        number = self._start
         while True:
             try:
-                fields: list[str] | None = _trim(next(reader))
+                fields: list[str] | None = [field.strip(PADDING) for field in next(reader)]
             except StopIteration:
                 return
             except csv.Error:
                 fields = None
             if len(consumed) > 1 and not _quotes_are_closed(consumed, delimiter):
                 fields = None
-            if fields != []:
+            if fields is None or any(fields):
                 yield number, consumed[0], fields
             number += len(consumed)
             consumed.clear()
@@ -75,14 +86,7 @@ class ListText:
 
 def split(line: str, delimiter: str) -> list[str]:
     """The fields of one line."""
-    return _trim(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-
-
-def _trim(fields: Iterable[str]) -> list[str]:
-    trimmed = [field.strip(PADDING) for field in fields]
-    while trimmed and not trimmed[-1]:
-        trimmed.pop()
-    return trimmed
+    return [field.strip(PADDING) for field in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
 
 def _quotes_are_closed(lines: list[str], delimiter: str) -> bool:
@@ -94,7 +98,7 @@ def _quotes_are_closed(lines: list[str], delimiter: str) -> bool:
     return True
 
 
-def _read_bytes(source: str, name: str) -> bytes:
+def read_bytes(source: str, name: str) -> bytes:
     too_large = DataError(f"{name} is over {MAX_LIST_BYTES / 1e9:g} GB, the limit for a list of images")
     try:
         if source == "-":
@@ -103,6 +107,8 @@ def _read_bytes(source: str, name: str) -> bytes:
             raise DataError(f"{name} is a {'folder' if os.path.isdir(source) else 'zip'}, not a list of images")
         elif files.is_file(source) and ARCHIVE.fullmatch(source):
             raise DataError(f"{name} is an archive, and only a .zip is read in place. Unpack it first")
+        elif files.is_file(source) and (advice := UNREAD_FORMATS.get(suffix_of(source))):
+            raise DataError(f"{name} is in a format that we don't read. {advice}")
         elif files.is_file(source) and files.stamp(source)[0] > MAX_LIST_BYTES:
             raise too_large
         else:
@@ -130,5 +136,5 @@ def _find_encoding(data: bytes, name: str) -> str:
 def _not_text(name: str) -> DataError:
     return DataError(
         f"{name} is not a text file. A list has one image a line, in UTF-8, Windows-1252, or UTF-16 with a "
-        "byte-order mark; save a spreadsheet as CSV first"
+        "byte-order mark; a workbook's name must end in .xlsx"
     )

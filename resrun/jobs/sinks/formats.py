@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from resrun.models.results import JudgedResult, Result
@@ -31,7 +31,7 @@ class Formatter:
 
     name: str
     path_width: int | None = None  # given for a terminal, where the table is aligned
-    integer_labels: bool = False
+    numbers: Sequence[object] = ()  # each class's integer label, if it was trained on such
     min_probability: float | None = None
     several: bool = False  # whether every prediction is an answer, and not only the first
 
@@ -52,7 +52,7 @@ class Formatter:
             return
         elif self.name == "glow":
             chosen = result.predictions[: None if self.several else 1]
-            answer = " ".join(printable(best.label) if self.integer_labels else str(best.index) for best in chosen)
+            answer = " ".join(str(self.numbers[best.index] if self.numbers else best.index) for best in chosen)
             yield f"({number}) {path}: {UNSURE if unsure else answer}"
         elif self.path_width is None:
             guesses = (f"{printable(p.label)}\t{p.probability:.4f}" for p in result.predictions)

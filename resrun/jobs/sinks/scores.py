@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from resrun.engine.backend import Array
+from resrun.errors import DataError
 from resrun.evaluation.scoring import Listener
 from resrun.jobs.sinks.formats import csv_line, csv_path
 from resrun.jobs.sinks.lines import lines_to
@@ -95,4 +96,9 @@ def predictions_to(path: Path, network: Network) -> Iterator[Listener]:
 
     with lines_to(path) as write:
         write("path,label,predicted,probability")
-        yield add
+        try:
+            yield add
+        except DataError:  # the rows are of labels that were refused
+            if path.is_file():
+                path.unlink()
+            raise

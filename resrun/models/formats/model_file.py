@@ -37,7 +37,7 @@ CHECKPOINT_KEY = "resrun-checkpoint"
 _FIELDS = ("version", "name", "graph", "classes", "integer_labels", "preprocessing")
 _ADDED_IN_2: dict[str, Any] = {"task": SINGLE_LABEL.name, "bgr": False}
 _OPTIONAL_IN_2 = "thresholds", "familiar"
-_OPTIONAL_IN_3 = "white_level", "licence", "label_columns"
+_OPTIONAL_IN_3 = "white_level", "licence", "label_columns", "label_numbers"
 _FITS_IN_2 = "crop", "squash", "pad"
 _PREPROCESSING_FIELDS = ("size", "resize", "fit", "interpolation", "mean", "std")
 
@@ -90,7 +90,7 @@ def describe(network: Network) -> dict[str, Any]:
     added = {"task": network.task.name, "bgr": network.preprocessing.bgr}
     added |= {"thresholds": network.thresholds} if network.thresholds else {}
     added |= {"familiar": network.familiar.to_json()} if network.familiar else {}
-    values = network.preprocessing.white_level, network.licence, network.label_columns
+    values = network.preprocessing.white_level, network.licence, network.label_columns, network.label_numbers
     latest = {name: value for name, value in zip(_OPTIONAL_IN_3, values, strict=True) if value}
     if latest or network.preprocessing.fit not in _FITS_IN_2:
         return description | {"version": 3} | added | latest
@@ -162,6 +162,7 @@ def network_from(description: dict[str, Any], weights: Callable[[Graph], Mapping
         familiar=Familiar.from_json(description["familiar"]) if "familiar" in description else None,
         licence=typed(description.get("licence", ""), str, "the licence"),
         label_columns=listed(description.get("label_columns", []), str, "the label columns"),
+        label_numbers=listed(description.get("label_numbers", []), int, "the label numbers"),
     )
     _check_classifier(network)
     return with_implied_task(network) if version == 1 and _implies_sigmoids(network) else network
@@ -190,5 +191,7 @@ def _check_classifier(network: Network) -> None:
         raise ModelError(f"it has {len(network.classes)} class names, but one image gives an output of shape {logits}")
     if network.thresholds and (network.task != MULTI_LABEL or len(network.thresholds) != len(network.classes)):
         raise ModelError("it has thresholds, but not one for each class of a multi-label model")
+    if network.label_numbers and len(set(network.label_numbers)) != len(network.classes):
+        raise ModelError("it has label numbers, but not one for each class")
     if network.integer_labels and not all(re.fullmatch(r"[-+]?[0-9]+", name) for name in network.classes):
         raise ModelError("it claims integer labels, but not every class name is an integer")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from resrun.data.lists.dataset import plain_label
-from resrun.data.lists.downloads import read_dataset
-from resrun.data.lists.reading import ListOptions
+from resrun.data.lists.layouts import read_dataset
+from resrun.data.lists.options import ListOptions
 from resrun.errors import DataError
 
 ROWS = [("cat/a.png", "3"), ("cat/b  c.JPG", "3"), ("dog/d, e.png", "10"), ("dog/café’s.png", "2")]  # noqa: RUF001
@@ -172,7 +172,7 @@ def test_ids_in_another_folder_point_to_root():
 def test_an_ambiguous_label_column_names_the_option():
     touch("a.png")
     text = "file,breed,colour\na.png,pug,fawn\n"
-    assert "2 ('breed') or 3 ('colour'); choose one with --label-column" in error_of(text)
+    assert "--label-column 'colour': 1 class, such as 'fawn'" in error_of(text)
     assert rows(read(text, label_column="Colour")) == [("a.png", "fawn")]
     assert rows(read(text, label_column="2")) == [("a.png", "pug")]
     assert rows(read("a.png pug fawn\n", label_column="2")) == [("a.png", "pug")]
@@ -204,10 +204,9 @@ def test_no_labels_and_no_folders():
 def test_all_faults_are_reported_together():
     touch("a.png")
     text = 'gone.png,1\n\na.png,1\na.png\n,1\na.png,1,2\nb\x1b.png,1\na.png,1\na.png,"1\na.png,1\n'
-    assert error_of(text).splitlines()[:7] == [
-        "list.txt has 6 problems:",
+    assert error_of(text).splitlines()[:6] == [
+        "list.txt has 5 problems:",
         "  line 1: no such file: 'gone.png'",
-        "  line 4: 'a.png' has no label",
         "  line 5: no path in ',1'",
         "  line 6: 3 fields, where the list has 2: 'a.png,1,2'",
         "  line 7: no such file: 'b\\x1b.png'",
@@ -227,11 +226,33 @@ def test_the_report_is_bounded():
     assert len(message) < 12_000
 
 
-def test_repeats_are_kept_with_a_warning(caplog):
+def test_repeats_are_kept_and_a_few_conflicts_are_left_out(caplog):
+    touch(*(f"{n}.png" for n in range(40)))
+    dataset = read("".join(f"{n}.png,{n % 2}\n" for n in range(40)) + "./0.png,0.0\n1.png,2\n")
+    assert list(dataset.paths) == ["0.png", *(f"{n}.png" for n in range(2, 40)), "0.png"]
+    assert "left out 1 image under several labels: '1.png' is '1' on line 2 and '2' on line 42" in caplog.text
+
+
+@pytest.mark.parametrize(("labels", "odd"), [("12", ""), ("12", "N/A"), ("12", "?"), ("ab", "nan"), ("ab", "#N/A")])
+def test_an_unlabelled_row_is_left_out_and_counted(labels, odd, caplog):
+    touch(*FILES)
+    assert rows(read(f"{FILES[0]};{labels[0]}\n{FILES[1]};{odd}\n{FILES[2]};{labels[1]}\n")) == [
+        (FILES[0], labels[0]),
+        (FILES[2], labels[1]),
+    ]
+    assert "left out 1 row with no label, such as line 2" in caplog.text
+
+
+@pytest.mark.parametrize(("label", "encoding"), [("кошка", "cp1251"), ("小狗", "gbk"), ("γάτα", "cp1253")])
+def test_another_code_page_is_refused_and_not_garbled(label, encoding):
+    touch("a.png")
+    assert "UTF-8" in error_of(f"a.png,{label}", encoding=encoding)
+    assert rows(read(f"a.png,{label}")) == [("a.png", label)]
+
+
+def test_a_missing_field_between_spaces_is_refused():
     touch("a.png", "b.png")
-    assert len(read("a.png,1\nb.png,1\n./a.png,1.0\nb.png,2\n")) == 4
-    assert "1 duplicated row, and all rows are kept: 'a.png' is '1' on line 1 and '1' on line 3" in caplog.text
-    assert "1 conflicting label, and all rows are kept: 'b.png' is '1' on line 2 and '2' on line 4" in caplog.text
+    assert "line 3: a field is missing" in error_of("path site label\na.png s1 cat\nb.png dog\n")
 
 
 def test_a_clean_list_logs_nothing(caplog):
@@ -265,7 +286,7 @@ def test_subset():
 
 def test_a_row_keeps_little_more_than_its_path():
     touch("a.png")
-    read("a.png,1\n")  # Imports and caches are not counted.
+    read("a.png,1\n" * 2)  # Imports and caches are not counted.
     tracemalloc.start()
     dataset = read("a.png,1\n" * 5000)
     kept, _ = tracemalloc.get_traced_memory()
@@ -287,8 +308,8 @@ def test_a_folder_of_classes(caplog):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["d/notes.txt"], "no images found"),
-        (["d/a.png"], "holds 1 image but no subfolders"),
+        (["d/notes.txt"], "holds no labelled images"),
+        (["d/a.png"], "Put each class in a subfolder"),
     ],
 )
 def test_a_folder_without_classes(files, message):

@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 
 from resrun.data.lists import text
-from resrun.data.lists.reading import ListOptions, read_paths
+from resrun.data.lists.options import ListOptions
+from resrun.data.lists.reading import read_paths
 from resrun.errors import DataError, UsageError
 
 
@@ -101,10 +102,11 @@ def test_the_base_is_judged_by_the_whole_list_not_its_top():
     assert paths_of("gone.png\n" * 300 + "here.png\n" * 300, "lists/1.txt")[-1] == "here.png"
 
 
-def test_two_bases_that_both_fit_get_a_warning(caplog):
+def test_two_bases_that_both_fit_are_refused():
     touch("lists/a.png", "a.png")
-    assert paths_of("a.png", "lists/1.txt") == ["lists/a.png"]
-    assert "--root" in caplog.text
+    with pytest.raises(DataError, match="--root"):
+        paths_of("a.png", "lists/1.txt")
+    assert paths_of("a.png", "lists/1.txt", root="lists") == ["lists/a.png"]
 
 
 def test_other_spellings_of_a_path(monkeypatch, tmp_path):

@@ -137,6 +137,7 @@ def test_a_file_gets_the_pixels_that_it_was_made_for(path, name):
     assert_takes(model, x if x.shape[1] == 3 else x.transpose(0, 3, 1, 2))
     assert_classifies_as(model, file, x)
     assert_close(model.run({"x": x})["y"], reference(file, x=x)["y"])
+    assert_close(model(x), reference(file, x=x)["y"])
     for copy in path.with_name("m.safetensors"), path.with_name("m.onnx"):
         model.save(copy)
         assert_classifies_as(resrun.load(copy), file, x)

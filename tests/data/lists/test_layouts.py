@@ -3,12 +3,12 @@ import os
 import shutil
 from pathlib import Path
 
+import openpyxl
 import pytest
 
-from resrun.data.lists.downloads import read_dataset, read_for_training
+from resrun.data.lists.layouts import read_dataset, read_for_training
 from resrun.data.lists.options import ListOptions
 from resrun.errors import DataError
-from resrun.evaluation.samples import Samples
 
 
 def make(names, texts=None):
@@ -25,8 +25,8 @@ def shown(dataset):
     )
 
 
-def training(source="d", val=None, holds_out=False):
-    return tuple(map(shown, read_for_training(source, val, ListOptions(), holds_out)))
+def training(source="d", val=None, holds_out=False, **options):
+    return tuple(map(shown, read_for_training(source, val, ListOptions(**options), holds_out)))
 
 
 IDS = "id,label\n1,a\n2,b\n"
@@ -56,7 +56,84 @@ LAYOUTS = {
         {"labels.csv": "0,car\n1,train\n"},
         ("car/1.png=car train/2.png=train", None, ""),
     ),
-    "classes and a list": ("a/1.png b/2.png", {"train.csv": "a/1.png,7\n"}, ("a/1.png=a b/2.png=b", None, "")),
+    "an index of the classes": (
+        "a/1.png b/2.png",
+        {"all.txt": "a/1.png\nb/2.png\n", "LICENSE.txt": "a/1.png by someone\n"},
+        ("a/1.png=a b/2.png=b", None, ""),
+    ),
+    "our own results": (
+        "a/1.png b/2.png",
+        {"out.csv": "path,rank,index,label,probability,error\na/1.png,1,0,x,0.5,\n"},
+        ("a/1.png=a b/2.png=b", None, ""),
+    ),
+    "an index of the splits": (
+        "train/a/1.png train/b/1.png test/a/1.png",
+        {"birds.csv": "file,labels,data set\ntrain/a/1.png,A,train\ntrain/b/1.png,B,train\ntest/a/1.png,A,test\n"},
+        ("train/a/1.png=a train/b/1.png=b", None, "test/a/1.png=a"),
+    ),
+    "lists that split": (
+        "images/a/1.png images/a/2.png images/b/3.png images/b/4.png",
+        {"meta/train.txt": "a/1\nb/3\n", "meta/test.txt": "a/2\n", "meta/train.json": '{"a": ["a/1"], "b": ["b/3"]}'},
+        ("images/a/1.png=a images/b/3.png=b", None, "images/a/2.png=a"),
+    ),
+    "a list of the test images alone": (
+        "a/1.png a/2.png b/3.png",
+        {"TestImages.txt": "a/2.png\n"},
+        ("a/1.png=a b/3.png=b", None, "a/2.png=a"),
+    ),
+    "labels, and lists that split": (
+        "1.png 2.png 3.png",
+        {"labels.csv": IDS + "3,a\n", "train.txt": "1.png\n2.png\n", "val.txt": "3.png\n"},
+        ("1.png=a 2.png=b", "3.png=a", ""),
+    ),
+    "splits inside the classes": (
+        "a/train/1.png a/test/2.png b/train/3.png",
+        {},
+        ("a/train/1.png=a b/train/3.png=b", None, "a/test/2.png=a"),
+    ),
+    "dates inside the classes": (
+        "a/2023/01/1.png a/2024/02/2.png b/2024-05-06/3.png",
+        {},
+        ("a/2023/01/1.png=a a/2024/02/2.png=a b/2024-05-06/3.png=b", None, ""),
+    ),
+    "classes inside dates": (
+        "2024-05-06/a/1.png 2024-05-07/b/2.png",
+        {},
+        ("2024-05-06/a/1.png=a 2024-05-07/b/2.png=b", None, ""),
+    ),
+    "masks in folders": (
+        "a/images/1.png a/masks/1.png b/images/2.png b/masks/2.png no_label/3.png",
+        {},
+        ("a/images/1.png=a b/images/2.png=b", None, ""),
+    ),
+    "masks by name": ("a/1.png a/1_mask.png a/1_mask_2.png b/2.png", {}, ("a/1.png=a b/2.png=b", None, "")),
+    "masks beside the classes": ("a/1.png b/2.png masks/1.png masks/2_mask.png", {}, ("a/1.png=a b/2.png=b", None, "")),
+    "masks beside the images": (
+        "images/a/1.png images/b/2.png masks/1.png",
+        {},
+        ("images/a/1.png=a images/b/2.png=b", None, ""),
+    ),
+    "a class of masks": (
+        "mask/1.png no_mask/1.png with_mask/x_mask.png",
+        {},
+        ("mask/1.png=mask no_mask/1.png=no_mask with_mask/x_mask.png=with_mask", None, ""),
+    ),
+    "json lines": (
+        "train/1.png train/2.png test/3.png",
+        {"train/metadata.jsonl": '{"file_name": "1.png", "label": "a"}\n\n{"label": "b", "file_name": "2.png"}\n'},
+        ("train/1.png=a train/2.png=b", None, ""),
+    ),
+    "json": ("1.png 2.png", {"labels.json": '{\n"1.png": "a",\n"2.png": "b"\n}'}, ("1.png=a 2.png=b", None, "")),
+    "a test list without the labels": (
+        "train/1.png train/2.png test/3.png test/4.png",
+        {"train.csv": "id,sex,target\n1,m,a\n2,f,b\n", "test.csv": "id,sex\n3,m\n4,f\n"},
+        ("train/1.png=a train/2.png=b", None, ""),
+    ),
+    "a list of the loose images": (
+        "1.png 2.png 3.png 4.png x/8.png y/9.png",
+        {"labels.csv": IDS},
+        ("1.png=a 2.png=b", None, ""),
+    ),
     "kaggle": (
         "train_images/1.png train_images/2.png test_images/1.png test_images/2.png",
         {"train.csv": IDS} | COMPETITION,
@@ -170,10 +247,9 @@ def test_a_competitions_lists_find_their_own_images(caplog):
         ("val/a/1.png test/a/2.png", {}, "no training split", "d/val"),
         ("train1/a/1.png train2/a/2.png test/a/3.png", {}, "Name one", "d/train2"),
         ("1.png 2.png", {"x.csv": IDS, "y.csv": IDS}, "Name one", "d/x.csv"),
-        ("x/train/a/1.png x/train/b/2.png x/test/a/3.png y/4.png", {}, "Name it", "d/x"),
-        ("x/x/train/a/1.png x/x/train/b/2.png x/x/val/a/3.png test/4.png", {}, "Name it", "d/x"),
-        ("a/1.png b/2.png x/a/1.png x/b/2.png", {}, "second copy", "d/x"),
-        ("images/a/1.png images/b/2.png masks/1.png", {}, "annotations, not classes", "d/images"),
+        ("x/train/a/1.png x/train/b/2.png x/test/a/3.png y/4.png", {}, "name it", "d/x"),
+        ("a/1.png b/2.png x/a/1.png x/b/2.png", {}, "name it", "d/x"),
+        ("a/1.png b/2.png", {"train.csv": "a/1.png,7\n"}, "name it", "d/train.csv"),
         ("train/a/1.png train/b/1.png train/b/2.png", {"train.csv": IDS}, "could be", "d/train"),
     ],
 )
@@ -188,69 +264,88 @@ def test_a_refusal_names_what_works(names, texts, message, advised):
 def test_splits_are_never_classes():
     make("train_images/train/1.png test_images/2.png")
     for read in training, read_dataset:
-        with pytest.raises(DataError, match="is a split, and its images have no labels"):
+        with pytest.raises(DataError, match="holds no labelled images"):
             read("d")
 
 
 def test_numbered_parts_are_never_classes():
     make("skin_images_part_1/1.png skin_images_part_2/2.png", {"skin_metadata.csv": "id,label\n8,a\n9,b\n"})
-    with pytest.raises(DataError, match=r"parts of one set.*their names and labels"):
+    with pytest.raises(DataError, match="give a list of paths and labels"):
         training()
     make("", {"skin_metadata.csv": IDS})
     assert training()[0] == "skin_images_part_1/1.png=a skin_images_part_2/2.png=b"
 
 
-def test_a_lone_class_with_subfolders_is_no_wrapper_to_a_model_that_has_it():
-    make("dog/day/1.png dog/night/2.png")
-    assert Samples.of(read_dataset("d"), ["cat", "dog"]).labels.tolist() == [1, 1]
-
-
-@pytest.mark.parametrize("other", ["gray", "test"])
-def test_classes_that_hold_the_same_folders_get_a_warning_that_names_them(other, caplog):
-    make(f"color/a/1.png color/b/2.png {other}/a/1.png {other}/b/2.png")
-    assert training()[0].startswith("color/a/1.png=color")
-    assert f"the folders in d/color or d/{other}, name that" in caplog.text
-    assert training("d/color")[0] == "color/a/1.png=a color/b/2.png=b"
-
-
-@pytest.mark.parametrize("inner", [("2023", "2024"), ("train", "test"), ("images", "masks")])
-def test_ordinary_classes_with_subfolders_get_no_warning(inner, caplog):
-    make(" ".join(f"{c}/{name}/{n}.png" for c in "ab" for n, name in enumerate(inner)), {"labels.txt": "0 a\n1 b\n"})
-    assert sorted(read_dataset("d").labels) == list("aabb")
-    assert not caplog.text
-
-
-def test_images_and_their_masks_need_a_list():
-    make("JPEGImages/1.png JPEGImages/2.png SegmentationClass/1.png")
-    with pytest.raises(DataError, match="give a list with labels, and --root d/JPEGImages"):
+@pytest.mark.parametrize(
+    ("names", "levels"),
+    [
+        ("color/a/1.png color/b/2.png gray/a/1.png gray/b/2.png", ("color gray", "a b")),
+        ("Fruit/Apple/1.png Fruit/Pear/2.png Fruit/3.png Juice/4.png", ("Fruit Juice", "Apple Fruit Juice Pear")),
+        ("a/abbey/1.png b/beach/2.png", ("a b", "abbey beach")),
+        ("p1/0/1.png p1/1/2.png p2/0/3.png", ("p1 p2", "0 1")),
+        ("x/valid/1.png x/invalid/2.png y/valid/3.png", ("x y", "invalid valid")),
+    ],
+)
+def test_nested_folders_are_refused_until_a_level_is_chosen(names, levels):
+    make(names)
+    with pytest.raises(DataError, match=r"--class-level 1: 2 classes.*\n.*--class-level 2"):
         training()
-    Path("l.csv").write_text(IDS)
-    assert shown(read_dataset("l.csv", ListOptions("d/JPEGImages"))) == "JPEGImages/1.png=a JPEGImages/2.png=b"
+    for level, classes in enumerate(levels, 1):
+        dataset = read_dataset("d", ListOptions(class_level=level))
+        assert (sorted(set(dataset.labels)), len(dataset)) == (classes.split(), len(names.split()))
 
 
-def test_a_chosen_column_is_used_or_else_said_to_be_unused(caplog):
+@pytest.mark.parametrize("odd", ["test", "images", "2024-05-06"])
+def test_a_folder_that_may_be_no_class(odd):
+    make(f"a/1.png b/2.png {odd}/3.png")
+    with pytest.raises(DataError, match=f"--ignore d/{odd}, or keep it with --class-level 1"):
+        training()
+    assert training(ignore=f"d/{odd}")[0] == training(ignore=odd)[0] == "a/1.png=a b/2.png=b"
+    assert set(read_dataset("d", ListOptions(class_level=1)).labels) == {"a", "b", odd}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("birds.csv", "file,kind\n1.png,x\n2.png,y\n3.png,y\n"),
+        ("meta/bad.txt", "a/1.png\n"),
+        ("folds.csv", "file,set\na/1.png,train\na/2.png,test\nb/3.png,train\n"),
+        ("annotations/instances.json", '{"images": [{"file_name": "1.png"}], "categories": []}'),
+        ("train_test_split.txt", "1 0\n2 1\n3 1\n"),
+        ("train_list.mat", "MATLAB"),
+        ("train.csv", "id,label\n8,a\n9,b\n"),
+    ],
+)
+def test_an_unused_file_about_the_images_is_refused_until_it_is_ignored(name, text):
+    make("a/1.png a/2.png b/3.png", {name: text})
+    with pytest.raises(DataError, match=f"d/{name} may label or split.*--ignore d/{name}"):
+        training()
+    assert training(ignore=f"d/{name}")[0] == "a/1.png=a a/2.png=a b/3.png=b"
+
+
+def test_images_and_their_masks_need_a_list(caplog):
+    make("JPEGImages/1.png JPEGImages/2.png SegmentationClass/1.png")
+    with pytest.raises(DataError, match="give a list of paths and labels"):
+        training()
+    make("", {"l.csv": IDS})
+    assert training()[0] == "JPEGImages/1.png=a JPEGImages/2.png=b"
+    assert "d/SegmentationClass: left out 1 image of masks" in caplog.text
+
+
+def test_a_chosen_column_is_used_or_else_refused():
     make("x/1.png y/2.png")
-    assert shown(read_dataset("d", ListOptions(label_column="kind"))) == "x/1.png=x y/2.png=y"
-    assert "--label-column is not used" in caplog.text
+    with pytest.raises(DataError, match="Leave out --label-column, or name a list"):
+        training(label_column="kind")
     make("", {"birds.csv": "id,age,kind\n1,5,a\n2,5,b\n"})
     assert shown(read_dataset("d", ListOptions(label_column="kind"))) == "x/1.png=a y/2.png=b"
 
 
-def test_a_training_list_that_is_passed_over_is_named(caplog):
-    make("train/x/8.png train/y/9.png", {"train.csv": IDS})
-    training()
-    assert "the images of d/train.csv are not found" in caplog.text
-
-
-def test_placeholder_labels_are_scored_only_when_named(caplog):
+def test_placeholder_labels_are_scored_only_when_named():
     make(LAYOUTS["kaggle"][0], {"train.csv": IDS, "test.csv": "id,label\n1,a\n2,a\n"})
-    with pytest.raises(DataError, match=r"d/test.csv may have no real labels.*d/train.csv"):
+    with pytest.raises(DataError, match=r"name it. Otherwise give --ignore d/test.csv"):
         read_dataset("d")
-    caplog.clear()
-    assert list(read_dataset("d/train.csv").labels) == ["a", "b"]
-    assert not caplog.text
+    assert list(read_dataset("d", ListOptions(ignore="d/test.csv")).labels) == ["a", "b"]
     assert list(read_dataset("d/test.csv").labels) == ["a", "a"]
-    assert "every label is 'a'" in caplog.text
 
 
 def test_a_list_finds_its_images_in_a_zip_beside_it():
@@ -272,10 +367,29 @@ def test_other_archives_are_to_be_unpacked(suffix, source, texts):
         training(source.format(suffix))
 
 
-@pytest.mark.parametrize("source", ["d", "d/train"])
-def test_labels_in_another_format_are_named(source):
-    make("train/1.png train/2.png test/3.png", {"train/metadata.jsonl": '{"file_name": "1.png", "label": "a"}'})
-    with pytest.raises(DataError, match=r"d/train/metadata.jsonl .* save it as CSV"):
-        training(source)
-    make("", {"train/metadata.csv": "file_name,label\n1.png,a\n2.png,b\n"})
-    assert training(source)[0] == "train/1.png=a train/2.png=b"
+@pytest.mark.parametrize(("suffix", "advice"), [("parquet", "to_csv"), ("npz", "as image files"), ("xls", ".xlsx")])
+@pytest.mark.parametrize("source", ["d", "d/labels.{}"])
+def test_a_format_that_is_not_read_gets_its_own_advice(source, suffix, advice):
+    make(f"1.png 2.png labels.{suffix}")
+    with pytest.raises(DataError, match=f"d/labels.{suffix} is in a format that we don't read.*{advice}"):
+        training(source.format(suffix))
+    make("", {"labels.csv": IDS})
+    assert training()[0] == "1.png=a 2.png=b"
+
+
+def test_a_workbook():
+    make("images/1.png images/2.png")
+    book = openpyxl.Workbook()
+    book.active.append(["About these photos"])
+    for name in "first", "second":
+        sheet = book.create_sheet(name)
+        for row in [["My photos"], [], ["id", "label", "notes"], [1, name, "two\nlines"], [2, 7.0]]:
+            sheet.append(row)
+    book.save("d/labels.xlsx")
+    with pytest.raises(DataError, match=r"'first' and 'second' name images.*--ignore SHEET"):
+        training()
+    assert training(ignore="second")[0] == "images/1.png=first images/2.png=7"
+    assert list(read_dataset("d", ListOptions(ignore="first")).lines) == [4, 5]
+    Path("d/labels.xlsx").write_bytes(b"PK")
+    with pytest.raises(DataError, match="cannot read the workbook"):
+        training("d/labels.xlsx")

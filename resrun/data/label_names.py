@@ -1,0 +1,55 @@
+"""Names for a data set's integer labels: from --class-names, or from a file of names that lies beside it."""
+
+import logging
+from collections.abc import Collection
+from contextlib import suppress
+
+from resrun.data.class_names import NamesFile, read_names_file
+from resrun.data.lists.dataset import Dataset
+from resrun.data.lists.labels import are_integers
+from resrun.data.lists.paths import has_suffix
+from resrun.errors import DataError, UsageError
+
+log = logging.getLogger("resrun")
+
+
+def given_names(labels: Collection[str], given: NamesFile) -> dict[str, str]:
+    """Each label's name."""
+    readings = _readings(labels, given)
+    if not readings:
+        least, most = min(map(int, labels)), max(map(int, labels))
+        raise UsageError(f"{len(given.names)} class names do not cover the labels, which are {least} to {most}")
+    if len(readings) > 1:
+        label = min(labels, key=int)
+        raise UsageError(
+            f"the label {label} is {readings[0][label]!r} if the class names count from 0, and {readings[1][label]!r} "
+            "if they count from 1. Give --class-names a file with each name's number before it, as in `1 daisy`"
+        )
+    return readings[0]
+
+
+def names_beside(dataset: Dataset, labels: Collection[str]) -> dict[str, str]:
+    """Each label's name, if the files beside the data set settle it. Integers are never wrong, so else they stay."""
+    found = {}
+    for path in dataset.names_files if are_integers(list(labels)) else ():
+        with suppress(DataError):
+            file = read_names_file(path)
+            if any(map(has_suffix, " ".join(file.names).replace(",", " ").split())) or are_integers(file.names):
+                continue  # it has a line for each image
+            # A much longer file may be about other classes, such as ImageNet's.
+            if len(readings := _readings(labels, file)) == 1 and 2 * len(labels) > len(file.names):
+                found[path] = readings[0]
+            else:
+                log.info("%s does not fit the labels one to one. To name the classes by it, give --class-names", path)
+    if len({tuple(names.values()) for names in found.values()}) > 1:
+        log.info("The classes could be named by %s. Choose one with --class-names", " or ".join(found))
+    elif found:
+        log.info("The classes are named by %s (--ignore leaves it out)", next(iter(found)))
+        return next(iter(found.values()))
+    return {}
+
+
+def _readings(labels: Collection[str], file: NamesFile) -> list[dict[str, str]]:
+    counts = [file.numbers] if file.numbers else [range(first, first + len(file.names)) for first in (0, 1)]
+    named = [dict(zip(map(str, numbers), file.names, strict=True)) for numbers in counts]
+    return [{label: names[label] for label in labels} for names in named if names.keys() >= set(labels)]

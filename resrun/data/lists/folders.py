@@ -1,0 +1,143 @@
+"""A folder with a subfolder for each class."""
+
+import logging
+import os
+import re
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+
+from resrun.data import files
+from resrun.data.images.discovery import Skipped, find_images
+from resrun.data.lists.dataset import Dataset, plain_label
+from resrun.data.lists.names import NO_LABEL, TRAIN, meaning, stem_of, visible
+from resrun.data.lists.options import ListOptions
+from resrun.data.lists.packed import Coded, PackedPaths, Picked
+from resrun.data.lists.paths import has_suffix
+from resrun.data.lists.problems import quoted, some
+from resrun.errors import DataError
+from resrun.system.text import counted
+
+log = logging.getLogger("resrun")
+
+_YEAR = r"(19|20)\d\d"
+_DATE = re.compile(rf"{_YEAR}([-_.]?[01]\d([-_.]?[0-3]\d)?([-_ T].*)?)?|[0-3]?\d[-_.][0-3]?\d[-_.]{_YEAR}")
+_MASK_HINT = re.compile(r"mask|seg|gt|trimap|truth|annotation|label")  # quicker than the tests that follow it
+_MASK_NAME = re.compile(r"(.+?)[-_ .](masks?|seg|segmentation|gt|trimap)([-_ ]?\d+)?|mask[-_](.+)", re.IGNORECASE)
+_MAY_BE_CLASSES = "train", "valid", "photos", "pictures"  # a vehicle, a verdict and two media
+_UNSURE = "unsure"  # where --sort-into puts what it cannot label
+
+
+def class_folders_in(parts: Sequence[str]) -> list[str]:
+    """Those of an image's folders that could be its class: no date, split or `images`."""
+    found, in_date = [], False
+    for part in parts:
+        in_date = bool(_DATE.fullmatch(part)) or (in_date and part.isdecimal() and len(part) == 2)
+        is_plain = not meaning(part).is_structural or part.casefold() in _MAY_BE_CLASSES[:2]
+        found += [part] * (is_plain and not in_date and part not in ("", ".", ".."))
+    return found
+
+
+def read_folder(folder: str, options: ListOptions) -> Dataset:
+    prefix, paths, places, skipped = os.path.join(folder, ""), PackedPaths(folder), Coded(), Skipped()
+    suspects = array("I")
+    for path in find_images([folder], skipped):
+        if not has_suffix(path) or (os.sep not in (relative := path.removeprefix(prefix)) and files.is_folder(path)):
+            raise DataError(f"cannot read {quoted(path)}; check its permissions")
+        if _MASK_HINT.search(relative.lower()):
+            suspects.append(len(paths))
+        paths.append(relative)
+        places.append(relative.rpartition(os.sep)[0])
+    if summary := skipped.summary():
+        log.info("%s: %s", folder, summary)
+    parts = [place.split(os.sep) if place else [] for place in places.distinct]
+    causes = [_why_left_out(folder, own, options) for own in parts]
+    masks = _find_masks(paths, places, parts, suspects)
+    left_out = Counter("of masks" if row in masks else causes[code] for row, code in enumerate(places.codes))
+    for cause in filter(None, left_out):
+        log.warning("%s: left out %s %s", folder, counted(left_out[cause], "image"), cause)
+    used = {code for row, code in enumerate(places.codes) if not (causes[code] or row in masks)}
+    if not used:
+        raise DataError(f"{folder} holds no images in class folders")
+    splits = [_split_in(own[options.class_level or 1 :]) for own in parts]
+    has_splits = {splits[code] for code in used} - {None} > {TRAIN}
+    unsplit = {
+        code: [p for at, p in enumerate(parts[code]) if not (has_splits and at and _split_in([p]))]
+        for code in sorted(used)
+    }
+    classes = _classes_of(folder, unsplit, options.class_level)
+    labels = Picked([plain_label(classes.get(code, "")) for code in range(len(parts))], places.codes)
+    by_row = Picked([split or TRAIN for split in splits], places.codes) if has_splits else None
+    dataset = Dataset(folder, paths, labels, None, by_row, options)
+    kept = (row for row, code in enumerate(places.codes) if code in used and row not in masks)
+    filled = {own[0] for own in parts if own}
+    if empty := [name for name in visible(folder, files.FOLDER) if name not in filled]:
+        log.warning("%s: left out %s with no images: %s", folder, counted(len(empty), "subfolder"), some(empty))
+    return dataset if left_out[""] == len(dataset) else dataset.subset(kept)
+
+
+def _split_in(parts: list[str]) -> str | None:
+    return next((said.split for said in map(meaning, parts) if said.split and not said.rest), None)
+
+
+def _why_left_out(folder: str, parts: list[str], options: ListOptions) -> str:
+    if not parts:
+        return "in the top folder, outside every class"
+    if NO_LABEL.fullmatch(parts[0]) or (parts[0] == _UNSURE and not options.class_level):
+        return f"in {quoted(parts[0])}, which is no class"
+    ignored = (options.ignores(os.path.join(folder, *parts[: depth + 1])) for depth in range(len(parts)))
+    return "that --ignore names" if any(ignored) else ""
+
+
+def _find_masks(paths: Sequence[str], places: Coded, parts: list[list[str]], suspects: Sequence[int]) -> set[int]:
+    """The rows of masks. A class may be called `masks`, so at the top a mask must also have its photo's name."""
+    inside = [any(meaning(part).says_masks for part in own[1:]) for own in parts]
+    has_photos = {own[0] for own, is_inside in zip(parts, inside, strict=True) if own and not is_inside}
+    inside = [is_inside and own[0] in has_photos for own, is_inside in zip(parts, inside, strict=True)]
+    beside = [bool(own) and meaning(own[0]).says_masks and own[0].lower() != "mask" for own in parts]
+    masks, photo_of = set(), {}
+    for row in suspects:
+        path, code = paths[row], places.codes[row]
+        if inside[code]:
+            masks.add(row)
+        elif match := _MASK_NAME.fullmatch(stem := stem_of(path)):
+            photo_of[row] = (None if beside[code] else code), match[1] or match[4]
+        elif beside[code]:
+            photo_of[row] = None, stem
+    photos = Counter[tuple[int | None, str]]()
+    for row, (path, code) in enumerate(zip(paths, places.codes, strict=True) if photo_of else ()):
+        if row not in photo_of and row not in masks:
+            photos.update([(None, stem_of(path)), (code, stem_of(path))])
+    return masks | {row for row, photo in photo_of.items() if photos[photo] == 1}
+
+
+def _classes_of(folder: str, parts: dict[int, list[str]], level: int | None) -> dict[int, str]:
+    """Each place's class."""
+    if level:
+        return {code: own[:level][-1] for code, own in parts.items()}
+    tops = {own[0] for own in parts.values()}
+    below = {code: class_folders_in(own[1:]) for code, own in parts.items()}
+    are_dates = all(map(_DATE.fullmatch, tops)) and all(map(class_folders_in, parts.values()))
+    levels = {code: class_folders_in(own) if are_dates else [own[0], *below[code]] for code, own in parts.items()}
+    nested = {(own[0], own[1]) for own in levels.values() if len(own) > 1}
+    # One subfolder may be a part of its class, as in `cat/young`. Several, or one of another name in each, are a level.
+    renamed = {inner for top, inner in nested if len(top) == 1 or top.casefold() not in inner.casefold()}
+    is_level = len(renamed) == len(levels) > 1
+    if holders := [top for top, count in Counter(top for top, _ in sorted(nested)).items() if count > 1 or is_level]:
+        raise DataError(_levels_message(folder, list(parts.values()), holders[0]))
+    for top in sorted({own[0] for own in levels.values()}):
+        if not (class_folders_in([top]) or top.isdecimal() or top.casefold() in _MAY_BE_CLASSES):
+            path = os.path.join(folder, top)
+            raise DataError(
+                f"{path} may be no class. Leave it out with --ignore {path}, or keep it with --class-level 1"
+            )
+    return {code: own[0] for code, own in levels.items()}
+
+
+def _levels_message(folder: str, parts: list[list[str]], holder: str) -> str:
+    lines = [f"the class folders of {folder} hold folders of their own. Choose the level of the classes:"]
+    for level in range(1, min(4, max(map(len, parts))) + 1):
+        names = list(dict.fromkeys(own[:level][-1] for own in parts))
+        lines.append(f"  --class-level {level}: {len(names):,} classes, such as {some(names[:3])}")
+    path = os.path.join(folder, holder)
+    return "\n".join([*lines, f"If {path} is a data set of its own, name it instead, or leave it out with --ignore."])

@@ -1,0 +1,261 @@
+"""Step 3 of reading a data set: which of its folders and lists give the images of each split."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from itertools import chain
+
+from resrun.data import files
+from resrun.data.images.discovery import find_images
+from resrun.data.lists.dataset import Dataset, plain_label
+from resrun.data.lists.folders import read_folder
+from resrun.data.lists.names import SPLITS, TEST, TRAIN, TRAIN_AND_VAL, VAL, advice_on_unread, meaning, stem_of
+from resrun.data.lists.options import DEFAULT_OPTIONS, ListOptions
+from resrun.data.lists.packed import Coded
+from resrun.data.lists.paths import has_suffix
+from resrun.data.lists.reading import paths_in
+from resrun.data.lists.survey import Folder, Listing, names_files_in, refuse_unused
+from resrun.errors import DataError, UsageError
+
+log = logging.getLogger("resrun")
+
+DataPath = str | os.PathLike[str]
+
+_MOST_PREVIEWS = 3  # loose images beside the classes, in a folder that is still no class itself
+_MOST_NAMED = 5
+
+
+@dataclass
+class Source:
+    """A list, or a folder of classes."""
+
+    path: str
+    read: Callable[[], Dataset] | None  # None if its images have no labels
+    wrappers: tuple[str, ...] = ()
+    split_lists: tuple[str, ...] = ()
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        if self.read is None:
+            unread = advice_on_unread(self.path) or advice_on_unread(os.path.dirname(self.path))
+            advice = "Put each class in a subfolder of its own, or give a list of paths and labels."
+            raise DataError(f"{self.path} holds no labelled images. {advice}{unread}")
+        return replace(self.read(), wrappers=self.wrappers)
+
+
+Sources = dict[str, Source]  # by split. A data set with no splits has a training part alone
+
+
+def read_dataset(source: DataPath, options: ListOptions = DEFAULT_OPTIONS) -> Dataset:
+    """Images to score on: the test split if it has labels, else the validation split, else all there is."""
+    return _with_columns_used(options, _Download(source, options).for_scoring(TEST, VAL))[0]
+
+
+def read_for_training(
+    source: DataPath, val: DataPath | None, options: ListOptions, holds_out: bool
+) -> tuple[Dataset, Dataset | None]:
+    """The training images, and those of `val`, or else of a validation split unless the user `holds_out` a share."""
+    download = _Download(source, options)
+    uses = {"training on": download.training()}
+    if val is None and not holds_out and (found := download.own(VAL) or download.within(VAL)):
+        uses["validating on"] = found
+    dataset, *rest = download.finish(uses)
+    if val is not None:
+        rest = _Download(val, replace(options, trained_on=dataset.columns)).for_scoring(VAL, TEST)
+    return _with_columns_used(options, [dataset, *rest])[0], rest[0] if rest else None
+
+
+def _with_columns_used(options: ListOptions, datasets: list[Dataset]) -> list[Dataset]:
+    if (options.label_column or options.path_column) and not any(dataset.lines for dataset in datasets):
+        flag = "--label-column" if options.label_column else "--path-column"
+        raise DataError(f"the labels of {datasets[0].source} are its subfolders. Leave out {flag}, or name a list")
+    return datasets
+
+
+class _Download:
+    """A list, or a folder with all that is in it."""
+
+    def __init__(self, source: DataPath, options: ListOptions) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise UsageError(
+                f"labelled images are given as the path of a list or a folder, not as {type(source).__name__}"
+            )
+        self.path = os.fspath(source)
+        self.is_folder = files.is_folder(self.path)
+        self.top = Folder(self.path if self.is_folder else os.path.dirname(self.path), options)
+        self.parts = (
+            _match(self.top) if self.is_folder else {TRAIN: Source(self.path, Listing(self.path, options).read)}
+        )
+
+    def training(self) -> Dataset:
+        if not (dataset := self.parts.get(TRAIN) and self.parts[TRAIN].dataset):
+            other = next(iter(self.parts.values())).path
+            raise DataError(f"{self.path} has no training split. To train on another, name it, as in {other}")
+        if dataset.splits and not (dataset := self.within(TRAIN)):
+            raise DataError(f"{self.path} has no training rows. To use every row, --ignore what gives its splits")
+        return dataset
+
+    def for_scoring(self, *splits: str) -> list[Dataset]:
+        dataset = next(filter(None, chain(map(self.own, splits), map(self.within, splits))), None)
+        if not dataset and len(self.parts) > 1 and self.training():
+            log.warning("Only the training split has labels. They flatter a model that was trained on them.")
+        return self.finish({"scoring on": dataset or self.training()})
+
+    def own(self, split: str) -> Dataset | None:
+        """From a list or a folder of its own."""
+        if not ((part := self.parts.get(split)) and part.read):
+            return None
+        if split == TEST and part.dataset.lines and len(part.dataset) > 1 == len(set(part.dataset.labels)):
+            raise DataError(
+                f"{part.path} gives every image one label, as a sample submission does. "
+                f"To score on it, name it. Otherwise give --ignore {part.path}"
+            )
+        return part.dataset.of_split(split) or part.dataset
+
+    def within(self, split: str) -> Dataset | None:
+        """From the rows of the training part."""
+        if not ((part := self.parts.get(TRAIN)) and part.read and (dataset := part.dataset.of_split(split))):
+            return None
+        return replace(dataset, source=f"the {split} split of {dataset.source}")
+
+    def finish(self, uses: dict[str, Dataset]) -> list[Dataset]:
+        """Refuse what was wrongly passed over, and say what is used."""
+        used = [path for part in self.parts.values() for path in (part.path, *part.split_lists)]
+        read = {split: part.dataset for split, part in self.parts.items() if "dataset" in vars(part)}
+        if self.is_folder:
+            refuse_unused(self.top, used, list(read.values()))
+        left = [part.path + " (no labels)" * (not part.read) for split, part in self.parts.items() if split not in read]
+        left += [path for path in self.top.seen_folders if not any(each.startswith(path) for each in used)]
+        if left or [dataset.source for dataset in uses.values()] != [self.path]:
+            words = [f"{use} {dataset.source}" for use, dataset in uses.items()]
+            words += [f"leaving alone {', '.join(left[:_MOST_NAMED])}"] if left else []
+            log.info("%s", f"In {self.path}: {'; '.join(words)}.")
+        names_files = names_files_in(self.top.seen_files if self.is_folder else self.top.other_files, used)
+        return [replace(dataset, names_files=names_files) for dataset in uses.values()]
+
+
+def _match(folder: Folder, first: int = 0) -> Sources:
+    """The first of `_LAYOUTS` that fits. Each is given what the layouts after it make of the folder."""
+    later = cache(partial(_match, folder, first + 1))
+    return _LAYOUTS[first](folder, later) or later()
+
+
+def _split_lists(folder: Folder, later: Callable[[], Sources]) -> Sources | None:
+    """`train.txt` and `test.txt` divide images that folders or another list label. The rest are for training."""
+    parts = later()
+    if not ((whole := parts.get(TRAIN)) and whole.read):
+        return None
+    # Lists that have labels for each split are taken at their word.
+    used = [part.path for part in parts.values() if meaning(stem_of(whole.path)).split or part is whole]
+    lists = {split: folder.list_for(split) for split in reversed(SPLITS)}
+    dividing = {
+        split: each
+        for split, each in lists.items()
+        if each and each.path not in used and not (split == TRAIN and each.has_labels) and each.lies_in(whole.path)
+    }
+
+    def read() -> Dataset:
+        dataset, splits, rest = whole.dataset, Coded(), "" if TRAIN in dividing else TRAIN
+        named = {split: set(map(os.path.abspath, paths_in(each.table, True))) for split, each in dividing.items()}
+        for path in map(os.path.abspath, dataset.paths):
+            splits.append(next((split for split in named if path in named[split]), rest))
+        return replace(dataset, splits=splits) if len(splits.distinct) > 1 else dataset
+
+    part = Source(whole.path, read, whole.wrappers, tuple(each.path for each in dividing.values()))
+    return parts | {TRAIN: part} if dividing else None
+
+
+def _training_list(folder: Folder, later: Callable[[], Sources]) -> Sources | None:
+    """`train.csv`, else `labels.csv`, else a list of any name if nothing else gives labels; and its other splits."""
+    by_folders, options = later(), folder.options
+    classes = own.path if (own := by_folders.get(TRAIN)) and own.read else None
+    is_asked = bool(options.label_column or options.path_column)
+    is_flat = folder.loose > _MOST_PREVIEWS
+    if not (listing := folder.training_list(any_name=not classes or is_asked or is_flat, even_if_lost=not classes)):
+        return None
+    parts = {TRAIN: Source(listing.path, listing.read)}
+    for split in VAL, TEST:
+        # A competition's test.csv is its train.csv without the labels.
+        if other := folder.list_for(split, listing, labelled=True):
+            parts[split] = Source(other.path, other.read if split == VAL or other.is_as_wide_as(listing) else None)
+    folders_only = {split: part for split, part in by_folders.items() if split not in parts}
+    is_sure = meaning(stem_of(listing.path)).split and (classes != folder.path or len(parts) > 1)
+    if not classes or (is_sure and not any(part.read for part in folders_only.values())):
+        return parts | folders_only
+    with suppress(*() if is_sure or is_asked else (DataError,)):  # it is then refused as unused
+        dataset, top = parts[TRAIN].dataset, os.path.join(os.path.abspath(classes), "")
+        tops = (os.path.abspath(path).removeprefix(top).partition(os.sep)[0] for path in dataset.paths)
+        pairs = Counter(zip(map(cache(plain_label), tops), dataset.labels, strict=True))
+        if 2 * sum(count for (name, label), count in pairs.items() if name == label) > pairs.total() and is_sure:
+            return parts | folders_only
+        if is_flat and all(has_suffix(name) for name, _ in pairs):  # it is of the images beside the subfolders
+            return parts
+        if len(pairs) == len({name for name, _ in pairs}) == len({label for _, label in pairs}) and not is_asked:
+            return None if not dataset.splits else parts  # the same classes, under the folders' names
+        named = {os.path.abspath(path) for part in parts.values() if part.read for path in part.dataset.paths}
+        if is_sure or all(os.path.abspath(image) in named for image in find_images([classes])):
+            return parts | {split: replace(part, read=None) for split, part in folders_only.items()}
+    return None
+
+
+def _other_lists(folder: Folder, later: Callable[[], Sources]) -> Sources | None:
+    """`val.txt` labels a split that no folder does."""
+    parts = later()
+    for split in VAL, TEST:
+        if not (split in parts and parts[split].read) and (listing := folder.list_for(split, labelled=True)):
+            parts = parts | {split: Source(listing.path, listing.read)}
+    return parts
+
+
+def _split_folders(folder: Folder, later: Callable[[], Sources]) -> Sources | None:
+    """Two or more splits whose names are otherwise alike, as `seg_train` and `seg_test` are."""
+    groups: dict[tuple[str, ...], dict[str, list[str]]] = {}
+    for name in folder.filled:
+        if (said := meaning(name)).split:
+            groups.setdefault(said.rest, {}).setdefault(said.split, []).append(name)
+    if not (group := next((groups[rest] for rest in sorted(groups, key=len) if len(groups[rest]) > 1), None)):
+        return None
+    training = [name for name in group.get(TRAIN, ()) if not TRAIN_AND_VAL.fullmatch(name)]
+    if len(training) > 1 and not folder.training_list(any_name=False, even_if_lost=True):
+        raise folder.several([folder.path_of(name) for name in training])
+    parts = {}
+    for split in filter(group.__contains__, SPLITS):
+        # `val` comes before `dev`, and `test` before `pred`.
+        inner = _match(folder.inside(min(group[split], key=lambda name: (split not in name.lower(), len(name)))))
+        own = [inner[each] for each in (split, *SPLITS) if each in inner]
+        parts[split] = next((part for part in own if part.read), own[0])
+    # Beside other folders, `train` and `test` that hold bare images may be two classes of many.
+    are_all_splits = all(meaning(name).split for name in folder.filled)
+    is_listed = any(map(folder.list_for, SPLITS))
+    if not (are_all_splits or is_listed or any(part.read for part in parts.values())):
+        return None
+    folder.seen_folders += map(folder.path_of, folder.filled)
+    return parts
+
+
+def _wrapper(folder: Folder, later: Callable[[], Sources]) -> Sources | None:
+    """One subfolder, which is no class."""
+    if len(folder.filled) != 1:
+        return None
+    parts = _match(inner := folder.inside(folder.filled[0]))
+    is_class = inner.loose > (_MOST_PREVIEWS if len(inner.filled) > 1 else 0)
+    stays = [part.path for part in parts.values()] == [inner.path]
+    return parts if (len(parts) > 1 or any(part.read for part in parts.values())) and not (is_class and stays) else None
+
+
+def _class_folders(folder: Folder, later: Callable[[], Sources]) -> Sources:
+    names, said = folder.filled, {meaning(name) for name in folder.filled}
+    are_numbered_parts = len(said) == 1 < len(names) and meaning(names[0]).says_images  # as `skin_images_part_1`
+    is_no_class = len(names) == 1 and (
+        names[0].lower() == "unknown" or folder.wrappers[-1:] == tuple(names) or folder.loose > _MOST_PREVIEWS
+    )
+    has_classes = not (are_numbered_parts or is_no_class or all(each.is_structural for each in said))
+    read = partial(read_folder, folder.path, folder.options)
+    return {TRAIN: Source(folder.path, read if has_classes or folder.options.class_level else None, folder.wrappers)}
+
+
+_LAYOUTS = _split_lists, _training_list, _other_lists, _split_folders, _wrapper, _class_folders

@@ -1,0 +1,80 @@
+"""Workbooks and JSON, as the text of a table."""
+
+import csv
+import io
+import json
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+from resrun.data.lists.names import suffix_of
+from resrun.data.lists.text import MAX_LIST_BYTES, ListText, read_bytes
+from resrun.errors import DataError
+
+_MOST_COLUMNS = 100_000
+
+
+def texts_of(source: str) -> list[ListText]:
+    """One for each sheet."""
+    if suffix_of(source) in (".xlsx", ".xlsm"):
+        return _sheets(source)
+    text = ListText(source)
+    if suffix_of(source) != ".json" and not next(text.lines(), "").startswith('{"'):
+        return [text]
+    titles = list(dict.fromkeys(title for record in _records(text) for title in record))
+    if len(titles) > _MOST_COLUMNS:
+        raise DataError(f"{text.name} has over {_MOST_COLUMNS:,} keys; a list has the same few in each record")
+    return [_converted(source, chain([titles], (map(record.get, titles) for record in _records(text))))]
+
+
+def _sheets(source: str) -> list[ListText]:
+    from openpyxl import load_workbook  # Deferred, as most runs read no workbook.
+
+    data, texts = io.BytesIO(read_bytes(source, source)), []
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which hold no cells
+            for sheet in load_workbook(data, read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()  # some writers state too few rows
+                texts.append(_converted(source, chain([()], sheet.iter_rows(values_only=True)), sheet.title))
+    except Exception as error:  # openpyxl lets through whatever zipfile and its XML parser raise
+        raise DataError(f"cannot read the workbook {source}: {error}. Save it again, as .xlsx or CSV") from error
+    return texts
+
+
+def _records(text: ListText) -> Iterator[dict[str, Any]]:
+    """Of JSON Lines; of a JSON list of objects; or of an object from each path to its label."""
+    line = 0
+    try:
+        if suffix_of(text.name) == ".json" and not next(text.lines(), "").rstrip().endswith("}"):
+            values = [json.loads("".join(text.lines()))]
+        else:
+            values = (json.loads(each if each.strip() else "{}") for each in text.lines())  # type: ignore[assignment]
+        for line, value in enumerate(values, 1):  # noqa: B007
+            if isinstance(value, list):
+                yield from map(_flat, value)
+            elif len(value) > 1 and all("." in key for key in value) and suffix_of(text.name) == ".json":
+                yield from ({"path": path, "label": label} for path, label in value.items())
+            else:
+                yield _flat(value)
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise DataError(f"{text.name}: record {line + 1} is not a JSON object with a path and a label") from error
+
+
+def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in record.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _converted(source: str, rows: Iterable[Iterable[object]], sheet: str = "") -> ListText:
+    text = io.TextIOWrapper(data := io.BytesIO(), "utf_8", "replace", newline="")
+    writer = csv.writer(text, delimiter="\t")
+    for row in rows:
+        cells = (json.dumps(cell, ensure_ascii=False) if isinstance(cell, list) else cell for cell in row)
+        writer.writerow(" ".join(cell.splitlines()) if isinstance(cell, str) else cell for cell in cells)
+        if data.tell() > MAX_LIST_BYTES:
+            raise DataError(f"{source} holds over {MAX_LIST_BYTES / 1e9:g} GB of text, the limit for a list of images")
+    text.flush()
+    return ListText(source, data.getvalue(), sheet)

@@ -1,0 +1,183 @@
+"""Step 1 of reading a list: a rectangular table, with its header and its column of paths."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import takewhile
+
+from resrun.data.lists.names import meaning
+from resrun.data.lists.options import ListOptions
+from resrun.data.lists.paths import Reading, SampledRow, find_paths
+from resrun.data.lists.problems import AmbiguityError, Problems, quoted
+from resrun.data.lists.sheets import texts_of
+from resrun.data.lists.text import ListText
+from resrun.data.lists.titles import PATH_TITLE, is_known_title, says_label, title_key
+from resrun.errors import DataError
+
+NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d{1,2})?")
+DATE = re.compile(r"(\d{4}[-/:]\d\d[-/:]\d\d|\d\d?[-/.]\d\d?[-/.]\d{4})([ T]\d\d?:[\d:.+Z -]+)?")
+# The second comes along with a list copied out of Markdown.
+_COMMENT_MARKS = "#", "```"
+
+
+class Table:
+    """Columns count from 0. The header gives the width; with no header, the usual row does."""
+
+    def __init__(self, text: ListText, reading: Reading, options: ListOptions) -> None:
+        self.name, self.text, self.reading, self.path_column = text.name, text, reading, reading.column
+        self.sample = [row.cells for row in reading.rows if row.names_an_image]
+        quoted_lines = sum(line.strip()[:1] + line.strip()[-1:] == '""' for _, line in text.sample)
+        self._by_spaces = reading.delimiter == " " and quoted_lines < len(self.sample)  # which may be inside a cell
+        lengths = Counter(len(cells) for cells in self.sample if any(cells[self.path_column + 1 :]))
+        self.width = max(lengths, key=lambda length: (lengths[length], -length), default=self.path_column + 1)
+        above = list(takewhile(lambda row: not _is_entry(row, reading), reading.rows))
+        header = self._find_header(
+            above, {title_key(each or "") for each in (*options.label_column, options.path_column)}
+        )
+        above = above[: above.index(header) + 1] if header and not reading.has_suffixes else above  # missing ids
+        self._first_line = above[-1].line + 1 if above else 0
+        self.titles_skipped = [row for row in above if row is not header]
+        self._header_cells = header.cells if header else None
+        self.header = self._aligned(header.cells) if header else ()
+        self.width = max(len(self.header) or self.width, self.path_column + 1)
+        self._phrase = self._find_phrase(options) if self._by_spaces else None
+        if self._phrase:
+            self.width = self._phrase[0] + 1 + self._phrase[1]
+        self.sample = [self._shaped(cells) for cells in self.sample]
+
+    def rows(self, problems: Problems) -> Iterator[tuple[int, list[str]]]:
+        """Each row's line and cells. A short row is padded, and a long one is left to the caller."""
+        reading, width = self.reading, self.width
+        for line, text, fields in self.text.rows(reading.delimiter):
+            # The header comes again wherever lists were concatenated.
+            if line < self._first_line or (fields and fields == self._header_cells):
+                continue
+            cells = reading.cells(text, fields or [])
+            path = cells[self.path_column] if self.path_column < len(cells) else ""
+            if fields is None:
+                problems.add(line, f"a quote is never closed in {quoted(text.strip())}")
+            elif text.lstrip().startswith(_COMMENT_MARKS) and not reading.locator.matches(path):
+                continue
+            elif not path:
+                problems.add(line, f"no path in {quoted(text.strip())}")
+            elif len(cells) == width and (cells[-1] or not self._by_spaces):
+                yield line, cells
+            elif self._by_spaces and not self._phrase and self.path_column + 1 < len(_filled(cells)) < width:
+                problems.add(line, f"a field is missing, and spaces cannot show which: {quoted(text.strip())}")
+            else:
+                yield line, self._shaped(cells)
+
+    def title(self, column: int) -> str:
+        """For messages, and for a model to remember."""
+        return (self.header[column] if self.header else "") or str(column + 1)
+
+    def _shaped(self, cells: list[str]) -> list[str]:
+        cells = _filled(cells)
+        if self._phrase and len(cells) > self.width:
+            start, end = self._phrase[0], len(cells) - self._phrase[1]
+            cells = [*cells[:start], " ".join(cells[start:end]), *cells[end:]]
+        return cells + [""] * (self.width - len(cells))
+
+    def _find_header(self, above: list[SampledRow], wanted: set[str]) -> SampledRow | None:
+        lengths = {len(_filled(cells)) for cells in self.sample}
+
+        def known(row: SampledRow) -> int:
+            return sum(is_known_title(cell) or title_key(cell) in wanted for cell in row.cells if cell)
+
+        def fits(row: SampledRow) -> bool:
+            titles = _filled(self._aligned(row.cells))
+            is_named = PATH_TITLE.fullmatch(title_key(row.path)) is not None
+            if not self._by_spaces:
+                is_wide = len(self._aligned(row.cells)) >= max(lengths, default=0)
+                is_wide = is_wide or (is_named and self.reading.delimiter != " ")
+                return (len(titles) > 1 or self.width == 1) and is_wide
+            # Any title splits at spaces, so there a header must show more.
+            is_named = is_named or any(says_label(title) for at, title in enumerate(titles) if at != self.path_column)
+            return (len(titles) in lengths and (is_named or self._holds_signs or known(row) > 1)) or (
+                is_named and known(row) > 1
+            )
+
+        return max(filter(fits, above), key=lambda row: (known(row), row.line), default=None)
+
+    def _aligned(self, titles: list[str]) -> tuple[str, ...]:
+        """R leaves its row numbers out of the header, and CelebA its paths."""
+        if self._by_spaces:
+            titles = _filled(titles[1:] if titles[:2] == ["file", "name"] else titles)
+        at_path, before_path = (
+            title_key("".join(titles[at : at + 1])) for at in (self.path_column, self.path_column - 1)
+        )
+        is_short = max((len(_filled(cells)) for cells in self.sample), default=0) == len(titles) + 1
+        is_shifted = (self._holds_signs and len(titles) > 1) or PATH_TITLE.fullmatch(before_path)
+        return ("", *titles) if is_short and is_shifted and not PATH_TITLE.fullmatch(at_path) else tuple(titles)
+
+    @property
+    def _holds_signs(self) -> bool:
+        """Whether each row is a path, and then 1, 0 or -1 for each of several classes."""
+        cells = {cell for row in self.sample for cell in row[1:]}
+        return not self.path_column and self.width > 2 and cells <= {"", "0", "1", "-1"}
+
+    def _find_phrase(self, options: ListOptions) -> tuple[int, int] | None:
+        """Between spaces, the column that may hold several words, and how many columns follow it.
+
+        Columns of numbers, dates or splits stand alone. The words between them are one label, as in `a.png great dane`.
+        """
+        start = self.path_column + 1
+        tails = [tail for cells in self.sample if (tail := _filled(cells)[start:])]
+        if self.header or not tails or any(" " in cell or not cell for tail in tails for cell in tail):  # or has quotes
+            return (start, 0) if len(self.header) == start + 1 else None
+        shortest, is_even = min(map(len, tails)), len(set(map(len, tails))) == 1
+
+        def stands_alone(at: int) -> bool:
+            cells = {tail[at] for tail in tails}
+            return all(NUMBER.fullmatch(cell) or DATE.fullmatch(cell) for cell in cells) or all(
+                meaning(cell).is_structural for cell in cells
+            )
+
+        before, after = (
+            len(list(takewhile(stands_alone, at))) for at in (range(shortest), range(-1, -shortest - 1, -1))
+        )
+        if before + after >= shortest:  # some row has no words
+            return None if is_even and shortest > 1 else (start, 0)
+        words = {tuple(tail[before : len(tail) - after]) for tail in tails}
+        if (len(words), before, after) == (1, 0, 1):
+            return start, 0  # as in `grade 1`
+        # Columns combine freely, so there are at least as many phrases as words.
+        combine = len(words) > 1 and len(words) >= sum(len(set(each)) for each in zip(*words, strict=False))
+        is_columns = is_even and shortest - before - after > 1 and not options.multi_label
+        return None if is_columns and (combine or options.label_column) else (start + before, after)
+
+
+def parse_table(source: str, options: ListOptions) -> Table:
+    """Of a workbook, the sheet that names images. `-` is standard input."""
+    texts = [text for text in texts_of(source) if text.sample and not (text.sheet and options.ignores(text.sheet))]
+    if not texts:
+        raise DataError(f"{'standard input' if source == '-' else source} lists no images")
+    tables = [Table(text, find_paths(text, options), options) for text in texts]
+    if len(finding := [table for table in tables if table.reading.found]) > 1:
+        sheets = " and ".join(quoted(table.text.sheet) for table in finding)
+        raise AmbiguityError(f"{source}: the sheets {sheets} name images. Leave out all but one, with --ignore SHEET")
+    return (finding or tables)[0]
+
+
+def _filled(cells: list[str] | tuple[str, ...]) -> list[str]:
+    end = len(cells)
+    while end and not cells[end - 1]:
+        end -= 1
+    return list(cells[:end])
+
+
+def _is_entry(row: SampledRow, reading: Reading) -> bool:
+    """Whether a row near the top is an entry, perhaps a faulty one, that must not be dropped as a title."""
+    cells = [cell for cell in row.cells if cell]
+    if row.names_an_image:
+        return True
+    if is_known_title(row.path) or cells == [str(number) for number in range(len(cells))]:  # as pandas heads columns
+        return False
+    if any(map(says_label, cells)) and not any(
+        other.cells[1:] == row.cells[1:] for other in reading.rows if other.file
+    ):
+        return False
+    if re.fullmatch(r"\S+\.\w{2,5}" if reading.has_suffixes else r"\S*\d\S*", row.path):
+        return len(cells) > 1 or all(len(_filled(other.cells)) == 1 for other in reading.rows)
+    others = (other.cells for other in reading.rows if other.names_an_image)
+    return len(cells) > 1 and any(len(other) == len(row.cells) and _filled(other)[-1] == cells[-1] for other in others)
