@@ -77,11 +77,11 @@ class Backend(Protocol):
         """None if the backend plans no memory."""
         ...
 
-    def setting_aside(self, size: int) -> AbstractContextManager[float]:
-        """Leave `size` bytes to the caller for a whole job. Yields the most that `reserve` can then hold."""
+    def reserve(self, size: int) -> AbstractContextManager[float]:
+        """Leave `size` bytes to the caller for a whole job. Yields the most that `borrow` can then hold."""
         ...
 
-    def reserve(self, size: int) -> AbstractContextManager[object]:
+    def borrow(self, size: int) -> AbstractContextManager[object]:
         """Hold `size` bytes of the budget for the caller's own use, waiting until they are free."""
         ...
 

@@ -1,8 +1,13 @@
-"""A memory limit, and what is left of it once the process's fixed costs are paid."""
+"""A memory limit, as one account of named reservations.
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+Memory is spent in two ways. `reserve` takes it out of the room at once, and later plans fit in what is left.
+`borrow` (see `ledger.py`) holds it for one decode or one batch, and waits until it is free.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import product, starmap
+from typing import NamedTuple
 
 from resrun.errors import BudgetError
 from resrun.kernels.isa import InstructionSet
@@ -18,14 +23,21 @@ THREAD_BYTES = 400_000
 MARGIN_BYTES = 10_000_000
 MARGIN_SHARE = 0.01
 
+PROCESS = "process"  # what was resident when the budget was measured
+WEIGHTS = "weights"  # unpacked, in memory
+
+
+class Reservation(NamedTuple):
+    size: int
+    growth: float = 0  # the share of any further memory that it would take
+
 
 @dataclass(frozen=True)
 class Budget:
     limit: int
     chosen: bool  # by the user, not from the machine
-    fixed: int = 0  # the part of the limit that is spent before any plan
     threads: int = 1
-    growth: float = 0  # the share of any further memory that `fixed` would take
+    reservations: Mapping[str, Reservation] = field(default_factory=dict)
 
     @classmethod
     def measure(cls, memory: int | str | None, threads: int, since: int) -> "Budget":
@@ -37,21 +49,27 @@ class Budget:
         if memory is not None or not since:  # a caller's process is left as it is, unless they ask for a cap
             machine.return_freed_memory()
         target_machine()  # touches LLVM, whose size differs between systems, so that it is measured
-        fixed = max(0, machine.resident_memory() - since) + UNLISTED_BYTES + threads * THREAD_BYTES
-        return cls(limit, memory is not None, fixed, threads)
+        budget = cls(limit, memory is not None, threads).reserve(PROCESS, max(0, machine.resident_memory() - since))
+        return budget.reserve("code and stacks", UNLISTED_BYTES + threads * THREAD_BYTES)
+
+    @property
+    def reserved(self) -> int:
+        return sum(each.size for each in self.reservations.values())
 
     @property
     def room(self) -> int:
-        return int(self.limit * (1 - MARGIN_SHARE)) - MARGIN_BYTES - self.fixed
+        return int(self.limit * (1 - MARGIN_SHARE)) - MARGIN_BYTES - self.reserved
 
-    def spending(self, size: int) -> "Budget":
-        return replace(self, fixed=self.fixed + size)
+    def reserve(self, name: str, size: int, growth: float = 0) -> "Budget":
+        """A copy in which `name` holds `size` bytes, in place of what it held."""
+        return replace(self, reservations={**self.reservations, name: Reservation(size, growth)})
 
     def refusal(self, size: int, work: str, advice: str) -> BudgetError:
         """The error for work that needs `size` bytes of room. It names the smallest limit that would do."""
-        # A little more, since the fixed part is measured and varies from run to run.
-        needed = (size + self.fixed + MARGIN_BYTES) / (1 - MARGIN_SHARE)
-        least = int(needed + max(0, needed - self.limit) * self.growth / (1 - self.growth)) // 10**6 + 4
+        # A little more, since the process is measured and varies from run to run.
+        needed = (size + self.reserved + MARGIN_BYTES) / (1 - MARGIN_SHARE)
+        growth = sum(each.growth for each in self.reservations.values())
+        least = int(needed + max(0, needed - self.limit) * growth / (1 - growth)) // 10**6 + 4
         has = "the budget is" if self.chosen else "this machine can spare"
         return BudgetError(f"{work} needs at least {least}MB of memory, but {has} {format_bytes(self.limit)}. {advice}")
 

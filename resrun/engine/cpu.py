@@ -147,11 +147,11 @@ class CpuBackend:
     def memory_plan(self, load: Workload, schedule: Schedule) -> MemoryPlan:
         return scheduling.explain(self._graph, load, schedule, self.plan(load, schedule), self._budget)
 
-    def setting_aside(self, size: int) -> AbstractContextManager[float]:
-        return self._process.get().ledger.lowered(size)
+    def reserve(self, size: int) -> AbstractContextManager[float]:
+        return self._process.get().ledger.reserve(size)
 
     @contextmanager
-    def reserve(self, size: int) -> Iterator[None]:
+    def borrow(self, size: int) -> Iterator[None]:
         """A request that does not fit beside the packed weights runs alone, and they are packed again after it."""
         ledger = self._process.get().ledger
         with ledger.borrow(size):

@@ -41,7 +41,8 @@ class Ledger:
                 self._changed.notify_all()
 
     @contextmanager
-    def lowered(self, size: int) -> Iterator[int]:
+    def reserve(self, size: int) -> Iterator[int]:
+        """Lend `size` bytes fewer during this block. Yields what is left to lend."""
         with self._changed:
             self.total -= size
         try:

@@ -125,7 +125,7 @@ def explain(graph: Graph, load: Workload, schedule: Schedule, plan: Plan, budget
     return MemoryPlan(
         f"{counted(schedule.workers, 'worker')} of {counted(schedule.threads, 'thread')}, batch {schedule.batch}",
         describe(graph, shapes, plan, runs),
-        budget.fixed + needed_bytes(replace(load, spare_bytes=load.usual_bytes), schedule, plan),
+        budget.reserved + needed_bytes(replace(load, spare_bytes=load.usual_bytes), schedule, plan),
         budget.limit,
         cost if streamed else "all weights stay in memory",
     )

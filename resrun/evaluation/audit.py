@@ -53,7 +53,7 @@ class Auditor:
         """By kind, and the surest of each first."""
         session, options = self.session, ImageOptions(self.session.network.preprocessing)
         width, threads = features_of(session.network, options)[1], session.runtime.threads
-        session.set_aside(ROW_BYTES * (len(samples) + len(val or ())))
+        session.reserve("rows", ROW_BYTES * (len(samples) + len(val or ())))
         session.budget.require(
             regression_bytes(len(classes), width, threads), "judging the labels", "Fewer classes need less."
         )

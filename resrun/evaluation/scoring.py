@@ -23,7 +23,7 @@ def samples_for(session: Session, dataset: Dataset) -> Samples:
     """To be scored. For several labels, that takes memory from the model's budget."""
     samples = Samples.of(dataset, session.network)
     if samples.marks is not None:
-        session.set_aside(samples.marks.size * (1 + BYTES_PER_SCORE))
+        session.reserve("scores", samples.marks.size * (1 + BYTES_PER_SCORE))
     return samples
 
 

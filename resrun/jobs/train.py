@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resrun.engine.budget import WEIGHTS
 from resrun.errors import checked_number
 from resrun.evaluation.familiarity import limited
 from resrun.evaluation.samples import Samples, Unreadable, at_most
 from resrun.evaluation.scoring import score
-from resrun.graph.int8_ops import parameter_bytes
 from resrun.jobs.opening import overrides_of, runtime_of
 from resrun.jobs.requests import Train, given
 from resrun.models.familiar import Familiar
@@ -68,7 +68,7 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
         del loop
         if ranks.leads:  # the best epoch's weights, in the memory that training took
             network = open_network(outputs.model)
-            session = Session(network, runtime, session.budget.spending(-parameter_bytes(network.graph)))
+            session = Session(network, runtime, session.budget.reserve(WEIGHTS, 0))
         if finished:
             try:
                 ranks.lead(partial(_finish, session, fitter, familiar, unseen, outputs))

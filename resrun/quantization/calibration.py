@@ -77,7 +77,7 @@ class Calibration:
         advice = "The int8 model runs in much less, so quantize it where there is room."
         schedule = backend.schedule(replace(job, work="quantizing this model", advice=advice))
         backend.prepare()
-        with backend.setting_aside(held):
+        with backend.reserve(held):
             yield replace(schedule, threads=threads)
 
     def watch(self, backend: Backend, schedule: Schedule, x: Array) -> None:

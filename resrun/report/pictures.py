@@ -57,7 +57,7 @@ class Pictures:
         network, budget = self._session.network, self._session.budget
         source = map_source(network.graph, self._options.preprocessing.shape)
         classes = {index for entry in self._entries for index in _mapped_classes(entry)}
-        budget = budget.spending(FLOAT_BYTES * len(classes) * source.shape[0])
+        budget = budget.reserve("class rows", FLOAT_BYTES * len(classes) * source.shape[0])
         if source.weight:  # it may be stored in another type, and so be there twice while it is read
             budget.require(3 * FLOAT_BYTES * math.prod(network.graph.parameters[source.weight]), "the classifier", "")
         options = replace(self._options, result_bytes=source.feature_bytes + 3 * self._options.preprocessing.size**2)

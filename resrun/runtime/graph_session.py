@@ -125,7 +125,7 @@ def _prepare(
     file: OnnxFile, runtime: Runtime, budget: Budget, kept: WeakSet[_Ready], key: tuple[_Given, ...]
 ) -> _Ready:
     """The graphs that are `kept` hold their memory while this one's constants are computed."""
-    allowance = Allowance(partial(budget.spending, sum(each.held for each in kept)))
+    allowance = Allowance(partial(budget.reserve, "other shapes", sum(each.held for each in kept)))
     allowance.spend(sum(2 * len(x.constant or b"") for x in key))
     inputs = dict(zip(file.inputs, key, strict=True))
 
@@ -146,7 +146,8 @@ def _prepare(
     in_place = frozenset(name for name, size in sizes.items() if size >= LARGE_VALUES)
     copies = sum(FLOAT_BYTES * sizes[name] for name in in_place if not given[name].is_plain)
     copies += sum(value.dtype.itemsize * math.prod(value.shape) for value in specialised.outputs.values())
-    backend = runtime.inference_backend(graph, specialised.parameters, budget.spending(allowance.spent + copies))
+    budget = budget.reserve("constants", allowance.spent).reserve("inputs and outputs", copies)
+    backend = runtime.inference_backend(graph, specialised.parameters, budget)
     chosen = backend.schedule_whole({name: given[name].shape for name in graph.inputs}, in_place)
     kept.add(
         ready := _Ready(specialised, backend, chosen.schedule, chosen.held + allowance.spent, chosen.passing + copies)

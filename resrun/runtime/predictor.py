@@ -91,7 +91,7 @@ class Predictor:
         return self.session.backend.memory_plan(self.workload(count), self.schedule(count))
 
     def most_waiting_bytes(self) -> int:
-        """What `map` may set aside for the images in flight, however many there are."""
+        """What `map` may reserve for the images in flight, however many there are."""
         best = self.session.backend.best_batch(self.options.preprocessing.shape)
         count = max(*STREAMING_BATCHES, self._threads * best)
         # Batches are halved until they fit, so a shorter job may stop at nearly twice a long one's.
@@ -116,7 +116,7 @@ class Predictor:
     def run(self, schedule: Schedule, images: Sequence[ImageSource]) -> list[Callable[[], Array]]:
         """One batch, decoded on this thread. For each image, a call that gives its value or raises its own error."""
         backend = self.session.backend
-        with backend.setting_aside(len(images) * self.workload(1).bytes_per_image) as room:
+        with backend.reserve(len(images) * self.workload(1).bytes_per_image) as room:
             batch = [(image, self._decode(backend, room, image)) for image in images]
             outcomes = self._compute(backend, schedule, batch, _value)
 
@@ -139,7 +139,7 @@ class Predictor:
     def pixels(self, images: Iterable[ImageSource]) -> Generator[Pixels | ImageError, None, None]:
         """The squares that the network would see. It does not run."""
         backend, held = self.session.backend, 3 * self.options.preprocessing.size**2 * (self._threads + 2)
-        with backend.setting_aside(held) as room:
+        with backend.reserve(held) as room:
             yield from ordered_map(partial(self._decode, backend, room), images, self._threads, self._threads + 1)
 
     def inputs(self, images: Iterable[ImageSource]) -> Array:
@@ -167,7 +167,7 @@ class Predictor:
         schedule = backend.schedule(load)
         backend.prepare()
         ahead = BATCHES_AHEAD * schedule.workers
-        with backend.setting_aside(schedule.workers * schedule.batch * load.bytes_per_image) as room:
+        with backend.reserve(schedule.workers * schedule.batch * load.bytes_per_image) as room:
             decode = partial(self._decode, backend, room)
             decoded = ordered_map(lambda i: (i, decode(i)), chain(first, images), self._threads, ahead * schedule.batch)
             batches = iter(lambda: list(islice(decoded, schedule.batch)), [])
@@ -178,15 +178,15 @@ class Predictor:
                 yield from chain.from_iterable(done)
 
     def _decode(self, backend: Backend, room: float, image: ImageSource) -> Pixels | ImageError:
-        def reserve(size: int) -> AbstractContextManager[object]:
+        def borrow(size: int) -> AbstractContextManager[object]:
             if size > room:
                 raise BudgetError(f"the budget leaves {format_bytes(room)}")
-            return backend.reserve(size)
+            return backend.borrow(size)
 
         options = self.options
         with span(options.trace, "decode", "image", path=source_name(image)):
             try:
-                return load_pixels(image, options.preprocessing, fast_jpeg=not options.exact_jpeg, reserve=reserve)
+                return load_pixels(image, options.preprocessing, fast_jpeg=not options.exact_jpeg, reserve=borrow)
             except ImageError as error:
                 return type(error)(error.name, error.cause)  # without the traceback, which holds the pixels
 

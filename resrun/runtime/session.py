@@ -5,15 +5,14 @@ from collections import ChainMap
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from resrun.engine.backend import Array, Backend
 from resrun.engine.batching import run_batch
-from resrun.engine.budget import Budget
+from resrun.engine.budget import PROCESS, WEIGHTS, Budget, Reservation
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.workspace import Workspace
 from resrun.errors import ModelError, ShapeError, UsageError
@@ -31,6 +30,10 @@ from resrun.runtime.settings import Runtime
 from resrun.system.pool import PerProcess
 from resrun.system.signals import uninterrupted
 
+if TYPE_CHECKING:
+    from resrun.engine.training import TrainingBackend
+    from resrun.graph.passes.backward import Learning
+
 PROBABILITIES = ":probabilities"
 RESULT_BYTES = 500  # beside its numbers: a path, and Python's objects
 
@@ -40,16 +43,37 @@ class Session:
 
     def __init__(self, network: Network, runtime: Runtime, budget: Budget | None = None) -> None:
         self.network, self.runtime = network, runtime
-        self.budget = budget or runtime.budget().spending(self._waiting_bytes())
+        self._budget = budget or self._measured_budget()
+        self._reservations: dict[str, Reservation] = {}
         self.turn = PerProcess(threading.RLock)  # held through a training step, so that a new call waits for it
-        self.optimiser_bytes: WeakKeyDictionary[object, int] = WeakKeyDictionary()
-        self.step_memory: list[Workspace] = []  # the last training step's, until inference wants the room
+        self._step_memory: list[Workspace] = []  # the last training step's, until inference wants the room
         self._backend: Backend | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The weights travel too, since their file may be gone, changed or on another machine."""
         with self.turn.get():
             return _unpickled, (self.runtime, replace(self.network, weights=self.copied_weights()))
+
+    def _measured_budget(self) -> Budget:
+        budget = self.runtime.budget().reserve("other ranks' results", self._waiting_bytes())
+        # Weights that are in memory were measured with the process. Under their own name they can be given back.
+        held = parameter_bytes(self.network.graph) if isinstance(self.network.weights, dict) else 0
+        return budget.reserve(PROCESS, budget.reservations[PROCESS].size - held).reserve(WEIGHTS, held)
+
+    @property
+    def budget(self) -> Budget:
+        """The account as it stands. Only `reserve` changes it."""
+        return replace(self._budget, reservations={**self._budget.reservations, **self._reservations})
+
+    def reserve(self, name: str, size: int, growth: float = 0) -> None:
+        """Hold `size` bytes under `name`, in place of what it held; 0 gives them back.
+
+        That counts from the next time that the weights are packed, or a step is planned.
+        """
+        if size:
+            self._reservations[name] = Reservation(size, growth)
+        else:
+            self._reservations.pop(name, None)
 
     def _waiting_bytes(self) -> int:
         """Of the other ranks' results, which wait here for their turn."""
@@ -73,8 +97,7 @@ class Session:
         """It computes any of the graph's values, or PROBABILITIES."""
         with self.turn.get():
             if self._backend is None:
-                self.step_memory.clear()
-                budget = self.budget.spending(sum(self.optimiser_bytes.values()))
+                self._step_memory.clear()
                 activation = self.network.task.activation
                 graph = self.network.scoring_graph.followed_by(
                     type(activation).__name__.lower(), activation, PROBABILITIES
@@ -82,8 +105,11 @@ class Session:
                 weights = self.network.weights
                 if branches := self.signature.branches_of(self.network.graph):
                     graph, weights = branches.added_to(graph), ChainMap(branches.weights, weights)  # type: ignore[arg-type]
-                self._backend = self.runtime.inference_backend(graph, weights, budget)
+                self._backend = self.runtime.inference_backend(graph, weights, self.budget)
             return self._backend
+
+    def training_backend(self, learning: "Learning") -> "TrainingBackend":
+        return self.runtime.training_backend(self.network.scoring_graph, learning, self._step_memory)
 
     def is_current(self, backend: Backend) -> bool:
         """False once the weights that it packed have changed."""
@@ -92,10 +118,6 @@ class Session:
     def release(self) -> None:
         """Free the packed weights. The next run packs them again."""
         self._backend = None
-
-    def set_aside(self, size: int) -> None:
-        """Take bytes out of the budget for good. That counts from the next time that the weights are packed."""
-        self.budget = self.budget.spending(size)
 
     def __call__(self, x: ArrayLike) -> Array:
         self.network.require_classifier()
@@ -137,20 +159,12 @@ class Session:
         except UsageError as error:
             raise type(error)(f"input {signature.input!r}: {error}") from None
 
-    def _unread_bytes(self) -> int:
-        """The size of the weights, while they are still in their file."""
-        return 0 if isinstance(self.network.weights, dict) else parameter_bytes(self.network.graph)
-
-    def training_budget(self, optimiser: object) -> Budget:
-        others = sum(size for holder, size in self.optimiser_bytes.items() if holder is not optimiser)
-        return self.budget.spending(self._unread_bytes() + others)
-
     def mutable_weights(self) -> dict[str, NDArray[Any]]:
         """The weights, read into memory if need be. All that was packed from them is dropped."""
         self.release()
         if not isinstance(weights := self.network.weights, dict):
             weights = dict(weights)
-            self.set_aside(self._unread_bytes())
+            self.reserve(WEIGHTS, parameter_bytes(self.network.graph))
             self.network = replace(self.network, weights=weights)
         return weights
 

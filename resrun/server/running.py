@@ -9,7 +9,6 @@ import socket
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -43,7 +42,7 @@ def serve(request: Serve, observer: Observer) -> None:
             log.warning("Anyone who can reach %s may use this model. Set %s to require a key.", address, KEY_VARIABLE)
         session = open_session(request.model, request.resources)
         limits = Limits.within(session.budget.room, session.runtime.threads, request)
-        session.budget = replace(session.budget.spending(limits.bytes), growth=REQUESTS_SHARE + CONNECTIONS_SHARE)
+        session.reserve("requests", limits.bytes, growth=REQUESTS_SHARE + CONNECTIONS_SHARE)
         service = Service(session, request)
         if plan := service.trials()[0][0].memory_plan(limits.queue):
             observer.planned(plan)

@@ -43,7 +43,7 @@ def plan_run(
     chosen = stepper.plan(x) if recipe.epochs else None
 
     # Scoring runs while the weights and the optimiser's state are in memory, but not the step's arena.
-    budget = stepper.budget.spending(chosen.nbytes - chosen.plan.arena_bytes if chosen else 0)
+    budget = stepper.budget.reserve("optimiser state", chosen.nbytes - chosen.plan.arena_bytes if chosen else 0)
     scorer = Predictor(Session(network, session.runtime, budget))
     if scoring := scorer.memory_plan(images):
         budget.require(
@@ -60,7 +60,7 @@ def plan_run(
         )
     memory = scoring
     if chosen and scoring:
-        likely = stepper.budget.fixed + held + min(threads, batch) * USUAL_DECODE_BYTES
+        likely = stepper.budget.reserved + held + min(threads, batch) * USUAL_DECODE_BYTES
         steps = explain_step(chosen, batch, likely, budget.limit)
         memory = replace(steps, peak=max(steps.peak, scoring.peak))
     return RunPlan(stepper, chosen.part if chosen else None, decode_bytes, memory)

@@ -119,7 +119,7 @@ def prepare(
         preprocessing = ranks.lead(lambda: preprocessing_for(session, paths, for_new_model=not saved))
         network = session.network = replace(network, preprocessing=preprocessing)
     if several:  # the labels, their copies, and the scores that are ranked
-        session.set_aside(sum(map(len, given)) * len(network.classes) * (3 + BYTES_PER_SCORE))
+        session.reserve("scores", sum(map(len, given)) * len(network.classes) * (3 + BYTES_PER_SCORE))
     parts = [saved.part, *saved.other_parts] if saved else []
     part = parts[ranks.rank] if len(parts) == ranks.size else None
     fits_head = not (saved or recipe.keep_head or recipe.from_scratch)

@@ -2,18 +2,20 @@
 
 import logging
 import math
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from resrun.engine.backend import Array
-from resrun.engine.budget import Budget
+from resrun.engine.budget import WEIGHTS, Budget
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.step_planning import StepPlan
 from resrun.engine.trace import Trace
 from resrun.engine.training import BatchPart
 from resrun.errors import TrainingError
+from resrun.graph.int8_ops import parameter_bytes
 from resrun.graph.ops import Shape
 from resrun.graph.passes.backward import KEYS, SETTINGS, TARGETS, Learning, pending_of
 from resrun.runtime.session import Session
@@ -47,7 +49,9 @@ class Stepper:
         session.network.require_classifier()
         self.session, self._learning, self._reserved, self._part = session, learning, reserved, part
         self.state: dict[str, Array] = {}  # the optimiser's tensors
-        self._backend = session.runtime.training_backend(session.network.scoring_graph, learning, session.step_memory)
+        self._backend = session.training_backend(learning)
+        self._state_name = f"optimiser state {id(self)}"  # a model may have several
+        weakref.finalize(self, session.reserve, self._state_name, 0)
         self._bucket_names: Sequence[Collection[str]] = ()
 
     @property
@@ -57,11 +61,14 @@ class Stepper:
 
     @property
     def budget(self) -> Budget:
-        return self.session.training_budget(self)
+        """With the weights in memory, and without this optimiser's state, which a step's plan counts."""
+        weights = parameter_bytes(self.session.network.graph)
+        return self.session.budget.reserve(WEIGHTS, weights).reserve(self._state_name, 0)
 
     def plan(self, x: Shape) -> StepPlan | None:
         """None on the Interpreter backend. Raises BudgetError before any memory is taken."""
-        return self._backend.plan(x, self.budget.spending(self._reserved + self.transfer_bytes), self._part)
+        budget = self.budget.reserve("batches", self._reserved).reserve("gradient exchange", self.transfer_bytes)
+        return self._backend.plan(x, budget, self._part)
 
     def prepare(self, x: Shape) -> None:
         """Plan, and compile if this machine never has. That comes first, so that the weights are not yet read."""
@@ -129,5 +136,5 @@ class Stepper:
     def _tensors(self, state: Mapping[str, Shape]) -> dict[str, Array]:
         weights = self.session.mutable_weights()
         self.state |= {name: np.zeros(shape, np.float32) for name, shape in state.items() if name not in self.state}
-        self.session.optimiser_bytes[self] = sum(tensor.nbytes for tensor in self.state.values())
+        self.session.reserve(self._state_name, sum(tensor.nbytes for tensor in self.state.values()))
         return weights | self.state

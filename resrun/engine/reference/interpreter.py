@@ -55,10 +55,10 @@ class Interpreter:
     def memory_plan(self, load: Workload, schedule: Schedule) -> None:
         return None
 
-    def setting_aside(self, size: int) -> AbstractContextManager[float]:
+    def reserve(self, size: int) -> AbstractContextManager[float]:
         return nullcontext(math.inf)
 
-    def reserve(self, size: int) -> AbstractContextManager[object]:
+    def borrow(self, size: int) -> AbstractContextManager[object]:
         return nullcontext()
 
     def prepare(self) -> None:

@@ -60,7 +60,7 @@ class Report:
         self._path, self._session, self._observer = path, session, observer
         self._options = replace(options, batch_size=None, trace=None)
         self.tally, self.unreadable = Tally(len(session.network.classes)), Unreadable()
-        session.set_aside(self.tally.most_bytes)
+        session.reserve("report", self.tally.most_bytes)
 
     def scored(self, path: str, label: Any, logits: Array) -> None:
         network = self._session.network
