@@ -56,7 +56,9 @@ class Connection:
                 await asyncio.gather(self.writer.drain(), return_exceptions=True)
 
         method, data = ("GET", b"") if body is None else ("POST", body)
-        self.writer.write(f"{method} {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode())
+        self.writer.write(
+            f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode()
+        )
         sending = asyncio.ensure_future(send(memoryview(data)))
         try:
             head = (await self.reader.readuntil(b"\r\n\r\n")).lower()

@@ -18,7 +18,7 @@ FLAGS = (
 )
 
 
-def start_chromium():
+def start_chromium(*flags):
     """None where there is none. With both paths given, Selenium downloads nothing."""
     binary, driver = shutil.which("chromium") or shutil.which("chromium-browser"), shutil.which("chromedriver")
     if not (binary and driver):
@@ -26,7 +26,7 @@ def start_chromium():
     options = webdriver.ChromeOptions()
     options.binary_location = binary
     as_root = hasattr(os, "geteuid") and os.geteuid() == 0  # its sandbox refuses root
-    for flag in (*FLAGS, *["--no-sandbox"] * as_root):
+    for flag in (*FLAGS, *flags, *["--no-sandbox"] * as_root):
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     return webdriver.Chrome(options, webdriver.ChromeService(driver))

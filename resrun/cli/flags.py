@@ -229,11 +229,16 @@ class ServeFlags(Flags):
     name: Annotated[str | None, Option(help="The model's name in /v2/models/NAME. Default: from --model.")]
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 is every one.")] = "127.0.0.1"
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(metavar="URL", help="A web site that may call the server, or the server's URL at a proxy. Repeatable."),
+    ]
+    no_key: Annotated[bool, Option(help="Listen on another address than loopback without RESRUN_API_KEY.")] = False
     max_body: Annotated[
         str | None, Option(metavar="SIZE", help="The largest request. Default: 64MB, or less in a small budget.")
     ]
     max_queue: Annotated[
-        int | None, Option(min=1, help="Images in hand before 503. Default: 128, or 8 for each thread.")
+        int | None, Option(min=1, help="Images in flight before 503. Default: 128, or 8 for each thread.")
     ]
     body_timeout: Annotated[
         float, Option(min=0.1, max=3600, metavar="SECONDS", help="The time that a client has to send a request.")

@@ -183,6 +183,8 @@ class Serve:
     name: str | None
     host: str
     port: int
+    allow_origin: list[str] | None
+    no_key: bool
     min_probability: float | None
     reject_unknown: bool
     max_body: str | None

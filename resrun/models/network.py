@@ -1,13 +1,14 @@
 """A graph together with everything that travels with its weights."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from resrun.data.images.preprocessing import Preprocessing
-from resrun.errors import ModelError
+from resrun.errors import ModelError, ShapeError
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
 from resrun.graph.ops import BatchNorm
@@ -92,6 +93,23 @@ class Network:
         if not self.classes:
             return self.graph.shapes_for(self.preprocessing.shape)[self.graph.outputs[0]][1]
         return 1 if self.task == BINARY else len(self.classes)
+
+    @property
+    def fits_one_size(self) -> bool:
+        """Whether the graph takes images of its own size, and not images twice as large."""
+        graph, (channels, size, _) = self.graph, self.preprocessing.shape
+        fitting = []
+        for side in size, 2 * size:
+            with suppress(ShapeError):
+                if graph.shapes({graph.inputs[0]: (1, channels, side, side)})[graph.outputs[0]][1] == self.width:
+                    fitting.append(side)
+        return fitting == [size]
+
+    @property
+    def fixed_sides(self) -> tuple[int | None, ...]:
+        """The input's height and width, as its ONNX file or its graph fixes them. None is any size."""
+        own = self.preprocessing.size if self.fits_one_size else None
+        return tuple(side or own for side in self.signature.sides) if self.signature else (own, own)
 
     @property
     def scoring_graph(self) -> Graph:

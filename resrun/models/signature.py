@@ -66,6 +66,7 @@ class Signature:
     answers_calls: bool = False  # whether `model(x)`, for x in the file's layout, gives the result and not logits
     all_outputs: AllOutputs | None = None  # where there is more than the ending gives
     takes_integers: bool = False  # as well as the same numbers as floats
+    sides: tuple[int | None, ...] = (None, None)  # the input's height and width, where the file fixes them
 
     def branches_of(self, graph: Graph) -> AllOutputs | None:
         """None too once quantizing, or a new head, has made another graph of the file's."""

@@ -1,22 +1,27 @@
-"""What every request passes through: the key, its share of the load, errors as JSON, and the metrics."""
+"""What every request passes through: access checks, its share of the load, errors as JSON, and the metrics."""
 
 import asyncio
-import hmac
 import logging
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from traceback import clear_frames
 
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Match
+from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from resrun.errors import Error, UsageError
+from resrun.server.access import Access
 from resrun.server.limits import unavailable
-from resrun.server.routes import OPEN_PATHS, Routes
+from resrun.server.protocol import HEADER_LENGTH
+from resrun.server.routes import Endpoint, Routes
 
 log = logging.getLogger("resrun")
 
@@ -24,37 +29,55 @@ CLIENT_LEFT = 499  # as in nginx's logs
 
 
 class Application:
-    def __init__(self, routes: Routes, key: str | None) -> None:
-        self._routes, self._table, self._key = routes, routes.table(), key and key.encode()
+    def __init__(self, routes: Routes, access: Access) -> None:
+        self._load, self._metrics, self._access = routes.load, routes.metrics, access
+        table = [Route(path, partial(self._respond, work), methods=[method]) for method, path, work in routes.table()]
+        self._patterns: dict[object, str] = {route.endpoint: route.path for route in table}
+        self._app = Starlette(routes=table, exception_handlers={HTTPException: self._unrouted})
+        self._app.router.redirect_slashes = False
+        if access.origins:
+            self._app.add_middleware(
+                CORSMiddleware,
+                allow_origins=access.origins,
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                allow_private_network=True,
+                expose_headers=["Retry-After", HEADER_LENGTH],
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start, metrics, has_more = time.perf_counter(), self._routes.metrics, True
+        start, has_more, is_closing = time.perf_counter(), True, False
 
         async def received() -> Message:
             nonlocal has_more
             has_more = (message := await receive()).get("more_body", False)
             return message
 
-        with self._routes.load.share() as scope["share"]:
-            response = await self._response(request := Request(scope, received))
-            route = scope.get("pattern", "other")  # never the client's own text, which would grow the metrics
-            metrics.requests.labels(route, response.status_code).inc()
-            metrics.seconds.labels(route).observe(time.perf_counter() - start)
-            headers = [*response.raw_headers, (b"x-content-type-options", b"nosniff")]
-            await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
-            await send({"type": "http.response.body", "body": response.body, "more_body": True})
+        async def send_unfinished(message: Message) -> None:
+            nonlocal is_closing
+            if message["type"] != "http.response.start":
+                return await send({**message, "more_body": True})
+            route = self._patterns.get(scope.get("endpoint"), "other")  # the client's own text would grow the metrics
+            self._metrics.requests.labels(route, message["status"]).inc()
+            self._metrics.seconds.labels(route).observe(time.perf_counter() - start)
+            is_closing = "connection" in Headers(raw=message["headers"])
+            return await send({**message, "headers": [*message["headers"], (b"x-content-type-options", b"nosniff")]})
+
+        with self._load.share() as scope["share"]:
+            await self._app(scope, received, send_unfinished)
             await send({"type": "http.response.body", "more_body": True})  # a slow reader's answer still holds memory
         # To close with the body unread would reset the connection, and the client would never see its refusal.
-        if "close" in request.headers.get("connection", "").lower() or scope["http_version"] == "1.0":
+        if "close" in Headers(scope=scope).get("connection", "").lower() or scope["http_version"] == "1.0":
             with suppress(TimeoutError, asyncio.CancelledError):
-                async with asyncio.timeout(self._routes.load.limits.seconds):
-                    while has_more and "connection" not in response.headers:
+                async with asyncio.timeout(self._load.limits.seconds):
+                    while has_more and not is_closing:
                         await received()
         await send({"type": "http.response.body"})
 
-    async def _response(self, request: Request) -> Response:
+    async def _respond(self, work: Endpoint, request: Request) -> Response:
         try:
-            return await self._routed(request)
+            self._access.check(request)
+            return await work(request)
         except asyncio.CancelledError:
             return _failure(unavailable("the server is stopping"))
         except Exception as error:
@@ -62,26 +85,18 @@ class Application:
             clear_frames(error.__traceback__)  # they hold the body, and may hold the error, until a collection
             return response
 
-    async def _routed(self, request: Request) -> Response:
-        scope = request.scope
-        matches = ((route, *route.matches(scope)) for route in self._table)
-        route, match, found = next((each for each in matches if each[1] != Match.NONE), (None, None, {}))
-        if route:
-            scope.update(found, pattern=route.path)
-        if self._key and scope["path"] not in OPEN_PATHS:
-            scheme, _, token = request.headers.get("authorization", "").partition(" ")
-            if not (scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode("latin-1"), self._key)):
-                advice = "this server needs its key, in the header Authorization: Bearer KEY"
-                raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
-        if not route:
+    async def _unrouted(self, request: Request, error: Exception) -> Response:
+        """The router's 404 or 405, which only a caller with access is told."""
+
+        async def refuse(_: Request) -> Response:
+            if isinstance(error, HTTPException) and error.headers:
+                allowed = ", ".join(sorted(error.headers["Allow"].split(", ")))
+                raise HTTPException(405, f"this route takes {allowed}", {"Allow": allowed})
             raise HTTPException(
                 404, "there is no such route. POST images to /classify or /embed, and tensors to /v2/models/NAME/infer"
             )
-        if match != Match.FULL:
-            allowed = ", ".join(sorted(route.methods or ()))
-            raise HTTPException(405, f"this route takes {allowed}", {"Allow": allowed})
-        response: Response = await route.endpoint(request)
-        return response
+
+        return await self._respond(refuse, request)
 
 
 def _failure(error: Exception) -> Response:

@@ -1,4 +1,4 @@
-"""What strangers may ask of the server, and the account of what it has in hand."""
+"""The server's limits, and the account of the requests in flight."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ class Limits:
     body: int
     images: int  # in one request
     queue: int  # images in all
-    pool: int  # bytes that all the requests in hand may hold
+    pool: int  # bytes that all the requests in flight may hold
     connections: int
     seconds: float
 
@@ -37,6 +37,11 @@ class Limits:
         queue = request.max_queue or max(2 * MOST_IMAGES, 8 * threads)
         connections = _between(int(CONNECTIONS_SHARE * room) // CONNECTION_BYTES, *CONNECTIONS)
         return cls(body, min(MOST_IMAGES, queue), queue, max(pool, 2 * body), connections, request.body_timeout)
+
+    @property
+    def requests(self) -> int:
+        """The most that may be in flight. The other connections stay free for health checks and refusals."""
+        return self.connections - self.connections // 4
 
     @property
     def bytes(self) -> int:
@@ -67,10 +72,10 @@ def unavailable(cause: str) -> HTTPException:
 
 
 class Load:
-    """The bytes and images of the requests in hand. Only the event loop's thread uses it."""
+    """The requests in flight, with their bytes and images. Only the event loop's thread uses it."""
 
     def __init__(self, limits: Limits) -> None:
-        self.limits, self.bytes, self.images = limits, 0, 0
+        self.limits, self.requests, self.bytes, self.images = limits, 0, 0, 0
 
     @contextmanager
     def share(self) -> Iterator["Share"]:
@@ -78,6 +83,8 @@ class Load:
         try:
             yield share
         finally:
+            self.requests -= share.is_admitted
+            share.is_admitted = False
             self.bytes -= share.bytes
             self.images -= share.images
 
@@ -87,9 +94,17 @@ class Share:
 
     def __init__(self, load: Load) -> None:
         self._load, self.limits, self.bytes, self.images = load, load.limits, 0, 0
+        self.is_admitted = False
+
+    def admit(self) -> None:
+        """Count it as in flight, so that its connection is not closed to make room for another."""
+        if self._load.requests >= self.limits.requests:
+            raise unavailable("the server is full")
+        self._load.requests += 1
+        self.is_admitted = True
 
     def check(self, size: float = 0, images: int = 0) -> None:
-        """Refuse for good what could never fit, and for now what does not fit now."""
+        """Raise 413 for what could never fit, and 503 for what does not fit now."""
         limits, load = self.limits, self._load
         limits.check_images(self.images + images)
         if self.bytes + size > limits.pool:

@@ -13,5 +13,5 @@ class ServerMetrics:
         self.seconds = Histogram("resrun_request_seconds", "From headers to answer.", ["route"], registry=registry)
         sizes = 1, 2, 3, 4, 8, 16, 32, 64
         self.batches = Histogram("resrun_batch_size", "Images in each batch.", buckets=sizes, registry=registry)
-        Gauge("resrun_queue_images", "Images in hand.", registry=registry).set_function(lambda: load.images)
+        Gauge("resrun_queue_images", "Images in flight.", registry=registry).set_function(lambda: load.images)
         Gauge("resrun_queue_bytes", "Memory held for requests.", registry=registry).set_function(lambda: load.bytes)

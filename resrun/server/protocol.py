@@ -19,12 +19,12 @@ _UNSUPPORTED = {"classification", "shared_memory_region"}  # to ignore these wou
 _KINDS = {dict: "an object", list: "an array", str: "a string", bool: "true or false", int: "an integer"}
 
 
-def metadata(name: str, channels: int, width: int) -> dict[str, Any]:
+def metadata(name: str, image: Shape, width: int) -> dict[str, Any]:
     return {
         "name": name,
         "versions": [VERSION],
         "platform": "resrun",
-        "inputs": [{"name": INPUT, "datatype": DATATYPE, "shape": [-1, channels, -1, -1]}],
+        "inputs": [{"name": INPUT, "datatype": DATATYPE, "shape": [-1, *image]}],
         "outputs": [{"name": OUTPUT, "datatype": DATATYPE, "shape": [-1, width]}],
     }
 
@@ -54,7 +54,7 @@ class Inference:
 
     @classmethod
     def parse(cls, text: bytes, binary: memoryview) -> "Inference":
-        try:  # calls into Python let other threads run; the parser alone would stop them all until it ends
+        try:  # calls into Python release the GIL, which the C parser alone would hold until it ends
             message = json.loads(text, parse_float=lambda digits: float(digits), parse_int=lambda digits: int(digits))
         except (ValueError, RecursionError) as error:
             raise UsageError(f"the request is not valid JSON: {error}") from None

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -15,7 +15,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
-from starlette.routing import Route
 
 from resrun.data.images.decode import ImageTooLargeError, TooManyPixelsError
 from resrun.data.images.streams import FileBytes
@@ -29,13 +28,13 @@ from resrun.server import protocol
 from resrun.server.bodies import uploads, whole_body
 from resrun.server.limits import Limits, Load, Share, unavailable
 from resrun.server.metrics import ServerMetrics
-from resrun.server.service import Question, Service
+from resrun.server.service import Query, Service
 from resrun.system.pool import Lane
 from resrun.version import __version__
 
 T = TypeVar("T")
+Endpoint = Callable[[Request], Awaitable[Response]]
 
-OPEN_PATHS = "/", "/v2/health/live", "/v2/health/ready"  # these need no key
 NOT_READY = 400  # the protocol's "false" is any 4xx
 
 
@@ -50,14 +49,14 @@ class Routes:
         self._page = Template((files("resrun.server") / "static" / "page.html").read_text("utf-8")).substitute(own)
         self._policy = f"{own['policy']}; frame-ancestors 'none'"
 
-    def table(self) -> list[Route]:
+    def table(self) -> Sequence[tuple[str, str, Endpoint]]:
         gets = {"/": self.page, "/metrics": self.prometheus, "/v2": self.server}
         gets |= {"/v2/health/live": self.live, "/v2/health/ready": self.ready}
         posts = {"/classify": self.classify, "/embed": self.embed}
         for model in "/v2/models/{name}", "/v2/models/{name}/versions/{version}":
             gets |= {model: self.model, f"{model}/ready": self.model_ready}
             posts[f"{model}/infer"] = self.infer
-        return [Route(*each) for each in gets.items()] + [Route(*each, methods=["POST"]) for each in posts.items()]
+        return [("GET", *each) for each in gets.items()] + [("POST", *each) for each in posts.items()]
 
     async def page(self, request: Request) -> Response:
         return HTMLResponse(self._page, headers={"Content-Security-Policy": self._policy})
@@ -80,7 +79,7 @@ class Routes:
 
     async def model(self, request: Request) -> Response:
         self._check_model(request)
-        return JSONResponse(protocol.metadata(self._name, self._network.preprocessing.shape[0], self._network.width))
+        return JSONResponse(protocol.metadata(self._name, self._service.input_shape, self._network.width))
 
     async def classify(self, request: Request) -> Response:
         options = _options(request, topk=int, min_probability=float)
@@ -90,16 +89,16 @@ class Routes:
         _options(request)
         return await self._answer(request, self._service.embedding)
 
-    async def _answer(self, request: Request, ask: Callable[[], Question]) -> Response:
-        share, question = self._admitted(request), _possible(ask)
+    async def _answer(self, request: Request, ask: Callable[[], Query]) -> Response:
+        share, query = self._admitted(request), _as_client_error(ask)
         sent = await uploads(request, share)
         images = [FileBytes("", sent)] if isinstance(sent, bytes) else sent
-        share.take(sum(question.answer_bytes + 20 * len(image.name) for image in images))
+        share.take(sum(query.answer_bytes + 20 * len(image.name) for image in images))
 
         def finish(image: FileBytes, value: Array) -> str:
-            return question.answer(image.name or None, value)
+            return query.answer(image.name or None, value)
 
-        futures = [self._batcher.submit(question.predictor, image, finish) for image in images]
+        futures = [self._batcher.submit(query.predictor, image, finish) for image in images]
         await _unless_client_leaves(request, futures)
         answers = []
         for image, future in zip(images, futures, strict=True):
@@ -115,20 +114,21 @@ class Routes:
         self._check_model(request)
         share = self._admitted(request)
         text, binary = protocol.split(await whole_body(request, share), request.headers.get(protocol.HEADER_LENGTH))
-        share.take(await self._aside(request, partial(protocol.parsing_bytes, text)))
-        asked = await self._aside(request, partial(protocol.Inference.parse, text, binary))
+        share.take(await self._off_loop(request, partial(protocol.parsing_bytes, text)))
+        asked = await self._off_loop(request, partial(protocol.Inference.parse, text, binary))
         count = asked.shape[0]
         share.take(images=count)
         share.take(count * self._network.width * protocol.NUMBER_BYTES)
-        x = await self._aside(request, asked.array)
-        predictor = await self._aside(request, lambda: _possible(partial(self._service.for_arrays, asked.shape[1:])))
+        x = await self._off_loop(request, asked.array)
+        plan = partial(self._service.for_arrays, asked.shape[1:])
+        predictor = await self._off_loop(request, partial(_as_client_error, plan))
         futures = [self._batcher.submit(predictor, image, lambda _, value: value) for image in x]
         await _unless_client_leaves(request, futures)
         try:
             logits = np.stack([future.result() for future in futures])
         except NotFiniteError:  # the weights gave finite ones as the server warmed up
-            raise UsageError("the logits are not finite: x must be normalised pictures") from None
-        head, tail = await self._aside(request, partial(asked.answer, self._name, logits))
+            raise UsageError("the logits are not finite: x must be normalised images") from None
+        head, tail = await self._off_loop(request, partial(asked.answer, self._name, logits))
         if not tail:
             return Response(head, media_type="application/json")
         return Response(head + tail, 200, {protocol.HEADER_LENGTH: str(len(head))}, "application/octet-stream")
@@ -144,10 +144,11 @@ class Routes:
         if not self.is_ready:
             raise unavailable("the server is still starting")
         share: Share = request.scope["share"]
+        share.admit()
         return share
 
-    async def _aside(self, request: Request, work: Callable[[], T]) -> T:
-        """Off the event loop, which must stay free to answer for the server's health."""
+    async def _off_loop(self, request: Request, work: Callable[[], T]) -> T:
+        """On a thread: the event loop must stay free to answer health checks."""
         await _unless_client_leaves(request, [future := self._parser.submit(work)])
         return future.result()
 
@@ -170,8 +171,8 @@ def _options(request: Request, **kinds: type) -> dict[str, object]:
     return options
 
 
-def _possible(ask: Callable[[], T]) -> T:
-    """To ask what this model or budget cannot give is the client's mistake."""
+def _as_client_error(ask: Callable[[], T]) -> T:
+    """A request for what this model or budget cannot give gets a 4xx status, not 500."""
     try:
         return ask()
     except (ModelError, BudgetError) as error:

@@ -1,7 +1,6 @@
 """Starting and stopping the server."""
 
 import asyncio
-import ipaddress
 import logging
 import os
 import re
@@ -18,6 +17,7 @@ from resrun.errors import Error, UsageError
 from resrun.jobs.opening import open_session
 from resrun.jobs.requests import Serve
 from resrun.runtime.observer import Observer
+from resrun.server.access import Access, require_key_for
 from resrun.server.app import Application
 from resrun.server.connections import BoundedConnection
 from resrun.server.limits import CONNECTIONS_SHARE, REQUESTS_SHARE, Limits
@@ -29,27 +29,24 @@ from resrun.system.signals import terminate_as_success
 
 log = logging.getLogger("resrun")
 
-KEY_VARIABLE = "RESRUN_API_KEY"
 SIGNAL_SECONDS = 0.2
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.-]+")
 
 
 def serve(request: Serve, observer: Observer) -> None:
-    name, key = _name(request), _key()
-    with terminate_as_success(), _listening(request.host, request.port) as listener:
+    name, access = _name(request), Access.of(request)
+    with terminate_as_success(), _listening(request, access) as listener:
         address, port = listener.getsockname()[:2]
-        if not key and not ipaddress.ip_address(address).is_loopback:
-            log.warning("Anyone who can reach %s may use this model. Set %s to require a key.", address, KEY_VARIABLE)
         session = open_session(request.model, request.resources)
         limits = Limits.within(session.budget.room, session.runtime.threads, request)
         session.reserve("requests", limits.bytes, growth=REQUESTS_SHARE + CONNECTIONS_SHARE)
         service = Service(session, request)
-        if plan := service.trials()[0][0].memory_plan(limits.queue):
+        if plan := service.warm_up_inputs()[0][0].memory_plan(limits.queue):
             observer.planned(plan)
         routes = Routes(service, name, limits)
-        logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # strangers must not fill the log
+        logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # clients must not fill the log
         config = uvicorn.Config(
-            Application(routes, key),
+            Application(routes, access),
             http=partial(BoundedConnection, limits),  # type: ignore[arg-type]
             interface="asgi3",
             ws="none",
@@ -63,6 +60,8 @@ def serve(request: Serve, observer: Observer) -> None:
         )
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         log.info("Listening on %s, for requests of up to %s. Warming up.", url, format_bytes(limits.body))
+        if access.origins:
+            log.info("Pages from %s may call it.", ", ".join(access.origins))
         with _running(uvicorn.Server(config), listener) as ended:
             service.warm_up()
             routes.is_ready = True
@@ -87,14 +86,16 @@ def _running(server: uvicorn.Server, listener: socket.socket) -> Iterator[Future
         server.should_exit = True
         try:
             _await(ended)
-        finally:  # a second signal does not wait for the requests in hand
+        finally:  # a second signal does not wait for the requests in flight
             server.force_exit = True
             ended.result()
 
 
-def _listening(host: str, port: int) -> socket.socket:
+def _listening(request: Serve, access: Access) -> socket.socket:
+    host, port = request.host, request.port
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        require_key_for(str(address[0]), request, access)
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         raise Error(f"cannot listen on {host}, port {port}: {error}. Give another --host or --port") from None
@@ -109,10 +110,3 @@ def _name(request: Serve) -> str:
     if not request.name.strip(".") or _NOT_IN_A_NAME.search(request.name):
         raise UsageError(f"--name goes in a URL, so it takes letters, digits, _, - and . alone; not {request.name!r}")
     return request.name
-
-
-def _key() -> str | None:
-    key = os.environ.get(KEY_VARIABLE)
-    if key is not None and not re.fullmatch(r"[!-~][ -~]*", key := key.strip()):
-        raise UsageError(f"{KEY_VARIABLE} must be plain ASCII text, and not empty. Unset it to serve with no key")
-    return key

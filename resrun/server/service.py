@@ -27,7 +27,7 @@ KEPT_SHAPES = 8
 
 
 @dataclass(frozen=True)
-class Question:
+class Query:
     """What one request wants of each of its images."""
 
     predictor: Predictor
@@ -41,6 +41,7 @@ class Service:
     def __init__(self, session: Session, request: Serve) -> None:
         self.session, self._request, self._network = session, request, session.network
         self._options = ImageOptions(self._network.preprocessing, **vars(request.decoding))
+        self.input_shape = self._options.preprocessing.shape[0], *(side or -1 for side in self._network.fixed_sides)
         self._arrays = lru_cache(KEPT_SHAPES)(partial(ArrayPredictor, session))
         self._class_bytes = 4 * (NUMBER_BYTES + max(map(len, map(json.dumps, self._network.classes)), default=0))
         if request.reject_unknown or request.min_probability is not None:
@@ -49,7 +50,7 @@ class Service:
     @cached_property
     def _classifier(self) -> Predictor:
         self._network.require_scores()
-        self._options.preprocessing.normalize([])  # raises for a network that takes no pictures
+        self._options.preprocessing.normalize([])  # raises for a network that takes no images
         return Ranking(self._network, None, self._request.reject_unknown).predictor(self.session, self._options)
 
     @cached_property
@@ -57,7 +58,7 @@ class Service:
         self._options.preprocessing.normalize([])
         return embedder(self.session, self._options)
 
-    def classifying(self, topk: object = None, min_probability: object = None) -> Question:
+    def classifying(self, topk: object = None, min_probability: object = None) -> Query:
         network, least = self._network, self._request.min_probability if min_probability is None else min_probability
         count = (1 if network.thresholds else DEFAULT_TOPK) if topk is None else checked_count("topk", topk)
         ranking = Ranking(network, None if count == 1 else count, self._request.reject_unknown)
@@ -68,34 +69,40 @@ class Service:
             return next(formatter.lines(0, replace(ranking(b"", value), path=name)))
 
         listed = len(network.classes) if ranking.uses_thresholds else min(count, len(network.classes))
-        return Question(self._classifier, answer, listed * self._class_bytes)
+        return Query(self._classifier, answer, listed * self._class_bytes)
 
-    def embedding(self) -> Question:
+    def embedding(self) -> Query:
         def answer(name: str | None, value: Array) -> str:
             return json.dumps({"path": name, "embedding": value.ravel().tolist()})
 
         predictor, width = self._embedder
-        return Question(predictor, answer, width * NUMBER_BYTES)
+        return Query(predictor, answer, width * NUMBER_BYTES)
 
     def for_arrays(self, shape: Shape) -> Predictor:
         """Of (C, H, W). It plans, which is slow for a new shape."""
         self._network.require_classifier()
-        channels, own_side, _ = self._options.preprocessing.shape
-        most = max(LARGEST_SIDE, own_side)
-        if shape[0] != channels or max(shape[1:]) > most:
-            raise ShapeError(f"x must be (N, {channels}, H, W), with H and W at most {most}")
+        channels, *sides = self.input_shape
+        most = max(LARGEST_SIDE, self._options.preprocessing.size, *sides)
+        if max(shape[1:]) > most or any(
+            own not in (-1, size) for own, size in zip(self.input_shape, shape, strict=True)
+        ):
+            height, width = (name if side == -1 else side for name, side in zip("HW", sides, strict=True))
+            limit = f"with H and W at most {most}" if -1 in sides else "since this model's input has a fixed size"
+            raise ShapeError(f"x must be (N, {channels}, {height}, {width}), {limit}")
         (predictor := self._arrays(shape)).schedule(1)
         return predictor
 
-    def trials(self) -> list[tuple[Predictor, ImageSource]]:
+    def warm_up_inputs(self) -> list[tuple[Predictor, ImageSource]]:
         """Each predictor that this model has, with an image for it. Raises BudgetError if one does not fit."""
-        shape, found = self._options.preprocessing.shape, list[tuple[Predictor, Any]]()
+        shape: Shape = self._options.preprocessing.shape
+        found = list[tuple[Predictor, Any]]()
         grey = np.full((*shape[1:], 3), 128, np.uint8)
         for make in self.classifying, self.embedding:
             with suppress(Error):
                 found.append((make().predictor, grey))
         if self._network.classes or not found:
             self._network.require_classifier()
+            shape = tuple(usual if own == -1 else own for own, usual in zip(self.input_shape, shape, strict=True))
             found.append((self._arrays(shape), np.zeros(shape, np.float32)))
         for predictor, _ in found:
             predictor.schedule(1)
@@ -103,11 +110,11 @@ class Service:
 
     def warm_up(self) -> None:
         """Compile, pack the weights, and make the plans that the first requests would otherwise wait for."""
-        trials = self.trials()
+        inputs = self.warm_up_inputs()
         self.session.backend.prepare()
-        for predictor, image in trials:
+        for predictor, image in inputs:
             predictor.run(predictor.schedule(1), [image])[0]()
-        predictor, image = trials[0]
+        predictor, image = inputs[0]
         busy = predictor.schedule(BATCH * self.session.runtime.threads)
         for count in range(1, min(BATCH, busy.batch) + 1):
             predictor.run(busy, [image] * count)

@@ -65,7 +65,11 @@ class Client:
 
     def begin(self, path, body=None, headers=None):
         """Send a request, or as much of one as is given, and leave its answer unread."""
-        fields = {"Host": "test"} | ({} if body is None else {"Content-Length": len(body)}) | (headers or {})
+        fields = (
+            {"Host": f"127.0.0.1:{self.port}"}
+            | ({} if body is None else {"Content-Length": len(body)})
+            | (headers or {})
+        )
         lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items() if value is not None)
         connection = self.connect()
         connection.sendall(f"{'GET' if body is None else 'POST'} {path} HTTP/1.1\r\n{lines}\r\n".encode())
@@ -91,8 +95,8 @@ class Client:
 def served(*flags, wait=True):
     """In this process, so that a test can hold its work. The command parses the flags."""
     with mock.patch.object(running, "serve") as parsed:
-        ending = call("serve", "--port=0", "--quiet", *flags)
-    assert ending.status == 0, ending.err
+        done = call("serve", "--port=0", "--quiet", *flags)
+    assert done.status == 0, done.err
     servers, listeners = [], []
 
     class Server(uvicorn.Server):

@@ -21,7 +21,7 @@ def narrow(tiny_file):
         yield client
 
 
-def in_hand(server, count):
+def until_queued(server, count):
     until(lambda: server.metric("resrun_queue_images") == count)
 
 
@@ -80,7 +80,7 @@ def test_a_lone_request_starts_at_once_and_those_that_wait_share_batches(narrow,
         waiting = [narrow.begin("/classify", photo)]
         until(lambda: sizes == [1])
         waiting += [narrow.begin("/classify", photo) for _ in range(11)]
-        in_hand(narrow, 12)
+        until_queued(narrow, 12)
         full = narrow.call("/classify", b"", {"Content-Length": 1000})
         assert (full.status, full.headers["Retry-After"]) == (503, "1")
         assert narrow.call("/v2/health/ready").status == 200
@@ -88,7 +88,7 @@ def test_a_lone_request_starts_at_once_and_those_that_wait_share_batches(narrow,
         answers = {reply_on(each).body for each in waiting}
     assert (sum(sizes), sizes[1] > 1) == (12, True)
     assert answers == {narrow.call("/classify", photo).body}
-    in_hand(narrow, 0)
+    until_queued(narrow, 0)
 
 
 def test_a_client_that_leaves_costs_no_more_work(narrow, photo):
@@ -96,21 +96,41 @@ def test_a_client_that_leaves_costs_no_more_work(narrow, photo):
         first = narrow.begin("/classify", photo)
         until(lambda: sizes == [1])
         with narrow.begin("/classify", *form(*[("a", photo)] * 8)):
-            in_hand(narrow, 9)
-        in_hand(narrow, 1)
+            until_queued(narrow, 9)
+        until_queued(narrow, 1)
         release()
         assert (reply_on(first).status, narrow.call("/classify", photo).status) == (200, 200)
     assert sizes == [1, 1]
     until(lambda: narrow.metric("resrun_queue_bytes") == 0)
 
 
-def test_bodies_in_hand_are_bounded_in_bytes(tiny_file, photo):
+def test_bodies_in_flight_are_bounded_in_bytes(tiny_file, photo):
     with mock.patch.object(limits, "REQUESTS_BYTES", (0, 0)), served("--model", tiny_file, "--max-body=1MB") as server:
         with server.begin("/classify", bytes(900_000), {"Content-Length": 10**6}):
             until(lambda: server.metric("resrun_queue_bytes") > 1_100_000)
             assert server.call("/classify", b"", {"Content-Length": 10**6}).status == 503
             assert server.call("/classify", photo).status == 200
         until(lambda: server.metric("resrun_queue_bytes") == 0)
+
+
+@pytest.mark.parametrize(
+    ("path", "connection"),
+    [("/classify", None), ("/classify", "close"), ("/v2/models/tiny/infer", None), ("/other", "close")],
+)
+def test_stalled_uploads_leave_the_health_routes_answering(tiny_file, photo, path, connection):
+    flags = "--model", tiny_file, "--body-timeout=240"
+    with mock.patch.object(limits, "CONNECTIONS", (8, 8)), served(*flags) as server:
+        with ExitStack() as stack:
+            headers, stalled = {"Content-Length": len(photo), "Connection": connection}, []
+            for _ in range(20):
+                stalled.append(stack.enter_context(server.begin(path, photo[:9], headers)))
+                assert [server.call(f"/v2/health/{each}").status for each in ("live", "ready")] == [200, 200]
+            if path == "/classify":
+                assert server.call(path, photo).refusal.startswith("503 the server is full")
+                stalled[0].sendall(photo[9:])
+                assert reply_on(stalled[0]).status == 200  # an admitted upload is never closed to make room
+        until(lambda: server.metric("resrun_queue_bytes") == 0)
+        assert server.call("/classify", photo).status == 200
 
 
 def test_silent_connections_cannot_shut_others_out(tiny_file, photo):

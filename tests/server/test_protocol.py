@@ -3,12 +3,15 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 import tritonclient.http as triton
+from onnx.reference import ReferenceEvaluator
 from tritonclient.utils import InferenceServerException
 
 import resrun
 from resrun.server.protocol import HEADER_LENGTH
+from tests.server.serving import served
 
 INFER = "/v2/models/tiny/infer"
 
@@ -53,6 +56,45 @@ def test_a_compressed_request_to_a_version(client, tiny_file):
     x = np.ones((2, 3, 8, 8), np.float32)
     result = client.infer("tiny", inputs(x), "1", request_compression_algorithm="gzip")
     np.testing.assert_array_equal(result.as_numpy("logits"), resrun.load(tiny_file)(x))
+
+
+def onnx_file(sides, pool, features):
+    nodes = f"c = Conv(x, w) r = Relu(c) p = {pool}(r) f = Flatten(p) y = Gemm(f, v, b)"
+    header = '<ir_version: 9, opset_import: ["" : 17]>'
+    model = onnx.parser.parse_model(f"{header} net (float[1, 3, {sides}] x) => (float[1, 5] y) {{ {nodes} }}")
+    random = np.random.default_rng(0)
+    for name, shape in {"w": (4, 3, 1, 1), "v": (features, 5), "b": (5,)}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(random.standard_normal(shape, np.float32), name))
+    onnx.save(model, "net.onnx")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("sides", "pool", "features", "flags", "advertised"),
+    [
+        ("8, 8", "AveragePool<kernel_shape=[8, 8]>", 4, [], [8, 8]),
+        ("8, 8", "GlobalAveragePool", 4, ["--image-size=16"], [8, 8]),
+        ("8, 12", "GlobalAveragePool", 4, ["--image-size=8"], [8, 12]),
+        ("8, W", "GlobalAveragePool", 4, ["--image-size=8"], [8, -1]),
+        ("H, W", "Identity", 256, ["--image-size=8"], [8, 8]),
+        ("H, W", "GlobalAveragePool", 4, [], [-1, -1]),
+    ],
+)
+def test_an_onnx_file_takes_the_sizes_that_it_is_advertised_at(sides, pool, features, flags, advertised):
+    reference = ReferenceEvaluator(onnx_file(sides, pool, features))
+    with (
+        served("--model=net.onnx", *flags) as server,
+        triton.InferenceServerClient(f"127.0.0.1:{server.port}", network_timeout=240) as client,
+    ):
+        assert client.get_model_metadata("net")["inputs"][0]["shape"] == [-1, 3, *advertised]
+        for size in (8, 8), (8, 12), (12, 8), (16, 16):
+            x = np.random.default_rng(1).standard_normal((1, 3, *size), np.float32)
+            if all(side in (-1, given) for side, given in zip(advertised, size, strict=True)):
+                logits = client.infer("net", inputs(x)).as_numpy("logits")
+                np.testing.assert_allclose(logits, reference.run(None, {"x": x})[0], rtol=1e-5, atol=1e-5)
+            else:
+                with pytest.raises(InferenceServerException, match=r"400.*x must be \(N, 3, 8, "):
+                    client.infer("net", inputs(x))
 
 
 def test_the_client_reads_the_errors(client):

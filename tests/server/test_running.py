@@ -47,7 +47,7 @@ def refuses(client):
     return False
 
 
-def test_sigterm_finishes_the_request_in_hand_and_exits_0(tiny_file, photo):
+def test_sigterm_finishes_the_request_in_flight_and_exits_0(tiny_file, photo):
     with spawned("--model", tiny_file, "--body-timeout=240") as (process, server, log):
         assert "Serving tiny at http://127.0.0.1:" in log
         assert "RESRUN_API_KEY" not in log
@@ -61,7 +61,7 @@ def test_sigterm_finishes_the_request_in_hand_and_exits_0(tiny_file, photo):
         assert finish(process).status == 0
 
 
-def test_a_second_ctrl_c_refuses_the_request_in_hand(tiny_file):
+def test_a_second_ctrl_c_refuses_the_request_in_flight(tiny_file):
     with spawned("--model", tiny_file, "--body-timeout=240") as (process, server, _):
         begun = server.begin("/classify", b"part", {"Content-Length": 100})
         until(lambda: server.metric("resrun_queue_bytes"))
@@ -87,24 +87,19 @@ def test_the_memory_that_a_refusal_names_is_enough(tiny_file):
         assert server.is_ready()
 
 
-def test_another_address_with_no_key_is_warned_of(tiny_file):
-    with spawned("--model", tiny_file, "--host=0.0.0.0") as (_, _, log):
-        assert "Set RESRUN_API_KEY" in log
-
-
 def test_a_port_in_use(tiny_file):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        ending = call("serve", "--model", tiny_file, "--port", taken.getsockname()[1])
-    assert (ending.status, "another --host or --port" in ending.err) == (1, True)
+        done = call("serve", "--model", tiny_file, "--port", taken.getsockname()[1])
+    assert (done.status, "another --host or --port" in done.err) == (1, True)
 
 
 @pytest.mark.parametrize(
     "flag", ["--name=a/b", "--max-body=big", "--min-probability=2", "--reject-unknown", "--memory=1MB"]
 )
 def test_a_wrong_call_ends_before_it_serves(tiny_file, flag):
-    ending = call("serve", "--model", tiny_file, "--port=0", flag)
-    assert ending.status in (1, 2)
-    assert "Listening" not in ending.err
+    done = call("serve", "--model", tiny_file, "--port=0", flag)
+    assert done.status in (1, 2)
+    assert "Listening" not in done.err
 
 
 def test_an_empty_key_does_not_open_the_server(tiny_file, monkeypatch):
@@ -114,5 +109,5 @@ def test_an_empty_key_does_not_open_the_server(tiny_file, monkeypatch):
 
 def test_without_the_extra_it_says_how_to_install_it():
     with mock.patch.object(commands, "find_spec", return_value=None):
-        ending = call("serve")
-    assert (ending.status, "pip install '.[serve]'" in ending.err) == (1, True)
+        done = call("serve")
+    assert (done.status, "pip install '.[serve]'" in done.err) == (1, True)

@@ -152,4 +152,7 @@ def test_wrong_routes_and_methods(server):
     assert server.call("/predict", b"x").refusal.startswith("404 ")
     reply = server.call("/classify")
     assert (reply.status, reply.headers["Allow"]) == (405, "POST")
+    assert server.call("/v2", b"x").refusal == "405 this route takes GET, HEAD"
+    assert server.call("/classify/", b"x").refusal.startswith("404 ")
+    assert server.metric("resrun_requests_total", route="/classify", status="405") == 1
     assert server.metric("resrun_requests_total", route="other", status="404") >= 1

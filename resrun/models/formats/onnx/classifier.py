@@ -263,6 +263,7 @@ def _translated(file: OnnxFile, x: Shape, images: _Images, allowance: Allowance)
     signature = Signature(
         source, scores.output, scores.ending, sizes, channels_last, answers_calls, takes_integers=takes_integers
     )
+    signature = replace(signature, sides=tuple(images.sides))
     # Before any nodes are merged, which hides some of the arithmetic.
     written = Graph(graph.inputs, {name: c.shape for name, c in t.parameters.items()}, tuple(t.nodes), ())
     read_prologue = partial(prologue_of, written.with_outputs([scores.logits.name]), t.parameters, x[1:], allowance)

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
-from resrun.errors import ModelError, ShapeError
+from resrun.errors import ModelError
 from resrun.graph import layer_ops, ops, tensor_ops
 from resrun.graph.graph import Node
 from resrun.graph.int8_ops import MIDDLE_CODE, Int8Conv, Quantize, Recode, Unfold, parameter_bytes
@@ -77,14 +77,8 @@ def _structure(network: Network) -> onnx.ModelProto:
 
 
 def _input_shape(network: Network) -> list[str | int]:
-    """The size is fixed only where the network fits its own and not one twice as large."""
-    graph, (channels, size, _) = network.graph, network.preprocessing.shape
-    fitting = []
-    for side in size, 2 * size:
-        with suppress(ShapeError):
-            if graph.shapes({graph.inputs[0]: (1, channels, side, side)})[graph.outputs[0]][1] == network.width:
-                fitting.append(side)
-    return ["batch", channels, size, size] if fitting == [size] else ["batch", channels, "height", "width"]
+    channels, size, _ = network.preprocessing.shape
+    return ["batch", channels, size, size] if network.fits_one_size else ["batch", channels, "height", "width"]
 
 
 def _window(window: ops.Window) -> dict[str, Any]:
