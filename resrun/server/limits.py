@@ -90,7 +90,7 @@ class Load:
 
 
 class Share:
-    """One request's part of the load. Bytes count as they arrive, so a slow sender cannot hold what it never sends."""
+    """One request's share of the load. Bytes count as they arrive, so a slow sender cannot hold what it never sends."""
 
     def __init__(self, load: Load) -> None:
         self._load, self.limits, self.bytes, self.images = load, load.limits, 0, 0

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import socket
 import struct
 import zlib
 from contextlib import ExitStack
@@ -121,9 +122,10 @@ def test_stalled_uploads_leave_the_health_routes_answering(tiny_file, photo, pat
     flags = "--model", tiny_file, "--body-timeout=240"
     with mock.patch.object(limits, "CONNECTIONS", (8, 8)), served(*flags) as server:
         with ExitStack() as stack:
-            headers, stalled = {"Content-Length": len(photo), "Connection": connection}, []
+            headers, stalled = {"Content-Length": len(photo), "Connection": connection, "Expect": "100-continue"}, []
             for _ in range(20):
                 stalled.append(stack.enter_context(server.begin(path, photo[:9], headers)))
+                stalled[-1].recv(1, socket.MSG_PEEK)  # the server has begun on it
                 assert [server.call(f"/v2/health/{each}").status for each in ("live", "ready")] == [200, 200]
             if path == "/classify":
                 assert server.call(path, photo).refusal.startswith("503 the server is full")
