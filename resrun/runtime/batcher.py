@@ -106,6 +106,7 @@ class Batcher:
             for (future, each), value in zip(batch.items(), values, strict=True):
                 settle(future, partial(_finished, each, value))
         batch.clear()  # an error's traceback holds this frame, which must not hold the futures in turn
+        del future
 
 
 def _taken(line: _Line, predictor: Predictor, most: int) -> Batch:

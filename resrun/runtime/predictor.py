@@ -123,7 +123,7 @@ class Predictor:
         def checked(value: Array | ImageError) -> Array:
             self._check(backend, value)
             if isinstance(value, ImageError):
-                raise value
+                raise type(value)(value.name, value.cause)  # a copy, or it and its traceback would be a cycle
             return value
 
         return [partial(checked, value) for _, value in outcomes]

@@ -1,5 +1,6 @@
 """Limits and overload. A gate holds the work, so that nothing here depends on the machine's speed."""
 
+import gc
 import gzip
 import io
 import socket
@@ -11,6 +12,7 @@ from unittest import mock
 import pytest
 from PIL import Image
 
+from resrun.data.images.streams import FileBytes
 from resrun.server import limits
 from tests.server.serving import form, held, reply_on, served, until
 
@@ -68,6 +70,19 @@ def test_too_many_pixels_are_refused_from_the_header(server):
     refusal = server.call("/classify", png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]).refusal
     assert refusal.startswith("413 ")
     assert "megapixels" in refusal
+
+
+def test_an_unreadable_upload_is_freed_without_the_garbage_collector(server, photo):
+    unreadable = bytes(1000), photo[:-400]
+    gc.collect()
+    gc.disable()
+    try:
+        for data in unreadable:
+            assert server.call("/classify", data).status == 400
+            assert "error" in server.call("/classify", *form(("a", photo), ("b", data))).json[1]
+        until(lambda: not any(type(each) is FileBytes and each.data in unreadable for each in gc.get_objects()))
+    finally:
+        gc.enable()
 
 
 def test_a_slow_client_is_cut_off(tiny_file):

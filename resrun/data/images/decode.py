@@ -150,4 +150,7 @@ def _attempt(name: str, step: Callable[[], T], explain: Callable[[Exception], st
     except Exception as error:  # decoders raise nearly every type on malformed files
         failure = ImageError(name, explain(error))
     # Raised out here so that it does not hold the first error, whose traceback holds a half-decoded image.
-    raise failure
+    try:
+        raise failure
+    finally:
+        del failure  # its traceback holds this frame, and that cycle would keep the source until a collection
