@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 
 from resrun.errors import UsageError
-from resrun.system.cores import arm_features, host_cores, may_use_amx
+from resrun.system.cores import arm_features, host_cores, request_amx, supports_amx
 
 OVERRIDE, DOT_OVERRIDE, HALF_DOT_OVERRIDE = "RESRUN_ISA", "RESRUN_DOT", "RESRUN_BFLOAT16"
 COMPILED_RECORD = "RESRUN_COMPILED_RECORD"  # how the compiler's process is told
@@ -94,7 +94,7 @@ def half_dot_products(name: str) -> list[str]:
 def _offered(ways: dict[str, str]) -> list[str]:
     features = host_features()
     offered = (way for way, feature in ways.items() if feature in features)
-    return [*(way for way in offered if way != "amx" or may_use_amx()), "portable"]
+    return [*(way for way in offered if way != "amx" or supports_amx()), "portable"]
 
 
 def strip_widths(isa: InstructionSet) -> list[int]:
@@ -109,6 +109,18 @@ def current_isa() -> InstructionSet:
     dots, half_dots = dot_products(isa.name), half_dot_products(isa.name)
     dot, half_dot = _chosen(DOT_OVERRIDE, dots, dots[0]), _chosen(HALF_DOT_OVERRIDE, half_dots, half_dots[0])
     return replace(isa, strip_vectors=strip_widths(isa)[0], dot=dot, half_dot=half_dot)
+
+
+def permitted(isa: InstructionSet, *, int8: bool, bfloat16: bool) -> InstructionSet:
+    """Request AMX if this arithmetic would use it. If that is denied, the next fastest way takes its place."""
+    if not ((int8 and isa.dot == "amx") or (bfloat16 and isa.half_dot == "amx")) or request_amx():
+        return isa
+
+    def instead(way: str, ways: list[str]) -> str:
+        return ways[1] if way == "amx" else way
+
+    dots, half_dots = dot_products(isa.name), half_dot_products(isa.name)
+    return replace(isa, dot=instead(isa.dot, dots), half_dot=instead(isa.half_dot, half_dots))
 
 
 def gains_from_bfloat16(isa: InstructionSet) -> bool:

@@ -23,6 +23,7 @@ from resrun.kernels.arguments import Arguments
 from resrun.kernels.isa import COMPILED_RECORD, InstructionSet, host_features
 from resrun.kernels.sets import KERNEL_SETS, QUICK_SETS, record_for
 from resrun.system.atomic import replacing
+from resrun.system.cores import request_amx, supports_amx
 from resrun.system.pool import Lane
 
 log = logging.getLogger("resrun")
@@ -61,6 +62,8 @@ def load_libraries(wanted: Sequence[Request], compilers: int) -> list[Library]:
     """At most `compilers` of them compile at once."""
     keys = [(name, record_for(name, isa)) for name, isa in wanted]
     missing = {key: pair for key, pair in zip(keys, wanted, strict=True) if key not in _LOADED}
+    if any(name.endswith("matrices") for name, _ in missing) and supports_amx() and not request_amx():
+        raise Error("Linux denied the permission to use AMX")  # `isa.permitted` avoids this
     for key, code in zip(missing, _object_codes(list(missing.values()), compilers), strict=True):
         _LOADED[key] = Library(code, key[0])
     return [_LOADED[key] for key in keys]
@@ -84,7 +87,12 @@ def target_machine() -> Any:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("RESRUN_CACHE") or platformdirs.user_cache_dir("resrun", appauthor=False))
+    if chosen := os.environ.get("RESRUN_CACHE"):
+        return Path(chosen)
+    try:
+        return platformdirs.user_cache_path("resrun", appauthor=False).expanduser()
+    except RuntimeError:  # no home directory. Not the temporary folder, where another user could plant machine code
+        return Path("/.cache/resrun")  # Docker too gives such a user the root as a home
 
 
 def cache_file(kernel_set: str, isa: InstructionSet) -> Path:

@@ -13,7 +13,7 @@ from resrun.engine.workspace import Workspace
 from resrun.errors import UsageError
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import is_int8
-from resrun.kernels.isa import InstructionSet, current_isa, gains_from_bfloat16
+from resrun.kernels.isa import InstructionSet, current_isa, gains_from_bfloat16, permitted
 from resrun.system import machine
 from resrun.system.cores import host_cores
 from resrun.system.ranks import ALONE, Ranks
@@ -69,7 +69,8 @@ class Runtime:
             return Interpreter(graph, weights)
         if not is_int8(graph):
             _advise(self._precision, self._isa)
-        return CpuBackend(graph, weights, self.threads, budget, self._isa, self.bfloat16)
+        isa = permitted(self._isa, int8=is_int8(graph), bfloat16=self.bfloat16)
+        return CpuBackend(graph, weights, self.threads, budget, isa, self.bfloat16)
 
     def training_backend(self, graph: Graph, learning: "Learning", memory: list[Workspace]) -> "TrainingBackend":
         from resrun.engine.training import CpuTraining, ReferenceTraining
@@ -77,7 +78,8 @@ class Runtime:
         if self.backend == "Interpreter":
             return ReferenceTraining(graph, learning)
         _advise(self._precision, self._isa)
-        target = Target(tuned(self._isa)[0], self.threads, training=True, cores=host_cores(), bfloat16=self.bfloat16)
+        isa = permitted(self._isa, int8=False, bfloat16=self.bfloat16)
+        target = Target(tuned(isa)[0], self.threads, training=True, cores=host_cores(), bfloat16=self.bfloat16)
         return CpuTraining(graph, learning, target, memory)
 
 

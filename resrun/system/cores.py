@@ -12,6 +12,7 @@ from resrun.system.machine import text_of
 
 DEVICES = Path("/sys/devices")
 EFFICIENT_CORE = 0.5  # its speed beside a fast one's, where the system only says that there are two kinds
+_ARCH_PRCTL, _GET_XCOMP_SUPP, _REQ_XCOMP_PERM, _XTILEDATA = 158, 0x1021, 0x1023, 18  # Linux's, on x86-64
 
 # LLVM's name for a feature; Linux's HWCAP entry and bit; macOS's name; Windows' number.
 _ARM_FEATURES = (
@@ -78,11 +79,22 @@ def arm_features() -> dict[str, bool]:
     return {name: bool(ctypes.CDLL(None).getauxval(entry) >> bit & 1) for name, entry, bit, *_ in _ARM_FEATURES}
 
 
-def may_use_amx() -> bool:
-    """On a CPU that has it. Linux kills a process that has not asked, and the leave passes to its threads and forks."""
-    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    words = map(ctypes.c_long, (arch_prctl, request_permission, tile_data))
-    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*words)
+def supports_amx() -> bool:
+    """On a CPU that has it: whether the system could grant it. Asking this changes nothing."""
+    features = ctypes.c_uint64()
+    return _arch_prctl(_GET_XCOMP_SUPP, ctypes.byref(features)) and bool(features.value >> _XTILEDATA & 1)
+
+
+def request_amx() -> bool:
+    """Linux kills a process that uses AMX without permission. Threads and forks inherit it.
+
+    It raises the least size of every signal stack in the process, and is denied while a smaller one is installed.
+    """
+    return _arch_prctl(_REQ_XCOMP_PERM, ctypes.c_long(_XTILEDATA))
+
+
+def _arch_prctl(code: int, argument: object) -> bool:
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, code)), argument)
 
 
 def _sysctl(name: str) -> int:

@@ -6,6 +6,7 @@ huggingface_hub is slow to import, and a local model never needs it, so each fun
 import errno
 import logging
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -70,7 +71,7 @@ def _look_up(repo: str, filename: str, commit: str | None) -> object:
     """A path as text, None if the cache knows nothing, or a marker that the repository has no such file."""
     from huggingface_hub import try_to_load_from_cache
 
-    with suppress(OSError, ValueError):  # the download meets it again, and explains it
+    with suppress(OSError, ValueError, RuntimeError):  # the download meets it again, and explains it
         return try_to_load_from_cache(repo, filename, revision=commit)
     return None
 
@@ -90,7 +91,7 @@ def _download(repo: str, filename: str, commit: str | None, progress: bool) -> P
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
-            shown = progress and size >= _WORTH_PROGRESS
+            shown = progress and size >= _WORTH_PROGRESS and sys.stderr is not None
             options.update(disable=None if shown else True, leave=False)  # None: shown only on a terminal
             super().__init__(*args, **options)
 
@@ -112,6 +113,8 @@ def _explain(error: Exception) -> str:
         return "it is not downloaded yet, and HF_HUB_OFFLINE is set. Unset it for one run, or give a local model"
     if isinstance(error, errors.HfHubHTTPError):
         return f"the Hugging Face hub answered with HTTP status {error.response.status_code}"
+    if isinstance(error, RuntimeError) and constants.HF_HUB_CACHE.startswith("~"):
+        return "it cannot be stored, as this user has no home directory. Set HF_HOME to a writable folder"
     if isinstance(error, OSError) and error.errno in _UNWRITABLE:
         return (
             f"it cannot be stored in {constants.HF_HUB_CACHE}: {error.strerror}. "

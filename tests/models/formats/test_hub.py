@@ -283,3 +283,19 @@ def test_a_non_commercial_licence_travels(hub, caplog, stripes):
         caplog.clear()
         resrun.load(name)
         assert f"{name} are for non-commercial use only (CC-BY-NC-4.0)" in caplog.text
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a password database")
+def test_a_user_with_no_home_is_told_where_to_keep_weights(hub, tmp_path, pictures):
+    def run(*arguments, **variables):
+        script = "import pwd; pwd.getpwuid = {}.__getitem__; from resrun.cli.main import resrun; resrun()"
+        unset = "HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE"
+        env = {name: value for name, value in os.environ.items() if name not in unset} | variables
+        return subprocess.run([sys.executable, "-c", script, *arguments], env=env, capture_output=True, text=True)
+
+    info = run("info", RESRUN_CACHE="")
+    assert (info.returncode, " /.cache/resrun " in info.stdout) == (0, True), info.stderr
+    job = "classify", pictures, "--model=resnet18"
+    assert "no home directory. Set HF_HOME" in run(*job).stderr
+    assert not os.path.exists("~")
+    assert run(*job, HF_HOME=str(tmp_path / "mine")).returncode == 0
