@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from resrun.cli import tables
 from resrun.jobs.sinks.lines import lines_to, write_line
@@ -31,7 +31,35 @@ def _write_if_possible(line: str, *, results: bool = False) -> None:
     try:
         write_line(line, results=results)
     except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), (sys.stdout if results else sys.stderr).fileno())
+        _discard(sys.stdout if results else sys.stderr)
+
+
+def _discard(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _ClosedOutput(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        raise OSError("cannot write the results: standard output is closed")
+
+
+def replace_closed_streams() -> None:
+    """Python makes each of them None. They are opened in order, so that no later file gets a stream's descriptor."""
+    if sys.stdin is None:
+        sys.stdin = os.fdopen(os.open(os.devnull, os.O_WRONLY))  # reading fails, and is not taken for an empty list
+    if sys.stdout is None:
+        sys.stdout = _ClosedOutput(io.FileIO(os.devnull, "w"), "utf-8")
+    if sys.stderr is None:
+        sys.stderr = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w", errors="backslashreplace")
+
+
+def flush_results() -> None:
+    """Python's own flush, at exit, would report a failure as an ignored exception."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        _discard(sys.stdout)
+        raise
 
 
 class _Handler(logging.Handler):

@@ -42,11 +42,17 @@ def _run(command: click.Command, name: str) -> NoReturn:
     # Collecting garbage among modules, as they load and at exit, would take a fifth of one photo's time.
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
+    console.replace_closed_streams()
     prepare_output()
     console.start()
     try:
         sys.argv[1:] = normalised(sys.argv[1:])  # on Windows, click expands *.jpg only in arguments that it finds there
-        command.main(prog_name=name)  # click itself exits, and quietly on a closed pipe
+        try:
+            command.main(prog_name=name)  # click itself exits
+        finally:
+            console.flush_results()
+    except BrokenPipeError:
+        sys.exit(FAILED)
     except Error as error:
         console.log.error("%s", error)
         sys.exit(WRONG_CALL if isinstance(error, UsageError) else FAILED)

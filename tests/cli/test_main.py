@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import click.core
 import pytest
@@ -170,3 +171,28 @@ def test_on_windows_a_pattern_is_expanded(tiny_file, pictures, monkeypatch):
 def test_a_value_that_is_no_number_is_a_wrong_call(command, told):
     ending = call(*command.split())
     assert (ending.status, told in ending.err) == (2, True)
+
+
+@posix
+@pytest.mark.parametrize("closed", [0, 1, 2])
+def test_a_closed_stream_fails_only_what_needs_it(closed, tiny_file, start_file, stripes, pictures):
+    def run(*arguments):
+        return finish(start(*arguments, preexec_fn=lambda: os.close(closed)))
+
+    model = "--model", tiny_file
+    for job in ("classify", pictures, *model), ("plan", *model), ("--help",):
+        ending = run(*job)
+        assert (ending.status, "standard output is closed" in ending.err) == (closed == 1, closed == 1)
+    assert run("classify", pictures, *model, "--output=out.csv").status == 0
+    assert Path("out.csv").read_text() == call("classify", pictures, *model, "--format=csv").out
+    assert run("train", stripes, "--model", start_file, "--epochs=0").status == 0
+    if closed == 0:
+        ending = run("classify", pictures, "-", *model)
+        assert (ending.status, "cannot read" in ending.err) == (1, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_printing_to_a_full_disk_is_reported(tiny_file):
+    with open("/dev/full", "w") as full:
+        ending = finish(start("plan", "--model", tiny_file, stdout=full))
+    assert (ending.status, ending.err.count("No space left")) == (1, 1)

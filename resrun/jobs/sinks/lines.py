@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TextIO
@@ -28,8 +28,11 @@ def _write_whole(stream: TextIO, line: str) -> None:
 def write_line(line: str, *, results: bool = False) -> None:
     """Print a line above any progress bar."""
     stream = sys.stdout if results else sys.stderr
-    bars = sys.modules.get("tqdm")  # slow to import, and until then there is no bar
-    with bars.tqdm.external_write_mode(stream) if bars else nullcontext():
+    if stream.isatty():
+        from tqdm import tqdm
+
+        tqdm.write(f"{line}\n", stream, end="")
+    else:
         _write_whole(stream, line)
 
 
@@ -37,7 +40,7 @@ def write_line(line: str, *, results: bool = False) -> None:
 def lines_to(path: Path | None) -> Iterator[Callable[[str], None]]:
     """A function that writes a line at once, so that an interrupted run keeps what it has done."""
     if path is None:
-        yield partial(write_line, results=True) if sys.stdout.isatty() else partial(_write_whole, sys.stdout)
+        yield partial(write_line, results=True)
         return
     with writing(path), path.open("w", encoding="utf-8", newline="") as file:
         yield partial(_write_whole, file)
