@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ def folder_names(classes: Sequence[str]) -> list[str]:
             while folded(name := f"{name}-{index}") in uses:
                 pass
             names[index] = name
-    return names
+    return list(map(storable, names))
 
 
 def folded(name: str) -> str:
@@ -33,9 +34,22 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFD", name).upper().casefold()
 
 
+def utf8(name: str) -> bytes:
+    return name.encode("utf-8", sys.getfilesystemencodeerrors())
+
+
+def storable(name: str) -> str:
+    """A name that the locale cannot spell goes to the file system as UTF-8."""
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        return os.fsdecode(utf8(name))
+    return name
+
+
 def clipped(name: str, most_bytes: int) -> str:
     name = name[:most_bytes]
-    while len(os.fsencode(name)) > most_bytes:
+    while len(utf8(name)) > most_bytes:
         name = name[:-1]
     return name
 
@@ -43,7 +57,7 @@ def clipped(name: str, most_bytes: int) -> str:
 def file_name(name: str) -> str:
     """For a file from a zip, whose name no file system has had to accept."""
     stem, suffix = os.path.splitext(name)
-    return f"{_cleaned(stem) or '_'}.{_cleaned(suffix)[:10]}".rstrip(".")
+    return storable(f"{_cleaned(stem) or '_'}.{_cleaned(suffix)[:10]}".rstrip("."))
 
 
 def _cleaned(name: str) -> str:

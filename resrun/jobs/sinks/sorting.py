@@ -1,26 +1,28 @@
 """`--sort-into`: a copy of each image, in a folder named for its class."""
 
-import filecmp
 import hashlib
+import logging
 import os
 import shutil
 import sqlite3
 import time
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 
 from resrun.data import files
-from resrun.data.zips import Member
 from resrun.errors import OutputError, UsageError, writing
-from resrun.jobs.sinks.class_folders import LONGEST_NAME, clipped, file_name, folded, folder_names
+from resrun.jobs.sinks.class_folders import LONGEST_NAME, clipped, file_name, folded, folder_names, storable, utf8
 from resrun.jobs.sinks.delivery import Sink
 from resrun.jobs.sinks.formats import UNSURE, is_unsure
+from resrun.jobs.sinks.manifest import Manifest, file_digest
 from resrun.models.results import Result
 from resrun.system.locking import locked
-from resrun.system.text import printable
+from resrun.system.text import counted, printable
+
+log = logging.getLogger("resrun")
 
 DRAFT, LOCK = ".resrun-draft", ".resrun-lock"
 
@@ -39,18 +41,31 @@ def sorting_into(
 ) -> Iterator["Sorter"]:
     """With `several`, an image goes into the folder of each of its predictions."""
     names = folder_names(classes)
-    _check_class_folders(folder, [*names, UNSURE], inputs)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    # With no name, SQLite keeps its table in a temporary file, so memory does not grow with the images.
-    with locked(folder / LOCK, f"another run is sorting into {folder}"), closing(sqlite3.connect("")) as claims:
-        claims.execute("PRAGMA cache_size = -500")  # KiB
-        claims.execute("CREATE TABLE claims (name PRIMARY KEY, source) WITHOUT ROWID")
+    # With no name, SQLite keeps its tables in a temporary file, so memory does not grow with the images.
+    with locked(folder / LOCK, f"another run is sorting into {folder}"), closing(sqlite3.connect("")) as tables:
+        tables.execute("PRAGMA cache_size = -500")  # KiB
+        tables.execute("CREATE TABLE claims (name PRIMARY KEY, source) WITHOUT ROWID")
+        manifest = Manifest(folder, tables)
+        class_folders = sorted({*names, UNSURE, *manifest.folders()})
+        _check_class_folders(folder, class_folders, inputs)
+        manifest.scan(class_folders)
+        sorter = Sorter(folder, names, min_probability, tables, manifest, several)
         try:
-            yield Sorter(folder, names, min_probability, claims, several)
+            yield sorter
         finally:
             with suppress(OSError):
                 (folder / DRAFT).unlink()
+        if sorter.moved:
+            log.info("Moved the earlier copies of %s to other class folders.", counted(sorter.moved, "image"))
+        if sorter.left:
+            log.warning(
+                "Left %s in other class folders of %s, as the files there are not resrun's untouched copies. "
+                "To sort every image by this model, give --sort-into a new folder.",
+                counted(sorter.left, "image"),
+                folder,
+            )
 
 
 def _check_class_folders(folder: Path, names: Sequence[str], inputs: Iterable[str]) -> None:
@@ -67,6 +82,8 @@ class Sorter(Sink[Result]):
 
     A file that has one of those names and the image's bytes is its copy from an earlier run. `claims` holds the plain
     names that this run has given out, so that equal files from two folders still get a copy each.
+
+    A copy that an earlier run put in another class folder is moved. If the user has placed or edited one, all stay.
     """
 
     def __init__(
@@ -75,97 +92,121 @@ class Sorter(Sink[Result]):
         names: Sequence[str],
         min_probability: float | None,
         claims: sqlite3.Connection,
+        manifest: Manifest,
         several: bool,
     ) -> None:
-        self._most = None if several else 1
+        self._most, self._manifest = None if several else 1, manifest
         self._folder, self._names, self._min_probability, self._claims = folder, names, min_probability, claims
+        self.moved = self.left = 0
 
     def recall(self, number: int, result: Result) -> None:
-        self._sort(result, trust_times=True)  # comparing their bytes would read all that was done, twice
+        self._sort(result, recalled=True)
 
     def take(self, number: int, result: Result) -> None:
-        self._sort(result, trust_times=False)
+        self._sort(result, recalled=False)
 
-    def _sort(self, result: Result, trust_times: bool) -> None:
+    def _sort(self, result: Result, recalled: bool) -> None:
         if result.path is None or result.error is not None:
             return
         names = [self._names[each.index] for each in result.predictions[: self._most]]
-        for name in [UNSURE] if is_unsure(result, self._min_probability) else names:
-            folder = os.path.join(self._folder, name)
-            try:
-                self._place(result.path, folder, trust_times)
-            except (OSError, sqlite3.Error) as error:
-                cause = getattr(error, "strerror", None) or error
-                raise OutputError(printable(f"cannot copy {result.path} into {folder}: {cause}")) from None
+        names = [UNSURE] if is_unsure(result, self._min_probability) else names
+        try:
+            self._place(_Source(result.path), names, recalled)
+        except (OSError, sqlite3.Error) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise OutputError(printable(f"cannot copy {result.path} into {self._folder}: {cause}")) from None
 
-    def _place(self, path: str, folder: str, trust_times: bool) -> None:
-        member = files.member(path)
+    def _place(self, image: "_Source", names: list[str], recalled: bool) -> None:
+        # Comparing bytes would read all that was done before `--resume`, twice.
+        if recalled and all(os.path.lexists(self._target(image, name, trust_times=True)) for name in names):
+            return
+        stale, by_hand = self._manifest.elsewhere(image.digest, image.size, names)
+        if by_hand or (not image.member and any(os.path.samefile(image.path, copy) for copy in stale)):
+            self.left += 1
+            return
+        stale = [] if recalled else stale  # only its best class is known
+        self.moved += bool(stale)
+        emptied = {os.path.dirname(copy) for copy in stale}
+        for name in names:
+            while not os.path.isfile(target := self._target(image, name, trust_times=False)):
+                whole = stale[-1] if stale else self._drafted(image)
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                if not os.path.lexists(target):  # a hard link would need no look, but exFAT drives have none
+                    self._manifest.add(target, image.digest)
+                    os.rename(whole, target)
+                    del stale[-1:]
+                    break
+        for copy in stale:
+            os.unlink(copy)
+        if not recalled:
+            self._manifest.forget(image.digest, but_in=names)
+        for folder in emptied:
+            with suppress(OSError):
+                os.rmdir(folder)
 
-        def holds_it(target: str) -> bool:
-            if not os.path.isfile(target):
-                return False
-            return _is_copy(member, target, trust_times) if member else filecmp.cmp(path, target, shallow=trust_times)
+    def _target(self, image: "_Source", class_folder: str, trust_times: bool) -> str:
+        """The image's copy in that folder, or else a free name for one."""
 
-        def settles_at(target: str) -> bool:
-            return holds_it(target) if os.path.lexists(target) else self._copy(path, target)
+        def suits(target: str) -> bool:
+            return not os.path.lexists(target) or image.is_at(target, trust_times)
 
-        parent, name = os.path.split(path)
-        parent = os.path.realpath(parent)
+        parent, name = os.path.split(image.path)
+        parent, folder = os.path.realpath(storable(parent)), os.path.join(self._folder, class_folder)
         source = _digest(os.path.join(parent, name))
-        if member:
+        if image.member:
             parent, name = file_name(os.path.basename(parent)), file_name(name)
         stem, suffix = os.path.splitext(name)
         stem, suffix = clipped(f"{stem}-{os.path.basename(parent)}", LONGEST_NAME - 20), clipped(suffix, 10)
         plain, marked = os.path.join(folder, name), os.path.join(folder, f"{stem}-{source}")
-        if holds_it(marked + suffix):
-            return
+        if image.is_at(marked + suffix, trust_times):
+            return marked + suffix
         key = _digest(folded(plain))
         owner = self._claims.execute("SELECT source FROM claims WHERE name = ?", [key]).fetchone()
-        if owner in (None, (source,)) and settles_at(plain):
+        if owner in (None, (source,)) and suits(plain):
             self._claims.execute("INSERT OR IGNORE INTO claims VALUES (?, ?)", [key, source])
-            return
-        for version in count(1):  # past 1 only for an image that has been edited since it was last sorted
-            if settles_at(f"{marked}{f'-{version}' if version > 1 else ''}{suffix}"):
-                return
+            return plain
+        # Past 1 only for an image that has been edited since it was last sorted.
+        return next(filter(suits, (f"{marked}{f'-{n}' if n > 1 else ''}{suffix}" for n in count(1))))
 
-    def _copy(self, path: str, target: str) -> bool:
-        """False if something took the name meanwhile. A hard link would need no look, but exFAT drives have none."""
+    def _drafted(self, image: "_Source") -> str:
         draft = self._folder / DRAFT
         if hasattr(os, "chflags") and draft.is_file() and not draft.is_symlink():
             os.chflags(draft, 0)  # an earlier release could leave one locked
         draft.unlink(missing_ok=True)
-        if member := files.member(path):
-            draft.write_bytes(member.unpacked().getbuffer())
+        if image.member:
+            draft.write_bytes(image.member.unpacked().getbuffer())
             with suppress(OSError, OverflowError):
-                os.utime(draft, (_time_of(member),) * 2)
+                os.utime(draft, (image.time,) * 2)
         else:
-            shutil.copyfile(path, draft)
+            shutil.copyfile(image.path, draft)
             # Not `copystat`: with the flags of a photo that macOS has locked, the draft could never be renamed.
             with suppress(OSError):  # some drives keep no permissions
-                status = os.stat(path)
+                status = os.stat(image.path)
                 os.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))
-                shutil.copymode(path, draft)
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        if is_free := not os.path.lexists(target):
-            os.rename(draft, target)
-        return is_free
+                shutil.copymode(image.path, draft)
+        return str(draft)
 
 
-def _time_of(member: Member) -> float:
-    return time.mktime((*member.info.date_time, 0, 0, -1))
+class _Source:
+    """An image to sort: a file, or a member of a zip."""
 
+    def __init__(self, path: str) -> None:
+        self.path, self.member = path, files.member(path)
+        self.size = self.member.info.file_size if self.member else os.path.getsize(path)
 
-def _is_copy(member: Member, target: str, trust_times: bool) -> bool:
-    status, checksum = os.stat(target), 0
-    if status.st_size != member.info.file_size:
-        return False
-    if trust_times and status.st_mtime == _time_of(member):
-        return True
-    with open(target, "rb") as file:
-        while chunk := file.read(1 << 16):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum == member.info.CRC
+    @property
+    def time(self) -> float:
+        return time.mktime((*self.member.info.date_time, 0, 0, -1)) if self.member else os.path.getmtime(self.path)
+
+    @cached_property
+    def digest(self) -> str:
+        return file_digest(self.path)
+
+    def is_at(self, target: str, trust_times: bool) -> bool:
+        if not os.path.isfile(target) or os.path.getsize(target) != self.size:
+            return False
+        return (trust_times and os.path.getmtime(target) == self.time) or file_digest(target) == self.digest
 
 
 def _digest(text: str) -> str:
-    return hashlib.blake2b(os.fsencode(text), digest_size=6).hexdigest()
+    return hashlib.blake2b(utf8(text), digest_size=6).hexdigest()

@@ -2,16 +2,21 @@ import errno
 import os
 import shutil
 import stat
+import zipfile
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import resrun
 from resrun.jobs.sinks.class_folders import folder_names
+from resrun.jobs.sinks.manifest import MANIFEST, file_digest
 from resrun.models.formats.model_file import save_network
-from tests.commands import call
+from resrun.models.network import with_sigmoids
+from tests.commands import call, finish, start
 from tests.interrupting import interrupted_after
 from tests.models.tiny import tiny_network
 
@@ -23,7 +28,8 @@ def classify(tiny_file, pictures, tmp_path, monkeypatch):
 
 
 def contents(folder):
-    return {p.relative_to(folder).as_posix(): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
+    paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != MANIFEST)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def twins(count):
@@ -170,3 +176,93 @@ def test_a_photo_that_macos_has_locked_does_not_lock_its_copy(classify, monkeypa
     assert classify("pictures", "--sort-into=sorted").status == 0
     assert flagged == [("b.jpg", stat.UF_IMMUTABLE), (".resrun-draft", 0)]
     assert len(contents("sorted")) == 5
+
+
+def always(*classes, thresholds=()):
+    """The option for a model that gives every image the first of these, or with thresholds the first two."""
+    network = tiny_network()
+    weights = dict(network.weights)
+    weights |= {"fc.weight": 0 * weights["fc.weight"], "fc.bias": np.float32([2, 1, -2])}
+    network = replace(network, weights=weights, classes=classes)
+    save_network(replace(with_sigmoids(network), thresholds=thresholds) if thresholds else network, "m.safetensors")
+    return "--model=m.safetensors"
+
+
+@pytest.mark.parametrize("inputs", ["pictures", "twins", "p.zip"])
+def test_another_model_or_threshold_gives_what_a_new_folder_would(classify, inputs):
+    twins(3)
+    shutil.make_archive("p", "zip", "pictures")
+    runs = (
+        ("abc", (), 0),
+        ("abc", (), 0.9),
+        ("bca", (), 0),
+        ("xyz", (0.5,) * 3, 0),
+        ("zyx", (0.5,) * 3, 0),
+        ("abc", (), 0),
+    )
+    for number, (classes, thresholds, least) in enumerate(runs):
+        job = inputs, always(*classes, thresholds=thresholds), f"--min-probability={least}"
+        assert classify(*job, "--sort-into=sorted").status == classify(*job, f"--sort-into=new{number}").status == 0
+        assert contents("sorted") == contents(f"new{number}")
+        assert sorted(os.listdir("sorted")) == sorted(os.listdir(f"new{number}"))
+
+
+def test_what_a_user_has_moved_edited_or_added_stays(classify):
+    classify("pictures", always(*"abc"), "--sort-into=sorted")
+    os.makedirs("sorted/c/best")
+    os.rename("sorted/a/a.png", "sorted/c/best/renamed.png")
+    os.rename("sorted/a/b.jpg", "sorted/c/b.jpg")
+    for name in "c/b.jpg", "a/c.png", "a/mine.png":
+        Path("sorted", name).write_text(name)
+    os.remove("pictures/sub/d.png")  # its copy is now the only one
+    wanted = contents("sorted")
+    wanted["b/e.bmp"] = wanted.pop("a/e.bmp")
+    for _ in range(2):
+        ending = classify("pictures", always(*"bca"), "--sort-into=sorted")
+        assert (contents("sorted"), "Left 3 images" in ending.err) == (wanted, True)
+    classify("pictures", "--model=m.safetensors", "--sort-into=new")
+    assert sorted(contents("new")) == ["b/a.png", "b/b.jpg", "b/c.png", "b/e.bmp"]
+
+
+def test_a_copy_that_a_user_moves_back_stays_there(classify):
+    for classes in "abc", "bca":
+        classify("pictures/a.png", always(*classes), "--sort-into=sorted")
+    os.renames("sorted/b/a.png", "sorted/a/a.png")
+    for classes in "bca", "abc", "cab":
+        classify("pictures/a.png", always(*classes), "--sort-into=sorted")
+        assert list(contents("sorted")) == ["a/a.png"]
+
+
+def test_copies_with_no_record_and_inputs_are_never_moved(classify):
+    classify("pictures", always(*"abc"), "--sort-into=sorted")
+    before, other = contents("sorted"), always(*"xyz")
+    assert classify("sorted/a/a.png", other, "--sort-into=sorted").status == 0
+    assert "would mix" in classify("sorted/a", other, "--sort-into=sorted").err
+    Path("sorted", MANIFEST).write_text(f"{file_digest('pictures/a.png')} ../pictures%2Fa.png\nhalf a li")
+    assert classify("pictures", always(*"bca"), "--sort-into=sorted").status == 0
+    assert (contents("sorted"), len(contents("pictures"))) == (before, 5)
+
+
+@pytest.mark.parametrize("done", range(3))
+def test_a_run_that_stops_while_it_moves_copies_can_be_repeated(classify, done):
+    def rename(source, target, real=os.rename, calls=count()):  # noqa: B008
+        if next(calls) == done:
+            raise KeyboardInterrupt
+        real(source, target)
+
+    classify("pictures", always(*"abc"), "--sort-into=sorted")
+    with mock.patch("os.rename", rename):
+        assert classify("pictures", always(*"bca"), "--sort-into=sorted").status == 130
+    assert len(contents("sorted")) == 5
+    classify("pictures", always(*"cab"), "--sort-into=sorted")
+    assert [name[0] for name in contents("sorted")] == ["c"] * 5
+
+
+def test_names_that_the_locale_cannot_spell_are_stored_as_utf8(classify):
+    with zipfile.ZipFile("p.zip", "w") as archive:
+        archive.write("pictures/a.png", "été/葵.png")
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    for first in "rosé", "向日葵":
+        job = "classify", "pictures/b.jpg", "p.zip", always(first, "b", "c"), "--sort-into=sorted"
+        assert finish(start(*job, env=env)).status == 0
+        assert sorted(contents("sorted")) == [f"{first}/b.jpg", f"{first}/葵.png"]
