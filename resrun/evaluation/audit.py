@@ -22,7 +22,7 @@ from resrun.runtime.answers import embedder, features_of
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions, NotFiniteError, Predictor
 from resrun.runtime.session import Session
-from resrun.system.text import printable
+from resrun.system.text import printable, some_of
 
 log = logging.getLogger("resrun")
 
@@ -30,7 +30,9 @@ FOLDS, FOLDS_OF_FEW, FEW = 5, 10, 2000  # a few images need all that they can ge
 MOST_FITTED = 20_000  # images. More would cost time, and hardly improve a linear head
 FITTING_SHARE = 0.2  # of the features' cost, for all the folds
 SMOOTHING = 0.15
-LEAST_OF_CLASS = 3  # distinct images. With fewer, a fold may have none to learn from
+# A class needs half as many distinct images as a typical one, within these bounds. With fewer, the head doubts
+# 40% to 90% of its right labels, where it doubts about 20% of a large class's.
+LEAST_OF_CLASS = 5, 15
 STRAY_DEVIATIONS = 2.3
 ROW_BYTES = 500  # for each image: its hash, its scores, and perhaps a finding
 
@@ -136,16 +138,26 @@ class Auditor:
         def found(row: np.intp, kind: str, score: float, suggested: str = "") -> Finding:
             return Finding(samples.paths[int(row)], classes[labels[row]], kind, round(float(score), 4), suggested)
 
-        is_common = np.bincount(labels[distinct], minlength=len(classes))[labels] >= LEAST_OF_CLASS
-        if not is_common.all():
-            log.info("Labels in classes that are too small to judge: %s.", f"{(~is_common).sum():,}")
-        wrong = [
-            found(row, "label", doubts[row], classes[rivals[row]]) for row in np.flatnonzero((doubts > 0) & is_common)
-        ]
-        strangeness = _deviations(distances)
+        can_judge = _can_be_judged(labels[distinct], classes)[labels]
+        doubts, strangeness = doubts * can_judge, _deviations(distances) * can_judge
+        wrong = [found(row, "label", doubts[row], classes[rivals[row]]) for row in np.flatnonzero(doubts > 0)]
         return wrong, [
             found(row, "stray", 1 - 1 / strangeness[row]) for row in np.flatnonzero(strangeness > STRAY_DEVIATIONS)
         ]
+
+
+def _can_be_judged(labels: Rows, classes: Sequence[str]) -> NDArray[np.bool_]:
+    """For each class, from the labels of the distinct images. It names those that cannot."""
+    sizes = np.bincount(labels, minlength=len(classes))
+    least = int(np.clip(np.median(sizes[labels]) // 2, *LEAST_OF_CLASS))
+    if small := [f"{name} ({size})" for name, size in zip(classes, sizes, strict=True) if size < least]:
+        log.warning(
+            "These classes are too small to judge, so no wrong label or stray is reported in them: %s. "
+            "Each needs %d different images.",
+            printable(some_of(small, 20)),
+            least,
+        )
+    return np.asarray(sizes >= least)
 
 
 def _evened(row: Array) -> Array:

@@ -62,3 +62,19 @@ def test_a_small_class_is_not_doubted_for_its_size(stripes, start_file):
     paths = [*stripes.glob("across/*"), *stripes.glob("blank/*"), *sorted(stripes.glob("down/*"))[:3]]
     Path("list.txt").write_text("".join(f"{path},{path.parent.name}\n" for path in sorted(paths)))
     assert [each for each in resrun.audit("list.txt", start_file) if each.finding == "label"] == []
+
+
+def test_a_class_too_small_to_judge_is_named_and_not_flagged_until_it_has_enough(flawed, start_file, caplog):
+    def judged(count):
+        paths = [*flawed.glob("across/a*"), *flawed.glob("blank/b*"), *sorted(flawed.glob("down/down*"))[: count - 2]]
+        Path("list.txt").write_text("".join(f"{path},{path.parent.name}\n" for path in sorted(paths + planted)))
+        found = resrun.audit("list.txt", start_file)
+        return {(Path(each.path).name, each.finding) for each in found if each.label == "down"}
+
+    planted = [(flawed / "across/across0.png").rename(flawed / "down/wrong.png"), flawed / "down/stray.png"]
+    assert judged(8) == set()
+    assert "too small to judge, so no wrong label or stray is reported in them: down (8). Each needs 9" in caplog.text
+    assert "too small to judge" in call("audit", "list.txt", "--model", start_file, "--quiet").err
+    caplog.clear()
+    assert judged(9) >= {("wrong.png", "label"), ("stray.png", "stray")}
+    assert "too small" not in caplog.text
