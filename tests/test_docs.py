@@ -42,7 +42,7 @@ def belongings(tmp_path_factory):
     for name in "train.txt", "test.txt":
         (home / name).write_text("".join(f"{path.relative_to(home)},{path.parent.name}\n" for path in images))
     (home / "photos").mkdir()
-    for path in images[::2]:
+    for path in sorted(write_images(tmp_path_factory.mktemp("more"), 9, seed=1).glob("*/*.png")):
         Image.open(path).save(home / "photos" / f"{path.stem}.jpg")
     shutil.copy(next(home.glob("photos/*")), home / "cat.jpg")
     (home / "names.txt").write_text("\n".join(CLASSES))

@@ -15,7 +15,7 @@ from resrun.errors import Error
 from resrun.jobs import requests
 from resrun.jobs.launching import on_every_rank, sharing_images
 from resrun.system.machine import format_bytes
-from resrun.system.text import counted, printable, table
+from resrun.system.text import printable, table
 
 FORMAT_BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 LOW_AGREEMENT, LOW_SPEED_UP = 0.9, 1.1
@@ -135,22 +135,33 @@ def export(request: requests.Export, console: Console) -> None:
 def quantize(request: requests.QuantizeModel, console: Console) -> None:
     """Write an int8 model, which is smaller and usually faster.
 
-    It is calibrated on a few dozen images like those that it will classify. They need no labels.
+    It is calibrated and checked on 24 or more images like those that it will classify. They need no labels.
     """
     from resrun.jobs.quantize import quantize
 
-    result, held_out, failed = quantize(request, console)
+    result, failed = quantize(request, console)
+    images, agreed, same, (before, after) = (
+        result.images,
+        result.agreed,
+        result.agreed_at_same_preprocessing,
+        result.rates,
+    )
     print(printable(f"Saved {request.output}: {format_bytes(request.output.stat().st_size)}."))
-    if result.images:
-        share, (before, after) = result.agreed / result.images, result.rates
-        images = counted(result.images, "other image" if held_out else "calibration image")
-        print(f"Agreement with float32: {share:.1%}, or {result.agreed} of {images}.")
-        rates = f"from {before:.1f} to {after:.1f} decoded images a second"
-        print(f"Speed-up on this machine: {after / before:.2f}x, {rates}.")
-        if share < LOW_AGREEMENT:
-            log.warning("That agreement is low. Give more images like the real ones, or try --keep-float.")
-        if after < LOW_SPEED_UP * before:
-            log.warning("On this CPU the int8 model saves memory, but little or no time.")
+    print(f"Agreement with the original model: {agreed / images:.1%}, or {agreed} of {images} held-out images.")
+    if same is not None:
+        print(f"With float32 at the new preprocessing: {same / images:.1%}, or {same} of {images}.")
+    if (unknown := result.agreed_on_unknown) is not None:
+        print(f"--reject-unknown decides as in the original on {unknown} of {images}.")
+    print(f"Speed-up on this machine: {after / before:.2f}x, from {before:.1f} to {after:.1f} decoded images a second.")
+    if (
+        min(count for count in (agreed if same is None else same, unknown) if count is not None)
+        < LOW_AGREEMENT * images
+    ):
+        log.warning("That agreement is low. Give more images like the real ones, or try --keep-float.")
+    elif agreed < LOW_AGREEMENT * images:
+        log.warning("That agreement is low because the options change the model's preprocessing, not because of int8.")
+    if after < LOW_SPEED_UP * before:
+        log.warning("On this CPU the int8 model saves memory, but little or no time.")
     _end(failed)
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterable
 
 from resrun.errors import UsageError
-from resrun.jobs.opening import open_session
+from resrun.jobs.original import open_with_original
 from resrun.jobs.requests import Export
 from resrun.models.formats.table import SAVERS, save_by_suffix
 from resrun.system.outputs import OutputFile
@@ -14,7 +14,7 @@ log = logging.getLogger("resrun")
 
 def export(request: Export) -> None:
     check_model_output(OutputFile(request.output, request.overwrite), SAVERS)
-    save_by_suffix(open_session(request.model, request.resources).network, request.output)
+    save_by_suffix(open_with_original(request.model, request.resources)[0].network, request.output)
     log.info("Wrote %s.", request.output)
 
 

@@ -6,17 +6,21 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from resrun.data import files
+from resrun.data.images.copies import HASH, originals, picture_hash
 from resrun.errors import DataError, ImageError, UsageError
 from resrun.jobs.export import check_model_output
 from resrun.jobs.inputs import Images
-from resrun.jobs.opening import open_session
+from resrun.jobs.original import open_with_original
 from resrun.jobs.requests import QuantizeModel
 from resrun.models.formats.model_file import save_network
 from resrun.models.sources import open_network
 from resrun.quantization import quantizing
-from resrun.quantization.comparing import Agreement, compare
+from resrun.quantization.comparing import Comparison, compare
 from resrun.runtime.observer import Observer
+from resrun.runtime.predictor import Predictor
 from resrun.runtime.session import Session
 from resrun.runtime.white_level import preprocessing_for
 from resrun.system.counting import ceil_div
@@ -26,13 +30,13 @@ from resrun.system.text import counted, printable
 log = logging.getLogger("resrun")
 
 MOST_IMAGES = 384  # more change little, so a large folder is sampled
-FEWEST_TO_HOLD_OUT = 96  # then every third calibrates, and the others check
-FEW_IMAGES = 16
+# A third calibrate, and the others check. Eight photos calibrate within 2 points of agreement of 32, and 16 show
+# a model that agrees on only 80%, as one that a blank picture calibrated does, 97 times in 100.
+FEWEST_IMAGES = 24
 
 
 class Quantized(NamedTuple):
-    agreement: Agreement
-    held_out: bool  # whether that is of other images than those that calibrated
+    comparison: Comparison
     failed: int
 
 
@@ -45,38 +49,52 @@ def quantize(request: QuantizeModel, observer: Observer) -> Quantized:
             raise DataError(f"no such file or folder: {printable(path)}")
     images = Images.given("choose from", request.inputs)
     sample = list(islice(images, 0, None, max(1, ceil_div(images.survey().images, MOST_IMAGES))))
-    held_out = [path for index, path in enumerate(sample) if index % 3] if len(sample) >= FEWEST_TO_HOLD_OUT else []
-    session = open_session(request.model, replace(request.resources, precision="float32"))
+    session, original = open_with_original(request.model, replace(request.resources, precision="float32"))
     session.network.require_scores()
     session.network = replace(session.network, preprocessing=preprocessing_for(session, images))
-    calibrating = sample[::3] if held_out else sample
+    white_level = original.preprocessing.white_level or session.network.preprocessing.white_level
+    original = replace(original, preprocessing=replace(original.preprocessing, white_level=white_level))
     keep_float = [name for each in request.keep_float or [] for name in each.split(",")]
-    readable = _write(session, calibrating, keep_float, request.output, observer)
-    agreement = compare(session, open_network(request.output), held_out or readable)
-    for error in agreement.errors:
-        log.error("%s", printable(str(error)))
-    return Quantized(agreement, bool(held_out), len(agreement.errors) + len(calibrating) - len(readable))
+    with quantizing.room_for(session, keep_float):  # what more images would not mend is refused first
+        distinct, failed = _distinct(session, sample, observer)
+    calibrating, held_out = distinct[::3], [path for index, path in enumerate(distinct) if index % 3]
+    _write(session, calibrating, keep_float, request.output, observer)
+    return Quantized(compare(session, original, open_network(request.output), held_out), failed)
 
 
-def _write(session: Session, paths: list[str], keep_float: list[str], output: Path, observer: Observer) -> list[str]:
-    """Returns the images that could be read."""
-    readable: list[str] = []
-    remaining = paths[::-1]
+def _distinct(session: Session, paths: list[str], observer: Observer) -> tuple[list[str], int]:
+    """Those that can be read and are no copies of earlier ones, and how many cannot be read."""
+    hashes, readable = bytearray(), []
+    with observer.working("looking for copies", len(paths)) as advance:
+        for path, pixels in zip(paths, Predictor(session).pixels(paths), strict=True):
+            if isinstance(pixels, ImageError):
+                log.error("%s", printable(str(pixels)))
+            else:
+                hashes += picture_hash(pixels)
+                readable.append(path)
+            advance(1)
+    if not readable:
+        raise DataError("none of the images can be read")
+    distinct = [readable[row] for row in np.unique(originals(np.frombuffer(hashes, HASH)))]
+    if copies := len(readable) - len(distinct):
+        log.info("Copies or near-copies of other images, which are left out: %s.", f"{copies:,}")
+    if len(distinct) < FEWEST_IMAGES:
+        unchecked = ". If all your images look alike, Python's model.quantize(images) calibrates with no check"
+        raise DataError(
+            f"quantize needs {FEWEST_IMAGES} different images, to calibrate on some and check on the others, and found "
+            f"{len(distinct)}. Give at least {FEWEST_IMAGES - len(distinct)} more{unchecked if copies else ''}"
+        )
+    return distinct, len(paths) - len(readable)
+
+
+def _write(session: Session, paths: list[str], keep_float: list[str], output: Path, observer: Observer) -> None:
     log.info("Calibrating on %s.", counted(len(paths), "image"))
     with observer.working("", len(paths)) as advance:
 
         def tell(error: ImageError | None) -> None:
-            path = remaining.pop()
-            advance(1)
             if error:
-                log.error("%s", printable(str(error)))
-            else:
-                readable.append(path)
-            if not (remaining or readable):
-                raise DataError("none of the images can be read")
+                raise error
+            advance(1)
 
         network = quantizing.from_pictures(session, paths, keep_float, tell)
-    if len(readable) < FEW_IMAGES:
-        log.warning("That is few images. A few dozen give a more accurate model.")
     save_network(network, output)
-    return readable

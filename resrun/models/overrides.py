@@ -121,7 +121,11 @@ class Overrides:
                 network.graph.shapes_for(preprocessing.shape)
             except ShapeError as error:
                 raise ShapeError(f"the model does not take images of {size}x{size}: {error}") from None
-        familiar = network.familiar if preprocessing == network.preprocessing else None
+        # A first white level changes no image that the model could read without one.
+        white_level = network.preprocessing.white_level or preprocessing.white_level
+        familiar = (
+            network.familiar if preprocessing == replace(network.preprocessing, white_level=white_level) else None
+        )
         return replace(network, preprocessing=preprocessing, familiar=familiar)
 
     def log_assumed(self, label: str, assumed: Preprocessing) -> None:

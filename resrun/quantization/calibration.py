@@ -41,6 +41,7 @@ class Calibration:
         if is_int8(graph):
             raise UsageError(f"{network.name} is already an int8 model")
         self._network, self._image, self.images = network, image, 0
+        self._has_detail = False
         self._shapes = graph.shapes_for(image)
         if not (possible := candidates(graph, self._shapes)):
             raise ModelError(
@@ -96,6 +97,7 @@ class Calibration:
         for (name, _), moments in self._moments.items():
             moments.add(values[name])
         self.images += 1
+        self._has_detail |= x[0].size == 1 or bool(np.ptp(x, (1, 2)).any())
 
     def _unfold(self) -> Unfold:
         return next(node.op for node in self._graph.nodes if isinstance(node.op, Unfold))
@@ -108,6 +110,8 @@ class Calibration:
     def network(self) -> Network:
         if not self.images:
             raise UsageError("quantizing needs images to calibrate on: give a few dozen")
+        if not self._has_detail:  # one photo gives a sound model, but these give one that errs on a fifth of photos
+            raise UsageError("the images to calibrate on are blank: give some like those that the model will see")
         importance = {x: np.full(self._shapes[x][1], float(x in self._shortcuts)) for x in self._ranges}
         for layer in (layer for layer in self.layers if layer is not self._stem):
             (x, groups), (weight, _) = _source(layer), self._folded(layer)

@@ -2,15 +2,13 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
+from operator import eq
 
-import numpy as np
-
-from resrun.engine.backend import Array
-from resrun.errors import ImageError
 from resrun.models.network import Network
-from resrun.runtime.predictor import Predictor
+from resrun.runtime.answers import Ranking
+from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
 from resrun.system.progress import ProgressLog
 
@@ -18,36 +16,52 @@ ROUNDS, ROUND_SECONDS = 3, 0.4
 
 
 @dataclass(frozen=True)
-class Agreement:
+class Comparison:
+    """Each count is of images on which the int8 network answers as a float32 one does."""
+
     images: int
-    agreed: int
+    agreed: int  # with the original
+    agreed_at_same_preprocessing: int | None  # where the original's is another
+    agreed_on_unknown: int | None  # where the int8 network can reject unknown images
     rates: tuple[float, float]  # images a second, before and after
-    errors: tuple[ImageError, ...]
 
 
-def compare(session: Session, other: Network, paths: Sequence[str]) -> Agreement:
-    """The two take turns, so that they share the session's budget and any noise of the machine."""
-    both = session, Session(other, session.runtime, session.budget)
-    answers, errors = [], dict[object, ImageError]()
-    for each in both:
-        outcomes = dict(ProgressLog(f"running {each.name}", total=len(paths)).over(Predictor(each).map(paths)))
-        each.release()
-        errors |= {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, ImageError)}
-        answers.append({path: int(y.argmax()) for path, y in outcomes.items() if not isinstance(y, ImageError)})
-    readable = [path for path in paths if path not in errors]
-    best = [0.0, 0.0]
-    if readable:
-        predictor = Predictor(both[1])
-        schedule = predictor.schedule(len(paths) + 1000)
-        squares = predictor.pixels(islice(cycle(readable), schedule.workers * schedule.batch))
-        x = other.preprocessing.normalize(np.stack([each for each in squares if not isinstance(each, ImageError)]))
-        for index in (0, 1) * ROUNDS:
-            best[index] = max(best[index], _rate(both[index], x))
-    agreed = sum(answers[0][path] == answers[1][path] for path in readable)
-    return Agreement(len(readable), agreed, (best[0], best[1]), tuple(errors.values()))
+def compare(session: Session, original: Network, small: Network, paths: Sequence[str]) -> Comparison:
+    """`small` came from the session's network. All take turns, to share its budget and any noise of the machine."""
+    both = [Session(network, session.runtime, session.budget) for network in (original, small)]
+    session.release()
+    (classes, unknown), (small_classes, small_unknown) = (_answers(each, paths) for each in both)
+    same_input = None if original.preprocessing == small.preprocessing else _answers(session, paths)[0]
+    schedule = Predictor(both[1]).schedule(len(paths) + 1000)
+    timed = list(islice(cycle(paths), schedule.workers * schedule.batch))
+    both[1].release()
+    rates = [[_rate(each, timed) for each in both] for _ in range(ROUNDS)]
+    before, after = map(max, zip(*rates, strict=True))
+    return Comparison(
+        len(paths),
+        sum(map(eq, classes, small_classes)),
+        sum(map(eq, same_input, small_classes)) if same_input else None,
+        sum(map(eq, unknown, small_unknown)) if small_unknown else None,
+        (before, after),
+    )
 
 
-def _rate(session: Session, x: Array) -> float:
+def _answers(session: Session, paths: Sequence[str]) -> tuple[list[set[int]], list[bool]]:
+    """The classes that `classify` gives each image, and whether it is unknown, if the network can tell."""
+    network, classes, unknown = session.network, [], []
+    ranking, known = Ranking(network, None), network.familiar
+    predictor = replace(ranking, rejects_unknown=bool(known)).predictor(session, ImageOptions(network.preprocessing))
+    for path, y in ProgressLog(f"running {session.name}", total=len(paths)).over(predictor.map_or_raise(paths)):
+        result = ranking(path, y)
+        classes.append(set() if getattr(result, "unsure", False) else {each.index for each in result.predictions})
+        if known:
+            unknown.append(bool(known.distances(y[len(network.classes) :]) > known.limit))
+    session.release()
+    return classes, unknown
+
+
+def _rate(session: Session, paths: Sequence[str]) -> float:
+    x = Predictor(session).inputs(paths)
     session(x)  # packs the weights
     start, images = time.perf_counter(), 0
     while not images or time.perf_counter() < start + ROUND_SECONDS:

@@ -1,7 +1,7 @@
 """From a model and a user's images to an int8 network."""
 
 from collections.abc import Callable, Collection, Iterable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 
 import numpy as np
 
@@ -12,6 +12,14 @@ from resrun.models.network import Network
 from resrun.quantization.calibration import Calibration
 from resrun.runtime.predictor import Predictor
 from resrun.runtime.session import Session
+
+
+def room_for(session: Session, keep_float: Collection[str]) -> AbstractContextManager[object]:
+    """Raises what `from_pictures` would, whatever its images."""
+    preprocessing = session.network.preprocessing
+    calibration = Calibration(session.network, preprocessing.shape, keep_float)
+    preprocessing.normalize([])
+    return calibration.room_in(session.backend, session.runtime.threads)
 
 
 def from_array(session: Session, x: Array, keep_float: Collection[str]) -> Network:

@@ -89,3 +89,11 @@ def test_another_size_is_refused(trained, pictures):
     assert "its own size" in call("classify", pictures, "--model", trained, "--reject-unknown", "--image-size=64").err
     with pytest.raises(resrun.ModelError, match="its own size"):
         resrun.load(trained).classify(pictures, fit="pad", reject_unknown=True)
+
+
+def test_a_first_white_level_keeps_the_statistics_and_another_does_not(trained, pictures):
+    model = resrun.load(trained, white_level=4095)
+    assert unsure(model, pictures) == unsure(resrun.load(trained), pictures)
+    model.save("deep.safetensors")
+    with pytest.raises(resrun.ModelError, match="its own size"):
+        unsure(resrun.load("deep.safetensors", white_level=1023), pictures)

@@ -211,8 +211,12 @@ def test_bad_calibration_images(images, message):
         resrun.load(lively_state(BASIC)).quantize(images)
 
 
-def test_one_blank_image_gives_a_finite_model():
-    assert np.isfinite(resrun.load(lively_state(BASIC)).quantize(X[:1] * 0)(X)).all()
+def test_blank_images_are_refused_and_one_that_is_not_is_enough():
+    model = resrun.load(lively_state(BASIC), image_size=32)
+    for blank in X[:1] * 0, [np.full((40, 40, 3), value, np.uint8) for value in (90, 200)]:
+        with pytest.raises(resrun.UsageError, match="are blank"):
+            model.quantize(blank)
+    assert np.isfinite(model.quantize(X[:1])(X)).all()
 
 
 def test_what_cannot_be_done_is_refused(small):
@@ -226,6 +230,7 @@ def test_what_cannot_be_done_is_refused(small):
 
 def test_unnormalised_values_are_refused_with_advice_that_works():
     model, pixels = resrun.load(lively_state(BASIC), image_size=32), np.full((1, 32, 32, 3), 255, np.uint8)
+    pixels[:, :16] = 100
     x = pixels.transpose(0, 3, 1, 2).astype(np.float32)
     with pytest.raises(resrun.UsageError, match=r"values reach 255.*model.preprocess.*mean= and std="):
         model.quantize(x)

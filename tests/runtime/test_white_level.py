@@ -18,12 +18,12 @@ from tests.interrupting import interrupted_after
 QUICK = "--epochs", "0", "--threads", "1", "--precision", "float32"
 
 
-def write_set(folder, white, dtype=np.uint16):
+def write_set(folder, white, dtype=np.uint16, per_class=6):
     """The classes differ in brightness alone. With a `white` of 255 and uint8, it is the 8-bit twin."""
     random = np.random.default_rng(0)
     for name, brightest in {"bright": 256, "dim": 50}.items():
         (folder := Path(folder)).joinpath(name).mkdir(parents=True)
-        for number in range(6):
+        for number in range(per_class):
             samples = random.integers(0, brightest, (32, 32)) * white / 255
             samples = samples if dtype == np.float32 else samples.round()
             Image.fromarray(samples.astype(dtype)).save(folder / name / f"{number}.tif")
@@ -57,7 +57,10 @@ def test_evaluate_audit_and_quantize_choose_one_for_a_model_that_has_none(start_
     assert resrun.evaluate(deep, model) == resrun.evaluate(plain, model)
     assert [each.score for each in resrun.audit(deep, model)] == [each.score for each in resrun.audit(plain, model)]
     assert "The white level is 4095" in call("audit", deep, "--model", model).err
-    assert call("quantize", deep, "--model", model, "--output", "q.safetensors").status == 0
+    assert (
+        call("quantize", write_set("more", 4095, per_class=12), "--model", model, "--output", "q.safetensors").status
+        == 0
+    )
     assert level_of("q.safetensors") == 4095
 
 

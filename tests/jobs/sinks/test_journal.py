@@ -168,4 +168,4 @@ def test_kill_9_twice_while_sorting(tiny_file, tmp_path, monkeypatch):
         for folder in (tmp_path / "whole", tmp_path / "sorted")
     )
     assert first == second
-    assert sum(content is not True for content in first.values()) == 900
+    assert sum(content is not True for content in first.values()) == 900 + 1  # and the manifest

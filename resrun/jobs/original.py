@@ -1,0 +1,40 @@
+"""A model as its file has it, beside the one that the preprocessing options make of it."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+
+from resrun.errors import Error
+from resrun.jobs.opening import open_session
+from resrun.jobs.requests import ModelChoice, Resources
+from resrun.models.network import Network
+from resrun.runtime.session import Session
+
+log = logging.getLogger("resrun")
+
+_SIZE, _COLOUR = ("image_size", "resize"), ("mean", "std", "bgr")
+_PREPROCESSING = *_SIZE, *_COLOUR, "fit", "interpolation", "white_level"
+
+
+def open_with_original(choice: ModelChoice, resources: Resources) -> tuple[Session, Network]:
+    """For a command that saves the model. It says so if the options cost the out-of-distribution statistics."""
+    original = _original(choice, resources)  # first, so that the session's budget counts it
+    session = open_session(choice, resources)
+    if original and original.familiar and not session.network.familiar:
+        log.warning(
+            "The new file will not take --reject-unknown: the model's statistics hold only for its own preprocessing. "
+            "To keep them, leave out the options that change it. Or first give those options to "
+            "`resrun train DATA --model MODEL --keep-head --epochs 0`, and use the model that it writes."
+        )
+    return session, original or session.network
+
+
+def _original(choice: ModelChoice, resources: Resources) -> Network | None:
+    """None if that is the choice itself. A file that does not open without some of the options keeps those."""
+    for needed in (), _SIZE, _COLOUR, _SIZE + _COLOUR:
+        plain = replace(choice, **{name: getattr(ModelChoice, name) for name in _PREPROCESSING if name not in needed})
+        if plain == choice:
+            break
+        with suppress(Error):
+            return open_session(plain, resources).network
+    return None
