@@ -28,4 +28,4 @@ def test_every_option_of_a_request_has_a_flag():
     }
     kinds = [kind for kind in vars(requests).values() if hasattr(kind, "__dataclass_fields__")]
     options = {option.name for kind in kinds for option in requests.options_of(kind)}
-    assert options - declared == {"ranks", "trained_on", "whole_process"}
+    assert options - declared == {"ranks", "remembered_columns", "whole_process"}

@@ -98,7 +98,7 @@ def for_model(options: ListOptions, network: Network | None) -> ListOptions:
     if network is None:
         return options
     several = options.multi_label or network.task == MULTI_LABEL
-    return replace(options, multi_label=several, trained_on=network.label_columns)
+    return replace(options, multi_label=several, remembered_columns=network.label_columns)
 
 
 def _is_unnamed(network: Network) -> bool:

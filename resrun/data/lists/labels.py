@@ -44,6 +44,17 @@ def new_classes(dataset: Dataset, several: bool = False) -> tuple[str, ...]:
         )
     if not counts:
         raise DataError(f"{dataset.source} gives no image a label")
+    words = [name for name in counts if not INTEGER.fullmatch(name)]
+    if (
+        len(words) == 1 == counts[words[0]]
+        and 2 < len(counts) < len(dataset)
+        and dataset.lines is not None
+        and not several
+    ):
+        raise DataError(
+            f"{dataset.source}: the labels are integers, but for {quoted(words[0])} on "
+            f"{dataset.where(dataset.labels.index(words[0]))}. Correct that label, or leave it empty"
+        )
     spelled: dict[str, str] = {}
     for name, _ in counts.most_common():
         if (first := spelled.setdefault(spelling_key(name), name)) != name:

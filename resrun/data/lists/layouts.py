@@ -65,7 +65,7 @@ def read_for_training(
         uses["validating on"] = found
     dataset, *rest = download.finish(uses)
     if val is not None:
-        rest = _Download(val, replace(options, trained_on=dataset.columns)).for_scoring(VAL, TEST)
+        rest = _Download(val, replace(options, remembered_columns=dataset.columns)).for_scoring(VAL, TEST)
     return _with_columns_used(options, [dataset, *rest])[0], rest[0] if rest else None
 
 

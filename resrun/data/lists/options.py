@@ -23,7 +23,7 @@ class ListOptions:
     ignore: Sequence[str] = ()
     tag_separator: str | None = None
     label_order: str | None = None
-    trained_on: tuple[str, ...] = ()  # the label columns that the model remembers
+    remembered_columns: tuple[str, ...] = ()  # the label columns that the model remembers
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "root", self.root and os.fspath(self.root))

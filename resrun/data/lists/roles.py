@@ -15,7 +15,8 @@ from resrun.data.lists.problems import Problems, quoted, some
 from resrun.data.lists.table import DATE, NUMBER, Table
 from resrun.errors import DataError
 
-MISSING = frozenset({"", "n/a", "#n/a", "nan", "null", "<na>"})  # as spreadsheets, pandas and databases write it
+# As pandas, databases and spreadsheets write it.
+MISSING = frozenset({"", "n/a", "#n/a", "nan", "null", "<na>", "#div/0!", "#value!", "#ref!", "#name?", "#num!"})
 
 _BINARY = re.compile(r"(?P<on>\+?0*1([.,]0*)?(e\+?0+)?|true)|(\+?0+|-1)([.,]0*)?(e\+?0+)?|false", re.IGNORECASE)
 _MOST_VALUES = 5000  # that are counted in a column
@@ -128,8 +129,8 @@ def _chosen(table: Table, columns: list[Column], options: ListOptions) -> list[C
             raise DataError(f"{table.name} has no single column {wanted!r} of labels for --label-column; {header}")
     if options.label_column:
         return list(dict.fromkeys(named(wanted)[0] for wanted in options.label_column))
-    remembered = [c for name in options.trained_on for c in columns if c.name == name and not c.counts_rows]
-    return remembered if len(remembered) == len(options.trained_on) else []
+    remembered = [c for name in options.remembered_columns for c in columns if c.name == name and not c.counts_rows]
+    return remembered if len(remembered) == len(options.remembered_columns) else []
 
 
 def _find_split(table: Table, columns: list[Column]) -> tuple[Column | None, dict[str, str]]:

@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
+from resrun.data.images.discovery import is_image_name
 from resrun.data.lists.names import suffix_of
-from resrun.data.lists.text import MAX_LIST_BYTES, ListText, read_bytes
+from resrun.data.lists.text import MAX_LIST_BYTES, PADDING, ListText, read_bytes
 from resrun.errors import DataError
 
+_JSON_SUFFIXES = ".json", ".jsonl", ".ndjson"
 _MOST_COLUMNS = 100_000
 
 
@@ -20,7 +22,7 @@ def texts_of(source: str) -> list[ListText]:
     if suffix_of(source) in (".xlsx", ".xlsm"):
         return _sheets(source)
     text = ListText(source)
-    if suffix_of(source) != ".json" and not next(text.lines(), "").startswith('{"'):
+    if suffix_of(source) not in _JSON_SUFFIXES and not next(_json_lines(text), "").startswith('{"'):
         return [text]
     titles = list(dict.fromkeys(title for record in _records(text) for title in record))
     if len(titles) > _MOST_COLUMNS:
@@ -42,23 +44,26 @@ def _sheets(source: str) -> list[ListText]:
     return texts
 
 
+def _json_lines(text: ListText) -> Iterator[str]:
+    return ("" if line.startswith(("#", "//", "```")) else line.strip(PADDING) for line in text.lines())
+
+
 def _records(text: ListText) -> Iterator[dict[str, Any]]:
     """Of JSON Lines; of a JSON list of objects; or of an object from each path to its label."""
-    line = 0
+    first, number = next(filter(None, _json_lines(text)), "{}"), 0
     try:
-        if suffix_of(text.name) == ".json" and not next(text.lines(), "").rstrip().endswith("}"):
-            values = [json.loads("".join(text.lines()))]
-        else:
-            values = (json.loads(each if each.strip() else "{}") for each in text.lines())  # type: ignore[assignment]
-        for line, value in enumerate(values, 1):  # noqa: B007
+        for line in (
+            _json_lines(text) if first[0] == "{" and first.endswith(("}", "},")) else ["".join(_json_lines(text))]
+        ):
+            number, value = number + 1, json.loads(line.removesuffix(",") or "{}")
             if isinstance(value, list):
                 yield from map(_flat, value)
-            elif len(value) > 1 and all("." in key for key in value) and suffix_of(text.name) == ".json":
+            elif len(value) > 1 and all(map(is_image_name, value)):
                 yield from ({"path": path, "label": label} for path, label in value.items())
             else:
                 yield _flat(value)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise DataError(f"{text.name}: record {line + 1} is not a JSON object with a path and a label") from error
+        raise DataError(f"{text.name}: line {number + 1} is not a JSON object with a path and a label") from error
 
 
 def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -82,7 +82,7 @@ class Table:
         lengths = {len(_filled(cells)) for cells in self.sample}
 
         def known(row: SampledRow) -> int:
-            return sum(is_known_title(cell) or title_key(cell) in wanted for cell in row.cells if cell)
+            return sum(is_known_title(cell) or title_key(cell) in wanted - {""} for cell in row.cells if cell)
 
         def fits(row: SampledRow) -> bool:
             titles = _filled(self._aligned(row.cells))

@@ -72,7 +72,7 @@ def test_the_label_among_other_columns(header, row, delimiter, caplog):
 def test_several_columns_that_could_be_the_label_are_refused_with_their_values(header, row, column):
     with pytest.raises(DataError, match=f"--label-column '{column}': 2 classes, such as '70', '30'"):
         labels(header, row)
-    assert labels(header, row, label_column=column) == labels(header, row, trained_on=(column,)) == LABELS
+    assert labels(header, row, label_column=column) == labels(header, row, remembered_columns=(column,)) == LABELS
 
 
 def test_repeated_columns_are_joined_or_are_classes():

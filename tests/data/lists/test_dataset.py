@@ -73,6 +73,7 @@ def written(top, row):
         ("", "{path},640,480,{label}"),
         ("", "{path} 640 480 {label}"),
         ("path,label\n", "{path},{label}"),
+        ("path,label,notes\n,-,-\n", "{path},{label},"),
         ("path label\n", "{path} {label}"),
         ("file name label\n", "{path} {label}"),
         ("path split label\n", "{path} train {label}"),

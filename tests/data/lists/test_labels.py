@@ -23,6 +23,12 @@ def test_spellings_of_a_name_are_one_class(other):
     assert label_indices(dataset, new_classes(dataset), {}).tolist() == [0, 0, 1, 0]
 
 
+def test_one_word_among_integers_is_refused_by_line():
+    with pytest.raises(DataError, match="'about 3' on line 4"):
+        new_classes(labelled("1", "2", "about 3", "1"))
+    assert new_classes(labelled("1", "2", "blank", "blank")) == ("1", "2", "blank")
+
+
 def test_names_that_differ_stay_apart():
     assert len(new_classes(labelled("A", "a", "A-", "C++", "C", "-1", "1"))) == 7
     assert label_indices(labelled("cat", "Cat"), ["Cat", "cat"], {}).tolist() == [1, 0]
