@@ -8,6 +8,7 @@ from resrun.data.lists.layouts import DataPath, read_dataset, read_for_training
 from resrun.data.lists.options import ListOptions
 from resrun.evaluation.samples import Samples, for_model
 from resrun.evaluation.scoring import score
+from resrun.evaluation.unseen import without_trained
 from resrun.jobs.audit import findings_in
 from resrun.jobs.requests import from_names
 from resrun.models.families.table import DEFAULT_MODEL
@@ -32,13 +33,20 @@ def evaluate(
     ignore: DataPath | Sequence[DataPath] | None = None,
     tag_separator: str | None = None,
     label_order: str | None = None,
+    include_trained: bool = False,
 ) -> Evaluation:
-    """Score a model on an image list, a folder with a subfolder for each class, or a downloaded data set."""
+    """Score a model on an image list, a folder with a subfolder for each class, or a downloaded data set.
+
+    Images that the model was trained on are left out, unless `include_trained`.
+    """
     session = (model if isinstance(model, Model) else load(model))._session
     dataset = read_dataset(data, for_model(from_names(ListOptions, locals()), session.network))
     session.network.require_scores()
     options = ImageOptions(preprocessing_for(session, dataset.paths).adjusted(image_size, fit))
-    return score(session, Samples.of(dataset, session.network), options, Observer())
+    samples = Samples.of(dataset, session.network)
+    if not include_trained:
+        samples = without_trained(samples, session.network, session.runtime.threads, Observer())
+    return score(session, samples, options, Observer())
 
 
 def audit(

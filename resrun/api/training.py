@@ -81,6 +81,9 @@ def train(
     ignore: PathLike | Sequence[PathLike] | None = None,
     tag_separator: str | None = None,
     label_order: str | None = None,
+    group_column: str | None = None,
+    include_trained: bool | None = None,
+    replace_classes: bool = False,
 ) -> TrainingResult:
     """What `resrun train` does, with its options as arguments. None takes the default, and `time_limit` is seconds.
 

@@ -173,6 +173,15 @@ class TrainFlags(PartitionFlags):
     epochs: Annotated[int | None, Option(help="Passes of fine-tuning; 0 fits only the head. Default: 5 to 20.")]
     batch_size: Annotated[int | None, Option("--batch-size", "--mini-batch", help="The most images in a step.")]
     keep_head: Annotated[bool | None, Option("--keep-head", help="Keep the model's classes and classifier.")]
+    replace_classes: Annotated[
+        bool, Option("--replace-classes", help="Drop those of a trained model's classes that the data set lacks.")
+    ] = False
+    group_column: Annotated[
+        str | None, Option(metavar="COLUMN", help="Rows with the same value stay on one side of the hold-out.")
+    ]
+    include_trained: Annotated[
+        bool | None, Option("--include-trained", help="Also validate on images that the model has been trained on.")
+    ]
     relative_lr: Annotated[
         float | None, Option(help="The peak step, as a share of each layer's weights. Default: up to 0.0008.")
     ]
@@ -206,6 +215,9 @@ class TrainFlags(PartitionFlags):
 
 
 class EvaluateFlags(Flags):
+    include_trained: Annotated[
+        bool, Option("--include-trained", help="Also score images that the model was trained on.")
+    ] = False
     predictions: Annotated[
         Path | None, Option(metavar="FILE.csv", help="Also write each image's label and prediction.")
     ]

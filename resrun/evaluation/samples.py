@@ -18,8 +18,8 @@ from resrun.data.lists.tags import tags_of
 from resrun.evaluation.label_order import AS_WRITTEN, Orders, advice_on, fitting, orders_of
 from resrun.models import imagenet
 from resrun.models.network import Network
-from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.models.tasks.task import Labels
+from resrun.models.trained_images import Digests
 
 MOST_UNREADABLE = 200  # that are kept by name
 
@@ -45,11 +45,13 @@ class Samples:
     hashes: Hashes | None = None  # once the images have been decoded
     # With several labels, a row for each image. `labels` then has its rarest, by which it is drawn and weighted.
     marks: NDArray[np.bool_] | None = None
+    digests: Digests | None = None  # of their files
+    groups: NDArray[np.int64] | None = None  # a number above 0 for each --group-column value
 
     @classmethod
     def of(cls, dataset: Dataset, network: Network) -> "Samples":
         """Raises DataError for labels that are none of the network's classes."""
-        classes, several, aliases = network.classes, network.task == MULTI_LABEL, _imagenet_aliases(network.classes)
+        classes, several, aliases = network.classes, network.task.multi_label, _imagenet_aliases(network.classes)
         advice = "\nThose are ImageNet's classes. For a model of your own, give --model." if aliases else ""
         known = {*map(plain_label, classes), *aliases}
         labels = {tag for tags in tags_of(dataset, known).values() for tag in tags} if several else set(dataset.labels)
@@ -60,13 +62,15 @@ class Samples:
             advice = f" Their indices are 0 to {len(classes) - 1}.{advice}{advice_on(fitting(orders, labels))}"
         if _is_unnamed(network) and not are_integers(list(labels)):
             advice += "\nThe model has no class names. Give them in the order of its outputs, with --class-names FILE."
+        groups = np.fromiter(map(_group_number, dataset.groups), np.int64) if dataset.groups else None
         if several:
             marks = label_marks(dataset, classes, aliases | numbers, advice)
             by_rarity = np.argsort(marks.sum(0), kind="stable")
             rarest = np.where(marks.any(1), by_rarity[marks[:, by_rarity].argmax(1)], by_rarity[-1])
-            return cls(dataset.paths, rarest, marks=marks)
+            return cls(dataset.paths, rarest, marks=marks, groups=groups)
         indices = label_indices(dataset, classes, aliases | numbers, advice)
-        return cls(dataset.paths, indices, fitting(orders, labels) if orders and are_integers(list(labels)) else None)
+        orders = fitting(orders, labels) if orders and are_integers(list(labels)) else None
+        return cls(dataset.paths, indices, orders, groups=groups)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -76,13 +80,12 @@ class Samples:
         """What a task takes."""
         return self.labels if self.marks is None else self.marks
 
-    @property
-    def counts(self) -> NDArray[np.int64]:
-        return np.bincount(self.labels) if self.marks is None else np.asarray(self.marks.sum(0))
+    def counts(self, classes: int) -> NDArray[np.int64]:
+        return np.bincount(self.labels, minlength=classes) if self.marks is None else np.asarray(self.marks.sum(0))
 
     def take(self, rows: Rows) -> "Samples":
-        hashes, marks = (None if each is None else each[rows] for each in (self.hashes, self.marks))
-        return Samples(Picked(self.paths, rows), self.labels[rows], self.orders, hashes, marks)  # type: ignore[arg-type]
+        arrays = {name: each[rows] for name, each in vars(self).items() if isinstance(each, np.ndarray)}
+        return replace(self, paths=Picked(self.paths, rows), **arrays)  # type: ignore[arg-type]
 
     def fingerprint(self) -> str:
         """The same wherever the images are kept, and from whatever folder the command is run."""
@@ -97,8 +100,13 @@ def for_model(options: ListOptions, network: Network | None) -> ListOptions:
     """With what a model knows of its labels. None is a model that knows nothing."""
     if network is None:
         return options
-    several = options.multi_label or network.task == MULTI_LABEL
+    several = options.multi_label or network.task.multi_label
     return replace(options, multi_label=several, remembered_columns=network.label_columns)
+
+
+def _group_number(name: str) -> int:
+    """The same in every list and on every rank. An empty name is no group."""
+    return 1 + int.from_bytes(hashlib.sha256(plain_label(name).casefold().encode()).digest()[:7]) if name else 0
 
 
 def _is_unnamed(network: Network) -> bool:

@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from resrun.data.lists.dataset import Dataset
 from resrun.engine.backend import Array
 from resrun.errors import DataError, ImageError
 from resrun.evaluation.label_order import refuse_a_better_order
 from resrun.evaluation.samples import Samples
+from resrun.evaluation.unseen import refuse_unreadable, without_trained
 from resrun.models.results import Evaluation, Result
-from resrun.models.tasks.label_sets import BYTES_PER_SCORE
 from resrun.models.tasks.task import Metrics
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions, Predictor
@@ -19,12 +21,19 @@ from resrun.runtime.session import Session
 Listener = Callable[[str, Any, Array], None]  # of a path, its label and its logits
 
 
-def samples_for(session: Session, dataset: Dataset) -> Samples:
+def samples_for(session: Session, dataset: Dataset, include_trained: bool, observer: Observer) -> Samples:
     """To be scored. For several labels, that takes memory from the model's budget."""
-    samples = Samples.of(dataset, session.network)
-    if samples.marks is not None:
-        session.reserve("scores", samples.marks.size * (1 + BYTES_PER_SCORE))
+    samples, network = Samples.of(dataset, session.network), session.network
+    if not include_trained:
+        samples = without_trained(samples, network, session.runtime.threads, observer)
+    reserve_scores(session, len(samples))
     return samples
+
+
+def reserve_scores(session: Session, images: int) -> None:
+    """Room for several labels, their copies, and the scores that are ranked."""
+    each = session.network.task.bytes_per_score
+    session.reserve("scores", images * len(session.network.classes) * (each and each + 3))
 
 
 def score(
@@ -38,13 +47,14 @@ def score(
     network = session.network
     metrics, errors = metrics or network.task.metrics(network.classes, network.thresholds), list[Result]()
     outcomes = Predictor(session, options, network.scoring_graph.outputs[0]).map(samples.paths)
+    readable = np.ones(len(samples), bool)
     pairs = Counter[tuple[int, int]]()  # of a label and a prediction
     with observer.working("scoring", len(samples)) as advance:
-        for (path, logits), label in zip(
-            outcomes, map(int, samples.labels) if samples.marks is None else samples.marks, strict=True
-        ):
+        for row, ((path, logits), label) in enumerate(zip(outcomes, samples.truth, strict=True)):
+            label = label if label.ndim else int(label)
             advance(1)
             if isinstance(logits, ImageError):
+                readable[row] = False
                 errors.append(Result(str(path), error=logits.cause))
             else:
                 metrics.add(label, logits)
@@ -54,6 +64,8 @@ def score(
                     listener(str(path), label, logits)
     if len(errors) == len(samples):
         raise DataError(f"none of the images can be read. The first is {errors[0].path}: {errors[0].error}")
+    if samples.hashes is None:  # or else they have been checked
+        refuse_unreadable(samples, readable, network.classes, least=2)
     if samples.orders:
         refuse_a_better_order(samples.orders, pairs)
     return metrics.evaluation(tuple(errors))

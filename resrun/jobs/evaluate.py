@@ -44,7 +44,7 @@ def evaluate(request: Evaluate, observer: Observer) -> int:
     options = ImageOptions(preprocessing_for(session, dataset.paths), **vars(request.decoding))
     report, samples = (
         Report(to.report, session, options, observer) if to.report else None,
-        samples_for(session, dataset),
+        samples_for(session, dataset, request.include_trained, observer),
     )
     with ExitStack() as stack:
         listeners: list[Listener] = [report.scored] if report else []

@@ -118,6 +118,7 @@ class RecipeChoices:
     val_split: float | None
     patience: int | None
     seed: int | None
+    include_trained: bool | None
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,7 @@ class Evaluate:
     model: ModelChoice
     format: str | None
     predictions: Path | None
+    include_trained: bool
     destination: Destination
     decoding: Decoding
     resources: Resources
@@ -165,6 +167,7 @@ class Train:
     destination: Destination
     recipe: RecipeChoices
     time_limit: float | None
+    replace_classes: bool
     resources: Resources
 
 

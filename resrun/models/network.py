@@ -19,6 +19,7 @@ from resrun.models.signature import Signature
 from resrun.models.tasks.sigmoid import BINARY, MULTI_LABEL
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.models.tasks.task import Task
+from resrun.models.trained_images import TrainedImages
 
 
 class Doubt(NamedTuple):
@@ -52,6 +53,7 @@ class Network:
     thresholds: tuple[float, ...] = field(default=(), repr=False)  # for several labels: the probability that each needs
     familiar: Familiar | None = field(default=None, repr=False)  # until the weights change
     licence: str = field(default="", repr=False)  # of the weights that these are, or descend from, if it limits use
+    trained_images: TrainedImages = field(default=TrainedImages(), repr=False)
     label_columns: tuple[str, ...] = field(default=(), repr=False)  # the titles that its training list had them under
     label_numbers: tuple[int, ...] = field(default=(), repr=False)  # each named class's integer label in that list
 
@@ -69,7 +71,7 @@ class Network:
             is_unnamed = not self.integer_labels and self.classes == default_classes(len(self.classes))
             if doubt.of_activation or is_unnamed:
                 raise ModelError(doubt.refusal)
-        if len(self.classes) == 1 and self.task != MULTI_LABEL:
+        if len(self.classes) == 1 and not self.task.multi_label:
             raise ModelError(
                 f"{self.name} has a single class, which a softmax would give to every image. "
                 "If its one logit tells two classes apart, give --multi-label. If not, train it on two classes or more"

@@ -81,6 +81,11 @@ class Evaluation:
     thresholds: tuple[Coverage, ...] = field(default=(), repr=False)
     map: float | None = None  # the mean average precision, for several labels. There are then no confusions
 
+    @property
+    def accuracy(self) -> float:
+        """Top-1, or for several labels the mean average precision."""
+        return self.top1 if self.map is None else self.map
+
     def confusion_matrix(self) -> list[list[int]]:
         """A row for each true class and a column for each predicted one, in the order of `classes`."""
         indices = [score.index for score in self.classes]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,14 +23,26 @@ from resrun.system.ranks import Ranks
 from resrun.training.history import Epoch
 from resrun.training.recipe import Recipe
 
-FORMAT_VERSION = 2  # adds settings to the recipe, whose defaults are what version 1 did
+# Version 2 adds settings to the recipe, whose defaults are what version 1 did. Version 3 names the phase, and keeps
+# the best epoch beside the output and not at it.
+FORMAT_VERSION = 3
 REMEDY = "To start the run anew, give --overwrite in place of --resume"
+
+
+class Phase(StrEnum):
+    PROBE = "probe"
+    FINE_TUNE = "fine-tune"
+    AVERAGE = "average"
+    REFIT = "refit"
+    CALIBRATE = "calibrate"
+    STATISTICS = "statistics"
 
 
 @dataclass
 class Progress:
-    """Sums are over the steps of the epoch in hand."""
+    """Sums are over the steps of the current epoch."""
 
+    phase: Phase = Phase.PROBE
     epoch: int = 0
     step: int = 0
     scored: bool = False  # whether `history` ends with the weights as they are now
@@ -39,9 +52,8 @@ class Progress:
     right: int = 0
     seconds: float = 0.0
     history: list[Epoch] = field(default_factory=list)
-    refitted: bool = False  # whether the head has been fitted again, after the last epoch
-    blended: bool = False  # with the first weights, just before that
-    start_digest: str = ""  # of the file that holds those
+    start_digest: str = ""  # of the file that holds the weights that fine-tuning began with
+    estimate: float | None = None  # the first head's cross-validated accuracy
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,7 @@ class Checkpoint:
     part: int | None  # of a batch, run at once
     other_parts: tuple[int | None, ...] = ()  # the same for each rank after the first
     bfloat16: bool = False
+    version: int = FORMAT_VERSION
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
@@ -76,17 +89,24 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 f"it has version {run['version']}, and this resrun reads up to {FORMAT_VERSION}. Upgrade resrun"
             )
         network = network_from(run["model"], lambda graph: Weights(file, _with_state(graph, file)))
-        progress = Progress(**run["progress"] | {"history": [Epoch(**row) for row in run["progress"]["history"]]})
+        progress = _read_progress(run["progress"])
         tensors, names = network.weights, _state_shapes(network.graph)
         state = _Lazy((name for name in tensors if name in names), tensors.__getitem__)
         weights = _Lazy((name for name in tensors if name not in names), tensors.__getitem__)
         rest = Recipe(**run["recipe"]), progress, run["data"], run["threads"], run["part"]
-        optional = tuple(run.get("other_parts", ())), run.get("bfloat16", False)
+        optional = tuple(run.get("other_parts", ())), run.get("bfloat16", False), run["version"]
         return Checkpoint(replace(network, weights=weights), state, *rest, *optional)
     except (ModelError, UsageError) as error:
         raise ModelError(f"cannot resume from {path}: {error}") from None
-    except (KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise file.damaged("it does not describe a training run") from None
+
+
+def _read_progress(fields: dict[str, Any]) -> Progress:
+    is_refitted, is_blended = fields.pop("refitted", False), fields.pop("blended", False)  # before version 3
+    phase = fields.get("phase", Phase.CALIBRATE if is_refitted else Phase.REFIT if is_blended else Phase.FINE_TUNE)
+    fields |= {"phase": Phase(phase), "history": [Epoch(**row) for row in fields["history"]]}
+    return Progress(**fields)
 
 
 def read_on_the_leader(path: Path, ranks: Ranks) -> Checkpoint | None:

@@ -16,6 +16,7 @@ from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.ledger import Ledger
 from resrun.errors import BudgetError, DataError, ImageError
 from resrun.evaluation.samples import Rows, Samples, Unreadable
+from resrun.evaluation.unseen import digests_of, refuse_unreadable
 from resrun.runtime.observer import Observer
 from resrun.runtime.session import Session
 from resrun.system.counting import ceil_div
@@ -39,10 +40,11 @@ class Checked:
     largest: str  # that image
 
 
-def check_images(samples: Samples, session: Session, observer: Observer, left_out: Unreadable) -> Checked:
+def check_images(samples: Samples, session: Session, observer: Observer, left_out: Unreadable, least: int) -> Checked:
     """Decode every image once, so that a bad one is named now and not hours into training.
 
     One that the budget cannot decode refuses the run: memory must never change the data set.
+    So does a class of at least `least` images that has none that can be read.
     """
     budget, threads, ranks = session.budget, session.runtime.threads, session.runtime.ranks
     ledger, plain = Ledger(budget.room, 1), Augmentation(None, False)
@@ -69,7 +71,9 @@ def check_images(samples: Samples, session: Session, observer: Observer, left_ou
     readable, hashes, largest = ranks.lead(
         lambda: _tally(samples, ranks.map(work, None, samples.paths, threads), observer, left_out), work
     )
-    samples = replace(samples, hashes=hashes)
+    refuse_unreadable(samples, readable, session.network.classes, least)
+    digests = ranks.lead(lambda: digests_of(samples.paths, threads, observer))
+    samples = replace(samples, hashes=hashes, digests=digests)
     return Checked(samples if readable.all() else samples.take(np.flatnonzero(readable)), *largest)
 
 

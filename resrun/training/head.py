@@ -7,9 +7,10 @@ import logging
 import math
 import time
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from resrun.errors import ModelError
 from resrun.evaluation.familiarity import distances_of, fit_familiar, limited
 from resrun.evaluation.features import FeatureFile, feature_file
 from resrun.evaluation.regression import Regression, affordable_passes, regression_bytes
-from resrun.evaluation.samples import Samples, in_turns_of_class
+from resrun.evaluation.samples import Rows, Samples, in_turns_of_class
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
 from resrun.graph.ops import Dense
@@ -37,6 +38,7 @@ from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
 from resrun.runtime.session import Session
 from resrun.training.recipe import Stream, random_for
+from resrun.training.splitting import NEVER_SCORED
 
 log = logging.getLogger("resrun")
 
@@ -89,6 +91,7 @@ def cache_bytes(graph: Graph, images: int) -> int:
 class FittedHead(NamedTuple):
     tensors: dict[str, Array]
     familiar: Familiar | None  # from the same features
+    estimate: float | None  # its cross-validated accuracy
 
 
 @dataclass(frozen=True)
@@ -102,26 +105,31 @@ class Fitter:
     folder: Path
     observer: Observer
 
-    def fitted_head(self, session: Session, deadline: float) -> FittedHead:
+    def fitted_head(self, session: Session, deadline: float, folds: NDArray[np.int64] | None = None) -> FittedHead:
         network, head = session.network, _head_inputs(session.network.graph)
-        classes, width = network.graph.parameters[head["weight"]][:2]
-        with self._features(session, "fitting the head", MOST_IMAGES, deadline) as (features, samples):
+        with self._features(session, "fitting the head", MOST_IMAGES, deadline) as (features, rows):
             session.release()
-            most = affordable_passes(network.graph, network.preprocessing.shape, classes, width)
-            problem = Regression(
-                features, samples.truth, self.class_weights[samples.labels], classes, self.smoothing, network.task
-            )
-            deadline = max(deadline, time.monotonic() + GRACE_SECONDS)
-            with self.observer.working("solving for the head", most * len(samples)) as advance:
-                for _ in islice(problem.passes(), most):
-                    advance(len(samples))
-                    if time.monotonic() > deadline:
-                        log.warning("The time is up, so the head is only roughly fitted.")
-                        break
-            solved = zip((head["weight"], head["bias"]), problem.weight_and_bias, strict=True)
+            samples, deadline = self.samples.take(rows), max(deadline, time.monotonic() + GRACE_SECONDS)
+            solve = partial(self._solved, network, features, samples, deadline)
+            estimate = None if folds is None else _cross_validated(network, features, samples, folds[rows], solve)
+            solved = zip((head["weight"], head["bias"]), solve(np.ones(len(rows), bool)), strict=True)
             tensors = {name: tensor.reshape(network.graph.parameters[name]) for name, tensor in solved}
-            del problem
-            return FittedHead(tensors, _familiar(features, samples))
+            return FittedHead(tensors, _familiar(features, samples), estimate)
+
+    def _solved(
+        self, network: Network, features: FeatureFile, samples: Samples, deadline: float, used: NDArray[np.bool_]
+    ) -> tuple[Array, Array]:
+        """The weight and bias that fit the `used` rows."""
+        classes, weights = len(network.classes), self.class_weights[samples.labels] * used
+        most = affordable_passes(network.graph, network.preprocessing.shape, classes, features.width)
+        problem = Regression(features, samples.truth, weights, classes, self.smoothing, network.task)
+        with self.observer.working("solving for the head", most * len(samples)) as advance:
+            for _ in islice(problem.passes(), most):
+                advance(len(samples))
+                if time.monotonic() > deadline:
+                    log.warning("The time is up, so the head is only roughly fitted.")
+                    break
+        return problem.weight_and_bias
 
     def familiar(self, session: Session) -> Familiar | None:
         try:
@@ -129,13 +137,11 @@ class Fitter:
         except ModelError:  # it has no features
             return None
         most = max(MOST_FAMILIAR_IMAGES, 3 * len(session.network.classes))
-        with self._features(session, "noting what is familiar", most, math.inf) as (features, samples):
-            return _familiar(features, samples)
+        with self._features(session, "noting what is familiar", most, math.inf) as (features, rows):
+            return _familiar(features, self.samples.take(rows))
 
     @contextmanager
-    def _features(
-        self, session: Session, task: str, most: int, deadline: float
-    ) -> Iterator[tuple[FeatureFile, Samples]]:
+    def _features(self, session: Session, task: str, most: int, deadline: float) -> Iterator[tuple[FeatureFile, Rows]]:
         """Classes take turns, so that what is read before the deadline is a fair sample."""
         order = in_turns_of_class(self.samples.labels, random_for(self.seed, Stream.SUBSET))[:most]
         predictor, width = embedder(session, ImageOptions(session.network.preprocessing))
@@ -151,7 +157,24 @@ class Fitter:
                     if least <= len(features) < len(order) and time.monotonic() > deadline:
                         log.warning("The time is up, so the head is fitted to %s images only.", f"{len(features):,}")
                         break
-            yield features, self.samples.take(order[: len(features)])
+            yield features, order[: len(features)]
+
+
+def _cross_validated(
+    network: Network,
+    features: FeatureFile,
+    samples: Samples,
+    folds: NDArray[np.int64],
+    solve: Callable[[NDArray[np.bool_]], tuple[Array, Array]],
+) -> float | None:
+    """The accuracy of heads on the folds that they were not fitted to."""
+    metrics = network.task.metrics(network.classes)
+    for fold in (scored := np.unique(folds[folds != NEVER_SCORED])):
+        weight, bias = solve(folds != fold)
+        for rows, x in features.map(lambda *chunk: chunk, folds == fold, len(bias)):
+            for label, logits in zip(samples.truth[rows], x @ weight.T + bias, strict=True):
+                metrics.add(label, logits)
+    return metrics.evaluation(()).accuracy if len(scored) else None
 
 
 def _familiar(features: FeatureFile, samples: Samples) -> Familiar | None:

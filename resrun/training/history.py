@@ -22,13 +22,17 @@ class Epoch:
     val_top1: float
     val_top5: float
     seconds: float  # of training
-    kept: bool  # whether these weights were written to the model file
+    kept: bool  # whether these weights were the best so far
     val_map: float | None = None  # the mean average precision, for several labels
 
     @property
     def accuracy(self) -> float:
         """What chooses among epochs."""
         return self.val_top1 if self.val_map is None else self.val_map
+
+    @property
+    def measure(self) -> str:
+        return "top-1" if self.val_map is None else "mean average precision"
 
 
 def write_history(path: Path, history: Sequence[Epoch]) -> None:

@@ -25,8 +25,8 @@ SUFFIX = ".safetensors"
 class Outputs:
     model: Path
 
-    def _beside(self, ending: str) -> Path:
-        return self.model.with_name(self.model.name.removesuffix(SUFFIX) + ending)
+    def _beside(self, suffix: str) -> Path:
+        return self.model.with_name(self.model.name.removesuffix(SUFFIX) + suffix)
 
     @property
     def checkpoint(self) -> Path:
@@ -38,6 +38,11 @@ class Outputs:
         return self._beside(f".checkpoint-start{SUFFIX}")
 
     @property
+    def best(self) -> Path:
+        """The best epoch so far. `model` is written only when the run ends."""
+        return self._beside(f".checkpoint-best{SUFFIX}")
+
+    @property
     def history(self) -> Path:
         return self._beside(".history.csv")
 
@@ -47,7 +52,11 @@ class Outputs:
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return self.checkpoint, self.start, self.model, self.history
+        return self.checkpoint, self.start, self.best, self.model, self.history
+
+    def remove_progress(self) -> None:
+        for path in self.checkpoint, self.start, self.best:  # without the first, the run has finished
+            path.unlink(missing_ok=True)
 
     def start_digest(self) -> str:
         with self.start.open("rb") as file:
@@ -58,7 +67,7 @@ class Outputs:
 
     def require_space(self, weight_bytes: int, feature_bytes: int) -> None:
         """A checkpoint is twice the weights, and the old one stays until the new one is whole."""
-        present = sum(path.stat().st_size for path in self.files if path.exists())
+        present = sum(path.stat().st_size for path in (self.checkpoint, self.start, self.best) if path.exists())
         needed = max(6 * weight_bytes - present, feature_bytes)
         if (free := shutil.disk_usage(self.model.parent).free) < needed:
             raise OutputError(

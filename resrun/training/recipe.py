@@ -15,14 +15,14 @@ from resrun.graph.graph import Graph
 from resrun.graph.layer_ops import inside_gates, stored_filters
 from resrun.models.network import Network
 from resrun.models.stages import stages_of
+from resrun.models.tasks.single_label import SINGLE_LABEL
+from resrun.models.tasks.task import Task
 from resrun.system.counting import ceil_div
 from resrun.training.stepper import Sgd
 
 AUGMENTS = "full", "crop", "none"
 WARM_UP_SHARE = 0.2
 VAL_SPLIT = 0.1
-MOST_HELD_OUT = 10_000
-LEAST_HELD_OUT = 20  # fewer would say nothing, and are better spent on training
 PASSES = 5000  # the most images that a default run trains on, within the limits on epochs
 LEAST_CROP = 0.25
 BATCH = 16
@@ -84,6 +84,7 @@ class Recipe:
     least_crop: float = 0.5
     refits_head: bool = False
     holds_out_copies: bool = False  # together with their originals
+    include_trained: bool = True  # whether images that the model has seen may be scored
     blend: float = 0  # the share of the first weights in the last
 
     def __post_init__(self) -> None:
@@ -118,7 +119,7 @@ class Recipe:
             raise UsageError("from scratch, the first weights are random, so leave out --blend")
 
     @classmethod
-    def from_choices(cls, choices: Mapping[str, Any], images: int, several: bool = False) -> "Recipe":
+    def from_choices(cls, choices: Mapping[str, Any], images: int, task: Task = SINGLE_LABEL) -> "Recipe":
         """The user's choices, with defaults for `images` training images in place of the rest."""
         scratch, keeps_head = bool(choices.get("from_scratch")), bool(choices.get("keep_head"))
         if "lr" in choices and "relative_lr" in choices:
@@ -139,7 +140,7 @@ class Recipe:
             "momentum": 0.9,
             "weight_decay": 5e-4 if scratch else 0,
             "nesterov": True,
-            "label_smoothing": 0 if several else 0.1 if scratch else 0 if keeps_head else 0.15,
+            "label_smoothing": 0 if task.multi_label else 0.1 if scratch else 0 if keeps_head else 0.15,
             "augment": "full",
             "freeze_bn": not scratch,
             "from_scratch": False,
@@ -149,10 +150,11 @@ class Recipe:
             "weight_rates": {},
             "progressive": not (scratch or "patience" in choices),  # small images lower the early scores
             "calibrate": not (keeps_head and choices.get("epochs") == 0),
-            "least_crop": 0.5 if scratch or several else LEAST_CROP,  # a small crop would lose a label's object
+            "least_crop": 0.5 if scratch or task.multi_label else LEAST_CROP,  # a small one may lose an object
             "refits_head": not (scratch or keeps_head)
             and (images >= LEAST_REFITTED or choices.get("freeze_bn") is False),
             "holds_out_copies": True,
+            "include_trained": False,
             "blend": 0,
         }
         return cls(**(defaults | dict(choices)))

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from resrun.data.class_names import NamesFile
 from resrun.data.label_names import given_names, names_beside
-from resrun.data.lists.dataset import Dataset
-from resrun.data.lists.labels import are_integers, new_classes
-from resrun.data.lists.problems import quoted
+from resrun.data.lists.dataset import Dataset, plain_label
+from resrun.data.lists.labels import are_integers, new_classes, spelling_key
+from resrun.data.lists.problems import quoted, some
 from resrun.errors import DataError, UsageError
 from resrun.evaluation.samples import Samples
 from resrun.graph.int8_ops import require_trainable
@@ -17,6 +17,7 @@ from resrun.models.network import Network
 from resrun.models.overrides import Overrides
 from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.models.tasks.single_label import SINGLE_LABEL
+from resrun.models.trained_images import TrainedImages
 from resrun.training.head import with_classes
 from resrun.training.recipe import Recipe
 
@@ -39,23 +40,46 @@ def needs_old_head(dataset: Dataset, opened: Callable[[], Network]) -> bool:
     raise DataError(f"{dataset.source} gives every image {same}, so nothing can be learned. Add another class")
 
 
-def starting_network(network: Network, recipe: Recipe, dataset: Dataset, overrides: Overrides) -> Network:
+def starting_network(
+    network: Network, recipe: Recipe, dataset: Dataset, overrides: Overrides, replace_classes: bool
+) -> Network:
     require_trainable(network.graph)
-    several, network = dataset.options.multi_label, replace(network, familiar=None)
+    if recipe.keep_head and replace_classes:
+        raise UsageError("--keep-head keeps the model's classes, and --replace-classes drops them: give one")
+    given, network = network, replace(network, familiar=None)
     if not recipe.keep_head:
         network = _with_new_head(network, dataset, overrides)
+    if not (replace_classes or recipe.from_scratch):
+        _refuse_lost_classes(given, network, dataset)
     network.require_scores()
-    if several and network.task != MULTI_LABEL:
+    if dataset.options.multi_label and not network.task.multi_label:
         raise UsageError("this model's one logit tells two classes apart. For several labels, leave out --keep-head")
     if recipe.from_scratch:
-        network = replace(network, weights=fresh_weights(network.graph, recipe.seed, network.weights), licence="")
+        weights = fresh_weights(network.graph, recipe.seed, network.weights)
+        network = replace(network, weights=weights, licence="", trained_images=TrainedImages())
     return replace(network, label_columns=dataset.columns)
+
+
+def _refuse_lost_classes(given: Network, new: Network, dataset: Dataset) -> None:
+    """For a model that resrun trained. Before 0.2.0, only its out-of-distribution statistics show that."""
+    old_keys, new_keys = ({spelling_key(plain_label(name)): name for name in each.classes} for each in (given, new))
+    lost = [name for key, name in old_keys.items() if key not in new_keys]
+    lost = [name for name in lost if name not in map(str, new.label_numbers)]  # an integer that has got its name
+    if lost and (given.trained_images or given.familiar):
+        is_subset = new_keys.keys() <= old_keys.keys()
+        raise DataError(
+            f"{dataset.source} has no images of the model's classes {some(lost)}. To keep those classes, add images "
+            f"of them{'; --keep-head keeps them too, but the model may forget them' * is_subset}. "
+            "To drop them, give --replace-classes"
+        )
 
 
 def _with_new_head(network: Network, dataset: Dataset, overrides: Overrides) -> Network:
     labels = new_classes(dataset, dataset.options.multi_label)
     if overrides.classes and are_integers(labels):
         names = given_names(labels, NamesFile(overrides.classes, overrides.class_numbers))
+    elif set(labels) <= (earlier := dict(zip(map(str, network.label_numbers), network.classes, strict=False))).keys():
+        names = names_beside(dataset, labels) or earlier
     else:
         names = names_beside(dataset, labels)
     task = MULTI_LABEL if dataset.options.multi_label else SINGLE_LABEL

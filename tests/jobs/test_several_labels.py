@@ -109,4 +109,4 @@ def test_a_new_head_follows_the_list_and_a_kept_one_keeps_its_thresholds(start_f
     again = resrun.train(data, first, keep_head=True, epochs=0, val_split=0).model
     assert again._session.network.thresholds == first._session.network.thresholds != (0.5,) * 3
     Path("in/one.csv").write_text("0.png,sea lion\n1.png,tabby cat\n")
-    assert resrun.train("in/one.csv", first, epochs=0).model.classes == ("sea lion", "tabby cat")
+    assert resrun.train("in/one.csv", first, epochs=0, replace_classes=True).model.classes == ("sea lion", "tabby cat")

@@ -14,7 +14,6 @@ from resrun import nn
 from resrun.training import outputs
 from resrun.training.checkpoint import read_checkpoint
 from resrun.training.head import Fitter
-from resrun.training.loop import Loop
 from resrun.training.stepper import Stepper
 from tests.graphs import assert_close
 from tests.models.tiny import assert_same_weights
@@ -56,7 +55,7 @@ def test_no_epochs_fits_only_the_head(train, start_file):
     after = result.model.state_dict()
     assert {name for name in before if not np.array_equal(before[name], after[name])} == {"fc.weight", "fc.bias"}
     assert result.accuracy > 0.8
-    assert "training images" in result.scored_on
+    assert result.scored_on == "60 images, by cross-validation of the head"
 
 
 def test_a_stratified_share_is_held_out_when_there_is_enough(train):
@@ -158,9 +157,12 @@ def test_an_output_that_cannot_be_written_fails_before_the_data_is_read(train, m
 
 
 def test_divergence_stops_with_advice_and_keeps_the_best_model(train):
-    with pytest.raises(resrun.TrainingError, match="too high"):
+    with pytest.raises(resrun.TrainingError, match=r"too high.*model\.checkpoint-best\.safetensors"):
         train(lr=1e12)
-    assert_same_weights(resrun.load("model.safetensors").state_dict(), train(epochs=0).model.state_dict())
+    assert not Path("model.safetensors").exists()
+    assert_same_weights(
+        resrun.load("model.checkpoint-best.safetensors").state_dict(), train(epochs=0).model.state_dict()
+    )
 
 
 def interrupt_at(monkeypatch, count, number=signal.SIGINT):
@@ -203,15 +205,16 @@ def test_blending_gives_a_mean_of_the_first_weights_and_the_last(train, start_fi
 
 
 def test_a_run_that_stops_after_blending_does_not_blend_again(train, monkeypatch):
-    unbroken, fit = train(output="unbroken.safetensors", blend=0.5, freeze_bn=False), Loop.fit_head
+    unbroken, fit = train(output="unbroken.safetensors", blend=0.5, freeze_bn=False), Fitter.fitted_head
 
-    def interrupted(self, *arguments):
-        if self.progress.blended:
+    def interrupted(*arguments):
+        if Path("model.checkpoint.safetensors").exists():
+            assert read_checkpoint(Path("model.checkpoint.safetensors")).progress.phase == "refit"
             raise KeyboardInterrupt
-        fit(self, *arguments)
+        return fit(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Loop, "fit_head", interrupted)
+        patch.setattr(Fitter, "fitted_head", interrupted)
         with pytest.raises(KeyboardInterrupt):
             train(blend=0.5, freeze_bn=False)
     assert train(resume=True).path.read_bytes() == unbroken.path.read_bytes()
@@ -231,19 +234,6 @@ def test_a_run_without_its_first_weights_warns_at_once_and_does_not_blend(train,
     with caplog.at_level("INFO", "resrun"):
         assert train(resume=True).path.read_bytes() == unblended.path.read_bytes()
     assert caplog.text.index("not blended in") < caplog.text.index("Epochs done")
-
-
-def test_the_last_epoch_is_saved_before_the_head_is_fitted_again(train, monkeypatch):
-    fit, saved = Loop.fit_head, []
-
-    def noting(self, *arguments):
-        if self.progress.epoch:
-            saved.append(read_checkpoint(self.outputs.checkpoint).progress.epoch)
-        fit(self, *arguments)
-
-    monkeypatch.setattr(Loop, "fit_head", noting)
-    train(freeze_bn=False)
-    assert saved == [2]
 
 
 def test_an_interrupt_after_the_last_epoch_says_how_to_finish(train, caplog):
@@ -277,7 +267,7 @@ def test_resuming_refuses_other_settings_or_images(train, monkeypatch, other_str
         train(other_stripes, resume=True)
     with pytest.raises(resrun.UsageError, match="--resume"):
         train(output="model.safetensors")
-    os.remove("model.safetensors")
+    os.remove("model.checkpoint-best.safetensors")
     assert train(resume=True).path.exists()
 
 
@@ -329,11 +319,6 @@ def test_with_nothing_held_out_a_collapse_is_still_not_kept(train, caplog):
     ruined = train(lr=0.1, layer_decay=1, momentum=0, weight_decay=10)
     assert ruined.path.read_bytes() == train(epochs=0).path.read_bytes()
     assert "none was kept" in caplog.text
-
-
-def test_validating_on_training_images_is_pointed_out(train, stripes, caplog):
-    train(val=stripes, epochs=0)
-    assert "60 of the validation images are training images too" in caplog.text
 
 
 def test_a_custom_network_trains_on_files_within_a_budget_and_again_as_onnx(stripes, other_stripes, caplog):

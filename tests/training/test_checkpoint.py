@@ -46,7 +46,7 @@ def test_weights_that_are_not_finite_never_replace_a_checkpoint():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 3}, "Upgrade resrun"), ({"recipe": {}}, "damaged"), ({"progress": None}, "damaged")],
+    [({"version": 4}, "Upgrade resrun"), ({"recipe": {}}, "damaged"), ({"progress": None}, "damaged")],
 )
 def test_a_newer_or_damaged_checkpoint_is_refused(change, message):
     with safe_open(VERSION_1, "numpy") as file:

@@ -22,25 +22,18 @@ def test_a_zip_of_splits_with_copies(train, stripes, other_stripes, caplog):
         shutil.copy(stripes / f"down/down{n}.png", f"d/x/valid/down/renamed{n}.png")
     shutil.make_archive("d", "zip", "d")
     result = train("d.zip")
-    assert result.scored_on == "the 32 validation images"
+    assert result.scored_on == "the 30 validation images"
     assert "'across' (20), 'blank' (20), 'down' (20)" in caplog.text
-    assert " 2 of the validation images" in caplog.text
+    assert "Not scored: 2 images whose picture" in caplog.text
     assert resrun.evaluate("d.zip", result.model).top1 == result.accuracy
     caplog.clear()
     assert train("d.zip", val_split=0.4).scored_on == "24 held-out images"
-    assert "copies" not in caplog.text
+    assert "Not scored" not in caplog.text
 
 
 def test_copies_stay_on_one_side_of_the_hold_out(train, stripes, caplog):
     Path("list.txt").write_text("".join(f"{path},{path.parent.name}\n" for path in sorted(stripes.glob("*/*"))) * 4)
     assert train("list.txt", val_split=0.5).scored_on == "120 held-out images"
-    assert "are training images too" not in caplog.text
-
-
-def test_small_classes_are_named_as_the_cause(train, stripes, caplog):
-    Path("list.txt").write_text("".join(f"{path},{n}\n" for n, path in enumerate(stripes.glob("*/*"))))
-    train("list.txt", val_split=0.5)
-    assert "classes are too small" in caplog.text
 
 
 def test_thousands_of_classes_take_a_few_lines():

@@ -33,6 +33,7 @@ class Dataset:
     options: ListOptions = DEFAULT_OPTIONS  # that it was read with
     columns: tuple[str, ...] = ()  # that held the labels, for a model to remember
     wrappers: tuple[str, ...] = ()  # the names of the folders that were passed through to reach the classes
+    groups: Sequence[str] | None = None  # each row's --group-column
     names_files: tuple[str, ...] = ()  # beside it, which may name its classes
 
     def __len__(self) -> int:
@@ -42,8 +43,9 @@ class Dataset:
         """These rows, in this order. The paths are shared, not copied."""
         rows = array("I", map(range(len(self)).__getitem__, indices))
         lines = None if self.lines is None else array("I", map(self.lines.__getitem__, rows))
-        paths, labels, splits = Picked(self.paths, rows), Picked(self.labels, rows), self.splits
-        return replace(self, paths=paths, labels=labels, lines=lines, splits=splits and Picked(splits, rows))
+        splits, groups = (each and Picked(each, rows) for each in (self.splits, self.groups))
+        paths, labels = Picked(self.paths, rows), Picked(self.labels, rows)
+        return replace(self, paths=paths, labels=labels, lines=lines, splits=splits, groups=groups)
 
     def of_split(self, split: str) -> "Dataset":
         """It may be empty."""

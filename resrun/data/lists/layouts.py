@@ -64,6 +64,8 @@ def read_for_training(
     if val is None and not holds_out and (found := download.own(VAL) or download.within(VAL)):
         uses["validating on"] = found
     dataset, *rest = download.finish(uses)
+    if options.group_column and not dataset.groups:
+        raise DataError(f"{dataset.source} has no column {options.group_column!r} for --group-column")
     if val is not None:
         rest = _Download(val, replace(options, remembered_columns=dataset.columns)).for_scoring(VAL, TEST)
     return _with_columns_used(options, [dataset, *rest])[0], rest[0] if rest else None
@@ -101,8 +103,6 @@ class _Download:
 
     def for_scoring(self, *splits: str) -> list[Dataset]:
         dataset = next(filter(None, chain(map(self.own, splits), map(self.within, splits))), None)
-        if not dataset and len(self.parts) > 1 and self.training():
-            log.warning("Only the training split has labels. They flatter a model that was trained on them.")
         return self.finish({"scoring on": dataset or self.training()})
 
     def own(self, split: str) -> Dataset | None:

@@ -23,6 +23,7 @@ class ListOptions:
     ignore: Sequence[str] = ()
     tag_separator: str | None = None
     label_order: str | None = None
+    group_column: str | None = None
     remembered_columns: tuple[str, ...] = ()  # the label columns that the model remembers
 
     def __post_init__(self) -> None:

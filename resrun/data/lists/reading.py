@@ -5,6 +5,7 @@ import os
 import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 from resrun.data.lists.checks import checked
@@ -51,12 +52,14 @@ def read_list(table: Table, options: ListOptions) -> Dataset:
     _log_table(table)
     _log_roles(table, roles)
     paths, cells_read, splits, lines, hashes = PackedPaths(base), Coded(), Coded(), array("I"), array("q")
-    label_of = _label_reader(table, roles, options, problems)
+    groups, label_of = Coded(), _label_reader(table, roles, options, problems)
     for line, cells, file in _located(table, problems, must_exist=True):
         paths.append(file)
         cells_read.append(label_of(line, cells, file))
         lines.append(line)
         hashes.append(hash(file))
+        if roles.group is not None:
+            groups.append(cells[roles.group])
         if roles.split is not None:
             splits.append(roles.split_of.get(cells[roles.split], ""))
             if cells[roles.split] not in roles.split_of:
@@ -75,6 +78,7 @@ def read_list(table: Table, options: ListOptions) -> Dataset:
     is_remembered = options.label_column or (table.header and not roles.classes)
     columns = tuple(map(table.title, roles.labels)) if is_remembered else ()
     dataset = Dataset(table.name, paths, labels, lines, splits if len(splits.distinct) > 1 else None, options, columns)
+    dataset = replace(dataset, groups=groups or None)
     return checked(dataset, hashes, has_boxes=had_boxes or roles.has_boxes or roles.holds is not None)
 
 

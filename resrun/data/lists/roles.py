@@ -76,13 +76,15 @@ class Roles:
     split_of: dict[str, str]  # for the cells of that column
     holds: int | None  # 0 here says that the row's label is absent
     has_boxes: bool
+    group: int | None
 
 
 def find_roles(table: Table, options: ListOptions) -> Roles:
     every, is_one_hot = _profile(table)
     columns = [each for each in every if not options.ignores(each.name)]
     chosen = _chosen(table, every, options)
-    others = [column for column in columns if column not in chosen]
+    group = next(iter(_named(every, options.group_column or "")), None)
+    others = [column for column in columns if column not in chosen and column is not group]
     split, split_of = _find_split(table, others)
     others = [column for column in others if column is not split]
     boxes = [column for column in others if titles.BOX_TITLE.fullmatch(column.key)] or _find_box(table, others)
@@ -98,8 +100,8 @@ def find_roles(table: Table, options: ListOptions) -> Roles:
             )
     classes = tuple(column.title or str(number) for number, column in enumerate(labels)) if are_classes else ()
     holds = None if are_classes else _find_holds(table, [column for column in others if column not in labels])
-    split_at, holds_at = (column.index if column else None for column in (split, holds))
-    return Roles(tuple(column.index for column in labels), classes, split_at, split_of, holds_at, len(boxes) > 1)
+    split_at, holds_at, group_at = (column.index if column else None for column in (split, holds, group))
+    return Roles(tuple(c.index for c in labels), classes, split_at, split_of, holds_at, len(boxes) > 1, group_at)
 
 
 def _profile(table: Table) -> tuple[list[Column], bool]:
@@ -115,20 +117,20 @@ def _profile(table: Table) -> tuple[list[Column], bool]:
     return columns, {sum(bool(is_on(cells[index])) for index in binary) for cells in table.sample} == {1}
 
 
+def _named(columns: list[Column], wanted: str) -> list[Column]:
+    exact = [column for column in columns if column.title == wanted != ""]
+    return exact or [c for c in columns if titles.title_key(wanted) in (c.key or None, str(c.index + 1))]
+
+
 def _chosen(table: Table, columns: list[Column], options: ListOptions) -> list[Column]:
     """By the user, or else by the model's training."""
-
-    def named(wanted: str) -> list[Column]:
-        exact = [column for column in columns if column.title == wanted]
-        return exact or [c for c in columns if titles.title_key(wanted) in (c.key or None, str(c.index + 1))]
-
     for wanted in options.label_column:
-        if len(named(wanted)) != 1:
+        if len(_named(columns, wanted)) != 1:
             header = f"its header is {', '.join(map(repr, table.header))}" if table.header else ""
             header = header or f"it has no header, and the paths are column {table.path_column + 1} of {table.width}"
             raise DataError(f"{table.name} has no single column {wanted!r} of labels for --label-column; {header}")
     if options.label_column:
-        return list(dict.fromkeys(named(wanted)[0] for wanted in options.label_column))
+        return list(dict.fromkeys(_named(columns, wanted)[0] for wanted in options.label_column))
     remembered = [c for name in options.remembered_columns for c in columns if c.name == name and not c.counts_rows]
     return remembered if len(remembered) == len(options.remembered_columns) else []
 

@@ -7,7 +7,6 @@ from dataclasses import asdict
 import numpy as np
 
 from resrun.graph.serialize import graph_to_json
-from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.runtime.predictor import Predictor
 
 
@@ -29,7 +28,7 @@ def fingerprint(predictor: Predictor) -> dict[str, object]:
         "the interpolation": preprocessing.pop("interpolation"),
         "--image-size": preprocessing.pop("size"),
         **{f"--{name}": value for name, value in preprocessing.items()},
-        "--multi-label": network.task == MULTI_LABEL,
+        "--multi-label": network.task.multi_label,
         "--exact-jpeg": options.exact_jpeg,
         "--backend": predictor.session.runtime.backend,
         "--precision bfloat16": predictor.session.runtime.bfloat16,

@@ -19,7 +19,6 @@ from resrun.jobs.sinks.delivery import Sink
 from resrun.jobs.sinks.formats import is_unsure
 from resrun.models.results import Evaluation, Result
 from resrun.models.tasks.label_sets import chosen_by
-from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.report.page import Contents, write_page
 from resrun.report.tally import Tally
 from resrun.runtime.observer import Observer
@@ -65,7 +64,7 @@ class Report:
     def scored(self, path: str, label: Any, logits: Array) -> None:
         network = self._session.network
         probabilities = network.task.probabilities(logits)
-        if network.task == MULTI_LABEL:
+        if network.task.multi_label:
             self.tally.add_tagged(path, label, probabilities, chosen_by(network.thresholds, probabilities))
         else:
             self.tally.add_scored(path, label, probabilities)

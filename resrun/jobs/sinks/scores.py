@@ -7,8 +7,6 @@ from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from resrun.engine.backend import Array
 from resrun.errors import DataError
 from resrun.evaluation.scoring import Listener
@@ -16,8 +14,6 @@ from resrun.jobs.sinks.formats import csv_line, csv_path
 from resrun.jobs.sinks.lines import lines_to
 from resrun.models.network import Network
 from resrun.models.results import Evaluation
-from resrun.models.tasks.label_sets import chosen_by
-from resrun.models.tasks.sigmoid import MULTI_LABEL
 from resrun.system.text import table
 
 WIDEST_TABLE = 20  # classes; beyond it a terminal cannot show the matrix
@@ -85,12 +81,7 @@ def predictions_to(path: Path, network: Network) -> Iterator[Listener]:
 
     def add(image: str, label: Any, logits: Array) -> None:
         probabilities = network.task.probabilities(logits)
-        true, chosen = [label], [int(probabilities.argmax())]
-        if network.task == MULTI_LABEL:
-            true, chosen = (
-                np.flatnonzero(label).tolist(),
-                np.flatnonzero(chosen_by(network.thresholds, probabilities)).tolist(),
-            )
+        true, chosen = network.task.classes_in(label), network.task.decision(probabilities, network.thresholds)
         names = ("|".join(network.classes[index] for index in each) for each in (true, chosen))
         write(csv_line([csv_path(image), *names, "|".join(f"{probabilities[index]:.6g}" for index in chosen)]))
 

@@ -22,9 +22,10 @@ from resrun.models.familiar import Familiar
 from resrun.models.formats.open_file import COPY_AGAIN
 from resrun.models.formats.tensor_file import TensorFile
 from resrun.models.network import Network, with_implied_task
-from resrun.models.tasks.sigmoid import BINARY, MULTI_LABEL
+from resrun.models.tasks.sigmoid import BINARY
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.models.tasks.table import TASKS
+from resrun.models.trained_images import TrainedImages
 from resrun.models.weights import StateDict, Weights
 from resrun.system.atomic import replacing
 
@@ -37,7 +38,7 @@ CHECKPOINT_KEY = "resrun-checkpoint"
 _FIELDS = ("version", "name", "graph", "classes", "integer_labels", "preprocessing")
 _ADDED_IN_2: dict[str, Any] = {"task": SINGLE_LABEL.name, "bgr": False}
 _OPTIONAL_IN_2 = "thresholds", "familiar"
-_OPTIONAL_IN_3 = "white_level", "licence", "label_columns", "label_numbers"
+_OPTIONAL_IN_3 = "white_level", "licence", "label_columns", "label_numbers", "trained_images"
 _FITS_IN_2 = "crop", "squash", "pad"
 _PREPROCESSING_FIELDS = ("size", "resize", "fit", "interpolation", "mean", "std")
 
@@ -90,7 +91,13 @@ def describe(network: Network) -> dict[str, Any]:
     added = {"task": network.task.name, "bgr": network.preprocessing.bgr}
     added |= {"thresholds": network.thresholds} if network.thresholds else {}
     added |= {"familiar": network.familiar.to_json()} if network.familiar else {}
-    values = network.preprocessing.white_level, network.licence, network.label_columns, network.label_numbers
+    values: tuple[object, ...] = (
+        network.preprocessing.white_level,
+        network.licence,
+        network.label_columns,
+        network.label_numbers,
+    )
+    values += (network.trained_images.to_json(),)
     latest = {name: value for name, value in zip(_OPTIONAL_IN_3, values, strict=True) if value}
     if latest or network.preprocessing.fit not in _FITS_IN_2:
         return description | {"version": 3} | added | latest
@@ -163,6 +170,7 @@ def network_from(description: dict[str, Any], weights: Callable[[Graph], Mapping
         licence=typed(description.get("licence", ""), str, "the licence"),
         label_columns=listed(description.get("label_columns", []), str, "the label columns"),
         label_numbers=listed(description.get("label_numbers", []), int, "the label numbers"),
+        trained_images=TrainedImages.from_json(typed(description.get("trained_images", ""), str, "trained_images")),
     )
     _check_classifier(network)
     return with_implied_task(network) if version == 1 and _implies_sigmoids(network) else network
@@ -189,7 +197,7 @@ def _check_classifier(network: Network) -> None:
     fits = is_backbone or logits == (1, len(network.classes) and network.width)
     if not fits or (network.task == BINARY and len(network.classes) != 2):
         raise ModelError(f"it has {len(network.classes)} class names, but one image gives an output of shape {logits}")
-    if network.thresholds and (network.task != MULTI_LABEL or len(network.thresholds) != len(network.classes)):
+    if network.thresholds and (not network.task.multi_label or len(network.thresholds) != len(network.classes)):
         raise ModelError("it has thresholds, but not one for each class of a multi-label model")
     if network.label_numbers and len(set(network.label_numbers)) != len(network.classes):
         raise ModelError("it has label numbers, but not one for each class")

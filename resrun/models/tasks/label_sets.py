@@ -12,7 +12,6 @@ from resrun.models.tasks.confidence import Confidence
 from resrun.models.tasks.single_label import class_score
 from resrun.models.tasks.task import Task
 
-BYTES_PER_SCORE = 6  # each is kept, with its label, to rank the images
 USUAL_THRESHOLD = 0.5
 DOUBT = 10  # with this many images of a class, its threshold goes half of the way to the best one for them
 
@@ -53,13 +52,13 @@ class LabelSets:
             ends = np.flatnonzero(np.append(np.diff(scores[order]), 1))
             yield scores[order][ends], marks[order].cumsum()[ends], ends + 1
 
-    def best_logits(self) -> list[float]:
-        """For each class, the threshold with the best F1, drawn towards 0 where it has few images."""
+    def thresholds(self, scale: float, is_unseen: bool) -> tuple[float, ...]:
+        """For each class, the threshold with the best F1, drawn towards 0.5 where it has few images."""
         found = []
         for logits, right, taken in self._cuts():
             best = int(np.argmax(right / (taken + right[-1])))
             found.append(float(logits[best : best + 2].mean() * right[-1] / (right[-1] + DOUBT)))
-        return found
+        return tuple(sigmoid(scale * np.array(found) * is_unseen).round(4).tolist())
 
     def evaluation(self, errors: tuple[Result, ...]) -> Evaluation:
         images = len(self._marks) // len(self._classes)

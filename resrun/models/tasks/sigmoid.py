@@ -11,7 +11,7 @@ from resrun.errors import ShapeError, UsageError
 from resrun.graph.ops import Op
 from resrun.graph.tensor_ops import Pad, Unary
 from resrun.graph.training_ops import CrossEntropy
-from resrun.models.tasks.label_sets import LabelSets, sigmoid
+from resrun.models.tasks.label_sets import LabelSets, chosen_by, sigmoid
 from resrun.models.tasks.single_label import LEAST_EXPONENT, SingleLabel
 from resrun.models.tasks.task import Labels, Task
 
@@ -27,8 +27,16 @@ class _MultiLabel(SingleLabel):
     """Binary cross-entropy, as a mean over the classes. A class's index stands for a row with that one label."""
 
     name = "multi-label"
+    multi_label = True
+    bytes_per_score = 6  # each is kept, with its label, to rank the images
     activation: ClassVar[Op] = Unary("sigmoid")
     loss: ClassVar[CrossEntropy] = CrossEntropy(sigmoids=True)
+
+    def classes_in(self, label: Any) -> list[int]:
+        return np.flatnonzero(label).tolist()
+
+    def decision(self, probabilities: NDArray[Any], thresholds: Sequence[float]) -> list[int]:
+        return self.classes_in(chosen_by(thresholds, probabilities))
 
     def check_labels(self, labels: NDArray[Any], x: tuple[int, ...], classes: int) -> None:
         if labels.ndim < 2:

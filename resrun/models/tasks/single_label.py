@@ -23,9 +23,17 @@ LEAST_EXPONENT = -60  # below it come denormals, on which arithmetic is slow
 @dataclass(frozen=True)  # so that a pickled copy is equal
 class SingleLabel:
     name: ClassVar[str] = "single-label"
+    multi_label: ClassVar[bool] = False
+    bytes_per_score: ClassVar[int] = 0
     widening: ClassVar[Op | None] = None
     activation: ClassVar[Op] = Softmax()
     loss: ClassVar[CrossEntropy] = CrossEntropy()
+
+    def classes_in(self, label: Any) -> list[int]:
+        return [int(label)]
+
+    def decision(self, probabilities: NDArray[Any], thresholds: Sequence[float]) -> list[int]:
+        return [int(probabilities.argmax())]
 
     def check_labels(self, labels: NDArray[Any], x: tuple[int, ...], classes: int) -> None:
         if labels.shape != x[:1] or not x[0]:
@@ -75,6 +83,9 @@ class _Confusions:
         self._confidence.add(self._task.probabilities(logits)[best[0]], label == best[0])
         self._in_top5 += label in best
         self._loss += float(self._task.losses(logits, label))
+
+    def thresholds(self, scale: float, is_unseen: bool) -> tuple[float, ...]:
+        return ()
 
     def evaluation(self, errors: tuple[Result, ...]) -> Evaluation:
         counts, images = self._counts, self._counts.total()

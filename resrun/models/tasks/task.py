@@ -19,14 +19,25 @@ class Metrics(Protocol):
 
     def evaluation(self, errors: tuple[Result, ...]) -> Evaluation: ...
 
+    def thresholds(self, scale: float, is_unseen: bool) -> tuple[float, ...]:
+        """The probability that each class should need, once the logits are scaled. None for a single label."""
+
 
 class Task(Protocol):
     """In the methods, `logits` have a column for each class."""
 
     name: ClassVar[str]  # in model files
+    multi_label: ClassVar[bool]  # whether an image has any number of classes, or exactly one
+    bytes_per_score: ClassVar[int]  # that its metrics keep, for each image and class
     widening: ClassVar[Op | None]  # the network's output -> those logits, where it has fewer columns
     activation: ClassVar[Op]  # logits -> probabilities
     loss: ClassVar[CrossEntropy]  # logits and targets -> the loss, and its gradient
+
+    def classes_in(self, label: Any) -> list[int]:
+        """Those that an image's label gives it."""
+
+    def decision(self, probabilities: NDArray[Any], thresholds: Sequence[float]) -> list[int]:
+        """The classes that the model gives an image."""
 
     def check_labels(self, labels: NDArray[Any], x: tuple[int, ...], classes: int) -> None:
         """Raises UsageError for a caller's labels that do not suit a batch of shape `x`."""

@@ -3,8 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from resrun.graph.graph import Node
 from resrun.graph.int8_ops import MIDDLE_CODE, Int8Conv, Quantize, Recode, Unfold, parameter_bytes
 from resrun.models.formats.model_file import METADATA_KEY, describe, model_draft
 from resrun.models.network import Network
+from resrun.models.trained_images import TrainedImages
 
 OPSET = 17  # old enough for most runtimes
 DILATED_AVERAGE_OPSET = 19
@@ -58,7 +58,7 @@ def save_onnx(network: Network, path: str | os.PathLike[str]) -> None:
 
 def _structure(network: Network) -> onnx.ModelProto:
     """All but the weights."""
-    graph, description = network.graph, describe(network)
+    graph, description = network.graph, describe(replace(network, trained_images=TrainedImages()))
     del description["graph"]
     dilates = any(isinstance(node.op, ops.AvgPool) and node.op.window.dilation != (1, 1) for node in graph.nodes)
     writer = _Writer(DILATED_AVERAGE_OPSET if dilates else OPSET, graph.parameters)

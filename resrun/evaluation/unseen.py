@@ -1,0 +1,70 @@
+"""Keeping a score honest: of images that the model was not trained on, and that could nearly all be read."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.data import files
+from resrun.data.lists.problems import quoted
+from resrun.errors import DataError, ImageError
+from resrun.evaluation.samples import Samples
+from resrun.models.network import Network
+from resrun.models.trained_images import Digests, digest_of
+from resrun.runtime.observer import Observer
+from resrun.system.pool import ordered_map
+from resrun.system.text import counted
+
+log = logging.getLogger("resrun")
+
+MOST_UNREADABLE_SHARE = 0.1
+
+
+def digests_of(paths: Sequence[str], threads: int, observer: Observer) -> Digests:
+    def digest(path: str) -> int:
+        try:
+            with files.open_file(path) as file:
+                return digest_of(file)
+        except (OSError, DataError, ImageError):
+            return 0  # decoding names the cause
+
+    digests = np.zeros(len(paths), np.uint64)
+    with observer.working("reading images", len(paths)) as advance:
+        for row, own in enumerate(ordered_map(digest, paths, threads, 4 * threads)):
+            digests[row] = own
+            advance(1)
+    return digests
+
+
+def without_trained(samples: Samples, network: Network, threads: int, observer: Observer) -> Samples:
+    if not network.trained_images:
+        return samples
+    digests = digests_of(samples.paths, threads, observer)
+    return without_seen(samples, network.trained_images.may_include(digests), "that the model was trained on")
+
+
+def without_seen(samples: Samples, seen: NDArray[np.bool_], cause: str) -> Samples:
+    """Raises DataError if none is left."""
+    if seen.all():
+        raise DataError(
+            f"every image to score on is one {cause}, so the score would flatter the model. "
+            "Give other images, or score these anyway with --include-trained"
+        )
+    if count := int(seen.sum()):
+        first = quoted(samples.paths[int(seen.argmax())])
+        log.warning("Not scored: %s %s, such as %s.", counted(count, "image"), cause, first)
+    return samples.take(np.flatnonzero(~seen)) if count else samples
+
+
+def refuse_unreadable(samples: Samples, readable: NDArray[np.bool_], classes: Sequence[str], least: int) -> None:
+    """A single bad file is only left out. A class of at least `least` images must have one that can be read."""
+    if readable.all():
+        return
+    first, count = quoted(samples.paths[int(readable.argmin())]), int((~readable).sum())
+    remedy = "Repair those files, or remove them from the data set"
+    if count > max(1, MOST_UNREADABLE_SHARE * len(samples)) or count == len(samples):
+        raise DataError(f"{count:,} of {counted(len(samples), 'image')} cannot be read, such as {first}. {remedy}")
+    before, after = (each.counts(len(classes)) for each in (samples, samples.take(np.flatnonzero(readable))))
+    for index in np.flatnonzero((before >= least) & (after == 0)):
+        raise DataError(f"no image of the class {quoted(classes[int(index)])} can be read. {remedy}")

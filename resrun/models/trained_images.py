@@ -1,0 +1,58 @@
+"""Which images a model was trained on, as short digests of their files. They reveal no path and no picture."""
+
+import base64
+import hashlib
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.errors import ModelError
+
+DIGEST_BYTES = 6  # of SHA-256. One image in a billion is then mistaken for one of the most that are kept
+MOST_DIGESTS = 250_000  # 2 MB in the model file
+
+Digests = NDArray[np.uint64]
+
+
+def digest_of(file: IO[bytes]) -> int:
+    digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
+    return int.from_bytes(digest[:DIGEST_BYTES], "little")
+
+
+@dataclass(frozen=True)
+class TrainedImages:
+    """Of more than `MOST_DIGESTS` images, it keeps the smallest digests, which are a random sample."""
+
+    packed: bytes = b""  # in ascending order
+
+    def __len__(self) -> int:
+        return len(self.packed) // DIGEST_BYTES
+
+    @property
+    def _digests(self) -> Digests:
+        rows = np.frombuffer(self.packed, np.uint8).reshape(-1, DIGEST_BYTES)
+        return np.pad(rows, ((0, 0), (0, 8 - DIGEST_BYTES))).view("<u8").ravel()
+
+    def with_more(self, digests: Digests) -> "TrainedImages":
+        kept = np.union1d(self._digests, digests)[:MOST_DIGESTS].astype("<u8")
+        return TrainedImages(kept.view(np.uint8).reshape(-1, 8)[:, :DIGEST_BYTES].tobytes())
+
+    def may_include(self, digests: Digests) -> NDArray[np.bool_]:
+        """If a sample shows that some of these were trained on, all that it cannot judge may have been."""
+        found = np.isin(digests, own := self._digests)
+        return found | (digests > own[-1]) if found.any() and len(own) == MOST_DIGESTS else found
+
+    def to_json(self) -> str:
+        return base64.b64encode(self.packed).decode()
+
+    @classmethod
+    def from_json(cls, text: str) -> "TrainedImages":
+        try:
+            packed = base64.b64decode(text, validate=True)
+        except ValueError:
+            packed = b"?"
+        if len(packed) % DIGEST_BYTES or len(packed) > MOST_DIGESTS * DIGEST_BYTES:
+            raise ModelError("its record of the training images is damaged")
+        return cls(packed)

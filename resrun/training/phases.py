@@ -1,0 +1,159 @@
+"""A run's phases, in order. The checkpoint names the one to resume, and repeating a phase from its start is harmless.
+
+Every rank runs `PHASES`. The leader then finishes with `with_statistics` and `publish`, from the best epoch's file.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from resrun.errors import DataError, ImageError, TrainingError
+from resrun.evaluation.familiarity import limited
+from resrun.evaluation.samples import Samples, at_most
+from resrun.models.formats.model_file import save_network
+from resrun.models.network import Network
+from resrun.models.sources import open_network
+from resrun.runtime.answers import embedder
+from resrun.runtime.predictor import ImageOptions, NotFiniteError, with_helpers
+from resrun.runtime.session import Session
+from resrun.system.signals import uninterrupted
+from resrun.training.checkpoint import Phase
+from resrun.training.epochs import train_epoch
+from resrun.training.head import MOST_FAMILIAR_IMAGES, Fitter
+from resrun.training.history import Epoch, epochs_since_best, write_history
+from resrun.training.outputs import Outputs
+from resrun.training.run import Run, TimeIsUp
+
+log = logging.getLogger("resrun")
+
+REFIT_SHARE = 0.5  # the mean of the tuned head and a new one beats either
+
+
+def run_phases(run: Run) -> bool:
+    """Returns whether they all ended before the time limit. The checkpoint remains either way."""
+    outputs = run.outputs
+    try:
+        with run.ranks.together():
+            try:
+                while phase := PHASES.get(run.progress.phase):
+                    phase(run)
+            except TimeIsUp:
+                run.score()
+                log.warning("Stopped at the time limit. The same command with --resume carries on.")
+                return False
+            return True
+    except KeyboardInterrupt:
+        if run.progress.phase != Phase.PROBE:
+            run.save()
+            outputs.advise_resuming()
+        raise
+    except (TrainingError, NotFiniteError):
+        if run.progress.phase == Phase.PROBE:
+            raise
+        raise TrainingError(
+            f"the loss is no longer finite. The learning rate, {run.recipe.lr:g}, is probably too high: "
+            f"try a third of it, with {run.recipe.rate_flag}. "
+            "That is a new run, so give --overwrite and no --resume, or another --output. "
+            f"The best model so far is {outputs.best}"
+        ) from None
+    except ImageError as error:
+        if run.progress.phase != Phase.PROBE:
+            run.save()
+        raise DataError(f"{error}. It could be read when training began: put it back, and add --resume") from None
+
+
+def probe(run: Run) -> None:
+    """Fit a new head to the pretrained features."""
+    if not (run.recipe.keep_head or run.recipe.from_scratch):
+        fitted = with_helpers(run.session, lambda: run.fitter.fitted_head(run.session, run.deadline, run.split.folds))
+        run.move_head(fitted, 1)
+        run.progress.estimate = fitted.estimate
+    run.session.mutable_weights()
+    run.align()
+    if run.recipe.blend and run.ranks.leads:
+        save_network(run.session.network, run.outputs.start)
+        run.progress.start_digest = run.outputs.start_digest()
+    run.progress.phase = Phase.FINE_TUNE
+    run.save()
+
+
+def fine_tune(run: Run) -> None:
+    progress, recipe = run.progress, run.recipe
+    while progress.epoch < recipe.epochs:
+        if not progress.step:
+            run.score()
+            if run.unseen and recipe.patience and epochs_since_best(progress.history) >= recipe.patience:
+                log.info("Stopping early: the accuracy has not risen for %d epochs.", recipe.patience)
+                progress.phase = Phase.CALIBRATE
+                return
+        train_epoch(run)
+    progress.phase = Phase.AVERAGE if recipe.epochs else Phase.CALIBRATE
+
+
+def average(run: Run) -> None:
+    """Move every weight part of the way back to the pretrained one (WiSE-FT, Wortsman et al., arXiv:2109.01903)."""
+    if run.recipe.refits_head:
+        run.check_time()
+    with uninterrupted():
+        if run.recipe.blend:
+            weights = run.session.mutable_weights()
+            if run.ranks.leads and run.has_start_weights():
+                first = open_network(run.outputs.start).weights
+                for name in run.session.network.graph.parameters:
+                    step = np.require(first[name], requirements="W")  # one tensor's room is all that there is
+                    step -= weights[name]
+                    step *= run.recipe.blend
+                    weights[name] += step
+            run.ranks.align(weights)
+            run.progress.scored = False
+        run.progress.phase = Phase.REFIT
+
+
+def refit(run: Run) -> None:
+    """Fit the head again, to the features as they now are."""
+    fitted = None
+    if run.recipe.refits_head:
+        run.save()
+        fitted = with_helpers(run.session, lambda: run.fitter.fitted_head(run.session, math.inf))
+    with uninterrupted():
+        if fitted:
+            run.move_head(fitted, REFIT_SHARE)
+        run.progress.phase = Phase.CALIBRATE
+
+
+def calibrate(run: Run) -> None:
+    """Score the final weights. As for each epoch, that also finds their temperature and thresholds."""
+    run.score(is_refitted=run.recipe.refits_head and run.progress.epoch > 0)
+    if run.recipe.epochs and not any(epoch.kept for epoch in run.progress.history[1:]):
+        log.warning("Every epoch made the model worse, so none was kept. A lower %s may help.", run.recipe.rate_flag)
+    run.progress.phase = Phase.STATISTICS
+
+
+PHASES: dict[Phase, Callable[[Run], None]] = {
+    Phase.PROBE: probe,
+    Phase.FINE_TUNE: fine_tune,
+    Phase.AVERAGE: average,
+    Phase.REFIT: refit,
+    Phase.CALIBRATE: calibrate,
+}
+
+
+def with_statistics(best: Session, fitter: Fitter, unseen: Samples | None) -> Network:
+    """With what `--reject-unknown` needs. The best epoch has part of that already, if its head was just fitted."""
+    familiar = best.network.familiar or fitter.familiar(best)
+    if familiar and unseen:
+        paths = at_most(unseen, MOST_FAMILIAR_IMAGES, np.random.default_rng(0)).paths
+        rows = embedder(best, ImageOptions(best.network.preprocessing))[0].map_or_raise(paths)
+        familiar = limited(familiar, np.array([familiar.distances(row.ravel()) for _, row in rows]))
+    best.release()
+    return replace(best.network, familiar=familiar)
+
+
+def publish(network: Network, history: Sequence[Epoch], outputs: Outputs) -> None:
+    """One rename replaces whatever model is at the output. Nothing before this touches that file, or its history."""
+    with uninterrupted():
+        save_network(network, outputs.model)
+        write_history(outputs.history, history)

@@ -1,0 +1,197 @@
+"""What the phases of a run share: its state, its checkpoint, and scoring the weights to keep the best."""
+
+import logging
+import time
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from resrun.engine.backend import Array
+from resrun.errors import ImageError
+from resrun.evaluation.samples import Samples, at_most
+from resrun.evaluation.scoring import score
+from resrun.graph.head import Head
+from resrun.graph.passes.backward import velocity_of
+from resrun.models.familiar import Familiar
+from resrun.models.formats.model_file import save_network
+from resrun.models.network import Network
+from resrun.models.results import Evaluation
+from resrun.models.tasks.task import Metrics
+from resrun.runtime.observer import Observer
+from resrun.runtime.predictor import with_helpers
+from resrun.runtime.session import Session
+from resrun.system.ranks import Ranks
+from resrun.system.signals import uninterrupted
+from resrun.training.checkpoint import Checkpoint, Progress, save_checkpoint
+from resrun.training.feed import Feed
+from resrun.training.head import FittedHead, Fitter
+from resrun.training.history import Epoch, is_worth_keeping, saved_epoch, write_history
+from resrun.training.outputs import Outputs
+from resrun.training.recipe import Recipe, Stream, random_for
+from resrun.training.splitting import NEVER_SCORED, Split
+from resrun.training.stepper import Stepper
+from resrun.training.temperature import Temperature, scaled
+
+log = logging.getLogger("resrun")
+
+MOST_SCORED_TRAINING_IMAGES = 2000
+COLLAPSE = 0.1  # accuracy on training images cannot choose an epoch, but a fall this large is a run gone wrong
+CHECKPOINT_SECONDS = 300  # within a long epoch
+
+
+class TimeIsUp(Exception):
+    """The time limit has passed, on the leader's clock."""
+
+
+@dataclass
+class Run:
+    """Every rank has one. The leader's clock decides, and the leader alone writes."""
+
+    stepper: Stepper
+    recipe: Recipe
+    feed: Feed
+    split: Split
+    fitter: Fitter
+    outputs: Outputs
+    observer: Observer
+    fingerprint: str
+    parts: list[int | None]  # of a batch that each rank runs at once
+    deadline: float  # on the monotonic clock
+    progress: Progress = field(default_factory=Progress)
+    familiar: Familiar | None = None  # of the weights as they are now
+    _saved_at: float = 0.0
+
+    @property
+    def session(self) -> Session:
+        return self.stepper.session
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.session.runtime.ranks
+
+    @property
+    def unseen(self) -> bool:
+        """Whether the `scored` images are kept out of training, so that their score can choose an epoch."""
+        return self.split.validation is not None
+
+    @cached_property
+    def scored(self) -> Samples:
+        random = random_for(self.recipe.seed, Stream.SUBSET)
+        return self.split.validation or at_most(self.split.training, MOST_SCORED_TRAINING_IMAGES, random)
+
+    def accuracy(self) -> tuple[float, str]:
+        """The best figure that there is for the best epoch, and words for the images that it is of."""
+        measured, training = saved_epoch(self.progress.history).accuracy, f"{len(self.scored):,} training images"
+        if self.unseen:
+            return measured, self.split.scored_on
+        if self.progress.estimate is not None and self.split.folds is not None:
+            images, when = (self.split.folds != NEVER_SCORED).sum(), " before fine-tuning" * bool(self.recipe.epochs)
+            return self.progress.estimate, f"{images:,} images, by cross-validation of the head{when}"
+        return measured, training + (", which is no estimate for other images" if self.recipe.val_split else "")
+
+    def move_head(self, fitted: FittedHead, share: float) -> None:
+        """That `share` of the way to a logistic regression."""
+        weights, self.familiar = self.session.mutable_weights(), fitted.familiar
+        for name, tensor in fitted.tensors.items():
+            weights[name] += share * (tensor - weights[name])
+        self.progress.scored = False
+
+    def has_start_weights(self) -> bool:
+        """It warns if not."""
+        is_own = self.outputs.start.exists() and self.outputs.start_digest() == self.progress.start_digest
+        if not is_own:
+            log.warning("%s is gone or changed. Without it, the first weights are not blended in.", self.outputs.start)
+        return is_own
+
+    def align(self) -> int:
+        """Give every rank the leader's weights and momentum. Returns how many tensors differed."""
+        return self.ranks.align(self.session.mutable_weights() | self._velocities())
+
+    def _velocities(self) -> dict[str, Array]:
+        names = set(map(velocity_of, self.session.network.graph.parameters))
+        return {name: tensor for name, tensor in self.stepper.state.items() if name in names}
+
+    def check_time(self, may_save: bool = False) -> None:
+        """Raises TimeIsUp. If it `may_save`, it writes a checkpoint when one is due."""
+        now = time.monotonic()  # the bits must not depend on it
+        may_save &= self.stepper.saves_exactly or not self.progress.step % self.recipe.accumulate
+        is_due = may_save and now > self._saved_at + CHECKPOINT_SECONDS
+        is_late, is_due = self.ranks.lead(lambda: (now > self.deadline, is_due))
+        if is_late:
+            raise TimeIsUp
+        if is_due:
+            self.save()
+
+    def _judge(self, metrics: Metrics) -> tuple[Evaluation, float, float]:
+        """The validation images' scores, the logits' scale that calibrates them, and their loss at that scale."""
+        scale = self.recipe.expected_scale if self._calibrates else 1
+        temperature = Temperature(self.session.network.task, scale, self._calibrates and self.unseen)
+        result = score(self.session, self.scored, None, self.observer, temperature, metrics=metrics)
+        return result, *temperature.best()
+
+    @property
+    def _calibrates(self) -> bool:
+        return self.recipe.calibrate and bool(Head(self.session.network.graph).linear)
+
+    def _calibrated(self, metrics: Metrics, scale: float) -> Network:
+        """The model to save: with its logits scaled, and with any thresholds for those."""
+        network, recipe = replace(self.session.network, familiar=self.familiar), self.recipe
+        if not network.thresholds or recipe.epochs or self._calibrates:
+            network = replace(network, thresholds=metrics.thresholds(scale, self.unseen))
+        if (digests := self.feed.samples.digests) is not None and (self.progress.images or not recipe.keep_head):
+            network = replace(network, trained_images=network.trained_images.with_more(digests))
+        return scaled(network, scale)
+
+    def score(self, is_refitted: bool = False) -> None:
+        """Unless these weights have been scored. If they are the best so far, they go to `outputs.best`."""
+        if (progress := self.progress).scored:
+            return
+        if differing := self.align():
+            log.info("The ranks round differently, so all take rank 0's values of %d tensors.", differing)
+        metrics = self.session.network.task.metrics(self.session.network.classes)
+        result, scale, val_loss = with_helpers(self.session, lambda: self._judge(metrics))
+        if result.errors:
+            raise ImageError(str(result.errors[0].path), str(result.errors[0].error))
+        errors = 2 if is_refitted else 1  # the best of several noisy scores flatters its unfinished model
+        kept = is_worth_keeping(
+            result.accuracy, result.images, progress.history, 0 if self.unseen else COLLAPSE, errors
+        )
+        loss = progress.loss_sum / progress.images if progress.images else None
+        top1 = progress.right / progress.images if progress.images else None
+        number = progress.epoch + progress.step / self.feed.steps if progress.step else progress.epoch
+        epoch = Epoch(
+            number, progress.lr, loss, top1, val_loss, result.top1, result.top5, progress.seconds, kept, result.map
+        )
+        # The model goes first: after a kill between the two, the resumed run makes and writes it again.
+        with uninterrupted():
+            if self.ranks.leads:
+                if kept:
+                    save_network(self._calibrated(metrics, scale), self.outputs.best)
+                if not self.outputs.model.exists():  # or else the history is that model's
+                    write_history(self.outputs.history, [*progress.history, epoch])
+            progress.scored, progress.history = True, [*progress.history, epoch]
+            self.save()
+        scored_on = "validation" if self.unseen else None if self.recipe.val_split else "training images"
+        if line := _described(epoch, progress.images, scored_on):
+            log.info("%s", line)
+
+    def save(self) -> None:
+        with uninterrupted():
+            # Between updates nothing is pending, and so nothing of that needs saving.
+            if mid_update := self.progress.step % self.recipe.accumulate:
+                self.stepper.collect_pending()
+            if self.ranks.leads:
+                state = self.stepper.state if mid_update else self._velocities()
+                run = self.recipe, self.progress, self.fingerprint, self.session.runtime.threads
+                how = self.parts[0], tuple(self.parts[1:]), self.session.runtime.bfloat16
+                checkpoint = Checkpoint(replace(self.session.network, familiar=self.familiar), state, *run, *how)
+                save_checkpoint(checkpoint, self.outputs.checkpoint)
+            self._saved_at = time.monotonic()
+
+
+def _described(epoch: Epoch, images: int, scored_on: str | None) -> str:
+    """With no `scored_on`, the score is of training images that nobody asked for, and is not shown."""
+    score = f"{scored_on}: loss {epoch.val_loss:.3f}, {epoch.measure} {epoch.accuracy:.1%}{' (kept)' * epoch.kept}"
+    if epoch.train_loss is None:
+        return f"With no epochs done, {score}" if scored_on else ""
+    line = f"Epochs done: {epoch.epoch:.4g}; loss {epoch.train_loss:.3f}, {images / epoch.seconds:.1f} images/s"
+    return f"{line}; {score}" if scored_on else line

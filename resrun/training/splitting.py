@@ -1,0 +1,102 @@
+"""Which images are trained on, and which give the accuracy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from resrun.data.images.copies import originals
+from resrun.evaluation.samples import Rows, Samples, in_turns_of_class, stratified
+from resrun.evaluation.unseen import without_seen
+from resrun.models.trained_images import TrainedImages
+from resrun.training.recipe import Recipe, Stream, random_for
+
+MOST_HELD_OUT = 10_000
+LEAST_HELD_OUT = 20  # fewer would say nothing, and are better spent on training
+ENOUGH_HELD_OUT = 50
+FOLDS = 5
+LEAST_CROSS_VALIDATED = 10
+NEVER_SCORED = -1
+
+
+@dataclass(frozen=True)
+class Split:
+    training: Samples
+    validation: Samples | None = None
+    scored_on: str = ""  # words for the validation images
+    folds: NDArray[np.int64] | None = None  # with no validation images: the fold that scores each training image
+
+
+def split(given: list[Samples], recipe: Recipe, trained_before: TrainedImages) -> Split:
+    """`given` is the data set, and perhaps its validation images. Copies count only once the images are decoded."""
+    samples = given[0]
+    seen = [
+        np.zeros(len(each), bool)
+        if recipe.include_trained or each.digests is None
+        else trained_before.may_include(each.digests)
+        for each in given
+    ]
+    if len(given) == 2:
+        validation = without_seen(given[1], seen[1], "that the model was trained on before")
+        if not recipe.include_trained and samples.hashes is not None:
+            shared = _groups([samples, validation], with_copies=True)[len(samples) :] < len(samples)
+            what = "picture" if samples.groups is None else "picture or group"
+            validation = without_seen(validation, shared, f"whose {what} is among the training images")
+        return Split(samples, validation, f"the {len(validation):,} validation images")
+    first = _groups(given, recipe.holds_out_copies)
+    sizes, is_new = np.bincount(first, minlength=len(samples)), np.bincount(first, seen[0], len(samples)) == 0
+    held = _held_out(samples, sizes, is_new, recipe)
+    if held.sum() >= LEAST_HELD_OUT or (samples.groups is not None and _is_enough(samples, held[first])):
+        training, validation = (samples.take(np.flatnonzero(rows)) for rows in (~held[first], held[first]))
+        return Split(training, validation, f"{len(validation):,} held-out images")
+    return Split(samples, folds=_folds(samples, first, (sizes > 0) & is_new, recipe) if recipe.val_split else None)
+
+
+def _is_enough(samples: Samples, held: NDArray[np.bool_]) -> bool:
+    """A few large groups are, if no class is missing from them."""
+    return bool(held.sum() >= LEAST_HELD_OUT and len(np.unique(samples.labels[held])) == len(np.unique(samples.labels)))
+
+
+def _groups(given: list[Samples], with_copies: bool) -> Rows:
+    """For each image, the first of those that must stay on its side: its copies, and its group."""
+    first = np.arange(sum(map(len, given)))
+    hashes, keys = [each.hashes for each in given if each.hashes is not None], []
+    if with_copies and hashes:
+        keys.append(originals(np.concatenate(hashes)))
+    if given[0].groups is not None:
+        groups = np.concatenate(
+            [np.zeros(len(each), np.int64) if each.groups is None else each.groups for each in given]
+        )
+        keys.append(np.unique(np.where(groups == 0, -1 - first, groups), return_inverse=True)[1])
+    while True:  # a copy may join two groups
+        before = first
+        for key in keys:
+            np.minimum.at(least := np.full(len(first), len(first)), key, first)
+            first = least[key]
+        if len(keys) < 2 or (first == before).all():
+            return first
+
+
+def _held_out(samples: Samples, sizes: Rows, is_new: NDArray[np.bool_], recipe: Recipe) -> NDArray[np.bool_]:
+    """A mask of the groups' first images."""
+    share = min(recipe.val_split, MOST_HELD_OUT / len(samples))
+    # A picture with many copies would take too much of its class along.
+    quotas = share * np.bincount(samples.labels)[samples.labels]
+    rows = np.flatnonzero((sizes > 0) & (sizes <= np.maximum(1, 2 * quotas)) & is_new)
+    if len(rows) and not is_new.all():  # the few that the model has not seen must give more
+        share = max(share, min(0.5, min(share * len(samples), ENOUGH_HELD_OUT) / len(rows)))
+    held = np.zeros(len(samples), bool)
+    held[rows] = stratified(samples.labels[rows], share, random_for(recipe.seed, Stream.SPLIT))
+    return held
+
+
+def _folds(samples: Samples, first: Rows, is_scorable: NDArray[np.bool_], recipe: Recipe) -> NDArray[np.int64] | None:
+    """None if too few images can be scored. A class's only group cannot be, since nothing would teach that class."""
+    groups_of_class = np.bincount(np.unique(np.stack([samples.labels, first]), axis=1)[0])
+    rows = np.flatnonzero(is_scorable & (groups_of_class[samples.labels] > 1))
+    rows = rows[in_turns_of_class(samples.labels[rows], random_for(recipe.seed, Stream.SPLIT))]
+    folds = np.full(len(samples), NEVER_SCORED)
+    folds[rows[np.argsort(samples.labels[rows], kind="stable")]] = np.arange(len(rows)) % FOLDS
+    are_most_classes_scored = 2 * (groups_of_class > 1).sum() > (groups_of_class > 0).sum()
+    is_enough = (folds[first] != NEVER_SCORED).sum() >= LEAST_CROSS_VALIDATED and are_most_classes_scored
+    return folds[first] if is_enough else None
