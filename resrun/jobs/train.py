@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from resrun.engine.budget import WEIGHTS
 from resrun.errors import checked_number
-from resrun.evaluation.samples import Samples, Unreadable
+from resrun.evaluation.samples import Unreadable
 from resrun.evaluation.scoring import score
 from resrun.jobs.opening import overrides_of, runtime_of
 from resrun.jobs.requests import Train, given
@@ -44,7 +44,7 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
     """`saved` is called on the leader, before the report is made. Only the leader's result has that model."""
     to, ranks, left_out = request.destination, request.resources.ranks, Unreadable()
     if page := to.report:
-        from resrun.jobs.sinks.report import check_report
+        from resrun.jobs.sinks.report import Report, check_report
 
         inputs = request.inputs.data, request.val, request.model.class_names
         ranks.lead(lambda: check_report(page, to, inputs))
@@ -57,7 +57,9 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
         result = Trained(run.session, history, outputs.model, *run.accuracy(), left_out.count, finished)
         if not ranks.leads:
             return result
-        shown, budget = run.scored if unseen or not recipe.val_split else None, run.session.budget.reserve(WEIGHTS, 0)
+        scored, budget, estimate = run.scored, run.session.budget.reserve(WEIGHTS, 0), run.progress.estimate
+        # With none held out, the page shows the training images, but not their accuracy.
+        headline = None if unseen or not recipe.val_split else {} if estimate is None else {"Cross-validated": estimate}
         del run  # The rest runs on the best epoch's file, in the memory that training took.
         result = result._replace(session=Session(open_network(outputs.best), runtime, budget))
         try:
@@ -67,7 +69,13 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
             result.session.network = open_network(outputs.model)
             saved(result)
             if page:
-                _write_report(page, request.inputs.data, result, recipe, shown, left_out, observer)
+                report = Report(page, result.session, ImageOptions(result.session.network.preprocessing), observer)
+                report.unreadable = left_out
+                remove_drafts(page)  # of a run that was killed here
+                # Scored once more: the saved epoch need not be the last, nor even of this process.
+                evaluation = score(result.session, scored, None, observer, report.scored)
+                words = _words_for_the_report(result, recipe, headline is not None)
+                report.write("Trained on", request.inputs.data, evaluation, history=history, headline=headline, **words)
         except KeyboardInterrupt:
             outputs.advise_resuming()
             raise
@@ -76,30 +84,15 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
     return result
 
 
-def _write_report(
-    page: Path,
-    data: str,
-    result: Trained,
-    recipe: Recipe,
-    shown: Samples | None,
-    left_out: Unreadable,
-    observer: Observer,
-) -> None:
-    """The `shown` images are scored once more: the saved epoch need not be the last, nor even of this process."""
-    from resrun.jobs.sinks.report import Report
-
-    remove_drafts(page)  # of a run that was killed here
-    report = Report(page, result.session, ImageOptions(result.session.network.preprocessing), observer)
-    report.unreadable, evaluation = left_out, shown and score(result.session, shown, None, observer, report.scored)
+def _words_for_the_report(result: Trained, recipe: Recipe, shows_training_images: bool) -> dict[str, object]:
     facts = {
         "Saved": f"{result.path}, after epoch {saved_epoch(result.history).epoch:g} of {recipe.epochs:,}",
         "Learning rate": f"{recipe.lr:.3g}",
         "Scored on": result.scored_on,
     }
-    notes = [] if shown else [f"None were held out. The accuracy is {result.accuracy:.1%}, of {result.scored_on}."]
+    notes = ["Too few images could be held out, so all that follows is of training images."] * shows_training_images
     notes += [] if result.finished else ["The run stopped at its time limit. --resume carries it on."]
-    history = result.history if shown else ()
-    report.write("Trained on", data, evaluation or None, history=history, facts=facts, notes=notes)
+    return {"facts": facts, "notes": notes}
 
 
 def _run_of(request: Train) -> Request:

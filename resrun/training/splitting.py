@@ -16,6 +16,7 @@ LEAST_HELD_OUT = 20  # fewer would say nothing, and are better spent on training
 ENOUGH_HELD_OUT = 50
 FOLDS = 5
 LEAST_CROSS_VALIDATED = 10
+LEAST_FRAMES = 10
 NEVER_SCORED = -1
 
 
@@ -39,11 +40,11 @@ def split(given: list[Samples], recipe: Recipe, trained_before: TrainedImages) -
     if len(given) == 2:
         validation = without_seen(given[1], seen[1], "that the model was trained on before")
         if not recipe.include_trained and samples.hashes is not None:
-            shared = _groups([samples, validation], with_copies=True)[len(samples) :] < len(samples)
+            shared = _groups([samples, validation], recipe)[len(samples) :] < len(samples)
             what = "picture" if samples.groups is None else "picture or group"
             validation = without_seen(validation, shared, f"whose {what} is among the training images")
         return Split(samples, validation, f"the {len(validation):,} validation images")
-    first = _groups(given, recipe.holds_out_copies)
+    first = _groups(given, recipe)
     sizes, is_new = np.bincount(first, minlength=len(samples)), np.bincount(first, seen[0], len(samples)) == 0
     held = _held_out(samples, sizes, is_new, recipe)
     if held.sum() >= LEAST_HELD_OUT or (samples.groups is not None and _is_enough(samples, held[first])):
@@ -57,12 +58,13 @@ def _is_enough(samples: Samples, held: NDArray[np.bool_]) -> bool:
     return bool(held.sum() >= LEAST_HELD_OUT and len(np.unique(samples.labels[held])) == len(np.unique(samples.labels)))
 
 
-def _groups(given: list[Samples], with_copies: bool) -> Rows:
+def _groups(given: list[Samples], recipe: Recipe) -> Rows:
     """For each image, the first of those that must stay on its side: its copies, and its group."""
     first = np.arange(sum(map(len, given)))
     hashes, keys = [each.hashes for each in given if each.hashes is not None], []
-    if with_copies and hashes:
-        keys.append(originals(np.concatenate(hashes)))
+    if recipe.holds_out_copies and hashes:
+        copies = originals(np.concatenate(hashes))
+        keys.append(copies if recipe.include_trained else _without_scenes(copies, given))
     if given[0].groups is not None:
         groups = np.concatenate(
             [np.zeros(len(each), np.int64) if each.groups is None else each.groups for each in given]
@@ -75,6 +77,16 @@ def _groups(given: list[Samples], with_copies: bool) -> Rows:
             first = least[key]
         if len(keys) < 2 or (first == before).all():
             return first
+
+
+def _without_scenes(copies: Rows, given: list[Samples]) -> Rows:
+    """Many files that look alike under several labels are a fixed camera's frames. Only equal files are then copies."""
+    labels = np.concatenate([each.labels for each in given])
+    digests = np.concatenate([each.digests for each in given if each.digests is not None])
+    _, firsts, files = np.unique(digests, return_index=True, return_inverse=True)
+    is_mixed = np.bincount(copies, labels != labels[copies], len(copies)) > 0
+    is_scene = is_mixed & (np.bincount(copies[firsts], minlength=len(copies)) >= LEAST_FRAMES)
+    return np.where(is_scene[copies], firsts[files], copies)
 
 
 def _held_out(samples: Samples, sizes: Rows, is_new: NDArray[np.bool_], recipe: Recipe) -> NDArray[np.bool_]:

@@ -149,9 +149,10 @@ def test_the_worst_job_stays_under_20_megabytes(tmp_path):
     )
     model.save("m.safetensors")
     (folder / "bad.bmp").touch()
-    data = write_list(
-        Path("list.txt"), [folder / "noise.bmp"] * 3000 + [folder / "bad.bmp"] * 250, [*range(3000), *[0] * 250]
-    )
+    for number in range(3000):
+        (folder / f"{number}.bmp").hardlink_to(folder / "noise.bmp")
+    paths = [folder / f"{number}.bmp" for number in range(3000)] + [folder / "bad.bmp"] * 250
+    data = write_list(Path("list.txt"), paths, [*range(3000), *[0] * 250])
     assert call("evaluate", data, "--model=m.safetensors", "--fit=squash", "--report", REPORT).status == 1
     page = Page(REPORT)
     assert 12e6 < REPORT.stat().st_size < 20e6

@@ -51,6 +51,14 @@ def test_copies_do_not_flatter_the_cross_validation(train):
     assert train(data).accuracy < 0.45
 
 
+def test_a_fixed_cameras_frames_are_not_copies(train):
+    data, scene = write_noise(60, lambda n: "xy"[n % 2]), np.array(Image.open("0.png"))
+    for n in range(60):
+        scene[0, 0] = n
+        Image.fromarray(scene).save(f"{n}.png")
+    assert train(data, val_split=0.4).scored_on == "24 held-out images"
+
+
 def test_one_image_for_each_class_trains_and_has_no_estimate(train):
     result = train(write_noise(30, str))
     assert result.scored_on == "30 training images, which is no estimate for other images"
