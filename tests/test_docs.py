@@ -37,9 +37,8 @@ def blocks(page, *languages):
 def belongings(tmp_path_factory):
     """What the pages take a reader to have."""
     home = tmp_path_factory.mktemp("reader")
-    write_images(home / "flowers", 4, seed=0)
-    images = sorted(home.glob("flowers/*/*.png"))
-    for name in "train.txt", "test.txt":
+    for seed, (folder, name) in enumerate([("flowers", "train.txt"), ("others", "test.txt")], 2):
+        images = sorted(write_images(home / folder, 4, seed).glob("*/*.png"))
         (home / name).write_text("".join(f"{path.relative_to(home)},{path.parent.name}\n" for path in images))
     (home / "photos").mkdir()
     for path in sorted(write_images(tmp_path_factory.mktemp("more"), 9, seed=1).glob("*/*.png")):

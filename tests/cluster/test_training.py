@@ -49,7 +49,7 @@ def test_with_frozen_batch_norm_ranks_match_one_process(job, ranks, options):
     job = *job, *options.split(), "--lr=0.003"
     alone, shared = call(*job, "--output=alone.safetensors"), mpiexec.run(ranks, *job)
     assert (shared.status, shared.out) == (0, alone.out.replace("alone", "model"))
-    assert (shared.err.count("Scoring on"), "round differently" in shared.err) == (1, False)
+    assert (shared.err.count("Classes, with"), "round differently" in shared.err) == (1, False)
     assert Path("model.history.csv").read_text().endswith("True\n")  # so the file is of the last epoch
     assert sorted(os.listdir()) == [
         f"{run}.{end}" for run in ("alone", "model") for end in ("history.csv", "safetensors")
