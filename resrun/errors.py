@@ -50,6 +50,8 @@ class TrainingError(Error):
 class BudgetError(Error):
     """The job does not fit in the memory allowed."""
 
+    least = 0  # the limit, in bytes, at which the refused work would fit, where that is known
+
 
 def checked_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:
     """`value` as an int, or a UsageError that names the argument."""

@@ -1,63 +1,138 @@
-"""Run the commands under a range of caps, and print each predicted peak beside the real one. Linux only.
+"""Check that the real peak stays under the smallest accepted cap, for a deep network of each family. Linux only.
 
-    memory_sweep.py LIST
+    memory_sweep.py PHOTOS [NETWORK...] [--FLAG=VALUE...]
 
-LIST is a labelled list of ordinary photos. Run resrun's training once before, so that its kernels are compiled.
+PHOTOS has a folder of photos for each class. Flags go to every command. The weights are seeded, so nothing is
+downloaded. Exits with 1 if a cap is passed, or if the cap that a refusal names is refused too.
 """
 
+import math
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-IMAGES = 32
-BATCH_STATISTICS = "--no-freeze-bn"
-CASES = [
-    ("classify", "resnet18", "", ["1GB", "190MB"]),
-    ("classify", "resnet50", "", ["1GB", "250MB", "190MB"]),
-    ("classify", "resnet50", "--batch-size 16", ["1GB", "400MB"]),
-    ("classify", "resnext101_32x8d", "", ["1GB", "350MB"]),
-    ("train", "resnet18", "--batch-size 16", ["1GB", "380MB"]),
-    ("train", "resnet18", f"--batch-size 32 {BATCH_STATISTICS}", ["2GB", "800MB"]),
-    ("train", "resnet50", "--batch-size 32", ["700MB"]),
-    ("train", "resnet50", f"--batch-size 8 {BATCH_STATISTICS}", ["700MB"]),
-    ("train", "resnet50", f"--batch-size 32 {BATCH_STATISTICS}", ["8GB", "2GB", "1300MB"]),
-    ("train", "resnext50_32x4d", f"--batch-size 16 {BATCH_STATISTICS}", ["1200MB"]),
-]
+NETWORKS = "resnet152", "legacy_seresnext101", "res2net101", "resnest101", "resnetv2_101", "regnety_032"
+CLASSES, PHOTOS_OF_EACH = 4, 4
+HOPELESS_MB, AMPLE_MB = 20, 100_000
+# At the smallest cap, the first splits each batch and recomputes. The second may not split, so it only recomputes.
+FROZEN = "--freeze=none", "--freeze-bn"
+BATCH_STATISTICS = "--freeze=none", "--no-freeze-bn", "--batch-size=8"
 
 
-def measure(*arguments: str) -> tuple[int, int]:
-    """The predicted and the real peak, in MB. A child inherits its parent's peak, so this script stays small."""
-    command = [sys.executable, "-m", "resrun", *arguments]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+class Run(NamedTuple):
+    job: str
+    cap: int  # these three in MB
+    predicted: int
+    peak: float
+    recomputes: bool
+
+
+def save_seeded(name: str, path: str) -> None:
+    """Deeper members than those that have names. It runs in a child, since children inherit their parent's peak."""
+    from dataclasses import replace
+
+    from safetensors.numpy import save_file
+
+    from resrun.models.families.table import MODELS
+    from resrun.models.initialize import fresh_weights
+
+    shallower = {"res2net101": "res2net50_26w_4s", "resnest101": "resnest50d", "resnetv2_101": "resnetv2_50"}
+    if name in shallower:
+        spec = replace(MODELS[shallower[name]].spec, depths=(3, 4, 23, 3))
+    else:
+        spec = MODELS["seresnext101_32x4d" if name == "legacy_seresnext101" else name].spec
+    weights = fresh_weights(spec.graph(1000), 0)
+    if name == "legacy_seresnext101":
+        for old, new in (r"^(conv1|bn1)\.", r"layer0.\1."), (r"\.se\.", ".se_module."), (r"^fc\.", "last_linear."):
+            weights = {re.sub(old, new, key): tensor for key, tensor in weights.items()}
+    save_file(weights, path)
+
+
+def started(job: list[str], cap: int) -> subprocess.Popen:
+    command = [sys.executable, "-m", "resrun", *job, f"--memory={cap}MB"]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+
+
+def predicted_in(log: str) -> int:
+    return int(re.search(r"predicted peak (\d+) MB", log)[1])
+
+
+def first_line(job: list[str], cap: int, pattern: str) -> str:
+    """Of the log, with this pattern. The command is then stopped."""
+    with started(job, cap) as process:
+        log = ""
+        for line in process.stderr:
+            log += line
+            if re.search(pattern, line):
+                process.kill()
+                return line
+    sys.exit(log)
+
+
+def smallest_cap(job: list[str]) -> int:
+    return int(re.search(r"needs at least (\d+)MB", first_line(job, HOPELESS_MB, "needs at least"))[1])
+
+
+def smallest_cap_without_recomputing(job: list[str]) -> int:
+    """To within 2 MB. It lies a little above the predicted peak, by the margin and the room for decoding."""
+    predicted = predicted_in(first_line(job, AMPLE_MB, "predicted peak"))
+    too_small, enough = predicted + 10, math.ceil(1.02 * predicted) + 30
+    while enough - too_small > 2:
+        cap = (too_small + enough) // 2
+        fits = "nothing recomputed" in first_line(job, cap, "predicted peak|needs at least")
+        too_small, enough = (too_small, cap) if fits else (cap, enough)
+    return enough + 1  # the process's size varies from run to run
+
+
+def measured(name: str, job: list[str], cap: int) -> Run:
+    with started(job, cap) as process:
         log = process.stderr.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(log)
-    return int(re.search(r"predicted peak (\d+) MB", log)[1]), round(usage.ru_maxrss * 1024 / 1e6)
+        sys.exit(f"{' '.join(job)} --memory={cap}MB failed:\n{log}")
+    return Run(name, cap, predicted_in(log), usage.ru_maxrss * 1024 / 1e6, "recomputing adds" in log)
 
 
-def main(listing: Path, folder: str) -> None:
-    rows = listing.read_text().splitlines()
-    Path(folder, "list.txt").write_text("\n".join(rows[:: len(rows) // IMAGES][:IMAGES]))
-    print("| Command | Model | Options | Cap | Predicted, MB | Real, MB |\n|---|---|---|---:|---:|---:|")
-    for command, name, options, caps in CASES:
-        model = name if name in ("resnet18", "resnet50") else f"{folder}/{name}.safetensors"
-        if model != name:  # random weights take the same memory, and need no download
-            subprocess.run(
-                [sys.executable, "-c", f"import resrun; resrun.create({name!r}).save({model!r})"], check=True
-            )
-        training = ["--epochs=2", "--lr=1e-6", "--overwrite", f"--output={folder}/out.safetensors"]
-        job = [*(training if command == "train" else ["--list"]), f"{folder}/list.txt", f"--root={listing.parent}"]
-        for cap in caps:
-            predicted, real = measure(command, *job, "--model", model, *options.split(), "--memory", cap)
-            print(f"| {command} | {name} | {options and f'`{options}`'} | {cap} | {predicted} | {real} |", flush=True)
+def sweep(network: str, photos: Path, folder: Path, flags: list[str]) -> Iterator[Run]:
+    model = folder / f"{network}.safetensors"
+    script = f"from memory_sweep import save_seeded; save_seeded({network!r}, {str(model)!r})"
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)
+    common = [str(photos), f"--model={model}", *flags]
+    classify = ["classify", *common]
+    train = ["train", *common, "--epochs=2", "--overwrite", f"--output={folder / 'trained.safetensors'}"]
+    frozen, statistics = [*train, *FROZEN], [*train, *BATCH_STATISTICS]
+    yield measured("classify", classify, smallest_cap(classify))
+    yield measured("train, frozen BatchNorm", frozen, smallest_cap(frozen))
+    yield measured("train, batch statistics", statistics, smallest_cap(statistics))
+    yield measured("train, batch statistics", statistics, smallest_cap_without_recomputing(statistics))
+    model.unlink()
+
+
+def main(source: Path, arguments: list[str], folder: Path) -> bool:
+    """Returns whether every cap held."""
+    for kind in sorted(path for path in source.iterdir() if path.is_dir())[:CLASSES]:
+        (folder / "photos" / kind.name).mkdir(parents=True)
+        for photo in sorted(kind.iterdir())[:PHOTOS_OF_EACH]:
+            shutil.copy(photo, folder / "photos" / kind.name)
+    flags, held = [each for each in arguments if each.startswith("-")], True
+    print("| Network | Run | Recomputes | Cap, MB | Predicted | Real |\n|---|---|---|---:|---:|---:|")
+    for network in [each for each in arguments if each not in flags] or NETWORKS:
+        for run in sweep(network, folder / "photos", folder, flags):
+            real = f"{run.peak:.0f}" + ", OVER THE CAP" * (run.peak > run.cap)
+            recomputes = "yes" if run.recomputes else "no"
+            print(f"| {network} | {run.job} | {recomputes} | {run.cap} | {run.predicted} | {real} |", flush=True)
+            held &= run.peak <= run.cap
+    return held
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2 or not Path(sys.argv[1]).is_dir():
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(sys.argv[1]), scratch)
+        sys.exit(not main(Path(sys.argv[1]), sys.argv[2:], Path(scratch)))

@@ -12,9 +12,6 @@ from resrun.training.stepper import Sgd, Stepper, dropout_keys
 
 LARGEST_FLOAT32 = np.finfo(np.float32).max
 
-# A caller may vary the batch and classify between steps, and the plans and code for each stay in memory.
-PLANS_BYTES = 10_000_000
-
 
 class Trainer:
     """torch.optim.SGD on mean cross-entropy. `lr`, `momentum` and `weight_decay` may be changed between steps.
@@ -41,9 +38,7 @@ class Trainer:
         self._nesterov, self._smoothing = nesterov, checked_number("label_smoothing", label_smoothing, most=1)
         self._sgd()
         self._random = np.random.default_rng(checked_count("seed", seed, 0))
-        self._stepper = Stepper(
-            model._session, what_learns(model._session.network, freeze, freeze_bn), reserved=PLANS_BYTES
-        )
+        self._stepper = Stepper(model._session, what_learns(model._session.network, freeze, freeze_bn))
 
     def _sgd(self) -> Sgd:
         lr, momentum = checked_number("lr", self.lr), checked_number("momentum", self.momentum, most=1)

@@ -4,10 +4,11 @@ Memory is spent in two ways. `reserve` takes it out of the room at once, and lat
 `borrow` (see `ledger.py`) holds it for one decode or one batch, and waits until it is free.
 """
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import product, starmap
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from resrun.errors import BudgetError
 from resrun.kernels.isa import InstructionSet
@@ -22,9 +23,13 @@ THREAD_BYTES = 400_000
 # Kept free on top of what is predicted, for fragmentation and for rounding to huge pages.
 MARGIN_BYTES = 10_000_000
 MARGIN_SHARE = 0.01
+JITTER_MEGABYTES = 4  # added to the limit that a refusal names, since the process's size varies from run to run
 
 PROCESS = "process"  # what was resident when the budget was measured
 WEIGHTS = "weights"  # unpacked, in memory
+
+
+T = TypeVar("T")
 
 
 class Reservation(NamedTuple):
@@ -38,12 +43,13 @@ class Budget:
     chosen: bool  # by the user, not from the machine
     threads: int = 1
     reservations: Mapping[str, Reservation] = field(default_factory=dict)
+    refused: int | None = None  # in a trial of a larger limit, the real one. Nothing runs in a trial
 
     @classmethod
     def measure(cls, memory: int | str | None, threads: int, since: int) -> "Budget":
         """The budget for `memory`, which counts all that the process has grown past `since` bytes."""
         if memory is None:
-            limit = int(DEFAULT_SHARE * (machine.usable_memory() - since))
+            limit = int(DEFAULT_SHARE * max(0, machine.usable_memory() - since))
         else:
             limit = machine.parse_bytes(memory)
         if memory is not None or not since:  # a caller's process is left as it is, unless they ask for a cap
@@ -56,6 +62,9 @@ class Budget:
     def reserved(self) -> int:
         return sum(each.size for each in self.reservations.values())
 
+    def size_of(self, name: str) -> int:
+        return self.reservations.get(name, Reservation(0)).size
+
     @property
     def room(self) -> int:
         return int(self.limit * (1 - MARGIN_SHARE)) - MARGIN_BYTES - self.reserved
@@ -64,14 +73,37 @@ class Budget:
         """A copy in which `name` holds `size` bytes, in place of what it held."""
         return replace(self, reservations={**self.reservations, name: Reservation(size, growth)})
 
+    @property
+    def is_trial(self) -> bool:
+        return self.refused is not None
+
+    def fit(self, plan: Callable[["Budget"], T]) -> T:
+        """`plan(self)`. If a stage of it is refused, larger limits are tried, to name one that every stage accepts."""
+        try:
+            return plan(self)
+        except BudgetError as error:
+            if self.is_trial:
+                raise
+            shortfall = error.with_traceback(None)  # which holds the plans
+        while shortfall.least:
+            try:
+                plan(replace(self, limit=shortfall.least, refused=self.limit))
+            except BudgetError as error:
+                shortfall = error.with_traceback(None)
+            else:
+                break
+        raise shortfall
+
     def refusal(self, size: int, work: str, advice: str) -> BudgetError:
         """The error for work that needs `size` bytes of room. It names the smallest limit that would do."""
-        # A little more, since the process is measured and varies from run to run.
-        needed = (size + self.reserved + MARGIN_BYTES) / (1 - MARGIN_SHARE)
+        needed = math.ceil((size + self.reserved + MARGIN_BYTES + 1) / (1 - MARGIN_SHARE))
         growth = sum(each.growth for each in self.reservations.values())
-        least = int(needed + max(0, needed - self.limit) * growth / (1 - growth)) // 10**6 + 4
-        has = "the budget is" if self.chosen else "this machine can spare"
-        return BudgetError(f"{work} needs at least {least}MB of memory, but {has} {format_bytes(self.limit)}. {advice}")
+        limit = self.limit if self.refused is None else self.refused
+        named = int(needed + max(0, needed - limit) * growth / (1 - growth)) // 10**6 + JITTER_MEGABYTES
+        has = f"{'the budget is' if self.chosen else 'this machine can spare'} {format_bytes(limit)}"
+        error = BudgetError(f"{work} needs at least {named}MB of memory, but {has}. {advice}")
+        error.least = needed
+        return error
 
     def require(self, size: int, work: str, advice: str) -> None:
         if size > self.room:
@@ -80,10 +112,12 @@ class Budget:
     def libraries(self, kernel_sets: Iterable[str], *records: InstructionSet, held: int = 0) -> list[Library]:
         """Load these sets, and compile those that this machine never has, with as many compilers as have room.
 
-        `held` bytes of the room are in use already.
+        `held` bytes of the room are in use already. A trial only checks that a compiler would fit.
         """
         wanted = list(product(kernel_sets, records))
         if self.room < COMPILER_BYTES and not all(starmap(is_compiled, wanted)):
             advice = "That happens once: run with more memory the first time, and later runs need less."
             self.require(COMPILER_BYTES, "compiling the kernels", advice)
+        if self.is_trial:
+            return []
         return load_libraries(wanted, compilers=max(1, min(self.threads, (self.room - held) // COMPILER_BYTES)))

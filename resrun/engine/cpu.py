@@ -1,10 +1,11 @@
 """The fast backend: plans a graph for each input shape, packs its weights once, and runs the kernels."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from resrun.engine.ledger import Ledger
 from resrun.engine.lowering import Target, lower
 from resrun.engine.lowering.int8 import modest_weights
 from resrun.engine.partitions import MemoryPlan
-from resrun.engine.plan import Buffer, Home, Plan
+from resrun.engine.plan import Buffer, Home, Plan, PlanSizes
+from resrun.engine.plan_memory import INFERENCE_PLANS, MOST_PLANS, inference_plans_within
 from resrun.engine.program import Memory, Program, allocate
 from resrun.engine.trace import Trace
 from resrun.engine.workspace import Workspace
@@ -35,7 +37,9 @@ from resrun.system.cores import host_cores
 from resrun.system.machine import reusing_freed_memory
 from resrun.system.pool import Lane, PerProcess
 
-KEPT_PLANS = 16
+KEPT_SIZES = 64  # of the plans that were tried
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -92,10 +96,12 @@ class CpuBackend:
         self._kept: dict[Buffer, Memory] = {}
         # Neither holds `self`, so that dropping a model frees its memory at once.
         self._process = PerProcess(lambda: _Process(Ledger(budget.room, most_idle=threads + 2)))
-        self._plan = lru_cache(KEPT_PLANS)(partial(_plan, graph))
+        latest = lru_cache(1)(partial(_plan, graph))  # the last that is tried is often the one that runs
+        self._plan = lru_cache(inference_plans_within(graph, budget.size_of(INFERENCE_PLANS)))(latest)
+        self._sizes = lru_cache(KEPT_SIZES)(lambda *key: latest(*key).sizes)
         # Side branches run only when they are asked for, so they have no say in the batch or in what is streamed.
         self._graph = graph = graph.with_outputs(graph.outputs)
-        self._best_batch = lru_cache(KEPT_PLANS)(partial(scheduling.best_batch, graph))
+        self._best_batch = lru_cache(MOST_PLANS)(partial(scheduling.best_batch, graph))
         self._block_weights = [
             frozenset(
                 name for node in block for name in node.inputs.values() if len(graph.parameters.get(name, ())) > 1
@@ -104,8 +110,10 @@ class CpuBackend:
         ]
 
     def plan(self, load: Workload, schedule: Schedule) -> Plan:
-        shapes = ((self._graph.inputs[0], (schedule.batch, *load.image)),)
-        return self._plan(shapes, (load.output,), self._target(schedule))
+        return self._plan(*self._key(load, schedule))
+
+    def _key(self, load: Workload, schedule: Schedule) -> tuple[object, ...]:
+        return ((self._graph.inputs[0], (schedule.batch, *load.image)),), (load.output,), self._target(schedule)
 
     def _target(self, schedule: Schedule) -> Target:
         how = schedule.threads, schedule.winograd, schedule.streamed
@@ -115,17 +123,33 @@ class CpuBackend:
         return self._best_batch(image)
 
     def schedule(self, load: Workload) -> Schedule:
-        batch, plan = self.best_batch(load.image), partial(self.plan, load)
+        def plan(schedule: Schedule) -> PlanSizes:
+            return self._sizes(*self._key(load, schedule))
+
+        batch = self.best_batch(load.image)
         if load.at_hand:
             batch = max(batch, host_cores().fitted(scheduling.BATCH))
-        return scheduling.choose(load, self._threads, batch, self._budget, plan, self._block_weights)
+        return self._fit(
+            lambda budget: scheduling.choose(load, self._threads, batch, budget, plan, self._block_weights)
+        )
 
     def schedule_whole(self, shapes: Mapping[str, Shape], in_place: frozenset[str]) -> Footprint:
         def plan(schedule: Schedule) -> Plan:
             return self._plan(tuple(shapes.items()), self._graph.outputs, self._target(schedule))
 
         from_file = frozenset(name for name, shape in self._graph.parameters.items() if len(shape) > 1)
-        return scheduling.choose_whole(self._threads, self._budget, plan, in_place, from_file)
+        return self._fit(lambda budget: scheduling.choose_whole(self._threads, budget, plan, in_place, from_file))
+
+    def _fit(self, choose: Callable[[Budget], T]) -> T:
+        """A refusal names a limit that has room for the compiler too, if that has yet to run."""
+
+        def plan(budget: Budget) -> T:
+            chosen = choose(budget)
+            if budget.is_trial:
+                budget.libraries(self._kernel_sets, self._isa)
+            return chosen
+
+        return self._budget.fit(plan)
 
     def lane(self, schedule: Schedule) -> Lane:
         """Where every thread is a worker, helpers queue behind the batches. So only a thread with none left helps."""

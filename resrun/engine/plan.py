@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -107,6 +107,15 @@ class Tensor:
         return memory.reshape(images, height, width, channels).transpose(0, 3, 1, 2)
 
 
+class PlanSizes(NamedTuple):
+    """All that choosing between plans needs to keep of each."""
+
+    kept_bytes: int
+    arena_bytes: int
+    read_bytes: int
+    streamed_bytes: int
+
+
 @dataclass(frozen=True)
 class Plan:
     setup: tuple[Step, ...]  # these write the constants
@@ -157,6 +166,10 @@ class Plan:
             for step in self.steps
         ]
         return max([0, *once, *streamed])
+
+    @property
+    def sizes(self) -> PlanSizes:
+        return PlanSizes(self.kept_bytes, self.arena_bytes, self.read_bytes, self.streamed_bytes)
 
     @cached_property
     def streamed_bytes(self) -> int:

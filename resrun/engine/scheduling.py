@@ -8,7 +8,7 @@ from dataclasses import replace
 from resrun.engine.backend import Footprint, Schedule, Workload
 from resrun.engine.budget import Budget
 from resrun.engine.partitions import MemoryPlan, describe
-from resrun.engine.plan import Plan
+from resrun.engine.plan import Plan, PlanSizes
 from resrun.graph.blocks import Block, blocks
 from resrun.graph.graph import Graph, multiply_adds
 from resrun.graph.int8_ops import value_bytes
@@ -38,14 +38,19 @@ def best_batch(graph: Graph, image: Shape) -> int:
     return max(BATCH, min(LARGEST_BATCH, wanted))
 
 
-def needed_bytes(load: Workload, schedule: Schedule, plan: Plan) -> int:
+def needed_bytes(load: Workload, schedule: Schedule, plan: Plan | PlanSizes) -> int:
     running = schedule.workers * (plan.arena_bytes + schedule.batch * load.bytes_per_image)
     # Weights are packed before the first arena is made, unless they are streamed.
     return plan.kept_bytes + max(plan.read_bytes, running + plan.streamed_bytes) + load.spare_bytes
 
 
 def choose(
-    load: Workload, threads: int, batch: int, budget: Budget, plan: Planner, weights: Sequence[frozenset[str]]
+    load: Workload,
+    threads: int,
+    batch: int,
+    budget: Budget,
+    plan: Callable[[Schedule], PlanSizes],
+    weights: Sequence[frozenset[str]],
 ) -> Schedule:
     """Give up speed in steps: smaller batches, fewer workers, no Winograd, then streaming the last `weights`."""
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 
 from resrun.engine.budget import Budget
 from resrun.engine.lowering import Target, lower
@@ -53,8 +53,7 @@ class _Planner:
         return StepPlan(plan, self._part, self._step, partitions, extra_work)
 
     def keeping_all(self, room: int) -> StepPlan | None:
-        partitions = self._partitioner.cheapest(math.inf)
-        assert partitions
+        partitions = self._partitioner.keeping_all()
         if FLOAT_BYTES * peak_of(partitions) > 2 * room:  # too far off to be worth placing
             return None
         plan = self._lower(partitions)
@@ -72,6 +71,7 @@ class _Planner:
             if plan.nbytes <= room:
                 return plan
             floats = peak_of(partitions) - max(0.02 * floats, (plan.nbytes - room) / FLOAT_BYTES)
+            del plan  # before the next is made: `plan_memory` counts on that
         return self._lower(self._partitioner.smallest())
 
 
@@ -80,7 +80,7 @@ def plan_step(
 ) -> StepPlan:
     """Raises BudgetError if no plan fits. `part` repeats an earlier plan's way of splitting the batch."""
 
-    @cache
+    @lru_cache(1)
     def planner(images: int) -> _Planner:
         accumulates = learning.accumulates or images < x[0]
         return _Planner(graph, (images, *x[1:]), replace(learning, accumulates=accumulates), target)
@@ -91,15 +91,18 @@ def plan_step(
         if whole := planner(images).keeping_all(budget.room):
             return whole
     smallest = planner(parts[-1]).recomputing(budget.room)
+    least = smallest.nbytes
     # Splitting needs room for the pending gradients, so the whole batch may fit where its smallest part does not.
-    for images in parts if smallest.nbytes <= budget.room else parts[:1]:
+    for images in parts if least <= budget.room else parts[:1]:
         plan = smallest if images == parts[-1] else planner(images).recomputing(budget.room)
         if plan.nbytes <= budget.room:
             return plan
+        least = min(least, plan.nbytes)
+        del plan
     advice = "A smaller model or image size needs less, as does --freeze."
     if learning.batch_statistics:
         advice += " So do --freeze-bn, and a smaller batch with --accumulate; both change BatchNorm's statistics."
-    raise budget.refusal(min(smallest.nbytes, plan.nbytes), f"training at batch {x[0]}", advice)
+    raise budget.refusal(least, f"training at batch {x[0]}", advice)
 
 
 def _halves(images: int) -> Iterator[int]:

@@ -56,9 +56,13 @@ class Auditor:
         session, options = self.session, ImageOptions(self.session.network.preprocessing)
         width, threads = features_of(session.network, options)[1], session.runtime.threads
         session.reserve("rows", ROW_BYTES * (len(samples) + len(val or ())))
-        session.budget.require(
-            regression_bytes(len(classes), width, threads), "judging the labels", "Fewer classes need less."
-        )
+
+        def require_room(each: Session) -> None:
+            judging = regression_bytes(len(classes), width, threads)
+            each.budget.require(judging, "judging the labels", "Fewer classes need less.")
+            embedder(each, options)[0].schedule(len(samples))
+
+        session.fit(require_room)
         predictor = embedder(session, options)[0]
         if plan := predictor.memory_plan(len(samples)):
             self.observer.planned(plan)

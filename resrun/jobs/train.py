@@ -57,10 +57,11 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
         result = Trained(run.session, history, outputs.model, *run.accuracy(), left_out.count, finished)
         if not ranks.leads:
             return result
-        scored, budget, estimate = run.scored, run.session.budget.reserve(WEIGHTS, 0), run.progress.estimate
+        scored, estimate = run.scored, run.progress.estimate
         # With none held out, the page shows the training images, but not their accuracy.
         headline = None if unseen or not recipe.val_split else {} if estimate is None else {"Cross-validated": estimate}
         del run  # The rest runs on the best epoch's file, in the memory that training took.
+        budget = result.session.budget.reserve(WEIGHTS, 0)
         result = result._replace(session=Session(open_network(outputs.best), runtime, budget))
         try:
             network = with_statistics(result.session, fitter, unseen) if finished else result.session.network

@@ -2,10 +2,10 @@
 
 import threading
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,6 +14,7 @@ from resrun.engine.backend import Array, Backend
 from resrun.engine.batching import run_batch
 from resrun.engine.budget import PROCESS, WEIGHTS, Budget, Reservation
 from resrun.engine.plan import FLOAT_BYTES
+from resrun.engine.plan_memory import INFERENCE_PLANS, JOB_PLANS, MOST_PLANS, inference_plans_bytes
 from resrun.engine.workspace import Workspace
 from resrun.errors import ModelError, ShapeError, UsageError
 from resrun.graph.int8_ops import FLOAT, parameter_bytes, value_types
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
 PROBABILITIES = ":probabilities"
 RESULT_BYTES = 500  # beside its numbers: a path, and Python's objects
 
+T = TypeVar("T")
+
 
 class Session:
     """Any number of threads may run it. With a `budget`, it shares that of another session, and they take turns."""
@@ -56,9 +59,11 @@ class Session:
 
     def _measured_budget(self) -> Budget:
         budget = self.runtime.budget().reserve("other ranks' results", self._waiting_bytes())
+        plans = JOB_PLANS if self.runtime.whole_process else MOST_PLANS  # a command runs one job
+        budget = budget.reserve(INFERENCE_PLANS, inference_plans_bytes(self.network.graph, plans))
         # Weights that are in memory were measured with the process. Under their own name they can be given back.
         held = parameter_bytes(self.network.graph) if isinstance(self.network.weights, dict) else 0
-        return budget.reserve(PROCESS, budget.reservations[PROCESS].size - held).reserve(WEIGHTS, held)
+        return budget.reserve(PROCESS, budget.size_of(PROCESS) - held).reserve(WEIGHTS, held)
 
     @property
     def budget(self) -> Budget:
@@ -74,6 +79,10 @@ class Session:
             self._reservations[name] = Reservation(size, growth)
         else:
             self._reservations.pop(name, None)
+
+    def fit(self, plan: Callable[["Session"], T]) -> T:
+        """`plan(self)`, for a job with several stages. A refusal names a limit that all of them accept."""
+        return self.budget.fit(lambda each: plan(Session(self.network, self.runtime, each) if each.is_trial else self))
 
     def _waiting_bytes(self) -> int:
         """Of the other ranks' results, which wait here for their turn."""

@@ -45,6 +45,7 @@ class Runtime:
         self._precision, self.bfloat16 = precision, precision == "bfloat16"
         if self.bfloat16 and self.backend == "Interpreter":
             raise UsageError("the Interpreter backend is an exact reference: for bfloat16, use the CPU backend")
+        self.whole_process = whole_process
         self.baseline = 0 if whole_process else machine.resident_memory()  # bytes that are not the model's
         if memory is not None and self.backend == "Interpreter":
             log.warning("The Interpreter backend is a plain reference, and does not keep to a memory budget.")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import uvicorn
 
+from resrun.engine.plan_memory import INFERENCE_PLANS, MOST_PLANS, inference_plans_bytes
 from resrun.errors import Error, UsageError
 from resrun.jobs.opening import open_session
 from resrun.jobs.requests import Serve
@@ -38,6 +39,7 @@ def serve(request: Serve, observer: Observer) -> None:
     with terminate_as_success(), _listening(request, access) as listener:
         address, port = listener.getsockname()[:2]
         session = open_session(request.model, request.resources)
+        session.reserve(INFERENCE_PLANS, inference_plans_bytes(session.network.graph, MOST_PLANS))
         limits = Limits.within(session.budget.room, session.runtime.threads, request)
         session.reserve("requests", limits.bytes, growth=REQUESTS_SHARE + CONNECTIONS_SHARE)
         service = Service(session, request)

@@ -19,6 +19,8 @@ OUT_OF_MEMORY = "out of memory. Give --memory a size that this machine can spare
 
 REUSED_BYTES = 1 << 25
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MEMORY_LIMITS = "memory.max", "memory.high", "memory.limit_in_bytes"  # above `high`, the kernel throttles the cgroup
+_RECLAIMABLE = "active_file", "inactive_file", "slab_reclaimable"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 Claim = int | Path | str  # a core, a cgroup, or the host's memory
@@ -60,14 +62,31 @@ def checked_threads(threads: int | None) -> int:
 
 
 def usable_memory() -> int:
-    """The bytes that this process could grow to: what it holds and what is free, within the cgroup's limit."""
+    """The bytes that this process could grow to: what it holds, and what is free on the host and in its cgroups."""
     import psutil
 
     limits = [_share(_MEMORY, psutil.virtual_memory().available) + resident_memory()]
     for folder in _cgroups("memory"):
-        sizes = _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
-        limits += [_share(folder, size) for size in sizes]
+        for limit in (size for name in _MEMORY_LIMITS for size in _numbers(folder / name)):
+            free = max(0, limit - _used_memory(folder))
+            limits += [_share(folder, limit), _share(folder, free) + _anonymous_memory()]
     return int(min(limits))
+
+
+def _used_memory(cgroup: Path) -> int:
+    """What it and the cgroups below it hold that the kernel cannot reclaim. That includes files in tmpfs."""
+    stat = dict(line.split()[:2] for line in text_of(cgroup / "memory.stat").splitlines())
+    # In version 1, only the `total_` counters include the cgroups below.
+    reclaimable = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in _RECLAIMABLE)
+    return max(0, sum(_numbers(cgroup / "memory.current") + _numbers(cgroup / "memory.usage_in_bytes")) - reclaimable)
+
+
+def _anonymous_memory() -> int:
+    """This process's part of `_used_memory`. Its mapped files are page cache, which already counts as free."""
+    import psutil
+
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def resident_memory() -> int:

@@ -1,11 +1,21 @@
 """Planning the memory of a whole run: its steps, the images in flight, and the scoring between epochs."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 
+from numpy.random import default_rng
+
+from resrun.data.images.augment import Augmentation, augmented_pixels
+from resrun.data.images.sources import unpacked_bytes
+from resrun.engine.ledger import Ledger
 from resrun.engine.partitions import MemoryPlan
 from resrun.engine.step_planning import explain_step
+from resrun.errors import BudgetError, ImageError
 from resrun.runtime.predictor import LEAST_DECODE_BYTES, USUAL_DECODE_BYTES, Predictor
 from resrun.runtime.session import Session
+from resrun.system.pool import ordered_map
+from resrun.system.progress import ProgressLog
 from resrun.training.feed import BYTES_PER_VALUE
 from resrun.training.freezing import what_learns
 from resrun.training.head import fitting_bytes
@@ -28,6 +38,55 @@ def plan_run(
     session: Session, recipe: Recipe, batch: int, images: int, largest_decode: int = 0, part: int | None = None
 ) -> RunPlan:
     """Raises BudgetError if any stage cannot fit. `largest_decode` is the most bytes that decoding one image takes."""
+    return session.fit(lambda each: _plan_run(each, recipe, batch, images, largest_decode, part))
+
+
+@contextmanager
+def refusing_whole_run(session: Session, recipe: Recipe, images: int, paths: Iterable[str]) -> Iterator[None]:
+    """For the stages before the images are known. A refusal in them names a limit that the whole run fits in.
+
+    That is planned for a full batch, since leaving out a few images can make the evened batch that large.
+    """
+    try:
+        yield
+    except BudgetError:
+        size, path = _largest_decode(session, paths)
+        try:
+            plan_run(session, recipe, min(images, recipe.batch_size), images, size)
+        except BudgetError as error:
+            raise with_largest_image(error, size, path) from None
+        raise
+
+
+def with_largest_image(error: BudgetError, size: int, path: str) -> BudgetError:
+    """Blames the image only if decoding it takes more than every run reserves."""
+    return BudgetError(f"{path} is large, and with room to decode it, {error}") if size > LEAST_DECODE_BYTES else error
+
+
+def _largest_decode(session: Session, paths: Iterable[str]) -> tuple[int, str]:
+    """The most bytes that decoding one of the images takes, and that image. Only headers are read."""
+
+    def size_of(path: str) -> tuple[int, str]:
+        sizes = [0]
+
+        def decline(size: int) -> AbstractContextManager[object]:
+            sizes.append(size)
+            if len(sizes) == 2 and size == unpacked_bytes(path):  # a large member of a zip, before its header
+                return ledger.borrow(size)
+            raise BudgetError
+
+        with suppress(ImageError):
+            augmented_pixels(path, session.network.preprocessing, Augmentation(None, False), default_rng(0), decline)
+        return max(sizes), path
+
+    ledger, threads = Ledger(session.budget.room, 1), session.runtime.threads
+    sizes = ProgressLog("finding the largest image").over(ordered_map(size_of, paths, threads, 4 * threads))
+    return max(sizes, default=(0, ""))
+
+
+def _plan_run(
+    session: Session, recipe: Recipe, batch: int, images: int, largest_decode: int, part: int | None
+) -> RunPlan:
     network, threads, ranks = session.network, session.runtime.threads, session.runtime.ranks
     batch = max(1, len(ranks.share(batch)))
     x = batch, *network.preprocessing.shape
@@ -36,11 +95,13 @@ def plan_run(
     learning = what_learns(network, recipe.frozen, recipe.freeze_bn, recipe.layer_decay, recipe.accumulate > 1)
     rates = {name: rate * recipe.weight_rates.get(name, 1) for name, rate in learning.rates.items()}
     kind = SharedStepper if ranks.size > 1 else Stepper
-    stepper = kind(
-        session, replace(learning, rates=rates, normalised=recipe.relative_lr is not None), held + decode_bytes, part
-    )
+    learning = replace(learning, rates=rates, normalised=recipe.relative_lr is not None)
+    sizes = {recipe.size_in(epoch, x[2]) for epoch in range(recipe.epochs)}
+    stepper = kind(session, learning, held + decode_bytes, part, len(sizes))
     held += stepper.transfer_bytes
     chosen = stepper.plan(x) if recipe.epochs else None
+    if chosen:  # smaller images are split in the same way, as they are when the run is resumed
+        stepper.part = chosen.part
 
     # Scoring runs while the weights and the optimiser's state are in memory, but not the step's arena.
     budget = stepper.budget.reserve("optimiser state", chosen.nbytes - chosen.plan.arena_bytes if chosen else 0)
@@ -58,6 +119,10 @@ def plan_run(
             "fitting the new head",
             advice,
         )
+    if session.budget.is_trial:  # is there room to compile?
+        if chosen:
+            stepper.prepare(x)
+        Predictor(session).schedule(images)
     memory = scoring
     if chosen and scoring:
         likely = stepper.budget.reserved + held + min(threads, batch) * USUAL_DECODE_BYTES

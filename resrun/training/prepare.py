@@ -42,7 +42,7 @@ from resrun.system.text import counted
 from resrun.training import head
 from resrun.training.checkpoint import REMEDY, Checkpoint, Phase, read_on_the_leader
 from resrun.training.feed import Feed, check_images, even_batch_size
-from resrun.training.memory import plan_run
+from resrun.training.memory import plan_run, refusing_whole_run, with_largest_image
 from resrun.training.outputs import Outputs
 from resrun.training.recipe import UNTRAINED_RATE, VAL_SPLIT, Recipe
 from resrun.training.run import Run
@@ -86,9 +86,9 @@ def prepare(request: Request, runtime: Runtime, observer: Observer, outputs: Out
         )
     parts = [saved.part, *saved.other_parts] if saved else []
     part = parts[ranks.rank] if len(parts) == ranks.size else None
-    part = _first_plan(session, recipe, len(split(given, recipe, TrainedImages()).training), part)
-
-    checked = [check_images(each, session, observer, left_out, least) for least, each in enumerate(given, 1)]
+    with refusing_whole_run(session, recipe, len(given[0]), chain.from_iterable(each.paths for each in given)):
+        part = _first_plan(session, recipe, len(split(given, recipe, TrainedImages()).training), part)
+        checked = [check_images(each, session, observer, left_out, least) for least, each in enumerate(given, 1)]
     for each in checked if not (saved or recipe.from_scratch) else ():
         if each.samples.orders:  # the head that is kept can show that they are in another order
             score(session, at_most(each.samples, IMAGES_TO_SHOW_AN_ORDER, np.random.default_rng(0)), None, observer)
@@ -102,7 +102,7 @@ def prepare(request: Request, runtime: Runtime, observer: Observer, outputs: Out
     try:
         plan = plan_run(session, recipe, batch, len(training), costliest.decode_bytes, part)
     except BudgetError as error:
-        raise BudgetError(f"{costliest.largest} is large, and with room to decode it, {error}") from None
+        raise with_largest_image(error, costliest.decode_bytes, costliest.largest) from None
     _describe(network, recipe, sides, batch)
     if plan.memory:
         observer.planned(plan.memory)

@@ -30,8 +30,8 @@ class SharedStepper(Stepper):
     transfer_bytes = 3 * FLOAT_BYTES * BUCKET_FLOATS  # MPI's own buffers
     saves_exactly = False  # it regroups the ranks' sums
 
-    def __init__(self, session: Session, learning: Learning, reserved: int, part: int | None) -> None:
-        super().__init__(session, replace(learning, accumulates=True), reserved, part)
+    def __init__(self, session: Session, learning: Learning, reserved: int, part: int | None, shapes: int) -> None:
+        super().__init__(session, replace(learning, accumulates=True), reserved, part, shapes)
         self._ranks, network = session.runtime.ranks, session.network
         step = training_step(network.scoring_graph, (1, *network.preprocessing.shape), self._learning)
         self._updates, self._state_shapes = step.updates(), step.state

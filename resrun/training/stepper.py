@@ -11,9 +11,10 @@ import numpy as np
 from resrun.engine.backend import Array
 from resrun.engine.budget import WEIGHTS, Budget
 from resrun.engine.plan import FLOAT_BYTES
+from resrun.engine.plan_memory import STEP_PLANS, step_plans_bytes
 from resrun.engine.step_planning import StepPlan
 from resrun.engine.trace import Trace
-from resrun.engine.training import BatchPart
+from resrun.engine.training import KEPT_PLANS, BatchPart
 from resrun.errors import TrainingError
 from resrun.graph.int8_ops import parameter_bytes
 from resrun.graph.ops import Shape
@@ -40,18 +41,24 @@ def dropout_keys(random: np.random.Generator, images: int) -> Array:
 
 
 class Stepper:
-    """`reserved` bytes of the budget are left for the caller. `part` fixes how a batch is split."""
+    """`reserved` bytes of the budget are left for the caller, who gives batches of at most `shapes` shapes.
+
+    `part` fixes how a batch is split.
+    """
 
     transfer_bytes = 0  # what it takes to exchange gradients with other processes
     saves_exactly = True  # whether `collect_pending` leaves the bits of the run alone
 
-    def __init__(self, session: Session, learning: Learning, reserved: int = 0, part: int | None = None) -> None:
+    def __init__(
+        self, session: Session, learning: Learning, reserved: int = 0, part: int | None = None, shapes: int = KEPT_PLANS
+    ) -> None:
         session.network.require_classifier()
-        self.session, self._learning, self._reserved, self._part = session, learning, reserved, part
+        self.session, self._learning, self._reserved, self.part = session, learning, reserved, part
         self.state: dict[str, Array] = {}  # the optimiser's tensors
         self._backend = session.training_backend(learning)
         self._state_name = f"optimiser state {id(self)}"  # a model may have several
         weakref.finalize(self, session.reserve, self._state_name, 0)
+        self._planning_bytes = step_plans_bytes(session.network.scoring_graph, min(shapes, KEPT_PLANS))
         self._bucket_names: Sequence[Collection[str]] = ()
 
     @property
@@ -67,8 +74,11 @@ class Stepper:
 
     def plan(self, x: Shape) -> StepPlan | None:
         """None on the Interpreter backend. Raises BudgetError before any memory is taken."""
+        if self.session.budget.size_of(STEP_PLANS) < self._planning_bytes:
+            self.session.reserve(STEP_PLANS, self._planning_bytes)
+            self.session.release()  # the packed weights may have filled the room that planning now takes
         budget = self.budget.reserve("batches", self._reserved).reserve("gradient exchange", self.transfer_bytes)
-        return self._backend.plan(x, budget, self._part)
+        return self._backend.plan(x, budget, self.part)
 
     def prepare(self, x: Shape) -> None:
         """Plan, and compile if this machine never has. That comes first, so that the weights are not yet read."""

@@ -2,8 +2,10 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -31,8 +33,8 @@ def data(tmp_path, monkeypatch):
     return write_images(tmp_path / "data", 4, 0)
 
 
-def smallest(*job):
-    ending = finish(start(*job, "--memory=20MB"))
+def smallest(*job, env=None):
+    ending = finish(start(*job, "--memory=20MB", env=env))
     assert (ending.status, ending.out) == (1, "")
     return int(re.search(r"needs at least (\d+)MB", ending.err)[1])
 
@@ -134,6 +136,51 @@ def test_a_budget_too_small_for_the_compiler_is_refused_by_that_name(resnet50, d
     )
     assert ending.status == 1
     assert "compiling the kernels needs at least" in ending.err
+
+
+@pytest.mark.parametrize("job", [["classify"], ["train", "--epochs=1", "--image-size=32"]])
+def test_a_refusal_counts_the_compiler_that_has_yet_to_run(data, tmp_path, job):
+    resrun.create("regnetx_002", classes=3).save("small.safetensors")
+    job, cold = [*job, data, "--model=small.safetensors"], {"RESRUN_CACHE": str(tmp_path / "kernels")}
+    least = smallest(*job, env=cold)
+    with start(*job, f"--memory={least}MB", env=cold) as process:
+        outcome = next(line for line in process.stderr if "Compiling" in line or "error" in line)
+        process.send_signal(signal.SIGINT)
+    assert "Compiling" in outcome
+
+
+@pytest.mark.parametrize("job", ["embed --output=e.npy", "evaluate", "audit", "train --epochs=0"])
+def test_each_job_runs_within_the_smallest_budget_that_its_refusal_names(resnet50, data, job):
+    for folder, label in zip(sorted(data.iterdir()), "012", strict=True):
+        folder.rename(data / label)
+    job = *job.split(), data, "--model", resnet50, "--image-size=64"
+    run_within(smallest(*job), *job)
+
+
+def test_a_refusal_counts_the_largest_image_before_any_is_decoded(resnet50, data):
+    Image.new("RGB", (7000, 5000)).save(next(data.iterdir()) / "large.png")
+    job = "train", data, "--model", resnet50, "--epochs=1", "--image-size=64"
+    least = smallest(*job)
+    run_within(least, *job)
+    just_under = finish(start(*job, "--output=other.safetensors", f"--memory={least - 8}MB"))
+    assert re.search(r"large\.png is large.*needs at least", just_under.err)
+
+
+def test_a_refusal_allows_for_the_larger_batch_that_an_unreadable_image_leaves(resnet50, data):
+    (next(data.iterdir()) / "broken.png").write_bytes(b"\x89PNG")  # 13 images make two batches of 7, and 12 make one
+    job = "train", data, "--model", resnet50, "--epochs=1", "--batch-size=12", "--no-freeze-bn", "--image-size=96"
+    assert "batch 12" in run_within(smallest(*job), *job).err
+
+
+def test_a_deep_network_trains_within_the_smallest_budget(data):
+    """Planning takes memory for each layer, and this network has 391 light ones. The whole sweep runs five more."""
+    script = Path(resrun.__file__).parents[1] / "scripts" / "memory_sweep.py"
+    command = [sys.executable, script, data, "regnety_032", "--image-size=96", "--threads=2"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = [row.split(" | ") for row in done.stdout.splitlines()[2:]]
+    assert [row[2] for row in rows if "batch statistics" in row[1]] == ["yes", "no"]
+    assert all(float(row[5].strip(" |")) <= int(row[3]) for row in rows)
 
 
 @pytest.mark.parametrize("job", [("--image-size=2000",), ("--train", "--batch-size=64", "--no-freeze-bn")])

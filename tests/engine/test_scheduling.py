@@ -77,7 +77,8 @@ def test_a_shrinking_budget_gives_up_the_batch_then_workers_then_winograd_then_r
     assert "conv1.weight" not in chosen[-1].streamed
 
 
-def test_the_limit_that_a_refusal_names_is_nearly_the_least_that_works():
+def test_the_limit_that_a_refusal_names_is_nearly_the_least_that_works(monkeypatch):
+    monkeypatch.setattr("resrun.engine.budget.is_compiled", lambda *_: True)
     with pytest.raises(BudgetError, match="running this model needs at least") as refusal:
         backend(4, 10**6).schedule(IMAGES)
     least = int(str(refusal.value).split("least ")[1].partition("MB")[0]) * 10**6

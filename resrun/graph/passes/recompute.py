@@ -5,10 +5,12 @@ per-channel statistics, so recomputing repeats the same bits and never touches t
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cached_property, partial
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 from resrun.graph.blocks import Block, blocks
 from resrun.graph.graph import Node, multiply_adds
@@ -37,14 +39,35 @@ class Partition:
 
     nodes: Block
     keep: Keep
-    backward: tuple[Node, ...]  # with the recomputing in its places
+    backward: Callable[[], "_Backward"]  # made on demand: a deep network's choices would hold 100,000 nodes
     stored: int  # from the forward pass, until the backward pass comes here
     peak: int  # while its own passes run, `stored` included
     cost: int
 
 
+class _Backward(NamedTuple):
+    nodes: list[Node]  # with the recomputing in its places
+    copies: dict[str, str]  # each recomputed value, and the value that it repeats
+
+
+class _Prefix(NamedTuple):
+    """A way to partition the first blocks, as a linked list, so that ways share what they have in common."""
+
+    stored: int = 0
+    cost: int = 0
+    last: Partition | None = None
+    earlier: "_Prefix | None" = None
+
+    def partitions(self) -> tuple[Partition, ...]:
+        prefix, found = self, []
+        while prefix.last and prefix.earlier:
+            found.append(prefix.last)
+            prefix = prefix.earlier
+        return tuple(reversed(found))
+
+
 def backward_of(partitions: Sequence[Partition]) -> tuple[Node, ...]:
-    return tuple(node for partition in reversed(partitions) for node in partition.backward)
+    return tuple(node for partition in reversed(partitions) for node in partition.backward().nodes)
 
 
 def peak_of(partitions: Sequence[Partition]) -> int:
@@ -62,21 +85,30 @@ class Partitioner:
     """The `halved` values take 16 bits."""
 
     def __init__(self, step: TrainingStep, halved: frozenset[str] = frozenset()) -> None:
-        self._step, self._halved = step, halved
+        self._step = step
         graph = step.graph()
         self._shapes = graph.shapes(step.inputs)
-        self._parameters = graph.parameters
-        runs = blocks(step.forward)
-        # _ending[i] holds the choices whose last block is i, each with the index of its first.
-        self._ending = [
+        self._floats = {
+            value: math.prod(shape) // (1 + (value in halved)) for value, shape in self._shapes.items()
+        } | dict.fromkeys(graph.parameters, 0)
+        self._costs = {node.output: self._cost(node) for node in step.forward.nodes}
+        self._blocks = blocks(step.forward)
+        self.step_cost = 3 * sum(self._costs.values())  # backward is about twice forward
+
+    @cached_property
+    def _ending(self) -> list[list[tuple[int, Partition]]]:
+        """For each block, the choices that end with it, each with the index of its first block."""
+        return [
             [
                 (first, choice)
                 for first in range(max(0, last - MOST_BLOCKS + 1), last + 1)
-                for choice in self._choices(runs[first : last + 1])
+                for choice in self._choices(self._blocks[first : last + 1])
             ]
-            for last in range(len(runs))
+            for last in range(len(self._blocks))
         ]
-        self.step_cost = 3 * sum(map(self._cost, step.forward.nodes))  # backward is about twice forward
+
+    def keeping_all(self) -> tuple[Partition, ...]:
+        return tuple(self._partition([block], Keep.ALL, []) for block in self._blocks)
 
     def cheapest(self, floats: float) -> tuple[Partition, ...] | None:
         """The partitions that recompute least while at most `floats` are alive, if any do.
@@ -84,24 +116,25 @@ class Partitioner:
         Dynamic programming over blocks: for each prefix, it holds the plans that no other beats on both
         the floats stored and the cost.
         """
-        fronts: list[list[tuple[int, int, tuple[Partition, ...]]]] = [[(0, 0, ())]]
-        for choices in self._ending:
+        fronts = [[_Prefix()]]
+        for last, choices in enumerate(self._ending):
             plans = [
-                (stored + choice.stored, cost + choice.cost, (*earlier, choice))
+                (earlier.stored + choice.stored, earlier.cost + choice.cost, choice, earlier)
                 for first, choice in choices
-                for stored, cost, earlier in fronts[first]
-                if stored + choice.peak <= floats
+                for earlier in fronts[first]
+                if earlier.stored + choice.peak <= floats
             ]
             fronts.append([])
             for plan in sorted(plans, key=lambda plan: plan[:2]):
-                if not fronts[-1] or plan[1] < 0.995 * fronts[-1][-1][1]:  # near ties would only swell the front
-                    fronts[-1].append(plan)
-        return fronts[-1][-1][2] if fronts[-1] else None
+                if not fronts[-1] or plan[1] < 0.995 * fronts[-1][-1].cost:  # near ties would only swell the front
+                    fronts[-1].append(_Prefix(*plan))
+            if last >= MOST_BLOCKS:
+                fronts[last - MOST_BLOCKS].clear()  # no later partition starts there
+        return fronts[-1][-1].partitions() if fronts[-1] else None
 
     def smallest(self) -> tuple[Partition, ...]:
         """The partitions with the lowest peak, to within 1%."""
-        best, too_few = self.cheapest(math.inf), 0.0
-        assert best
+        best, too_few = self.keeping_all(), 0.0
         while peak_of(best) > 1.01 * too_few:
             floats = (too_few + peak_of(best)) / 2
             found = self.cheapest(floats)
@@ -119,46 +152,56 @@ class Partitioner:
                 yield choice
 
     def _partition(self, runs: Sequence[Block], keep: Keep, dropped: Sequence[Node]) -> Partition:
-        producers, again, backward = {node.output: node for node in dropped}, dict[str, str](), list[Node]()
-        nodes, made = tuple(chain(*runs)), dict[str, str]()  # each copy, and the value that it repeats
-
-        def append(node: Node) -> None:
-            for value in node.inputs.values():
-                if value in producers and value not in again:
-                    suffix = ":again" * (1 + (f"{value}:again" in made))
-                    again[value], made[value + suffix] = value + suffix, value
-                    append(replace(producers[value], name=producers[value].name + suffix, outputs=(again[value],)))
-            backward.append(replace(node, inputs={role: again.get(v, v) for role, v in node.inputs.items()}))
-
-        for run in reversed(runs):
-            if keep is Keep.LEAST:  # this block was only passed through on the way to the later one
-                again = {value: copy for value, copy in again.items() if value == run[-1].output}
-            for node in reversed(run):
-                for backward_node in self._step.backward[node.name]:
-                    append(backward_node)
-        sizes = {name: self._floats(value) for name, value in made.items()}
+        make_backward, nodes = partial(_backward, self._step, runs, keep, dropped), tuple(chain(*runs))
+        backward, made = make_backward()
+        sizes = {name: self._floats[value] for name, value in made.items()}
         forward_values = {value for node in nodes for value in (*node.inputs.values(), *node.outputs)}
         read = {value for node in backward for value in node.inputs.values()}
         # The output is counted by the next partition, as its input.
-        stored = sum(map(self._floats, forward_values & read - {nodes[-1].output}))
-        cost = sum(self._cost(producers[value]) for value in made.values())
-        return Partition(nodes, keep, tuple(backward), stored, self._peak([*nodes, *backward], sizes), cost)
+        stored = sum(self._floats[value] for value in forward_values & read - {nodes[-1].output})
+        cost = sum(self._costs[value] for value in made.values())
+        return Partition(nodes, keep, make_backward, stored, self._peak([*nodes, *backward], sizes), cost)
 
     def _peak(self, nodes: Sequence[Node], sizes: Mapping[str, int]) -> int:
         """The most floats alive while `nodes` run."""
         last_read = {value: index for index, node in enumerate(nodes) for value in node.inputs.values()}
-        alive, peak = set[str](), 0
+        alive, total, peak = dict[str, int](), 0, 0
         for index, node in enumerate(nodes):
-            alive.update(node.inputs.values(), node.outputs)
-            later = {value for value in alive if last_read.get(value, 0) > index}
-            floats = {value: sizes.get(value) or self._floats(value) for value in alive}
-            spent = (floats[value] for value in node.inputs.values() if value not in later)
-            in_place = isinstance(node.op, IN_PLACE) and floats[node.output] in spent
-            peak, alive = max(peak, sum(floats.values()) - (floats[node.output] if in_place else 0)), later
+            values = {*node.inputs.values(), *node.outputs}
+            for value in values:
+                if value not in alive:
+                    alive[value] = sizes.get(value) or self._floats[value]
+                    total += alive[value]
+            spent = [value for value in values if last_read.get(value, 0) <= index]
+            in_place = isinstance(node.op, IN_PLACE) and any(
+                alive[value] == alive[node.output] for value in spent if value not in node.outputs
+            )
+            peak = max(peak, total - (alive[node.output] if in_place else 0))
+            total -= sum(map(alive.pop, spent))
         return peak
 
-    def _floats(self, value: str) -> int:
-        return 0 if value in self._parameters else math.prod(self._shapes[value]) // (1 + (value in self._halved))
-
     def _cost(self, node: Node) -> int:
-        return multiply_adds(node, self._shapes) + 2 * FLOAT_COST * self._floats(node.output)
+        return multiply_adds(node, self._shapes) + 2 * FLOAT_COST * self._floats[node.output]
+
+
+def _backward(step: TrainingStep, runs: Sequence[Block], keep: Keep, dropped: Sequence[Node]) -> _Backward:
+    producers, again, backward = {node.output: node for node in dropped}, dict[str, str](), list[Node]()
+    made = dict[str, str]()
+
+    def append(node: Node) -> None:
+        for value in node.inputs.values():
+            if value in producers and value not in again:
+                suffix = ":again" * (1 + (f"{value}:again" in made))
+                again[value], made[value + suffix] = value + suffix, value
+                append(replace(producers[value], name=producers[value].name + suffix, outputs=(again[value],)))
+        if not again.keys().isdisjoint(node.inputs.values()):
+            node = replace(node, inputs={role: again.get(v, v) for role, v in node.inputs.items()})
+        backward.append(node)
+
+    for run in reversed(runs):
+        if keep is Keep.LEAST:  # this block was only passed through on the way to the later one
+            again = {value: copy for value, copy in again.items() if value == run[-1].output}
+        for node in reversed(run):
+            for backward_node in step.backward[node.name]:
+                append(backward_node)
+    return _Backward(backward, made)

@@ -22,6 +22,9 @@ class Allowance:
     def spend(self, kept: int, passing: int = 0) -> None:
         """`passing` bytes are needed beside the `kept` ones, but only for a moment."""
         if (peak := self.spent + kept + passing) > UNCOUNTED_BYTES:
-            advice = "That is for its description, and for the constants that it computes from its weights."
+            advice = (
+                "That is for its description, and for the constants that it has computed from its weights so far. "
+                "The rest, and running it, need more: `resrun plan --model FILE` without --memory shows how much."
+            )
             self._budget.require(peak, "opening this ONNX file", advice)
         self.spent += kept
