@@ -192,7 +192,7 @@ class GroupNorm(_OneOp):
     num_channels: int
     eps: float = 1e-5
 
-    def _op(self) -> layer_ops.NormInGroups:
+    def _op(self) -> layer_ops.GroupNorm:
         return torch_arguments.group_norm(self.num_groups, self.eps)
 
     def _parameters(self) -> dict[str, tuple[str, ops.Shape]]:
@@ -266,7 +266,7 @@ class Dropout(_OneOp):
     inplace: bool = False
 
     def _op(self) -> ops.Op:
-        return layer_ops.RandomDrop(checked_number("p", self.p, most=1))
+        return layer_ops.Dropout(checked_number("p", self.p, most=1))
 
 
 @dataclass(frozen=True)

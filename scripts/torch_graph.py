@@ -13,7 +13,7 @@ from resrun.models.network import Network
 
 Tensor = torch.Tensor
 _REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
-_FRESH = ops.Conv, ops.BatchNorm, ops.Add, layer_ops.NormInGroups, layer_ops.Gate  # no gradient needs their result
+_FRESH = ops.Conv, ops.BatchNorm, ops.Add, layer_ops.GroupNorm, layer_ops.Gate  # no gradient needs their result
 
 
 class TorchGraph(torch.nn.Module):
@@ -88,14 +88,14 @@ class TorchGraph(torch.nn.Module):
             case ops.AvgPool(window):
                 x, padding = _padded(x, window, 0)
                 return functional.avg_pool2d(x, window.kernel, window.stride, padding, window.ceil, op.count_padding)
-            case layer_ops.NormInGroups():
+            case layer_ops.GroupNorm():
                 return functional.group_norm(x, op.groups, weight, bias, op.eps)
             case layer_ops.ChannelConv():
                 return functional.conv1d(x[:, None], weight, padding=weight.shape[-1] // 2)[:, 0]
             case layer_ops.Standardise():
                 variance, mean = torch.var_mean(weight, (1, 2, 3), correction=0, keepdim=True)
                 return (weight - mean) / torch.sqrt(variance + op.eps)
-            case layer_ops.RandomDrop():
+            case layer_ops.Dropout():
                 return functional.dropout(x, op.share, self.training)
             case tensor_ops.Unary():
                 return _unary(op, x)

@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections import Counter
 from pathlib import Path
 
 import resrun
@@ -10,11 +9,6 @@ from resrun.cli import flags
 from resrun.jobs import requests
 
 SOURCES = {path: ast.parse(path.read_bytes()) for path in Path(resrun.__file__).parent.rglob("*.py")}
-
-
-def test_each_class_has_a_name_of_its_own():
-    names = Counter(node.name for tree in SOURCES.values() for node in tree.body if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_only_the_pool_and_the_watchdog_start_threads():

@@ -16,15 +16,15 @@ from resrun.graph.passes.backward import Learning, TrainingStep, training_step
 from resrun.graph.passes.recompute import Keep, Partition, Partitioner, activations, backward_of, peak_of
 from resrun.system.counting import ceil_div
 
-LEAST_FULL_SPEED_PART = 4  # images; with fewer, packing and updating the weights outweighs recomputing
+LEAST_FULL_SPEED_MICRO_BATCH = 4  # images; with fewer, packing and updating the weights outweighs recomputing
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    """`part` images run at once. That is fewer than the batch only where no BatchNorm could tell."""
+    """`micro_batch` images run at once. That is fewer than the batch only where no BatchNorm could tell."""
 
     plan: Plan
-    part: int
+    micro_batch: int
     step: TrainingStep
     partitions: tuple[Partition, ...]
     extra_work: float  # as a share of the step
@@ -42,7 +42,7 @@ class _Planner:
     """For one number of images at once."""
 
     def __init__(self, graph: Graph, x: Shape, learning: Learning, target: Target) -> None:
-        self._step, self._part = training_step(graph, x, learning), x[0]
+        self._step, self._micro_batch = training_step(graph, x, learning), x[0]
         # The forward pass goes on from the rounded values, so recomputing from those gives the same bits.
         self._target = replace(target, halved=activations(self._step)) if target.bfloat16 else target
         self._partitioner = Partitioner(self._step, self._target.halved)
@@ -50,7 +50,7 @@ class _Planner:
     def _lower(self, partitions: tuple[Partition, ...]) -> StepPlan:
         plan = lower(self._step.graph(backward_of(partitions)), self._step.inputs, self._target)
         extra_work = sum(partition.cost for partition in partitions) / self._partitioner.step_cost
-        return StepPlan(plan, self._part, self._step, partitions, extra_work)
+        return StepPlan(plan, self._micro_batch, self._step, partitions, extra_work)
 
     def keeping_all(self, room: int) -> StepPlan | None:
         partitions = self._partitioner.keeping_all()
@@ -76,25 +76,25 @@ class _Planner:
 
 
 def plan_step(
-    graph: Graph, x: Shape, learning: Learning, target: Target, budget: Budget, part: int | None = None
+    graph: Graph, x: Shape, learning: Learning, target: Target, budget: Budget, micro_batch: int | None = None
 ) -> StepPlan:
-    """Raises BudgetError if no plan fits. `part` repeats an earlier plan's way of splitting the batch."""
+    """Raises BudgetError if no plan fits. `micro_batch` repeats an earlier plan's way of splitting the batch."""
 
     @lru_cache(1)
     def planner(images: int) -> _Planner:
         accumulates = learning.accumulates or images < x[0]
         return _Planner(graph, (images, *x[1:]), replace(learning, accumulates=accumulates), target)
 
-    parts = [part] if part else [x[0]] if learning.batch_statistics else list(_halves(x[0]))
-    quick = [images for images in parts if images >= LEAST_FULL_SPEED_PART] or parts[:1]
+    micro_batches = [micro_batch] if micro_batch else [x[0]] if learning.batch_statistics else list(_halves(x[0]))
+    quick = [images for images in micro_batches if images >= LEAST_FULL_SPEED_MICRO_BATCH] or micro_batches[:1]
     for images in quick:
         if whole := planner(images).keeping_all(budget.room):
             return whole
-    smallest = planner(parts[-1]).recomputing(budget.room)
+    smallest = planner(micro_batches[-1]).recomputing(budget.room)
     least = smallest.nbytes
-    # Splitting needs room for the pending gradients, so the whole batch may fit where its smallest part does not.
-    for images in parts if least <= budget.room else parts[:1]:
-        plan = smallest if images == parts[-1] else planner(images).recomputing(budget.room)
+    # Splitting needs room for the accumulated gradients, so the whole batch may fit where its smallest part does not.
+    for images in micro_batches if least <= budget.room else micro_batches[:1]:
+        plan = smallest if images == micro_batches[-1] else planner(images).recomputing(budget.room)
         if plan.nbytes <= budget.room:
             return plan
         least = min(least, plan.nbytes)
@@ -113,7 +113,7 @@ def _halves(images: int) -> Iterator[int]:
 
 def explain_step(chosen: StepPlan, batch: int, fixed: int, limit: int) -> MemoryPlan:
     graph = chosen.step.forward
-    summary = f"training at batch {batch}" + (f", {chosen.part} at a time" if chosen.part < batch else "")
+    summary = f"training at batch {batch}" + (f", {chosen.micro_batch} at a time" if chosen.micro_batch < batch else "")
     shapes = graph.shapes(chosen.step.inputs)
     cost = f"recomputing adds about {chosen.extra_work:.0%} more work" if chosen.extra_work else "nothing recomputed"
     return MemoryPlan(

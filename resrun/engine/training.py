@@ -28,7 +28,7 @@ TensorSource = Callable[[Mapping[str, Shape]], NamedTensors]
 
 
 @dataclass(frozen=True)
-class BatchPart:
+class MicroBatch:
     """Images of a batch that run at once, with their targets and the optimiser's settings."""
 
     batch: Shape
@@ -40,7 +40,7 @@ class BatchPart:
 
 
 class TrainingBackend(Protocol):
-    def plan(self, batch: Shape, budget: Budget, part: int | None) -> StepPlan | None:
+    def plan(self, batch: Shape, budget: Budget, micro_batch: int | None) -> StepPlan | None:
         """None if the backend plans no memory. Raises BudgetError before any is taken."""
         ...
 
@@ -48,7 +48,7 @@ class TrainingBackend(Protocol):
         """Compile for a planned batch, if this machine never has."""
         ...
 
-    def train_step(self, part: BatchPart, tensors: TensorSource) -> list[Array]:
+    def train_step(self, micro_batch: MicroBatch, tensors: TensorSource) -> list[Array]:
         """The loss and the logits, for part of a prepared batch."""
         ...
 
@@ -62,15 +62,15 @@ class ReferenceTraining:
     graph: Graph
     learning: Learning
 
-    def plan(self, batch: Shape, budget: Budget, part: int | None) -> None:
+    def plan(self, batch: Shape, budget: Budget, micro_batch: int | None) -> None:
         return None
 
     def prepare(self, batch: Shape, budget: Budget) -> None:
         pass
 
-    def train_step(self, part: BatchPart, tensors: TensorSource) -> list[Array]:
-        step = training_step(self.graph, part.batch, self.learning)
-        return interpret(step.graph(), part.inputs, tensors(step.state))
+    def train_step(self, micro_batch: MicroBatch, tensors: TensorSource) -> list[Array]:
+        step = training_step(self.graph, micro_batch.batch, self.learning)
+        return interpret(step.graph(), micro_batch.inputs, tensors(step.state))
 
     def update(self, updates: Graph, inputs: Mapping[str, Array], tensors: NamedTensors) -> None:
         interpret(updates, inputs, tensors)
@@ -89,9 +89,9 @@ class CpuTraining:
     def __post_init__(self) -> None:
         self._helpers = Lane(self.target.threads)
 
-    def plan(self, batch: Shape, budget: Budget, part: int | None) -> StepPlan:
+    def plan(self, batch: Shape, budget: Budget, micro_batch: int | None) -> StepPlan:
         if batch not in self._plans:  # not made again when the budget changes, since the parts decide the bits
-            plan = plan_step(self.graph, batch, self.learning, self.target, budget, part)
+            plan = plan_step(self.graph, batch, self.learning, self.target, budget, micro_batch)
             self._plans = dict([*self._plans.items(), (batch, plan)][-KEPT_PLANS:])
         return self._plans[batch]
 
@@ -99,21 +99,21 @@ class CpuTraining:
         held = sum(workspace.plan.arena_bytes for workspace in self.memory)
         self._libraries = budget.libraries(self._plans[batch].plan.kernel_sets, self.target.isa, held=held)
 
-    def train_step(self, part: BatchPart, tensors: TensorSource) -> list[Array]:
-        chosen = self._plans[part.batch]
+    def train_step(self, micro_batch: MicroBatch, tensors: TensorSource) -> list[Array]:
+        chosen = self._plans[micro_batch.batch]
         plan = chosen.plan
         if not (self.memory and self.memory[0].plan is plan):
             self.memory.clear()
-            stops = _stops(plan, part.buckets)
+            stops = _stops(plan, micro_batch.buckets)
             self.memory.append(Workspace.on_arrays(plan, tensors(chosen.step.state), self._libraries, stops))
         workspace = self.memory[0]
         for name, tensor in plan.inputs.items():
-            given = part.inputs[name]
+            given = micro_batch.inputs[name]
             # A short last part is filled up with blank images whose targets are zero, so they add no gradient.
             workspace.view(tensor)[len(given) :] = 0
             threads = min(plan.threads, given.size // LEAST_COPIED_FLOATS)
             in_parts(partial(workspace.fill, tensor, given), len(given), threads)
-        workspace.run(self._helpers, part.trace, {}, part.completed)
+        workspace.run(self._helpers, micro_batch.trace, {}, micro_batch.completed)
         return [workspace.view(tensor).copy() for tensor in plan.outputs.values()]
 
     def update(self, updates: Graph, inputs: Mapping[str, Array], tensors: NamedTensors) -> None:

@@ -12,7 +12,16 @@ from resrun.engine.backend import Array, Backend, NamedTensors, Schedule
 from resrun.engine.reference import Interpreter, compute
 from resrun.engine.reference.int8 import unfolded
 from resrun.graph.graph import Graph, Node
-from resrun.graph.int8_ops import LARGEST_CODE, MIDDLE_CODE, Int8Conv, Quantize, Recode, Unfold, is_int8, is_rounding
+from resrun.graph.int8_ops import (
+    SIGNED_ZERO_POINT,
+    UINT8_MAX,
+    Int8Conv,
+    Quantize,
+    Requantize,
+    Unfold,
+    is_int8,
+    is_rounding,
+)
 from resrun.graph.ops import Affine, FoldBatchNorm, Shape
 from resrun.graph.passes.fusion import for_inference
 
@@ -67,14 +76,14 @@ def compare(
 def layer_error(node: Node, values: Mapping[str, NDArray[Any]], got: NDArray[Any]) -> float:
     """Codes are held to the reference before its rounding, and only what passes half a code counts."""
     if is_rounding(op := node.op):
-        steps = np.clip(np.asarray(values[node.inputs["x"]], np.float64) / op.alpha, op.beta, op.beta + LARGEST_CODE)
-        return float(np.maximum(np.abs(got / op.alpha - steps).max() - 0.5, 0)) / LARGEST_CODE
+        steps = np.clip(np.asarray(values[node.inputs["x"]], np.float64) / op.alpha, op.beta, op.beta + UINT8_MAX)
+        return float(np.maximum(np.abs(got / op.alpha - steps).max() - 0.5, 0)) / UINT8_MAX
     if isinstance(op, Quantize | Unfold):
         node = replace(node, op=Affine())
-    elif isinstance(op, Int8Conv | Recode) and op.result == "codes":
+    elif isinstance(op, Int8Conv | Requantize) and op.result == "codes":
         node = replace(node, op=replace(op, result="floats"))
     else:
         return relative_error(got, compute(node, values)[node.output])
     exact = compute(node, values)[node.output]
-    exact = (unfolded(op, exact) + MIDDLE_CODE if isinstance(op, Unfold) else exact).clip(0, LARGEST_CODE)
-    return float(np.maximum(np.abs(got - exact).max() - 0.5, 0)) / LARGEST_CODE
+    exact = (unfolded(op, exact) + SIGNED_ZERO_POINT if isinstance(op, Unfold) else exact).clip(0, UINT8_MAX)
+    return float(np.maximum(np.abs(got - exact).max() - 0.5, 0)) / UINT8_MAX

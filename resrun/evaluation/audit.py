@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from resrun.data.images.copies import BITS, HASH, Hashes, bits_apart, originals, picture_hash
 from resrun.engine.backend import Array
 from resrun.errors import DataError, ImageError
-from resrun.evaluation.familiarity import distances_of, fit_familiar
 from resrun.evaluation.features import FeatureFile, feature_file
+from resrun.evaluation.ood import distances_of, fit_ood_statistics
 from resrun.evaluation.regression import PENALTY, Regression, affordable_passes, regression_bytes
 from resrun.evaluation.samples import Rows, Samples, in_turns_of_class
-from resrun.models.familiar import unit_rows
+from resrun.models.ood import unit_rows
 from resrun.models.results import Finding
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.runtime.answers import embedder, features_of
@@ -135,8 +135,8 @@ class Auditor:
                 for _ in islice(problem.passes(), passes):
                     pass
                 doubts[judged], rivals[judged] = _doubts(features, judged, labels, *problem.weight_and_bias)
-                if familiar := fit_familiar(some, labels[fitted], others):
-                    distances[judged] = distances_of(familiar, features, judged)
+                if ood := fit_ood_statistics(some, labels[fitted], others):
+                    distances[judged] = distances_of(ood, features, judged)
                 advance(int(judged.sum()))
 
         def found(row: np.intp, kind: str, score: float, suggested: str = "") -> Finding:

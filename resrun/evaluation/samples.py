@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from resrun.data.images.copies import Hashes
 from resrun.data.label_names import names_beside
 from resrun.data.lists.dataset import INTEGER, Dataset, plain_label
-from resrun.data.lists.labels import are_integers, label_indices, label_marks, spelling_key
+from resrun.data.lists.labels import are_integers, label_indices, multi_hot_labels, spelling_key
 from resrun.data.lists.options import ListOptions
 from resrun.data.lists.packed import Picked
 from resrun.data.lists.tags import tags_of
@@ -44,17 +44,19 @@ class Samples:
     orders: Orders | None = None  # that the labels could be in, if the list had them as class indices
     hashes: Hashes | None = None  # once the images have been decoded
     # With several labels, a row for each image. `labels` then has its rarest, by which it is drawn and weighted.
-    marks: NDArray[np.bool_] | None = None
+    multi_hot: NDArray[np.bool_] | None = None
     digests: Digests | None = None  # of their files
     groups: NDArray[np.int64] | None = None  # a number above 0 for each --group-column value
 
     @classmethod
     def of(cls, dataset: Dataset, network: Network) -> "Samples":
         """Raises DataError for labels that are none of the network's classes."""
-        classes, several, aliases = network.classes, network.task.multi_label, _imagenet_aliases(network.classes)
+        classes, multi_label, aliases = network.classes, network.task.multi_label, _imagenet_aliases(network.classes)
         advice = "\nThose are ImageNet's classes. For a model of your own, give --model." if aliases else ""
         known = {*map(plain_label, classes), *aliases}
-        labels = {tag for tags in tags_of(dataset, known).values() for tag in tags} if several else set(dataset.labels)
+        labels = (
+            {tag for tags in tags_of(dataset, known).values() for tag in tags} if multi_label else set(dataset.labels)
+        )
         if not labels & known and (names := [name for name in map(plain_label, dataset.wrappers) if name in known]):
             dataset = replace(dataset, labels=names[-1:] * len(dataset))  # no wrapper, but one class with subfolders
         numbers, orders = _class_numbers(dataset, network, labels)
@@ -63,11 +65,11 @@ class Samples:
         if _is_unnamed(network) and not are_integers(list(labels)):
             advice += "\nThe model has no class names. Give them in the order of its outputs, with --class-names FILE."
         groups = np.fromiter(map(_group_number, dataset.groups), np.int64) if dataset.groups else None
-        if several:
-            marks = label_marks(dataset, classes, aliases | numbers, advice)
-            by_rarity = np.argsort(marks.sum(0), kind="stable")
-            rarest = np.where(marks.any(1), by_rarity[marks[:, by_rarity].argmax(1)], by_rarity[-1])
-            return cls(dataset.paths, rarest, marks=marks, groups=groups)
+        if multi_label:
+            multi_hot = multi_hot_labels(dataset, classes, aliases | numbers, advice)
+            by_rarity = np.argsort(multi_hot.sum(0), kind="stable")
+            rarest = np.where(multi_hot.any(1), by_rarity[multi_hot[:, by_rarity].argmax(1)], by_rarity[-1])
+            return cls(dataset.paths, rarest, multi_hot=multi_hot, groups=groups)
         indices = label_indices(dataset, classes, aliases | numbers, advice)
         orders = fitting(orders, labels) if orders and are_integers(list(labels)) else None
         return cls(dataset.paths, indices, orders, groups=groups)
@@ -78,10 +80,12 @@ class Samples:
     @property
     def truth(self) -> Labels:
         """What a task takes."""
-        return self.labels if self.marks is None else self.marks
+        return self.labels if self.multi_hot is None else self.multi_hot
 
     def counts(self, classes: int) -> NDArray[np.int64]:
-        return np.bincount(self.labels, minlength=classes) if self.marks is None else np.asarray(self.marks.sum(0))
+        return (
+            np.bincount(self.labels, minlength=classes) if self.multi_hot is None else np.asarray(self.multi_hot.sum(0))
+        )
 
     def take(self, rows: Rows) -> "Samples":
         arrays = {name: each[rows] for name, each in vars(self).items() if isinstance(each, np.ndarray)}
@@ -90,7 +94,7 @@ class Samples:
     def fingerprint(self) -> str:
         """The same wherever the images are kept, and from whatever folder the command is run."""
         digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
-        digest.update(b"" if self.marks is None else self.marks.tobytes())
+        digest.update(b"" if self.multi_hot is None else self.multi_hot.tobytes())
         for path in self.paths:
             digest.update(PurePath(path).name.encode("utf-8", "surrogatepass") + b"\0")
         return digest.hexdigest()
@@ -100,8 +104,8 @@ def for_model(options: ListOptions, network: Network | None) -> ListOptions:
     """With what a model knows of its labels. None is a model that knows nothing."""
     if network is None:
         return options
-    several = options.multi_label or network.task.multi_label
-    return replace(options, multi_label=several, remembered_columns=network.label_columns)
+    multi_label = options.multi_label or network.task.multi_label
+    return replace(options, multi_label=multi_label, remembered_columns=network.label_columns)
 
 
 def _group_number(name: str) -> int:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from resrun.graph.graph import Graph, Node
-from resrun.graph.layer_ops import RandomDrop
+from resrun.graph.layer_ops import Dropout
 from resrun.graph.ops import BatchNorm, Conv, Dense, GlobalAvgPool, Op, Product, Relu, Shape
 from resrun.graph.tensor_ops import Binary, Reduce, Reshape, Unary
 
@@ -64,7 +64,7 @@ class Head:
     @property
     def pooled(self) -> tuple[str, str | None] | None:
         """The feature map whose average gives the scores, and the weight between them. SqueezeNet has none."""
-        layers = (node for node, _ in self._line if not isinstance(node.op, Reshape | RandomDrop))
+        layers = (node for node, _ in self._line if not isinstance(node.op, Reshape | Dropout))
         node, weight = next(layers, None), None
         if node and self._is_linear(node):
             weight, node = node.inputs["weight"], next(layers, None)

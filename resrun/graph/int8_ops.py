@@ -17,9 +17,9 @@ from resrun.graph.graph import Graph
 from resrun.graph.ops import Conv, MaxPool, Op, Product, Shape, Shapes, Window, require
 from resrun.graph.tensor_ops import Unary
 
-FLOAT, CODE, INT8 = np.dtype(np.float32), np.dtype(np.uint8), np.dtype(np.int8)
-LARGEST_CODE = 255
-MIDDLE_CODE = 128  # zero, where values may be negative
+FLOAT, UINT8, INT8 = np.dtype(np.float32), np.dtype(np.uint8), np.dtype(np.int8)
+UINT8_MAX = 255
+SIGNED_ZERO_POINT = 128  # zero, where values may be negative
 QUAD = 4  # the codes or weights in 32 bits
 # Without VNNI, a CPU is fast only while it sums in 16 bits. So a filter's inputs go in runs, and each run is two such
 # sums: one of the first two inputs of every quad, and one of the last two.
@@ -64,7 +64,7 @@ class Unfold(Op):
 
 
 @dataclass(frozen=True)
-class Recode(Op):
+class Requantize(Op):
     """x * scale + bias + residual * residual_scale, as floats or codes. x and the residual may be either."""
 
     result: str = "floats"
@@ -105,7 +105,7 @@ class Int8Conv(Op, Product):
 
 
 RESULTS = "floats", "rectified", "codes"
-_EITHER = {Int8Conv: ("residual",), Recode: ("x", "residual"), MaxPool: ("x",)}  # may be floats or codes
+_EITHER = {Int8Conv: ("residual",), Requantize: ("x", "residual"), MaxPool: ("x",)}  # may be floats or codes
 
 
 def fits_int8(weight: Shape, groups: int, wide: bool = False) -> bool:
@@ -143,7 +143,7 @@ def is_rounding(op: Op) -> TypeGuard[Unary]:
 
 def is_int8(graph: Graph) -> bool:
     return any(
-        isinstance(node.op, Int8Conv | Quantize | Recode | Unfold) or is_rounding(node.op) for node in graph.nodes
+        isinstance(node.op, Int8Conv | Quantize | Requantize | Unfold) or is_rounding(node.op) for node in graph.nodes
     )
 
 
@@ -163,10 +163,10 @@ def value_types(graph: Graph) -> defaultdict[str, np.dtype[Any]]:
         for role, value in node.inputs.items():
             wanted = isinstance(op, Int8Conv) and role in ("x", "weight")
             either = role in _EITHER.get(type(op), ())
-            if wanted != (types[value] != FLOAT) and not (either and types[value] == CODE):
+            if wanted != (types[value] != FLOAT) and not (either and types[value] == UINT8):
                 raise ShapeError(f"the {role} of layer {node.name} must be {'8-bit' if wanted else 'floats'}")
-        if isinstance(op, Quantize | Unfold) or (isinstance(op, Int8Conv | Recode) and op.result == "codes"):
-            types[node.output] = CODE
+        if isinstance(op, Quantize | Unfold) or (isinstance(op, Int8Conv | Requantize) and op.result == "codes"):
+            types[node.output] = UINT8
         elif isinstance(op, MaxPool):
             types[node.output] = types[node.inputs["x"]]
     return types

@@ -13,7 +13,7 @@ def _require_per_image(x: Shape, *vectors: Shape | None) -> None:
 
 @dataclass(frozen=True)
 class Gate(Fusable):
-    """The fusable ending, with a scale and a bias of (N, C): each image has its own."""
+    """The epilogue, with a scale and a bias of (N, C): each image has its own."""
 
     def shapes(
         self, x: Shape, scale: Shape | None = None, bias: Shape | None = None, residual: Shape | None = None
@@ -52,7 +52,7 @@ class PooledSpread(Op):
 
 
 @dataclass(frozen=True)
-class NormInGroups(Op):
+class GroupNorm(Op):
     groups: int
     eps: float = 1e-5
 
@@ -85,7 +85,7 @@ class Standardise(Op):
 
 
 @dataclass(frozen=True)
-class RandomDrop(Op):
+class Dropout(Op):
     """It drops only where it has `keys`, a whole number for each image. Those and `salt` decide which values go."""
 
     share: float

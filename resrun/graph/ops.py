@@ -170,7 +170,7 @@ Weighted = Conv | ConvTranspose | Dense
 
 @dataclass(frozen=True)
 class Affine(Fusable):
-    """The fusable ending alone. BatchNorm, Add and Relu all become this."""
+    """The epilogue alone. BatchNorm, Add and Relu all become this."""
 
     def shapes(
         self, x: Shape, scale: Shape | None = None, bias: Shape | None = None, residual: Shape | None = None

@@ -138,9 +138,9 @@ _OPS = {
     "relu": _Stored(ops.Relu),
     "softmax": _Stored(ops.Softmax),
     "channel_conv": _Stored(layer_ops.ChannelConv, parameters=("weight",)),
-    "dropout": _Stored(layer_ops.RandomDrop, {"share": _share}),
+    "dropout": _Stored(layer_ops.Dropout, {"share": _share}),
     "gate": _Stored(layer_ops.Gate, activations=("x", "scale")),
-    "group_norm": _Stored(layer_ops.NormInGroups, {"groups": _integer, "eps": _eps}, ("weight", "bias")),
+    "group_norm": _Stored(layer_ops.GroupNorm, {"groups": _integer, "eps": _eps}, ("weight", "bias")),
     "standardise": _Stored(layer_ops.Standardise, {"eps": _eps}, ("weight",), activations=()),
     "quantize": _Stored(int8_ops.Quantize, parameters=("scale",)),
     "unfold": _Stored(int8_ops.Unfold, {"window": _window}, ("scale",)),
@@ -153,7 +153,7 @@ _OPS = {
         flags=("wide",),
     ),
     "recode": _Stored(
-        int8_ops.Recode,
+        int8_ops.Requantize,
         {"result": _one_of(("floats", "codes"))},
         ("scale", "bias"),
         ("residual_scale",),
@@ -193,7 +193,7 @@ def fits_version_1(graph: Graph) -> bool:
             name in _LATER_OPS
             or (name is not None and any(getattr(op, flag) for flag in _OPS[name].flags))
             or (isinstance(op, tensor_ops.Unary) and op.function in ("round", *tensor_ops.LATER_UNARY))
-            or (isinstance(op, ops.MaxPool) and types[node.output] == int8_ops.CODE)
+            or (isinstance(op, ops.MaxPool) and types[node.output] == int8_ops.UINT8)
         )
 
     return not any(map(is_later, graph.nodes))

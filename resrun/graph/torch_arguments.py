@@ -5,7 +5,7 @@ from numbers import Integral
 from typing import Any
 
 from resrun.errors import ShapeError, checked_count, checked_number
-from resrun.graph.layer_ops import NormInGroups
+from resrun.graph.layer_ops import GroupNorm
 from resrun.graph.ops import AvgPool, BatchNorm, Conv, ConvTranspose, MaxPool, Pair, Window, require
 from resrun.graph.tensor_ops import Unary
 
@@ -79,8 +79,8 @@ def batch_norm(eps: float, momentum: float) -> BatchNorm:
     return BatchNorm(checked_eps(eps), checked_number("momentum", momentum, most=1))
 
 
-def group_norm(num_groups: int, eps: float) -> NormInGroups:
-    return NormInGroups(checked_count("num_groups", num_groups), checked_eps(eps))
+def group_norm(num_groups: int, eps: float) -> GroupNorm:
+    return GroupNorm(checked_count("num_groups", num_groups), checked_eps(eps))
 
 
 def leaky_relu(negative_slope: float) -> Unary:

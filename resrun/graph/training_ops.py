@@ -51,8 +51,8 @@ class CrossEntropy(Op):
 
 
 @dataclass(frozen=True)
-class EndingGrad(Op):
-    """Back through a fusable ending. Its outputs are g, sum(g), and with `x` also sum(g * (x - mean)).
+class EpilogueGrad(Op):
+    """Back through an epilogue. Its outputs are g, sum(g), and with `x` also sum(g * (x - mean)).
 
     g is `dy` where the ReLU's result `y` is positive. The sums are per channel.
     """
@@ -66,7 +66,7 @@ class EndingGrad(Op):
 
 @dataclass(frozen=True)
 class BatchNormGrad(Op):
-    """The gradient of x through a BatchNorm with batch statistics. `total` and `dot` are EndingGrad's sums."""
+    """The gradient of x through a BatchNorm with batch statistics. `total` and `dot` are EpilogueGrad's sums."""
 
     eps: float
 
@@ -199,11 +199,11 @@ class StatisticsUpdate(Update):
 class SgdUpdate(Update):
     """torch.optim.SGD's step, at `rate` times the learning rate.
 
-    With `pending`, the gradient is only added to that, until a step whose `apply` setting is on.
-    Without `gradient`, all of it is in `pending` already.
+    With `accumulated`, the gradient is only added to that, until a step whose `apply` setting is on.
+    Without `gradient`, all of it is in `accumulated` already.
     """
 
-    updates = "parameter", "velocity", "pending"
+    updates = "parameter", "velocity", "accumulated"
     rate: float = 1.0
     normalised: bool = False  # whether the whole gradient is first scaled to a mean square of 1
 
@@ -214,8 +214,8 @@ class SgdUpdate(Update):
         settings: Shape,
         loss: Shape,
         gradient: Shape | None = None,
-        pending: Shape | None = None,
+        accumulated: Shape | None = None,
     ) -> Shapes:
-        require({velocity, gradient, pending} <= {parameter, None}, "the tensors must have one shape")
+        require({velocity, gradient, accumulated} <= {parameter, None}, "the tensors must have one shape")
         require(settings == (len(SGD_SETTINGS),), f"the settings are {SGD_SETTINGS}")
         return ()

@@ -20,7 +20,7 @@ def open_with_original(choice: ModelChoice, resources: Resources) -> tuple[Sessi
     """For a command that saves the model. It says so if the options cost the out-of-distribution statistics."""
     original = _original(choice, resources)  # first, so that the session's budget counts it
     session = open_session(choice, resources)
-    if original and original.familiar and not session.network.familiar:
+    if original and original.ood and not session.network.ood:
         log.warning(
             "The new file will not take --reject-unknown: the model's statistics hold only for its own preprocessing. "
             "To keep them, leave out the options that change it. Or first give those options to "

@@ -75,7 +75,7 @@ def _profile_inference(session: Session, x: Array, rounds: int) -> Profile:
 def _profile_training(session: Session, x: Array, rounds: int, freeze: str | None, freeze_bn: bool) -> Profile:
     """Steps at a rate of zero, which change only the running statistics."""
     zeros, classes = _zeros(session, x), len(session.network.classes)
-    stepper = Stepper(session, what_learns(session.network, freeze, freeze_bn), part=len(x), shapes=1)
+    stepper = Stepper(session, what_learns(session.network, freeze, freeze_bn), micro_batch=len(x), shapes=1)
     targets = session.network.task.targets(np.arange(len(x)) % classes, classes, 0, 1 / len(x))
 
     def run(trace: Trace | None) -> None:

@@ -6,7 +6,7 @@ from resrun.kernels.arguments import Blocking, ConvArgs, Grouping, MaxPoolArgs, 
 from resrun.kernels.pointer import Floats
 
 RUN_QUADS = 8  # `graph.int8_ops` bounds the weights so that this many steps cannot overflow 16 bits
-UNFOLDED_ZERO = 128  # its `MIDDLE_CODE`
+UNFOLDED_ZERO = 128  # its `SIGNED_ZERO_POINT`
 
 
 class Int8ConvArgs(NamedTuple):

@@ -12,7 +12,7 @@ from resrun.kernels.training_arguments import LEAST_GRADIENT, SgdArgs, SquareSum
 @jit
 def _gradient(a: SgdArgs, at: int) -> Vector:
     gradient = load(a.gradient + at, a.size - at) if present(a.gradient) else splat(0)
-    return gradient + load(a.pending + at, a.size - at) if present(a.pending) else gradient
+    return gradient + load(a.accumulated + at, a.size - at) if present(a.accumulated) else gradient
 
 
 @jit
@@ -44,8 +44,8 @@ def sgd(a: SgdArgs, task: int, scratch: Floats) -> None:
     first, end = share(ceil_div(a.size, LANES), task, a.tasks)
     for at in range(first * LANES, end * LANES, LANES):
         left, gradient = a.size - at, _gradient(a, at)
-        if present(a.pending):
-            store(a.pending + at, splat(0) if applies else gradient, left)
+        if present(a.accumulated):
+            store(a.accumulated + at, splat(0) if applies else gradient, left)
         if applies:
             parameter = load(a.parameter + at, left)
             gradient = fma(decay, parameter, gradient * scale)

@@ -253,7 +253,7 @@ class SgdArgs(NamedTuple):
     parameter: Floats
     gradient: Floats  # optional
     velocity: Floats
-    pending: Floats  # optional
+    accumulated: Floats  # optional
     settings: Floats  # learning rate, momentum, weight decay, Nesterov, apply
     squares: Floats  # optional, as `square_sums` writes them. The gradient is then scaled to a mean square of 1
     loss: Floats
@@ -263,7 +263,7 @@ class SgdArgs(NamedTuple):
 
 
 class SquareSumsArgs(NamedTuple):
-    """squares[task] = the sum over its share of (gradient + pending) ** 2."""
+    """squares[task] = the sum over its share of (gradient + accumulated) ** 2."""
 
     update: SgdArgs
 

@@ -8,7 +8,7 @@ from resrun.errors import BudgetError, ShapeError
 from resrun.graph.flattened import logits_shape
 from resrun.graph.graph import Builder, Graph
 from resrun.graph.int8_ops import parameter_bytes
-from resrun.graph.layer_ops import NormInGroups, stored_filters
+from resrun.graph.layer_ops import GroupNorm, stored_filters
 from resrun.graph.ops import BatchNorm, Conv, ConvTranspose, Weighted
 from resrun.graph.tensor_ops import FLATTEN
 from resrun.system import machine
@@ -37,7 +37,7 @@ def _input_channels(graph: Graph) -> Sequence[int]:
     for node in graph.nodes:
         if node.op == FLATTEN:
             break
-        if isinstance(node.op, Conv | ConvTranspose | BatchNorm | NormInGroups):
+        if isinstance(node.op, Conv | ConvTranspose | BatchNorm | GroupNorm):
             weight = graph.parameters[stored_filters(graph).get(node.name, node.inputs["weight"])]
             return [weight[1] * node.op.groups if isinstance(node.op, Conv) else weight[0]]
     return 3, 1

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.graph.graph import Graph
-from resrun.graph.layer_ops import ChannelConv, NormInGroups, Standardise
+from resrun.graph.layer_ops import ChannelConv, GroupNorm, Standardise
 from resrun.graph.ops import BatchNorm, Conv, ConvTranspose, Dense
 from resrun.graph.tensor_ops import TensorOp
 from resrun.models.network import Network, batch_counters
@@ -38,14 +38,12 @@ def fresh_weights(
         elif isinstance(node.op, BatchNorm):
             own["weight"].fill(1)
             own["variance"].fill(1)
-        elif isinstance(node.op, NormInGroups):
+        elif isinstance(node.op, GroupNorm):
             own["weight"].fill(1)
     return weights | {name: np.zeros((), np.int64) for name in batch_counters(graph)}
 
 
 def looks_untrained(network: Network) -> bool:
     """Fresh convolutions and norms have biases of exactly zero, which no step leaves as they are."""
-    layers = [
-        n for n in network.graph.nodes if isinstance(n.op, Conv | BatchNorm | NormInGroups) and "bias" in n.inputs
-    ]
+    layers = [n for n in network.graph.nodes if isinstance(n.op, Conv | BatchNorm | GroupNorm) and "bias" in n.inputs]
     return bool(layers) and not any(network.weights[node.inputs["bias"]].any() for node in layers)

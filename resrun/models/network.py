@@ -13,8 +13,8 @@ from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
 from resrun.graph.ops import BatchNorm
 from resrun.graph.tensor_ops import Unary
-from resrun.models.familiar import Familiar
 from resrun.models.imagenet import default_classes
+from resrun.models.ood import OodStatistics
 from resrun.models.signature import Signature
 from resrun.models.tasks.sigmoid import BINARY, MULTI_LABEL
 from resrun.models.tasks.single_label import SINGLE_LABEL
@@ -51,7 +51,7 @@ class Network:
     why_no_classes: str = field(default="it is a backbone, with no head", repr=False)
     doubt: Doubt | None = field(default=None, repr=False)
     thresholds: tuple[float, ...] = field(default=(), repr=False)  # for several labels: the probability that each needs
-    familiar: Familiar | None = field(default=None, repr=False)  # until the weights change
+    ood: OodStatistics | None = field(default=None, repr=False)  # until the weights change
     licence: str = field(default="", repr=False)  # of the weights that these are, or descend from, if it limits use
     trained_images: TrainedImages = field(default=TrainedImages(), repr=False)
     label_columns: tuple[str, ...] = field(default=(), repr=False)  # the titles that its training list had them under
@@ -86,8 +86,8 @@ class Network:
     def may_be_backbone(self) -> bool:
         """Whether neither names, an ending nor a last layer show that the outputs are class scores."""
         is_unnamed = not self.integer_labels and all(name == str(index) for index, name in enumerate(self.classes))
-        has_ending = self.task != SINGLE_LABEL or bool(self.signature and self.signature.ending)
-        return is_unnamed and not has_ending and Head(self.graph).may_be_missing
+        has_activation = self.task != SINGLE_LABEL or bool(self.signature and self.signature.activation)
+        return is_unnamed and not has_activation and Head(self.graph).may_be_missing
 
     @property
     def width(self) -> int:
@@ -152,7 +152,7 @@ def with_implied_task(network: Network) -> Network:
     if last.op == Unary("sigmoid") and last.outputs == graph.outputs and body:
         signature = network.signature or Signature(graph.inputs[0], graph.outputs[0])
         bare = replace(graph, nodes=tuple(body), outputs=(last.inputs["x"],))
-        return with_sigmoids(replace(network, graph=bare, signature=replace(signature, ending="Sigmoid")))
+        return with_sigmoids(replace(network, graph=bare, signature=replace(signature, activation="Sigmoid")))
     return with_sigmoids(network) if len(network.classes) == 1 else network
 
 

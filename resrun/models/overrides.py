@@ -123,10 +123,8 @@ class Overrides:
                 raise ShapeError(f"the model does not take images of {size}x{size}: {error}") from None
         # A first white level changes no image that the model could read without one.
         white_level = network.preprocessing.white_level or preprocessing.white_level
-        familiar = (
-            network.familiar if preprocessing == replace(network.preprocessing, white_level=white_level) else None
-        )
-        return replace(network, preprocessing=preprocessing, familiar=familiar)
+        ood = network.ood if preprocessing == replace(network.preprocessing, white_level=white_level) else None
+        return replace(network, preprocessing=preprocessing, ood=ood)
 
     def log_assumed(self, label: str, assumed: Preprocessing) -> None:
         """Say what a model that carries no preprocessing gets. Values that do not fit are refused later."""

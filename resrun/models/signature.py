@@ -60,7 +60,7 @@ class Signature:
 
     input: str
     output: str
-    ending: str = ""  # or the ONNX op that was taken off the end: Softmax, LogSoftmax or Sigmoid
+    activation: str = ""  # or the ONNX op that was taken off the end: Softmax, LogSoftmax or Sigmoid
     sizes: Shape = (0, -1)  # of the result: 0 is the batch, and -1 the rest
     channels_last: bool = False
     answers_calls: bool = False  # whether `model(x)`, for x in the file's layout, gives the result and not logits
@@ -79,12 +79,12 @@ class Signature:
 
     def result(self, y: Array) -> Array:
         """From logits, which it overwrites."""
-        if self.ending == "Sigmoid":
+        if self.activation == "Sigmoid":
             y = np.exp(-np.logaddexp(0, -y))
-        elif self.ending:
+        elif self.activation:
             y -= y.max(1, keepdims=True)
             y -= np.log(np.exp(y).sum(1, keepdims=True))
-            y = np.exp(y) if self.ending == "Softmax" else y
+            y = np.exp(y) if self.activation == "Softmax" else y
         if 0 not in self.sizes:
             return y.reshape(self.sizes if y.size == 1 else -1)
         return y.reshape([{0: len(y), -1: y.shape[1]}.get(size, size) for size in self.sizes])

@@ -16,11 +16,11 @@ from resrun.engine.reference import compute
 from resrun.engine.reference.int8 import unfolded
 from resrun.errors import ModelError, UsageError
 from resrun.graph.graph import Node
-from resrun.graph.int8_ops import LARGEST_CODE, MIDDLE_CODE, Unfold, is_int8, parameter_bytes
+from resrun.graph.int8_ops import SIGNED_ZERO_POINT, UINT8_MAX, Unfold, is_int8, parameter_bytes
 from resrun.graph.layer_ops import Standardise
 from resrun.graph.ops import Conv, FoldBatchNorm, Shape
 from resrun.graph.passes.fusion import for_inference
-from resrun.graph.passes.int8 import candidates, coded_results, coded_shortcuts, parameter, stem, with_int8
+from resrun.graph.passes.int8 import candidates, parameter, stem, uint8_results, uint8_shortcuts, with_int8
 from resrun.models.network import Network, batch_counters
 from resrun.models.stages import stages_of
 from resrun.quantization.ranges import LEAST_RANGE, PEAKS, Exact, Ranges
@@ -52,12 +52,12 @@ class Calibration:
         self.layers = _without([self._stem, *possible] if self._stem else possible, keep_float, stages_of(graph))
         if self.layers in ([], [self._stem]):
             raise UsageError("that keeps every layer in float32, and leaves none for int8")
-        self._graph, self._coded = (
+        self._graph, self._uint8 = (
             with_int8(graph, self.layers, self._shapes),
-            coded_results(graph, self.layers, self._shapes),
+            uint8_results(graph, self.layers, self._shapes),
         )
         self._ranges = {x: Ranges(self._shapes[x][1]) for x, _ in map(_source, self.layers) if x not in graph.inputs}
-        self._shortcuts = coded_shortcuts(graph, self.layers, self._shapes)
+        self._shortcuts = uint8_shortcuts(graph, self.layers, self._shapes)
         self._ranges |= {x: Ranges(self._shapes[x][1]) for x in sorted(self._shortcuts)}
         self._largest = np.zeros(image[0])  # of the image's values, whatever their sign
         self._moments = {source: Moments(source[1]) for source in map(_source, self.layers)}
@@ -117,12 +117,12 @@ class Calibration:
             (x, groups), (weight, _) = _source(layer), self._folded(layer)
             squares = np.einsum("oihw,oihw->oi", weight, weight, dtype=np.float64)
             importance[x] += squares.reshape(groups, -1, weight.shape[1]).sum(1).ravel()
-        steps = {x: ranges.steps(importance[x]) for x, ranges in self._ranges.items()}
-        steps |= {x: steps[x] * LARGEST_CODE / (MIDDLE_CODE - 1) for x in self._shortcuts}
-        steps[self._network.graph.inputs[0]] = self._image_range() / (MIDDLE_CODE - 1)
-        made: dict[str, NDArray[Any]] = {parameter(x, "code_scale"): 1 / step for x, step in steps.items()}
+        scales = {x: ranges.scales(importance[x]) for x, ranges in self._ranges.items()}
+        scales |= {x: scales[x] * UINT8_MAX / (SIGNED_ZERO_POINT - 1) for x in self._shortcuts}
+        scales[self._network.graph.inputs[0]] = self._image_range() / (SIGNED_ZERO_POINT - 1)
+        made: dict[str, NDArray[Any]] = {parameter(x, "code_scale"): 1 / scale for x, scale in scales.items()}
         for layer in ProgressLog("rounding weights", "layers", len(self.layers)).over(self.layers):
-            made |= {parameter(layer.name, role): value for role, value in self._values(layer, steps).items()}
+            made |= {parameter(layer.name, role): value for role, value in self._values(layer, scales).items()}
         weights = {name: np.array(self._network.weights[name]) for name in batch_counters(self._graph)}
         for name in self._graph.parameters:
             value = made[name] if name in made else self._network.weights[name]
@@ -141,29 +141,29 @@ class Calibration:
             weight = weight * values[inputs["scale"]].astype(np.float32)[:, None, None, None]
         return weight, values[inputs["bias"]] if "bias" in inputs else np.zeros(len(weight))
 
-    def _values(self, layer: Node, steps: dict[str, Exact]) -> dict[str, NDArray[Any]]:
+    def _values(self, layer: Node, scales: dict[str, Exact]) -> dict[str, NDArray[Any]]:
         (x, groups), (weight, bias) = _source(layer), self._folded(layer)
-        step = steps[x]
+        x_scale = scales[x]
         if layer is self._stem:
             picks = self._unfold().picks(weight.shape[1])[:, :, 0]
             weight = np.einsum("ochw,icw->oih", weight, picks[:, :, : weight.shape[3]])[..., None]
-            step = np.resize(step, len(picks))
+            x_scale = np.resize(x_scale, len(picks))
         moments, grouped = self._moments[x, groups], (groups, -1, *weight.shape[1:])
-        per_code = weight.reshape(grouped) * step.astype(np.float32).reshape(groups, 1, -1, 1, 1)
-        weight = per_code.reshape(weight.shape)
-        integers, scale = rounded(weight, groups, moments.carries(step), wide=layer is self._stem)
+        scaled = weight.reshape(grouped) * x_scale.astype(np.float32).reshape(groups, 1, -1, 1, 1)
+        weight = scaled.reshape(weight.shape)
+        integers, scale = rounded(weight, groups, moments.carries(x_scale), wide=layer is self._stem)
         # The bias takes over what the rounding still adds to the mean.
         lost = weight.sum((2, 3)) - integers.sum((2, 3), np.float32) * scale[:, None]
-        bias = bias + (lost.reshape(grouped[:3]) @ (moments.mean / step).reshape(groups, -1, 1)).ravel()
+        bias = bias + (lost.reshape(grouped[:3]) @ (moments.mean / x_scale).reshape(groups, -1, 1)).ravel()
         if layer is self._stem:
-            bias -= MIDDLE_CODE * integers.sum((1, 2, 3), np.float64) * scale
+            bias -= SIGNED_ZERO_POINT * integers.sum((1, 2, 3), np.float64) * scale
 
-        def step_of(value: str | None) -> Exact:
-            return steps[self._coded[value]] if value in self._coded else np.ones(len(weight))
+        def scale_of(value: str | None) -> Exact:
+            return scales[self._uint8[value]] if value in self._uint8 else np.ones(len(weight))
 
-        unit, residual = step_of(layer.output), step_of(layer.inputs.get("residual"))
-        bias += MIDDLE_CODE * unit * (layer.output in self._shortcuts)
-        bias -= MIDDLE_CODE * residual * (layer.inputs.get("residual") in self._shortcuts)
+        unit, residual = scale_of(layer.output), scale_of(layer.inputs.get("residual"))
+        bias += SIGNED_ZERO_POINT * unit * (layer.output in self._shortcuts)
+        bias -= SIGNED_ZERO_POINT * residual * (layer.inputs.get("residual") in self._shortcuts)
         return {"weight": integers, "scale": scale / unit, "bias": bias / unit, "residual_scale": residual / unit}
 
 

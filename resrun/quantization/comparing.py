@@ -49,7 +49,7 @@ def compare(session: Session, original: Network, small: Network, paths: Sequence
 def _answers(session: Session, paths: Sequence[str]) -> tuple[list[set[int]], list[bool]]:
     """The classes that `classify` gives each image, and whether it is unknown, if the network can tell."""
     network, classes, unknown = session.network, [], []
-    ranking, known = Ranking(network, None), network.familiar
+    ranking, known = Ranking(network, None), network.ood
     predictor = replace(ranking, rejects_unknown=bool(known)).predictor(session, ImageOptions(network.preprocessing))
     for path, y in ProgressLog(f"running {session.name}", total=len(paths)).over(predictor.map_or_raise(paths)):
         result = ranking(path, y)

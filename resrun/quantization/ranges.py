@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.engine.backend import Array
-from resrun.graph.int8_ops import LARGEST_CODE
+from resrun.graph.int8_ops import UINT8_MAX
 
 Exact = NDArray[np.float64]
 
@@ -37,7 +37,7 @@ class Ranges:
         self._peaks[largest > before, : peaks.shape[1]] = peaks
         self._nonzero += np.count_nonzero(x, axis=1)
 
-    def steps(self, importance: Exact) -> Exact:
+    def scales(self, importance: Exact) -> Exact:
         """`importance` is what a unit of squared error in each channel costs the layers that read it."""
         peaks = self._peaks.astype(np.float64)
         largest = peaks.max(1)
@@ -50,7 +50,7 @@ class Ranges:
 
         def cost(choice: tuple[float, float]) -> float:
             clipped = np.maximum(peaks - widened(self._runner_up.astype(np.float64), *choice)[:, None], 0)
-            rounding = self._nonzero * (widened(largest, *choice) / LARGEST_CODE) ** 2 / 12
+            rounding = self._nonzero * (widened(largest, *choice) / UINT8_MAX) ** 2 / 12
             return float(importance @ (CLIPPING_COST * (clipped**2).sum(1) + rounding))
 
-        return widened(largest, *min(product(OWN_SHARES, HEADROOMS), key=cost)) / LARGEST_CODE
+        return widened(largest, *min(product(OWN_SHARES, HEADROOMS), key=cost)) / UINT8_MAX

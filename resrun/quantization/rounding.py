@@ -50,9 +50,9 @@ class Moments:
     def mean(self) -> Exact:
         return np.asarray(self._origin[:, 0] + self._sums / self._pixels)
 
-    def carries(self, steps: Exact) -> Array:
+    def carries(self, scales: Exact) -> Array:
         """[block, i, j]: the share of input i's error that the later input j takes over, for codes of these steps."""
-        offset, unit = self._blocks(self._sums / self._pixels), self._blocks(1 / steps)
+        offset, unit = self._blocks(self._sums / self._pixels), self._blocks(1 / scales)
         covariance = (self._products / self._pixels - offset * offset.swapaxes(1, 2)) * (unit * unit.swapaxes(1, 2))
         variance = np.einsum("bii->bi", covariance)  # a view
         variance += DAMPING * abs(variance) + SHARED_DAMPING * abs(variance).mean(1, keepdims=True) + 1 / 12

@@ -33,7 +33,7 @@ def tables(
     cells.sort(key=lambda cell: (-confusions[cell], cell))
     return {
         "labelled": evaluation is not None,
-        "several": evaluation is not None and evaluation.map is not None,
+        "multiLabel": evaluation is not None and evaluation.map is not None,
         "bands": tally.bands.tolist(),
         "classes": [
             {

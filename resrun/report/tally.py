@@ -84,18 +84,23 @@ class Tally:
             self._notable.add(entry)
 
     def add_tagged(
-        self, path: str, marks: NDArray[np.bool_], probabilities: NDArray[np.float64], chosen: NDArray[np.bool_]
+        self, path: str, multi_hot: NDArray[np.bool_], probabilities: NDArray[np.float64], chosen: NDArray[np.bool_]
     ) -> None:
         """An image with any number of labels. It is a mistake unless exactly those are chosen."""
         order = np.argsort(-probabilities, kind="stable")
         predictions = [(index, float(probabilities[index])) for index in order[:MOST_PREDICTIONS].tolist()]
-        labels = tuple(order[marks[order]].tolist())
+        labels = tuple(order[multi_hot[order]].tolist())
         least = labels[-1] if labels else predictions[0][0]
         entry = self._add(
-            path, predictions, (marks != chosen).any().item(), least, float(probabilities[least]), labels[:MOST_LABELS]
+            path,
+            predictions,
+            (multi_hot != chosen).any().item(),
+            least,
+            float(probabilities[least]),
+            labels[:MOST_LABELS],
         )
         self.predicted[int(entry.flagged), entry.predicted] -= 1  # each chosen class counts instead
-        self.predicted += chosen & marks, chosen & ~marks
+        self.predicted += chosen & multi_hot, chosen & ~multi_hot
         if entry.flagged:
             self._notable.add(entry)
 

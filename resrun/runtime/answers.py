@@ -36,7 +36,7 @@ class Ranking:
         if not self.rejects_unknown:
             return Predictor(session, options)
         features, width = features_of(self.network, options)
-        known = self.network.familiar
+        known = self.network.ood
         if not known or known.means.shape[1] != width or options.preprocessing != self.network.preprocessing:
             raise ModelError(
                 f"{session.name} cannot reject unknown images. That needs its own size, fit and other preprocessing, "
@@ -59,7 +59,7 @@ class Ranking:
         )
         if not self.judges:
             return Result(path, tuple(best))
-        known = network.familiar if self.rejects_unknown else None
+        known = network.ood if self.rejects_unknown else None
         return JudgedResult(
             path, tuple(best), unsure=not len(chosen) or bool(known and known.distances(features) > known.limit)
         )

@@ -99,7 +99,7 @@ class GraphSession:
                     returned[name] = value.read()
                 else:  # no output shares memory with an input, or with another output
                     array = (given | computed)[value.name]
-                    array = np.rint(array) if value.coding else array
+                    array = np.rint(array) if value.quantization else array
                     returned[name] = np.array(array, value.dtype, order="C", copy=value.name in taken or None)
                     taken.add(value.name)
             return returned

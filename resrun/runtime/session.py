@@ -18,7 +18,7 @@ from resrun.engine.plan_memory import INFERENCE_PLANS, JOB_PLANS, MOST_PLANS, in
 from resrun.engine.workspace import Workspace
 from resrun.errors import ModelError, ShapeError, UsageError
 from resrun.graph.int8_ops import FLOAT, parameter_bytes, value_types
-from resrun.graph.layer_ops import NormInGroups
+from resrun.graph.layer_ops import GroupNorm
 from resrun.models.checkpoints import recognised
 from resrun.models.families.recognition import Hints
 from resrun.models.formats.unwrap import unwrap
@@ -188,7 +188,7 @@ class Session:
             stored_names: Mapping[str, str] = {name: bare for bare, name in own.items()}
             if tensors.layouts.keys() - own.keys():  # it may be this network, under names that `load` takes
                 with suppress(ModelError):  # tensors are the same in every variant that has this kind of norm
-                    has_groups = any(isinstance(node.op, NormInGroups) for node in self.network.graph.nodes)
+                    has_groups = any(isinstance(node.op, GroupNorm) for node in self.network.graph.nodes)
                     _, found, used = recognised(tensors, Hints(frozenset(["groups=1"] * has_groups)))
                     if found.graph.parameters == self.network.graph.parameters:
                         tensors, stored_names = used, found.stored_names
@@ -196,7 +196,7 @@ class Session:
             for _ in new.values():  # reading checks them, and holding them all would double the memory
                 pass
             weights = self.mutable_weights()
-            self.network = replace(self.network, familiar=None)
+            self.network = replace(self.network, ood=None)
             with uninterrupted():
                 for name, tensor in new.items():
                     weights[name][...] = tensor

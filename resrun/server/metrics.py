@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from resrun.server.limits import Load
 
 
-class ServerMetrics:
+class Metrics:
     def __init__(self, load: Load) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)

@@ -27,7 +27,7 @@ from resrun.runtime.predictor import NotFiniteError
 from resrun.server import protocol
 from resrun.server.bodies import uploads, whole_body
 from resrun.server.limits import Limits, Load, Share, unavailable
-from resrun.server.metrics import ServerMetrics
+from resrun.server.metrics import Metrics
 from resrun.server.service import Query, Service
 from resrun.system.pool import Lane
 from resrun.version import __version__
@@ -41,7 +41,7 @@ NOT_READY = 400  # the protocol's "false" is any 4xx
 class Routes:
     def __init__(self, service: Service, name: str, limits: Limits) -> None:
         self.is_ready, self.load = False, Load(limits)
-        self.metrics = ServerMetrics(self.load)
+        self.metrics = Metrics(self.load)
         self._service, self._name, self._network = service, name, service.session.network
         self._batcher = Batcher(service.session.runtime.threads, self.metrics.batches.observe)
         self._parser = Lane(1)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from resrun.errors import ModelError, UsageError
 from resrun.graph.graph import Graph
 from resrun.graph.ops import Shape
-from resrun.graph.passes.backward import pending_of, velocity_of
+from resrun.graph.passes.backward import accumulated_grad_of, velocity_of
 from resrun.models.formats.model_file import CHECKPOINT_KEY, network_from, write_described
 from resrun.models.formats.tensor_file import TensorFile
 from resrun.models.network import Network
@@ -64,8 +64,8 @@ class Checkpoint:
     progress: Progress
     data: str  # the images' fingerprint
     threads: int
-    part: int | None  # of a batch, run at once
-    other_parts: tuple[int | None, ...] = ()  # the same for each rank after the first
+    micro_batch: int | None  # of a batch, run at once
+    other_micro_batches: tuple[int | None, ...] = ()  # the same for each rank after the first
     bfloat16: bool = False
     version: int = FORMAT_VERSION
 
@@ -73,8 +73,8 @@ class Checkpoint:
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     """Replace `path` with the whole file, or raise OutputError and leave it as it was."""
     run = {"version": FORMAT_VERSION, "recipe": asdict(checkpoint.recipe), "progress": asdict(checkpoint.progress)}
-    run |= {"data": checkpoint.data, "threads": checkpoint.threads, "part": checkpoint.part}
-    run |= {"other_parts": checkpoint.other_parts} if checkpoint.other_parts else {}
+    run |= {"data": checkpoint.data, "threads": checkpoint.threads, "part": checkpoint.micro_batch}
+    run |= {"other_parts": checkpoint.other_micro_batches} if checkpoint.other_micro_batches else {}
     run |= {"bfloat16": True} if checkpoint.bfloat16 else {}
     write_described(checkpoint.network, path, CHECKPOINT_KEY, lambda model: run | {"model": model}, checkpoint.state)
 
@@ -125,7 +125,9 @@ def read_on_the_leader(path: Path, ranks: Ranks) -> Checkpoint | None:
 
 
 def _state_shapes(graph: Graph) -> dict[str, Shape]:
-    return {kind(name): shape for name, shape in graph.parameters.items() for kind in (velocity_of, pending_of)}
+    return {
+        kind(name): shape for name, shape in graph.parameters.items() for kind in (velocity_of, accumulated_grad_of)
+    }
 
 
 def _with_state(graph: Graph, file: TensorFile) -> Graph:

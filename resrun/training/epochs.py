@@ -50,7 +50,7 @@ def _step(run: Run, pixels: list[NDArray[np.uint8]], rows: Rows) -> None:
         ceil_div(steps, recipe.accumulate),
     )
     sgd = recipe.sgd(progress.epoch * updates + update, recipe.epochs * updates)
-    labels, run.familiar = run.feed.samples.truth[rows], None
+    labels, run.ood = run.feed.samples.truth[rows], None
     weights = run.fitter.class_weights[run.feed.samples.labels[rows]] / (sharing * images)
     network = run.session.network
     targets = network.task.targets(labels, len(network.classes), recipe.label_smoothing, weights)

@@ -1,7 +1,7 @@
 """Which parts of a network learn, and how fast."""
 
 from resrun.graph.int8_ops import require_trainable
-from resrun.graph.layer_ops import NormInGroups
+from resrun.graph.layer_ops import GroupNorm
 from resrun.graph.ops import BatchNorm
 from resrun.graph.passes.backward import Learning, learnable
 from resrun.models.network import Network
@@ -22,6 +22,6 @@ def what_learns(
     norms = frozenset() if freeze_bn else frozenset(node.name for node in free if isinstance(node.op, BatchNorm))
     last, learners, rates = max(stages.values()), set(learnable(graph)), dict[str, float]()
     for node in free:
-        rate = layer_decay ** (last - stages[node.name] + isinstance(node.op, BatchNorm | NormInGroups))
+        rate = layer_decay ** (last - stages[node.name] + isinstance(node.op, BatchNorm | GroupNorm))
         rates |= {name: rate for name in node.inputs.values() if name in learners}
     return Learning(rates, norms, accumulates, network.task.loss)

@@ -21,16 +21,16 @@ from numpy.typing import NDArray
 from resrun.data.lists.labels import are_integers
 from resrun.engine.backend import Array
 from resrun.errors import ModelError
-from resrun.evaluation.familiarity import distances_of, fit_familiar, limited
 from resrun.evaluation.features import FeatureFile, feature_file
+from resrun.evaluation.ood import distances_of, fit_ood_statistics, with_threshold
 from resrun.evaluation.regression import Regression, affordable_passes, regression_bytes
 from resrun.evaluation.samples import Rows, Samples, in_turns_of_class
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
 from resrun.graph.ops import Dense
-from resrun.models.familiar import Familiar
 from resrun.models.families.table import classifier_for
 from resrun.models.network import Network
+from resrun.models.ood import OodStatistics
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.models.tasks.task import Task
 from resrun.runtime.answers import embedder, features_of
@@ -43,7 +43,7 @@ from resrun.training.splitting import NEVER_SCORED
 log = logging.getLogger("resrun")
 
 MOST_IMAGES = 50_000
-MOST_FAMILIAR_IMAGES = 5000  # where no head is being fitted anyway
+MOST_OOD_IMAGES = 5000  # where no head is being fitted anyway
 GRACE_SECONDS = (
     20  # that each part of fitting may take though the time is up, so that a short limit still gives a model
 )
@@ -75,7 +75,7 @@ def with_classes(network: Network, classes: tuple[str, ...], task: Task = SINGLE
     graph = Graph(graph.inputs, {**graph.parameters, **shapes}, (*body, replace(old, inputs=head)), old.outputs)
     zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     weights = network.weights | zeros if isinstance(network.weights, dict) else ChainMap(zeros, network.weights)  # type: ignore[arg-type]
-    network = replace(network, task=task, thresholds=(), familiar=None, doubt=None, label_columns=(), label_numbers=())
+    network = replace(network, task=task, thresholds=(), ood=None, doubt=None, label_columns=(), label_numbers=())
     return replace(network, graph=graph, weights=weights, classes=classes, integer_labels=are_integers(classes))
 
 
@@ -90,7 +90,7 @@ def cache_bytes(graph: Graph, images: int) -> int:
 
 class FittedHead(NamedTuple):
     tensors: dict[str, Array]
-    familiar: Familiar | None  # from the same features
+    ood: OodStatistics | None  # from the same features
     estimate: float | None  # its cross-validated accuracy
 
 
@@ -114,7 +114,7 @@ class Fitter:
             estimate = None if folds is None else _cross_validated(network, features, samples, folds[rows], solve)
             solved = zip((head["weight"], head["bias"]), solve(np.ones(len(rows), bool)), strict=True)
             tensors = {name: tensor.reshape(network.graph.parameters[name]) for name, tensor in solved}
-            return FittedHead(tensors, _familiar(features, samples), estimate)
+            return FittedHead(tensors, _ood_statistics(features, samples), estimate)
 
     def _solved(
         self, network: Network, features: FeatureFile, samples: Samples, deadline: float, used: NDArray[np.bool_]
@@ -131,14 +131,14 @@ class Fitter:
                     break
         return problem.weight_and_bias
 
-    def familiar(self, session: Session) -> Familiar | None:
+    def ood_statistics(self, session: Session) -> OodStatistics | None:
         try:
             features_of(session.network, ImageOptions(session.network.preprocessing))
         except ModelError:  # it has no features
             return None
-        most = max(MOST_FAMILIAR_IMAGES, 3 * len(session.network.classes))
+        most = max(MOST_OOD_IMAGES, 3 * len(session.network.classes))
         with self._features(session, "noting what is familiar", most, math.inf) as (features, rows):
-            return _familiar(features, self.samples.take(rows))
+            return _ood_statistics(features, self.samples.take(rows))
 
     @contextmanager
     def _features(self, session: Session, task: str, most: int, deadline: float) -> Iterator[tuple[FeatureFile, Rows]]:
@@ -177,9 +177,9 @@ def _cross_validated(
     return metrics.evaluation(()).accuracy if len(scored) else None
 
 
-def _familiar(features: FeatureFile, samples: Samples) -> Familiar | None:
+def _ood_statistics(features: FeatureFile, samples: Samples) -> OodStatistics | None:
     """Its limit is from the last fifth of the images, for want of unseen ones."""
     early = np.arange(len(samples)) < 0.8 * len(samples)
-    whole = fit_familiar(features, samples.labels, np.ones_like(early))
-    trial = fit_familiar(features, samples.labels, early) or whole
-    return limited(whole, UNSEEN_FACTOR * distances_of(trial, features, ~early)) if whole and trial else None
+    whole = fit_ood_statistics(features, samples.labels, np.ones_like(early))
+    trial = fit_ood_statistics(features, samples.labels, early) or whole
+    return with_threshold(whole, UNSEEN_FACTOR * distances_of(trial, features, ~early)) if whole and trial else None

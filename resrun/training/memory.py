@@ -29,16 +29,16 @@ ROW_BYTES = 200  # for each image: its label, its hash, and places in the split 
 @dataclass(frozen=True)
 class RunPlan:
     stepper: Stepper
-    part: int | None
+    micro_batch: int | None
     decode_bytes: int
     memory: MemoryPlan | None  # None on the Interpreter backend
 
 
 def plan_run(
-    session: Session, recipe: Recipe, batch: int, images: int, largest_decode: int = 0, part: int | None = None
+    session: Session, recipe: Recipe, batch: int, images: int, largest_decode: int = 0, micro_batch: int | None = None
 ) -> RunPlan:
     """Raises BudgetError if any stage cannot fit. `largest_decode` is the most bytes that decoding one image takes."""
-    return session.fit(lambda each: _plan_run(each, recipe, batch, images, largest_decode, part))
+    return session.fit(lambda each: _plan_run(each, recipe, batch, images, largest_decode, micro_batch))
 
 
 @contextmanager
@@ -85,7 +85,7 @@ def _largest_decode(session: Session, paths: Iterable[str]) -> tuple[int, str]:
 
 
 def _plan_run(
-    session: Session, recipe: Recipe, batch: int, images: int, largest_decode: int, part: int | None
+    session: Session, recipe: Recipe, batch: int, images: int, largest_decode: int, micro_batch: int | None
 ) -> RunPlan:
     network, threads, ranks = session.network, session.runtime.threads, session.runtime.ranks
     batch = max(1, len(ranks.share(batch)))
@@ -97,11 +97,11 @@ def _plan_run(
     kind = SharedStepper if ranks.size > 1 else Stepper
     learning = replace(learning, rates=rates, normalised=recipe.relative_lr is not None)
     sizes = {recipe.size_in(epoch, x[2]) for epoch in range(recipe.epochs)}
-    stepper = kind(session, learning, held + decode_bytes, part, len(sizes))
+    stepper = kind(session, learning, held + decode_bytes, micro_batch, len(sizes))
     held += stepper.transfer_bytes
     chosen = stepper.plan(x) if recipe.epochs else None
     if chosen:  # smaller images are split in the same way, as they are when the run is resumed
-        stepper.part = chosen.part
+        stepper.micro_batch = chosen.micro_batch
 
     # Scoring runs while the weights and the optimiser's state are in memory, but not the step's arena.
     budget = stepper.budget.reserve("optimiser state", chosen.nbytes - chosen.plan.arena_bytes if chosen else 0)
@@ -128,4 +128,4 @@ def _plan_run(
         likely = stepper.budget.reserved + held + min(threads, batch) * USUAL_DECODE_BYTES
         steps = explain_step(chosen, batch, likely, budget.limit)
         memory = replace(steps, peak=max(steps.peak, scoring.peak))
-    return RunPlan(stepper, chosen.part if chosen else None, decode_bytes, memory)
+    return RunPlan(stepper, chosen.micro_batch if chosen else None, decode_bytes, memory)

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from resrun.errors import DataError, ImageError, TrainingError
-from resrun.evaluation.familiarity import limited
+from resrun.evaluation.ood import with_threshold
 from resrun.evaluation.samples import Samples, at_most
 from resrun.models.formats.model_file import save_network
 from resrun.models.network import Network
@@ -22,7 +22,7 @@ from resrun.runtime.session import Session
 from resrun.system.signals import uninterrupted
 from resrun.training.checkpoint import Phase
 from resrun.training.epochs import train_epoch
-from resrun.training.head import MOST_FAMILIAR_IMAGES, Fitter
+from resrun.training.head import MOST_OOD_IMAGES, Fitter
 from resrun.training.history import Epoch, epochs_since_best, write_history
 from resrun.training.outputs import Outputs
 from resrun.training.run import Run, TimeIsUp
@@ -143,13 +143,13 @@ PHASES: dict[Phase, Callable[[Run], None]] = {
 
 def with_statistics(best: Session, fitter: Fitter, unseen: Samples | None) -> Network:
     """With what `--reject-unknown` needs. The best epoch has part of that already, if its head was just fitted."""
-    familiar = best.network.familiar or fitter.familiar(best)
-    if familiar and unseen:
-        paths = at_most(unseen, MOST_FAMILIAR_IMAGES, np.random.default_rng(0)).paths
+    ood = best.network.ood or fitter.ood_statistics(best)
+    if ood and unseen:
+        paths = at_most(unseen, MOST_OOD_IMAGES, np.random.default_rng(0)).paths
         rows = embedder(best, ImageOptions(best.network.preprocessing))[0].map_or_raise(paths)
-        familiar = limited(familiar, np.array([familiar.distances(row.ravel()) for _, row in rows]))
+        ood = with_threshold(ood, np.array([ood.distances(row.ravel()) for _, row in rows]))
     best.release()
-    return replace(best.network, familiar=familiar)
+    return replace(best.network, ood=ood)
 
 
 def publish(network: Network, history: Sequence[Epoch], outputs: Outputs) -> None:

@@ -84,10 +84,10 @@ def prepare(request: Request, runtime: Runtime, observer: Observer, outputs: Out
         outputs.require_space(
             parameter_bytes(network.graph), fits_head * head.cache_bytes(network.graph, len(given[0]))
         )
-    parts = [saved.part, *saved.other_parts] if saved else []
-    part = parts[ranks.rank] if len(parts) == ranks.size else None
+    micro_batches = [saved.micro_batch, *saved.other_micro_batches] if saved else []
+    micro_batch = micro_batches[ranks.rank] if len(micro_batches) == ranks.size else None
     with refusing_whole_run(session, recipe, len(given[0]), chain.from_iterable(each.paths for each in given)):
-        part = _first_plan(session, recipe, len(split(given, recipe, TrainedImages()).training), part)
+        micro_batch = _first_plan(session, recipe, len(split(given, recipe, TrainedImages()).training), micro_batch)
         checked = [check_images(each, session, observer, left_out, least) for least, each in enumerate(given, 1)]
     for each in checked if not (saved or recipe.from_scratch) else ():
         if each.samples.orders:  # the head that is kept can show that they are in another order
@@ -100,7 +100,7 @@ def prepare(request: Request, runtime: Runtime, observer: Observer, outputs: Out
 
     batch, costliest = even_batch_size(len(training), recipe.batch_size), max(checked, key=lambda c: c.decode_bytes)
     try:
-        plan = plan_run(session, recipe, batch, len(training), costliest.decode_bytes, part)
+        plan = plan_run(session, recipe, batch, len(training), costliest.decode_bytes, micro_batch)
     except BudgetError as error:
         raise with_largest_image(error, costliest.decode_bytes, costliest.largest) from None
     _describe(network, recipe, sides, batch)
@@ -122,7 +122,7 @@ def prepare(request: Request, runtime: Runtime, observer: Observer, outputs: Out
         outputs=outputs,
         observer=observer,
         fingerprint=fingerprint,
-        parts=ranks.gather(plan.part),
+        micro_batches=ranks.gather(plan.micro_batch),
         deadline=request.deadline,
     )
     if saved:
@@ -161,7 +161,7 @@ def _start(request: Request, runtime: Runtime, saved: Checkpoint | None) -> tupl
         dataset, val = ranks.lead(lambda: read_for_training(request.data, request.val, lists, holds_out))
     files.read_indexes(each.paths[0] for each in (dataset, val) if each)  # on every rank
     if saved:
-        network, recipe = replace(saved.network, familiar=None), saved.recipe
+        network, recipe = replace(saved.network, ood=None), saved.recipe
     else:
         choices = {**choices, "keep_head": True} if not keeps_head and needs_old_head(dataset, opened) else choices
         task = MULTI_LABEL if lists.multi_label else SINGLE_LABEL
@@ -178,17 +178,17 @@ def _start(request: Request, runtime: Runtime, saved: Checkpoint | None) -> tupl
     return network, recipe if saved else ranks.lead(lambda: _suited(recipe, network, choices, len(dataset))), given
 
 
-def _first_plan(session: Session, recipe: Recipe, images: int, part: int | None) -> int | None:
-    """Refuse a hopeless budget before any image is decoded. Returns a resumed run's `part`, if that still fits."""
+def _first_plan(session: Session, recipe: Recipe, images: int, micro_batch: int | None) -> int | None:
+    """Refuse a hopeless budget before any image is decoded. Returns `micro_batch`, if that size still fits."""
     batch = even_batch_size(images, recipe.batch_size)
     try:
-        plan_run(session, recipe, batch, images, part=part)
+        plan_run(session, recipe, batch, images, micro_batch=micro_batch)
     except BudgetError:
-        if part is None:
+        if micro_batch is None:
             raise
-        part = plan_run(session, recipe, batch, images).part
+        micro_batch = plan_run(session, recipe, batch, images).micro_batch
         log.warning("In this budget a batch is split otherwise than before, so the run ends the same only to rounding.")
-    return part
+    return micro_batch
 
 
 def _opened(request: Request, runtime: Runtime) -> Network:
@@ -265,7 +265,7 @@ def _class_weights(recipe: Recipe, classes: tuple[str, ...], training: Samples) 
 def _resume(run: Run, saved: Checkpoint) -> None:
     progress, outputs, runtime = saved.progress, run.outputs, run.session.runtime
     log.info("Resuming after %d epochs and %d steps.", progress.epoch, progress.step)
-    if (ranks := 1 + len(saved.other_parts)) != run.ranks.size:
+    if (ranks := 1 + len(saved.other_micro_batches)) != run.ranks.size:
         effect = "it ends the same only to rounding" if saved.recipe.freeze_bn else "BatchNorm's statistics differ"
         log.warning("The run had %s. With %d, %s.", counted(ranks, "rank"), run.ranks.size, effect)
     elif saved.threads != runtime.threads:
@@ -280,7 +280,7 @@ def _resume(run: Run, saved: Checkpoint) -> None:
         log.warning("%s is gone, so the best model is chosen from here on.", outputs.best)
         progress.history, progress.scored = [replace(epoch, kept=False) for epoch in progress.history], False
         progress.phase = Phase.CALIBRATE if progress.phase == Phase.STATISTICS else progress.phase
-    run.progress, run.familiar = progress, saved.network.familiar
+    run.progress, run.ood = progress, saved.network.ood
     if saved.recipe.blend and progress.phase == Phase.FINE_TUNE and run.ranks.leads:
         run.has_start_weights()  # now, while there is time to bring the file
     run.stepper.restore(saved.state)

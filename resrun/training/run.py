@@ -11,9 +11,9 @@ from resrun.evaluation.samples import Samples, at_most
 from resrun.evaluation.scoring import score
 from resrun.graph.head import Head
 from resrun.graph.passes.backward import velocity_of
-from resrun.models.familiar import Familiar
 from resrun.models.formats.model_file import save_network
 from resrun.models.network import Network
+from resrun.models.ood import OodStatistics
 from resrun.models.results import Evaluation
 from resrun.models.tasks.task import Metrics
 from resrun.runtime.observer import Observer
@@ -54,10 +54,10 @@ class Run:
     outputs: Outputs
     observer: Observer
     fingerprint: str
-    parts: list[int | None]  # of a batch that each rank runs at once
+    micro_batches: list[int | None]  # of a batch that each rank runs at once
     deadline: float  # on the monotonic clock
     progress: Progress = field(default_factory=Progress)
-    familiar: Familiar | None = None  # of the weights as they are now
+    ood: OodStatistics | None = None  # of the weights as they are now
     _saved_at: float = 0.0
 
     @property
@@ -90,7 +90,7 @@ class Run:
 
     def move_head(self, fitted: FittedHead, share: float) -> None:
         """That `share` of the way to a logistic regression."""
-        weights, self.familiar = self.session.mutable_weights(), fitted.familiar
+        weights, self.ood = self.session.mutable_weights(), fitted.ood
         for name, tensor in fitted.tensors.items():
             weights[name] += share * (tensor - weights[name])
         self.progress.scored = False
@@ -134,7 +134,7 @@ class Run:
 
     def _calibrated(self, metrics: Metrics, scale: float) -> Network:
         """The model to save: with its logits scaled, and with any thresholds for those."""
-        network, recipe = replace(self.session.network, familiar=self.familiar), self.recipe
+        network, recipe = replace(self.session.network, ood=self.ood), self.recipe
         if not network.thresholds or recipe.epochs or self._calibrates:
             network = replace(network, thresholds=metrics.thresholds(scale, self.unseen))
         if (digests := self.feed.samples.digests) is not None and (self.progress.images or not recipe.keep_head):
@@ -178,12 +178,12 @@ class Run:
         with uninterrupted():
             # Between updates nothing is pending, and so nothing of that needs saving.
             if mid_update := self.progress.step % self.recipe.accumulate:
-                self.stepper.collect_pending()
+                self.stepper.gather_accumulated_grads()
             if self.ranks.leads:
                 state = self.stepper.state if mid_update else self._velocities()
                 run = self.recipe, self.progress, self.fingerprint, self.session.runtime.threads
-                how = self.parts[0], tuple(self.parts[1:]), self.session.runtime.bfloat16
-                checkpoint = Checkpoint(replace(self.session.network, familiar=self.familiar), state, *run, *how)
+                how = self.micro_batches[0], tuple(self.micro_batches[1:]), self.session.runtime.bfloat16
+                checkpoint = Checkpoint(replace(self.session.network, ood=self.ood), state, *run, *how)
                 save_checkpoint(checkpoint, self.outputs.checkpoint)
             self._saved_at = time.monotonic()
 

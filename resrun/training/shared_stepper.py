@@ -1,6 +1,6 @@
 """SGD steps on a batch that several ranks share.
 
-A rank's backward pass only adds to its pending gradients, which lie end to end in the order that it completes them.
+A rank's backward pass only adds to its accumulated gradients, which lie end to end in the order that it completes them.
 Each bucket of those is summed over the ranks while the pass goes on. Then every rank makes the same update.
 """
 
@@ -30,12 +30,14 @@ class SharedStepper(Stepper):
     transfer_bytes = 3 * FLOAT_BYTES * BUCKET_FLOATS  # MPI's own buffers
     saves_exactly = False  # it regroups the ranks' sums
 
-    def __init__(self, session: Session, learning: Learning, reserved: int, part: int | None, shapes: int) -> None:
-        super().__init__(session, replace(learning, accumulates=True), reserved, part, shapes)
+    def __init__(
+        self, session: Session, learning: Learning, reserved: int, micro_batch: int | None, shapes: int
+    ) -> None:
+        super().__init__(session, replace(learning, accumulates=True), reserved, micro_batch, shapes)
         self._ranks, network = session.runtime.ranks, session.network
         step = training_step(network.scoring_graph, (1, *network.preprocessing.shape), self._learning)
         self._updates, self._state_shapes = step.updates(), step.state
-        names = [node.inputs["pending"] for node in self._updates.nodes]
+        names = [node.inputs["accumulated"] for node in self._updates.nodes]
         ends = list(accumulate((math.prod(step.state[name]) for name in names), initial=0))
         self._places = {name: slice(*place) for name, place in zip(names, pairwise(ends), strict=True)}
         self._borders = [0, *reversed(range(ends[-1] - LAST_BUCKET_FLOATS, 0, -BUCKET_FLOATS)), ends[-1]]
@@ -47,17 +49,17 @@ class SharedStepper(Stepper):
         self._running = [node.inputs[role] for node in norms for role in ("mean", "variance")]
 
     @cached_property
-    def _pending(self) -> Array:
+    def _accumulated(self) -> Array:
         return np.zeros(self._borders[-1], np.float32)
 
     @cached_property
     def _buckets(self) -> list[Array]:
-        return [self._pending[first:end] for first, end in pairwise(self._borders)]
+        return [self._accumulated[first:end] for first, end in pairwise(self._borders)]
 
     def _tensors(self, state: Mapping[str, Shape]) -> dict[str, Array]:
         if not self.state:
             self.state = {
-                name: self._pending[at].reshape(self._state_shapes[name]) for name, at in self._places.items()
+                name: self._accumulated[at].reshape(self._state_shapes[name]) for name, at in self._places.items()
             }
         return super()._tensors(state)
 
@@ -94,8 +96,8 @@ class SharedStepper(Stepper):
         for name in state.keys() & self.state.keys():
             self.state[name][...] = state[name]
 
-    def collect_pending(self) -> None:
+    def gather_accumulated_grads(self) -> None:
         with self._ranks.summing(self._buckets):
             pass
         if not self._ranks.leads:
-            self._pending.fill(0)
+            self._accumulated.fill(0)

@@ -46,7 +46,7 @@ def starting_network(
     require_trainable(network.graph)
     if recipe.keep_head and replace_classes:
         raise UsageError("--keep-head keeps the model's classes, and --replace-classes drops them: give one")
-    given, network = network, replace(network, familiar=None)
+    given, network = network, replace(network, ood=None)
     if not recipe.keep_head:
         network = _with_new_head(network, dataset, overrides)
     if not (replace_classes or recipe.from_scratch):
@@ -65,7 +65,7 @@ def _refuse_lost_classes(given: Network, new: Network, dataset: Dataset) -> None
     old_keys, new_keys = ({spelling_key(plain_label(name)): name for name in each.classes} for each in (given, new))
     lost = [name for key, name in old_keys.items() if key not in new_keys]
     lost = [name for name in lost if name not in map(str, new.label_numbers)]  # an integer that has got its name
-    if lost and (given.trained_images or given.familiar):
+    if lost and (given.trained_images or given.ood):
         is_subset = new_keys.keys() <= old_keys.keys()
         raise DataError(
             f"{dataset.source} has no images of the model's classes {some(lost)}. To keep those classes, add images "

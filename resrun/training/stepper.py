@@ -14,11 +14,11 @@ from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.plan_memory import STEP_PLANS, step_plans_bytes
 from resrun.engine.step_planning import StepPlan
 from resrun.engine.trace import Trace
-from resrun.engine.training import KEPT_PLANS, BatchPart
+from resrun.engine.training import KEPT_PLANS, MicroBatch
 from resrun.errors import TrainingError
 from resrun.graph.int8_ops import parameter_bytes
 from resrun.graph.ops import Shape
-from resrun.graph.passes.backward import KEYS, SETTINGS, TARGETS, Learning, pending_of
+from resrun.graph.passes.backward import KEYS, SETTINGS, TARGETS, Learning, accumulated_grad_of
 from resrun.runtime.session import Session
 
 log = logging.getLogger("resrun")
@@ -43,17 +43,22 @@ def dropout_keys(random: np.random.Generator, images: int) -> Array:
 class Stepper:
     """`reserved` bytes of the budget are left for the caller, who gives batches of at most `shapes` shapes.
 
-    `part` fixes how a batch is split.
+    `micro_batch` fixes how a batch is split.
     """
 
     transfer_bytes = 0  # what it takes to exchange gradients with other processes
-    saves_exactly = True  # whether `collect_pending` leaves the bits of the run alone
+    saves_exactly = True  # whether `gather_accumulated_grads` leaves the bits of the run alone
 
     def __init__(
-        self, session: Session, learning: Learning, reserved: int = 0, part: int | None = None, shapes: int = KEPT_PLANS
+        self,
+        session: Session,
+        learning: Learning,
+        reserved: int = 0,
+        micro_batch: int | None = None,
+        shapes: int = KEPT_PLANS,
     ) -> None:
         session.network.require_classifier()
-        self.session, self._learning, self._reserved, self.part = session, learning, reserved, part
+        self.session, self._learning, self._reserved, self.micro_batch = session, learning, reserved, micro_batch
         self.state: dict[str, Array] = {}  # the optimiser's tensors
         self._backend = session.training_backend(learning)
         self._state_name = f"optimiser state {id(self)}"  # a model may have several
@@ -78,7 +83,7 @@ class Stepper:
             self.session.reserve(STEP_PLANS, self._planning_bytes)
             self.session.release()  # the packed weights may have filled the room that planning now takes
         budget = self.budget.reserve("batches", self._reserved).reserve("gradient exchange", self.transfer_bytes)
-        return self._backend.plan(x, budget, self.part)
+        return self._backend.plan(x, budget, self.micro_batch)
 
     def prepare(self, x: Shape) -> None:
         """Plan, and compile if this machine never has. That comes first, so that the weights are not yet read."""
@@ -108,7 +113,7 @@ class Stepper:
     ) -> tuple[float, Array]:
         """`completed` is told of the buckets in the batch's last part."""
         chosen = self.plan(x.shape)
-        size = chosen.part if chosen else len(x)
+        size = chosen.micro_batch if chosen else len(x)
         loss, logits = 0.0, []
         for start in range(0, len(x), size):
             is_last = start + size >= len(x)
@@ -118,20 +123,20 @@ class Stepper:
                 KEYS: keys[start : start + size],
                 SETTINGS: sgd.settings(apply and is_last),
             }
-            part = BatchPart(x.shape, inputs, trace, self._bucket_names, completed if is_last else None)
-            part_loss, part_logits = self._backend.train_step(part, self._tensors)
-            if not np.isfinite(part_loss[0]):
-                for name in self.state.keys() & map(pending_of, self._learning.rates):
+            micro_batch = MicroBatch(x.shape, inputs, trace, self._bucket_names, completed if is_last else None)
+            micro_loss, micro_logits = self._backend.train_step(micro_batch, self._tensors)
+            if not np.isfinite(micro_loss[0]):
+                for name in self.state.keys() & map(accumulated_grad_of, self._learning.rates):
                     self.state[name].fill(0)
                 raise TrainingError(
                     f"the loss is no longer finite. The learning rate, {sgd.lr:g}, is probably too high: try a third"
                 )
-            loss += float(part_loss[0])
-            logits.append(part_logits)
+            loss += float(micro_loss[0])
+            logits.append(micro_logits)
         return loss, np.concatenate(logits)[: len(x)]
 
     def _count_batch(self) -> None:
-        network = self.session.network = replace(self.session.network, familiar=None)
+        network = self.session.network = replace(self.session.network, ood=None)
         for node in network.graph.nodes:
             if node.name in self._learning.batch_statistics:
                 network.weights[f"{node.name}.num_batches_tracked"][...] += 1
@@ -140,7 +145,7 @@ class Stepper:
         self.state = dict(state)
         self._tensors({})
 
-    def collect_pending(self) -> None:
+    def gather_accumulated_grads(self) -> None:
         """Make `state` hold all of the gradients that wait for an update, so that it can be saved."""
 
     def _tensors(self, state: Mapping[str, Shape]) -> dict[str, Array]:

@@ -47,11 +47,11 @@ def test_freezing(start_file, stage, moving):
     assert {n for n in before if not np.array_equal(before[n], after[n])} == {n for n in before if n.startswith(moving)}
 
 
-@pytest.mark.parametrize("part", [1, 4])
-def test_a_split_batch_gives_the_same_step_when_batch_norm_is_frozen(start_file, part):
+@pytest.mark.parametrize("micro_batch", [1, 4])
+def test_a_split_batch_gives_the_same_step_when_batch_norm_is_frozen(start_file, micro_batch):
     model = resrun.load(start_file)
     trainer = resrun.Trainer(model, 0.02, 0.9, 1e-2, freeze_bn=True)
-    trainer._stepper._part = part
+    trainer._stepper.micro_batch = micro_batch
     losses = [trainer.step(X, LABELS) for _ in range(3)]
     expected_losses, expected = trained(resrun.load(start_file), freeze_bn=True)
     assert losses == pytest.approx(expected_losses, rel=1e-5)

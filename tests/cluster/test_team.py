@@ -98,10 +98,10 @@ def check_align_mends_a_rank_that_has_drifted(ranks):
     assert (ranks.align(tensors), tensors["other"].sum(), tensors["count"]) == (2, 0, 0)
 
 
-def stepper(freeze_bn, ranks=ALONE, part=None):
+def stepper(freeze_bn, ranks=ALONE, micro_batch=None):
     session = Session(network := tiny_network(), Runtime(1, None, "CPU", ranks=ranks))
     learning = replace(what_learns(network, None, freeze_bn), accumulates=True)
-    return network.weights, (Stepper if ranks is ALONE else SharedStepper)(session, learning, 0, part)
+    return network.weights, (Stepper if ranks is ALONE else SharedStepper)(session, learning, 0, micro_batch)
 
 
 def step(ranks, shared, **settings):
@@ -117,7 +117,7 @@ def assert_agree(ranks, weights, expected):
 
 def check_ranks_may_split_and_recompute_differently(ranks):
     expected, alone = stepper(True)
-    weights, shared = stepper(True, ranks, part=[2, 1, None][ranks.rank])
+    weights, shared = stepper(True, ranks, micro_batch=[2, 1, None][ranks.rank])
     if ranks.rank == 2:
         tightest = mock.patch.object(step_planning._Planner, "keeping_all", lambda self, _: self.recomputing(0))
         with tightest:
@@ -126,7 +126,7 @@ def check_ranks_may_split_and_recompute_differently(ranks):
         assert step(ranks, shared, apply=apply) == pytest.approx(
             alone.step(X, TARGETS, KEYS, SGD, apply=apply)[0], rel=1e-5
         )
-        shared.collect_pending()
+        shared.gather_accumulated_grads()
     assert_agree(ranks, weights, expected)
 
 

@@ -59,4 +59,4 @@ def test_smaller_images_split_the_batch_as_a_resumed_run_would():
     session = resrun.create("resnet18", classes=2, memory="400MB", threads=2)._session
     choices = {"model": "resnet18", "freeze": "none", "freeze_bn": True, "progressive": True}
     plan = plan_run(session, Recipe.from_choices(choices, 640), 64, 640)
-    assert plan.stepper.plan((64, 3, 64, 64)).part == plan.part < 64
+    assert plan.stepper.plan((64, 3, 64, 64)).micro_batch == plan.micro_batch < 64

@@ -20,11 +20,11 @@ def fitted(features, labels, task, threads):
 @pytest.mark.parametrize("task", [SINGLE_LABEL, MULTI_LABEL], ids=lambda task: task.name)
 def test_the_fit_is_the_minimum_of_its_loss_in_any_number_of_chunks(monkeypatch, task):
     rng = np.random.default_rng(0)
-    marks = (
+    multi_hot = (
         np.eye(3, dtype=bool)[labels := rng.integers(0, 3, 90)] if task == SINGLE_LABEL else rng.random((90, 3)) < 0.4
     )
-    labels = labels if task == SINGLE_LABEL else marks
-    features = (5 + marks @ rng.standard_normal((3, 12)) + rng.standard_normal((90, 12))).astype(np.float32)
+    labels = labels if task == SINGLE_LABEL else multi_hot
+    features = (5 + multi_hot @ rng.standard_normal((3, 12)) + rng.standard_normal((90, 12))).astype(np.float32)
     monkeypatch.setattr(cache, "CHUNK_FLOATS", 100)
     weight, bias = fitted(features, labels, task, threads=1)
     np.testing.assert_array_equal(fitted(features, labels, task, threads=3)[0], weight)
@@ -33,9 +33,9 @@ def test_the_fit_is_the_minimum_of_its_loss_in_any_number_of_chunks(monkeypatch,
         logits = features.astype(np.float64) @ weight.T + bias
         penalty = PENALTY * 12 / 90 / 2 * np.square(weight).sum() * features.var(0).mean()
         if task == MULTI_LABEL:
-            return (np.logaddexp(0, logits) - (0.9 * marks + 0.05) * logits).sum() / 90 + penalty
+            return (np.logaddexp(0, logits) - (0.9 * multi_hot + 0.05) * logits).sum() / 90 + penalty
         logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-        return -((0.9 * marks + 0.1 / 3) * logs).sum() / 90 + penalty
+        return -((0.9 * multi_hot + 0.1 / 3) * logs).sum() / 90 + penalty
 
     for _ in range(30):
         assert loss(weight, bias) < loss(weight + rng.normal(0, 0.01, (3, 12)), bias + rng.normal(0, 0.01, 3))

@@ -99,10 +99,10 @@ def test_it_keeps_all_that_the_model_had_and_checks_the_unknown_images(quantize,
     network = replace(open_network(trained), licence="cc-by-nc-4.0", label_columns=("kind",), label_numbers=(4, 5, 6))
     save_network(network, Path("m.safetensors"))
     ending = quantize(other_stripes, "--model=m.safetensors", "--white-level=4095")
-    small, own = open_network("q.safetensors"), ("name", "graph", "weights", "preprocessing", "familiar")
+    small, own = open_network("q.safetensors"), ("name", "graph", "weights", "preprocessing", "ood")
     for name in (field.name for field in fields(network) if field.name not in own):
         assert getattr(small, name) == getattr(network, name), name
-    assert small.familiar.to_json() == network.familiar.to_json()
+    assert small.ood.to_json() == network.ood.to_json()
     paths = [*held_out(other_stripes), pictures]
     old, new = (
         np.array([result.unsure for result in resrun.load(model).classify(paths, reject_unknown=True)])
@@ -117,7 +117,7 @@ def test_it_keeps_all_that_the_model_had_and_checks_the_unknown_images(quantize,
 def test_it_says_when_an_option_costs_the_unknown_images(trained, stripes, command, monkeypatch):
     def run(model, *options):
         ending = call(command, *[stripes] * (command == "quantize"), "--model", model, *options, *output)
-        return ending.status, "--keep-head --epochs 0" in ending.err, bool(open_network("q.safetensors").familiar)
+        return ending.status, "--keep-head --epochs 0" in ending.err, bool(open_network("q.safetensors").ood)
 
     monkeypatch.setattr(comparing, "ROUND_SECONDS", 0)
     output = "--output=q.safetensors", "--overwrite"

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import resrun
-from resrun.data.lists.labels import label_marks, new_classes
+from resrun.data.lists.labels import multi_hot_labels, new_classes
 from resrun.data.lists.layouts import read_dataset
 from resrun.data.lists.options import ListOptions
 from resrun.models.tasks.sigmoid import MULTI_LABEL
@@ -19,10 +19,10 @@ def write_tinted(folder, count, seed):
     """Each colour that is strong is a label, so there are from none to three."""
     rng, lines = np.random.default_rng(seed), ["image,tags"]
     Path(folder).mkdir()
-    for number, marks in enumerate(rng.random((count, 3)) < 0.45):
-        pixels = 60 + 120 * marks[::-1] + rng.normal(0, 20, (32, 32, 3))
+    for number, multi_hot in enumerate(rng.random((count, 3)) < 0.45):
+        pixels = 60 + 120 * multi_hot[::-1] + rng.normal(0, 20, (32, 32, 3))
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(f"{folder}/{number}.png")
-        lines.append(f"{number}.png,{' '.join(np.array(NAMES)[marks])}")
+        lines.append(f"{number}.png,{' '.join(np.array(NAMES)[multi_hot])}")
     Path(folder, "list.csv").write_text("\n".join(lines))
     return f"{folder}/list.csv"
 
@@ -51,13 +51,13 @@ def test_every_form_of_list(text, second):
     dataset = read_dataset("list.csv", ListOptions(multi_label=True))
     assert set(new_classes(dataset, several=True)) == {"cat", second}
     assert [Path(path).name for path in dataset.paths] == ["a.png", "b.png", "c.png"]
-    assert label_marks(dataset, ("cat", second), {}).tolist() == [[True, True], [False, True], [False, False]]
+    assert multi_hot_labels(dataset, ("cat", second), {}).tolist() == [[True, True], [False, True], [False, False]]
 
 
 def test_average_precision_by_hand():
     metrics = MULTI_LABEL.metrics(("a", "b", "never"))
-    for marks, logits in zip([[1, 0], [0, 1], [1, 1], [0, 0]], [[3, 1], [2, 1], [1, 2], [-1, -1]], strict=True):
-        metrics.add(np.array([*marks, 0], bool), np.array([*logits, -5], np.float32))
+    for multi_hot, logits in zip([[1, 0], [0, 1], [1, 1], [0, 0]], [[3, 1], [2, 1], [1, 2], [-1, -1]], strict=True):
+        metrics.add(np.array([*multi_hot, 0], bool), np.array([*logits, -5], np.float32))
     result = metrics.evaluation(())
     assert result.map == pytest.approx(((1 + 2 / 3) / 2 + (1 + 2 / 3) / 2) / 2)  # a tie is passed all at once
     assert [(score.label, score.precision, score.recall) for score in result.classes] == [
@@ -99,8 +99,8 @@ def test_a_list_of_tags_without_the_flag_names_it(start_file):
 def test_ragged_integers_are_labels_and_not_marks():
     write_tinted("in", 4, 0)
     Path("in/l.txt").write_text("0.png 0 1\n1.png 1\n2.png 0\n3.png 0 1\n")
-    marks = label_marks(read_dataset("in/l.txt", ListOptions(multi_label=True)), ("0", "1"), {})
-    assert marks.tolist() == [[1, 1], [0, 1], [1, 0], [1, 1]]
+    multi_hot = multi_hot_labels(read_dataset("in/l.txt", ListOptions(multi_label=True)), ("0", "1"), {})
+    assert multi_hot.tolist() == [[1, 1], [0, 1], [1, 0], [1, 1]]
 
 
 def test_a_new_head_follows_the_list_and_a_kept_one_keeps_its_thresholds(start_file):

@@ -237,7 +237,7 @@ def test_a_run_without_its_first_weights_warns_at_once_and_does_not_blend(train,
 
 
 def test_an_interrupt_after_the_last_epoch_says_how_to_finish(train, caplog):
-    with mock.patch.object(Fitter, "familiar", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(Fitter, "ood_statistics", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         train()
     assert "add --resume" in caplog.text
     assert train(resume=True).finished

@@ -20,7 +20,7 @@ from resrun.graph.int8_ops import (
     RUN,
     Int8Conv,
     Quantize,
-    Recode,
+    Requantize,
     Unfold,
     run_sums,
 )
@@ -198,7 +198,7 @@ def test_recoding_matches_the_reference(isa, x, residual, result):
     b = Builder()
     b.add("codes", Quantize(), x="x", scale=b.parameter("x scale", 76))
     inputs = {role: b.parameter(role, 76) for role in ("scale", "bias", *["residual_scale"] * bool(residual))}
-    graph = b.finish(b.add("y", Recode(result), x=x, **inputs, **({"residual": residual} if residual else {})))
+    graph = b.finish(b.add("y", Requantize(result), x=x, **inputs, **({"residual": residual} if residual else {})))
     values, given = seeded(graph.parameters), {"x": 200 * seeded({"x": (2, 76, 3, 5)})["x"]}
     y = run_guarded(graph, given, values, isa)["y"]
     values |= given | run_guarded(graph.with_outputs(["codes"]), given, values, isa)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from resrun.graph.training_ops import BatchNormGrad, BatchStatistics, EndingGrad
+from resrun.graph.training_ops import BatchNormGrad, BatchStatistics, EpilogueGrad
 from tests.graphs import assert_op_matches_reference, seeded
 
 SHAPES = [(2, 1), (65, 17), (3, 32, 5, 5), (4, 21, 50, 40)]
@@ -19,7 +19,7 @@ def test_variance_survives_a_large_mean(isa):
 
 @pytest.mark.parametrize("x", SHAPES)
 def test_gradient_of_an_ending_and_of_batch_norm(isa, x):
-    assert_op_matches_reference(EndingGrad(), isa, outputs=2, threads=3, dy=x)
-    assert_op_matches_reference(EndingGrad(), isa, outputs=3, threads=3, dy=x, y=x, x=x, mean=x[1:2])
+    assert_op_matches_reference(EpilogueGrad(), isa, outputs=2, threads=3, dy=x)
+    assert_op_matches_reference(EpilogueGrad(), isa, outputs=3, threads=3, dy=x, y=x, x=x, mean=x[1:2])
     vectors = dict.fromkeys(("mean", "variance", "scale", "total", "dot"), x[1:2])
     assert_op_matches_reference(BatchNormGrad(1e-5), isa, threads=3, dy=x, x=x, **vectors)

@@ -9,7 +9,7 @@ from resrun.engine.lowering import Target, lower
 from resrun.engine.reference import interpret
 from resrun.graph.graph import Builder
 from resrun.graph.ops import Affine, Conv, Window
-from resrun.graph.training_ops import EndingGrad, InputGrad, WeightGrad
+from resrun.graph.training_ops import EpilogueGrad, InputGrad, WeightGrad
 from tests.graphs import assert_close, run_guarded, seeded
 
 
@@ -57,8 +57,8 @@ def test_gradients(isa, seed):
     op, x, weight, zeros = random_layer(isa, seed)
     (y,), b = op.shapes(x, weight), Builder(("x", "y", "dy"))
     inputs = {"x": with_zeros(x, zeros, seed), "y": with_zeros(y, zeros, seed + 1), **seeded({"dy": y})}
-    b.add("g", EndingGrad(), dy="dy", y="y")
-    b.nodes[-1] = type(b.nodes[-1])("g", EndingGrad(), b.nodes[-1].inputs, ("g", "total"))
+    b.add("g", EpilogueGrad(), dy="dy", y="y")
+    b.nodes[-1] = type(b.nodes[-1])("g", EpilogueGrad(), b.nodes[-1].inputs, ("g", "total"))
     dx = b.add("dx", InputGrad(op, x), dy="g", weight=b.parameter("weight", *weight))
     graph = b.finish(dx, b.add("dw", WeightGrad(op, weight), dy="dy", x=b.add("relu", Affine(relu=True), x="x")))
     assert kernels(graph, inputs, isa) >= {"SparseConv", "SparseWeightGrad"}

@@ -15,7 +15,7 @@ from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.backend import Schedule
 from resrun.engine.verify import compare, relative_error
 from resrun.graph.graph import Builder
-from resrun.graph.int8_ops import CODE, Int8Conv, value_types
+from resrun.graph.int8_ops import UINT8, Int8Conv, value_types
 from resrun.graph.ops import AvgPool, Relu, Window
 from resrun.graph.tensor_ops import FLATTEN, Concat, Unary
 from resrun.models.formats.model_file import save_network
@@ -74,7 +74,7 @@ def test_a_resnets_stem_pool_and_large_shortcuts_hold_codes(is_large, monkeypatc
     model = resrun.load(lively_state(BASIC))
     small = model.quantize(X[:16])
     types = value_types(small._session.network.graph)
-    assert [types[name] == CODE for name in ("conv1", "maxpool", "layer2.0.downsample.0")] == [True, True, is_large]
+    assert [types[name] == UINT8 for name in ("conv1", "maxpool", "layer2.0.downsample.0")] == [True, True, is_large]
     assert error_beside_spread(small(X[16:]), model(X[16:])) < 0.1
 
 

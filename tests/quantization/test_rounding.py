@@ -50,7 +50,7 @@ def steps_for(images):
     ranges = Ranges(images.shape[1])
     for image in images:
         ranges.add(image.astype(np.float32))
-    return ranges.steps(np.ones(images.shape[1]))
+    return ranges.scales(np.ones(images.shape[1]))
 
 
 def test_steady_channels_get_their_own_ranges():

@@ -95,7 +95,7 @@ def label_indices(
     return indices
 
 
-def label_marks(
+def multi_hot_labels(
     dataset: Dataset, classes: Sequence[str], aliases: Mapping[str, int], advice: str = ""
 ) -> NDArray[np.bool_]:
     """For images with several labels: a row for each, and a column for each class."""

@@ -11,7 +11,7 @@ from resrun.engine import arena
 from resrun.engine.lowering.views import Order, View, channels_last, loops, row_major
 from resrun.engine.plan import HALF, Buffer, Home, Plan, Step, Tensor, buffers_in
 from resrun.graph.graph import Graph, Node
-from resrun.graph.int8_ops import CODE, FLOAT, value_types
+from resrun.graph.int8_ops import FLOAT, UINT8, value_types
 from resrun.graph.ops import Op, Shape, Window
 from resrun.graph.passes.rectified import rectified
 from resrun.kernels.arguments import MAP_BLOCK, Arguments, ConvertArgs, CountZerosArgs, Function, MapArgs, Sliding
@@ -220,7 +220,7 @@ class Context:
         (self.setup if constant else self.steps).append(step)
 
     def is_coded(self, role: str) -> bool:
-        return role in self.node.inputs and self._types[self.node.inputs[role]] == CODE
+        return role in self.node.inputs and self._types[self.node.inputs[role]] == UINT8
 
     def is_rectified(self, x: Floats) -> bool:
         """Whether `x` is an input that has come through a ReLU, and so may be full of zeros."""

@@ -12,7 +12,7 @@ from resrun.engine.lowering.matrix import cut_matrices, suits_matrices
 from resrun.engine.lowering.product import TASK_PRODUCTS, bands, choose_grouping, spanning, split
 from resrun.engine.lowering.winograd import MOST_FILTERS, MOST_FILTERS_BESIDE_FAST, cut_winograd, winograd_pays
 from resrun.graph.graph import Graph
-from resrun.graph.int8_ops import LARGEST_CODE, MOST_RUN_SUM, QUAD, RUN, Int8Conv, Quantize, Recode, Unfold
+from resrun.graph.int8_ops import MOST_RUN_SUM, QUAD, RUN, UINT8_MAX, Int8Conv, Quantize, Requantize, Unfold
 from resrun.kernels.arguments import ConvArgs, Sliding, WinogradArgs
 from resrun.kernels.int8_arguments import (
     RUN_QUADS,
@@ -51,7 +51,7 @@ def unfold(op: Unfold, c: Context) -> None:
 
 
 @rule
-def recode(op: Recode, c: Context) -> None:
+def recode(op: Requantize, c: Context) -> None:
     pixels, channels = pixels_and_channels(c.shape("x"))
     x, scale, bias, residual, residual_scale = map(c.input, ("x", "scale", "bias", "residual", "residual_scale"))
     coded, tasks = (c.is_coded("x"), c.is_coded("residual"), op.result == "codes"), c.tasks(pixels, channels)
@@ -81,14 +81,14 @@ def modest_weights(graph: Graph, weights: Mapping[str, NDArray[Any]]) -> frozens
     def is_modest(name: str) -> bool:
         if (shape := graph.parameters[name])[2:] != (3, 3) or shape[0] * shape[1] > MOST_FILTERS:
             return False
-        return LARGEST_CODE * int(np.abs(weights[name], dtype=np.int16).sum((1, 2, 3)).max()) < 1 << WINOGRAD_SUM_BITS
+        return UINT8_MAX * int(np.abs(weights[name], dtype=np.int16).sum((1, 2, 3)).max()) < 1 << WINOGRAD_SUM_BITS
 
     wide = (node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Int8Conv) and node.op.wide)
     return frozenset(filter(is_modest, wide))
 
 
 def _suits_winograd(op: Int8Conv, c: Context, w: Sliding, outputs: int) -> bool:
-    largest_sum = LARGEST_CODE * MOST_RUN_SUM * 9 * (w.channels if op.wide else 2 * ceil_div(w.channels, RUN))
+    largest_sum = UINT8_MAX * MOST_RUN_SUM * 9 * (w.channels if op.wide else 2 * ceil_div(w.channels, RUN))
     return (
         c.isa.multiplies_shorts
         and op.groups == 1

@@ -5,7 +5,7 @@ import math
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
 from resrun.engine.lowering.views import row_major
 from resrun.graph.int8_ops import QUAD
-from resrun.graph.layer_ops import Gate, PooledProduct, PooledSpread, RandomDrop, Standardise
+from resrun.graph.layer_ops import Dropout, Gate, PooledProduct, PooledSpread, Standardise
 from resrun.graph.ops import Affine, AvgPool, FoldBatchNorm, GlobalAvgPool, MaxPool, Shape, Softmax, Window
 from resrun.graph.training_ops import StandardiseGrad
 from resrun.kernels.arguments import (
@@ -86,7 +86,7 @@ def standardise(op: Standardise | StandardiseGrad, c: Context) -> None:
 
 
 @rule
-def dropout(op: RandomDrop, c: Context) -> None:
+def dropout(op: Dropout, c: Context) -> None:
     if "keys" not in c.node.inputs:
         c.alias(c.view("x"))
         return

@@ -30,7 +30,7 @@ def _merging_tasks(c: Context, channels: int, parts: int) -> int:
 
 
 @rule
-def ending_grad(op: ops.EndingGrad, c: Context) -> None:
+def ending_grad(op: ops.EpilogueGrad, c: Context) -> None:
     pixels, channels = pixels_and_channels(c.shape("dy"))
     tasks = c.tasks(pixels, channels)
     halves, merges = c.is_halved("y") or c.is_halved("x"), _merging_tasks(c, channels, tasks)
@@ -100,7 +100,7 @@ def sgd_update(op: ops.SgdUpdate, c: Context) -> None:
     tasks, squares = c.tasks(ceil_div(size, c.isa.lanes), c.isa.lanes), ABSENT
     if op.normalised:  # the tasks then order a sum, on which ranks with other numbers of threads must agree
         squares = c.temporary("squares", tasks := ceil_div(size, NORMALISED_TASK_FLOATS))
-    tensors = c.changed("parameter"), c.plain("gradient"), c.changed("velocity"), c.changed("pending")
+    tensors = c.changed("parameter"), c.plain("gradient"), c.changed("velocity"), c.changed("accumulated")
     arguments = kernel.SgdArgs(*tensors, c.input("settings"), squares, c.input("loss"), op.rate, size, tasks)
     if op.normalised:
         c.emit(kernel.SquareSumsArgs(arguments), tasks)

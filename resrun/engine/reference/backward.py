@@ -37,7 +37,7 @@ def cross_entropy(op: ops.CrossEntropy, x: Exact, targets: Exact) -> tuple[Exact
 
 @defines
 def ending_grad(
-    op: ops.EndingGrad, dy: Exact, y: Exact | None = None, x: Exact | None = None, mean: Exact | None = None
+    op: ops.EpilogueGrad, dy: Exact, y: Exact | None = None, x: Exact | None = None, mean: Exact | None = None
 ) -> tuple[Exact, ...]:
     g = dy if y is None else np.where(y > 0, dy, 0)
     if x is None or mean is None:
@@ -139,10 +139,10 @@ def sgd_update(
     settings: Exact,
     loss: Exact,
     gradient: Exact | None = None,
-    pending: Exact | None = None,
+    accumulated: Exact | None = None,
 ) -> tuple[Exact, Exact, Exact]:
     lr, momentum, weight_decay, nesterov, apply = settings
-    gradient = sum((part for part in (gradient, pending) if part is not None), np.zeros_like(parameter))
+    gradient = sum((part for part in (gradient, accumulated) if part is not None), np.zeros_like(parameter))
     if not apply:
         return parameter, velocity, gradient
     if op.normalised:

@@ -4,12 +4,12 @@ import numpy as np
 
 from resrun.engine.reference.forward import conv, per_channel
 from resrun.engine.reference.interpreter import Exact, defines
-from resrun.graph.int8_ops import LARGEST_CODE, MIDDLE_CODE, Int8Conv, Quantize, Recode, Unfold
+from resrun.graph.int8_ops import SIGNED_ZERO_POINT, UINT8_MAX, Int8Conv, Quantize, Requantize, Unfold
 from resrun.graph.ops import Conv
 
 
 def coded(x: Exact) -> Exact:
-    return np.clip(np.rint(x), 0, LARGEST_CODE)
+    return np.clip(np.rint(x), 0, UINT8_MAX)
 
 
 @defines
@@ -23,11 +23,11 @@ def unfolded(op: Unfold, x: Exact) -> Exact:
 
 @defines
 def unfold(op: Unfold, x: Exact, scale: Exact) -> Exact:
-    return coded(unfolded(op, x * per_channel(scale, x)) + MIDDLE_CODE)
+    return coded(unfolded(op, x * per_channel(scale, x)) + SIGNED_ZERO_POINT)
 
 
 @defines
-def recode(op: Recode, x: Exact, scale: Exact, bias: Exact, **rest: Exact) -> Exact:
+def recode(op: Requantize, x: Exact, scale: Exact, bias: Exact, **rest: Exact) -> Exact:
     y = x * per_channel(scale, x) + per_channel(bias, x)
     y = y + rest["residual"] * per_channel(rest["residual_scale"], x) if rest else y
     return coded(y) if op.result == "codes" else y

@@ -35,7 +35,7 @@ def _normalised(rows: Exact, eps: float) -> Exact:
 
 
 @defines
-def group_norm(op: ops.NormInGroups, x: Exact, weight: Exact, bias: Exact) -> Exact:
+def group_norm(op: ops.GroupNorm, x: Exact, weight: Exact, bias: Exact) -> Exact:
     normalised = _normalised(x.reshape(len(x) * op.groups, -1), op.eps).reshape(x.shape)
     return normalised * per_channel(weight, x) + per_channel(bias, x)
 
@@ -65,7 +65,7 @@ def _mixed(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
 
 
 @defines
-def dropout(op: ops.RandomDrop, x: Exact, keys: Exact | None = None) -> Exact:
+def dropout(op: ops.Dropout, x: Exact, keys: Exact | None = None) -> Exact:
     """An image's values are numbered channels-last."""
     if keys is None:
         return x

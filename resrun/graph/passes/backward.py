@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from resrun.errors import ModelError
 from resrun.graph import training_ops as ops
 from resrun.graph.graph import Builder, Graph, Node
-from resrun.graph.layer_ops import Gate, PooledProduct, PooledSpread, RandomDrop, Standardise
+from resrun.graph.layer_ops import Dropout, Gate, PooledProduct, PooledSpread, Standardise
 from resrun.graph.ops import (
     Affine,
     AvgPool,
@@ -34,8 +34,8 @@ def velocity_of(parameter: str) -> str:
     return f"{parameter}:velocity"
 
 
-def pending_of(parameter: str) -> str:
-    return f"{parameter}:pending"
+def accumulated_grad_of(parameter: str) -> str:
+    return f"{parameter}:pending"  # checkpoints store this name
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class TrainingStep:
         return Graph(tuple(self.inputs), parameters, nodes, (LOSS, *self.forward.outputs))
 
     def updates(self) -> Graph:
-        """The updates alone, from the pending gradients, in the order in which the backward pass completes those."""
+        """Only the SGD updates, in the order in which the backward pass completes their accumulated gradients."""
         nodes = tuple(
             replace(node, inputs={role: value for role, value in node.inputs.items() if role != "gradient"})
             for node in self.graph().nodes
@@ -86,7 +86,7 @@ def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
     (image,), (logits,) = graph.inputs, graph.outputs
     shapes = graph.shapes({image: x})
     forward = training_forward(graph, learning.batch_statistics)
-    given = {image: x} | ({KEYS: x[:1]} if any(isinstance(node.op, RandomDrop) for node in graph.nodes) else {})
+    given = {image: x} | ({KEYS: x[:1]} if any(isinstance(node.op, Dropout) for node in graph.nodes) else {})
     variances = [f"{node.name}:variance" for node in graph.nodes if node.name in learning.batch_statistics]
     loss = _loss_nodes(learning.loss, logits, variances)
     for node in graph.nodes:
@@ -99,7 +99,7 @@ def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
             loss.append(Node(f"{node.name}:running", ops.StatisticsUpdate(node.op.momentum, count), inputs, ()))
     walk = _BackwardWalk(forward, forward.shapes(given), learning, learning.rates, {logits: loss[0].outputs[1]})
     backward = {node.name: walk.through(node) for node in reversed(forward.nodes)}
-    names = (velocity_of, pending_of) if learning.accumulates else (velocity_of,)
+    names = (velocity_of, accumulated_grad_of) if learning.accumulates else (velocity_of,)
     state = {name(parameter): shapes[parameter] for parameter in learning.rates for name in names}
     inputs_shapes = given | {TARGETS: learning.loss.targets_for(shapes[logits]), SETTINGS: (len(ops.SGD_SETTINGS),)}
     return TrainingStep(forward, tuple(loss), backward, state, inputs_shapes)
@@ -132,7 +132,7 @@ def training_forward(graph: Graph, batch_statistics: frozenset[str]) -> Graph:
 
 def _in_training(graph: Graph, batch_statistics: frozenset[str]) -> Iterator[Node]:
     for node in graph.nodes:
-        if isinstance(node.op, RandomDrop):
+        if isinstance(node.op, Dropout):
             op = replace(node.op, salt=zlib.crc32(node.name.encode()))
             yield replace(node, op=op, inputs={**node.inputs, "keys": KEYS})
         elif not isinstance(node.op, BatchNorm):
@@ -172,7 +172,7 @@ class _BackwardWalk:
         for value in dict.fromkeys(node.inputs.values()):
             if value in self._learning.rates and value in self._gradients and self._first_readers[value] is node:
                 inputs = {"parameter": value, "gradient": self._gradients[value], "velocity": velocity_of(value)}
-                inputs |= {"pending": pending_of(value)} if self._learning.accumulates else {}
+                inputs |= {"accumulated": accumulated_grad_of(value)} if self._learning.accumulates else {}
                 self._emit(
                     ops.SgdUpdate(self._learning.rates[value], self._learning.normalised),
                     0,
@@ -215,7 +215,7 @@ class _BackwardWalk:
         elif isinstance(op, Standardise):
             weight = self._node.inputs["weight"]
             self._add(weight, *self._emit(ops.StandardiseGrad(op.eps), dy=dy, weight=weight))
-        elif isinstance(op, RandomDrop):
+        elif isinstance(op, Dropout):
             self._add(x, *self._emit(op, x=dy, keys=KEYS))
         elif isinstance(op, MaxPool):
             self._add(x, *self._emit(ops.MaxPoolGrad(op), dy=dy, x=x, y=self._node.output))
@@ -239,7 +239,7 @@ class _BackwardWalk:
 
     def _gate(self, op: Gate, dy: str) -> None:
         inputs, x = self._node.inputs, self._node.inputs["x"]
-        g = self._emit(ops.EndingGrad(), 2, dy=dy, y=self._node.output)[0] if op.relu else dy
+        g = self._emit(ops.EpilogueGrad(), 2, dy=dy, y=self._node.output)[0] if op.relu else dy
         self._add(inputs.get("residual"), g)
         if inputs["scale"] in self._wanted:
             self._add(inputs["scale"], self._times(self._emit(PooledProduct(), x=x, other=g)[0], self._pixels()))
@@ -257,10 +257,10 @@ class _BackwardWalk:
         """The BatchNorm that gives the node its scale and bias."""
         return self._producers[self._node.inputs["scale"]] if "scale" in self._node.inputs else None
 
-    def _ending(self, op: Fusable, dy: str, **centred: str) -> tuple[str, ...]:
+    def _epilogue(self, op: Fusable, dy: str, **centred: str) -> tuple[str, ...]:
         inputs = self._node.inputs
         sums = self._emit(
-            ops.EndingGrad(), 2 + bool(centred), dy=dy, y=self._node.output if op.relu else None, **centred
+            ops.EpilogueGrad(), 2 + bool(centred), dy=dy, y=self._node.output if op.relu else None, **centred
         )
         self._add(inputs.get("residual"), sums[0])
         fold = self._fold()
@@ -276,11 +276,11 @@ class _BackwardWalk:
     def _affine(self, op: Affine, dy: str) -> None:
         x, fold = self._node.inputs["x"], self._fold()
         if fold is None:
-            self._add(x, self._ending(op, dy)[0])
+            self._add(x, self._epilogue(op, dy)[0])
             return
         assert isinstance(fold.op, FoldBatchNorm)
         mean, variance, scale = fold.inputs["mean"], fold.inputs["variance"], fold.output
-        g, total, dot = self._ending(op, dy, x=x, mean=mean)
+        g, total, dot = self._epilogue(op, dy, x=x, mean=mean)
         self._batch_norm_weight(fold, dot, total, mean=None)
         if x in self._wanted and mean in self._producers:  # the statistics depend on x too
             sums = {"mean": mean, "variance": variance, "scale": scale, "total": total, "dot": dot}
@@ -292,8 +292,8 @@ class _BackwardWalk:
         inputs, fold = self._node.inputs, self._fold()
         x, weight, scale = inputs["x"], inputs["weight"], inputs.get("scale")
         plain = replace(op, relu=False)
-        has_ending = op.relu or len(inputs) > 2
-        g, total = self._ending(op, dy) if has_ending else (dy, "")
+        has_epilogue = op.relu or len(inputs) > 2
+        g, total = self._epilogue(op, dy) if has_epilogue else (dy, "")
         if weight in self._wanted or scale in self._wanted:
             (gradient,) = self._emit(ops.WeightGrad(plain, self._shapes[weight]), dy=g, x=x)
             if fold:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from resrun.graph.graph import Builder, Graph, Node
-from resrun.graph.layer_ops import ChannelConv, Gate, NormInGroups, PooledSpread
+from resrun.graph.layer_ops import ChannelConv, Gate, GroupNorm, PooledSpread
 from resrun.graph.ops import Conv, GlobalAvgPool, Op, Window
 from resrun.graph.tensor_ops import FLATTEN, Binary, Expand, Reduce, Reshape, Unary
 
@@ -11,7 +11,7 @@ from resrun.graph.tensor_ops import FLATTEN, Binary, Expand, Reduce, Reshape, Un
 def expanded(graph: Graph) -> Graph:
     nodes: list[Node] = []
     for node in graph.nodes:
-        if isinstance(node.op, NormInGroups):
+        if isinstance(node.op, GroupNorm):
             nodes += _group_norm(node, node.op, *graph.parameters[node.inputs["weight"]])
         elif isinstance(node.op, ChannelConv):
             nodes += _channel_conv(node, graph.parameters[node.inputs["weight"]][-1])
@@ -27,32 +27,32 @@ class _Expansion(Builder):
         super().__init__()
         self._node = node
 
-    def part(self, op: Op, x: str, **others: str) -> str:
+    def emit(self, op: Op, x: str, **others: str) -> str:
         return self.add(f"{self._node.name}:part{len(self.nodes)}", op, x=x, **others)
 
-    def ending_in(self, op: Op, **inputs: str) -> list[Node]:
+    def closed_with(self, op: Op, **inputs: str) -> list[Node]:
         return [*self.nodes, replace(self._node, op=op, inputs=inputs)]
 
 
-def _group_norm(node: Node, op: NormInGroups, channels: int) -> list[Node]:
+def _group_norm(node: Node, op: GroupNorm, channels: int) -> list[Node]:
     """Two reads of the map give its statistics. All else is on (N, groups, width), until a gate applies the result."""
     net, x, groups = _Expansion(node), node.inputs["x"], (op.groups, channels // op.groups)
 
     def group_means(values: str) -> str:
-        return net.part(Reduce("mean", (2,)), net.part(Reshape((0, *groups)), values))
+        return net.emit(Reduce("mean", (2,)), net.emit(Reshape((0, *groups)), values))
 
-    weight, bias = (net.part(Reshape(groups), node.inputs[role]) for role in ("weight", "bias"))
-    mean = group_means(net.part(GlobalAvgPool(), x))
-    centre = net.part(FLATTEN, net.part(Expand(groups), mean))
-    variance = net.part(Unary("linear", 1, op.eps), group_means(net.part(PooledSpread(), x, centre=centre)))
-    scale = net.part(Binary("divide"), weight, other=net.part(Unary("power", 0.5), variance))
-    shift = net.part(Binary("subtract"), bias, other=net.part(Binary("multiply"), mean, other=scale))
-    return net.ending_in(Gate(), x=x, scale=net.part(FLATTEN, scale), bias=net.part(FLATTEN, shift))
+    weight, bias = (net.emit(Reshape(groups), node.inputs[role]) for role in ("weight", "bias"))
+    mean = group_means(net.emit(GlobalAvgPool(), x))
+    centre = net.emit(FLATTEN, net.emit(Expand(groups), mean))
+    variance = net.emit(Unary("linear", 1, op.eps), group_means(net.emit(PooledSpread(), x, centre=centre)))
+    scale = net.emit(Binary("divide"), weight, other=net.emit(Unary("power", 0.5), variance))
+    shift = net.emit(Binary("subtract"), bias, other=net.emit(Binary("multiply"), mean, other=scale))
+    return net.closed_with(Gate(), x=x, scale=net.emit(FLATTEN, scale), bias=net.emit(FLATTEN, shift))
 
 
 def _channel_conv(node: Node, taps: int) -> list[Node]:
     """The channels become one row of pixels."""
     net, window = _Expansion(node), Window((1, taps), padding=(0, taps // 2, 0, taps // 2))
-    row = net.part(Reshape((0, 1, 1, -1)), node.inputs["x"])
-    weight = net.part(Reshape((1, 1, 1, taps)), node.inputs["weight"])
-    return net.ending_in(FLATTEN, x=net.part(Conv(window), row, weight=weight))
+    row = net.emit(Reshape((0, 1, 1, -1)), node.inputs["x"])
+    weight = net.emit(Reshape((1, 1, 1, taps)), node.inputs["weight"])
+    return net.closed_with(FLATTEN, x=net.emit(Conv(window), row, weight=weight))

@@ -81,7 +81,7 @@ def _operand_orders(node: Node) -> Iterator[Node]:
 
 
 def _stages(node: Node) -> list[int]:
-    """Which parts of the fusable ending a node has, numbered in the order that they apply."""
+    """Which parts of the epilogue a node has, numbered in the order that they apply."""
     assert isinstance(node.op, Fusable)
     parts = "scale" in node.inputs, "bias" in node.inputs, "residual" in node.inputs, node.op.relu
     return [stage for stage, present in enumerate(parts) if present]

@@ -47,6 +47,6 @@ def _pooled_first(conv: Node, pool: Node) -> list[Node]:
 
 def _gated(conv: Node, gate: Node) -> Node:
     assert isinstance(gate.op, Gate)
-    ending = {role: value for role, value in gate.inputs.items() if role == "residual"}
-    inputs = {**conv.inputs, **ending, "gate": gate.inputs["scale"]}
+    epilogue = {role: value for role, value in gate.inputs.items() if role == "residual"}
+    inputs = {**conv.inputs, **epilogue, "gate": gate.inputs["scale"]}
     return Node(conv.name, GatedConv(Window((1, 1)), relu=gate.op.relu), inputs, gate.outputs)

@@ -14,7 +14,7 @@ from resrun.graph.passes.fusion import for_inference
 from resrun.graph.passes.rectified import rectified
 from resrun.system.counting import ceil_div
 
-LEAST_CODED_SHORTCUT = 1 << 18  # values. Fewer stay in cache as floats, so rounding them would only cost accuracy
+LEAST_UINT8_SHORTCUT = 1 << 18  # values. Fewer stay in cache as floats, so rounding them would only cost accuracy
 
 
 def candidates(graph: Graph, shapes: Mapping[str, Shape]) -> list[Node]:
@@ -54,7 +54,7 @@ def unfolding(window: Window, channels: int) -> tuple[Unfold, Window]:
     return Unfold(row), Window((height, 1), (window.stride[0], 1), dilation=(window.dilation[0], 1))
 
 
-def coded_results(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape]) -> dict[str, str]:
+def uint8_results(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape]) -> dict[str, str]:
     """The results of `layers` that need never be floats, since only those layers read them, perhaps through a max pool.
 
     With each comes the value that a layer multiplies, whose steps it takes.
@@ -63,19 +63,19 @@ def coded_results(graph: Graph, layers: Collection[Node], shapes: Mapping[str, S
     as_floats = {value for node in nodes if node.name not in names for value in node.inputs.values()}
     made = {node.output for node in layers if isinstance(node.op, Conv) and node.op.relu}
     wanted = {node.inputs["x"] for node in layers} - as_floats - set(graph.outputs)
-    coded, readers = {value: value for value in made & wanted}, _readers(graph)
+    stored, readers = {value: value for value in made & wanted}, _readers(graph)
     for pool in (node for node in nodes if isinstance(node.op, MaxPool) and node.output in wanted):
         if (x := pool.inputs["x"]) in made and readers[x] == 1:
-            coded |= {x: pool.output, pool.output: pool.output}
-    return coded | {value: value for value in coded_shortcuts(graph, layers, shapes)}
+            stored |= {x: pool.output, pool.output: pool.output}
+    return stored | {value: value for value in uint8_shortcuts(graph, layers, shapes)}
 
 
-def coded_shortcuts(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape]) -> set[str]:
+def uint8_shortcuts(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape]) -> set[str]:
     """The results of `layers` that may be negative, and that one other layer only adds. Their zero is MIDDLE_CODE."""
     readers = _readers(graph)
     signed = {node.output for node in layers if isinstance(node.op, Conv) and not node.op.relu}
     added = signed.intersection(node.inputs.get("residual") for node in layers)
-    return {value for value in added if readers[value] == 1 and math.prod(shapes[value]) >= LEAST_CODED_SHORTCUT}
+    return {value for value in added if readers[value] == 1 and math.prod(shapes[value]) >= LEAST_UINT8_SHORTCUT}
 
 
 def _readers(graph: Graph) -> Counter[str]:
@@ -88,9 +88,9 @@ def parameter(layer: str, role: str) -> str:
 
 def with_int8(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape]) -> Graph:
     """`graph`, with one Int8Conv in place of the nodes that each of `layers` fused. The rest stay as they were."""
-    by_output, coded = {node.output: node for node in layers}, coded_results(graph, layers, shapes)
+    by_output, stored = {node.output: node for node in layers}, uint8_results(graph, layers, shapes)
     renamed = {node.output: node.name for node in layers}  # a saved node has its output's name
-    codes = {value: renamed.get(value, value) for value in coded}
+    quantized = {value: renamed.get(value, value) for value in stored}
     replaced, nodes, parameters = set(renamed.values()), [], dict(graph.parameters)
 
     def declared(layer: str, role: str, shape: Shape) -> dict[str, str]:
@@ -104,21 +104,23 @@ def with_int8(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape
             continue
         assert isinstance(layer.op, Conv)
         x, weight = layer.inputs["x"], shapes[layer.inputs["weight"]]
-        coding: Quantize | Unfold = Quantize()
+        quantize: Quantize | Unfold = Quantize()
         window = layer.op.window
         if x in graph.inputs:
-            coding, window = unfolding(window, weight[1])
-            weight = weight[0], coding.shapes(shapes[x], weight[1:2])[0][1], *window.kernel
-        if x not in codes:
-            codes[x] = f"{layer.name}:codes"
+            quantize, window = unfolding(window, weight[1])
+            weight = weight[0], quantize.shapes(shapes[x], weight[1:2])[0][1], *window.kernel
+        if x not in quantized:
+            quantized[x] = f"{layer.name}:codes"
             operands = {"x": renamed.get(x, x)} | declared(x, "code_scale", shapes[x][1:2])
-            nodes.append(Node(codes[x], coding, {"x": operands["x"], "scale": operands["code_scale"]}, (codes[x],)))
-        inputs = {"x": codes[x]} | declared(layer.name, "weight", weight)
+            nodes.append(
+                Node(quantized[x], quantize, {"x": operands["x"], "scale": operands["code_scale"]}, (quantized[x],))
+            )
+        inputs = {"x": quantized[x]} | declared(layer.name, "weight", weight)
         inputs |= declared(layer.name, "scale", weight[:1]) | declared(layer.name, "bias", weight[:1])
         if residual := layer.inputs.get("residual"):
             inputs["residual"] = renamed.get(residual, residual)
             inputs |= declared(layer.name, "residual_scale", weight[:1])
-        result = "codes" if layer.output in coded else "rectified" if layer.op.relu else "floats"
+        result = "codes" if layer.output in stored else "rectified" if layer.op.relu else "floats"
         op = Int8Conv(window, layer.op.groups, result, wide=x in graph.inputs)  # a stem's few weights need all 8 bits
         nodes.append(Node(layer.name, op, inputs, (layer.name,)))
     outputs = [renamed.get(value, value) for value in graph.outputs]

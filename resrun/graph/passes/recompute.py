@@ -18,12 +18,12 @@ from resrun.graph.layer_ops import Gate
 from resrun.graph.ops import Affine, Weighted
 from resrun.graph.passes.backward import TrainingStep
 from resrun.graph.passes.halved import halved
-from resrun.graph.training_ops import BatchNormGrad, EndingGrad
+from resrun.graph.training_ops import BatchNormGrad, EpilogueGrad
 
 MOST_BLOCKS = 6  # in one partition; a longer one needs more while it runs than it saves
 MOST_REPEATS = 2  # of one block's recomputing
 FLOAT_COST = 12  # moving a float through memory takes about as long as this many multiply-adds
-IN_PLACE = Affine, Gate, EndingGrad, BatchNormGrad  # each writes over an input that nothing else needs
+IN_PLACE = Affine, Gate, EpilogueGrad, BatchNormGrad  # each writes over an input that nothing else needs
 
 
 class Keep(Enum):

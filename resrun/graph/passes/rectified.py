@@ -2,10 +2,10 @@
 
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import Int8Conv
-from resrun.graph.layer_ops import Gate, RandomDrop
+from resrun.graph.layer_ops import Dropout, Gate
 from resrun.graph.ops import Affine, Fusable, Pool
 from resrun.graph.tensor_ops import Binary, Concat, Reduce, Reshape, Slice, Transpose, Unary
-from resrun.graph.training_ops import EndingGrad
+from resrun.graph.training_ops import EpilogueGrad
 
 
 def rectified(graph: Graph) -> set[str]:
@@ -20,10 +20,10 @@ def rectified(graph: Graph) -> set[str]:
         if (
             (isinstance(op, Fusable) and op.relu)
             or (isinstance(op, Int8Conv) and op.result == "rectified")
-            or (isinstance(op, EndingGrad) and ("y" in inputs or inputs["dy"] in values))
+            or (isinstance(op, EpilogueGrad) and ("y" in inputs or inputs["dy"] in values))
             or (isinstance(op, Unary) and op.function == "clip" and op.alpha == 0 < op.beta)
             or (keeps and values.issuperset(inputs.values()))
-            or (isinstance(op, RandomDrop) and inputs["x"] in values)
+            or (isinstance(op, Dropout) and inputs["x"] in values)
             or (isinstance(op, Gate) and inputs["x"] in values and {*inputs.values()} - values <= shares)
         ):
             values.add(node.output)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from resrun.errors import ShapeError
 from resrun.graph.graph import Builder, Graph
-from resrun.graph.layer_ops import NormInGroups
+from resrun.graph.layer_ops import GroupNorm
 from resrun.graph.ops import BatchNorm, Dense, Op, Relu, Shape, Weighted
 from resrun.graph.passes.backward import gradient_nodes, training_forward
 from resrun.graph.tensor_ops import Reshape, Unary
@@ -30,7 +30,7 @@ def _reshapes(op: Op, x: Shape) -> tuple[Shape, Shape] | None:
     """The shape to give the op in place of `x`, and the shape to give its result."""
     if isinstance(op, Dense) and len(x) not in (0, 2):
         return (-1, x[-1]), (*x[:-1], -1)
-    if isinstance(op, BatchNorm | NormInGroups) and len(x) != 4 and (len(x) != 2 or isinstance(op, NormInGroups)):
+    if isinstance(op, BatchNorm | GroupNorm) and len(x) != 4 and (len(x) != 2 or isinstance(op, GroupNorm)):
         return (*x[:2], -1, 1), x
     return ((-1, math.gcd(math.prod(x), 1024)), x) if isinstance(op, Relu | Unary) else None
 

@@ -16,8 +16,8 @@ def fingerprint(predictor: Predictor) -> dict[str, object]:
     weights = zlib.crc32(json.dumps(graph_to_json(network.graph), sort_keys=True).encode())
     for name in sorted(network.graph.parameters):
         weights = zlib.crc32(np.ascontiguousarray(network.weights[name]).data, weights)
-    if network.thresholds or (network.familiar and options.also):
-        weights = zlib.crc32(repr((network.thresholds, network.familiar and network.familiar.limit)).encode(), weights)
+    if network.thresholds or (network.ood and options.also):
+        weights = zlib.crc32(repr((network.thresholds, network.ood and network.ood.limit)).encode(), weights)
     classes = zlib.crc32(json.dumps([network.classes, network.integer_labels]).encode())
     preprocessing = asdict(options.preprocessing)
     if white_level := preprocessing.pop("white_level"):  # 0.1.0 would pass over a setting of its own, and resume

@@ -33,7 +33,7 @@ class Formatter:
     path_width: int | None = None  # given for a terminal, where the table is aligned
     numbers: Sequence[object] = ()  # each class's integer label, if it was trained on such
     min_probability: float | None = None
-    several: bool = False  # whether every prediction is an answer, and not only the first
+    multi_label: bool = False  # whether every prediction is an answer, and not only the first
 
     def header(self) -> list[str]:
         added = [] if self.min_probability is None else [UNSURE]
@@ -51,7 +51,7 @@ class Formatter:
         elif result.error is not None:
             return
         elif self.name == "glow":
-            chosen = result.predictions[: None if self.several else 1]
+            chosen = result.predictions[: None if self.multi_label else 1]
             answer = " ".join(str(self.numbers[best.index] if self.numbers else best.index) for best in chosen)
             yield f"({number}) {path}: {UNSURE if unsure else answer}"
         elif self.path_width is None:

@@ -37,9 +37,13 @@ def check_destination(folder: Path, inputs: Sequence[str]) -> None:
 
 @contextmanager
 def sorting_into(
-    folder: Path, classes: Sequence[str], min_probability: float | None, inputs: Iterable[str], several: bool = False
+    folder: Path,
+    classes: Sequence[str],
+    min_probability: float | None,
+    inputs: Iterable[str],
+    multi_label: bool = False,
 ) -> Iterator["Sorter"]:
-    """With `several`, an image goes into the folder of each of its predictions."""
+    """With `multi_label`, an image goes into the folder of each of its predictions."""
     names = folder_names(classes)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -51,7 +55,7 @@ def sorting_into(
         class_folders = sorted({*names, UNSURE, *manifest.folders()})
         _check_class_folders(folder, class_folders, inputs)
         manifest.scan(class_folders)
-        sorter = Sorter(folder, names, min_probability, tables, manifest, several)
+        sorter = Sorter(folder, names, min_probability, tables, manifest, multi_label)
         try:
             yield sorter
         finally:
@@ -93,9 +97,9 @@ class Sorter(Sink[Result]):
         min_probability: float | None,
         claims: sqlite3.Connection,
         manifest: Manifest,
-        several: bool,
+        multi_label: bool,
     ) -> None:
-        self._most, self._manifest = None if several else 1, manifest
+        self._most, self._manifest = None if multi_label else 1, manifest
         self._folder, self._names, self._min_probability, self._claims = folder, names, min_probability, claims
         self.moved = self.left = 0
 

@@ -5,7 +5,7 @@ from itertools import count, takewhile
 
 from resrun.errors import ModelError
 from resrun.graph.graph import Builder
-from resrun.graph.layer_ops import NormInGroups, Standardise
+from resrun.graph.layer_ops import GroupNorm, Standardise
 from resrun.graph.layers import squeeze_excite
 from resrun.graph.ops import AvgPool, BatchNorm, Conv, MaxPool, Op, Relu, Shape, Window
 from resrun.graph.tensor_ops import Unary
@@ -85,7 +85,7 @@ class BodyBuilder(Builder):
         groups = channels // width if width else groups
         tensors |= {} if groups else {"mean": "running_mean", "variance": "running_var"}
         inputs = {role: self.parameter(f"{name}.{tensor}", channels) for role, tensor in tensors.items()}
-        return self.add(name, NormInGroups(groups) if groups else BatchNorm(), x=x, **inputs)
+        return self.add(name, GroupNorm(groups) if groups else BatchNorm(), x=x, **inputs)
 
     def norm_act(self, name: str, x: str) -> str:
         return self.act(f"{name}.act", self.norm(name, x))

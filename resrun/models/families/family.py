@@ -57,7 +57,7 @@ class Naming:
 
     builder: Callable[[Shapes, Variant], BodyBuilder]
     stems: tuple[str, ...]  # what the first convolution may be called
-    mark: str  # a layer of the first block, which tells this family from those that are tried later
+    telltale: str  # a layer of the first block, which tells this family from those that are tried later
     modules: str  # a pattern for the first words of the body's names
     stage: str  # a pattern for the start of a stage's names, with its number as a group
     first_stage: int = 1
@@ -67,8 +67,8 @@ class Naming:
     renamed: Callable[[Shapes], Mapping[str, str]] = lambda stored: {name: name for name in stored}
 
     def bodies(self, stored: Shapes) -> Bodies:
-        names, mark, inside = self.renamed(stored), f"{self.mark}.weight", re.compile(rf"({self.modules})\.")
-        prefixes = (name.removesuffix(mark) for name in names if f".{name}".endswith(f".{mark}"))
+        names, telltale, inside = self.renamed(stored), f"{self.telltale}.weight", re.compile(rf"({self.modules})\.")
+        prefixes = (name.removesuffix(telltale) for name in names if f".{name}".endswith(f".{telltale}"))
         return {
             prefix: {n[len(prefix) :]: names[n] for n in names if n.startswith(prefix) and inside.match(n, len(prefix))}
             for prefix in prefixes

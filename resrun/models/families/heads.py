@@ -33,7 +33,7 @@ _BOXES, _QUERIES = _words("bbox_(predictor|embed)"), _words("query_(position_emb
 _MOST_PICTURE_CHANNELS = 8
 
 
-class Ending(NamedTuple):
+class FoundClassifier(NamedTuple):
     classifier: str | None  # the linear layer, by its name in the checkpoint
     remark: str  # why there is none, or else what is assumed of it
 
@@ -61,11 +61,11 @@ def is_detector(others: Iterable[str]) -> bool:
     return any(map(_BOXES.search, others)) and any(map(_QUERIES.search, others))
 
 
-def ending_of(others: Mapping[str, Shape], prefix: str, classifier: str, features: int) -> Ending:
+def find_classifier(others: Mapping[str, Shape], prefix: str, classifier: str, features: int) -> FoundClassifier:
     """`prefix` is the body's, and `classifier` what its library calls that."""
     layers, remark, own = _layers(_acting(others)), "", prefix + classifier
     if not layers:
-        return Ending(None, "it is a backbone, with no head")
+        return FoundClassifier(None, "it is a backbone, with no head")
     shapes = {name: layer["weight"] for name, layer in layers.items() if _is_linear(layer)}
     if len(layers) == len(shapes) == 2 and shapes.get(own) == (CLASS_COUNT, features) and features != CLASS_COUNT:
         (new,) = layers.keys() - {own}
@@ -75,12 +75,12 @@ def ending_of(others: Mapping[str, Shape], prefix: str, classifier: str, feature
     name, *more = layers
     if more or name not in shapes:
         what = f"its head has several layers ({some_of(layers)})" if more else f"{name} is not a linear layer"
-        return Ending(None, f"{what}, and a checkpoint does not say what comes between them and the body")
+        return FoundClassifier(None, f"{what}, and a checkpoint does not say what comes between them and the body")
     if _NOT_A_CLASSIFIER.search(name.removeprefix(prefix)):
-        return Ending(None, f"by its name, {name} gives something other than class scores")
+        return FoundClassifier(None, f"by its name, {name} gives something other than class scores")
     if shapes[name][1] != features and name != own:
-        return Ending(None, f"{name} takes {shapes[name][1]} features, where average pooling gives {features}")
-    return Ending(name, remark)
+        return FoundClassifier(None, f"{name} takes {shapes[name][1]} features, where average pooling gives {features}")
+    return FoundClassifier(name, remark)
 
 
 def _acting(others: Mapping[str, Shape]) -> dict[str, Shape]:

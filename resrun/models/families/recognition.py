@@ -8,7 +8,14 @@ from typing import NamedTuple
 from resrun.errors import ModelError
 from resrun.models.families.builder import Shapes, shape_of
 from resrun.models.families.family import SUPPORTED, Family, Naming, Recognised
-from resrun.models.families.heads import AVERAGED, MOMENTUM_COPY, THROUGH_ONNX, ending_of, is_detector, unexplained
+from resrun.models.families.heads import (
+    AVERAGED,
+    MOMENTUM_COPY,
+    THROUGH_ONNX,
+    find_classifier,
+    is_detector,
+    unexplained,
+)
 from resrun.models.families.resnet import has_small_stem
 from resrun.models.families.table import FAMILIES
 from resrun.models.families.variant import GROUP_NORM, PLAIN, Variant, in_words, kind_of
@@ -61,7 +68,7 @@ def recognise(stored: Shapes, hints: Hints) -> tuple[str, Recognised]:
         classifier, remark = None, "it is a detector's backbone"
     else:
         _refuse_unexplained(unexplained(others, prefix + naming.classifier, net.channels["x"]), prefix)
-        classifier, remark = ending_of(others, prefix, naming.classifier, net.channels[net.nodes[-1].output])
+        classifier, remark = find_classifier(others, prefix, naming.classifier, net.channels[net.nodes[-1].output])
     head = {name.rpartition(".")[2]: name for name in others if name.rpartition(".")[0] == classifier}
     classes = shape_of(stored, head["weight"], 2)[0] if head else 0
     graph = naming.finished(net, classes, "bias" in head)

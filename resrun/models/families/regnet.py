@@ -126,8 +126,8 @@ def _transformers_names(stored: Shapes) -> dict[str, str]:
 
 
 def _naming(parts: _Parts, modules: str, stage: str, **more: object) -> Naming:
-    mark = f"{parts.block.format(stage=0, STAGE=1, block=0, BLOCK=1)}.{parts.units[0]}.{parts.conv}"
-    return Naming(partial(RegNetBuilder, parts), (f"{parts.stem}.{parts.conv}",), mark, modules, stage, **more)  # type: ignore[arg-type]
+    telltale = f"{parts.block.format(stage=0, STAGE=1, block=0, BLOCK=1)}.{parts.units[0]}.{parts.conv}"
+    return Naming(partial(RegNetBuilder, parts), (f"{parts.stem}.{parts.conv}",), telltale, modules, stage, **more)  # type: ignore[arg-type]
 
 
 _TIMM_BODY = r"stem|s\d+|final_conv", r"s([1-4])\.b\d+"

@@ -38,7 +38,7 @@ class Res2NetBuilder(ResNetBuilder):
         return self.add(part, Slice(1, index * width, (index + 1) * width), x=x)
 
 
-_NAMING = replace(TORCHVISION, builder=Res2NetBuilder, mark="layer1.0.convs.0")
+_NAMING = replace(TORCHVISION, builder=Res2NetBuilder, telltale="layer1.0.convs.0")
 
 
 @dataclass(frozen=True)

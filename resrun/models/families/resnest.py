@@ -60,7 +60,7 @@ class ResNeStBuilder(ResNetBuilder):
         return self.add(name, Binary("divide"), x=x, other=self.add(f"{name}.sum", Reduce("sum", (1,)), x=x))
 
 
-_NAMING = replace(TORCHVISION, builder=ResNeStBuilder, mark="layer1.0.conv2.fc1")
+_NAMING = replace(TORCHVISION, builder=ResNeStBuilder, telltale="layer1.0.conv2.fc1")
 
 
 @dataclass(frozen=True)

@@ -136,7 +136,7 @@ def _from_transformers(name: str) -> str:
 TORCHVISION = Naming(
     ResNetBuilder,
     stems=("conv1", "conv1.0"),
-    mark="layer1.0.conv1",
+    telltale="layer1.0.conv1",
     modules=r"conv1|bn1|relu|act1|maxpool|layer\d+",
     stage=r"layer([1-4])",
     renamed=torchvision_names,

@@ -47,7 +47,7 @@ class ResNetV2Builder(BodyBuilder):
 _NAMING = Naming(
     ResNetV2Builder,
     stems=("stem.conv", "stem.conv1"),
-    mark="stages.0.blocks.0.norm1",
+    telltale="stages.0.blocks.0.norm1",
     modules="stem|stages|norm",
     stage=r"stages\.([0-3])\.blocks",
     first_stage=0,

@@ -34,7 +34,7 @@ _NAMING = replace(
     TORCHVISION,
     builder=SENetBuilder,
     stems=("layer0.conv1",),
-    mark="layer1.0.se_module.fc1",
+    telltale="layer1.0.se_module.fc1",
     modules=r"layer\d+",
     classifier="last_linear",
 )

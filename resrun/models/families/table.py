@@ -29,7 +29,7 @@ def stage_of(layer: str) -> int:
 
 def classifier_for(body: Graph) -> tuple[str, Dense]:
     """As the body's own library has it."""
-    own = (naming for naming in reversed(_NAMINGS) if f"{naming.mark}.weight" in body.parameters)
+    own = (naming for naming in reversed(_NAMINGS) if f"{naming.telltale}.weight" in body.parameters)
     return next(((naming.classifier, naming.dense) for naming in own), ("fc", Dense()))
 
 

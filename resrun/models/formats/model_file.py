@@ -18,10 +18,10 @@ from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import FLOAT, value_types
 from resrun.graph.ops import GlobalAvgPool
 from resrun.graph.serialize import fits_version_1, graph_from_json, graph_to_json, listed, number, record, typed
-from resrun.models.familiar import Familiar
 from resrun.models.formats.open_file import COPY_AGAIN
 from resrun.models.formats.tensor_file import TensorFile
 from resrun.models.network import Network, with_implied_task
+from resrun.models.ood import OodStatistics
 from resrun.models.tasks.sigmoid import BINARY
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.models.tasks.table import TASKS
@@ -90,7 +90,7 @@ def describe(network: Network) -> dict[str, Any]:
     }
     added = {"task": network.task.name, "bgr": network.preprocessing.bgr}
     added |= {"thresholds": network.thresholds} if network.thresholds else {}
-    added |= {"familiar": network.familiar.to_json()} if network.familiar else {}
+    added |= {"familiar": network.ood.to_json()} if network.ood else {}
     values: tuple[object, ...] = (
         network.preprocessing.white_level,
         network.licence,
@@ -166,7 +166,7 @@ def network_from(description: dict[str, Any], weights: Callable[[Graph], Mapping
         thresholds=tuple(
             number(each, "a threshold", 0, 1) for each in typed(description.get("thresholds", []), list, "thresholds")
         ),
-        familiar=Familiar.from_json(description["familiar"]) if "familiar" in description else None,
+        ood=OodStatistics.from_json(description["familiar"]) if "familiar" in description else None,
         licence=typed(description.get("licence", ""), str, "the licence"),
         label_columns=listed(description.get("label_columns", []), str, "the label columns"),
         label_numbers=listed(description.get("label_numbers", []), int, "the label numbers"),

@@ -30,7 +30,7 @@ class LabelSets:
 
     def __init__(self, classes: Sequence[str], thresholds: Sequence[float], task: Task) -> None:
         self._classes, self._thresholds, self._task = classes, thresholds, task
-        self._logits, self._marks = bytearray(), bytearray()
+        self._logits, self._multi_hot = bytearray(), bytearray()
         self._sums, self._counts = np.zeros(3), np.zeros((3, len(classes)), np.int64)
         self._all, self._likeliest = Confidence(), Confidence()
 
@@ -38,7 +38,7 @@ class LabelSets:
         probabilities, best = sigmoid(logits), np.argsort(-logits, kind="stable")[:5]
         chosen = chosen_by(self._thresholds, probabilities)
         self._logits += logits.tobytes()
-        self._marks += label.tobytes()
+        self._multi_hot += label.tobytes()
         self._sums += label[best[0]], label[best].any(), self._task.losses(logits, label)
         self._counts += chosen & label, label, chosen
         self._all.add(probabilities, label)
@@ -47,10 +47,12 @@ class LabelSets:
     def _cuts(self) -> Iterator[tuple[Array, NDArray[np.int64], NDArray[np.intp]]]:
         """For each class: its distinct logits from the top, and the right images and all images from each one up."""
         logits = np.frombuffer(self._logits, np.float32).reshape(-1, len(self._classes))
-        for scores, marks in zip(logits.T, np.frombuffer(self._marks, bool).reshape(logits.shape).T, strict=True):
+        for scores, multi_hot in zip(
+            logits.T, np.frombuffer(self._multi_hot, bool).reshape(logits.shape).T, strict=True
+        ):
             order = np.argsort(-scores)
             ends = np.flatnonzero(np.append(np.diff(scores[order]), 1))
-            yield scores[order][ends], marks[order].cumsum()[ends], ends + 1
+            yield scores[order][ends], multi_hot[order].cumsum()[ends], ends + 1
 
     def thresholds(self, scale: float, is_unseen: bool) -> tuple[float, ...]:
         """For each class, the threshold with the best F1, drawn towards 0.5 where it has few images."""
@@ -61,7 +63,7 @@ class LabelSets:
         return tuple(sigmoid(scale * np.array(found) * is_unseen).round(4).tolist())
 
     def evaluation(self, errors: tuple[Result, ...]) -> Evaluation:
-        images = len(self._marks) // len(self._classes)
+        images = len(self._multi_hot) // len(self._classes)
         precisions = [
             np.diff(right, prepend=0) @ (right / taken) / right[-1] for _, right, taken in self._cuts() if right[-1]
         ]

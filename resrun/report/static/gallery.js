@@ -17,7 +17,7 @@ function matching({ label, predicted, flagged, least = 0, most = Infinity }) {
 function countInJob({ label, predicted, flagged, least, most }) {
   const pick = (counts) => (flagged === undefined ? sum(counts) : counts[flagged]);
   if (label === undefined && predicted === undefined) return pick(job.bands.map((row) => sum(row.slice(least, most))));
-  if (job.several || least > 0 || most < job.bands[0].length) return undefined;
+  if (job.multiLabel || least > 0 || most < job.bands[0].length) return undefined;
   const entry = classes.get(label ?? predicted);
   if (predicted === undefined) return pick([rightOf(entry), entry.labelled - rightOf(entry)]);
   if (label === undefined) return pick([rightOf(entry), entry.flagged]);

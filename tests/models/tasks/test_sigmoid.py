@@ -98,11 +98,11 @@ def test_version_1_of_a_lone_logit_or_of_sigmoids_gets_no_softmax():
     (binary := opened(1)).save("one.safetensors")
     again = resrun.load(rewritten("one.safetensors", as_version_1(classes=["0"])))
     assert_allclose(probabilities(again), probabilities(binary))
-    (several := opened(4, multi_label=True)).save("four.safetensors")
+    (multi_label := opened(4, multi_label=True)).save("four.safetensors")
     graph = graph_to_json(GROUPED.graph(4).followed_by("end", Unary("sigmoid"), "end"))
     again = resrun.load(rewritten("four.safetensors", as_version_1(graph=graph)))
-    assert_allclose(probabilities(again), probabilities(several))
-    assert_allclose(*again.run({"x": again.preprocess(IMAGES)}).values(), probabilities(several), rtol=1e-5)
+    assert_allclose(probabilities(again), probabilities(multi_label))
+    assert_allclose(*again.run({"x": again.preprocess(IMAGES)}).values(), probabilities(multi_label), rtol=1e-5)
 
 
 def test_a_model_of_one_named_class_is_refused_and_its_advice_works():

@@ -42,7 +42,7 @@ def with_classes_of(network: Network, file: OnnxFile, stated: Stated, scores: Sc
         network = replace(network, classes=default_classes(width) if names == wordnet_ids() else names)
     elif stated.class_count == width:  # the config shows that they are classes, though it names none
         network = network if network.doubt else replace(network, integer_labels=network.may_be_backbone)
-    elif not (overrides.classes or overrides.multi_label or stated.multi_label or scores.ending):
+    elif not (overrides.classes or overrides.multi_label or stated.multi_label or scores.activation):
         if _FEATURES.fullmatch(scores.output):
             network = as_features(network, f"its output is called {shown(scores.output)}", overrides.scores)
         elif network.may_be_backbone:
@@ -50,11 +50,11 @@ def with_classes_of(network: Network, file: OnnxFile, stated: Stated, scores: Sc
     if scores.is_doubtful and not is_said:
         cause = f"{file.path} ends in ops that do not show whether its outputs are logits or probabilities"
         network = replace(network, doubt=Doubt(f"{cause}. {_SAY_SCORES}", of_activation=True))
-    elif stated.is_regression and not (is_said or scores.ending):
+    elif stated.is_regression and not (is_said or scores.activation):
         refusal = f"the config of {file.path} says that its outputs are a regression's. {_SAY_SCORES}"
         network = replace(network, doubt=Doubt(refusal, of_activation=True, head=Head(network.graph).linear))
     if width > 1:
-        return with_sigmoids(network) if stated.multi_label and not scores.ending else network
+        return with_sigmoids(network) if stated.multi_label and not scores.activation else network
     return replace(network, task=BINARY) if len(network.classes) == 2 else with_sigmoids(network)
 
 

@@ -114,7 +114,7 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance, use_con
     image = images.channels, *(side or size for side in images.sides)
     whole, constants, signature, outputs, scores, read_prologue = _for_any_batch(file, images, image, allowance)
     width, has_head = scores.logits.shape[1], not Head(whole).may_be_missing
-    if cause := misfit(configs, images.channels, images.sides[0], width if has_head or scores.ending else None):
+    if cause := misfit(configs, images.channels, images.sides[0], width if has_head or scores.activation else None):
         log.info("%s is not used for %s: %s.", configs.source, file.path, cause)
         return _network(file, overrides, allowance, use_configs=False)
     unpinned = whole.with_outputs(whole.outputs[:1])
@@ -148,7 +148,7 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance, use_con
         )
         network = Network(file.path.stem, graph, weights, default_classes(width), preprocessing, signature=signature)
         network = with_classes_of(network, file, stated, scores, overrides)
-    return replace(with_sigmoids(network) if signature.ending == "Sigmoid" else network, signature=signature)
+    return replace(with_sigmoids(network) if signature.activation == "Sigmoid" else network, signature=signature)
 
 
 class _Images(NamedTuple):
@@ -261,7 +261,7 @@ def _translated(file: OnnxFile, x: Shape, images: _Images, allowance: Allowance)
     takes_integers = entry.dtype != FLOAT
     answers_calls = is_alone and (channels_last or takes_integers or sizes[:2] != (0, -1))
     signature = Signature(
-        source, scores.output, scores.ending, sizes, channels_last, answers_calls, takes_integers=takes_integers
+        source, scores.output, scores.activation, sizes, channels_last, answers_calls, takes_integers=takes_integers
     )
     signature = replace(signature, sides=tuple(images.sides))
     # Before any nodes are merged, which hides some of the arithmetic.

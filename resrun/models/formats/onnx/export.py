@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 from resrun.errors import ModelError
 from resrun.graph import layer_ops, ops, tensor_ops
 from resrun.graph.graph import Node
-from resrun.graph.int8_ops import MIDDLE_CODE, Int8Conv, Quantize, Recode, Unfold, parameter_bytes
+from resrun.graph.int8_ops import SIGNED_ZERO_POINT, Int8Conv, Quantize, Requantize, Unfold, parameter_bytes
 from resrun.models.formats.model_file import METADATA_KEY, describe, model_draft
 from resrun.models.network import Network
 from resrun.models.trained_images import TrainedImages
@@ -136,7 +136,7 @@ class _Writer:
                 self._add("Flatten", self._add("GlobalAveragePool", *inputs))
             case layer_ops.Gate():
                 self._add("Mul", *inputs, self._reshaped(node.inputs["scale"], 0, 0, 1, 1))
-            case layer_ops.NormInGroups():
+            case layer_ops.GroupNorm():
                 self._group_norm(op, *inputs)
             case layer_ops.ChannelConv():
                 reach = self._parameters[inputs[1]][-1] // 2
@@ -147,21 +147,21 @@ class _Writer:
                 centred = self._add("Sub", *inputs, self._reduced("mean", inputs[0], (1, 2, 3)))
                 variance = self._reduced("mean", self._add("Mul", centred, centred), (1, 2, 3))
                 self._add("Div", centred, self._add("Sqrt", self._add("Add", variance, self._real(op.eps))))
-            case layer_ops.RandomDrop():
+            case layer_ops.Dropout():
                 self._add("Identity", *inputs)
             case Quantize():
-                self._codes(self._add("Mul", node.inputs["x"], self._per_channel(node.inputs["scale"])))
+                self._quantize(self._add("Mul", node.inputs["x"], self._per_channel(node.inputs["scale"])))
             case Unfold():
                 x = self._add("Mul", node.inputs["x"], self._per_channel(node.inputs["scale"]))
                 picks = self._constant(op.picks(self._parameters[node.inputs["scale"]][0]), np.float32)
-                self._codes(self._add("Conv", x, picks, **_window(op.window)), MIDDLE_CODE)
+                self._quantize(self._add("Conv", x, picks, **_window(op.window)), SIGNED_ZERO_POINT)
             case Int8Conv():
                 sums = self._add(
                     "ConvInteger", node.inputs["x"], node.inputs["weight"], group=op.groups, **_window(op.window)
                 )
-                self._int8_ending(sums, node.inputs, op.result)
-            case Recode():
-                self._int8_ending(node.inputs["x"], node.inputs, op.result)
+                self._int8_epilogue(sums, node.inputs, op.result)
+            case Requantize():
+                self._int8_epilogue(node.inputs["x"], node.inputs, op.result)
             case ops.Relu() | ops.Add() | ops.Softmax():
                 self._add(type(op).__name__, *inputs)
             case _:
@@ -178,17 +178,17 @@ class _Writer:
             return self._add(f"Reduce{function.title()}", x, self._constant(axes))
         return self._add(f"Reduce{function.title()}", x, axes=axes)
 
-    def _group_norm(self, op: layer_ops.NormInGroups, x: str, weight: str, bias: str) -> None:
+    def _group_norm(self, op: layer_ops.GroupNorm, x: str, weight: str, bias: str) -> None:
         """As PyTorch writes it, since ONNX's own op is newer than most runtimes."""
         ones, zeros = (self._constant([value] * op.groups, np.float32) for value in (1, 0))
         groups = self._add("InstanceNormalization", self._reshaped(x, 0, op.groups, -1), ones, zeros, epsilon=op.eps)
         y = self._add("Mul", self._add("Reshape", groups, self._add("Shape", x)), self._per_channel(weight))
         self._add("Add", y, self._per_channel(bias))
 
-    def _codes(self, x: str, zero: int = 0) -> None:
+    def _quantize(self, x: str, zero: int = 0) -> None:
         self._add("QuantizeLinear", x, self._real(1), self._constant(zero, np.uint8))
 
-    def _int8_ending(self, sums: str, inputs: Mapping[str, str], result: str) -> None:
+    def _int8_epilogue(self, sums: str, inputs: Mapping[str, str], result: str) -> None:
         """`rules.own_int8` reads exactly these nodes back."""
 
         def scaled(x: str, role: str) -> str:
@@ -198,7 +198,7 @@ class _Writer:
         if "residual" in inputs:
             y = self._add("Add", y, scaled(inputs["residual"], "residual_scale"))
         if result == "codes":
-            self._codes(y)
+            self._quantize(y)
         elif result == "rectified":
             self._add("Relu", y)
 

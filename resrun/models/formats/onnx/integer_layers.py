@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
-from resrun.graph.int8_ops import INT8, MOST_RUN_SUM, Int8Conv, Recode, fits_int8, is_rounding, run_sums
+from resrun.graph.int8_ops import INT8, MOST_RUN_SUM, Int8Conv, Requantize, fits_int8, is_rounding, run_sums
 from resrun.graph.ops import Add, Conv, MaxPool, Relu, Shape
 from resrun.graph.passes.int8 import parameter
 from resrun.graph.tensor_ops import Pad, Unary
@@ -23,7 +23,7 @@ from resrun.models.formats.onnx.values import Constant
 class _Grid(NamedTuple):
     """The code c stands for (c + lowest) * step."""
 
-    step: float
+    scale: float
     lowest: float
 
 
@@ -47,7 +47,7 @@ def _grids(graph: Graph) -> dict[str, _Grid]:
         if clips or (x in unsigned and (keeps or is_rounding(op))):
             unsigned.add(node.output)
         if grid := _Grid(op.alpha, op.beta) if is_rounding(op) else keeps and grids.get(x):
-            grids[node.output] = _Grid(grid.step, 0) if node.output in unsigned else grid
+            grids[node.output] = _Grid(grid.scale, 0) if node.output in unsigned else grid
     return grids
 
 
@@ -62,10 +62,10 @@ class _Rewriting:
             for value in node.inputs.values():
                 self._readers[value].append(node)
         self._features = Head(graph).features(shapes) if len(graph.inputs) == 1 else None
-        self._codes: dict[str, str] = {}
+        self._uint8: dict[str, str] = {}
         self.nodes: list[Node] = []
         for node in graph.nodes:
-            self.nodes.append(self._convolution(node) or self._sum(node) or self._decoding(node) or node)
+            self.nodes.append(self._convolution(node) or self._sum(node) or self._dequantizing(node) or node)
 
     def _vectors(self, layer: str, count: int, **values: ArrayLike) -> dict[str, str]:
         named = {role: self._names.new(parameter(layer, role)) for role in values}
@@ -84,42 +84,44 @@ class _Rewriting:
             return self._rounded(reader.output)
         return reader.output if self._rounds_onto_its_grid(reader) else None
 
-    def _as_codes(self, value: str) -> str:
-        if value not in self._codes:
-            (step, lowest), maker = self._grids[value], self._makers[value]
-            name = self._codes[value] = self._names.new(f"{value}.codes")
+    def _as_uint8(self, value: str) -> str:
+        if value not in self._uint8:
+            (scale, lowest), maker = self._grids[value], self._makers[value]
+            name = self._uint8[value] = self._names.new(f"{value}.codes")
             x = maker.inputs["x"] if self._rounds_onto_its_grid(maker) else value
-            vectors = self._vectors(name, self._shapes[value][1], scale=1 / step, bias=-lowest)
-            self.nodes.append(Node(name, Recode("codes"), {"x": x, **vectors}, (name,)))
-        return self._codes[value]
+            vectors = self._vectors(name, self._shapes[value][1], scale=1 / scale, bias=-lowest)
+            self.nodes.append(Node(name, Requantize("codes"), {"x": x, **vectors}, (name,)))
+        return self._uint8[value]
 
-    def _decoding(self, node: Node) -> Node | None:
+    def _dequantizing(self, node: Node) -> Node | None:
         """In place of a rounding that the layer before it has done."""
-        if node.output not in self._codes:
+        if node.output not in self._uint8:
             return None
-        step, lowest = self._grids[node.output]
-        vectors = self._vectors(node.name, self._shapes[node.output][1], scale=step, bias=lowest * step)
-        return replace(node, op=Recode(), inputs={"x": self._codes[node.output], **vectors})
+        scale, lowest = self._grids[node.output]
+        vectors = self._vectors(node.name, self._shapes[node.output][1], scale=scale, bias=lowest * scale)
+        return replace(node, op=Requantize(), inputs={"x": self._uint8[node.output], **vectors})
 
     def _sum(self, node: Node) -> Node | None:
         operands = list(node.inputs.values())
-        is_coded = all(value in self._grids for value in operands) and any(value in self._codes for value in operands)
-        if not (isinstance(node.op, Add) and is_coded and (result := self._rounded(node.output))):
+        is_quantized = all(value in self._grids for value in operands) and any(
+            value in self._uint8 for value in operands
+        )
+        if not (isinstance(node.op, Add) and is_quantized and (result := self._rounded(node.output))):
             return None
         a, b, y = (self._grids[value] for value in (*operands, result))
-        bias = (a.lowest * a.step + b.lowest * b.step) / y.step - y.lowest
-        inputs = dict(zip(("x", "residual"), map(self._as_codes, operands), strict=True))
+        bias = (a.lowest * a.scale + b.lowest * b.scale) / y.scale - y.lowest
+        inputs = dict(zip(("x", "residual"), map(self._as_uint8, operands), strict=True))
         inputs |= self._vectors(
-            node.name, self._shapes[result][1], scale=a.step / y.step, bias=bias, residual_scale=b.step / y.step
+            node.name, self._shapes[result][1], scale=a.scale / y.scale, bias=bias, residual_scale=b.scale / y.scale
         )
-        self._codes[result] = node.output
-        return replace(node, op=Recode("codes"), inputs=inputs)
+        self._uint8[result] = node.output
+        return replace(node, op=Requantize("codes"), inputs=inputs)
 
     def _convolution(self, node: Node) -> Node | None:
         op, x = node.op, node.inputs.get("x", "")
         if not isinstance(op, Conv) or x not in self._grids or x == self._features:
             return None
-        weight, (step, lowest) = self._parameters.get(node.inputs["weight"]), self._grids[x]
+        weight, (x_scale, lowest) = self._parameters.get(node.inputs["weight"]), self._grids[x]
         bias = self._parameters.get(node.inputs["bias"]) if "bias" in node.inputs else Constant.of(0.0)
         pads_with_zero = not lowest or (not any(op.window.sides(self._shapes[x])) and not op.window.same)
         if not (weight and weight.levels and bias and pads_with_zero and fits_int8(weight.shape, op.groups, wide=True)):
@@ -133,15 +135,15 @@ class _Rewriting:
 
         if not -128 <= (integers := centred()).min() <= integers.max() <= 127:
             return None
-        scale = step * levels.scale.astype(np.float64).ravel()
+        scale = x_scale * levels.scale.astype(np.float64).ravel()
         offset = bias.read() + lowest * scale * integers.sum((1, 2, 3), np.int64)
-        inputs = {"x": self._as_codes(x), "weight": self._names.new(parameter(node.name, "weight"))}
+        inputs = {"x": self._as_uint8(x), "weight": self._names.new(parameter(node.name, "weight"))}
         self._parameters[inputs["weight"]] = Constant(
             weight.shape, INT8, lambda out: np.copyto(out, centred(), "unsafe")
         )
         if result := self._rounded(node.output):
-            y, self._codes[result] = self._grids[result], node.output
-            scale, offset = scale / y.step, offset / y.step - y.lowest
+            y, self._uint8[result] = self._grids[result], node.output
+            scale, offset = scale / y.scale, offset / y.scale - y.lowest
         wide = bool(run_sums(integers).max() > MOST_RUN_SUM)
         inputs |= self._vectors(node.name, count, scale=scale, bias=offset)
         return replace(node, op=Int8Conv(op.window, op.groups, "codes" if result else "floats", wide), inputs=inputs)

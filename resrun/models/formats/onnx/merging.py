@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from resrun.graph.graph import Graph, Node
-from resrun.graph.layer_ops import NormInGroups
+from resrun.graph.layer_ops import GroupNorm
 from resrun.graph.ops import MAX_WINDOW, BatchNorm, Conv, Shape, Weighted
 from resrun.graph.tensor_ops import Binary, Pad
 from resrun.models.formats.onnx.names import Names
@@ -47,7 +47,7 @@ def _absorbing(layer: Node, node: Node, vector: Constant, parameters: dict[str, 
     if node.op == Binary("add") and isinstance(layer.op, Weighted) and "bias" not in layer.inputs:
         parameters[bias := names.new(f"{layer.name}.bias")] = vector
         return replace(layer, inputs={**layer.inputs, "bias": bias})
-    if isinstance(layer.op, BatchNorm | NormInGroups) and node.op in (Binary("add"), Binary("multiply")):
+    if isinstance(layer.op, BatchNorm | GroupNorm) and node.op in (Binary("add"), Binary("multiply")):
         apply, roles = (np.add, ["bias"]) if node.op == Binary("add") else (np.multiply, ["weight", "bias"])
         for name in map(layer.inputs.__getitem__, roles):
             parameters[name] = Constant.of(apply(parameters[name].read(), vector.read()))

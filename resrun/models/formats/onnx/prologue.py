@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from resrun.engine.reference import compute
 from resrun.graph.graph import Graph, Node
-from resrun.graph.int8_ops import LARGEST_CODE
+from resrun.graph.int8_ops import UINT8_MAX
 from resrun.graph.ops import Add, BatchNorm, Conv, Pool, Relu, Shape
 from resrun.graph.tensor_ops import Binary, Reduce, TensorOp, Transpose, Unary
 from resrun.models.formats.onnx.allowance import Allowance
@@ -77,8 +77,8 @@ def _stem_norm(graph: Graph, constants: Mapping[str, Constant]) -> float | None:
 
 def _bounds(node: Node) -> tuple[float, float] | None:
     match node.op:
-        case Unary("round", step, lowest):
-            return step * lowest, step * (lowest + LARGEST_CODE)
+        case Unary("round", scale, lowest):
+            return scale * lowest, scale * (lowest + UINT8_MAX)
         case Unary("clip", low, high) if math.isfinite(high - low):
             return low, high
     return None

@@ -40,22 +40,22 @@ class Scores:
     output: str
     shape: Shape
     logits: Activation
-    ending: str = ""
+    activation: str = ""
     is_altered: bool = False
     is_derived: bool = False  # the ending is not the file's: the logits are computed from its probabilities
     is_doubtful: bool = False  # its last ops are no known ending, and leave its meaning open
 
     @property
-    def has_own_ending(self) -> bool:
-        return bool(self.ending) and not self.is_derived
+    def has_own_activation(self) -> bool:
+        return bool(self.activation) and not self.is_derived
 
 
 def find_scores(
     t: Translator, outputs: Mapping[str, Value], batch: int, path: Path, *, is_own: bool, said: str | None
 ) -> Scores:
     """The output of resrun's own export is logits, whatever their range. `said` is the user's --scores."""
-    endings = _Endings(t, batch, is_own)
-    found = [endings.of(name, y) for name, y in outputs.items() if isinstance(y, Activation) and _is_row(y, batch)]
+    finder = _ScoreFinder(t, batch, is_own)
+    found = [finder.of(name, y) for name, y in outputs.items() if isinstance(y, Activation) and _is_row(y, batch)]
     rows = list(filter(None, found))
     if found and not rows:
         raise UnlikeClassifier("it gives the best score alone, not a row of scores for each image")
@@ -68,13 +68,13 @@ def find_scores(
         {node.name for node in graph.with_outputs([row.logits.name]).nodes if isinstance(node.op, Product)}
         for row in rows
     ]
-    ended = [own for row, own in zip(rows, layers, strict=True) if row.has_own_ending]
+    activated = [own for row, own in zip(rows, layers, strict=True) if row.has_own_activation]
     likely = [
         row
         for row, own in zip(rows, layers, strict=True)
-        if row.has_own_ending or not (own in ended or any(own < other for other in layers))
+        if row.has_own_activation or not (own in activated or any(own < other for other in layers))
     ]
-    meanings = {(row.logits.name, row.ending.removeprefix("Log")) for row in likely}
+    meanings = {(row.logits.name, row.activation.removeprefix("Log")) for row in likely}
     if len(meanings) > 1:
         listed = ", ".join(shown(row.output) for row in likely[:20])
         raise UnlikeClassifier(
@@ -82,7 +82,7 @@ def find_scores(
         )
     if likely[0].logits.shape[1] > MOST_CLASSES:
         raise UnlikeClassifier(f"its output has over {MOST_CLASSES:,} values for each image")
-    return endings.as_said(likely[0], outputs[likely[0].output], said) if said else likely[0]
+    return finder.as_said(likely[0], outputs[likely[0].output], said) if said else likely[0]
 
 
 def _is_row(y: Activation, batch: int) -> bool:
@@ -92,7 +92,7 @@ def _is_row(y: Activation, batch: int) -> bool:
     return y.dtype == FLOAT and y.shape[0] == batch and max(y.shape[1:]) == math.prod(y.shape[1:])
 
 
-class _Endings:
+class _ScoreFinder:
     def __init__(self, t: Translator, batch: int, is_own: bool) -> None:
         self._t, self._batch, self._makers = t, batch, {node.output: node for node in t.nodes}
         self._is_own = is_own
@@ -116,25 +116,29 @@ class _Endings:
             and math.prod(scores.shape) > math.prod(y.shape)  # not the pooling of a map that is down to one pixel
         ):
             return None
-        ending, source = self._ending(value)
-        logits: Value = self._t.activations[source] if ending else y
+        activation, source = self._activation(value)
+        logits: Value = self._t.activations[source] if activation else y
         origins, logged = self._origins.get(y.name, set()), self._before(value, Unary("log"))
         # The logarithms of a softmax's probabilities serve as logits. Those of sigmoids do not.
         are_logits = logged in self._bounds and origins == {"Softmax"} and math.prod(y.shape) > self._batch
         p = self._t.activations[logged] if logged and not are_logits else y
         low, high = self._bounds.get(p.name, (0, math.inf))
-        if is_derived := not ending and low >= -GUARD and high < math.inf:
-            logits, ending, is_altered = self._log_odds(self._t.unary("linear", p, 1 / max(high, 1))), "Sigmoid", True
+        if is_derived := not activation and low >= -GUARD and high < math.inf:
+            logits, activation, is_altered = (
+                self._log_odds(self._t.unary("linear", p, 1 / max(high, 1))),
+                "Sigmoid",
+                True,
+            )
         rows = self._t.reshape(logits, (self._batch, math.prod(y.shape) // self._batch))
         assert isinstance(rows, Activation)
         is_bent = node and isinstance(node.op, Unary) and node.op.function in _NOT_FOR_LOGITS and not self._is_own
-        is_doubtful = bool(origins or is_bent) and not ending and not are_logits
-        return Scores(output, y.shape, rows, ending, is_altered and bool(ending), is_derived, is_doubtful)
+        is_doubtful = bool(origins or is_bent) and not activation and not are_logits
+        return Scores(output, y.shape, rows, activation, is_altered and bool(activation), is_derived, is_doubtful)
 
     def as_said(self, scores: Scores, y: Value, said: str) -> Scores:
-        if scores.ending:
-            if said != ("logits" if scores.ending == "LogSoftmax" else "probabilities"):
-                kind = "made of probabilities" if scores.is_derived else f"a {scores.ending}'s"
+        if scores.activation:
+            if said != ("logits" if scores.activation == "LogSoftmax" else "probabilities"):
+                kind = "made of probabilities" if scores.is_derived else f"a {scores.activation}'s"
                 raise ModelError(f"its output {shown(scores.output)} is {kind}, not {said}. Leave out --scores")
             return scores
         if said == "logits":
@@ -145,8 +149,8 @@ class _Endings:
 
     def _origins_of(self, node: Node) -> set[str]:
         """The endings that a value comes from, with no weighted layer since."""
-        if ending := "Softmax" if isinstance(node.op, Softmax) else self._ending(node.output)[0]:
-            return {ending.removeprefix("Log")}
+        if activation := "Softmax" if isinstance(node.op, Softmax) else self._activation(node.output)[0]:
+            return {activation.removeprefix("Log")}
         given = [self._origins.get(value, set()) for value in node.inputs.values() if value in self._t.activations]
         is_gate = node.op == Binary("multiply") and not all(given)  # as in SiLU and attention
         return set() if is_gate or isinstance(node.op, Product) else set().union(*given)
@@ -161,7 +165,7 @@ class _Endings:
         """For what is made of probabilities: an ensemble's mean, some classes, percentages, or 1 - p beside p."""
         op, given = node.op, [self._bounds.get(value) for value in node.inputs.values()]
         is_hard_sigmoid = op == Unary("clip", 0, 1)
-        if isinstance(op, Softmax) or is_hard_sigmoid or self._ending(node.output)[0] in ("Softmax", "Sigmoid"):
+        if isinstance(op, Softmax) or is_hard_sigmoid or self._activation(node.output)[0] in ("Softmax", "Sigmoid"):
             return 0, 1
         if given[0] and given[0][0] >= 0 and self._shared_out(node.output):
             return 0, 1
@@ -193,7 +197,7 @@ class _Endings:
             return ""
         is_pick = isinstance(node.op, Slice | Take)
         sources = {
-            x if is_pick and self._ending(x)[0] == "Softmax" else self._picked_from(x) for x in node.inputs.values()
+            x if is_pick and self._activation(x)[0] == "Softmax" else self._picked_from(x) for x in node.inputs.values()
         }
         return sources.pop() if len(sources) == 1 else ""
 
@@ -202,7 +206,7 @@ class _Endings:
             return node.op.order[0] == 0 and _is_row(self._t.activations[node.output], self._batch)
         return isinstance(node.op, Reshape)
 
-    def _ending(self, value: str) -> tuple[str, str]:
+    def _activation(self, value: str) -> tuple[str, str]:
         """The op that made this value, and its input."""
         if value in self._t.log_softmaxes:
             return "LogSoftmax", self._t.log_softmaxes[value]

@@ -13,9 +13,9 @@ from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import FLOAT
 from resrun.graph.ops import Shape
 from resrun.models.formats.onnx.allowance import Allowance
-from resrun.models.formats.onnx.codings import as_integers, as_numbers, translated
 from resrun.models.formats.onnx.file import Body, OnnxFile, OnnxNode
 from resrun.models.formats.onnx.integer_layers import with_integer_layers
+from resrun.models.formats.onnx.integer_values import as_integers, as_numbers, translated
 from resrun.models.formats.onnx.merging import merged
 from resrun.models.formats.onnx.names import shown
 from resrun.models.formats.onnx.rules import RULES
@@ -122,7 +122,9 @@ class Translation:
             self.outputs = dict(zip(file.body.outputs, map(self._leaving, self._body(file.body, values)), strict=True))
 
     def _leaving(self, y: Value) -> Value:
-        return as_integers(as_numbers(self.translator, y), y.dtype) if isinstance(y, Activation) and y.coding else y
+        return (
+            as_integers(as_numbers(self.translator, y), y.dtype) if isinstance(y, Activation) and y.quantization else y
+        )
 
     def _body(self, body: Body, outer: MutableMapping[str, Value]) -> list[Value]:
         values = ChainMap[str, Value](dict(body.constants), outer)
@@ -139,7 +141,7 @@ class Translation:
         inputs = [values[name] if name else None for name in layer.inputs]
         try:
             rule, t = RULES[layer.op], self.translator
-            if rule.coded:
+            if rule.takes_integers:
                 result = rule.translate(t, *inputs, **layer.attributes)
             else:
                 result = translated(t, rule.translate, inputs, layer.attributes)
@@ -170,7 +172,7 @@ class Translation:
             Parameters({name: constants[name] for name in graph.parameters}),
             self._inputs,
             {
-                name: Activation(renamed.get(v.name, v.name), v.shape, coding=v.coding)
+                name: Activation(renamed.get(v.name, v.name), v.shape, quantization=v.quantization)
                 if isinstance(v, Activation)
                 else v
                 for name, v in outputs.items()

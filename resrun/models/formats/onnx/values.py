@@ -23,10 +23,10 @@ def checked_shape(shape: Shape) -> Shape:
 
 
 @dataclass(frozen=True)
-class Coding:
+class Quantization:
     """The file sees the integers value / step + zero."""
 
-    step: float
+    scale: float
     zero: int
     dtype: np.dtype[Any]
 
@@ -42,11 +42,11 @@ class Activation:
     shape: Shape
     unshaped: "Activation | None" = None
     channels_first: "Activation | None" = None
-    coding: Coding | None = None
+    quantization: Quantization | None = None
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.coding.dtype if self.coding else FLOAT
+        return self.quantization.dtype if self.quantization else FLOAT
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import numpy as np
 
 from resrun.errors import ModelError
 from resrun.graph.int8_ops import FLOAT
-from resrun.models.formats.onnx.codings import as_integers, as_numbers
+from resrun.models.formats.onnx.integer_values import as_integers, as_numbers
 from resrun.models.formats.onnx.rules.table import rule
 from resrun.models.formats.onnx.storage import working_dtype
 from resrun.models.formats.onnx.translator import Translator, checked_axis
@@ -109,12 +109,12 @@ def dropout(
     return x, Constant.of(True if t.opset >= 10 else 1.0, x.shape)
 
 
-@rule("Cast", coded=True)
+@rule("Cast", takes_integers=True)
 def cast(t: Translator, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     return _converted(t, x, working_dtype(to))
 
 
-@rule("CastLike", coded=True)
+@rule("CastLike", takes_integers=True)
 def cast_like(t: Translator, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
     return _converted(t, x, like.dtype)
 
@@ -122,7 +122,11 @@ def cast_like(t: Translator, x: Value, like: Value, *, saturate: int = 1, round_
 def _converted(t: Translator, x: Value, dtype: np.dtype[Any]) -> Value:
     if x.dtype == dtype:  # every kind of float is float32 here
         return x
-    if isinstance(x, Activation) and x.coding and (dtype == FLOAT or np.can_cast(x.dtype, dtype) or dtype == np.int32):
+    if (
+        isinstance(x, Activation)
+        and x.quantization
+        and (dtype == FLOAT or np.can_cast(x.dtype, dtype) or dtype == np.int32)
+    ):
         return as_numbers(t, x) if dtype == FLOAT else as_integers(as_numbers(t, x), dtype)
     if isinstance(x, Activation):
         raise ModelError(f"it turns computed floats into {dtype}, and resrun runs only floats")

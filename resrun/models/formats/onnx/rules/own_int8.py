@@ -9,14 +9,14 @@ import numpy as np
 from resrun.errors import ModelError
 from resrun.graph.graph import Node
 from resrun.graph.int8_ops import (
-    CODE,
     FLOAT,
     INT8,
-    MIDDLE_CODE,
     MOST_RUN_SUM,
+    SIGNED_ZERO_POINT,
+    UINT8,
     Int8Conv,
     Quantize,
-    Recode,
+    Requantize,
     Unfold,
     run_sums,
 )
@@ -28,7 +28,7 @@ from resrun.models.formats.onnx.translator import Translator
 from resrun.models.formats.onnx.values import Activation, Constant, Value
 
 OP = "resrun.Int8"
-_CODES = ":codes"  # ends the name of a layer's Quantize, so that a profile counts it with that layer
+_QUANTIZE_SUFFIX = ":codes"  # ends the name of a layer's Quantize, so that a profile counts it with that layer
 
 
 class _Spelling:
@@ -74,9 +74,9 @@ class _Spelling:
         if last.op == "Relu":
             (y,), result = self._inputs(y, "Relu", 1), "rectified"
         elif last.op == "QuantizeLinear":
-            (y, step, zero), result = self._inputs(y, "QuantizeLinear", 3), "codes"
-            own_zero = MIDDLE_CODE if self._makers[y].op == "Conv" else 0
-            if not (self._holds(step, 1) and self._holds(zero, own_zero) and self._constants[zero].dtype == CODE):
+            (y, scale, zero), result = self._inputs(y, "QuantizeLinear", 3), "codes"
+            own_zero = SIGNED_ZERO_POINT if self._makers[y].op == "Conv" else 0
+            if not (self._holds(scale, 1) and self._holds(zero, own_zero) and self._constants[zero].dtype == UINT8):
                 raise KeyError(y)
         if result == "codes" and (picking := self._makers[y]).op == "Conv" and len(picking.inputs) == 2:
             x, scale = self._with_vector(picking.inputs[0], "Mul")
@@ -102,12 +102,14 @@ def with_own_layers(body: Body) -> Body:
         except KeyError:
             layers.append(layer)
     joined = replace(body, layers=tuple(layers)).only(body.outputs)
-    codes = {layer.outputs[0] for layer in joined.layers if layer.op == OP and layer.attributes["result"] == "codes"}
-    pools = [layer for layer in joined.layers if layer.op == "MaxPool" and layer.reads <= codes]
-    codes.update(*(layer.outputs for layer in pools))
+    quantized = {
+        layer.outputs[0] for layer in joined.layers if layer.op == OP and layer.attributes["result"] == "codes"
+    }
+    pools = [layer for layer in joined.layers if layer.op == "MaxPool" and layer.reads <= quantized]
+    quantized.update(*(layer.outputs for layer in pools))
     others = [layer for layer in joined.layers if layer.op != OP and layer not in pools]
     integers = {layer.outputs[0] for layer in others if layer.op in ("QuantizeLinear", "ConvInteger")}
-    leaks = codes & set(body.outputs).union(*(layer.reads for layer in others))
+    leaks = quantized & set(body.outputs).union(*(layer.reads for layer in others))
     return body if leaks or any(layer.op == OP and layer.reads & integers for layer in joined.layers) else joined
 
 
@@ -126,7 +128,7 @@ def own_layer(
         inputs[role] = value.name if isinstance(value, Activation) else t.names.new(roles[role])
         if isinstance(value, Constant):
             t.parameters[inputs[role]] = value
-    op: Op = Recode(result) if "bias" in given else Quantize()
+    op: Op = Requantize(result) if "bias" in given else Quantize()
     if weight := given.get("weight"):
         window = conv_window(weight, **how)
         op = Int8Conv(window, group, result, bool(run_sums(t.array(weight)).max() > MOST_RUN_SUM))
@@ -135,6 +137,6 @@ def own_layer(
     if picks and isinstance(op, Unfold) and not np.array_equal(t.array(picks), op.picks(given["x"].shape[1])):
         raise ModelError("its weights are not those that resrun wrote")
     name = t.names.new(t.layer.outputs[0])
-    name = name.removesuffix("_codes") + _CODES if t.layer.outputs[0].endswith(_CODES) else name
+    name = name.removesuffix("_codes") + _QUANTIZE_SUFFIX if t.layer.outputs[0].endswith(_QUANTIZE_SUFFIX) else name
     t.nodes.append(Node(name, op, inputs, (name,)))
     return t.noted(Activation(name, shape))

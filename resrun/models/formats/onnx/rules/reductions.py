@@ -6,10 +6,10 @@ from functools import partial, reduce
 
 import numpy as np
 
-from resrun.graph.layer_ops import NormInGroups
+from resrun.graph.layer_ops import GroupNorm
 from resrun.graph.ops import GlobalAvgPool, Softmax, require
 from resrun.graph.tensor_ops import Pad
-from resrun.models.formats.onnx.codings import as_integers, as_numbers
+from resrun.models.formats.onnx.integer_values import as_integers, as_numbers
 from resrun.models.formats.onnx.rules.table import rule
 from resrun.models.formats.onnx.translator import MOST_PIECES, Integers, Translator, checked_axis
 from resrun.models.formats.onnx.values import Activation, Value
@@ -117,7 +117,7 @@ def instance_norm(t: Translator, x: Value, weight: Value, bias: Value, *, epsilo
     if len(maps.shape) != 4 or maps.shape[0] != images or maps.shape[1] % groups:
         maps = x if len(x.shape) == 4 else t.reshape(x, (images, groups, math.prod(x.shape[2:]), 1))
     weight, bias = (t.constant(np.repeat(t.array(each), maps.shape[1] // groups)) for each in (weight, bias))
-    return t.reshape(t.emit(NormInGroups(groups, epsilon), x=maps, weight=weight, bias=bias), x.shape)
+    return t.reshape(t.emit(GroupNorm(groups, epsilon), x=maps, weight=weight, bias=bias), x.shape)
 
 
 @rule("LRN")

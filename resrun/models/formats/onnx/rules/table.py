@@ -21,7 +21,7 @@ class Rule:
     translate: Translate  # gives the outputs, or a branch to translate in the node's place
     attributes: frozenset[str]
     constant: bool  # it works only on values that are known at import
-    coded: bool  # it takes computed integers as they are
+    takes_integers: bool  # it takes computed integers as they are
     known: tuple[int, ...]  # the float inputs that it needs at import, even where the caller of a run gives them
 
 
@@ -29,7 +29,11 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(
-    *ops: str, constant: bool = False, coded: bool = False, known: tuple[int, ...] = (), like: Translate | None = None
+    *ops: str,
+    constant: bool = False,
+    takes_integers: bool = False,
+    known: tuple[int, ...] = (),
+    like: Translate | None = None,
 ) -> Callable[[F], F]:
     """A rule that passes its attributes on to another names that one as `like`."""
 
@@ -37,7 +41,7 @@ def rule(
         attributes = frozenset(
             name for each in (function, like or function) for name in list(inspect.signature(each).parameters)[1:]
         )
-        RULES.update(dict.fromkeys(ops, Rule(function, attributes, constant, coded, known)))
+        RULES.update(dict.fromkeys(ops, Rule(function, attributes, constant, takes_integers, known)))
         return function
 
     return register

@@ -1,4 +1,4 @@
-"""Fitting a `Familiar` to cached features."""
+"""Fitting a `OodStatistics` to cached features."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from resrun.engine.backend import Array
 from resrun.evaluation.features import FeatureFile
-from resrun.models.familiar import Familiar, unit_rows
+from resrun.models.ood import OodStatistics, unit_rows
 
 AXES = 64
 ROUNDS = 3  # of subspace iteration
@@ -17,7 +17,9 @@ KEPT = 0.95  # of the images that are like those of training
 DEVIATIONS = 2.0  # above the mean, which keeps about as many
 
 
-def fit_familiar(features: FeatureFile, labels: NDArray[np.int64], used: NDArray[np.bool_]) -> Familiar | None:
+def fit_ood_statistics(
+    features: FeatureFile, labels: NDArray[np.int64], used: NDArray[np.bool_]
+) -> OodStatistics | None:
     """With no limit yet. None if the `used` rows are too few to show how a class varies."""
     present, width, images = np.unique(labels[used]), features.width, int(used.sum())
     present = present[:1] if len(present) * width > MOST_MEAN_FLOATS else present
@@ -45,14 +47,14 @@ def fit_familiar(features: FeatureFile, labels: NDArray[np.int64], used: NDArray
     rest = max(1e-12, (total - variances.sum()) / (width - count))
     shortened = (axes @ turn * np.sqrt(1 - np.sqrt(rest / np.maximum(variances, rest)))).T
     means, shortened = (rows.astype(np.float16).astype(np.float32) for rows in (means, shortened))  # as they are stored
-    return Familiar(means, shortened, 0.0)
+    return OodStatistics(means, shortened, 0.0)
 
 
-def distances_of(familiar: Familiar, features: FeatureFile, wanted: NDArray[np.bool_]) -> Array:
-    return np.concatenate(list(features.map(lambda _, x: familiar.distances(x), wanted, len(familiar.means))))
+def distances_of(ood: OodStatistics, features: FeatureFile, wanted: NDArray[np.bool_]) -> Array:
+    return np.concatenate(list(features.map(lambda _, x: ood.distances(x), wanted, len(ood.means))))
 
 
-def limited(familiar: Familiar, distances: Array) -> Familiar:
+def with_threshold(ood: OodStatistics, distances: Array) -> OodStatistics:
     """From the distances of images that it was not fitted to. A few show no tail, so their spread stands in for it."""
     assumed, share = distances.mean() + DEVIATIONS * distances.std(), len(distances) / (len(distances) + 200)
-    return replace(familiar, limit=float(share * np.quantile(distances, KEPT) + (1 - share) * assumed))
+    return replace(ood, limit=float(share * np.quantile(distances, KEPT) + (1 - share) * assumed))

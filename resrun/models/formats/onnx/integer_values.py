@@ -9,7 +9,7 @@ import numpy as np
 from resrun.errors import ModelError
 from resrun.graph.int8_ops import FLOAT
 from resrun.models.formats.onnx.translator import Translator
-from resrun.models.formats.onnx.values import Activation, Coding, Constant, Value
+from resrun.models.formats.onnx.values import Activation, Constant, Quantization, Value
 
 # These only pick or move the values of their first input, so they do the same to what those stand for.
 _MOVING = "Expand Flatten Gather GlobalMaxPool Identity MaxPool Pad ReduceMax ReduceMin Reshape Shape Size"
@@ -21,9 +21,9 @@ def as_numbers(t: Translator, x: Value) -> Value:
     """The file's integers themselves, as floats."""
     if isinstance(x, Constant):
         return x if x.dtype == FLOAT else Constant(x.shape, FLOAT, lambda out: np.copyto(out, x.read()))
-    if not x.coding or (x.coding.step, x.coding.zero) == (1, 0):
-        return replace(x, coding=None)
-    moved = t.unary("linear", replace(x, coding=None), 1 / x.coding.step, x.coding.zero)
+    if not x.quantization or (x.quantization.scale, x.quantization.zero) == (1, 0):
+        return replace(x, quantization=None)
+    moved = t.unary("linear", replace(x, quantization=None), 1 / x.quantization.scale, x.quantization.zero)
     return t.unary("round", moved, 1, np.iinfo(x.dtype).min)
 
 
@@ -31,27 +31,33 @@ def as_integers(x: Value, dtype: Any) -> Value:
     """The reverse."""
     if isinstance(x, Constant):
         return Constant.of(np.rint(x.read()).astype(dtype))
-    return replace(x, coding=Coding(1, 0, np.dtype(dtype)))
+    return replace(x, quantization=Quantization(1, 0, np.dtype(dtype)))
 
 
 def translated(
     t: Translator, translate: Callable[..., Any], inputs: Sequence[Value | None], attributes: Mapping[str, Any]
 ) -> Any:
     """For a rule that knows only floats. It gets those, and its results get the coding back."""
-    coding = next((x.coding for x in inputs if isinstance(x, Activation) and x.coding), None)
-    if not coding:
+    quantization = next((x.quantization for x in inputs if isinstance(x, Activation) and x.quantization), None)
+    if not quantization:
         return translate(t, *inputs, **attributes)
     op, (first, *rest) = t.layer.op, inputs
     picks = op in _MOVING.split() or (op in ("Resize", "Upsample") and attributes.get("mode", "nearest") == "nearest")
-    if picks and isinstance(first, Activation) and first.coding:
+    if picks and isinstance(first, Activation) and first.quantization:
         if op == "Pad":
             pads, filler, axes = (*rest, None, None)[:3]
-            rest = [pads, Constant.of(coding.step * ((t.array(filler).item() if filler else 0) - coding.zero)), axes]
-        result = translate(t, replace(first, coding=None), *rest, **attributes)
+            rest = [
+                pads,
+                Constant.of(quantization.scale * ((t.array(filler).item() if filler else 0) - quantization.zero)),
+                axes,
+            ]
+        result = translate(t, replace(first, quantization=None), *rest, **attributes)
     elif op in _EXACT:
         result = translate(t, *(x and as_numbers(t, x) for x in inputs), **attributes)
-        coding = Coding(1, 0, coding.dtype)
+        quantization = Quantization(1, 0, quantization.dtype)
     else:
-        raise ModelError(f"it works on computed values of {coding.dtype}, and resrun runs only floats there")
+        raise ModelError(f"it works on computed values of {quantization.dtype}, and resrun runs only floats there")
     results = [result] if isinstance(result, Activation | Constant) else result
-    return [replace(y, coding=y.coding or coding) if isinstance(y, Activation) else y for y in results]
+    return [
+        replace(y, quantization=y.quantization or quantization) if isinstance(y, Activation) else y for y in results
+    ]

@@ -21,7 +21,7 @@ def unit_rows(features: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Familiar:
+class OodStatistics:
     means: Array  # (classes, features)
     axes: Array  # (axes, features). Each is shortened, so that taking out a row's part along it whitens that part
     limit: float  # on `distances`
@@ -47,7 +47,7 @@ class Familiar:
         return {"features": self.means.shape[1], "limit": self.limit, **texts}
 
     @classmethod
-    def from_json(cls, value: object) -> "Familiar":
+    def from_json(cls, value: object) -> "OodStatistics":
         fields = record(value, "familiar", ("features", "limit", "means", "axes"))
         try:
             texts, width = (
