@@ -1,7 +1,5 @@
 """Any float model that resrun loads, as a PyTorch module with the same weights. The benchmark's peers run this."""
 
-from collections import Counter
-
 import torch
 from torch.nn import functional
 
@@ -29,11 +27,9 @@ class TorchGraph(torch.nn.Module):
                 self.register_parameter(attribute, torch.nn.Parameter(tensor))
             else:
                 self.register_buffer(attribute, tensor)
-        readers = Counter(value for node in self.layers.nodes for value in node.inputs.values())
-        self.spare = {
-            node.output for node in self.layers.nodes if isinstance(node.op, _FRESH) and readers[node.output] == 1
-        }
-        self.last_reader = {value: node for node in self.layers.nodes for value in node.inputs.values()}
+        fresh = (node.output for node in self.layers.nodes if isinstance(node.op, _FRESH))
+        self.spare = set(filter(self.layers.sole_consumer, fresh))
+        self.last_reader = {value: readers[-1] for value, readers in self.layers.consumers.items()}
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:

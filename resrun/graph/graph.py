@@ -1,8 +1,9 @@
 """A network as a list of nodes over named values."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from resrun.errors import ShapeError
 from resrun.graph.ops import ConvTranspose, Op, Product, Shape
@@ -21,9 +22,13 @@ class Node:
     def output(self) -> str:
         return self.outputs[0]
 
+    def rewired(self, renamed: Mapping[str, str]) -> "Node":
+        """This node, reading `renamed[value]` in place of each input that `renamed` lists."""
+        return replace(self, inputs={role: renamed.get(value, value) for role, value in self.inputs.items()})
+
 
 def multiply_adds(node: Node, shapes: Mapping[str, Shape]) -> int:
-    """By the plain formula, whatever the kernel does."""
+    """The node's nominal count, even if its kernel does fewer by Winograd or by skipping zeros."""
     if not isinstance(node.op, Product):
         return 0
     narrow_side = node.inputs["x"] if isinstance(node.op, ConvTranspose) else node.output
@@ -38,6 +43,29 @@ class Graph:
     parameters: Mapping[str, Shape]
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
+
+    @cached_property
+    def producers(self) -> Mapping[str, Node]:
+        """The node that computes each value. Inputs and parameters have none."""
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @cached_property
+    def consumers(self) -> Mapping[str, list[Node]]:
+        """The nodes that read each value, in running order and once for each use. Unread values are absent."""
+        found: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            for value in node.inputs.values():
+                found.setdefault(value, []).append(node)
+        return found
+
+    def sole_consumer(self, value: str) -> Node | None:
+        """The node that reads `value`, if that is the value's only use. Being a graph output is a use too."""
+        readers = self.consumers.get(value, ())
+        return readers[0] if len(readers) == 1 and value not in self.outputs else None
+
+    def rewritten(self, rule: Callable[[Node], Iterable[Node]]) -> "Graph":
+        """The graph with each node replaced by the nodes that `rule` gives for it, called in running order."""
+        return replace(self, nodes=tuple(new for node in self.nodes for new in rule(node)))
 
     def shapes(self, inputs: Mapping[str, Shape]) -> dict[str, Shape]:
         """The shape of every value. Raises ShapeError, naming the layer, where a rule is broken."""
@@ -55,7 +83,7 @@ class Graph:
         return shapes
 
     def shapes_for(self, image: Shape, batch: int = 1) -> dict[str, Shape]:
-        """The same, where the only input is a batch of images of (C, H, W)."""
+        """`shapes`, for a graph whose only input is a batch of images. `image` is (C, H, W)."""
         return self.shapes({self.inputs[0]: (batch, *image)})
 
     def followed_by(self, name: str, op: Op, output: str) -> "Graph":

@@ -13,18 +13,18 @@ class Head:
     """The layers that lead to the scores in one line, each reading one value that depends on the image."""
 
     def __init__(self, graph: Graph) -> None:
-        varying, makers = set(graph.inputs), dict[str, Node]()
+        varying = set(graph.inputs)  # the values that depend on the image
         for node in graph.nodes:
             if varying.intersection(node.inputs.values()):
                 varying.update(node.outputs)
-                makers |= dict.fromkeys(node.outputs, node)
+        producers = {value: node for value, node in graph.producers.items() if value in varying}
         self._graph, self._line, value = graph, list[tuple[Node, str]](), graph.outputs[0]  # from the end back
-        while value in makers and len(sources := varying.intersection(makers[value].inputs.values())) == 1:
-            self._line.append((makers[value], value := sources.pop()))
+        while value in producers and len(sources := varying.intersection(producers[value].inputs.values())) == 1:
+            self._line.append((producers[value], value := sources.pop()))
         # Back to the last layer with weights, by each node's first input. A stored bias or scale is passed over.
         self._tail, value = list[Op](), graph.outputs[0]
-        while value in makers and not (self._tail and isinstance(self._tail[-1], Product)):
-            node = makers[value]
+        while value in producers and not (self._tail and isinstance(self._tail[-1], Product)):
+            node = producers[value]
             value, *others = (source for source in node.inputs.values() if source in varying)
             if others or not isinstance(node.op, Binary | Reshape):
                 self._tail.append(node.op)

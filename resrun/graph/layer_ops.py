@@ -114,10 +114,11 @@ def stored_filters(graph: Graph) -> dict[str, str]:
 
 def inside_gates(graph: Graph) -> set[str]:
     """The nodes that make a gate's scale from a pooled map. They have a single pixel, and so little work."""
-    makers, inside = {node.output: node for node in graph.nodes}, set[str]()
+    inside = set[str]()
     waiting = [node.inputs["scale"] for node in graph.nodes if isinstance(node.op, Gate) and "scale" in node.inputs]
     while waiting:
-        if (node := makers.get(waiting.pop())) and node.name not in inside and not isinstance(node.op, GlobalAvgPool):
+        node = graph.producers.get(waiting.pop())
+        if node and node.name not in inside and not isinstance(node.op, GlobalAvgPool):
             inside.add(node.name)
             waiting += node.inputs.values()
     return inside

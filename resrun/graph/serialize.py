@@ -179,24 +179,7 @@ _OPS = {
         },
     ),
 }
-_LATER_OPS = "channel_conv", "dropout", "gate", "group_norm", "recode", "standardise", "take", "unfold"
 _OP_NAMES = {stored.op: name for name, stored in _OPS.items()}
-
-
-def fits_version_1(graph: Graph) -> bool:
-    """Whether the first version of the model file has all these ops and settings."""
-    types = int8_ops.value_types(graph)
-
-    def is_later(node: Node) -> bool:
-        op, name = node.op, _OP_NAMES.get(type(node.op))
-        return (
-            name in _LATER_OPS
-            or (name is not None and any(getattr(op, flag) for flag in _OPS[name].flags))
-            or (isinstance(op, tensor_ops.Unary) and op.function in ("round", *tensor_ops.LATER_UNARY))
-            or (isinstance(op, ops.MaxPool) and types[node.output] == int8_ops.UINT8)
-        )
-
-    return not any(map(is_later, graph.nodes))
 
 
 def graph_to_json(graph: Graph) -> dict[str, Any]:

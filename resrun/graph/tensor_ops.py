@@ -14,9 +14,10 @@ MAX_RANK = 6
 # linear is alpha * x + beta, power is x ** alpha, leaky_relu's slope is alpha, and clip's bounds are alpha and beta.
 # step is 1 where x > alpha, else 0. Only gradients use it, so no file holds it.
 # round gives the nearest of 256 multiples of alpha, of which alpha * beta is the lowest.
-_FIRST_UNARY = "linear", "power", "abs", "exp", "log", "sigmoid", "tanh", "leaky_relu", "clip", "step", "round"
-LATER_UNARY = "erf", "gelu", "silu", "hardsigmoid", "hardswish"  # than the first version of the model file
-UNARY = *_FIRST_UNARY, *LATER_UNARY
+UNARY = (
+    *("linear", "power", "abs", "exp", "log", "sigmoid", "tanh", "leaky_relu", "clip", "step", "round"),
+    *("erf", "gelu", "silu", "hardsigmoid", "hardswish"),
+)
 BINARY = "add", "subtract", "multiply", "divide", "pow", "maximum", "minimum"
 REDUCTIONS = "sum", "mean", "max", "min"
 

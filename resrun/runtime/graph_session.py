@@ -172,4 +172,4 @@ def _checked(name: str, value: ArrayLike, entry: Input) -> NDArray[Any]:
 def _weight_inputs(graph: Graph) -> set[str]:
     """The inputs that some layer's weight is, or is computed from."""
     weights = graph.with_outputs(node.inputs["weight"] for node in graph.nodes if "weight" in node.inputs)
-    return set(graph.inputs) & {*weights.outputs, *(value for node in weights.nodes for value in node.inputs.values())}
+    return set(graph.inputs) & {*weights.outputs, *weights.consumers}

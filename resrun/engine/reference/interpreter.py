@@ -78,7 +78,6 @@ def interpret(
 ) -> list[Array]:
     """Run every node. Updates are written into the arrays of `weights`."""
     graph.shapes({name: x.shape for name, x in inputs.items()})
-    last_reader = {value: node for node in graph.nodes for value in node.inputs.values()}
     values: dict[str, NDArray[Any]] = dict(inputs)
     for node in graph.nodes:
         values |= {name: weights[name] for name in node.inputs.values() if name not in values}
@@ -89,7 +88,7 @@ def interpret(
                 else:
                     values[name] = value
         for name in set(node.inputs.values()).difference(graph.outputs):
-            if last_reader[name] is node:
+            if graph.consumers[name][-1] is node:
                 del values[name]
     values |= {name: weights[name] for name in graph.outputs if name not in values}
     with np.errstate(over="ignore"):

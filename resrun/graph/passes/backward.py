@@ -127,11 +127,9 @@ def gradient_nodes(forward: Graph, dy: str, wanted: Sequence[str]) -> tuple[list
 
 
 def training_forward(graph: Graph, batch_statistics: frozenset[str]) -> Graph:
-    return fuse(replace(graph, nodes=tuple(_in_training(expanded(graph), batch_statistics))))
+    """The fused graph, with Dropout on, and the BatchNorms named in `batch_statistics` in training mode."""
 
-
-def _in_training(graph: Graph, batch_statistics: frozenset[str]) -> Iterator[Node]:
-    for node in graph.nodes:
+    def in_training(node: Node) -> Iterator[Node]:
         if isinstance(node.op, Dropout):
             op = replace(node.op, salt=zlib.crc32(node.name.encode()))
             yield replace(node, op=op, inputs={**node.inputs, "keys": KEYS})
@@ -143,6 +141,8 @@ def _in_training(graph: Graph, batch_statistics: frozenset[str]) -> Iterator[Nod
             yield from folded(node, *statistics)
         else:
             yield from folded(node, node.inputs["mean"], node.inputs["variance"])
+
+    return fuse(expanded(graph).rewritten(in_training))
 
 
 class _BackwardWalk:
@@ -156,9 +156,7 @@ class _BackwardWalk:
         wanted: Iterable[str],
         gradients: dict[str, str],
     ) -> None:
-        self._shapes, self._learning, self._gradients = shapes, learning, gradients
-        self._producers = {value: node for node in graph.nodes for value in node.outputs}
-        self._first_readers = {value: node for node in reversed(graph.nodes) for value in node.inputs.values()}
+        self._graph, self._shapes, self._learning, self._gradients = graph, shapes, learning, gradients
         self._wanted = set(wanted)  # what needs a gradient. Frozen layers below these cost no backward work
         for node in graph.nodes:
             if self._wanted.intersection(node.inputs.values()):
@@ -170,7 +168,7 @@ class _BackwardWalk:
             self._differentiate(node.op, self._gradients.pop(node.output))
         # A parameter changes as soon as nothing else reads it, so few gradients are alive at once.
         for value in dict.fromkeys(node.inputs.values()):
-            if value in self._learning.rates and value in self._gradients and self._first_readers[value] is node:
+            if value in self._learning.rates and value in self._gradients and self._graph.consumers[value][0] is node:
                 inputs = {"parameter": value, "gradient": self._gradients[value], "velocity": velocity_of(value)}
                 inputs |= {"accumulated": accumulated_grad_of(value)} if self._learning.accumulates else {}
                 self._emit(
@@ -226,7 +224,7 @@ class _BackwardWalk:
 
     def _mask_for(self, value: str) -> str | None:
         """The ReLU's result that it is, or that a gate only scaled. Where that is zero, its gradient is of no use."""
-        if (source := self._producers.get(value)) is None or not isinstance(source.op, Fusable):
+        if (source := self._graph.producers.get(value)) is None or not isinstance(source.op, Fusable):
             return None
         only_scales = isinstance(source.op, Gate) and source.inputs.keys() == {"x", "scale"}
         return value if source.op.relu else self._mask_for(source.inputs["x"]) if only_scales else None
@@ -255,7 +253,7 @@ class _BackwardWalk:
 
     def _fold(self) -> Node | None:
         """The BatchNorm that gives the node its scale and bias."""
-        return self._producers[self._node.inputs["scale"]] if "scale" in self._node.inputs else None
+        return self._graph.producers[self._node.inputs["scale"]] if "scale" in self._node.inputs else None
 
     def _epilogue(self, op: Fusable, dy: str, **centred: str) -> tuple[str, ...]:
         inputs = self._node.inputs
@@ -282,7 +280,7 @@ class _BackwardWalk:
         mean, variance, scale = fold.inputs["mean"], fold.inputs["variance"], fold.output
         g, total, dot = self._epilogue(op, dy, x=x, mean=mean)
         self._batch_norm_weight(fold, dot, total, mean=None)
-        if x in self._wanted and mean in self._producers:  # the statistics depend on x too
+        if x in self._wanted and mean in self._graph.producers:  # the statistics depend on x too
             sums = {"mean": mean, "variance": variance, "scale": scale, "total": total, "dot": dot}
             self._add(x, *self._emit(ops.BatchNormGrad(fold.op.eps), 1, dy=g, x=x, **sums))
         elif x in self._wanted:

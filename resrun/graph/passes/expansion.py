@@ -9,15 +9,14 @@ from resrun.graph.tensor_ops import FLATTEN, Binary, Expand, Reduce, Reshape, Un
 
 
 def expanded(graph: Graph) -> Graph:
-    nodes: list[Node] = []
-    for node in graph.nodes:
+    def expand(node: Node) -> list[Node]:
         if isinstance(node.op, GroupNorm):
-            nodes += _group_norm(node, node.op, *graph.parameters[node.inputs["weight"]])
-        elif isinstance(node.op, ChannelConv):
-            nodes += _channel_conv(node, graph.parameters[node.inputs["weight"]][-1])
-        else:
-            nodes.append(node)
-    return replace(graph, nodes=tuple(nodes))
+            return _group_norm(node, node.op, *graph.parameters[node.inputs["weight"]])
+        if isinstance(node.op, ChannelConv):
+            return _channel_conv(node, graph.parameters[node.inputs["weight"]][-1])
+        return [node]
+
+    return graph.rewritten(expand)
 
 
 class _Expansion(Builder):

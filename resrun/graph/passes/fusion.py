@@ -1,6 +1,5 @@
 """Folding BatchNorm, and merging each bias, residual add and ReLU into the op before it."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,19 +10,15 @@ from resrun.graph.passes.expansion import expanded
 
 def for_inference(graph: Graph) -> Graph:
     """The same function in fewer nodes, with no BatchNorm, Add or Relu left."""
-    return fuse(replace(graph, nodes=tuple(_fold(expanded(graph)))))
+    return fuse(_with_batch_norms_folded(expanded(graph)))
 
 
-def _readers(graph: Graph) -> Counter[str]:
-    return Counter(graph.outputs) + Counter(value for node in graph.nodes for value in node.inputs.values())
-
-
-def _fold(graph: Graph) -> Iterator[Node]:
+def _with_batch_norms_folded(graph: Graph) -> Graph:
     """A bias just before a BatchNorm is folded with it, so that the scale can go into the weights."""
-    readers = _readers(graph)
     normalised = {node.inputs["x"] for node in graph.nodes if type(node.op) is BatchNorm}
     offsets: dict[str, str] = {}
-    for node in graph.nodes:
+
+    def fold_one(node: Node) -> list[Node]:
         inputs = dict(node.inputs)
         if type(node.op) is BatchNorm:
             fold, affine = folded(node, inputs["mean"], inputs["variance"])
@@ -31,12 +26,13 @@ def _fold(graph: Graph) -> Iterator[Node]:
                 bias = f"{fold.outputs[1]} with offset"  # plans share constants by name, and not all have the offset
                 fold = replace(fold, inputs={**fold.inputs, "offset": offset}, outputs=(fold.output, bias))
                 affine = replace(affine, inputs={**affine.inputs, "bias": bias})
-            yield from (fold, affine)
-            continue
+            return [fold, affine]
         only_biased = isinstance(node.op, Conv | Dense) and _stages(node) == [1]
-        if only_biased and node.output in normalised and readers[node.output] == 1:
+        if only_biased and node.output in normalised and graph.sole_consumer(node.output):
             offsets[node.output] = inputs.pop("bias")
-        yield replace(node, inputs=inputs)
+        return [replace(node, inputs=inputs)]
+
+    return graph.rewritten(fold_one)
 
 
 def folded(node: Node, mean: str, variance: str) -> list[Node]:
@@ -52,13 +48,12 @@ def folded(node: Node, mean: str, variance: str) -> list[Node]:
 
 def fuse(graph: Graph) -> Graph:
     """Merge each Affine into its input's producer, where nothing else reads the value between them."""
-    readers = _readers(graph)
     kept: dict[str, Node] = {}  # by first output, in running order
     for node in map(_as_affine, graph.nodes):
         if type(node.op) is Affine:
             for candidate in _operand_orders(node):
                 producer = kept.get(candidate.inputs["x"])
-                if producer and readers[producer.output] == 1 and _can_absorb(producer, candidate):
+                if producer and graph.sole_consumer(producer.output) and _can_absorb(producer, candidate):
                     del kept[producer.output]  # it moves to the later place, where the residual is ready
                     node = _merge(producer, candidate)
                     break

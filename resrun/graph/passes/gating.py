@@ -5,7 +5,6 @@ The gate is then known before the convolution runs, and goes into its store with
 """
 
 import math
-from collections import defaultdict
 from dataclasses import replace
 
 from resrun.graph.graph import Graph, Node
@@ -19,20 +18,17 @@ MOST_WEIGHTS = 1 << 20  # more belong to a small map, and reading them twice wou
 
 def with_gates_fused(graph: Graph) -> Graph:
     """Of a fused graph. New nodes take the old ones' names, so that both uses of a weight share its packed form."""
-    readers, replaced = defaultdict[str, list[Node]](list), dict[str, list[Node]]()
-    for node in graph.nodes:
-        for value in node.inputs.values():
-            readers[value].append(node)
+    replaced: dict[str, list[Node]] = {}
     for conv in graph.nodes:
         is_linear = conv.op == Conv(Window((1, 1))) and "residual" not in conv.inputs
-        if not is_linear or conv.output in graph.outputs or len(readers[conv.output]) != 2:
+        if not is_linear or conv.output in graph.outputs or len(graph.consumers.get(conv.output, ())) != 2:
             continue
-        pool, gate = readers[conv.output]
+        pool, gate = graph.consumers[conv.output]
         is_gated = pool.op == GlobalAvgPool() and isinstance(gate.op, Gate) and gate.inputs["x"] == conv.output
         weights = math.prod(graph.parameters.get(conv.inputs["weight"], (math.inf,)))
         if is_gated and "scale" in gate.inputs and "bias" not in gate.inputs and weights <= MOST_WEIGHTS:
             replaced |= {conv.output: [], pool.output: _pooled_first(conv, pool), gate.output: [_gated(conv, gate)]}
-    return replace(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node.output, [node])))
+    return graph.rewritten(lambda node: replaced.get(node.output, [node]))
 
 
 def _pooled_first(conv: Node, pool: Node) -> list[Node]:

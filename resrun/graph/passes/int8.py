@@ -1,9 +1,7 @@
 """The pass that turns a network's convolutions into int8 ones. It changes the wiring; calibration gives the values."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
 
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
@@ -59,27 +57,23 @@ def uint8_results(graph: Graph, layers: Collection[Node], shapes: Mapping[str, S
 
     With each comes the value that a layer multiplies, whose steps it takes.
     """
-    names, nodes = {node.name for node in layers}, for_inference(graph).nodes
-    as_floats = {value for node in nodes if node.name not in names for value in node.inputs.values()}
+    names, fused = {node.name for node in layers}, for_inference(graph)
+    as_floats = {value for node in fused.nodes if node.name not in names for value in node.inputs.values()}
     made = {node.output for node in layers if isinstance(node.op, Conv) and node.op.relu}
     wanted = {node.inputs["x"] for node in layers} - as_floats - set(graph.outputs)
-    stored, readers = {value: value for value in made & wanted}, _readers(graph)
-    for pool in (node for node in nodes if isinstance(node.op, MaxPool) and node.output in wanted):
-        if (x := pool.inputs["x"]) in made and readers[x] == 1:
+    stored = {value: value for value in made & wanted}
+    for pool in (node for node in fused.nodes if isinstance(node.op, MaxPool) and node.output in wanted):
+        if (x := pool.inputs["x"]) in made and fused.sole_consumer(x):
             stored |= {x: pool.output, pool.output: pool.output}
     return stored | {value: value for value in uint8_shortcuts(graph, layers, shapes)}
 
 
 def uint8_shortcuts(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape]) -> set[str]:
     """The results of `layers` that may be negative, and that one other layer only adds. Their zero is MIDDLE_CODE."""
-    readers = _readers(graph)
+    fused = for_inference(graph)
     signed = {node.output for node in layers if isinstance(node.op, Conv) and not node.op.relu}
     added = signed.intersection(node.inputs.get("residual") for node in layers)
-    return {value for value in added if readers[value] == 1 and math.prod(shapes[value]) >= LEAST_UINT8_SHORTCUT}
-
-
-def _readers(graph: Graph) -> Counter[str]:
-    return Counter([*graph.outputs, *(value for node in for_inference(graph).nodes for value in node.inputs.values())])
+    return {x for x in added if fused.sole_consumer(x) and math.prod(shapes[x]) >= LEAST_UINT8_SHORTCUT}
 
 
 def parameter(layer: str, role: str) -> str:
@@ -100,7 +94,7 @@ def with_int8(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape
     for node in graph.nodes:
         if (layer := by_output.get(node.output)) is None:
             if node.name not in replaced:
-                nodes.append(replace(node, inputs={role: renamed.get(v, v) for role, v in node.inputs.items()}))
+                nodes.append(node.rewired(renamed))
             continue
         assert isinstance(layer.op, Conv)
         x, weight = layer.inputs["x"], shapes[layer.inputs["weight"]]
@@ -111,10 +105,8 @@ def with_int8(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape
             weight = weight[0], quantize.shapes(shapes[x], weight[1:2])[0][1], *window.kernel
         if x not in quantized:
             quantized[x] = f"{layer.name}:codes"
-            operands = {"x": renamed.get(x, x)} | declared(x, "code_scale", shapes[x][1:2])
-            nodes.append(
-                Node(quantized[x], quantize, {"x": operands["x"], "scale": operands["code_scale"]}, (quantized[x],))
-            )
+            (scale,) = declared(x, "code_scale", shapes[x][1:2]).values()
+            nodes.append(Node(quantized[x], quantize, {"x": renamed.get(x, x), "scale": scale}, (quantized[x],)))
         inputs = {"x": quantized[x]} | declared(layer.name, "weight", weight)
         inputs |= declared(layer.name, "scale", weight[:1]) | declared(layer.name, "bias", weight[:1])
         if residual := layer.inputs.get("residual"):

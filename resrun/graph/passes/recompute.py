@@ -96,7 +96,7 @@ class Partitioner:
         self.step_cost = 3 * sum(self._costs.values())  # backward is about twice forward
 
     @cached_property
-    def _ending(self) -> list[list[tuple[int, Partition]]]:
+    def _choices_by_last_block(self) -> list[list[tuple[int, Partition]]]:
         """For each block, the choices that end with it, each with the index of its first block."""
         return [
             [
@@ -117,7 +117,7 @@ class Partitioner:
         the floats stored and the cost.
         """
         fronts = [[_Prefix()]]
-        for last, choices in enumerate(self._ending):
+        for last, choices in enumerate(self._choices_by_last_block):
             plans = [
                 (earlier.stored + choice.stored, earlier.cost + choice.cost, choice, earlier)
                 for first, choice in choices
@@ -195,7 +195,7 @@ def _backward(step: TrainingStep, runs: Sequence[Block], keep: Keep, dropped: Se
                 again[value], made[value + suffix] = value + suffix, value
                 append(replace(producers[value], name=producers[value].name + suffix, outputs=(again[value],)))
         if not again.keys().isdisjoint(node.inputs.values()):
-            node = replace(node, inputs={role: again.get(v, v) for role, v in node.inputs.items()})
+            node = node.rewired(again)
         backward.append(node)
 
     for run in reversed(runs):

@@ -17,7 +17,7 @@ from resrun.graph.flattened import logits_shape
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import FLOAT, value_types
 from resrun.graph.ops import GlobalAvgPool
-from resrun.graph.serialize import fits_version_1, graph_from_json, graph_to_json, listed, number, record, typed
+from resrun.graph.serialize import graph_from_json, graph_to_json, listed, number, record, typed
 from resrun.models.formats.open_file import COPY_AGAIN
 from resrun.models.formats.tensor_file import TensorFile
 from resrun.models.network import Network, with_implied_task
@@ -29,9 +29,7 @@ from resrun.models.trained_images import TrainedImages
 from resrun.models.weights import StateDict, Weights
 from resrun.system.atomic import replacing
 
-# A model is written as the oldest version that can hold it. Version 2 adds the task, bgr and backbones, and version 3
-# adds `_OPTIONAL_IN_3` and two fits.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 3  # the only one that is written. Every earlier version is still read
 METADATA_KEY = "resrun"  # the only key: safetensors orders several at random, and equal models should be equal files
 CHECKPOINT_KEY = "resrun-checkpoint"
 
@@ -39,7 +37,6 @@ _FIELDS = ("version", "name", "graph", "classes", "integer_labels", "preprocessi
 _ADDED_IN_2: dict[str, Any] = {"task": SINGLE_LABEL.name, "bgr": False}
 _OPTIONAL_IN_2 = "thresholds", "familiar"
 _OPTIONAL_IN_3 = "white_level", "licence", "label_columns", "label_numbers", "trained_images"
-_FITS_IN_2 = "crop", "squash", "pad"
 _PREPROCESSING_FIELDS = ("size", "resize", "fit", "interpolation", "mean", "std")
 
 
@@ -80,35 +77,29 @@ def model_draft(path: str | os.PathLike[str]) -> Iterator[Path]:
 def describe(network: Network) -> dict[str, Any]:
     _check_classifier(network)
     network.require_storable()
-    description = {
-        "version": 1,
+    optional = {
+        "thresholds": network.thresholds,
+        "familiar": network.ood and network.ood.to_json(),
+        "white_level": network.preprocessing.white_level,
+        "licence": network.licence,
+        "label_columns": network.label_columns,
+        "label_numbers": network.label_numbers,
+        "trained_images": network.trained_images.to_json(),
+    }
+    return {
+        "version": FORMAT_VERSION,
         "name": network.name,
         "graph": graph_to_json(network.graph),
         "classes": network.classes,
         "integer_labels": network.integer_labels,
         "preprocessing": {field: getattr(network.preprocessing, field) for field in _PREPROCESSING_FIELDS},
-    }
-    added = {"task": network.task.name, "bgr": network.preprocessing.bgr}
-    added |= {"thresholds": network.thresholds} if network.thresholds else {}
-    added |= {"familiar": network.ood.to_json()} if network.ood else {}
-    values: tuple[object, ...] = (
-        network.preprocessing.white_level,
-        network.licence,
-        network.label_columns,
-        network.label_numbers,
-    )
-    values += (network.trained_images.to_json(),)
-    latest = {name: value for name, value in zip(_OPTIONAL_IN_3, values, strict=True) if value}
-    if latest or network.preprocessing.fit not in _FITS_IN_2:
-        return description | {"version": 3} | added | latest
-    # Version 1 leaves the task to be implied, which is right only for a plain classifier.
-    is_plain = network.classes and added == _ADDED_IN_2 and not _implies_sigmoids(network)
-    is_plain = is_plain and fits_version_1(network.graph)
-    return description if is_plain else description | {"version": 2} | added
+        "task": network.task.name,
+        "bgr": network.preprocessing.bgr,
+    } | {name: value for name, value in optional.items() if value}
 
 
 def _implies_sigmoids(network: Network) -> bool:
-    """Training on a single class gives one logit too, but names the class."""
+    """For version 1, which stores no task. A lone logit means a sigmoid, unless training named that one class."""
     is_trained_on_one = len(network.classes) == 1 and (network.classes != ("0",) or network.integer_labels)
     ends_in_sigmoid = with_implied_task(network).graph != network.graph
     return ends_in_sigmoid or (len(network.classes) == 1 and not is_trained_on_one)

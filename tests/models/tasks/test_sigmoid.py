@@ -63,26 +63,19 @@ def test_each_of_several_labels_has_its_own_sigmoid():
 
 
 @pytest.mark.parametrize("options", [{"classes": 1}, {"classes": 4, "multi_label": True}, {"classes": 3, "bgr": True}])
-def test_files_and_pickles_keep_what_version_1_cannot_say(options):
+def test_files_and_pickles_keep_the_task_and_the_channel_order(options):
     model = opened(**options)
     model.save("m.safetensors")
     model.save("m.onnx")
-    assert description_of("m.safetensors")["version"] == 2
+    assert description_of("m.safetensors")["version"] == 3
     for again in resrun.load("m.safetensors"), resrun.load("m.onnx"), pickle.loads(pickle.dumps(model)):
         assert again.classes == model.classes
         assert_allclose(probabilities(again), probabilities(model), rtol=1e-4)
 
 
-def test_a_plain_classifier_is_still_written_as_version_1(tiny_file):
-    assert description_of(tiny_file).keys() == {
-        "version",
-        "name",
-        "graph",
-        "classes",
-        "integer_labels",
-        "preprocessing",
-    }
-    assert description_of(tiny_file)["version"] == 1
+def test_a_plain_classifier_is_written_as_the_current_version_and_states_its_task(tiny_file):
+    description = description_of(tiny_file)
+    assert (description["version"], description["task"], description["bgr"]) == (3, "single-label", False)
 
 
 def test_an_unknown_task_is_refused():

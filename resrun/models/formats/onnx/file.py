@@ -141,13 +141,14 @@ def _needed(layers: Sequence[OnnxNode], outputs: Sequence[str]) -> tuple[tuple[O
 
 def _running_order(layers: list[OnnxNode]) -> list[OnnxNode]:
     """The file's own order if that works, as it should. Some converters add their nodes at the end."""
-    makers: dict[str, int] = {}
+    producers: dict[str, int] = {}
     for index, layer in enumerate(layers):
         for name in filter(None, layer.outputs):
-            if makers.setdefault(name, index) != index:
+            if producers.setdefault(name, index) != index:
                 raise ModelError(f"it is damaged: two layers compute the value {shown(name)}")
     needs = {
-        index: sorted(makers[name] for name in layer.reads if name in makers) for index, layer in enumerate(layers)
+        index: sorted(producers[name] for name in layer.reads if name in producers)
+        for index, layer in enumerate(layers)
     }
     if all(earlier < index for index in needs for earlier in needs[index]):
         return layers

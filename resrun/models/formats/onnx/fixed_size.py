@@ -42,8 +42,4 @@ def pinned(graph: Graph, image: Shape, advice: str) -> Graph:
         Node(first, Reshape((0, 0, height, 0)), {"x": source}, (first,)),
         Node(second, Reshape((0, 0, 0, width)), {"x": first}, (second,)),
     )
-    rest = (
-        replace(node, inputs={role: second if value == source else value for role, value in node.inputs.items()})
-        for node in graph.nodes
-    )
-    return replace(graph, nodes=(*checks, *rest))
+    return replace(graph, nodes=(*checks, *(node.rewired({source: second}) for node in graph.nodes)))

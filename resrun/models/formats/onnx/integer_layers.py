@@ -3,7 +3,6 @@
 The weights are the file's own integers, and each result is rounded where the file rounds it.
 """
 
-from collections import defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -56,11 +55,7 @@ class _Rewriting:
 
     def __init__(self, graph: Graph, shapes: dict[str, Shape], parameters: dict[str, Constant], names: Names) -> None:
         self._shapes, self._parameters, self._names, self._grids = shapes, parameters, names, _grids(graph)
-        self._makers = {node.output: node for node in graph.nodes}
-        self._readers = defaultdict[str, list[Node | None]](list, {value: [None] for value in graph.outputs})
-        for node in graph.nodes:
-            for value in node.inputs.values():
-                self._readers[value].append(node)
+        self._graph = graph
         self._features = Head(graph).features(shapes) if len(graph.inputs) == 1 else None
         self._uint8: dict[str, str] = {}
         self.nodes: list[Node] = []
@@ -72,13 +67,12 @@ class _Rewriting:
         self._parameters.update({named[role]: Constant.of(np.float32(values[role]), (count,)) for role in values})  # type: ignore[arg-type]
         return named
 
-    def _rounds_onto_its_grid(self, node: Node | None) -> bool:
-        return node is not None and is_rounding(node.op) and self._grids[node.output].lowest == node.op.beta
+    def _rounds_onto_its_grid(self, node: Node) -> bool:
+        return is_rounding(node.op) and self._grids[node.output].lowest == node.op.beta
 
     def _rounded(self, value: str) -> str | None:
         """What `value` becomes, if it is only rounded. Codes that start at zero do a ReLU's work too."""
-        reader, *others = self._readers[value]
-        if others or not reader:
+        if not (reader := self._graph.sole_consumer(value)):
             return None
         if isinstance(reader.op, Relu):
             return self._rounded(reader.output)
@@ -86,9 +80,9 @@ class _Rewriting:
 
     def _as_uint8(self, value: str) -> str:
         if value not in self._uint8:
-            (scale, lowest), maker = self._grids[value], self._makers[value]
+            (scale, lowest), producer = self._grids[value], self._graph.producers[value]
             name = self._uint8[value] = self._names.new(f"{value}.codes")
-            x = maker.inputs["x"] if self._rounds_onto_its_grid(maker) else value
+            x = producer.inputs["x"] if self._rounds_onto_its_grid(producer) else value
             vectors = self._vectors(name, self._shapes[value][1], scale=1 / scale, bias=-lowest)
             self.nodes.append(Node(name, Requantize("codes"), {"x": x, **vectors}, (name,)))
         return self._uint8[value]
@@ -103,9 +97,7 @@ class _Rewriting:
 
     def _sum(self, node: Node) -> Node | None:
         operands = list(node.inputs.values())
-        is_quantized = all(value in self._grids for value in operands) and any(
-            value in self._uint8 for value in operands
-        )
+        is_quantized = all(x in self._grids for x in operands) and any(x in self._uint8 for x in operands)
         if not (isinstance(node.op, Add) and is_quantized and (result := self._rounded(node.output))):
             return None
         a, b, y = (self._grids[value] for value in (*operands, result))

@@ -1,6 +1,5 @@
 """Joining what exporters write as several nodes into the ops that fusion and training know."""
 
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -18,13 +17,12 @@ def merged(graph: Graph, shapes: dict[str, Shape], parameters: dict[str, Constan
 
     `parameters` is changed to match. The outputs keep their order, but may get other names.
     """
-    readers = Counter(graph.outputs) + Counter(value for node in graph.nodes for value in node.inputs.values())
     kept: dict[str, Node] = {}
     moved: dict[str, str] = {}
     for original in graph.nodes:
-        node = replace(original, inputs={role: moved.get(value, value) for role, value in original.inputs.items()})
+        node = original.rewired(moved)
         before = kept.get(node.inputs.get("x", ""))
-        vector = _per_channel(node, shapes, parameters) if before and readers[original.inputs["x"]] == 1 else None
+        vector = before and graph.sole_consumer(original.inputs["x"]) and _per_channel(node, shapes, parameters)
         if before and vector and (joined := _absorbing(before, node, vector, parameters, names)):
             kept[before.name], moved[node.name] = joined, before.name
         else:

@@ -94,7 +94,7 @@ def _is_row(y: Activation, batch: int) -> bool:
 
 class _ScoreFinder:
     def __init__(self, t: Translator, batch: int, is_own: bool) -> None:
-        self._t, self._batch, self._makers = t, batch, {node.output: node for node in t.nodes}
+        self._t, self._batch, self._producers = t, batch, {node.output: node for node in t.nodes}
         self._is_own = is_own
         self._bounds: dict[str, Bounds] = {}
         self._origins: dict[str, set[str]] = {}
@@ -106,7 +106,7 @@ class _ScoreFinder:
     def of(self, output: str, y: Activation) -> Scores | None:
         """None for the best class's score alone."""
         value, is_altered = y.name, False
-        while (node := self._makers.get(value)) and (_alters(node.op) or self._keeps_order(node)):
+        while (node := self._producers.get(value)) and (_alters(node.op) or self._keeps_order(node)):
             value, is_altered = node.inputs["x"], is_altered or _alters(node.op)
         if (
             node
@@ -192,7 +192,7 @@ class _ScoreFinder:
 
     def _picked_from(self, value: str) -> str:
         """The softmax of which the value holds some classes, or sums of them. Empty if there is none."""
-        node = self._makers.get(value)
+        node = self._producers.get(value)
         if not node or not (node.op == Binary("add") or isinstance(node.op, Add | Reshape | Slice | Take)):
             return ""
         is_pick = isinstance(node.op, Slice | Take)
@@ -222,7 +222,7 @@ class _ScoreFinder:
     def _before(self, value: str, *ops: Op) -> str:
         """What these ops, from the last one back, turned into the value. Empty if it was made otherwise."""
         for op in ops:
-            node = self._makers.get(value)
+            node = self._producers.get(value)
             value = node.inputs["x"] if node and node.op == op else ""
         return value
 
@@ -232,7 +232,7 @@ class _ScoreFinder:
             return source if self._t.activations[value].shape[0] == self._batch else ""
         shifted = self._before(self._shared_out(value), Unary("exp"))
         if source := self._before(shifted, Binary("subtract")):  # by the largest, which changes nothing
-            shift = self._t.activations.get(self._makers[shifted].inputs["other"])
+            shift = self._t.activations.get(self._producers[shifted].inputs["other"])
             return source if shift and math.prod(shift.shape) == self._batch else shifted
         return shifted
 
@@ -240,9 +240,9 @@ class _ScoreFinder:
         """What was divided by its sum over an image to give the value. Empty if it was made otherwise."""
         if not (parts := self._before(value, Binary("divide"))):
             return ""
-        total = self._makers.get(self._makers[value].inputs["other"])
+        total = self._producers.get(self._producers[value].inputs["other"])
         while total and isinstance(total.op, Reshape):
-            total = self._makers.get(total.inputs["x"])
+            total = self._producers.get(total.inputs["x"])
         if not (total and isinstance(total.op, Reduce) and total.op.function == "sum" and total.inputs["x"] == parts):
             return ""
         return parts if math.prod(self._t.activations[total.output].shape) == self._batch else ""

@@ -166,9 +166,8 @@ class Translation:
         graph = merged(graph, graph.shapes(sources), constants, t.names)
         graph = with_integer_layers(graph, graph.shapes(sources), constants, t.names)
         renamed = dict(zip(computed, graph.outputs, strict=True))
-        read = {value for node in graph.nodes for value in node.inputs.values()}
         return Specialised(
-            replace(graph, inputs=tuple(name for name in sources if name in read)),
+            replace(graph, inputs=tuple(name for name in sources if name in graph.consumers)),
             Parameters({name: constants[name] for name in graph.parameters}),
             self._inputs,
             {

@@ -10,7 +10,6 @@ from onnx import numpy_helper
 import resrun
 from resrun.graph.int8_ops import Int8Conv
 from resrun.graph.serialize import graph_to_json
-from resrun.models.formats.model_file import describe
 from tests.commands import call
 from tests.models.formats.onnx.building import model_of, node, noise, reference, saved, small_classifier
 
@@ -75,7 +74,6 @@ def test_qdq_runs_on_the_files_own_weights(tmp_path, backend, dtype, largest, pe
 
 def test_it_saves_exports_and_pickles_but_does_not_train(tmp_path):
     model = resrun.load(path := saved(qdq_file(), tmp_path / "q.onnx"))
-    assert describe(model._session.network)["version"] == 2
     for name in "m.safetensors", "m.onnx":
         model.save(tmp_path / name)
         np.testing.assert_array_equal(resrun.load(tmp_path / name)(X), model(X))

@@ -34,11 +34,11 @@ _QUANTIZE_SUFFIX = ":codes"  # ends the name of a layer's Quantize, so that a pr
 class _Spelling:
     def __init__(self, body: Body) -> None:
         self._constants = body.constants
-        self._makers = {layer.outputs[0]: layer for layer in body.layers if layer.outputs}
+        self._producers = {layer.outputs[0]: layer for layer in body.layers if layer.outputs}
 
     def _inputs(self, value: str, op: str, count: int) -> tuple[str, ...]:
         """Raises KeyError unless such a node makes the value."""
-        layer = self._makers[value]
+        layer = self._producers[value]
         if (layer.op, len(layer.inputs)) != (op, count) or layer.attributes not in ({}, {"to": 1}):
             raise KeyError(value)
         return layer.inputs
@@ -75,17 +75,17 @@ class _Spelling:
             (y,), result = self._inputs(y, "Relu", 1), "rectified"
         elif last.op == "QuantizeLinear":
             (y, scale, zero), result = self._inputs(y, "QuantizeLinear", 3), "codes"
-            own_zero = SIGNED_ZERO_POINT if self._makers[y].op == "Conv" else 0
+            own_zero = SIGNED_ZERO_POINT if self._producers[y].op == "Conv" else 0
             if not (self._holds(scale, 1) and self._holds(zero, own_zero) and self._constants[zero].dtype == UINT8):
                 raise KeyError(y)
-        if result == "codes" and (picking := self._makers[y]).op == "Conv" and len(picking.inputs) == 2:
+        if result == "codes" and (picking := self._producers[y]).op == "Conv" and len(picking.inputs) == 2:
             x, scale = self._with_vector(picking.inputs[0], "Mul")
             inputs, window = {"x": x, "scale": scale, "picks": picking.inputs[1]}, dict(picking.attributes)
-        elif result == "codes" and self._makers[y].op == "Mul":
+        elif result == "codes" and self._producers[y].op == "Mul":
             inputs = dict(zip(("x", "scale"), self._with_vector(y, "Mul"), strict=True))
         else:
             inputs = self._operands(y)
-            if (sums := self._makers.get(inputs["x"])) and sums.op == "ConvInteger" and len(sums.inputs) == 2:
+            if (sums := self._producers.get(inputs["x"])) and sums.op == "ConvInteger" and len(sums.inputs) == 2:
                 (inputs["x"], inputs["weight"]), window = sums.inputs, dict(sums.attributes)
             elif result == "rectified":
                 raise KeyError(y)
