@@ -2,7 +2,7 @@
 
 import sys
 
-import environment
+from tools import environment
 
 if __name__ == "__main__":
     environment.prepare("test")

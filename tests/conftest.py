@@ -34,7 +34,7 @@ def shared_data():
 
 @pytest.fixture(scope="module")
 def chromium():
-    from tests.chromium import start_chromium  # scripts/arm_check.py runs tests without Selenium
+    from tests.chromium import start_chromium  # scripts/tools/arm_check.py runs tests without Selenium
 
     with start_chromium() or skip_or_fail("needs chromium and chromedriver on PATH") as browser:
         yield browser

@@ -10,7 +10,7 @@ INFERENCE_PLANS, STEP_PLANS = "inference plans", "step plans"  # the reservation
 MOST_PLANS = 16  # of inference that a backend keeps, for callers whose shapes vary
 JOB_PLANS = 4  # enough for a job over images of one size
 
-# For each node of the forward graph: a little over the most that a network of scripts/memory_sweep.py takes.
+# For each node of the forward graph: a little over the most that a network of scripts/tools/memory_sweep.py takes.
 INFERENCE_PLAN_BYTES = 3_000
 STEP_PLAN_BYTES = 12_000  # bound to its addresses
 STEP_SEARCH_BYTES = 22_000  # the partitioner's choices, and two candidate plans

@@ -174,7 +174,7 @@ def test_a_refusal_allows_for_the_larger_batch_that_an_unreadable_image_leaves(r
 
 def test_a_deep_network_trains_within_the_smallest_budget(data):
     """Planning takes memory for each layer, and this network has 391 light ones. The whole sweep runs five more."""
-    script = Path(resrun.__file__).parents[1] / "scripts" / "memory_sweep.py"
+    script = Path(resrun.__file__).parents[1] / "scripts" / "tools" / "memory_sweep.py"
     command = [sys.executable, script, data, "regnety_032", "--image-size=96", "--threads=2"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

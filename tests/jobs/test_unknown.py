@@ -11,12 +11,21 @@ from PIL import Image
 import resrun
 from resrun.jobs.sinks import rows
 from tests.commands import call
+from tests.hub_models import require_model
 
 
 @pytest.fixture(scope="module")
 def trained(stripes, other_stripes, start_file, tmp_path_factory):
     output = tmp_path_factory.mktemp("trained") / "m.safetensors"
     return resrun.train(stripes, start_file, val=other_stripes, epochs=1, output=output).path
+
+
+@pytest.fixture(scope="module")
+def probe(stripes, other_stripes, tmp_path_factory):
+    """On pretrained features. The tiny network's few random ones tell only some of `pictures` from the stripes."""
+    output = tmp_path_factory.mktemp("probe") / "m.safetensors"
+    start = require_model("resnet18")
+    return resrun.train(stripes, start, val=other_stripes, epochs=0, image_size=64, output=output).model
 
 
 @pytest.fixture
@@ -33,10 +42,10 @@ def unsure(model, pictures):
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".onnx"])
-def test_other_pictures_are_unsure_and_the_probabilities_stay(trained, stripes, pictures, suffix):
-    resrun.load(trained).save(f"copy{suffix}")
+def test_other_pictures_are_unsure_and_the_probabilities_stay(probe, stripes, pictures, suffix):
+    probe.save(f"copy{suffix}")
     model = resrun.load(f"copy{suffix}")
-    assert any(unsure(model, pictures))  # its few random features cannot tell them all
+    assert unsure(model, pictures) == [True] * 5
     results = model.classify(stripes, reject_unknown=True)
     assert sum(result.unsure for result in results) <= 5
     assert [each.predictions for each in results] == [each.predictions for each in model.classify(stripes)]
@@ -65,13 +74,14 @@ def test_a_resumed_run_sorts_them_as_unsure_too(trained, pictures, monkeypatch):
     assert [json.loads(line)["unsure"] for line in Path("out.jsonl").read_text().splitlines()] == wanted
 
 
-def test_a_model_whose_weights_have_changed_says_how_to_get_it_back(trained, stripes, pictures):
-    model = resrun.load(trained)
+def test_a_model_whose_weights_have_changed_says_how_to_get_it_back(probe, stripes, pictures):
+    probe.save("probe.safetensors")
+    model = resrun.load("probe.safetensors")
     resrun.Trainer(model, lr=1e-4).step(model.preprocess(pictures), [0] * 5)
     with pytest.raises(resrun.ModelError, match="--keep-head --epochs 0"):
         model.classify(pictures, reject_unknown=True)
     mended = resrun.train(stripes, model, keep_head=True, epochs=0).model
-    assert any(unsure(mended, pictures))
+    assert unsure(mended, pictures) == [True] * 5
     assert (mended.state_dict()["fc.weight"] == model.state_dict()["fc.weight"]).all()
 
 

@@ -1,4 +1,4 @@
-"""Small members of each family, with what their own libraries computed. scripts/record_families.py writes the file."""
+"""Small members of each family, with what their own libraries computed, from scripts/tools/record_families.py."""
 
 import json
 import zlib

@@ -106,9 +106,8 @@ def test_the_docs_list_the_ops():
     assert f"These {len(STANDARD)} ops" in DOCS
 
 
-def test_the_docs_give_the_count(cases):
-    version, passing, selected = re.search(r"With onnx ([\d.]+\d), (\d+) of those (\d+) cases pass", DOCS).groups()
-    if version != onnx.__version__:
-        pytest.skip(f"the docs count the cases of onnx {version}")
-    assert EXCLUDED.keys() <= {case.name for case in cases}
-    assert (int(passing), int(selected)) == (len(cases) - len(EXCLUDED), len(cases))
+def test_the_docs_give_the_counts(cases):
+    """Each release of onnx adds cases, so the docs give a lower bound on those that pass."""
+    least, refused = map(int, re.search(r"More than (\d+) of those cases pass, and (\d+) are refused", DOCS).groups())
+    assert sum(case.name in EXCLUDED for case in cases) == len(EXCLUDED) == refused
+    assert len(cases) - refused > least

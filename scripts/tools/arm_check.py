@@ -1,4 +1,4 @@
-"""Check the kernels on an emulated Arm CPU: python3 scripts/arm_check.py [options] [pytest's options and paths]
+"""Check the kernels on an emulated Arm CPU: python3 scripts/tools/arm_check.py [options] [pytest's options and paths]
 
 It needs Debian 12 on x86-64, with qemu-user. An aarch64 Python and the wheels are
 unpacked in a cache folder, and nothing is installed on the host. Emulation shows neither Arm's speed nor its
@@ -19,7 +19,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import demo
 import environment
 
 TOOLS = {
@@ -150,7 +149,7 @@ def describe(python: Path, cache: Path, cpu: str) -> None:
 
 
 def check_classification(python: Path) -> None:
-    photo = (demo.sample_photos() / PHOTO).resolve()
+    photo = (environment.sample_photos() / PHOTO).resolve()
     command = "-m", "resrun", "classify", photo, "--model", MODEL, "--topk", 1000, "--format", "jsonl", "--quiet"
     command += "--threads", 2  # so that the runner's atomics are used
     # The host goes first, as it downloads the model.

@@ -1,6 +1,6 @@
 """Two ranks of one thread against one, at the same batch for each rank. Linux, with two idle cores and the extra [mpi].
 
-    benchmark_ranks.py PHOTOS
+    ranks.py PHOTOS
 
 Every process is bound to one core, or a lone one would decode on the other. Two separate jobs at once show what
 the machine itself allows, since its cores share caches and memory.

@@ -1,10 +1,10 @@
-"""Draw docs/speed.svg from the ratios in docs/performance.md: python3 scripts/chart.py"""
+"""Draw docs/speed.svg from the ratios in docs/performance.md: python3 scripts/benchmarks/chart.py"""
 
 import re
 from html import escape
 from pathlib import Path
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+DOCS = Path(__file__).resolve().parents[2] / "docs"
 TITLE = "resrun's speed against the fastest peer, on two AVX-512 cores"
 FONT = 'font-family="sans-serif" font-size="13"'
 LEFT, UNIT, ROW, TOP = 340, 100, 26, 44

@@ -1,6 +1,6 @@
 """Top-1 in float32, in int8, and after ONNX Runtime's quantiser, with the same calibration images. Needs `.[pytorch]`.
 
-python scripts/int8_accuracy.py MODEL CALIBRATION_FOLDER LABELLED_LIST
+python scripts/benchmarks/int8_accuracy.py MODEL CALIBRATION_FOLDER LABELLED_LIST
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Record what timm, torchvision and transformers compute for small members of each family, for the tests.
 
-Run it from the project's top folder, with those three installed: python -m scripts.record_families
+Run it from the project's top folder, with those three installed: python -m scripts.tools.record_families
 """
 
 import json

@@ -1,6 +1,6 @@
 """Train and classify across two network namespaces, and count the bytes that cross between them.
 
-Usage, as root on Linux, with iproute2 and the extra [mpi]: python scripts/namespace_check.py
+Usage, as root on Linux, with iproute2 and the extra [mpi]: python scripts/tools/namespace_check.py
 
 mpiexec runs in the first namespace, and reaches the second through a stand-in for ssh. The namespaces have host
 names of their own, and are joined by one veth pair and to nothing else. They are removed at the end.

@@ -1,4 +1,4 @@
-"""Remake docs/report.jpg: .venv/bin/python scripts/report_picture.py
+"""Remake docs/report.jpg: .venv/bin/python scripts/tools/report_picture.py
 
 It needs the environment that scripts/test.py makes, and chromium and chromedriver on PATH.
 """
@@ -9,7 +9,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import demo
 import environment
 from PIL import Image
 
@@ -36,7 +35,7 @@ def screenshot(page: Path) -> Image.Image:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        demo.sample_photos(Path(folder, "photos"))  # docs/reports.md credits them
+        environment.sample_photos(Path(folder, "photos"))  # docs/reports.md credits them
         job = "classify", "photos/", "--report=report.html"
         subprocess.run([sys.executable, "-m", "resrun", *job], cwd=folder, check=True)
         screenshot(Path(folder, "report.html")).save(environment.ROOT / "docs/report.jpg", quality=90, subsampling=0)

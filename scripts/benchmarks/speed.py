@@ -1,9 +1,9 @@
 """Time resrun beside PyTorch, ONNX Runtime and OpenVINO. Needs `pip install '.[benchmark]'`.
 
-    benchmark.py infer resnet50 PHOTOS --batch 16 [--int8 | --bfloat16]
-    benchmark.py train resnet50 PHOTOS --batch 32 [--bfloat16]
-    benchmark.py start resnet50 PHOTOS
-    benchmark.py files resnet50 PHOTOS --images 600 [--megapixels 12]
+    speed.py infer resnet50 PHOTOS --batch 16 [--int8 | --bfloat16]
+    speed.py train resnet50 PHOTOS --batch 32 [--bfloat16]
+    speed.py start resnet50 PHOTOS
+    speed.py files resnet50 PHOTOS --images 600 [--megapixels 12]
 
 Every engine gets the same weights, photos and threads, in a process of its own. They take turns, round
 after round, so that a busy machine slows them alike. Each time is the median of the rounds, and each ratio is

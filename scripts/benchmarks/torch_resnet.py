@@ -1,7 +1,7 @@
 """A ResNet as a PyTorch user would write it, shaped by its weights. Run alone, it classifies images.
 
-python scripts/torch_resnet.py HUB_ID IMAGE
-python scripts/torch_resnet.py HUB_ID LIST.txt WORKERS
+python scripts/benchmarks/torch_resnet.py HUB_ID IMAGE
+python scripts/benchmarks/torch_resnet.py HUB_ID LIST.txt WORKERS
 """
 
 import sys

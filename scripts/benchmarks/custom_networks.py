@@ -1,4 +1,4 @@
-"""Time networks that are not ResNets beside PyTorch, as benchmark.py does. Needs `pip install '.[benchmark]'`.
+"""Time networks that are not ResNets beside PyTorch, as speed.py does. Needs `pip install '.[benchmark]'`.
 
 The cases are StyleGAN2's modulated convolution, plain and transposed, and a network with one huge dense layer.
 """
@@ -9,7 +9,7 @@ import warnings
 from functools import partial
 
 import numpy as np
-from benchmark import Run, race_in_processes
+from speed import Run, race_in_processes
 
 import resrun
 

@@ -1,0 +1,1 @@
+"""Checks and generators for maintainers. Each file's docstring says how to run it."""
