@@ -14,15 +14,18 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 NETWORKS = "resnet152", "legacy_seresnext101", "res2net101", "resnest101", "resnetv2_101", "regnety_032"
-CLASSES, PHOTOS_OF_EACH = 4, 4
+CLASSES, PHOTOS_OF_EACH = 4, 3
+AT_ONCE = 2  # networks; much of the time is planning, on one core
 HOPELESS_MB, AMPLE_MB = 20, 100_000
 # At the smallest cap, the first splits each batch and recomputes. The second may not split, so it only recomputes.
 FROZEN = "--freeze=none", "--freeze-bn"
-BATCH_STATISTICS = "--freeze=none", "--no-freeze-bn", "--batch-size=8"
+BATCH_STATISTICS = "--freeze=none", "--no-freeze-bn", "--batch-size=6"
 
 
 class Run(NamedTuple):
@@ -105,7 +108,8 @@ def sweep(network: str, photos: Path, folder: Path, flags: list[str]) -> Iterato
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)
     common = [str(photos), f"--model={model}", *flags]
     classify = ["classify", *common]
-    train = ["train", *common, "--epochs=2", "--overwrite", f"--output={folder / 'trained.safetensors'}"]
+    train = ["train", *common, "--epochs=2", "--overwrite", f"--output={folder / network}-trained.safetensors"]
+    train.append("--relative-lr=1e-6")  # seeded weights may diverge
     frozen, statistics = [*train, *FROZEN], [*train, *BATCH_STATISTICS]
     yield measured("classify", classify, smallest_cap(classify))
     yield measured("train, frozen BatchNorm", frozen, smallest_cap(frozen))
@@ -122,8 +126,10 @@ def main(source: Path, arguments: list[str], folder: Path) -> bool:
             shutil.copy(photo, folder / "photos" / kind.name)
     flags, held = [each for each in arguments if each.startswith("-")], True
     print("| Network | Run | Recomputes | Cap, MB | Predicted | Real |\n|---|---|---|---:|---:|---:|")
-    for network in [each for each in arguments if each not in flags] or NETWORKS:
-        for run in sweep(network, folder / "photos", folder, flags):
+    networks = [each for each in arguments if each not in flags] or NETWORKS
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        sweeps = pool.map(lambda each: [(each, run) for run in sweep(each, folder / "photos", folder, flags)], networks)
+        for network, run in chain.from_iterable(sweeps):
             real = f"{run.peak:.0f}" + ", OVER THE CAP" * (run.peak > run.cap)
             recomputes = "yes" if run.recomputes else "no"
             print(f"| {network} | {run.job} | {recomputes} | {run.cap} | {run.predicted} | {real} |", flush=True)
