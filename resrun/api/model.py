@@ -10,17 +10,19 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
+from resrun.api.options import taking_options
 from resrun.data.images.discovery import find_images
 from resrun.data.images.loader import ImageSource
 from resrun.data.images.snapshots import snapshot
 from resrun.data.images.streams import captured, is_stream
 from resrun.engine.backend import Array
 from resrun.errors import DataError, ImageError, ModelError, UsageError, checked_count
+from resrun.jobs.options import ModelChoice
 from resrun.models.custom import custom_graph
 from resrun.models.families.table import DEFAULT_MODEL
 from resrun.models.formats.table import ModelSource, loading, open_tensors, save_by_suffix
 from resrun.models.network import NoClassifierError, with_sigmoids
-from resrun.models.overrides import ClassNames, Numbers, Overrides
+from resrun.models.overrides import Overrides
 from resrun.models.results import Result
 from resrun.models.sources import fresh_network, open_network
 from resrun.nn import Layer
@@ -223,40 +225,24 @@ class Model:
         save_by_suffix(self._session.network, path)
 
 
+@taking_options(ModelChoice, without="model")
 def load(
     source: ModelSource = DEFAULT_MODEL,
     threads: int | None = None,
     memory: int | str | None = None,
     *,
     backend: str = "CPU",
-    class_names: ClassNames | None = None,
-    mean: Numbers | None = None,
-    std: Numbers | None = None,
-    resize: int | None = None,
-    image_size: int | None = None,
-    bgr: bool = False,
-    multi_label: bool = False,
     precision: str | None = None,
-    variant: str | None = None,
-    fit: str | None = None,
-    interpolation: str | None = None,
-    white_level: float | None = None,
-    scores: str | None = None,
+    **options: Any,
 ) -> Model:
     """Open a model by its name, Hugging Face id, file or folder, or from a state dict.
 
     `memory` bounds what the model adds to this process: bytes, or text such as "2GB". `precision` is how convolutions
     multiply: "float32" or "bfloat16".
 
-    The others say what a file does not: `class_names` is a list or a text file, `mean` and `std` are of pixels from
-    0 to 1, and the shorter side is scaled to `resize` before the central `image_size` is cropped. With `bgr` the
-    network takes blue first, and with `multi_label` each class has its own sigmoid. `variant` is words for what a
-    checkpoint's tensors cannot show, such as "silu" or "blur-pool". `white_level` is the sample that is white in
-    16-bit and float images. `scores` is what the model outputs: "logits" or "probabilities".
+    The options say what a file does not. `class_names` may be a list, and `mean` and `std` numbers.
     """
-    overrides = Overrides.of(
-        class_names, mean, std, resize, image_size, fit, bgr, multi_label, variant, interpolation, white_level, scores
-    )
+    overrides = Overrides.of(**options)
     runtime = Runtime(threads, memory, backend, precision)
     refuse_layers(source)
     try:

@@ -1,19 +1,22 @@
 """The commands. Each imports its job only when it runs, so that `--help` does not wait for NumPy."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from importlib.util import find_spec
-from typing import Annotated, Literal
+from typing import Any
 
-from click.exceptions import Exit
+import typer
 
-from resrun.cli import flags, tables
-from resrun.cli.console import Console, log
-from resrun.cli.declaring import command
-from resrun.cli.parameters import Option
+from resrun.cli import tables
+from resrun.cli.console import Console, PlanningConsole, log
+from resrun.cli.declaring import FAILED, Command
+from resrun.cli.glow import Aliases
+from resrun.cli.training import TrainingConsole
 from resrun.errors import Error
 from resrun.jobs import requests
 from resrun.jobs.launching import on_every_rank, sharing_images
+from resrun.jobs.options import given
 from resrun.system.machine import format_bytes
 from resrun.system.text import printable, table
 
@@ -24,13 +27,20 @@ _PREPROCESSING = "fit resize mean std bgr class_names multi_label interpolation 
 _GLOW = "backend cpu_memory"
 
 
+COMMANDS: dict[str, Command] = {}  # in the order of their use
+
+
+def _command(*examples: str, **settings: Any) -> Callable[[Callable[..., None]], None]:
+    return lambda function: COMMANDS.update({function.__name__: Command(function, examples, **settings)})
+
+
 def _end(failures: int) -> None:
     if failures:
-        raise Exit(1)
+        raise typer.Exit(FAILED)
 
 
-@command(flags.ClassifyFlags, launch=sharing_images)
-def classify(request: requests.Classify, console: Console) -> None:
+@_command("classify photos/", "classify photos/ --model model.safetensors --output results.csv", launch=sharing_images)
+def classify(request: requests.Classify, console: PlanningConsole) -> None:
     """Classify images.
 
     Folders are searched to any depth, in sorted order. Glow's flags also work with one dash, as in -backend=CPU.
@@ -39,31 +49,26 @@ def classify(request: requests.Classify, console: Console) -> None:
 
     output, resources = request.destination.output, request.resources
     glow = resources.backend, resources.cpu_memory, console.log_partition, console.dump_partition
-    otherwise = "glow" if requests.given(request.glow) or any(flag is not None for flag in glow) else "table"
-    chosen = request.format or FORMAT_BY_SUFFIX.get(output.suffix.lower() if output else "", otherwise)
+    otherwise = "glow" if given(request.glow) or any(flag is not None for flag in glow) else "table"
+    chosen: Any = request.format or FORMAT_BY_SUFFIX.get(output.suffix.lower() if output else "", otherwise)
     _end(classify(replace(request, format=chosen), console))
 
 
-@command(flags.TrainFlags, launch=on_every_rank)
-def train(request: requests.Train, console: Console) -> None:
+@_command("train flowers/ --model resnet18", "train train.csv --val val.csv --epochs 0", launch=on_every_rank)
+def train(request: requests.Train, console: TrainingConsole) -> None:
     """Train a classifier on labelled images.
 
+    It chooses its own settings, so most runs need no option but --model.
     Glow's flags also work with one dash, as in -mini-batch=16.
     """
-    from resrun.jobs.train import Trained, train
+    from resrun.jobs.train import train
     from resrun.runtime.observer import Observer
 
-    def show(result: Trained) -> None:
-        if result.unreadable:
-            log.warning("Images left out because they could not be read: %s.", f"{result.unreadable:,}")
-        measure = "" if result.history[0].val_map is None else "the mean average precision "
-        console.announce(printable(f"Saved {result.path}. Its accuracy below is {measure}of {result.scored_on}."))
-        console.announce(f"Total accuracy: {100 * result.accuracy:.2f}")
-
-    train(request, console if request.resources.ranks.leads else Observer(), show)
+    console = replace(console, has_one_dash=console.has_one_dash or request.resources.backend is not None)
+    train(request, console if request.resources.ranks.leads else Observer(), console.trained)
 
 
-@command(flags.EvaluateFlags, without="resume cpu_memory", launch=sharing_images)
+@_command("evaluate test/ --model model.safetensors", without="resume cpu_memory group_column", launch=sharing_images)
 def evaluate(request: requests.Evaluate, console: Console) -> None:
     """Score a model on labelled images.
 
@@ -73,15 +78,23 @@ def evaluate(request: requests.Evaluate, console: Console) -> None:
     _end(evaluate(request, console))
 
 
-@command(flags.AuditFlags, without=f"class_names multi_label scores label_order resume {_GLOW}")
+@_command(
+    "audit flowers/ --report audit.html",
+    without=f"class_names multi_label scores label_order group_column resume {_GLOW}",
+)
 def audit(request: requests.Audit, console: Console) -> None:
-    """Find likely wrong labels, duplicates, leaks into the validation images, and strays. It changes nothing."""
+    """Find wrong labels and duplicates.
+
+    It also finds images that are in --val too, and images unlike any class. It changes nothing.
+    """
     from resrun.jobs.audit import audit
 
     audit(request, console)
 
 
-@command(flags.EmbedFlags, without=f"class_names multi_label scores {_GLOW}", launch=sharing_images)
+@_command(
+    "embed photos/ --output vectors.npy", without=f"class_names multi_label scores {_GLOW}", launch=sharing_images
+)
 def embed(request: requests.Embed, console: Console) -> None:
     """Write each image's pooled features.
 
@@ -92,7 +105,7 @@ def embed(request: requests.Embed, console: Console) -> None:
     _end(embed(request, console))
 
 
-@command(flags.ServeFlags, without=_GLOW)
+@_command("serve --model model.safetensors", without=_GLOW)
 def serve(request: requests.Serve, console: Console) -> None:
     """Classify over HTTP.
 
@@ -109,29 +122,28 @@ def serve(request: requests.Serve, console: Console) -> None:
     serve(request, console)
 
 
-@command(flags.PlanFlags, without=f"{_PREPROCESSING} backend log_partition")
-def plan(
-    request: requests.PlanMemory,
-    console: Console,
-    format: Annotated[Literal["table", "json"], Option(help="JSON gives sizes in bytes.")] = "table",
-) -> None:
+@_command("plan --train --memory 1GB", without=f"{_PREPROCESSING} backend log_partition mini_batch l2_decay resnet50")
+def plan(request: requests.PlanMemory, aliases: Aliases, console: PlanningConsole) -> None:
     """Show a run's partitions and peak memory, without running it."""
     from resrun.jobs.plan import plan
 
     result = plan(request)
-    print(json.dumps(asdict(result)) if format == "json" else tables.plan_table(result))
+    print(json.dumps(asdict(result)) if request.format == "json" else tables.plan_table(result))
     replace(console, log_partition=False).planned(result)
 
 
-@command(flags.ExportFlags, without=f"threads memory precision {_GLOW}")
+@_command("export --model model.safetensors --output model.onnx", without=f"threads memory precision {_GLOW}")
 def export(request: requests.Export, console: Console) -> None:
-    """Write a model as ONNX or safetensors, with its class names and preprocessing."""
+    """Write a model as ONNX or safetensors.
+
+    The file has the model's class names and preprocessing.
+    """
     from resrun.jobs.export import export
 
     export(request)
 
 
-@command(flags.QuantizeFlags, without=f"precision {_GLOW}")
+@_command("quantize photos/ --model model.safetensors --output int8.safetensors", without=f"precision {_GLOW}")
 def quantize(request: requests.QuantizeModel, console: Console) -> None:
     """Write an int8 model, which is smaller and usually faster.
 
@@ -139,14 +151,15 @@ def quantize(request: requests.QuantizeModel, console: Console) -> None:
     """
     from resrun.jobs.quantize import quantize
 
-    result, failed = quantize(request, console)
+    result, failed, float_bytes = quantize(request, console)
     images, agreed, same, (before, after) = (
         result.images,
         result.agreed,
         result.agreed_at_same_preprocessing,
         result.rates,
     )
-    print(printable(f"Saved {request.output}: {format_bytes(request.output.stat().st_size)}."))
+    sizes = f"{format_bytes(request.output.stat().st_size)}, from {format_bytes(float_bytes)} in float32"
+    print(printable(f"Saved {request.output}: {sizes}."))
     print(f"Agreement with the original model: {agreed / images:.1%}, or {agreed} of {images} held-out images.")
     if same is not None:
         print(f"With float32 at the new preprocessing: {same / images:.1%}, or {same} of {images}.")
@@ -165,23 +178,19 @@ def quantize(request: requests.QuantizeModel, console: Console) -> None:
     _end(failed)
 
 
-@command(flags.ProfileFlags, without=f"{_PREPROCESSING} accumulate from_scratch lr memory {_GLOW}")
-def profile(
-    request: requests.ProfileLayers,
-    console: Console,
-    format: Annotated[Literal["table", "json"], Option(help="JSON gives seconds for the batch.")] = "table",
-) -> None:
+@_command("profile photos/ --model resnet18", without=f"{_PREPROCESSING} accumulate from_scratch lr memory {_GLOW}")
+def profile(request: requests.ProfileLayers, console: Console) -> None:
     """Time each layer, and show the kernel chosen for it."""
     from resrun.jobs.profile import profile
 
     result, images, threads = profile(request)
-    if format == "json":
+    if request.format == "json":
         print(json.dumps({"images": images, "threads": threads, **asdict(result)}))
     else:
         print(tables.profile_tables(result, images, threads))
 
 
-@command(flags.VerifyFlags, without=f"{_PREPROCESSING} memory {_GLOW}")
+@_command("verify --model resnet18", without=f"{_PREPROCESSING} memory {_GLOW}")
 def verify(request: requests.Verify, console: Console) -> None:
     """Compare the fast kernels with the NumPy reference."""
     from resrun.jobs.verify import verify
@@ -196,12 +205,9 @@ def verify(request: requests.Verify, console: Console) -> None:
     _end(failed)
 
 
-@command(flags.Flags)
+@_command()
 def info() -> None:
     """Show the machine, the caches, the families and the known models."""
     from resrun.jobs.info import info
 
     print(*map(table, info()), sep="\n\n")
-
-
-COMMANDS = classify, train, evaluate, audit, embed, serve, plan, export, quantize, profile, verify, info

@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
+
+import typer
 
 from resrun.cli import tables
+from resrun.jobs.options import glow
 from resrun.jobs.sinks.lines import lines_to, write_line
 from resrun.runtime.observer import Observer
 from resrun.system.progress import ProgressLog
-from resrun.system.text import printable
+from resrun.system.text import printable, wrapped
 
 if TYPE_CHECKING:
     from resrun.engine.partitions import MemoryPlan
@@ -26,7 +29,7 @@ GRAPHVIZ_FILE = Path("partitions.dot")
 _TASK_BAR = "{desc} {percentage:3.0f}%|{bar}| {rate_noinv_fmt}, {remaining} left{postfix}"
 
 
-def _write_if_possible(line: str, *, results: bool = False) -> None:
+def write_if_possible(line: str, *, results: bool = False) -> None:
     """A reader that has gone, or a full log, is no reason to stop hours of work."""
     try:
         write_line(line, results=results)
@@ -65,7 +68,13 @@ def flush_results() -> None:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        _write_if_possible(prefix + printable(record.getMessage(), keep="\n"))
+        text = prefix + printable(record.getMessage(), keep="\n")
+        if sys.stderr.isatty():
+            text = "\n".join(map(wrapped, text.split("\n")))
+            if prefix and not os.environ.get("NO_COLOR"):
+                colour = "yellow" if record.levelno == logging.WARNING else "red"
+                text = typer.style(prefix, fg=colour, bold=True) + text.removeprefix(prefix)
+        write_if_possible(text)
 
 
 def start() -> None:
@@ -77,24 +86,10 @@ def start() -> None:
 
 @dataclass(frozen=True)
 class Console(Observer):
-    quiet: bool = False
-    verbose: bool = False
-    log_partition: bool | None = None
-    dump_partition: bool | None = None
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Log only warnings and errors.")] = False
 
     def set_level(self) -> None:
-        log.setLevel(logging.WARNING if self.quiet else logging.DEBUG if self.verbose else logging.INFO)
-
-    def planned(self, plan: "MemoryPlan") -> None:
-        if self.log_partition is not False:
-            log.info("%s", tables.plan_table(plan) if self.log_partition else tables.plan_line(plan))
-        if self.dump_partition:
-            with lines_to(GRAPHVIZ_FILE) as write:
-                write(tables.plan_graphviz(plan))
-            log.info("Wrote the partitions to %s", GRAPHVIZ_FILE)
-
-    def announce(self, line: str) -> None:
-        _write_if_possible(line, results=True)
+        log.setLevel(logging.WARNING if self.quiet else logging.INFO)
 
     @contextmanager
     def working(self, task: str, images: int, done: int = 0) -> Iterator[Callable[..., Any]]:
@@ -115,3 +110,28 @@ class Console(Observer):
 
         with nullcontext() if bar is None else bar:
             yield advance
+
+
+@dataclass(frozen=True)
+class PlanningConsole(Console):
+    """For the commands that split their work into partitions, as Glow's do."""
+
+    log_partition: Annotated[
+        bool | None, glow("--log-partition/--no-log-partition", help="Log each partition. Default: one line.")
+    ] = None
+    dump_partition: Annotated[
+        bool | None, glow("--dump-partition/--no-dump-partition", help="Write them to partitions.dot.")
+    ] = None
+
+    def planned(self, plan: "MemoryPlan") -> None:
+        if self.log_partition:
+            log.info("%s", tables.plan_table(plan))
+        # On a terminal, a plan that is far from its limit is not worth a line.
+        elif self.log_partition is None and (
+            len(plan.partitions) > 1 or 2 * plan.peak > plan.limit or not sys.stderr.isatty()
+        ):
+            log.info("%s", tables.plan_line(plan))
+        if self.dump_partition:
+            with lines_to(GRAPHVIZ_FILE) as write:
+                write(tables.plan_graphviz(plan))
+            log.info("Wrote the partitions to %s", GRAPHVIZ_FILE)

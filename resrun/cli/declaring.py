@@ -1,56 +1,62 @@
-"""Turning a function of a request into a command that click can parse."""
+"""Making a typer command of a function that takes a request."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import is_dataclass
-from inspect import Parameter, signature
-from typing import Any, get_type_hints
+from collections.abc import Callable
+from dataclasses import MISSING, Field, dataclass
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
 
-import click
+import typer
 
-from resrun.cli.console import Console
-from resrun.cli.flags import Flags
-from resrun.cli.parameters import parameter
-from resrun.jobs.launching import Command, on_one_rank
-from resrun.jobs.requests import from_names, options_of
+from resrun.cli import glow
+from resrun.cli.help import GroupedHelp
+from resrun.jobs.launching import on_one_rank
+from resrun.jobs.options import PANELS, from_names, options_of
 from resrun.version import __version__
 
 FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
-SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
-with_version = click.version_option(__version__, message="resrun %(version)s", default=False)
 
 
-def command(
-    flags: type[Flags], *, without: str = "", launch: Callable[..., None] = on_one_rank
-) -> Callable[[Command], click.Command]:
-    """A parameter that is a request or a group stands for its options that `flags` has, less those `without`."""
-    hints = {
-        name: hint for name, hint in get_type_hints(flags, include_extras=True).items() if name not in without.split()
-    }
-
-    def parameters_for(own: Parameter) -> Iterator[click.Parameter]:
-        if not is_dataclass(own.annotation):
-            yield parameter(own.name, own.annotation, own.default)
-            return
-        for option in options_of(own.annotation):
-            if hint := hints.get(option.name):
-                yield parameter(option.name, hint, getattr(flags, option.name, option.default))
-
-    def declare(function: Command) -> click.Command:
-        own = signature(function).parameters.values()
-
-        def run(**values: Any) -> None:
-            from_names(Console, values).set_level()
-            values["whole_process"] = True
-            try:
-                launch(function, *(_argument(each.name, each.annotation, values) for each in own))
-            except KeyboardInterrupt:  # click would print a line, and give status 1
-                raise click.exceptions.Exit(INTERRUPTED) from None
-
-        named = {each.name: each for group in own for each in parameters_for(group)}  # groups may share one
-        return with_version(click.Command(function.__name__, SETTINGS, run, list(named.values()), function.__doc__))
-
-    return declare
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"resrun {__version__}")
+        raise typer.Exit
 
 
-def _argument(name: str, kind: type, values: dict[str, Any]) -> Any:
-    return from_names(kind, values) if is_dataclass(kind) else values[name]
+Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")]
+
+
+@dataclass(frozen=True)
+class Command:
+    """`function` takes a request and a console, and has the options of both, less those that it is `without`."""
+
+    function: Callable[..., None]
+    examples: tuple[str, ...]
+    without: str = ""
+    launch: Callable[..., None] = on_one_rank
+
+    def add_to(self, app: typer.Typer) -> None:
+        kinds = [each.annotation for each in signature(self.function).parameters.values()]
+        options = {option.name: option for kind in kinds for option in options_of(kind)}
+        kept = sorted((each for name, each in options.items() if name not in self.without.split()), key=_panel_number)
+
+        def run(context: typer.Context, **values: Any) -> None:
+            values = glow.with_aliases_resolved(values) | {"whole_process": True, "has_one_dash": context.obj}
+            arguments = [from_names(kind, values) for kind in kinds]
+            if arguments:
+                arguments[-1].set_level()
+            self.launch(self.function, *arguments)
+
+        parameters = [_parameter(each.name, each.type, each.default) for each in kept]
+        parameters += _parameter("context", typer.Context), _parameter("version", Version, False)
+        run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        examples = "\n".join(f"  resrun {each}" for each in self.examples)
+        app.command(self.function.__name__, cls=GroupedHelp, help=self.function.__doc__, epilog=examples)(run)
+
+
+def _parameter(name: str, annotation: Any, default: Any = MISSING) -> Parameter:
+    default = Parameter.empty if default is MISSING else default
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _panel_number(option: Field[Any]) -> int:
+    return (None, *PANELS).index(option.type.__metadata__[0].rich_help_panel)  # type: ignore[union-attr]

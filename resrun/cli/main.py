@@ -1,4 +1,4 @@
-"""The commands' entry points, and how each kind of ending becomes an exit status."""
+"""The commands' entry points, and how each outcome becomes an exit status."""
 
 import atexit
 import gc
@@ -6,37 +6,52 @@ import os
 import sys
 from typing import NoReturn
 
-import click
+import typer
 
-from resrun.cli import commands, console
-from resrun.cli.declaring import FAILED, INTERRUPTED, SETTINGS, WRONG_CALL, with_version
-from resrun.cli.glow import normalised
+from resrun.cli import console, glow
+from resrun.cli.commands import COMMANDS
+from resrun.cli.declaring import FAILED, INTERRUPTED, WRONG_CALL, Version
 from resrun.errors import Error, UsageError
 from resrun.jobs.launching import prepare_output
 from resrun.system.machine import OUT_OF_MEMORY
 
+# What other tools call our commands.
+SYNONYMS = {"predict": "classify", "infer": "classify", "fit": "train"} | dict.fromkeys(
+    ("val", "validate", "eval", "test"), "evaluate"
+)
 OBJECTS_BETWEEN_COLLECTIONS = 5000
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)  # in the order of their use, where click sorts them
-
-
 def resrun() -> NoReturn:
-    purpose = "Classify images and train ResNet and ResNeXt models on ordinary CPUs."
-    _run(with_version(_Commands(commands=commands.COMMANDS, help=purpose, context_settings=SETTINGS)), "resrun")
+    _run("resrun")
 
 
 def resnet_runtime() -> NoReturn:
-    _run(commands.classify, "resnet-runtime")
+    _run("resnet-runtime", "classify")
 
 
 def resnet_training() -> NoReturn:
-    _run(commands.train, "resnet-training")
+    _run("resnet-training", "train")
 
 
-def _run(command: click.Command, name: str) -> NoReturn:
+def _overview(version: Version = False) -> None:
+    """Classify images, and train ResNet, ResNeXt and their descendants, on ordinary CPUs."""
+
+
+def build_app(only: str | None, first_word: str = "") -> typer.Typer:
+    """With `only`, that command is the whole program. If the `first_word` is a command, the others are not built."""
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    app = typer.Typer(
+        add_completion=False, rich_markup_mode=None, context_settings=settings, pretty_exceptions_enable=False
+    )
+    if not only:
+        app.callback()(_overview)
+    for name in [only] if only else [first_word] if first_word in COMMANDS else COMMANDS:
+        COMMANDS[name].add_to(app)
+    return app
+
+
+def _run(program: str, only: str | None = None) -> NoReturn:
     # The kernels bring their own threads. OpenBLAS's would only spin beside them, and take memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Collecting garbage among modules, as they load and at exit, would take a fifth of one photo's time.
@@ -46,11 +61,20 @@ def _run(command: click.Command, name: str) -> NoReturn:
     prepare_output()
     console.start()
     try:
-        sys.argv[1:] = normalised(sys.argv[1:])  # on Windows, click expands *.jpg only in arguments that it finds there
+        first_word, has_one_dash = "".join(sys.argv[1:2]), glow.has_one_dash(sys.argv[1:])
+        if not only and first_word in SYNONYMS:
+            raise UsageError(f"there is no command {first_word!r}. Did you mean {SYNONYMS[first_word]!r}?")
+        # On Windows, typer expands *.jpg only in arguments that it finds in sys.argv.
+        sys.argv[1:] = glow.normalised(sys.argv[1:] or ["--help"] * (not only))
         try:
-            command.main(prog_name=name)  # click itself exits
+            status = build_app(only, first_word)(prog_name=program, standalone_mode=False, obj=has_one_dash)
         finally:
             console.flush_results()
+        sys.exit(status or 0)
+    except typer.TyperException as error:
+        command = f"{program} {first_word}" if not only and first_word in COMMANDS else program
+        console.log.error("%s\nSee %s --help.", error.format_message(), command)
+        sys.exit(WRONG_CALL)
     except BrokenPipeError:
         sys.exit(FAILED)
     except Error as error:

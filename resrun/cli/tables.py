@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from resrun.system.machine import format_bytes
-from resrun.system.text import counted, printable, table
+from resrun.system.text import counted, printable, table, terminal_width, wrapped
 
 if TYPE_CHECKING:
     from resrun.engine.partitions import MemoryPlan, PartitionSummary
@@ -22,8 +22,9 @@ def plan_line(plan: "MemoryPlan") -> str:
 
 
 def plan_table(plan: "MemoryPlan") -> str:
+    last = wrapped(plan_line(plan)) if terminal_width() else plan_line(plan)
     rows = [(p.name, str(len(p.layers)), *_sizes(p), p.treatment) for p in plan.partitions]
-    return table([("partition", "layers", *_SIZES, ""), *rows], right=(1, 2, 3, 4, 5)) + "\n" + plan_line(plan)
+    return table([("partition", "layers", *_SIZES, ""), *rows], right=(1, 2, 3, 4, 5)) + "\n" + last
 
 
 def plan_graphviz(plan: "MemoryPlan") -> str:

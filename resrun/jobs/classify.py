@@ -2,8 +2,6 @@
 
 import logging
 import os
-import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -25,24 +23,25 @@ from resrun.runtime.answers import Ranking
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
 from resrun.system.outputs import OutputFile
+from resrun.system.text import terminal_width
 
 log = logging.getLogger("resrun")
 
 
 def classify(request: Classify, observer: Observer) -> int:
     """Returns how many images failed."""
-    to, glow, least, sort_into = request.destination, request.glow, request.min_probability, request.sort_into
+    to, glow, least, sort_into = request.destination, request.glow, request.rejection.min_probability, request.sort_into
     resumable = _checked(request)
     images = replace(Images.given("classify", request.inputs), most=glow.max_images, copies=sort_into)
     count, widest = images.survey()
     session = open_session(request.model, request.resources)
     network = session.network
     network.require_scores()
-    ranking = Ranking(network, None if request.topk == 1 else request.topk, request.reject_unknown)
+    ranking = Ranking(network, None if request.topk == 1 else request.topk, request.rejection.reject_unknown)
     least = 0 if least is None and ranking.judges else least  # so that every sink has a place for the unsure
     width = None if to.output else _path_width(widest, least)
     numbers = network.classes if network.integer_labels else network.label_numbers
-    formatter = Formatter(request.format, width, numbers, least, ranking.uses_thresholds)
+    formatter = Formatter(request.format or "table", width, numbers, least, ranking.uses_thresholds)
     with ExitStack() as stack:
         resuming = resumable and stack.enter_context(journal.claim(resumable))
         trace = stack.enter_context(_tracing(glow.trace_path, bool(glow.auto_instrument)))
@@ -63,7 +62,7 @@ def classify(request: Classify, observer: Observer) -> int:
         if resumable:
             settings = fingerprint(predictor) | {"--format": request.format, "--topk": request.topk}
             settings |= {"--min-probability": least, "--sort-into": sort_into and os.path.realpath(sort_into)}
-            settings |= {"--reject-unknown": request.reject_unknown}
+            settings |= {"--reject-unknown": request.rejection.reject_unknown}
             rows = ResumableRows(formatter, resumable.path, settings)
             earlier = rows.text.earlier(images, network.classes) if resuming else earlier
         sinks.insert(0, rows)
@@ -89,8 +88,8 @@ def _checked(request: Classify) -> OutputFile | None:
     if request.glow.auto_instrument and not trace_path:
         log.warning("-auto-instrument does nothing without -trace-path")
     memory_limit(request.resources)
-    if request.min_probability is not None:
-        checked_number("--min-probability", request.min_probability, most=1)
+    if request.rejection.min_probability is not None:
+        checked_number("--min-probability", request.rejection.min_probability, most=1)
     inputs = request.model.model, request.model.class_names, *request.inputs.named
     if output := to.output and journal.journaled(to.output, to.overwrite, to.resume):
         check_text_output(output, inputs)
@@ -113,7 +112,7 @@ def _checked(request: Classify) -> OutputFile | None:
 def _path_width(widest: int, min_probability: float | None) -> int | None:
     """For the table on a terminal."""
     beside = AFTER_PATH + (0 if min_probability is None else len(UNSURE) + 2)
-    return min(widest, shutil.get_terminal_size().columns - beside) if sys.stdout.isatty() else None
+    return min(widest, width - beside) if (width := terminal_width()) else None
 
 
 @contextmanager

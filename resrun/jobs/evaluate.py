@@ -12,13 +12,13 @@ from resrun.evaluation.scoring import Listener, samples_for, score
 from resrun.jobs.opening import open_session
 from resrun.jobs.requests import Evaluate
 from resrun.jobs.sinks.lines import check_text_output, lines_to
-from resrun.jobs.sinks.scores import WRITERS, predictions_to
+from resrun.jobs.sinks.scores import lines_of, predictions_to
 from resrun.models.sources import unless_built_in
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
 from resrun.runtime.white_level import preprocessing_for
 from resrun.system.outputs import OutputFile
-from resrun.system.text import printable
+from resrun.system.text import printable, terminal_width
 
 log = logging.getLogger("resrun")
 
@@ -53,10 +53,10 @@ def evaluate(request: Evaluate, observer: Observer) -> int:
         result = score(session, samples, options, observer, *listeners)
     for failed in result.errors:
         log.error("%s", printable(f"{failed.path}: {failed.error}"))
-    writer = WRITERS.get(request.format or (to.output.suffix.lower()[1:] if to.output else ""), WRITERS["table"])
+    format = request.format or (to.output.suffix.lower()[1:] if to.output else "")
     try:
         with lines_to(to.output) as write:
-            for line in writer(result):
+            for line in lines_of(result, format, None if to.output else terminal_width()):
                 write(line)
     finally:
         if report:  # even if the reader of those lines has gone, as `head` does

@@ -11,7 +11,7 @@ from resrun.data import files
 from resrun.data.images.discovery import Skipped, find_images
 from resrun.data.lists.options import ListOptions
 from resrun.errors import DataError, UsageError
-from resrun.jobs.requests import Inputs
+from resrun.jobs.options import Inputs
 from resrun.system.progress import ProgressLog
 from resrun.system.text import counted, printable
 
@@ -47,7 +47,9 @@ class Images:
         if list_file is not None:
             from resrun.data.lists.reading import read_paths
 
-            return cls(verb, paths, read_paths(list_file, ListOptions(inputs.root, inputs.path_column)))
+            return cls(
+                verb, paths, read_paths(list_file, ListOptions(root=inputs.root, path_column=inputs.path_column))
+            )
         if not any(map(files.exists, paths)):
             raise DataError(f"no such file or folder: {', '.join(map(printable, paths[:5]))}")
         return cls(verb, paths)
@@ -65,5 +67,6 @@ class Images:
         for path in ProgressLog("searching").over(self.after(0, skipped)):
             count, widest = count + 1, max(widest, len(path))
         note = skipped.summary()
-        log.info("%s to %s%s.", counted(count, "image"), self.verb, f"; {note}" if note else "")
+        if count > 1 or note:
+            log.info("%s to %s%s.", counted(count, "image"), self.verb, f"; {note}" if note else "")
         return Survey(count, widest)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from resrun.data.images.loader import ImageSource
 from resrun.errors import ModelError, UsageError
-from resrun.jobs.requests import ModelChoice, Resources
+from resrun.jobs.options import ModelChoice, Resources
+from resrun.models.network import Network
 from resrun.models.overrides import Overrides
 from resrun.models.sources import open_network
 from resrun.runtime.predictor import PredictOrder
@@ -39,10 +40,18 @@ class _OpenOrder:
     checksums: dict[str, int]
 
 
-def open_session(choice: ModelChoice, resources: Resources) -> Session:
+def log_model(choice: ModelChoice, network: Network) -> None:
+    name = choice.model if choice.model == network.name else f"{choice.model} ({network.name})"
+    classes = f"{len(network.classes):,} classes" if network.classes else "no classifier"
+    log.info("Model: %s, %s, %d pixels.", name, classes, network.preprocessing.size)
+
+
+def open_session(choice: ModelChoice, resources: Resources, is_logged: bool = True) -> Session:
     """Any other ranks must each be an `Assistant`."""
     overrides, runtime, progress = overrides_of(choice), runtime_of(resources), log.isEnabledFor(logging.INFO)
     network = open_network(choice.model, progress=progress, overrides=overrides, budget=runtime.budget)
+    if is_logged:
+        log_model(choice, network)
     if runtime.ranks.size > 1:
         order = _OpenOrder(choice.model, overrides, checksums(network.weights))
         list(runtime.ranks.map(lambda _, nothing: nothing, order, (), 1))

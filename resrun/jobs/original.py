@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from resrun.errors import Error
 from resrun.jobs.opening import open_session
-from resrun.jobs.requests import ModelChoice, Resources
+from resrun.jobs.options import ModelChoice, Resources
 from resrun.models.network import Network
 from resrun.runtime.session import Session
 
@@ -36,5 +36,5 @@ def _original(choice: ModelChoice, resources: Resources) -> Network | None:
         if plain == choice:
             break
         with suppress(Error):
-            return open_session(plain, resources).network
+            return open_session(plain, resources, is_logged=False).network
     return None

@@ -3,9 +3,10 @@
 import logging
 
 from resrun.engine.partitions import MemoryPlan
-from resrun.errors import UsageError
-from resrun.jobs.opening import overrides_of, runtime_of
-from resrun.jobs.requests import PlanMemory, given
+from resrun.errors import UsageError, checked_count
+from resrun.jobs.opening import log_model, overrides_of, runtime_of
+from resrun.jobs.options import given
+from resrun.jobs.requests import PlanMemory
 from resrun.models.families.table import MODELS
 from resrun.models.formats import hub
 from resrun.models.sources import WEIGHTS_FILE, unread_network
@@ -20,10 +21,12 @@ def plan(request: PlanMemory) -> MemoryPlan:
     model, images, choices = request.model.model, request.images, given(request.step)
     if not request.train and (request.classes or choices.keys() - {"batch_size"}):
         raise UsageError("those options are for training: add --train")
+    checked_count("batch_size", choices.get("batch_size", 1))
     runtime, progress = runtime_of(request.resources), log.isEnabledFor(logging.INFO)
     if model in MODELS and not request.step.from_scratch:
         hub.cached(MODELS[model].hub_id, WEIGHTS_FILE)  # for its imports, since the plan measures this process
     network = unread_network(model, progress=progress, overrides=overrides_of(request.model), budget=runtime.budget)
+    log_model(request.model, network)
     if request.train:  # imported only now, since the plan measures this process
         from resrun.training.head import with_classes
         from resrun.training.memory import plan_run

@@ -10,7 +10,7 @@ from resrun.data.images.loader import load_pixels
 from resrun.engine.backend import Array, Schedule
 from resrun.engine.profile import Profile, measure
 from resrun.engine.trace import Trace
-from resrun.errors import UsageError
+from resrun.errors import UsageError, checked_count
 from resrun.graph.ops import Product
 from resrun.graph.passes.fusion import for_inference
 from resrun.graph.passes.recompute import backward_of
@@ -22,7 +22,7 @@ from resrun.training.stepper import Sgd, Stepper
 
 log = logging.getLogger("resrun")
 
-TRAINING_BATCH = 16
+TRAINING_BATCH, MOST_IMAGES = 16, 4096
 
 
 def profile(request: ProfileLayers) -> tuple[Profile, int, int]:
@@ -30,6 +30,7 @@ def profile(request: ProfileLayers) -> tuple[Profile, int, int]:
     step = request.step
     if not request.train and (step.freeze, step.freeze_bn) != (None, None):
         raise UsageError("those options are for training: add --train")
+    checked_count("batch_size", 1 if step.batch_size is None else step.batch_size, most=MOST_IMAGES)
     session = open_session(request.model, request.resources)
     preprocessing, count = session.network.preprocessing, step.batch_size or (TRAINING_BATCH if request.train else 1)
     if request.paths:

@@ -11,6 +11,7 @@ import numpy as np
 from resrun.data import files
 from resrun.data.images.copies import HASH, originals, picture_hash
 from resrun.errors import DataError, ImageError, UsageError
+from resrun.graph.int8_ops import parameter_bytes
 from resrun.jobs.export import check_model_output
 from resrun.jobs.inputs import Images
 from resrun.jobs.original import open_with_original
@@ -38,6 +39,7 @@ FEWEST_IMAGES = 24
 class Quantized(NamedTuple):
     comparison: Comparison
     failed: int
+    float_bytes: int
 
 
 def quantize(request: QuantizeModel, observer: Observer) -> Quantized:
@@ -59,7 +61,9 @@ def quantize(request: QuantizeModel, observer: Observer) -> Quantized:
         distinct, failed = _distinct(session, sample, observer)
     calibrating, held_out = distinct[::3], [path for index, path in enumerate(distinct) if index % 3]
     _write(session, calibrating, keep_float, request.output, observer)
-    return Quantized(compare(session, original, open_network(request.output), held_out), failed)
+    return Quantized(
+        compare(session, original, open_network(request.output), held_out), failed, parameter_bytes(original.graph)
+    )
 
 
 def _distinct(session: Session, paths: list[str], observer: Observer) -> tuple[list[str], int]:

@@ -1,266 +1,204 @@
-"""What each job is asked to do, in groups of options that the jobs share. It imports no NumPy, so `--help` is quick.
+"""What each job is asked to do: its own options, and the groups of `options` that it shares."""
 
-An option has the same name here, as a flag and in Python. `cli.flags` has its spelling and its help.
-"""
-
-from collections.abc import Iterator, Mapping
-from dataclasses import Field, dataclass, field, fields, is_dataclass
+import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_type_hints
+from typing import Annotated, Any, Literal
 
-from resrun.data.lists.options import ListOptions
-from resrun.models.families.table import DEFAULT_MODEL
-from resrun.system.ranks import ALONE, Ranks
+from typer import Argument, Option
 
-T = TypeVar("T")
+from resrun.errors import UsageError
+from resrun.jobs.options import (
+    Decoding,
+    Destination,
+    FileOption,
+    Inputs,
+    LabelledInputs,
+    ModelChoice,
+    Overwrite,
+    RecipeChoices,
+    Rejection,
+    Resources,
+    Resume,
+    StepChoices,
+    glow,
+    recipe,
+    resource,
+    validation,
+)
 
-
-@dataclass(frozen=True)
-class Resources:
-    """Hosts differ, so only the backend and the precision count when the ranks compare their requests."""
-
-    threads: int | None = field(default=None, compare=False)
-    memory: int | str | None = field(default=None, compare=False)
-    cpu_memory: int | None = field(default=None, compare=False)
-    backend: str | None = None
-    precision: str | None = None
-    whole_process: bool = False  # whether `memory` bounds the process, or only what the job adds to it
-    ranks: Ranks = field(default=ALONE, compare=False)
-
-
-@dataclass(frozen=True)
-class ModelChoice:
-    """A model, and what to use in place of its own preprocessing and class names."""
-
-    model: Any = DEFAULT_MODEL
-    fit: str | None = None
-    image_size: int | None = None
-    resize: int | None = None
-    mean: Any = None
-    std: Any = None
-    bgr: bool = False
-    class_names: Any = None
-    multi_label: bool = False
-    variant: str | None = None
-    interpolation: str | None = None
-    white_level: float | None = None
-    scores: str | None = None
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
-@dataclass(frozen=True)
-class Inputs:
-    paths: list[str] | None = None
-    list_file: str | None = None
-    root: str | None = None
-    path_column: str | None = None
-
-    @property
-    def named(self) -> list[str]:
-        return [name for name in (*(self.paths or []), self.list_file) if name is not None]
-
-
-@dataclass(frozen=True)
-class LabelledInputs:
-    data: str
-    lists: ListOptions
-
-
-@dataclass(frozen=True)
-class Decoding:
-    exact_jpeg: bool = False
-    batch_size: int | None = None
-
-
-@dataclass(frozen=True)
-class Destination:
-    output: Path | None = None
-    report: Path | None = None
-    overwrite: bool = False
-    resume: bool = False
+def _seconds(text: str) -> float:
+    if not (match := re.fullmatch(r"([0-9]*\.?[0-9]+) ?(s|m|min|h|d)", text.strip().lower())):
+        raise UsageError(f"--time-limit takes a number and a unit, as in 90s, 20m or 2h; not {text!r}")
+    return float(match[1]) * _SECONDS[match[2]]
 
 
 @dataclass(frozen=True)
 class GlowFlags:
-    max_images: int | None = None
-    num_devices: int | None = None
-    trace_path: Path | None = None
-    auto_instrument: bool | None = None
+    max_images: Annotated[int | None, glow(min=1, help="Stop after this many. Default: all.")] = None
+    num_devices: Annotated[int | None, glow(min=1, help="The most images in flight on workers.")] = None
+    trace_path: Annotated[Path | None, glow(metavar="FILE", readable=False, help="Write a Chrome trace.")] = None
+    auto_instrument: Annotated[
+        bool | None, glow("--auto-instrument/--no-auto-instrument", help="Trace each layer too.")
+    ] = None
 
 
-@dataclass(frozen=True)
-class StepChoices:
-    """The part of a recipe that decides a step's work and memory. None leaves the choice to the recipe."""
-
-    batch_size: int | None = None
-    accumulate: int | None = None
-    freeze: str | None = None
-    freeze_bn: bool | None = None
-    from_scratch: bool | None = None
-    lr: float | None = None  # with it, no stage is frozen by default
-
-
-@dataclass(frozen=True)
-class RecipeChoices:
-    epochs: int | None
-    step: StepChoices
-    keep_head: bool | None
-    relative_lr: float | None
-    progressive: bool | None
-    calibrate: bool | None
-    blend: float | None
-    layer_decay: float | None
-    momentum: float | None
-    weight_decay: float | None
-    nesterov: bool | None
-    label_smoothing: float | None
-    class_weights: str | Mapping[str, float] | None
-    augment: str | None
-    val_split: float | None
-    patience: int | None
-    seed: int | None
-    include_trained: bool | None
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Classify:
     inputs: Inputs
     model: ModelChoice
-    topk: int
-    min_probability: float | None
-    reject_unknown: bool
-    sort_into: Path | None
-    format: str
+    topk: Annotated[int, Option(min=1, help="How many classes to give for each image.")] = 1
+    rejection: Rejection
+    sort_into: Annotated[
+        Path | None, FileOption(metavar="DIR", help="Copy each image into a folder here, named for its class.")
+    ] = None
+    format: Annotated[
+        Literal["table", "glow", "csv", "jsonl"] | None,
+        Option(help="table, csv, jsonl or glow. Default: by the suffix of --output."),
+    ] = None
     destination: Destination
     decoding: Decoding
     resources: Resources
     glow: GlowFlags
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Embed:
     inputs: Inputs
     model: ModelChoice
-    output: Path
-    overwrite: bool
-    resume: bool
+    output: Annotated[Path, FileOption(help="NAME.npy; the paths go to NAME.paths.txt.")] = Path("embeddings.npy")
+    overwrite: Overwrite = False
+    resume: Resume = False
     decoding: Decoding
     resources: Resources
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Evaluate:
     inputs: LabelledInputs
     model: ModelChoice
-    format: str | None
-    predictions: Path | None
-    include_trained: bool
+    format: Annotated[
+        Literal["table", "json", "csv"] | None, Option(help="table, json or csv. Default: by the suffix of --output.")
+    ] = None
+    predictions: Annotated[
+        Path | None, FileOption(metavar="FILE.csv", help="Also write each image's label and prediction.")
+    ] = None
+    include_trained: Annotated[
+        bool, Option("--include-trained", help="Also score images that the model was trained on.")
+    ] = False
     destination: Destination
     decoding: Decoding
     resources: Resources
 
 
 @dataclass(frozen=True)
+class StartingModel(ModelChoice):
+    # None, and not the default's name, so that a resumed run can tell that no model was named.
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="The model to start from. Default: resnet50.")
+    ] = None  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class ModelDestination(Destination):
+    output: Annotated[Path | None, FileOption(help="Default: model.safetensors, then model-2.safetensors...")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Train:
     inputs: LabelledInputs
-    val: str | None
-    model: ModelChoice
-    destination: Destination
+    model: StartingModel
+    val: Annotated[str | None, validation(metavar="DATA", help="Images to score on. Default: a held-out share.")] = None
+    replace_classes: Annotated[bool, recipe("--replace-classes", help="Drop the model's classes that DATA lacks.")] = (
+        False
+    )
     recipe: RecipeChoices
-    time_limit: float | None
-    replace_classes: bool
+    time_limit: Annotated[
+        Any, Option(metavar="TIME", parser=_seconds, help="Stop after this long, as in 90s, 20m or 2h.")
+    ] = None
+    destination: ModelDestination
     resources: Resources
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Audit:
     inputs: LabelledInputs
-    val: str | None
+    val: Annotated[str | None, Option(metavar="DATA", help="Validation images, to look for in DATA.")] = None
     model: ModelChoice
     destination: Destination
     resources: Resources
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Serve:
     model: ModelChoice
-    name: str | None
-    host: str
-    port: int
-    allow_origin: list[str] | None
-    no_key: bool
-    min_probability: float | None
-    reject_unknown: bool
-    max_body: str | None
-    max_queue: int | None
-    body_timeout: float
+    name: Annotated[str | None, Option(help="The model's name in /v2/models/NAME. Default: from --model.")] = None
+    host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 is all of them.")] = "127.0.0.1"
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="A site that may call the server, or a proxy's URL. Repeatable.")
+    ] = None
+    no_key: Annotated[bool, Option("--no-key", help="Listen beyond loopback without RESRUN_API_KEY.")] = False
+    rejection: Rejection
+    max_body: Annotated[str | None, resource(metavar="SIZE", help="The largest request. Default: up to 64MB.")] = None
+    max_queue: Annotated[
+        int | None, resource(min=1, help="Images in flight before 503. Default: 128, or 8 for each thread.")
+    ] = None
+    body_timeout: Annotated[
+        float, resource(min=0.1, max=3600, metavar="SECONDS", help="The time that a client has to send a request.")
+    ] = 30
     decoding: Decoding
     resources: Resources
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PlanMemory:
-    train: bool
     model: ModelChoice
-    images: int
-    classes: int | None
+    train: Annotated[bool, Option("--train", help="Plan training, not classifying.")] = False
+    images: Annotated[int, Option(min=1, help="How many images the run has.")] = 1000
+    classes: Annotated[int | None, Option(min=1, max=10**6, help="Of the new head. Default: the model's.")] = None
+    format: Annotated[Literal["table", "json"], Option(help="table, or json with sizes in bytes.")] = "table"
     step: StepChoices
     resources: Resources
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Export:
-    output: Path
-    overwrite: bool
     model: ModelChoice
+    output: Annotated[Path, FileOption(help="Its suffix gives the format: .onnx or .safetensors.")]
+    overwrite: Overwrite = False
     resources: Resources
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class QuantizeModel:
     inputs: Inputs
-    output: Path
-    overwrite: bool
-    keep_float: list[str] | None
     model: ModelChoice
+    output: Annotated[Path, FileOption(help="The int8 model: NAME.safetensors.")]
+    overwrite: Overwrite = False
+    keep_float: Annotated[
+        list[str] | None, Option(metavar="LAYERS", help="Layers or stages to leave in float32, as in layer1,layer2.0.")
+    ] = None
     resources: Resources
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ProfileLayers:
-    paths: list[str] | None
+    paths: Annotated[list[str] | None, Argument(metavar="PATH", help="Images or folders. Default: noise.")] = None
     model: ModelChoice
-    train: bool
+    train: Annotated[bool, Option("--train", help="Time a training step, not classifying.")] = False
+    rounds: Annotated[int, Option(min=1, max=10_000, help="Each time is the median of this many runs.")] = 7
+    format: Annotated[Literal["table", "json"], Option(help="table, or json with seconds per batch.")] = "table"
     step: StepChoices
-    rounds: int
     resources: Resources
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Verify:
-    image: str | None
+    image: Annotated[str | None, Argument(metavar="IMAGE", help="The picture to run. Default: noise.")] = None
     model: ModelChoice
-    fresh: bool
+    fresh: Annotated[bool, Option("--fresh", help="Use seeded random weights, and download nothing.")] = False
     resources: Resources
-
-
-def options_of(kind: Any) -> Iterator[Field[Any]]:
-    """The fields of a request or group, with its groups opened."""
-    for each in fields(kind):
-        yield from options_of(each.type) if is_dataclass(each.type) else [each]
-
-
-def from_names(kind: type[T], values: Mapping[str, Any]) -> T:
-    """The request or group that holds those of `values` that are its options."""
-    types = get_type_hints(kind)
-    groups = {
-        name: from_names(each, values) for name, each in types.items() if isinstance(each, type) and is_dataclass(each)
-    }
-    return kind(**{name: values[name] for name in types if name in values} | groups)
-
-
-def given(group: Any) -> dict[str, Any]:
-    """The options that are not None, by name."""
-    values: dict[str, Any] = {}
-    for name, value in vars(group).items():
-        values |= given(value) if is_dataclass(value) else {} if value is None else {name: value}
-    return values

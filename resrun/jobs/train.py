@@ -13,7 +13,8 @@ from resrun.errors import checked_number
 from resrun.evaluation.samples import Unreadable
 from resrun.evaluation.scoring import score
 from resrun.jobs.opening import overrides_of, runtime_of
-from resrun.jobs.requests import Train, given
+from resrun.jobs.options import given
+from resrun.jobs.requests import Train
 from resrun.models.families.table import DEFAULT_MODEL
 from resrun.models.sources import open_network
 from resrun.runtime.observer import Observer

@@ -4,7 +4,7 @@ import numpy as np
 
 from resrun.data.images.loader import load_pixels
 from resrun.engine.verify import LayerCheck, compare
-from resrun.jobs.opening import open_session, runtime_of
+from resrun.jobs.opening import log_model, open_session, runtime_of
 from resrun.jobs.requests import Verify
 from resrun.models.sources import fresh_network
 from resrun.runtime.session import Session
@@ -13,6 +13,7 @@ from resrun.runtime.session import Session
 def verify(request: Verify) -> list[LayerCheck]:
     if request.fresh:
         network = fresh_network(request.model.model, image_size=request.model.image_size)
+        log_model(request.model, network)
         session = Session(network, runtime_of(request.resources))
     else:
         session = open_session(request.model, request.resources)

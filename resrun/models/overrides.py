@@ -3,8 +3,9 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -44,40 +45,23 @@ class Overrides:
     class_numbers: tuple[int, ...] = ()  # of `classes`, if their file states them
 
     @classmethod
-    def of(
-        cls,
-        class_names: ClassNames | None = None,
-        mean: Numbers | str | None = None,
-        std: Numbers | str | None = None,
-        resize: int | None = None,
-        image_size: int | None = None,
-        fit: str | None = None,
-        bgr: bool = False,
-        multi_label: bool = False,
-        variant: str | None = None,
-        interpolation: str | None = None,
-        white_level: float | None = None,
-        scores: str | None = None,
-    ) -> "Overrides":
+    def of(cls, class_names: ClassNames | None = None, **options: Any) -> "Overrides":
         """From the arguments of `resrun.load`, or the text of the commands' options."""
-        if scores not in (None, *SCORES):
-            raise UsageError(f"scores must be {' or '.join(SCORES)}, not {scores!r}")
+        if options.get("scores") not in (None, *SCORES):
+            raise UsageError(f"scores must be {' or '.join(SCORES)}, not {options['scores']!r}")
+        parsers: dict[str, Callable[[Any], Any]] = {
+            "mean": partial(_per_channel, "mean", most=1),
+            "std": partial(_per_channel, "std", most=LARGEST_DEVIATION),
+            "resize": partial(checked_count, "resize"),
+            "image_size": partial(checked_count, "image_size", most=MAX_SIZE),
+            "white_level": partial(checked_number, "white_level"),
+            "variant": variant_of,
+            "bgr": bool,
+            "multi_label": bool,
+        }
+        options |= {name: parse(options[name]) for name, parse in parsers.items() if options.get(name) is not None}
         names, numbers = (None, ()) if class_names is None else _class_names(class_names)
-        return cls(
-            names,
-            None if mean is None else _per_channel("mean", mean, 1),
-            None if std is None else _per_channel("std", std, LARGEST_DEVIATION),
-            None if resize is None else checked_count("resize", resize),
-            None if image_size is None else checked_count("image_size", image_size, most=MAX_SIZE),
-            fit,
-            bool(bgr),
-            bool(multi_label),
-            None if variant is None else variant_of(variant),
-            interpolation,
-            None if white_level is None else checked_number("white_level", white_level),
-            scores,
-            numbers,
-        )
+        return cls(names, class_numbers=numbers, **options)
 
     def refuse_variant(self) -> None:
         """For a model that is more than tensors."""

@@ -1,21 +1,46 @@
 """What a long job tells whoever is watching. The commands draw progress bars from it."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from resrun.engine.partitions import MemoryPlan
 
+log = logging.getLogger("resrun")
+
+
+class ScoredEpoch(NamedTuple):
+    """A row of the table of epochs. Epoch 0 is before fine-tuning, and has no training loss."""
+
+    number: float
+    epochs: int
+    size: int  # of the images that it trained on
+    loss: float | None
+    images_per_second: float | None
+    measure: str  # "top-1" or "mAP"
+    score: tuple[float, float] | None  # the loss and the accuracy, unless they would be of training images, unasked
+    kept: bool
+
 
 class Observer:
-    """This one shows nothing."""
+    """This one only logs each epoch."""
 
     def planned(self, plan: "MemoryPlan") -> None:
         pass
 
-    def announce(self, line: str) -> None:
-        """A result that is not in a file."""
+    def epoch_began(self, number: int, epochs: int) -> None:
+        """`number` counts from 0."""
+
+    def epoch_scored(self, epoch: ScoredEpoch) -> None:
+        facts = [f"loss {epoch.loss:.3f}, {epoch.images_per_second:.1f} images/s"] if epoch.number else []
+        if epoch.score:
+            facts += [
+                f"scored: loss {epoch.score[0]:.3f}, {epoch.measure} {epoch.score[1]:.1%}{' (kept)' * epoch.kept}"
+            ]
+        if facts:
+            log.info("Epochs done: %.4g; %s", epoch.number, "; ".join(facts))
 
     @contextmanager
     def working(self, task: str, images: int, done: int = 0) -> Iterator[Callable[..., Any]]:

@@ -87,7 +87,5 @@ class Runtime:
 @cache
 def _advise(precision: str | None, isa: InstructionSet) -> None:
     """Once for each process."""
-    if precision is None and gains_from_bfloat16(isa):
-        log.info("This CPU multiplies bfloat16 faster. --precision bfloat16 trades a little accuracy for that.")
-    elif precision == "bfloat16" and not gains_from_bfloat16(isa):
+    if precision == "bfloat16" and not gains_from_bfloat16(isa):
         log.info("This CPU multiplies bfloat16 no faster than float32, so that saves only memory.")

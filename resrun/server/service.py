@@ -44,14 +44,16 @@ class Service:
         self.input_shape = self._options.preprocessing.shape[0], *(side or -1 for side in self._network.fixed_sides)
         self._arrays = lru_cache(KEPT_SHAPES)(partial(ArrayPredictor, session))
         self._class_bytes = 4 * (NUMBER_BYTES + max(map(len, map(json.dumps, self._network.classes)), default=0))
-        if request.reject_unknown or request.min_probability is not None:
+        if request.rejection.reject_unknown or request.rejection.min_probability is not None:
             self.classifying()
 
     @cached_property
     def _classifier(self) -> Predictor:
         self._network.require_scores()
         self._options.preprocessing.normalize([])  # raises for a network that takes no images
-        return Ranking(self._network, None, self._request.reject_unknown).predictor(self.session, self._options)
+        return Ranking(self._network, None, self._request.rejection.reject_unknown).predictor(
+            self.session, self._options
+        )
 
     @cached_property
     def _embedder(self) -> tuple[Predictor, int]:
@@ -59,9 +61,12 @@ class Service:
         return embedder(self.session, self._options)
 
     def classifying(self, topk: object = None, min_probability: object = None) -> Query:
-        network, least = self._network, self._request.min_probability if min_probability is None else min_probability
+        network, least = (
+            self._network,
+            self._request.rejection.min_probability if min_probability is None else min_probability,
+        )
         count = (1 if network.thresholds else DEFAULT_TOPK) if topk is None else checked_count("topk", topk)
-        ranking = Ranking(network, None if count == 1 else count, self._request.reject_unknown)
+        ranking = Ranking(network, None if count == 1 else count, self._request.rejection.reject_unknown)
         least = None if least is None else checked_number("min_probability", least, most=1)
         formatter = Formatter("jsonl", min_probability=least)
 

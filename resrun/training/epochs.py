@@ -18,7 +18,7 @@ def train_epoch(run: Run) -> None:
     """The rest of the current epoch. Raises TimeIsUp."""
     progress, feed = run.progress, run.feed
     run.check_time()
-    run.observer.announce(f"Training - epoch #{progress.epoch} from total {run.recipe.epochs}")  # as in Glow
+    run.observer.epoch_began(progress.epoch, run.recipe.epochs)
     per_epoch = feed.steps * feed.batch_size
     done = progress.epoch * per_epoch + progress.step * feed.batch_size
     task = f"epoch {progress.epoch + 1}/{run.recipe.epochs}"

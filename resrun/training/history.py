@@ -32,7 +32,7 @@ class Epoch:
 
     @property
     def measure(self) -> str:
-        return "top-1" if self.val_map is None else "mean average precision"
+        return "top-1" if self.val_map is None else "mAP"
 
 
 def write_history(path: Path, history: Sequence[Epoch]) -> None:

@@ -221,7 +221,7 @@ def _suited(recipe: Recipe, network: Network, choices: Mapping[str, Any], images
 
 
 def _describe(network: Network, recipe: Recipe, sides: Split, batch: int) -> None:
-    task = f"{network.name} on {len(sides.training):,} images in {len(network.classes)} classes"
+    task = f"{recipe.model} on {len(sides.training):,} images in {len(network.classes)} classes"
     if sides.validation:
         log.info("Training %s. Scoring on %s.", task, sides.scored_on)
     elif recipe.val_split:

@@ -1,6 +1,7 @@
 """What the phases of a run share: its state, its checkpoint, and scoring the weights to keep the best."""
 
 import logging
+import math
 import time
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,7 +17,7 @@ from resrun.models.network import Network
 from resrun.models.ood import OodStatistics
 from resrun.models.results import Evaluation
 from resrun.models.tasks.task import Metrics
-from resrun.runtime.observer import Observer
+from resrun.runtime.observer import Observer, ScoredEpoch
 from resrun.runtime.predictor import with_helpers
 from resrun.runtime.session import Session
 from resrun.system.ranks import Ranks
@@ -170,9 +171,13 @@ class Run:
                     write_history(self.outputs.history, [*progress.history, epoch])
             progress.scored, progress.history = True, [*progress.history, epoch]
             self.save()
-        scored_on = "validation" if self.unseen else None if self.recipe.val_split else "training images"
-        if line := _described(epoch, progress.images, scored_on):
-            log.info("%s", line)
+        full = self.feed.preprocessing.size
+        size = self.recipe.size_in(math.ceil(number) - 1, full) if number else full
+        rate = progress.images / progress.seconds if progress.images else None
+        shown = (val_loss, epoch.accuracy) if self.unseen or not self.recipe.val_split else None
+        self.observer.epoch_scored(
+            ScoredEpoch(number, self.recipe.epochs, size, loss, rate, epoch.measure, shown, kept)
+        )
 
     def save(self) -> None:
         with uninterrupted():
@@ -186,12 +191,3 @@ class Run:
                 checkpoint = Checkpoint(replace(self.session.network, ood=self.ood), state, *run, *how)
                 save_checkpoint(checkpoint, self.outputs.checkpoint)
             self._saved_at = time.monotonic()
-
-
-def _described(epoch: Epoch, images: int, scored_on: str | None) -> str:
-    """With no `scored_on`, the score is of training images that nobody asked for, and is not shown."""
-    score = f"{scored_on}: loss {epoch.val_loss:.3f}, {epoch.measure} {epoch.accuracy:.1%}{' (kept)' * epoch.kept}"
-    if epoch.train_loss is None:
-        return f"With no epochs done, {score}" if scored_on else ""
-    line = f"Epochs done: {epoch.epoch:.4g}; loss {epoch.train_loss:.3f}, {images / epoch.seconds:.1f} images/s"
-    return f"{line}; {score}" if scored_on else line

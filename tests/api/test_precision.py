@@ -88,7 +88,7 @@ def test_bad_requests_are_refused(tiny_file):
 @pytest.mark.parametrize(
     ("precision", "gains", "told"),
     [
-        (None, True, "trades"),
+        (None, True, ""),
         ("float32", True, ""),
         ("bfloat16", True, ""),
         (None, False, ""),

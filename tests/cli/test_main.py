@@ -8,8 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import click.core
 import pytest
+import typer.core
 
 import resrun
 from resrun.jobs.sinks.lines import lines_to
@@ -154,7 +154,7 @@ def test_on_windows_a_pattern_is_expanded(tiny_file, pictures, monkeypatch):
         def __getattr__(self, name):
             return getattr(os, name)
 
-    monkeypatch.setattr(click.core, "os", Windows())
+    monkeypatch.setattr(typer.core, "os", Windows())
     ending = call("classify", pictures / "*.png", "-model", tiny_file, "--format=table")
     assert sorted(line.split("\t")[0] for line in ending.out.splitlines()) == [
         str(pictures / n) for n in ("a.png", "c.png")
@@ -164,11 +164,14 @@ def test_on_windows_a_pattern_is_expanded(tiny_file, pictures, monkeypatch):
 @pytest.mark.parametrize(
     ("command", "told"),
     [
-        ("serve --body-timeout nan", "'nan' is not a valid number."),
-        ("classify --topk x", "'x' is not a valid integer."),
+        ("serve --body-timeout nan", "Invalid value for '--body-timeout'"),
+        ("classify --topk x", "valid integer"),
+        ("predict photos", "Did you mean 'classify'?"),
+        ("val photos", "Did you mean 'evaluate'?"),
+        ("trian photos", "Did you mean 'train'?"),
     ],
 )
-def test_a_value_that_is_no_number_is_a_wrong_call(command, told):
+def test_a_wrong_call_is_explained(command, told):
     ending = call(*command.split())
     assert (ending.status, told in ending.err) == (2, True)
 

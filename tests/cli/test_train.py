@@ -32,7 +32,7 @@ def test_glows_command_and_flags(stripes, start_file):
     assert ending.out.splitlines() == [
         "Training - epoch #0 from total 2",
         "Training - epoch #1 from total 2",
-        "Saved model.safetensors. Its accuracy below is of 60 training images, as none are held out.",
+        "Saved model.safetensors. Its accuracy below is of 60 images, by cross-validation of the head before fine-tuning.",
         f"Total accuracy: {100 * same.accuracy:.2f}",
     ]
     assert all(words in ending.err for words in ("predicted peak", "images/s", "loss so far"))
@@ -109,8 +109,10 @@ def test_evaluate(stripes, other_stripes, start_file):
         expected.confusion_matrix(),
     )
     table = call(*job).out.splitlines()
-    assert f"top-1 {expected.top1:.1%}" in table[0]
-    assert table[-1].split() == ["2", "down", *map(str, expected.confusion_matrix()[2])]
+    assert f"top-1 {expected.top1:.1%}" in table[-1]
+    f1 = [float(line.split()[-1]) for line in table[1:4]]
+    assert f1 == sorted(f1)
+    assert table[-4].split() == ["2", "down", *map(str, expected.confusion_matrix()[2])]
     assert call(*job, "--output=scores.csv").status == 0
     rows = csv.DictReader(Path("scores.csv").read_text().splitlines())
     assert [float(row["f1"]) for row in rows] == pytest.approx([score.f1 for score in expected.classes], rel=1e-5)

@@ -5,17 +5,15 @@ import dataclasses
 import inspect
 import json
 import math
-import pkgutil
 import tomllib
 from contextlib import suppress
 from pathlib import Path
-from unittest import mock
 
-import click
+import typer
 
 import resrun
 from resrun import functional, nn
-from tests.commands import call
+from resrun.cli.main import build_app
 
 PRIVATE_CONSTRUCTORS = {"ClassScore", "Epoch", "Evaluation", "Model", "Prediction", "Result", "TrainingResult"}
 WIDER_TYPES = {("integer", "float"), ("path", "text")}
@@ -125,20 +123,9 @@ def parameters(function, skip=0):
 
 def _scripts():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    for name, target in project["scripts"].items():
-        yield from commands(name, _command_run_by(pkgutil.resolve_name(target)))
-
-
-def _command_run_by(entry):
-    caught = []
-
-    def catch(command, *_, **__):
-        caught.append(command)
-        raise SystemExit(0)
-
-    with mock.patch.object(click.Command, "main", catch):
-        call("--help", entry=entry)
-    return caught[0]
+    for name in project["scripts"]:
+        only = {"resnet-runtime": "classify", "resnet-training": "train"}.get(name)
+        yield from commands(name, typer.main.get_command(build_app(only)))
 
 
 def commands(name, command, parent=None):
@@ -164,8 +151,7 @@ def _option(option):
 
 
 def _value(option):
-    if choices := getattr(option.type, "choices", ()):
+    if choices := option.type_descriptor.choices:
         return {"type": "text", "choices": list(choices)}
-    ends = {end: value for end in ("min", "max") if (value := getattr(option.type, end, None)) is not None}
-    is_float = isinstance(option.type, click.types.FloatParamType)  # the help calls some of them numbers
-    return {"type": "float" if is_float else option.type.name.split()[0]} | ends
+    ends = {end: value for end in ("min", "max") if (value := getattr(option, end)) is not None}
+    return {"type": {int: "integer", float: "float", Path: "path"}.get(option.type_descriptor.item_type, "text")} | ends

@@ -1,13 +1,11 @@
 """What a release made public can only grow. To mend a failure here, change the code and not the pin."""
 
 import json
-from dataclasses import MISSING
 from typing import Annotated, Literal
 
-import click
 import pytest
+import typer
 
-from resrun.cli.parameters import Argument, Option, parameter
 from tests.release.interface import breaks, commands, current, parameters
 from tests.release.stored import RELEASES
 
@@ -38,13 +36,15 @@ def test_a_changed_signature_is_judged(later, is_broken):
 
 
 def command_with(flags=("--top", "-t"), number=int, least=1, default=1, fits=("crop", "pad"), switch="--bn/--no-bn"):
-    options = [
-        parameter("paths", Annotated[list[str], Argument(help="")]),
-        parameter("top", Annotated[number, Option(*flags, min=least, help="")], default),
-        parameter("fit", Annotated[Literal[fits], Option(help="")], "crop"),
-        parameter("bn", Annotated[bool, Option(switch, help="")], False),
-    ]
-    return dict(commands("run", click.Command("run", params=options)))
+    def run(
+        paths: Annotated[list[str], typer.Argument()],
+        top: Annotated[number, typer.Option(*flags, min=least)] = default,
+        fit: Annotated[Literal[fits], typer.Option()] = "crop",
+        bn: Annotated[bool, typer.Option(switch)] = False,
+    ): ...
+
+    (app := typer.Typer()).command()(run)
+    return dict(commands("run", typer.main.get_command(app)))
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def command_with(flags=("--top", "-t"), number=int, least=1, default=1, fits=("c
         ({"switch": "--bn"}, True),
         ({"least": 2}, True),
         ({"default": 5}, True),
-        pytest.param({"default": MISSING}, True, id="required"),
+        pytest.param({"default": ...}, True, id="required"),
         ({"fits": ("crop", "squash")}, True),
     ],
     ids=str,

@@ -52,9 +52,11 @@ def test_training_chooses_one_level_and_stores_it(start_file, white, dtype):
 def test_evaluate_audit_and_quantize_choose_one_for_a_model_that_has_none(start_file):
     deep, plain = write_set("deep", 4095), write_set("plain", 255, np.uint8)
     model = resrun.train(plain, model=start_file, epochs=0, threads=1).path
-    first, second = (call("evaluate", each, "--model", model, "--format", "json") for each in (deep, plain))
+    first, second = (
+        call("evaluate", each, "--model", model, "--format=json", "--include-trained") for each in (deep, plain)
+    )
     assert json.loads(first.out) == json.loads(second.out)
-    assert resrun.evaluate(deep, model) == resrun.evaluate(plain, model)
+    assert resrun.evaluate(deep, model) == resrun.evaluate(plain, model, include_trained=True)
     assert [each.score for each in resrun.audit(deep, model)] == [each.score for each in resrun.audit(plain, model)]
     assert "The white level is 4095" in call("audit", deep, "--model", model).err
     assert (
@@ -105,7 +107,9 @@ def test_14_bits_and_negative_samples_are_left_to_the_user(start_file):
     model = resrun.train(plain, model=start_file, epochs=0, threads=1).path
     assert "16383 if they have 14 bits, or 65535" in call("evaluate", deep, "--model", model).err
     assert call("evaluate", deep, "--model", model, "--white-level", 16383).status == 0
-    assert resrun.evaluate(deep, resrun.load(model, white_level=16383)) == resrun.evaluate(plain, model)
+    assert resrun.evaluate(deep, resrun.load(model, white_level=16383)) == resrun.evaluate(
+        plain, model, include_trained=True
+    )
     Image.fromarray(np.int32([[-1000, 3000]])).save(deep / "dim/signed.tif")
     with pytest.raises(resrun.DataError, match=r"from -1000 to 16383.*--white-level.*negative ones become black"):
         resrun.audit(deep, model)

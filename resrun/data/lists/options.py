@@ -1,13 +1,20 @@
 """The user's say in how a data set is read."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
+from typing import Annotated, Literal, get_args
+
+from typer import Option
 
 from resrun.errors import UsageError, checked_count
 
-LABEL_ORDERS = "as-written", "minus-1", "plus-1", "text"
+_option = partial(Option, rich_help_panel="Data set")
+Root = Annotated[str | None, _option(metavar="DIR", help="The folder that a list's paths start from.")]
+PathColumn = Annotated[str | None, _option(metavar="COLUMN", help="The column of paths: a title, or 1, 2...")]
+LabelOrder = Literal["as-written", "minus-1", "plus-1", "text"]
+LABEL_ORDERS = get_args(LabelOrder)
 NO_SEPARATOR = "none"
 
 
@@ -15,15 +22,25 @@ NO_SEPARATOR = "none"
 class ListOptions:
     """What to use in place of the reader's own findings. A column is a header's name, or a number from 1."""
 
-    root: str | None = None
-    path_column: str | None = None
-    label_column: Sequence[str] = ()
+    label_column: Annotated[
+        list[str], _option(metavar="COLUMN", help="The column of labels. Repeat it for a column per class.")
+    ] = None  # type: ignore[assignment]  # until __post_init__
+    path_column: PathColumn = None
+    root: Root = None
+    class_level: Annotated[int | None, _option(min=1, help="The level of nested folders that has the classes.")] = None
+    ignore: Annotated[
+        list[str] | None, _option(metavar="NAME", help="A file, folder, column or sheet to leave out. Repeatable.")
+    ] = None
+    tag_separator: Annotated[
+        str | None, _option(metavar="TEXT", help="What separates the tags in a label; none keeps it whole.")
+    ] = None
+    label_order: Annotated[
+        LabelOrder | None, _option(help="How integers map to class indices: as-written, minus-1, plus-1 or text.")
+    ] = None
+    group_column: Annotated[
+        str | None, _option(metavar="COLUMN", help="Rows with the same value stay on one side of the hold-out.")
+    ] = None
     multi_label: bool = False
-    class_level: int | None = None
-    ignore: Sequence[str] = ()
-    tag_separator: str | None = None
-    label_order: str | None = None
-    group_column: str | None = None
     remembered_columns: tuple[str, ...] = ()  # the label columns that the model remembers
 
     def __post_init__(self) -> None:
@@ -31,8 +48,11 @@ class ListOptions:
         for name in "label_column", "ignore":
             given = getattr(self, name)
             several = given if isinstance(given, list | tuple) else [] if given is None else [given]
-            object.__setattr__(self, name, tuple(map(str, several)))
-        for flag, column in ("--path-column", self.path_column), *(("--label-column", c) for c in self.label_column):
+            object.__setattr__(self, name, list(map(str, several)))
+        for flag, column in (
+            ("--path-column", self.path_column),
+            *(("--label-column", c) for c in self.label_column),
+        ):
             if column is not None and (not column.strip() or (column.lstrip("-").isdecimal() and int(column) < 1)):
                 raise UsageError(f"{flag} takes a header's name or a number from 1, not {column!r}")
         if self.class_level is not None:
@@ -47,7 +67,7 @@ class ListOptions:
         whole = f"/{os.path.abspath(name)}"
         return any(
             name == each or whole.endswith(os.path.abspath(each)) or fnmatchcase(whole, f"*/{os.path.normpath(each)}")
-            for each in self.ignore
+            for each in self.ignore or ()
         )
 
 

@@ -66,7 +66,8 @@ class Delivery(Generic[R]):
             log.warning("Interrupted after %s of %s images.%s", f"{self.done:,}", f"{self._count:,}", advice)
             raise
         summary = f"{did} {self.done - self.failed:,} of {self.done:,} in {time.perf_counter() - start:.1f} s"
-        log.info("%s%s.", summary, f", into {output}" if output else "")
+        if self.done > 1 or output:
+            log.info("%s%s.", summary, f", into {output}" if output else "")
 
     def _tally(self, result: Result) -> None:
         self.done += 1

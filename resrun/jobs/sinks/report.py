@@ -14,7 +14,7 @@ from typing import Any
 from resrun.engine.backend import Array
 from resrun.errors import OutputError, UsageError
 from resrun.evaluation.samples import Unreadable
-from resrun.jobs.requests import Destination
+from resrun.jobs.options import Destination
 from resrun.jobs.sinks.delivery import Sink
 from resrun.jobs.sinks.formats import is_unsure
 from resrun.models.results import Evaluation, Result

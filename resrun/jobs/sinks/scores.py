@@ -14,11 +14,10 @@ from resrun.jobs.sinks.formats import csv_line, csv_path
 from resrun.jobs.sinks.lines import lines_to
 from resrun.models.network import Network
 from resrun.models.results import Evaluation
-from resrun.system.text import table
+from resrun.system.text import counted, table
 
-WIDEST_TABLE = 20  # classes; beyond it a terminal cannot show the matrix
+MOST_ROWS = 20  # that a terminal shows at once
 LARGEST_MATRIX = 2000
-COMMONEST = 20
 _COLUMNS = "index", "label", "images", "precision", "recall", "f1"
 
 
@@ -43,36 +42,45 @@ def _as_csv(result: Evaluation) -> Iterator[str]:
         yield csv_line(f"{value:.6g}" if isinstance(value, float) else value for value in astuple(score))
 
 
-def _as_table(result: Evaluation) -> Iterator[str]:
-    unread = f" ({len(result.errors):,} more could not be read)" if result.errors else ""
-    scores = (
-        f"top-1 {result.top1:.1%}, top-5 {result.top5:.1%}, loss {result.loss:.3f}, calibration error {result.ece:.3f}"
-    )
-    scores = scores if result.map is None else f"mean average precision {result.map:.1%}, {scores}"
-    yield f"{result.images:,} images{unread}: {scores}\n"
-    rows = [(str(s.index), s.label, str(s.images), *(f"{v:.3f}" for v in astuple(s)[3:])) for s in result.classes]
-    yield table([_COLUMNS, *rows], right=(0, 2, 3, 4, 5)) + "\n"
+def _as_table(result: Evaluation, width: int | None = None) -> Iterator[str]:
+    """The headline comes last, where it stays in view. On a terminal of this `width`, long tables are cut."""
+    worst_first = sorted(result.classes, key=lambda score: (not score.images, score.f1))
+    shown = worst_first[: MOST_ROWS if width else None]
+    rows = [(str(s.index), s.label, str(s.images), *(f"{v:.3f}" for v in astuple(s)[3:])) for s in shown]
+    more = f"\nThose are the worst of {len(worst_first):,} classes; --format csv has all." * (shown != worst_first)
+    yield table([_COLUMNS, *rows], right=(0, 2, 3, 4, 5), to_file=not width) + more + "\n"
     shares = [
         (f"{r.threshold:g}", f"{r.coverage:.1%}", "" if r.accuracy is None else f"{r.accuracy:.1%}")
         for r in result.thresholds
     ]
     yield table([("threshold", "coverage", "accuracy"), *shares], right=(0, 1, 2)) + "\n"
-    if result.map is not None:
-        return
-    if len(result.classes) <= WIDEST_TABLE:
+    if result.map is None:
+        yield _confusions(result, width) + "\n"
+    unread = f" ({len(result.errors):,} more could not be read)" if result.errors else ""
+    yield f"Loss {result.loss:.3f}, calibration error {result.ece:.3f}."
+    scores = f"top-1 {result.top1:.1%}, top-5 {result.top5:.1%}"
+    scores = scores if result.map is None else f"mean average precision {result.map:.1%}, {scores}"
+    yield f"{counted(result.images, 'image')}{unread}: {scores}"
+
+
+def _confusions(result: Evaluation, width: int | None) -> str:
+    """The matrix if it fits, or else its largest cells."""
+    if len(result.classes) <= MOST_ROWS:
         header = ("true \\ predicted", *(str(score.index) for score in result.classes))
         counts = zip(result.classes, result.confusion_matrix(), strict=True)
         matrix = [(f"{score.index} {score.label}", *map(str, row)) for score, row in counts]
-        yield table([header, *matrix], right=tuple(range(1, len(header))))
-    else:
-        names = {score.index: score.label for score in result.classes}
-        wrong = sorted((-count, true, guess) for (true, guess), count in result.confusions.items() if true != guess)
-        mistakes = [(str(-count), names[true], names[guess]) for count, true, guess in wrong[:COMMONEST]]
-        yield "The commonest mistakes (--format json has the whole matrix):"
-        yield table([("images", "true", "predicted"), *mistakes], right=(0,))
+        text = table([header, *matrix], right=tuple(range(1, len(header))), to_file=True)
+        if not width or text.index("\n") <= width:
+            return text
+    names = {score.index: score.label for score in result.classes}
+    wrong = sorted((-count, true, guess) for (true, guess), count in result.confusions.items() if true != guess)
+    mistakes = [(str(-count), names[true], names[guess]) for count, true, guess in wrong[:MOST_ROWS]]
+    title = "The commonest mistakes (--format json has the whole matrix):\n"
+    return title + table([("images", "true", "predicted"), *mistakes], right=(0,), to_file=not width)
 
 
-WRITERS = {"table": _as_table, "json": _as_json, "csv": _as_csv}
+def lines_of(result: Evaluation, format: str, width: int | None) -> Iterator[str]:
+    return _as_json(result) if format == "json" else _as_csv(result) if format == "csv" else _as_table(result, width)
 
 
 @contextmanager

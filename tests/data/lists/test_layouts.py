@@ -230,12 +230,10 @@ def test_the_log_says_what_is_used_and_the_users_choice_comes_first(caplog):
     assert training(val="d")[1] == "Valid/a/2.png=a"
 
 
-def test_a_competitions_lists_find_their_own_images(caplog):
+def test_a_competitions_lists_find_their_own_images():
     make(*LAYOUTS["kaggle"][:2])
     assert training("d/train.csv")[0] == "train_images/1.png=a train_images/2.png=b"
     assert read_dataset("d/sample_submission.csv").paths[0] == "d/test_images/1.png"
-    read_dataset("d")
-    assert "Only the training split has labels" in caplog.text
     shutil.rmtree("d/train_images")
     with pytest.raises(DataError, match="line 2: no such file"):
         training()
@@ -354,7 +352,7 @@ def test_a_list_finds_its_images_in_a_zip_beside_it():
         shutil.make_archive(f"d/{name}", "zip", "d", "photos")
     shutil.rmtree("d/photos")
     want = "train.zip/photos/1.png=a train.zip/photos/2.png=b"
-    assert training()[0] == shown(read_dataset("d/train.csv", ListOptions("d/train.zip"))) == want
+    assert training()[0] == shown(read_dataset("d/train.csv", ListOptions(root="d/train.zip"))) == want
     with pytest.raises(DataError, match=r"train\.zip, unpack the zip that holds it"):
         training(shutil.make_archive("outer", "zip", "d"))
 

@@ -1,0 +1,85 @@
+"""What `resrun train` shows: a table of epochs on a terminal, and Glow's lines elsewhere."""
+
+import logging
+import shlex
+import sys
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated
+
+from resrun.cli.console import PlanningConsole, log, write_if_possible
+from resrun.cli.glow import Aliases
+from resrun.jobs.options import given, glow
+from resrun.runtime.observer import ScoredEpoch
+from resrun.system.text import printable
+
+if TYPE_CHECKING:
+    from resrun.jobs.train import Trained
+
+_ROW = "{:>7}  {:>5}  {:>6}  {:>8}  {:>8}  {:>9}  {}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConsole(PlanningConsole):
+    aliases: Aliases
+    verbose: Annotated[bool, glow("--verbose/--no-verbose", help="Log the settings and every step.")] = False
+    has_one_dash: bool = False  # as Glow's flags do
+    _rows: list[ScoredEpoch] = field(default_factory=list, compare=False)
+    _started: float = field(default_factory=time.monotonic, compare=False)
+
+    @property
+    def _is_as_glow(self) -> bool:
+        """Scripts read Glow's two lines."""
+        has_flags = (
+            self.has_one_dash or given(self.aliases) or self.verbose or self.log_partition or self.dump_partition
+        )
+        return bool(has_flags) or not sys.stdout.isatty()
+
+    def set_level(self) -> None:
+        super().set_level()
+        if self.verbose and not self.quiet:
+            log.setLevel(logging.DEBUG)
+
+    def epoch_began(self, number: int, epochs: int) -> None:
+        if self._is_as_glow:
+            write_if_possible(f"Training - epoch #{number} from total {epochs}", results=True)
+
+    def epoch_scored(self, epoch: ScoredEpoch) -> None:
+        if self._is_as_glow:
+            super().epoch_scored(epoch)
+        elif epoch.epochs:
+            self._show_row(epoch)
+
+    def _show_row(self, epoch: ScoredEpoch) -> None:
+        if not (self._rows or epoch.score or epoch.number):
+            return  # it has nothing to show
+        if not self._rows:
+            scores = ("val loss", f"val {epoch.measure}") if epoch.score else ("", "")
+            log.info("\n%s", _ROW.format("epoch", "size", "loss", "images/s", *scores, "").rstrip())
+        training = (epoch.size, f"{epoch.loss:.3f}", f"{epoch.images_per_second:.1f}") if epoch.number else ("",) * 3
+        scores = (f"{epoch.score[0]:.3f}", f"{epoch.score[1]:.1%}") if epoch.score else ("", "")
+        note = "before fine-tuning" if not epoch.number else "kept" * bool(epoch.kept and epoch.score)
+        first = self._rows[0] if self._rows else epoch
+        if epoch.score and first.score and epoch.size < first.size and epoch.score[1] < first.score[1]:
+            note = "dips on small images"  # early epochs train on those, and are scored on full ones
+        log.info("%s", _ROW.format(f"{epoch.number:.4g}/{epoch.epochs}", *training, *scores, note).rstrip())
+        self._rows.append(epoch)
+
+    def trained(self, result: "Trained") -> None:
+        if result.unreadable:
+            log.warning("Images left out because they could not be read: %s.", f"{result.unreadable:,}")
+        is_top1 = result.history[0].val_map is None
+        if self._is_as_glow:
+            measure = "" if is_top1 else "the mean average precision "
+            lines = [f"Saved {result.path}. Its accuracy below is {measure}of {result.scored_on}."]
+            lines += [f"Total accuracy: {100 * result.accuracy:.2f}"]
+        else:
+            minutes, seconds = divmod(round(time.monotonic() - self._started), 60)
+            lines = [
+                "",
+                f"{'Top-1' if is_top1 else 'Mean average precision'}: {result.accuracy:.1%} on {result.scored_on}.",
+            ]
+            lines += [f"Saved {result.path}, after {f'{minutes} min ' if minutes else ''}{seconds} s."]
+            lines += [f"Next: resrun classify PHOTOS --model {shlex.quote(str(result.path))}"]
+        for line in lines:
+            write_if_possible(printable(line), results=True)
