@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from resrun.data.class_names import NamesFile, read_names_file
-from resrun.data.lists.dataset import Dataset
+from resrun.data.lists.dataset import NUMBER, Dataset
 from resrun.data.lists.labels import are_integers
 from resrun.data.lists.paths import has_suffix
 from resrun.errors import DataError, UsageError
@@ -34,10 +34,15 @@ def names_beside(dataset: Dataset, labels: Collection[str]) -> dict[str, str]:
     for path in dataset.names_files if are_integers(list(labels)) else ():
         with suppress(DataError):
             file = read_names_file(path)
-            if any(map(has_suffix, " ".join(file.names).replace(",", " ").split())) or are_integers(file.names):
-                continue  # it has a line for each image
+            if any(map(has_suffix, " ".join(file.names).replace(",", " ").split())) or any(
+                map(NUMBER.fullmatch, file.names)
+            ):
+                continue  # it has a line for each image, or figures
             # A much longer file may be about other classes, such as ImageNet's.
-            if len(readings := _readings(labels, file)) == 1 and 2 * len(labels) > len(file.names):
+            readings, is_near = _readings(labels, file), 2 * len(labels) > len(file.names)
+            # A line to spare may be a title, which would shift every name.
+            is_exact = len(file.names) == max(map(int, labels)) + ("0" in labels)
+            if len(readings) == 1 and is_near and (file.numbers or is_exact):
                 found[path] = readings[0]
             else:
                 log.info("%s does not fit the labels one to one. To name the classes by it, give --class-names", path)

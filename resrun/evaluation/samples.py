@@ -62,6 +62,10 @@ class Samples:
         numbers, orders = _class_numbers(dataset, network, labels)
         if orders and numbers is orders[AS_WRITTEN] and not numbers.keys() >= labels:
             advice = f" Their indices are 0 to {len(classes) - 1}.{advice}{advice_on(fitting(orders, labels))}"
+        if network.label_numbers and are_integers(list(labels)) and not dataset.options.label_order:
+            advice += (
+                f"\nIf the labels are class indices, and not the model's own numbers, give --label-order {AS_WRITTEN}."
+            )
         if _is_unnamed(network) and not are_integers(list(labels)):
             advice += "\nThe model has no class names. Give them in the order of its outputs, with --class-names FILE."
         groups = np.fromiter(map(_group_number, dataset.groups), np.int64) if dataset.groups else None

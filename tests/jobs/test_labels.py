@@ -135,3 +135,11 @@ def test_a_single_class_keeps_the_head_that_has_it_or_is_refused(stripes, start_
     ending = call("train", write_list("a.txt", stripes, lambda _: "cat"), "--model", start_file)
     assert ending.status == 1
     assert "gives every image the label 'cat'" in ending.err
+
+
+def test_class_indices_for_a_model_with_numbers_of_its_own(stripes, other_stripes, start_file):
+    Path("classes.txt").write_text("\n".join(CLASSES))
+    trained(write_list("a.txt", stripes, lambda k: k + 1), start_file)
+    indices = write_list("b.txt", other_stripes, lambda k: k)
+    assert "--label-order as-written" in call("evaluate", indices, "--model=model.safetensors").err
+    assert scored(indices, "--label-order=as-written") > 0.8

@@ -1,7 +1,7 @@
 """Labelled images, from lists and folders. Each step settles its question or refuses.
 
 1. `table` parses a list into a rectangular table.
-2. `roles` gives each column a role.
+2. `roles` gives each of its `columns` a role.
 3. `layouts` matches a folder against an ordered table of layouts.
 4. `checks` and `survey.refuse_unused` check the result, which is a `Dataset`.
 """

@@ -1,40 +1,33 @@
 """Step 4 of reading a list: rows with no label, and images that have several rows."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
-from resrun.data.lists.dataset import INTEGER, JOINER, Dataset
-from resrun.data.lists.names import NO_LABEL
+from resrun.data.lists.dataset import JOINER, Dataset
+from resrun.data.lists.labels import spelling_key
 from resrun.data.lists.packed import Coded
 from resrun.data.lists.problems import quoted
-from resrun.data.lists.roles import MISSING
 from resrun.data.lists.tags import ONE_LABEL
 from resrun.errors import DataError
 from resrun.system.text import counted
 
 log = logging.getLogger("resrun")
 
-_MISSING_AMONG_INTEGERS = frozenset({"na", "none", "?", "-", "--"})
 _IMAGES_FOR_A_CONFLICT = 20  # more conflicts than one in this many images are meant
 _MOST_EXAMPLES = 3
 
 
-def checked(dataset: Dataset, path_hashes: Sequence[int], has_boxes: bool) -> Dataset:
+def checked(dataset: Dataset, path_hashes: Sequence[int], missing: Set[str], has_boxes: bool) -> Dataset:
     """A repeated row is kept, as it may be there for weight, unless the list has a row for each box."""
-    names = set(dataset.labels)
-    missing = {name for name in names if name.lower() in MISSING or NO_LABEL.fullmatch(name)}
-    if all(INTEGER.fullmatch(name) or name.lower() in _MISSING_AMONG_INTEGERS for name in names - missing):
-        missing |= {
-            name for name in names if name.lower() in _MISSING_AMONG_INTEGERS and any(map(INTEGER.fullmatch, names))
-        }
     hashes = np.asarray(path_hashes)
-    if missing := missing - {""} if dataset.options.multi_label else missing:  # where an image may have no labels
+    if missing:
         labelled = np.fromiter((label not in missing for label in dataset.labels), bool, len(dataset))
         if not labelled.any():
-            raise DataError(f"{dataset.source} gives no image a label")
+            raise DataError(f"{dataset.source} gives no image a label. --label-column chooses another column")
         left_out, first = counted(len(dataset) - int(labelled.sum()), "row"), dataset.where(int(labelled.argmin()))
         log.warning("%s: left out %s with no label, such as %s", dataset.source, left_out, first)
         dataset, hashes = dataset.subset(np.flatnonzero(labelled)), hashes[labelled]
@@ -62,10 +55,10 @@ def _with_rows_joined(dataset: Dataset, first_rows: np.ndarray) -> Dataset:
 
 
 def _without_conflicts(dataset: Dataset, first_rows: np.ndarray, has_boxes: bool) -> Dataset:
-    labels, is_first = Coded(), first_rows == np.arange(len(dataset))
-    for label in dataset.labels:
-        labels.append(label)
-    rows = np.flatnonzero(np.asarray(labels.codes) != np.asarray(labels.codes)[first_rows])
+    labels, classes, is_first = dataset.labels, Coded(), first_rows == np.arange(len(dataset))
+    for key in map(cache(spelling_key), labels):
+        classes.append(key)
+    rows = np.flatnonzero(np.asarray(classes.codes) != np.asarray(classes.codes)[first_rows])
     conflicts = np.unique(first_rows[rows])
     examples = "; ".join(
         f"{quoted(dataset.paths[a])} is {quoted(labels[a])} on {dataset.where(a)} "

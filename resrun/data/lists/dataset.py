@@ -3,10 +3,11 @@
 import re
 import unicodedata
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
+from resrun.data.lists.names import NO_LABEL
 from resrun.data.lists.options import DEFAULT_OPTIONS, ListOptions
 from resrun.data.lists.packed import Picked
 from resrun.data.lists.problems import quoted
@@ -14,6 +15,11 @@ from resrun.data.lists.problems import quoted
 JOINER = "\0"  # between the cells of an image that has several. No list holds it
 WHOLE = "\1"  # before a cell that is one name, whatever it holds
 INTEGER = re.compile(r"-?[0-9]{1,18}")
+NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d{1,2})?")
+
+# As pandas, R, databases and spreadsheets write it. `Na` is sodium.
+_MISSING = re.compile(rf"NA|\\N|(?i:#?n/a|nan|null|<na>|#(div/0|value|ref|num)!|#name\?|{NO_LABEL.pattern})|")
+_MISSING_AMONG_NUMBERS = "na", "none", "?", "-", "--"
 
 # MXNet writes 3.000000, which a spreadsheet may turn into 3,000000, and NumPy writes 3.000000000000000000e+00.
 # "1,000" is left alone, as it may be a thousand.
@@ -54,6 +60,15 @@ class Dataset:
     def where(self, index: int) -> str:
         """A row's place, for a message: its line, or in a folder its path."""
         return quoted(self.paths[index]) if self.lines is None else f"line {self.lines[index]}"
+
+
+def missing_among(cells: Collection[str]) -> set[str]:
+    """Those of a column's cells that stand for no value."""
+    missing = set(filter(_MISSING.fullmatch, cells))
+    words = (cell for cell in cells if cell not in missing and not NUMBER.fullmatch(cell))
+    if any(map(NUMBER.fullmatch, cells)) and all(word.lower() in _MISSING_AMONG_NUMBERS for word in words):
+        return {cell for cell in cells if not NUMBER.fullmatch(cell)}
+    return missing
 
 
 def plain_label(text: str) -> str:

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from resrun.data import files
 from resrun.data.images.discovery import Skipped, find_images
 from resrun.data.lists.dataset import Dataset, plain_label
-from resrun.data.lists.names import NO_LABEL, TRAIN, meaning, stem_of, visible
+from resrun.data.lists.masks import MASK_HINT, find_masks
+from resrun.data.lists.names import NO_LABEL, TRAIN, meaning, split_in, visible
 from resrun.data.lists.options import ListOptions
 from resrun.data.lists.packed import Coded, PackedPaths, Picked
 from resrun.data.lists.paths import has_suffix
@@ -22,8 +23,6 @@ log = logging.getLogger("resrun")
 
 _YEAR = r"(19|20)\d\d"
 _DATE = re.compile(rf"{_YEAR}([-_.]?[01]\d([-_.]?[0-3]\d)?([-_ T].*)?)?|[0-3]?\d[-_.][0-3]?\d[-_.]{_YEAR}")
-_MASK_HINT = re.compile(r"mask|seg|gt|trimap|truth|annotation|label")  # quicker than the tests that follow it
-_MASK_NAME = re.compile(r"(.+?)[-_ .](masks?|seg|segmentation|gt|trimap)([-_ ]?\d+)?|mask[-_](.+)", re.IGNORECASE)
 _MAY_BE_CLASSES = "train", "valid", "photos", "pictures"  # a vehicle, a verdict and two media
 _UNSURE = "unsure"  # where --sort-into puts what it cannot label
 
@@ -44,7 +43,7 @@ def read_folder(folder: str, options: ListOptions) -> Dataset:
     for path in find_images([folder], skipped):
         if not has_suffix(path) or (os.sep not in (relative := path.removeprefix(prefix)) and files.is_folder(path)):
             raise DataError(f"cannot read {quoted(path)}; check its permissions")
-        if _MASK_HINT.search(relative.lower()):
+        if MASK_HINT.search(relative.lower()):
             suspects.append(len(paths))
         paths.append(relative)
         places.append(relative.rpartition(os.sep)[0])
@@ -52,22 +51,18 @@ def read_folder(folder: str, options: ListOptions) -> Dataset:
         log.info("%s: %s", folder, summary)
     parts = [place.split(os.sep) if place else [] for place in places.distinct]
     causes = [_why_left_out(folder, own, options) for own in parts]
-    masks = _find_masks(paths, places, parts, suspects)
+    masks = find_masks(paths, places, suspects)
     left_out = Counter("of masks" if row in masks else causes[code] for row, code in enumerate(places.codes))
     for cause in filter(None, left_out):
         log.warning("%s: left out %s %s", folder, counted(left_out[cause], "image"), cause)
     used = {code for row, code in enumerate(places.codes) if not (causes[code] or row in masks)}
     if not used:
         raise DataError(f"{folder} holds no images in class folders")
-    splits = [_split_in(own[options.class_level or 1 :]) for own in parts]
-    has_splits = {splits[code] for code in used} - {None} > {TRAIN}
-    unsplit = {
-        code: [p for at, p in enumerate(parts[code]) if not (has_splits and at and _split_in([p]))]
-        for code in sorted(used)
-    }
-    classes = _classes_of(folder, unsplit, options.class_level)
+    splits = _splits_of({code: parts[code] for code in used}, options.class_level)
+    levels = {code: _without_splits(parts[code]) if splits else parts[code] for code in sorted(used)}
+    classes = _classes_of(folder, levels, options.class_level)
     labels = Picked([plain_label(classes.get(code, "")) for code in range(len(parts))], places.codes)
-    by_row = Picked([split or TRAIN for split in splits], places.codes) if has_splits else None
+    by_row = Picked([splits.get(code, TRAIN) for code in range(len(parts))], places.codes) if splits else None
     dataset = Dataset(folder, paths, labels, None, by_row, options)
     kept = (row for row, code in enumerate(places.codes) if code in used and row not in masks)
     filled = {own[0] for own in parts if own}
@@ -76,8 +71,18 @@ def read_folder(folder: str, options: ListOptions) -> Dataset:
     return dataset if left_out[""] == len(dataset) else dataset.subset(kept)
 
 
-def _split_in(parts: list[str]) -> str | None:
-    return next((said.split for said in map(meaning, parts) if said.split and not said.rest), None)
+def _splits_of(parts: dict[int, list[str]], level: int | None) -> dict[int, str]:
+    """The places that are in a split's folder, if there are training images and others."""
+    splits = {}
+    for code, (top, *below) in parts.items():
+        above_classes = meaning(top).split if level and level > 1 else None
+        if split := above_classes or split_in(below, top):
+            splits[code] = split
+    return splits if set(splits.values()) > {TRAIN} else {}
+
+
+def _without_splits(parts: list[str]) -> list[str]:
+    return parts[:1] + [part for part in parts[1:] if not split_in([part], parts[0])]
 
 
 def _why_left_out(folder: str, parts: list[str], options: ListOptions) -> str:
@@ -87,28 +92,6 @@ def _why_left_out(folder: str, parts: list[str], options: ListOptions) -> str:
         return f"in {quoted(parts[0])}, which is no class"
     ignored = (options.ignores(os.path.join(folder, *parts[: depth + 1])) for depth in range(len(parts)))
     return "that --ignore names" if any(ignored) else ""
-
-
-def _find_masks(paths: Sequence[str], places: Coded, parts: list[list[str]], suspects: Sequence[int]) -> set[int]:
-    """The rows of masks. A class may be called `masks`, so at the top a mask must also have its photo's name."""
-    inside = [any(meaning(part).says_masks for part in own[1:]) for own in parts]
-    has_photos = {own[0] for own, is_inside in zip(parts, inside, strict=True) if own and not is_inside}
-    inside = [is_inside and own[0] in has_photos for own, is_inside in zip(parts, inside, strict=True)]
-    beside = [bool(own) and meaning(own[0]).says_masks and own[0].lower() != "mask" for own in parts]
-    masks, photo_of = set(), {}
-    for row in suspects:
-        path, code = paths[row], places.codes[row]
-        if inside[code]:
-            masks.add(row)
-        elif match := _MASK_NAME.fullmatch(stem := stem_of(path)):
-            photo_of[row] = (None if beside[code] else code), match[1] or match[4]
-        elif beside[code]:
-            photo_of[row] = None, stem
-    photos = Counter[tuple[int | None, str]]()
-    for row, (path, code) in enumerate(zip(paths, places.codes, strict=True) if photo_of else ()):
-        if row not in photo_of and row not in masks:
-            photos.update([(None, stem_of(path)), (code, stem_of(path))])
-    return masks | {row for row, photo in photo_of.items() if photos[photo] == 1}
 
 
 def _classes_of(folder: str, parts: dict[int, list[str]], level: int | None) -> dict[int, str]:

@@ -27,7 +27,7 @@ _WORDNET_ID = re.compile(r"n\d{8}(?=[-_ ,])")
 def spelling_key(name: str) -> str:
     """The same for `Great_Dane` and `great dane.`. In a set of letters, `A` and `a` differ."""
     key = re.sub(r"(?<=\w)[-_ ]+(?=\w)", " ", name).strip(" .,;|")
-    return key.casefold() if len(key) > 1 else name
+    return key.casefold() if len(key.strip("_")) > 1 else name
 
 
 def new_classes(dataset: Dataset, several: bool = False) -> tuple[str, ...]:

@@ -3,8 +3,7 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import chain
@@ -13,7 +12,19 @@ from resrun.data import files
 from resrun.data.images.discovery import find_images
 from resrun.data.lists.dataset import Dataset, plain_label
 from resrun.data.lists.folders import read_folder
-from resrun.data.lists.names import SPLITS, TEST, TRAIN, TRAIN_AND_VAL, VAL, advice_on_unread, meaning, stem_of
+from resrun.data.lists.labels import are_integers, spelling_key
+from resrun.data.lists.names import (
+    LIST_SUFFIXES,
+    SPLITS,
+    TEST,
+    TRAIN,
+    TRAIN_AND_VAL,
+    VAL,
+    advice_on_unread,
+    meaning,
+    stem_of,
+    suffix_of,
+)
 from resrun.data.lists.options import DEFAULT_OPTIONS, ListOptions
 from resrun.data.lists.packed import Coded
 from resrun.data.lists.paths import has_suffix
@@ -41,7 +52,8 @@ class Source:
     @cached_property
     def dataset(self) -> Dataset:
         if self.read is None:
-            unread = advice_on_unread(self.path) or advice_on_unread(os.path.dirname(self.path))
+            near = self.path, os.path.dirname(self.path), os.path.join(self.path, "data")
+            unread = next(filter(None, map(advice_on_unread, near)), "")
             advice = "Put each class in a subfolder of its own, or give a list of paths and labels."
             raise DataError(f"{self.path} holds no labelled images. {advice}{unread}")
         return replace(self.read(), wrappers=self.wrappers)
@@ -107,7 +119,10 @@ class _Download:
 
     def own(self, split: str) -> Dataset | None:
         """From a list or a folder of its own."""
-        if not ((part := self.parts.get(split)) and part.read):
+        if not (part := self.parts.get(split)):
+            return None
+        if not part.read:
+            self._refuse_lost_labels(split, part)
             return None
         if split == TEST and part.dataset.lines and len(part.dataset) > 1 == len(set(part.dataset.labels)):
             raise DataError(
@@ -115,6 +130,14 @@ class _Download:
                 f"To score on it, name it. Otherwise give --ignore {part.path}"
             )
         return part.dataset.of_split(split) or part.dataset
+
+    def _refuse_lost_labels(self, split: str, part: Source) -> None:
+        """A file such as `LOC_val_solution.csv` may label a folder of bare images that is far from it."""
+        for path in self.top.seen_files if files.is_folder(part.path) else ():
+            said = meaning(stem_of(path))
+            if said.split == split and suffix_of(path) in LIST_SUFFIXES and {"solution", "answers"} & set(said.rest):
+                own = os.path.join(part.path, f"labels{suffix_of(path)}")
+                raise DataError(f"{path} may label {part.path}. Move it to {own}, or give --ignore {path}")
 
     def within(self, split: str) -> Dataset | None:
         """From the rows of the training part."""
@@ -179,27 +202,53 @@ def _training_list(folder: Folder, later: Callable[[], Sources]) -> Sources | No
         return None
     parts = {TRAIN: Source(listing.path, listing.read)}
     for split in VAL, TEST:
-        # A competition's test.csv is its train.csv without the labels.
         if other := folder.list_for(split, listing, labelled=True):
-            parts[split] = Source(other.path, other.read if split == VAL or other.is_as_wide_as(listing) else None)
+            labelled = other.labelled_like(listing)
+            parts[split] = Source(other.path, labelled.read if labelled else None)
     folders_only = {split: part for split, part in by_folders.items() if split not in parts}
-    is_sure = meaning(stem_of(listing.path)).split and (classes != folder.path or len(parts) > 1)
-    if not classes or (is_sure and not any(part.read for part in folders_only.values())):
+    # Right beside class folders, a lone train.csv may be only a selection from them.
+    is_named_train = bool(listing.said.split) and (classes != folder.path or len(parts) > 1)
+    if not classes or (is_named_train and not any(part.read for part in folders_only.values())):
         return parts | folders_only
-    with suppress(*() if is_sure or is_asked else (DataError,)):  # it is then refused as unused
-        dataset, top = parts[TRAIN].dataset, os.path.join(os.path.abspath(classes), "")
-        tops = (os.path.abspath(path).removeprefix(top).partition(os.sep)[0] for path in dataset.paths)
-        pairs = Counter(zip(map(cache(plain_label), tops), dataset.labels, strict=True))
-        if 2 * sum(count for (name, label), count in pairs.items() if name == label) > pairs.total() and is_sure:
-            return parts | folders_only
-        if is_flat and all(has_suffix(name) for name, _ in pairs):  # it is of the images beside the subfolders
-            return parts
-        if len(pairs) == len({name for name, _ in pairs}) == len({label for _, label in pairs}) and not is_asked:
-            return None if not dataset.splits else parts  # the same classes, under the folders' names
-        named = {os.path.abspath(path) for part in parts.values() if part.read for path in part.dataset.paths}
-        if is_sure or all(os.path.abspath(image) in named for image in find_images([classes])):
-            return parts | {split: replace(part, read=None) for split, part in folders_only.items()}
+    try:
+        dataset = parts[TRAIN].dataset
+    except DataError:
+        if is_named_train or is_asked:
+            raise
+        return None  # it is then refused as unused
+
+    pairs = _folders_and_labels(dataset, classes)
+    mostly_agree = 2 * sum(count for (name, label), count in pairs.items() if name == label) > pairs.total()
+    if is_named_train and mostly_agree:
+        return parts | folders_only
+    if is_flat and all(has_suffix(name) for name, _ in pairs):  # it is of the images beside the subfolders
+        return parts
+    if not is_asked and _are_the_folders_classes(pairs):
+        return parts if dataset.splits else None
+    if is_named_train or ((is_asked or listing.says_labels) and _name_every_image(parts, classes)):
+        return parts | {split: replace(part, read=None) for split, part in folders_only.items()}
     return None
+
+
+def _folders_and_labels(dataset: Dataset, folder: str) -> Counter[tuple[str, str]]:
+    """Counts a list's images by the subfolder that holds them, and their label."""
+    top = os.path.join(os.path.abspath(folder), "")
+    subfolders = (os.path.abspath(path).removeprefix(top).partition(os.sep)[0] for path in dataset.paths)
+    return Counter(zip(map(cache(plain_label), subfolders), dataset.labels, strict=True))
+
+
+def _name_every_image(lists: Sources, folder: str) -> bool:
+    named = {os.path.abspath(path) for part in lists.values() if part.read for path in part.dataset.paths}
+    return all(os.path.abspath(image) in named for image in find_images([folder]))
+
+
+def _are_the_folders_classes(pairs: Collection[tuple[str, str]]) -> bool:
+    """Whether a list's labels only spell the folders' classes another way. Each pair is a folder and a label."""
+    label_of = {spelling_key(name): spelling_key(label) for name, label in pairs}
+    is_one_to_one = len(pairs) == len(label_of) == len(set(label_of.values()))
+    has_numbered_folders = are_integers(list(label_of))
+    is_renaming = has_numbered_folders or any(label != name and label in label_of for name, label in label_of.items())
+    return is_one_to_one and not (is_renaming and any(name != label for name, label in label_of.items()))
 
 
 def _other_lists(folder: Folder, later: Callable[[], Sources]) -> Sources | None:
@@ -222,12 +271,7 @@ def _split_folders(folder: Folder, later: Callable[[], Sources]) -> Sources | No
     training = [name for name in group.get(TRAIN, ()) if not TRAIN_AND_VAL.fullmatch(name)]
     if len(training) > 1 and not folder.training_list(any_name=False, even_if_lost=True):
         raise folder.several([folder.path_of(name) for name in training])
-    parts = {}
-    for split in filter(group.__contains__, SPLITS):
-        # `val` comes before `dev`, and `test` before `pred`.
-        inner = _match(folder.inside(min(group[split], key=lambda name: (split not in name.lower(), len(name)))))
-        own = [inner[each] for each in (split, *SPLITS) if each in inner]
-        parts[split] = next((part for part in own if part.read), own[0])
+    parts = {split: _split_folder(folder, split, group[split]) for split in SPLITS if split in group}
     # Beside other folders, `train` and `test` that hold bare images may be two classes of many.
     are_all_splits = all(meaning(name).split for name in folder.filled)
     is_listed = any(map(folder.list_for, SPLITS))
@@ -235,6 +279,22 @@ def _split_folders(folder: Folder, later: Callable[[], Sources]) -> Sources | No
         return None
     folder.seen_folders += map(folder.path_of, folder.filled)
     return parts
+
+
+def _split_folder(folder: Folder, split: str, names: list[str]) -> Source:
+    """`val` comes before `dev`, `test` before `pred`, and `train` before `trainval`."""
+    names = [name for name in names if not TRAIN_AND_VAL.fullmatch(name)] or names
+    sources = []
+    for name in [name for name in names if split in name.lower()] or names:
+        inner = _match(folder.inside(name))
+        own = [inner[each] for each in (split, *SPLITS) if each in inner]
+        sources.append(next((part for part in own if part.read), own[0]))
+    labelled = [source for source in sources if source.read]
+
+    def refuse() -> Dataset:
+        raise folder.several([source.path for source in labelled])
+
+    return Source(labelled[0].path, refuse) if len(labelled) > 1 else (labelled or sources)[0]
 
 
 def _wrapper(folder: Folder, later: Callable[[], Sources]) -> Sources | None:

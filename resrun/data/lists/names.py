@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -14,6 +14,8 @@ from resrun.data.images.discovery import is_hidden_name
 TRAIN, VAL, TEST = SPLITS = "train", "val", "test"
 
 TRAIN_AND_VAL = re.compile(r"train[-_ +]?val(id(ation)?)?", re.IGNORECASE)
+OTHER_SPLIT_HINT = re.compile(rb"val|dev|test|pred|holdout|unlabel", re.IGNORECASE)
+MASK_WORD = re.compile(r"masks?|trimaps?|segmentations?|segs?")
 NO_LABEL = re.compile(r"no[-_ ]?labels?|unlabell?ed", re.IGNORECASE)
 ARCHIVE = re.compile(r".+\.(tar|tgz|tbz2?|txz|gz|bz2|xz|zst|7z|rar)(\.\d+)?", re.IGNORECASE)
 LIST_SUFFIXES = ".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".ndjson", ".json", ".xlsx", ".xlsm"
@@ -33,7 +35,6 @@ _SPLIT_WORD = re.compile(
     rf"|(?P<test>tests?|testing|pred|predict|prediction|holdout|unlabell?ed))({_FILLER}|{_LIST_WORD.pattern})?"
 )
 _IMAGE_WORD = re.compile(r"images?|imgs?|jpe?g|png|photos|pictures|pics|data|dataset")
-_MASK_WORD = re.compile(r"masks?|trimaps?|segmentations?|segs?")
 
 
 class Meaning(NamedTuple):
@@ -54,7 +55,7 @@ class Meaning(NamedTuple):
         """As `masks`, `SegmentationClass` and `ground_truth` do, and `with_mask` does not."""
         if not self.rest:
             return self.says_labels
-        return bool(_MASK_WORD.fullmatch(self.rest[0])) and self.rest[1:] in ((), ("class",), ("object",))
+        return bool(MASK_WORD.fullmatch(self.rest[0])) and self.rest[1:] in ((), ("class",), ("object",))
 
 
 def words_of(name: str) -> list[str]:
@@ -72,6 +73,12 @@ def meaning(name: str) -> Meaning:
             rest.append(word)
     says = any(map(_IMAGE_WORD.fullmatch, words)), any(map(_LIST_WORD.fullmatch, words))
     return Meaning(splits.pop() if len(splits) == 1 else None, tuple(rest), *says)
+
+
+def split_in(folders: Iterable[str], subject: str = "") -> str | None:
+    """The first split that one of these names plainly, or with the subject, as `cat_train` does for `cat`."""
+    allowed = (), meaning(subject).rest
+    return next((said.split for said in map(meaning, folders) if said.split and said.rest in allowed), None)
 
 
 def stem_of(path: str) -> str:

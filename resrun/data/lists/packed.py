@@ -1,6 +1,7 @@
 """Sequences of strings that stay small at millions of rows, where a list would add 60 bytes to each."""
 
 import os
+import re
 from abc import abstractmethod
 from array import array
 from collections.abc import Iterator, Sequence
@@ -37,6 +38,10 @@ class PackedPaths(_Strings):
     def append(self, path: str) -> None:
         self._bytes += path.encode("utf-8", "surrogatepass")
         self._offsets.append(len(self._bytes))
+
+    def may_hold(self, pattern: re.Pattern[bytes]) -> bool:
+        """A quick search of all the paths at once. A match may run from one path into the next."""
+        return pattern.search(self._bytes) is not None
 
     def __len__(self) -> int:
         return len(self._offsets) - 1

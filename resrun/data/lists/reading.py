@@ -6,17 +6,19 @@ import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache, partial
+from itertools import takewhile
 
 from resrun.data.lists.checks import checked
-from resrun.data.lists.dataset import JOINER, WHOLE, Dataset, plain_label
+from resrun.data.lists.columns import is_on
+from resrun.data.lists.dataset import JOINER, WHOLE, Dataset, missing_among, plain_label
 from resrun.data.lists.folders import class_folders_in
 from resrun.data.lists.locating import SearchingLocator
-from resrun.data.lists.names import advice_on_unread
+from resrun.data.lists.names import OTHER_SPLIT_HINT, TRAIN, advice_on_unread, meaning, split_in, stem_of
 from resrun.data.lists.options import DEFAULT_OPTIONS, ListOptions
 from resrun.data.lists.packed import Coded, PackedPaths, Picked
 from resrun.data.lists.problems import Problems, quoted, some
-from resrun.data.lists.roles import MISSING, Roles, find_roles, is_on
+from resrun.data.lists.roles import Roles, find_roles
 from resrun.data.lists.table import Table, parse_table
 from resrun.data.lists.tags import ONE_LABEL, names_in_cells
 from resrun.errors import DataError
@@ -25,6 +27,8 @@ log = logging.getLogger("resrun")
 
 # What Cyrillic, Greek, Chinese or UTF-8 looks like when it is decoded as Windows-1252.
 _NOT_WESTERN = re.compile(r"[^\0-\x7f]{3}|^[^a-zA-Z]*[^\0-\x7f]{2}[^a-zA-Z]*$|[ÂÃ][^\0-\x7f]")
+_UNLABELLED = "N/A"
+_MOST_CACHED = 1024
 
 
 def read_paths(source: str, options: ListOptions = DEFAULT_OPTIONS) -> Sequence[str]:
@@ -73,13 +77,40 @@ def read_list(table: Table, options: ListOptions) -> Dataset:
         raise DataError(
             f"{table.name} is not UTF-8, and in Windows-1252 it has the label {quoted(odd)}. Save it as UTF-8"
         )
-    texts, had_boxes = names_in_cells(cells_read.distinct, options)
-    labels = Picked([plain_label(text) for text in texts], cells_read.codes)
+    missing = missing_among(cells_read.distinct)
+    texts, had_boxes = names_in_cells(cells_read.distinct, missing, options)
+    names = [plain_label(text) for text in texts]
+    # Among several labels, an empty cell is an image that has none.
+    missing = (set(map(plain_label, missing)) | {""}).intersection(names) - ({""} if options.multi_label else set())
+    labels = Picked(names, cells_read.codes)
+    if roles.split is None:
+        splits = _splits_by_folder(table, paths, names)
     is_remembered = options.label_column or (table.header and not roles.classes)
     columns = tuple(map(table.title, roles.labels)) if is_remembered else ()
     dataset = Dataset(table.name, paths, labels, lines, splits if len(splits.distinct) > 1 else None, options, columns)
     dataset = replace(dataset, groups=groups or None)
-    return checked(dataset, hashes, has_boxes=had_boxes or roles.has_boxes or roles.holds is not None)
+    return checked(dataset, hashes, missing, has_boxes=had_boxes or roles.has_boxes or roles.holds is not None)
+
+
+def _splits_by_folder(table: Table, paths: PackedPaths, labels: list[str]) -> Coded:
+    """Each row's split, if one list runs over `train/` and another split's folder. Else it is empty."""
+    splits, places = Coded(), Coded()
+    sampled = {folder for file in table.reading.found for folder in file.split(os.sep)[:-1]}
+    has_training = any(split_in([folder]) == TRAIN for folder in sampled)
+    # A list that is named for a split has chosen its images.
+    if meaning(stem_of(table.name)).split or not (has_training and paths.may_hold(OTHER_SPLIT_HINT)):
+        return splits
+    for path in paths:
+        places.append(os.path.dirname(path))
+    folders = [place.split(os.sep) for place in places.distinct]
+    shared = sum(1 for _ in takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False)))
+    split_of = [split_in(own[shared:]) for own in folders]
+    are_classes = None in split_of and split_in(labels)  # such as `car` and `train`
+    if set(split_of) - {None} > {TRAIN} and not are_classes:
+        log.info("%s: its folders give the splits. A list named train.csv is trained on whole", table.name)
+        for code in places.codes:
+            splits.append(split_of[code] or TRAIN)
+    return splits
 
 
 def _located(table: Table, problems: Problems, must_exist: bool) -> Iterator[tuple[int, list[str], str]]:
@@ -108,13 +139,8 @@ def _label_reader(
         lambda path: class_folders_in(path.split(os.sep)) or list(filter(None, [os.path.basename(path).strip(".")]))
     )
 
-    def from_classes(line: int, cells: list[str], file: str) -> str:
-        values = [cells[column] for column in roles.labels]
-        names = [name for name, value in zip(roles.classes, values, strict=True) if is_on(value)]
-        if not several and len(names) != 1 and any(value.lower() not in MISSING for value in values):
-            advice = f"{ONE_LABEL} --label-column takes one column, for the classes 0 and 1."
-            problems.add(line, f"{quoted(file)} has {f'the labels {some(names)}' if names else 'no label'}", advice)
-        return JOINER.join(WHOLE + name for name in names) if several else "".join(names[:1])
+    is_given = lru_cache(_MOST_CACHED)(lambda cell: not missing_among([cell]))
+    read_classes = lru_cache(_MOST_CACHED)(partial(_read_classes, roles.classes, several))
 
     def label_of(line: int, cells: list[str], file: str) -> str:
         if len(cells) > table.width and not (takes_more or skips_more):
@@ -123,7 +149,10 @@ def _label_reader(
             advice += f"{'them a title' if table.header else '--label-column'}. If they are more labels: {ONE_LABEL}"
             problems.add(line, f"{len(cells)} fields, where the list has {table.width}: {row}", advice)
         if roles.classes:
-            return from_classes(line, cells, file)
+            label, fault, advice = read_classes(*[cells[column] for column in roles.labels])
+            if fault:
+                problems.add(line, f"{quoted(file)} has {fault}", advice)
+            return label
         if roles.holds is not None and is_on(cells[roles.holds]) is False:
             return ""
         if len(values := [cells[column] for column in roles.labels] + cells[table.width :] * takes_more) == 1:
@@ -131,7 +160,7 @@ def _label_reader(
                 problems.add(line, f"the label runs over several lines: {quoted(values[0])}")
             return values[0]
         if values:
-            values = [value for value in values if value]
+            values = list(filter(is_given, values))
             return JOINER.join(WHOLE * (len(values) > 1) + value for value in values) if several else " ".join(values)
         if not (folders := folders_in(os.path.dirname(file))):
             advice = "--label-column takes the labels from a column." * (table.width > 1)
@@ -139,6 +168,23 @@ def _label_reader(
         return WHOLE * several + "".join(folders[-1:])
 
     return label_of
+
+
+def _read_classes(classes: Sequence[str], several: bool, *cells: str) -> tuple[str, str, str]:
+    """The label that a row's class cells give; or else their fault, and advice on it."""
+    if not any(cells):
+        return "", "", ""
+    if odd := [cell for cell in cells if cell and is_on(cell) is None]:
+        if missing_among(cells) == set(cells):
+            return _UNLABELLED, "", ""
+        return "", f"a value other than 0 or 1: {some(odd)}", "Write 0 or 1 in each class's cell."
+    names = [name for name, cell in zip(classes, cells, strict=True) if is_on(cell)]
+    if several:
+        return JOINER.join(WHOLE + name for name in names), "", ""
+    if len(names) == 1:
+        return names[0], "", ""
+    advice = f"{ONE_LABEL} --label-column takes one column, for the classes 0 and 1."
+    return "", f"the labels {some(names)}" if names else "no label", advice
 
 
 def _log_table(table: Table) -> None:

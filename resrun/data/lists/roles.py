@@ -1,71 +1,20 @@
 """Step 2 of reading a list: each column's role, from its title and all its cells. Never from its position."""
 
+import os
 import re
-import unicodedata
-from collections import Counter
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import islice
 
 from resrun.data.lists import titles
-from resrun.data.lists.names import TRAIN, VAL, meaning
+from resrun.data.lists.columns import MOST_GRADES, Column, columns_of, is_on, number_in
+from resrun.data.lists.dataset import NUMBER
+from resrun.data.lists.names import TRAIN, VAL, meaning, words_of
 from resrun.data.lists.options import ListOptions
-from resrun.data.lists.paths import has_suffix
-from resrun.data.lists.problems import Problems, quoted, some
-from resrun.data.lists.table import DATE, NUMBER, Table
+from resrun.data.lists.problems import AmbiguityError, quoted
+from resrun.data.lists.table import Table
 from resrun.errors import DataError
 
-# As pandas, databases and spreadsheets write it.
-MISSING = frozenset({"", "n/a", "#n/a", "nan", "null", "<na>", "#div/0!", "#value!", "#ref!", "#name?", "#num!"})
-
-_BINARY = re.compile(r"(?P<on>\+?0*1([.,]0*)?(e\+?0+)?|true)|(\+?0+|-1)([.,]0*)?(e\+?0+)?|false", re.IGNORECASE)
-_MOST_VALUES = 5000  # that are counted in a column
-_MOST_GRADES = 20  # more fractions than this are measurements
 _MOST_SHOWN = 12
-
-
-@lru_cache(256)
-def is_on(cell: str) -> bool | None:
-    """Whether a class's cell holds 1, or else 0 or -1. None if it holds neither."""
-    return bool(match["on"]) if (match := _BINARY.fullmatch(unicodedata.normalize("NFKC", cell))) else None
-
-
-def _number(cell: str) -> float:
-    return float(cell.replace(",", "."))
-
-
-class Column:
-    """What a column holds. `values` counts its cells that are not empty, in the order in which they first come."""
-
-    def __init__(self, table: Table, index: int, cells: Counter[str]) -> None:
-        self.index, self.name, self.title = index, table.title(index), table.header[index] if table.header else ""
-        self.key, self.rows = titles.title_key(self.title), cells.total()
-        self.values = Counter({cell: count for cell, count in cells.items() if cell.lower() not in MISSING})
-        self.is_numeric = bool(self.values) and all(map(NUMBER.fullmatch, self.values))
-        self.is_binary = bool(self.values) and all(is_on(cell) is not None for cell in self.values)
-        self.has_fractions = self.is_numeric and not all(_number(cell).is_integer() for cell in self.values)
-        self.is_unique = len(self.values) == self.rows
-        # With no title, a cell that is only sometimes there may be a second label.
-        self.varies = len(self.values if table.header else cells) > 1
-
-    def __str__(self) -> str:
-        count = f"{'over ' * (len(self.values) >= _MOST_VALUES)}{len(self.values):,} class{'es' * self.varies}"
-        return f"--label-column {quoted(self.name)}: {count}, such as {some(list(self.values)[:3])}"
-
-    @property
-    def counts_rows(self) -> bool:
-        return self.rows > 2 and any(list(self.values) == [str(n + one) for n in range(self.rows)] for one in (0, 1))
-
-    @property
-    def is_no_label(self) -> bool:
-        """By a title that says so; or it holds measurements, dates or other files."""
-        is_id = self.key != "name" and (titles.ID_TITLE.fullmatch(self.key) or titles.PATH_TITLE.fullmatch(self.key))
-        is_titled = titles.NOTES_TITLE.fullmatch(self.key) or titles.BOX_TITLE.fullmatch(self.key)
-        if not self.values or is_titled or (is_id and self.is_unique and self.rows > 1):
-            return True
-        if self.has_fractions:
-            return len(self.values) > min(_MOST_GRADES, self.rows / 2)
-        return all(has_suffix(cell) or DATE.fullmatch(cell) or "://" in cell for cell in self.values)
+_SHORT_SPLITS = {"tr", "va", "te"}
 
 
 @dataclass(frozen=True)
@@ -80,41 +29,19 @@ class Roles:
 
 
 def find_roles(table: Table, options: ListOptions) -> Roles:
-    every, is_one_hot = _profile(table)
-    columns = [each for each in every if not options.ignores(each.name)]
+    every = columns_of(table)
     chosen = _chosen(table, every, options)
     group = next(iter(_named(every, options.group_column or "")), None)
-    others = [column for column in columns if column not in chosen and column is not group]
-    split, split_of = _find_split(table, others)
+    others = [each for each in every if each not in (*chosen, group) and not options.ignores(each.name)]
+    split, split_of = _find_split(table, others, chosen)
     others = [column for column in others if column is not split]
-    boxes = [column for column in others if titles.BOX_TITLE.fullmatch(column.key)] or _find_box(table, others)
-    labels = chosen or _find_labels(table, others, boxes, options, is_one_hot)
-    is_lone_class = options.multi_label and table.header and not any(titles.says_label(c.title) for c in labels)
-    are_classes = all(c.is_binary or not c.values for c in labels) and (len(labels) > 1 or is_lone_class)
-    are_classes = (are_classes and any(c.values for c in labels)) or _is_roboflow(table)
-    for column in labels if are_classes else ():
-        if {_number(cell) for cell in column.values if NUMBER.fullmatch(cell)} >= {0, -1}:
-            raise DataError(
-                f"{table.name}: the column {quoted(column.name)} holds both 0 and -1, so -1 may mean uncertain. "
-                "Replace each -1 with 1 or 0"
-            )
-    classes = tuple(column.title or str(number) for number, column in enumerate(labels)) if are_classes else ()
-    holds = None if are_classes else _find_holds(table, [column for column in others if column not in labels])
+    box = _find_box(table, others)
+    others = [column for column in others if column not in box]
+    labels = chosen or _find_classes(table, others, options) or _find_labels(table, others, options)
+    classes = _class_names(table, labels, options)
+    holds = None if classes else _find_holds(table, [column for column in others if column not in labels], labels)
     split_at, holds_at, group_at = (column.index if column else None for column in (split, holds, group))
-    return Roles(tuple(c.index for c in labels), classes, split_at, split_of, holds_at, len(boxes) > 1, group_at)
-
-
-def _profile(table: Table) -> tuple[list[Column], bool]:
-    """The columns beside the paths, and whether the binary ones have a single 1 in each sampled row."""
-    counts = {index: Counter[str]() for index in range(table.width) if index != table.path_column}
-    rows = table.rows(Problems(table.name))
-    while counts and (chunk := [cells for _, cells in islice(rows, 1000)]):
-        for index, cells in enumerate(zip(*chunk, strict=False)):
-            if index in counts and len(counts[index]) < _MOST_VALUES:
-                counts[index].update(cells)
-    columns = [Column(table, index, cells) for index, cells in counts.items()]
-    binary = [column.index for column in columns if column.is_binary]
-    return columns, {sum(bool(is_on(cells[index])) for index in binary) for cells in table.sample} == {1}
+    return Roles(tuple(c.index for c in labels), classes, split_at, split_of, holds_at, len(box) > 1, group_at)
 
 
 def _named(columns: list[Column], wanted: str) -> list[Column]:
@@ -135,104 +62,200 @@ def _chosen(table: Table, columns: list[Column], options: ListOptions) -> list[C
     return remembered if len(remembered) == len(options.remembered_columns) else []
 
 
-def _find_split(table: Table, columns: list[Column]) -> tuple[Column | None, dict[str, str]]:
-    found = []
+def _find_split(table: Table, columns: list[Column], chosen: list[Column]) -> tuple[Column | None, dict[str, str]]:
+    found = {}
     for column in columns:
-        is_titled = titles.SPLIT_TITLE.fullmatch(column.key)
-        said = {cell: meaning(cell) for cell in column.values}
-        split_of = {cell: each.split for cell, each in said.items() if each.split and (is_titled or not each.rest)}
-        if column.is_binary and titles.IS_SPLIT_TITLE.fullmatch(column.key):
-            own = meaning(column.key.removeprefix("is")).split or TRAIN
-            split_of = {cell: own if is_on(cell) else VAL if own == TRAIN else TRAIN for cell in column.values}
-            # fastai's `is_valid` marks the few validation images. On most of them, it says that they are sound.
-            if column.key != "isvalid" or 2 * sum(n for c, n in column.values.items() if is_on(c)) <= column.rows:
-                found.append((column, split_of))
-        elif is_titled or len(split_of) == len(said) > 0 or len(set(split_of.values())) > 1:
-            is_label = titles.says_label(column.title) and len(split_of) < len(said)
-            found += [(column, split_of)] * (bool(column.values) and not is_label)
-    if len(found := [each for each in found if each[0].varies] or found[:1]) > 1:
-        names = " or ".join(quoted(column.name) for column, _ in found)
+        others = [other for other in (*columns, *chosen) if other is not column]
+        split_of = _flagged_splits(column, others) if column.is_binary else None
+        if (split_of := split_of or _named_splits(column, others)) is not None:
+            found[column] = split_of
+    if len(varying := [column for column in found if column.varies]) > 1:
+        names = " or ".join(quoted(column.name) for column in varying)
         raise DataError(f"{table.name}: the splits could be in column {names}. Leave out all but one, with --ignore")
-    return found[0] if found else (None, {})
+    return next(((column, found[column]) for column in varying or found), (None, {}))
+
+
+def _flagged_splits(column: Column, others: list[Column]) -> dict[str, str] | None:
+    """The split of each cell in a column such as `is_test`."""
+    if not (title := titles.IN_SPLIT_TITLE.fullmatch(column.key)):
+        return None
+    own, binary = meaning(title["split"]).split or TRAIN, [other for other in others if other.is_binary]
+    # A bare `train` may be a class, and a bare `test` the label.
+    is_no_class = _titled(others) if len(binary) < 2 else own != TRAIN
+    # fastai's `is_valid` marks the few validation images. On most of them, it says that they are sound.
+    is_on_most = 2 * sum(count for cell, count in column.values.items() if is_on(cell)) > column.rows
+    if not (title["is"] or is_no_class) or (title["split"] == "valid" and (is_on_most or not title["is"])):
+        return None
+    rest = VAL if own == TRAIN else TRAIN
+    return {cell: own if is_on(cell) else rest for cell in (*column.values, "")}
+
+
+def _named_splits(column: Column, others: list[Column]) -> dict[str, str] | None:
+    """The split of each cell that names one, if this is a column of splits. Its other cells are refused by line."""
+    said = {cell: meaning(cell) for cell in column.values}
+    named = {cell: each.split for cell, each in said.items() if each.split}
+    is_hinted = others and titles.MAY_BE_SPLIT_TITLE.fullmatch(column.key) and (named or said.keys() & _SHORT_SPLITS)
+    if said and (is_hinted or titles.SPLIT_TITLE.fullmatch(column.key)):
+        return named
+    plain = {cell: split for cell, split in named.items() if not said[cell].rest}
+    has_several = len(set(plain.values())) > 1 and not titles.says_label(column.title)
+    return plain if has_several or len(plain) == len(said) > 0 else None
 
 
 def _find_box(table: Table, columns: list[Column]) -> list[Column]:
-    """With no header to name them: four numbers of one kind in a row, where there is a column besides."""
+    """By their titles. With no header: four numbers of one kind in a row, where there is a column besides."""
+    titled = [column for column in columns if titles.BOX_TITLE.fullmatch(column.key)]
+    if [column.key for column in titled] != ["y"] and not all(column.is_binary for column in titled):
+        return titled  # else they are labels, or classes such as `top` and `left`
     numbers = {c.index: c for c in columns if c.is_numeric and not (table.header or (c.is_binary and c.varies))}
     fours = [[numbers[at + step] for step in range(4)] for at in numbers if all(at + n in numbers for n in range(4))]
     fours = [four for four in fours if len({column.has_fractions for column in four}) == 1 and len(columns) > 4]
 
     def are_corners(four: list[Column]) -> bool:
         boxes = ([cells[column.index] for column in four] for cells in table.sample)
-        corners = [list(map(_number, box)) for box in boxes if all(map(NUMBER.fullmatch, box))]
+        corners = [list(map(number_in, box)) for box in boxes if all(map(NUMBER.fullmatch, box))]
         return all(left <= right and top <= bottom and right + bottom > 2 for left, top, right, bottom in corners)
 
     def are_varied(four: list[Column]) -> bool:
         """Labels repeat more than coordinates do."""
         fewest = min(len(column.values) for column in columns if column not in four)
-        return all(len(column.values) >= max(2 * fewest, min(_MOST_GRADES, column.rows / 2)) for column in four)
+        return all(len(column.values) >= max(2 * fewest, min(MOST_GRADES, column.rows / 2)) for column in four)
 
     found = (list(filter(evidence, fours)) for evidence in (are_varied, are_corners))
     return next((each[0] for each in found if len(each) == 1), [])
 
 
-def _find_labels(
-    table: Table, columns: list[Column], boxes: list[Column], options: ListOptions, is_one_hot: bool
-) -> list[Column]:
-    binary, several = [column for column in columns if column.is_binary], options.multi_label
-    are_all_binary = all(column.is_binary or not column.values for column in columns)
-    # A class may have any name, even `label` or `y`.
-    if _is_roboflow(table) or (are_all_binary and len(binary) > (1 if several else 2 if is_one_hot else len(binary))):
-        return binary
-    has_x = any(column.key == "x" for column in columns)
-    candidates = (
-        [column for column in columns if column.key in ("label", "labels")]
-        or [column for column in columns if titles.says_label(column.title) and not column.is_no_label]
-        or [column for column in columns if column.key == "y" and not has_x]
-        or _untitled_candidates(table, [column for column in columns if column not in boxes])
+def _titled(columns: list[Column]) -> list[Column]:
+    """Those whose titles say most plainly that they hold labels."""
+    return (
+        [column for column in columns if re.fullmatch(r"labels?\d*", column.key)]
+        or [column for column in columns if titles.says_label(column.title)]
+        or [column for column in columns if column.key == "y"]
     )
-    binary = [column for column in candidates if column.is_binary]
+
+
+def _are_one_hot(table: Table, columns: list[Column]) -> bool:
+    """Whether these are three or more, and nearly every row has a 1 in exactly one."""
+    ones = [sum(bool(is_on(cells[column.index])) for column in columns) for cells in table.sample]
+    return len(columns) > 2 and ones.count(1) > 0.9 * len(ones)
+
+
+def _find_classes(table: Table, columns: list[Column], options: ListOptions) -> list[Column]:
+    """A column of 0 and 1 for each class, if nothing else could be the label. A class may be called `label`."""
+    if _is_roboflow(table):
+        return [column for column in columns if column.is_binary]
+    titled = [column for column in _titled(columns) if column.values]
+    candidates = _untitled(table, columns)
+    binary = [column for column in candidates if column.is_nearly_binary]
     # Notes are filled in now and then.
-    filled = [c for c in candidates if c.is_binary or (c.varies and 2 * c.values.total() > c.rows)]
-    if len(binary) > (1 if table.header else 2) and filled == binary:
-        return binary
-    if several and not table.header and len({column.is_numeric for column in candidates}) < 2:
-        return candidates
-    varying = [column for column in candidates if column.varies]
-    if len(candidates := varying or candidates) > 1:
-        choices = "".join(f"\n  {column}" for column in candidates[:_MOST_SHOWN])
-        raise DataError(
-            f"{table.name}: the labels could be in {len(candidates)} columns. Choose one:{choices}\n"
-            "Repeat the option to join columns into one label, or to choose columns of 0 and 1 that each are a class."
-        )
-    return candidates
+    rivals = [column for column in candidates if column.varies and 2 * column.values.total() > column.rows]
+    if not set(binary).issuperset(rivals + titled) or len(binary) < (2 if table.header or options.multi_label else 3):
+        return []
+    is_label_with_flags = titled and titled != binary and not (options.multi_label or _are_one_hot(table, binary))
+    return [] if is_label_with_flags else binary
 
 
-def _untitled_candidates(table: Table, columns: list[Column]) -> list[Column]:
-    candidates = [column for column in columns if not column.is_no_label]
-    # pandas leaves its index unnamed, and MXNet's lists are an index, the labels and then the path.
-    if table.header or table.path_column == table.width - 1 > 1:
-        candidates = [c for c in candidates if c.index or c.title or not (c.is_numeric and c.is_unique)]
-    # Glow's `a.png,0`, `b.png,1`, `c.png,2` are labels, though they count up as row numbers do.
-    if [column.index for column in candidates] != [table.path_column + 1]:
-        candidates = [column for column in candidates if not column.counts_rows]
-    about = titles.HOLDS_TITLE, titles.DOUBT_TITLE
-    plain = [column for column in candidates if not any(title.fullmatch(column.key) for title in about)]
-    return plain if any(not column.is_binary for column in plain) else candidates
+def _find_labels(table: Table, columns: list[Column], options: ListOptions) -> list[Column]:
+    """One column; or with several labels, a run of like ones; or none, if the folders give the labels."""
+    titled, binary = _titled(columns), [column for column in columns if column.is_binary]
+    if len(titled) > 1 and set(binary).issuperset(titled) and len({words_of(c.title)[0] for c in titled}) == 1:
+        return titled  # as pandas' get_dummies names them
+    if not titled or (set(binary).issuperset(titled) and _are_one_hot(table, binary)):
+        return _only_untitled(table, _untitled(table, columns), options)
+    usable = [column for column in titled if column.can_be_classes]
+    if not usable and any(column.values for column in titled):
+        raise _choice(table, titled + _untitled(table, columns), f"{quoted(titled[0].name)} seems to hold no classes")
+    usable = [column for column in usable if column.varies or column.has_gaps] or usable or titled[:1]
+    are_numbered = len({column.key.rstrip("0123456789") for column in usable}) == 1
+    if len(usable) > 1 and not (options.multi_label and are_numbered):
+        raise _choice(table, usable, f"the labels could be in {len(usable)} columns")
+    return usable
 
 
-def _find_holds(table: Table, columns: list[Column]) -> Column | None:
+def _untitled(table: Table, columns: list[Column]) -> list[Column]:
+    """Those that could hold labels, though no title says so."""
+
+    def is_index(column: Column) -> bool:
+        # Glow's `a.png,0`, `b.png,1`, `c.png,2` are labels, though they count up as row numbers do.
+        if column.counts_rows:
+            return len(columns) > 1 or column.index != table.path_column + 1
+        # pandas and MXNet put theirs first, with no title.
+        is_first = column.index == 0 and not column.title and (bool(table.header) or table.width > 2)
+        return is_first and column.is_numeric and column.is_unique
+
+    return [c for c in columns if titles.LIKELY_LABEL_TITLE.fullmatch(c.key) or not (c.is_bookkeeping or is_index(c))]
+
+
+def _only_untitled(table: Table, columns: list[Column], options: ListOptions) -> list[Column]:
+    columns = [column for column in columns if not column.key.endswith("confidence")] or columns
+    if options.multi_label and not table.header and len({column.is_numeric for column in columns}) < 2:
+        return columns
+    # With no title, a cell that is only sometimes there may be a second label.
+    varying = [column for column in columns if column.varies or (column.has_gaps and not table.header)]
+    columns = [c for c in columns if c in varying or not varying or titles.LIKELY_LABEL_TITLE.fullmatch(c.key)]
+    if len(columns) > 1:
+        raise _choice(table, columns, f"the labels could be in {len(columns)} columns")
+    if columns and _may_be_no_labels(table, columns[0]):
+        name = quoted(columns[0].name)
+        raise _choice(table, columns, f"the labels could be column {name}, or with --ignore {name} the folders")
+    return columns
+
+
+def _may_be_no_labels(table: Table, column: Column) -> bool:
+    """Whether it is like ids, while the images lie in folders that could be their classes."""
+    is_glow = not table.header and column.index == table.path_column + 1
+    is_like_ids = column.is_unique or column.key.endswith("id")
+    folders = {os.path.dirname(cells[table.path_column]) for cells in table.sample}
+    has_class_folders = 1 < len(folders) < len(column.values) / 2
+    return is_like_ids and has_class_folders and not (is_glow or titles.LIKELY_LABEL_TITLE.fullmatch(column.key))
+
+
+def _choice(table: Table, columns: list[Column], doubt: str) -> AmbiguityError:
+    choices = "".join(f"\n  {column}" for column in list(dict.fromkeys(columns))[:_MOST_SHOWN])
+    advice = (
+        "\nRepeat the option to join columns into one label, or to choose columns of 0 and 1 that each are a class."
+    )
+    return AmbiguityError(f"{table.name}: {doubt}. Choose one:{choices}{advice * (len(columns) > 1)}")
+
+
+def _class_names(table: Table, labels: list[Column], options: ListOptions) -> tuple[str, ...]:
+    """If each of these columns stands for a class."""
+    filled = [column for column in labels if column.values]
+    is_lone_class = options.multi_label and table.header and not any(titles.says_label(c.title) for c in labels)
+    are_binary = all(column.is_nearly_binary if len(labels) > 1 else column.is_binary for column in filled)
+    if not (_is_roboflow(table) or (filled and are_binary and (len(labels) > 1 or is_lone_class))):
+        return ()
+    for column in labels:
+        if {number_in(cell) for cell in column.values if NUMBER.fullmatch(cell)} >= {0, -1}:
+            raise DataError(
+                f"{table.name}: the column {quoted(column.name)} holds both 0 and -1, so -1 may mean uncertain. "
+                "Replace each -1 with 1 or 0"
+            )
+    return tuple(column.title or str(number) for number, column in enumerate(labels))
+
+
+def _find_holds(table: Table, columns: list[Column], labels: list[Column]) -> Column | None:
     """The column that says whether a row's label holds."""
-    holds = [c for c in columns if titles.HOLDS_TITLE.fullmatch(c.key) and (c.is_numeric or c.is_binary)]
-    unsure = [c for c in holds if not c.is_binary and min(map(_number, c.values)) < 0.5]
-    unsure += [c for c in columns if titles.DOUBT_TITLE.fullmatch(c.key) and c.is_binary and c.varies]
-    holds = [column for column in holds if column.is_binary]
-    for column in unsure + holds[1:]:
-        raise DataError(
-            f"{table.name}: the column {quoted(column.name)} may say that some rows' labels do not hold. "
-            f"Delete those rows, or use every row with --ignore {quoted(column.name)}"
-        )
-    return holds[0] if holds else None
+    holds = None
+    for column in columns:
+        is_titled = titles.HOLDS_TITLE.fullmatch(column.key)
+        is_about_label = column.key.endswith("confidence") or _titled(labels)
+        if is_titled and is_about_label and column.is_binary and not (holds or column.has_gaps):
+            holds = column
+            continue
+        is_flag = len(column.values) + column.has_gaps > 1 and (column.is_binary or not column.varies)
+        is_low = is_titled and column.is_numeric and min(map(number_in, column.values)) < 0.5
+        if is_low or (is_flag and (is_titled or titles.DOUBT_TITLE.fullmatch(column.key))):
+            raise DataError(
+                f"{table.name}: the column {quoted(column.name)} may say that some rows' labels do not hold. "
+                f"Delete those rows, or use every row with --ignore {quoted(column.name)}"
+            )
+        if is_flag and titles.IN_SPLIT_TITLE.fullmatch(column.key):
+            raise DataError(
+                f"{table.name}: the column {quoted(column.name)} may give the splits. "
+                f"If so, title it is_{column.key}. Or use every row with --ignore {quoted(column.name)}"
+            )
+    return holds
 
 
 def _is_roboflow(table: Table) -> bool:

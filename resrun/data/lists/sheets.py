@@ -49,7 +49,7 @@ def _json_lines(text: ListText) -> Iterator[str]:
 
 
 def _records(text: ListText) -> Iterator[dict[str, Any]]:
-    """Of JSON Lines; of a JSON list of objects; or of an object from each path to its label."""
+    """Of JSON Lines; of a JSON list of objects; or of an object from path to label, or from label to paths."""
     first, number = next(filter(None, _json_lines(text)), "{}"), 0
     try:
         for line in (
@@ -60,10 +60,16 @@ def _records(text: ListText) -> Iterator[dict[str, Any]]:
                 yield from map(_flat, value)
             elif len(value) > 1 and all(map(is_image_name, value)):
                 yield from ({"path": path, "label": label} for path, label in value.items())
+            elif value and all(isinstance(own, list) and all(map(_is_image, own)) for own in value.values()):
+                yield from ({"path": path, "label": label} for label, paths in value.items() for path in paths)
             else:
                 yield _flat(value)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise DataError(f"{text.name}: line {number + 1} is not a JSON object with a path and a label") from error
+
+
+def _is_image(value: object) -> bool:
+    return isinstance(value, str) and is_image_name(value)
 
 
 def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:

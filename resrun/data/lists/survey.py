@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import repeat
 
@@ -19,21 +20,26 @@ from resrun.data.lists.options import ListOptions
 from resrun.data.lists.paths import has_suffix
 from resrun.data.lists.problems import AmbiguityError
 from resrun.data.lists.reading import paths_in, read_list
-from resrun.data.lists.roles import find_roles
+from resrun.data.lists.roles import Roles, find_roles
 from resrun.data.lists.table import Table, parse_table
+from resrun.data.lists.titles import says_label
 from resrun.errors import DataError
 from resrun.system.text import counted
 
 log = logging.getLogger("resrun")
 
-_SUFFIXES = *names.LIST_SUFFIXES, *names.UNREAD_FORMATS, ".xml", ".names"
+_SUFFIXES = *names.LIST_SUFFIXES, *names.UNREAD_FORMATS, ".xml", ".yaml", ".yml", ".names"
 _NAMES_FILE = re.compile(r"class|label|categor|synset|names?\b", re.IGNORECASE)
+# The last word says what a file holds: `class_names` does, and `class_weights` does not.
+_NAMES_WORD = re.compile(
+    r".*(class(es)?|labels?|categor(y|ies)|synsets?|names?|map(ping)?|list|dict|words|ids?)|i[nd]\w*(x|ces)"
+)
 # These name images without labelling them. The last two, and `_RESULTS`, are resrun's own.
 _NO_LABELS = re.compile(
     r"licen[cs]e|readme|credit|attribution|checksum|md5|sha\d|submission|\.paths$|\.history$", re.IGNORECASE
 )
 _RESULTS = "path,rank,index,label,", "path,label,finding,", "path,label,predicted,", '"predictions": ['
-_SPLITS_FILE = re.compile(r"(train|val|test|[-_ ])*(split|partition)s?", re.IGNORECASE)
+_SPLITS_FILE = re.compile(r"(train|val|test|[-_ ])*(split|partition)s?|setid", re.IGNORECASE)
 _MOST_FILES = 50  # past this they are one for each image
 _DEEPEST = 100  # past this, it is a loop of links
 _BYTES_SEARCHED = 1 << 20
@@ -48,6 +54,10 @@ class Listing:
     @cached_property
     def table(self) -> Table:
         return parse_table(self.path, self.options)
+
+    @cached_property
+    def roles(self) -> Roles:
+        return find_roles(self.table, self.options)
 
     def read(self) -> Dataset:
         return read_list(self.table, self.options)
@@ -65,7 +75,7 @@ class Listing:
     @cached_property
     def has_labels(self) -> bool:
         with suppress(DataError):  # reading it will say what is in doubt
-            roles = find_roles(self.table, self.options)
+            roles = self.roles
             return any(row[column] for row in self.table.sample for column in roles.labels) or roles.split is not None
         return not self.options.label_column or self.said.split in (TRAIN, None)
 
@@ -82,8 +92,22 @@ class Listing:
         said = zip(dataset.labels, dataset.splits or repeat(""), strict=False)
         return dict(zip(map(os.path.abspath, dataset.paths), said, strict=True))
 
-    def is_as_wide_as(self, other: "Listing") -> bool:
-        return self.table.width >= other.table.width
+    @property
+    def says_labels(self) -> bool:
+        """Whether its name or its column's title says so, as that of a list of photographers does not."""
+        is_named = self.said.split or re.search("label|class|truth|annotation", stem_of(self.path), re.IGNORECASE)
+        return bool(is_named or self.roles.classes) or any(says_label(self.table.title(c)) for c in self.roles.labels)
+
+    def labelled_like(self, training: "Listing") -> "Listing | None":
+        """With the training list's column of labels. None if it is that list less its labels, as a competition's is."""
+        own, theirs = set(self.table.header), set(training.table.header)
+        if not (own and theirs):
+            return self if self.said.split == names.VAL or self.table.width >= training.table.width else None
+        columns = tuple(map(training.table.title, training.roles.labels))
+        if own.issuperset(columns) and not training.roles.classes:
+            return Listing(self.path, replace(self.options, remembered_columns=columns))
+        own.discard(self.table.header[self.table.path_column])
+        return None if own <= theirs.difference(columns) else self
 
     def lies_in(self, path: str) -> bool:
         """Whether its images are in this folder, or could be in this list."""
@@ -141,11 +165,17 @@ class Folder:
 
     def _tables(self, folder: str) -> list[str]:
         """The files that may be about all the images, and not about one. Excel's lock files start with ~$."""
-        found = [name for name in each_visible(folder, files.FILE) if name.lower().endswith(_SUFFIXES)]
+        found = [
+            name
+            for name in each_visible(folder, files.FILE)
+            if name.lower().endswith(_SUFFIXES) or name in names.SPLITS
+        ]
         uses, images = Counter(map(suffix_of, found)), Locator(folder, "utf_8")
         found = [n for n in found if uses[suffix_of(n)] <= _MOST_FILES or _is_named_for_labels(meaning(stem_of(n)))]
         found = [n for n in sorted(found)[: 4 * _MOST_FILES] if n[:2] != "~$" and not _NO_LABELS.search(stem_of(n))]
-        paths = (os.path.join(folder, name) for name in found if not images.matches(stem_of(name)))
+        paths = (
+            os.path.join(folder, name) for name in found if not any(map(has_suffix, images.matches(stem_of(name))))
+        )
         return [path for path in paths if not self.options.ignores(path)]
 
     def list_for(self, split: str | None, like: Listing | None = None, labelled: bool = False) -> Listing | None:
@@ -182,7 +212,9 @@ def _is_named_for_labels(said: Meaning) -> bool:
 def names_files_in(paths: Iterable[str], used: Collection[str]) -> tuple[str, ...]:
     """Those that may name the classes."""
     unused = (path for path in paths if path not in used and not meaning(stem_of(path)).split)
-    return tuple(path for path in unused if _NAMES_FILE.search(os.path.basename(path)))
+    named = (path for path in unused if _NAMES_FILE.search(os.path.basename(path)))
+    last_words = {path: "".join(names.words_of(stem_of(path))[-1:]) for path in named}
+    return tuple(path for path, word in last_words.items() if _NAMES_WORD.fullmatch(word) or path.endswith(".names"))
 
 
 def refuse_unused(top: Folder, used: Collection[str], datasets: list[Dataset]) -> None:
@@ -193,14 +225,23 @@ def refuse_unused(top: Folder, used: Collection[str], datasets: list[Dataset]) -
         if path in used or (os.path.splitext(path)[0] in twins and not listing.finds_images):
             continue
         if use := names.UNREAD_FORMATS.get(suffix_of(path)):
-            is_in_doubt = _is_named_for_labels(listing.said)
+            is_in_doubt = _is_named_for_labels(listing.said) or bool(_SPLITS_FILE.fullmatch(stem))
         elif is_in_doubt := listing.is_lost:
             use = "Its images are not found: to see why, name it in place of the folder"
         elif is_in_doubt := bool(_SPLITS_FILE.fullmatch(stem)) or _says_more(listing, datasets):
-            way = "name it in place of the folder" if listing.finds_images else "write it as a CSV of paths and labels"
-            use = f"To use it, {way}"
+            use = f"To use it, {_way_to_use(listing)}"
         if is_in_doubt and not TRAIN_AND_VAL.search(stem):
             raise DataError(f"{path} may label or split these images, and was not used. {use}. Or give --ignore {path}")
+
+
+def _way_to_use(listing: Listing) -> str:
+    try:
+        listing.read()
+    except AmbiguityError:
+        pass  # naming it shows the choices
+    except DataError:
+        return "write one CSV with each image's path, label and split (train, val or test), and name that"
+    return "name it in place of the folder"
 
 
 def _says_more(listing: Listing, datasets: list[Dataset]) -> bool:
@@ -213,6 +254,8 @@ def _says_more(listing: Listing, datasets: list[Dataset]) -> bool:
         with_suffix = {name in words for name in own if name in words or name.rpartition(".")[0] in words}
         if not with_suffix or any(start in text[:1000] for start in _RESULTS):
             return False
+        if not listing.finds_images and True in with_suffix and files.is_folder(root := datasets[0].source):
+            listing = Listing(listing.path, replace(listing.options, root=root))
         if not listing.finds_images:
             return True in with_suffix  # any number may be some image's id
     try:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import takewhile
 
+from resrun.data.lists.dataset import NUMBER
 from resrun.data.lists.names import meaning
 from resrun.data.lists.options import ListOptions
 from resrun.data.lists.paths import Reading, SampledRow, find_paths
@@ -14,7 +15,6 @@ from resrun.data.lists.text import ListText
 from resrun.data.lists.titles import PATH_TITLE, is_known_title, says_label, title_key
 from resrun.errors import DataError
 
-NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d{1,2})?")
 DATE = re.compile(r"(\d{4}[-/:]\d\d[-/:]\d\d|\d\d?[-/.]\d\d?[-/.]\d{4})([ T]\d\d?:[\d:.+Z -]+)?")
 # The second comes along with a list copied out of Markdown.
 _COMMENT_MARKS = "#", "```"
@@ -93,6 +93,9 @@ class Table:
                 return (len(titles) > 1 or self.width == 1) and is_wide
             # Any title splits at spaces, so there a header must show more.
             is_named = is_named or any(says_label(title) for at, title in enumerate(titles) if at != self.path_column)
+            is_comment = row.cells[0].startswith("#") and len(titles) > max(lengths, default=0) > 2
+            if is_comment or row.cells[0].endswith(":"):
+                return False
             return (len(titles) in lengths and (is_named or self._holds_signs or known(row) > 1)) or (
                 is_named and known(row) > 1
             )
@@ -139,8 +142,8 @@ class Table:
         if before + after >= shortest:  # some row has no words
             return None if is_even and shortest > 1 else (start, 0)
         words = {tuple(tail[before : len(tail) - after]) for tail in tails}
-        if (len(words), before, after) == (1, 0, 1):
-            return start, 0  # as in `grade 1`
+        if before + after == 1 and not options.label_column and _is_number_in_name(tails, 0 if before else -1):
+            return start, 0
         # Columns combine freely, so there are at least as many phrases as words.
         combine = len(words) > 1 and len(words) >= sum(len(set(each)) for each in zip(*words, strict=False))
         is_columns = is_even and shortest - before - after > 1 and not options.multi_label
@@ -164,6 +167,14 @@ def _filled(cells: list[str] | tuple[str, ...]) -> list[str]:
     while end and not cells[end - 1]:
         end -= 1
     return list(cells[:end])
+
+
+def _is_number_in_name(tails: list[list[str]], at: int) -> bool:
+    """As in `grade 1`, `10 euro` and `Boeing 737`: the numbers repeat, and each always has the same words."""
+    numbers, names = {tail[at] for tail in tails}, set(map(tuple, tails))
+    has_one_word = at == -1 and len({name[:-1] for name in names}) == 1
+    are_classes = 1 < len(numbers) == len(names) <= len(tails) / 3
+    return all(map(NUMBER.fullmatch, numbers)) and (has_one_word or (are_classes and all(map(str.isdecimal, numbers))))
 
 
 def _is_entry(row: SampledRow, reading: Reading) -> bool:

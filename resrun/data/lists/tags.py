@@ -15,20 +15,49 @@ ONE_LABEL = "To train or evaluate with several labels for an image, give --multi
 _LEAST_SHARE = 0.1
 _SEPARATORS = "[|;]", ",", JOINER, " "  # the first that a list uses is its separator
 _ROWS_FOR_A_STRAY = 100
-# As Python or JSON prints a list; ImageNet's `name x y x y`; and keras-yolo's `x,y,x,y,index`.
-_LISTED = re.compile(r"""\s*\[?\s*(?:'([^']*)'|"([^"]*)"|([^\s,\[\]'"]+))?\s*[,\]]?""")
-_BOXED = re.compile(r"([^\d\s][^,;|]*?)(?:[ ,]+-?[\d.]+){4}(?:[\s;|]+|$)|(?:[\d.]+,){4}(\d+)(?:\s+|$)")
+# As Python or JSON prints a list, a tuple or a set.
+_PRINTED = re.compile(r"""\[.*\]|[({]\s*(['"].*|[\d\s,]*)[)}]|set\(\)""")
+_LISTED = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,'"]+)""")
+_VECTOR = re.compile(r"[\[(]?[01](\.0*)?([ ,]+[01](\.0*)?)+[\])]?")
+_BOXED = re.compile(
+    r"(?:([^\d\s][^,;|]*?)(?:[ ,]+-?[\d.]+){4}"  # ImageNet's `name x y x y`
+    r"|(?:[\d.]+,){4}(\d+)"  # keras-yolo's `x,y,x,y,index`
+    r"|(\d+)(?: [01]\.\d+){4}"  # YOLO's `index x y w h`
+    r"|(?:[\d.]+[ ,]+){4}([^\d\s,;|][^\s,;|]*))"  # `x y x y name`
+    r"(?:[\s;|]+|$)"
+)
+_CELLS_SAMPLED = 200
 
 
-def names_in_cells(cells: Sequence[str], options: ListOptions) -> tuple[Sequence[str], bool]:
-    """The cells, bare, if all are printed lists or all have boxes; and whether they had boxes."""
-    filled = [cell for cell in cells if cell]
-    has_boxes = bool(filled) and all(len(cell) < 10_000 and not _BOXED.sub("", cell) for cell in filled)
-    if options.tag_separator or not (has_boxes or all(cell[0] + cell[-1] == "[]" for cell in filled)):
+def names_in_cells(cells: Sequence[str], missing: Set[str], options: ListOptions) -> tuple[Sequence[str], bool]:
+    """The cells, with printed lists, 0/1 vectors and boxes turned into bare labels; and whether they had boxes."""
+    sample = [cell for cell in cells[:_CELLS_SAMPLED] if cell not in missing]
+    has_boxes = 2 * sum(map(_is_boxed, sample)) > len(sample)  # five tags can look like a box
+    are_vectors = all(map(_VECTOR.fullmatch, sample)) and len({len(_items(cell)) for cell in sample}) == 1
+    if options.tag_separator or not (has_boxes or are_vectors or any(map(_PRINTED.fullmatch, cells))):
         return cells, False
-    found = ({"".join(groups): None for groups in (_BOXED if has_boxes else _LISTED).findall(cell)} for cell in cells)
     before, between = (WHOLE, JOINER) if options.multi_label else ("", "|")
-    return [between.join(before + name for name in names if name) for names in found], has_boxes
+
+    def bare(cell: str) -> str:
+        if are_vectors and _VECTOR.fullmatch(cell):
+            names = [str(index) for index, item in enumerate(_items(cell)) if float(item)]
+        elif has_boxes and _is_boxed(cell):
+            names = ["".join(groups) for groups in _BOXED.findall(cell)]
+        elif _PRINTED.fullmatch(cell):
+            names = _items(cell.removeprefix("set"))
+        else:
+            return cell
+        return between.join(before + name for name in dict.fromkeys(names) if name)
+
+    return list(map(bare, cells)), has_boxes
+
+
+def _is_boxed(cell: str) -> bool:
+    return len(cell) < 10_000 and not _BOXED.sub("", cell)
+
+
+def _items(cell: str) -> list[str]:
+    return ["".join(groups) for groups in _LISTED.findall(cell.strip("[](){}"))]
 
 
 def tagged(labels: Set[str]) -> list[str]:
@@ -41,12 +70,13 @@ def tagged(labels: Set[str]) -> list[str]:
         alone = {parts[0] for parts in tags.values() if len(parts) == 1}
         orders = Counter(frozenset(parts) for parts in several.values())
         # Tags combine freely, so there are more labels than words, and of many lengths.
-        words = {tag for parts in tags.values() for tag in parts}
+        words = Counter(tag for parts in tags.values() for tag in parts)
         combine = len(labels) > 1.5 * len(words) and len(set(map(len, several.values()))) > 2
         found = [
             label
             for label, parts in several.items()
             if combine
+            or (separator != " " and "," in label and all(words[tag] > 1 for tag in parts))
             or orders[frozenset(parts)] > 1
             or all(tag in alone or (tag.isdecimal() and separator == " ") for tag in parts)
         ]

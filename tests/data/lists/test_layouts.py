@@ -234,6 +234,7 @@ def test_a_competitions_lists_find_their_own_images():
     make(*LAYOUTS["kaggle"][:2])
     assert training("d/train.csv")[0] == "train_images/1.png=a train_images/2.png=b"
     assert read_dataset("d/sample_submission.csv").paths[0] == "d/test_images/1.png"
+    assert read_dataset("d").source == "d/train.csv"
     shutil.rmtree("d/train_images")
     with pytest.raises(DataError, match="line 2: no such file"):
         training()
