@@ -61,7 +61,8 @@ class Column:
     def can_be_classes(self) -> bool:
         """Unless it is empty, or holds measurements or other files."""
         if self.has_fractions:
-            return len(self.values) <= min(MOST_GRADES, self.rows / 2)
+            are_codes = titles.says_label(self.title) and "target" not in self.key  # as road signs have
+            return len(self.values) <= self.rows / 2 and (are_codes or len(self.values) <= MOST_GRADES)
         return not all(has_suffix(cell) or "://" in cell for cell in self.values)
 
     @property

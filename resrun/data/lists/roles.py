@@ -105,8 +105,10 @@ def _named_splits(column: Column, others: list[Column]) -> dict[str, str] | None
 def _find_box(table: Table, columns: list[Column]) -> list[Column]:
     """By their titles. With no header: four numbers of one kind in a row, where there is a column besides."""
     titled = [column for column in columns if titles.BOX_TITLE.fullmatch(column.key)]
-    if [column.key for column in titled] != ["y"] and not all(column.is_binary for column in titled):
-        return titled  # else they are labels, or classes such as `top` and `left`
+    has_x = any(column.key == "x" for column in titled)  # without it, `y` is the label
+    titled = [column for column in titled if has_x or column.key != "y"]
+    if not all(column.is_binary for column in titled):  # as classes such as `top` and `left` are
+        return titled
     numbers = {c.index: c for c in columns if c.is_numeric and not (table.header or (c.is_binary and c.varies))}
     fours = [[numbers[at + step] for step in range(4)] for at in numbers if all(at + n in numbers for n in range(4))]
     fours = [four for four in fours if len({column.has_fractions for column in four}) == 1 and len(columns) > 4]

@@ -139,6 +139,8 @@ def test_ids_beside_class_folders():
 
 
 def test_ordinary_lists_that_are_not_refused():
+    assert labels("file,y,w", "{pet},0.{n}") == PETS
+    assert labels("file,class", lambda n: "\n".join([f"1.{n + 11}", f"{n}.png,1.{n + 11}"]))[:2] == ["1.11"] * 2
     assert labels("file,label,usage", lambda n: f"{PETS[n]},{('Casual', 'Sports')[n % 2]}") == PETS
     for names in ["Boeing 737", "Boeing 747", "Cessna 172"], ["10 euro", "20 euro", "50 euro"]:
         assert labels("", (names * 8).__getitem__, delimiter=" ") == names * 8
