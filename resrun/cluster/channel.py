@@ -1,7 +1,7 @@
-"""The leader's talk with the other ranks, and how a failure on one of them reaches all.
+"""Messages between rank 0 (the leader) and the other ranks, and how a failure on one rank reaches all.
 
-A rank that fails sends a `_Failure` in place of its next message: the leader to everyone, any other to the leader.
-Whoever gets one fails in turn. Each then drops what it receives up to the `_Failure`, which leaves nothing in flight.
+A rank that fails sends a `_Failure` in place of its next message: the leader to everyone, any other to the leader. Its
+receivers fail too. Each rank then drops messages up to its peers' `_Failure`, which leaves none in flight.
 """
 
 import copy
@@ -37,12 +37,12 @@ class Channel:
             self.send(rank, message)
 
     def flush(self) -> None:
-        """A large message moves only while its sender is in MPI, so this comes before any long work."""
+        """Wait for all sends. Call it before long work: MPI moves a large message only while its sender polls."""
         with self.signals.raising(False):
             wait(self._post.is_sent)
 
     def poll(self) -> tuple[int, Any] | None:
-        """A sender and its message, if one has come. Raises the error of a rank that has failed."""
+        """(sender, message), or None if no message has arrived. Raises the error of a rank that has failed."""
         letter = None if self._failed else self._receive()
         for error in self._failed.values():
             raise error
@@ -72,7 +72,7 @@ class Channel:
         return error if self._leads else failed[0]
 
     def _portable(self, error: BaseException) -> BaseException:
-        """One that can be pickled, and that says where it happened."""
+        """A picklable copy of `error`, whose message names this rank."""
         if isinstance(error, KeyboardInterrupt):
             return KeyboardInterrupt()
         where = f" ({self._name})"

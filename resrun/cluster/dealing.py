@@ -1,4 +1,4 @@
-"""An ordered map over ranks. The leader deals chunks of files to whoever asks, so a faster rank takes more."""
+"""An ordered map over MPI ranks. Rank 0 hands out chunks of files on request, so a faster rank takes more."""
 
 import os
 from collections import deque
@@ -15,9 +15,9 @@ from resrun.errors import DataError
 R = TypeVar("R")
 
 FILES_PER_THREAD = 4  # in a chunk
-CHUNKS_AHEAD = 2  # for each rank. The leader works too, and answers only between its own results
-CHUNKS_WAITING = 8  # for each rank: finished, but behind one that is not. Past this, only the laggard is dealt to
-CHUNKS_IN_WORK = 4  # about what a rank's predictor reads ahead
+CHUNKS_AHEAD = 2  # prefetched by each rank. Rank 0 works too, and answers only between its own results
+CHUNKS_WAITING = 8  # per rank: finished, but behind an unfinished one. Past this, only the slowest rank gets more
+CHUNKS_IN_WORK = 4  # about how many chunks a rank's predictor has in flight
 
 _ASK = "ask"
 
@@ -34,7 +34,7 @@ class _Chunk(Generic[R]):
 
 
 class Dealer(Generic[R]):
-    """The leader's side."""
+    """Rank 0's side of the map: it assigns chunks to the ranks, and yields their results in input order."""
 
     def __init__(self, channel: Channel, files: Iterable[Any], threads: int) -> None:
         self._channel, self._files, self._chunk_size = channel, iter(files), FILES_PER_THREAD * threads
@@ -62,10 +62,10 @@ class Dealer(Generic[R]):
             else:
                 wait(self._serve)
             self._serve()
-        deque(own, 0)  # so that it ends, and gives back what it holds
+        deque(own, 0)  # exhaust the generator, so that it releases its resources
 
     def abandon(self) -> None:
-        """Deal no more, and wait for what the other ranks have in hand."""
+        """Assign no more chunks, and wait for those that the other ranks have in flight."""
         self._files = iter(())
         self._deal(0)
         while any(self._unfinished[rank] for rank in self._channel.peers):
@@ -83,11 +83,11 @@ class Dealer(Generic[R]):
             self._serve()
 
     def _may_go_on(self, rank: int) -> bool:
-        """The rank with the oldest chunk always may: it might need more files before it gives a result."""
+        """Whether `rank` may take more work. The oldest chunk's rank always may, as it may need files to finish it."""
         return self._waiting < self._most_waiting or (self._chunks[0].rank == rank and self._chunks[0].results is None)
 
     def _serve(self) -> bool:
-        """Take in what has come, and deal to those who ask. Returns whether anything happened."""
+        """Receive results and requests, and assign chunks to the ranks that ask. Returns whether anything happened."""
         self._channel.signals.check()
         happened = False
         while letter := self._channel.poll():
@@ -127,7 +127,7 @@ class Dealer(Generic[R]):
 
 
 def serve(channel: Channel, work: Callable[[Iterable[Any]], Iterable[object]]) -> None:
-    """The side of any other rank."""
+    """A worker rank's side of the map: ask rank 0 for chunks, run `work` on them, and send back the results."""
     lengths = deque[int]()
 
     def files() -> Iterator[Any]:

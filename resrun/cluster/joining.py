@@ -23,7 +23,7 @@ SEPARATE_JOBS = f"To run each process as a job of its own, set {SWITCH}=off"
 
 @contextmanager
 def joined(launch: Launch) -> Iterator[Ranks]:
-    """The ranks that the launcher started. Each takes its share of its host. Only the leader raises their errors."""
+    """Start MPI and yield the ranks. Ranks on one host split its cores and memory. Only rank 0 raises errors."""
     seconds = os.environ.get(TIMEOUT, DEFAULT_SECONDS)
     if not (seconds.isdecimal() and 0 < int(seconds) <= 10**6):
         raise UsageError(f"{TIMEOUT} must be a whole number of seconds from 1 to 1000000, not {seconds!r}")
@@ -79,7 +79,7 @@ def _world(launch: Launch, seconds: int) -> Iterator["Intracomm"]:
 
 
 def _is_cut_off() -> bool:
-    """A child of Python's subprocess inherits the launcher's variables, but not the socket that they name."""
+    """Whether PMI_FD is not an open socket. A subprocess inherits the launcher's variables, but not its socket."""
     try:
         return "PMI_FD" in os.environ and not stat.S_ISSOCK(os.fstat(int(os.environ["PMI_FD"])).st_mode)
     except (OSError, ValueError):

@@ -14,7 +14,7 @@ LONGEST_NAP = 0.01
 
 
 def wait(poll: Callable[[], T | None], longest_nap: float = LONGEST_NAP) -> T:
-    """The first true result of `poll`."""
+    """Call `poll` until its result is true, and return that result."""
     start = time.monotonic()
     while not (result := poll()):
         if (waited := time.monotonic() - start) > SPIN_SECONDS:
@@ -23,7 +23,7 @@ def wait(poll: Callable[[], T | None], longest_nap: float = LONGEST_NAP) -> T:
 
 
 class Post:
-    """For one thread. The messages from each rank arrive in the order in which it sent them."""
+    """Non-blocking send and receive, for one thread. Each rank's messages arrive in the order that it sent them."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self._comm = comm
@@ -38,7 +38,7 @@ class Post:
         return not self._sending
 
     def receive(self) -> tuple[int, Any] | None:
-        """A sender and its message, if one has come."""
+        """(sender, message), or None if no message has arrived."""
         self.is_sent()
         status = MPI.Status()
         while message := self._comm.improbe(status=status):

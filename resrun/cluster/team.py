@@ -20,7 +20,7 @@ from resrun.system.signals import NotedSignals
 T = TypeVar("T")
 R = TypeVar("R")
 
-# A transfer moves only while it is polled, and takes several turns.
+# MPI advances a transfer only while it is polled, and a transfer needs several polls.
 TRANSFER_NAP = 0.001
 
 
@@ -30,7 +30,7 @@ class _Order:
 
 
 class Team(Ranks):
-    """MPI's collectives cannot be called off, so each comes after a `gather`, which raises on all ranks or on none."""
+    """MPI's collectives cannot be cancelled, so each follows a `gather`, which raises on all ranks or on none."""
 
     def __init__(self, comm: MPI.Intracomm, hosts: Sequence[str], signals: NotedSignals) -> None:
         self.rank, self.size, self._comm, self._signals = comm.rank, comm.size, comm, signals

@@ -15,7 +15,7 @@ BEAT_SECONDS = 0.5
 
 
 def abort(reason: str) -> NoReturn:
-    """Any rank may say this, so it goes past the log."""
+    """Print the error and abort the MPI job. It writes to stderr directly, since only rank 0 has a log."""
     os.write(2, f"error: {reason}. The same command with --resume carries on from what was saved.\n".encode())
     time.sleep(BEAT_SECONDS)  # the launcher drops output that it has not yet passed on
     MPI.COMM_WORLD.Abort(1)
@@ -23,7 +23,7 @@ def abort(reason: str) -> NoReturn:
 
 @contextmanager
 def watching(comm: MPI.Intracomm, names: Sequence[str], seconds: float) -> Iterator[None]:
-    """Each rank has a thread that tells the next rank that it is alive, and listens for the one before."""
+    """Heartbeats in a ring: a thread on each rank signals the next rank, and aborts if the previous one is silent."""
     post, ending = Post(comm), threading.Event()
     following, watched = (comm.rank + 1) % comm.size, names[comm.rank - 1]
 

@@ -50,7 +50,7 @@ def read_class_names(path: str) -> tuple[str, ...]:
 
 
 def read_names_file(path: str) -> NamesFile:
-    """In any encoding that a list may have. Raises DataError for a file that does not settle the names."""
+    """Read a class-names file in any encoding that a list may have. Raises DataError if it is ambiguous."""
     too_large = os.path.isdir(path) or (os.path.isfile(path) and os.path.getsize(path) > MOST_NAME_BYTES)
     lines = [] if too_large else [line.strip(PADDING.replace("\t", "")) for line in ListText(path).lines()]
     if not (lines := [line for line in lines if line.strip(PADDING)]) or any("\0" in line for line in lines):
@@ -79,7 +79,7 @@ def names_in(value: object) -> NamesFile | None:
         return NamesFile(names) if names and all(names) else None
     if not isinstance(value, Mapping):
         return None
-    # The values tell the direction, since JSON turns indices that are keys into text.
+    # The values' type shows which way the mapping goes. The keys' cannot, since JSON stores integer keys as text.
     is_by_name = all(isinstance(index, Integral) for index in value.values())
     keys, values = (value.values(), value.keys()) if is_by_name else (value.keys(), value.values())
     names = tuple(map(_name_of, values))
@@ -101,7 +101,7 @@ def _name_of(value: object) -> str:
 
 
 def _by_number(numbers: Sequence[str], names: Sequence[str]) -> NamesFile | None:
-    """None unless each name has an integer of its own."""
+    """The names sorted by their numbers. None unless the numbers are distinct integers."""
     if not all(map(_INTEGER.fullmatch, numbers)) or len(set(map(int, numbers))) < len(numbers):
         return None
     ordered = sorted(zip(map(int, numbers), names, strict=True))
@@ -123,7 +123,7 @@ def _from_literal(lines: list[str]) -> NamesFile | None:
 
 
 def _from_table(lines: list[str]) -> NamesFile | None:
-    """A table with a header."""
+    """The names, if the lines are a delimited table with a header row."""
     for delimiter in (mark for mark in "\t,;|" if mark in lines[0]):
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         header, *rows = ([cell.strip(PADDING) for cell in row] for row in reader)

@@ -24,14 +24,14 @@ def is_zipped(path: str) -> bool:
 
 
 def read_indexes(paths: Iterable[str]) -> None:
-    """Of the zips among these, so that a budget that is measured afterwards counts them. It never raises."""
+    """Load the index of each zip among `paths` now, so that the memory budget counts it. Never raises."""
     for path in paths:
         with suppress(DataError):
             _in_zip(path)
 
 
 def member(path: str) -> Member | None:
-    """The file in a zip that this names, if it does."""
+    """The zip member that `path` names, or None."""
     found = _in_zip(path)
     return found if isinstance(found, Member) else None
 
@@ -70,7 +70,7 @@ def open_file(path: str) -> IO[bytes]:
 
 
 def entries(folder: str) -> Iterator[tuple[str, str]]:
-    """The name and kind of all that is in a folder, in no order. Raises OSError."""
+    """(name, kind) for each entry of a folder, in no order. Raises OSError."""
     if isinstance(found := _in_zip(folder), dict):
         yield from ((name, FOLDER if isinstance(node, dict) else FILE) for name, node in found.items())
     else:
@@ -86,7 +86,7 @@ def _kind(entry: os.DirEntry[str]) -> str:
 
 
 def _in_zip(path: str) -> Tree | Member | bool | None:
-    """None for a plain path, and False for a name that its zip lacks."""
+    """The folder or member that `path` names in a zip. None for a plain path, and False if the zip lacks it."""
     for suffix in _ZIP_SUFFIX.finditer(path) if ".zip" in path.lower() else ():
         archive, inner = path[: suffix.end()], path[suffix.end() :].replace(os.sep, "/")
         try:

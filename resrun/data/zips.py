@@ -1,4 +1,4 @@
-"""A zip as a tree of members, each read where it lies. No handle is kept, so threads and forks share nothing."""
+"""A zip as a tree of members, which are read in place. No file stays open, so threads and forks share nothing."""
 
 import io
 import os
@@ -37,7 +37,7 @@ _indexing = PerProcess(threading.Lock)
 
 
 class _Repeated(zipfile.ZipInfo):
-    """Stands for different files that have one name."""
+    """A placeholder for a name that several different files in the zip share."""
 
     def __init__(self, last: zipfile.ZipInfo) -> None:
         super().__init__(last.filename)
@@ -49,7 +49,7 @@ class Member(NamedTuple):
     info: zipfile.ZipInfo
 
     def unpacked(self) -> io.BytesIO:
-        """Raises OSError."""
+        """The member's decompressed bytes. Raises OSError."""
         if isinstance(self.info, _Repeated):
             raise OSError(0, "the zip has different files of this name. Unpack it, and keep the one that you mean")
         if self.info.file_size > MAX_FILE_BYTES:
@@ -77,7 +77,7 @@ class Member(NamedTuple):
 
 
 def tree_of(archive: str, status: os.stat_result) -> Tree:
-    """Raises DataError for a zip that cannot be used."""
+    """The zip's folder tree, cached. Raises DataError for a zip that cannot be used."""
     with _indexing.get():
         try:
             return _tree(os.path.abspath(archive), status.st_size, status.st_mtime_ns, status.st_ino)
@@ -90,7 +90,7 @@ class _RefusedZipError(Exception):
 
 
 class _BoundedIndex(io.BufferedReader):
-    """`zipfile` reads the index in one piece, which can be judged before it is parsed."""
+    """A file that refuses an oversized zip index. `zipfile` reads the index in one call, before parsing it."""
 
     def read(self, size: int | None = -1) -> bytes:
         if (size or 0) > _MAX_INDEX_BYTES or (data := super().read(size)).count(b"PK\1\2") > MAX_ENTRIES:
@@ -121,7 +121,7 @@ def _tree(archive: str, size: int, *version: int) -> Tree:
 
 
 def _require_empty(info: zipfile.ZipInfo) -> None:
-    """Some writers list a folder as an empty file."""
+    """Refuse a file that shares a folder's name, unless it is empty: some writers list a folder that way."""
     if info.file_size:
         raise _RefusedZipError(f"has both a file and a folder named {info.filename}. Unpack it, and rename one")
 

@@ -1,4 +1,4 @@
-"""What is likely to be wrong with labelled images."""
+"""Auditing a labelled data set: likely wrong labels, duplicates, validation leaks and outliers."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -26,12 +26,12 @@ from resrun.system.text import printable, some_of
 
 log = logging.getLogger("resrun")
 
-FOLDS, FOLDS_OF_FEW, FEW = 5, 10, 2000  # a few images need all that they can get to learn from
+FOLDS, FOLDS_OF_FEW, FEW = 5, 10, 2000  # cross-validation folds; a data set of at most FEW images gets more
 MOST_FITTED = 20_000  # images. More would cost time, and hardly improve a linear head
-FITTING_SHARE = 0.2  # of the features' cost, for all the folds
+FITTING_SHARE = 0.2  # the cost of fitting all the folds, as a fraction of computing the features
 SMOOTHING = 0.15
-# A class needs half as many distinct images as a typical one, within these bounds. With fewer, the head doubts
-# 40% to 90% of its right labels, where it doubts about 20% of a large class's.
+# To be judged, a class needs half as many distinct images as a typical class, clipped to these bounds. With fewer, the
+# linear probe disputes 40% to 90% of the class's correct labels, against about 20% in a large class.
 LEAST_OF_CLASS = 5, 15
 STRAY_DEVIATIONS = 2.3
 ROW_BYTES = 500  # for each image: its hash, its scores, and perhaps a finding
@@ -52,7 +52,7 @@ class Auditor:
     def findings(
         self, samples: Samples, classes: Sequence[str], val: Samples | None, val_classes: Sequence[str]
     ) -> list[Finding]:
-        """By kind, and the surest of each first."""
+        """All findings, grouped by kind, with the most confident first in each group."""
         session, options = self.session, ImageOptions(self.session.network.preprocessing)
         width, threads = features_of(session.network, options)[1], session.runtime.threads
         session.reserve("rows", ROW_BYTES * (len(samples) + len(val or ())))
@@ -108,7 +108,7 @@ class Auditor:
     def _out_of_fold(
         self, features: FeatureFile, samples: Samples, classes: Sequence[str], first: Rows
     ) -> tuple[list[Finding], list[Finding]]:
-        """Each image is judged by a head that has seen neither it nor a copy of it, and so cannot have memorised it."""
+        """Wrong labels and outliers, by cross-validation. Copies share a fold, so no probe can memorise a label."""
         labels, network = samples.labels, self.session.network
         distinct = np.flatnonzero(first == np.arange(len(first)))
         order = distinct[in_turns_of_class(labels[distinct], np.random.default_rng(0))]
@@ -118,7 +118,7 @@ class Auditor:
         folds, fitted[order[: max(MOST_FITTED, FOLDS * len(classes))]] = folds[first], True
         share = FITTING_SHARE / count * len(first) / fitted.sum()
         passes = affordable_passes(network.graph, network.preprocessing.shape, len(classes), features.width, share)
-        # A stiff head learns few wrong labels, but needs many images of each class.
+        # A strongly regularised probe fits few wrong labels, but needs many images of each class.
         penalty = PENALTY * float(np.clip(np.sqrt(len(order) / len(classes) / 6), 1, 4))
         doubts, rivals, distances = np.zeros(len(first)), labels.copy(), np.zeros(len(first))
         with (
@@ -129,7 +129,7 @@ class Auditor:
                 some.append(rows)
             for fold in np.unique(folds) if len(order) > 1 else ():
                 judged, others = folds == fold, folds[fitted] != fold
-                # Classes weigh the same, or the head would doubt every image of a small one.
+                # Classes are weighted equally, or the probe would dispute every image of a small class.
                 weights = others / np.bincount(labels[fitted], others).clip(1)[labels[fitted]]
                 problem = Regression(some, labels[fitted], weights, len(classes), SMOOTHING, SINGLE_LABEL, penalty)
                 for _ in islice(problem.passes(), passes):
@@ -151,7 +151,7 @@ class Auditor:
 
 
 def _can_be_judged(labels: Rows, classes: Sequence[str]) -> NDArray[np.bool_]:
-    """For each class, from the labels of the distinct images. It names those that cannot."""
+    """For each class, whether it has enough distinct images to be judged. Warns of the classes that do not."""
     sizes = np.bincount(labels, minlength=len(classes))
     least = int(np.clip(np.median(sizes[labels]) // 2, *LEAST_OF_CLASS))
     if small := [f"{name} ({size})" for name, size in zip(classes, sizes, strict=True) if size < least]:
@@ -165,14 +165,14 @@ def _can_be_judged(labels: Rows, classes: Sequence[str]) -> NDArray[np.bool_]:
 
 
 def _evened(row: Array) -> Array:
-    """Roots of unit length, so that a few strong features cannot outvote the rest."""
+    """Signed square roots, then L2 normalisation, so that a few large features cannot dominate."""
     return unit_rows(np.copysign(np.sqrt(np.abs(row)), row).ravel())
 
 
 def _doubts(
     features: FeatureFile, judged: NDArray[np.bool_], labels: Rows, weight: Array, bias: Array
 ) -> tuple[Array, Rows]:
-    """For each judged image, the likeliest class, and how far that leads its label: from 0 for not at all to 1."""
+    """For each judged image: the top class's margin over its label, squashed to 0..1, and the top class."""
 
     def of_chunk(rows: Rows, x: Array) -> tuple[Array, Rows]:
         logits = x @ weight.T + bias
@@ -183,7 +183,7 @@ def _doubts(
 
 
 def _deviations(distances: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Of their logarithms, from the median, by a spread that the strays themselves do not widen."""
+    """Robust z-scores of the log distances, from the median and the median absolute deviation."""
     if not distances.all():
         return np.zeros_like(distances)
     logs = np.log(distances) - np.median(np.log(distances))
@@ -193,7 +193,7 @@ def _deviations(distances: NDArray[np.float64]) -> NDArray[np.float64]:
 def _copy(
     kind: str, seen: _Seen, classes: Sequence[str], row: int, other: _Seen, other_classes: Sequence[str], other_row: int
 ) -> Finding:
-    """If the two labels differ, it suggests the other's."""
+    """The finding that an image is a copy of another. If their labels differ, it suggests the other's label."""
     label, other_label = classes[seen.samples.labels[row]], other_classes[other.samples.labels[other_row]]
     score = 1 - 2 * int(bits_apart(seen.hashes[row], other.hashes[other_row])) / BITS
     return Finding(

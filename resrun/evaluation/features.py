@@ -36,9 +36,9 @@ class FeatureFile:
         wanted: NDArray[np.bool_] | None = None,
         results: int = 0,
     ) -> Iterator[T]:
-        """`function` of the `wanted` rows' numbers and features, a chunk at a time. It makes `results` floats of each.
+        """Yield `function(row numbers, features)` for chunks of the `wanted` rows. `results` is its floats per row.
 
-        Chunks do not depend on the threads, and come in order, so neither do sums over them.
+        Chunks come in order and do not depend on the number of threads, so sums over them are reproducible.
         """
         size = max(1, CHUNK_FLOATS // max(self.width, results))
 

@@ -28,7 +28,7 @@ def orders_of(labels: Collection[str], classes: int) -> Orders:
 
 
 def fitting(orders: Orders, labels: Collection[str]) -> Orders:
-    """Those that have a class for every label."""
+    """The orders that give every label a class."""
     return {order: indices for order, indices in orders.items() if indices.keys() >= set(labels)}
 
 
@@ -37,7 +37,7 @@ def advice_on(orders: Orders) -> str:
 
 
 def refuse_a_better_order(orders: Orders, outcomes: Counter[tuple[int, int]]) -> None:
-    """`outcomes` counts the images by their label as written and their predicted class."""
+    """Raise if the labels fit the predictions far better in another order. `outcomes` counts (label, prediction)."""
     hits = {
         order: [count for (label, predicted), count in outcomes.items() if indices[str(label)] == predicted]
         for order, indices in orders.items()

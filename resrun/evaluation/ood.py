@@ -1,4 +1,4 @@
-"""Fitting a `OodStatistics` to cached features."""
+"""Fitting out-of-distribution (OOD) statistics to cached features."""
 
 from dataclasses import replace
 
@@ -13,14 +13,14 @@ AXES = 64
 ROUNDS = 3  # of subspace iteration
 LEAST_IMAGES = 10
 MOST_MEAN_FLOATS = 1 << 23  # past this the classes share one mean, so that the model's description stays small
-KEPT = 0.95  # of the images that are like those of training
-DEVIATIONS = 2.0  # above the mean, which keeps about as many
+KEPT = 0.95  # the fraction of in-distribution images that the threshold accepts
+DEVIATIONS = 2.0  # standard deviations above the mean distance, which accept about as many
 
 
 def fit_ood_statistics(
     features: FeatureFile, labels: NDArray[np.int64], used: NDArray[np.bool_]
 ) -> OodStatistics | None:
-    """With no limit yet. None if the `used` rows are too few to show how a class varies."""
+    """Class means and a low-rank covariance, with no threshold yet. None if the `used` rows are too few."""
     present, width, images = np.unique(labels[used]), features.width, int(used.sum())
     present = present[:1] if len(present) * width > MOST_MEAN_FLOATS else present
     if images < max(LEAST_IMAGES, 1.5 * len(present)):
@@ -55,6 +55,6 @@ def distances_of(ood: OodStatistics, features: FeatureFile, wanted: NDArray[np.b
 
 
 def with_threshold(ood: OodStatistics, distances: Array) -> OodStatistics:
-    """From the distances of images that it was not fitted to. A few show no tail, so their spread stands in for it."""
+    """Set the threshold from held-out images' distances: a quantile, blended with mean + 2 std if they are few."""
     assumed, share = distances.mean() + DEVIATIONS * distances.std(), len(distances) / (len(distances) + 200)
     return replace(ood, limit=float(share * np.quantile(distances, KEPT) + (1 - share) * assumed))

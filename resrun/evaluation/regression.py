@@ -15,7 +15,7 @@ from resrun.models.tasks.task import Labels, Task
 PENALTY = 0.1  # times features / images
 CONVERGED = 1e-3  # the gradient's length, as a share of the first
 LEAST_PASSES, MOST_PASSES = 20, 300
-REMEMBERED = 3  # steps
+REMEMBERED = 3  # the steps in L-BFGS's history
 # A pass costs this many of the network's multiply-adds for each weight, each class and each feature.
 WEIGHT_COST, CLASS_COST, FEATURE_COST = 5, 1000, 400
 
@@ -26,7 +26,7 @@ def regression_bytes(classes: int, width: int, threads: int) -> int:
 
 
 def affordable_passes(graph: Graph, image: Shape, classes: int, width: int, share: float = 1) -> int:
-    """How many passes over features cost that `share` of what computing them did. No clock decides it."""
+    """How many passes over the features cost `share` of computing them, by counted multiply-adds and not by time."""
     shapes = graph.shapes_for(image)
     network = sum(multiply_adds(node, shapes) for node in graph.nodes)
     one = WEIGHT_COST * classes * width + CLASS_COST * classes + FEATURE_COST * width
@@ -34,7 +34,7 @@ def affordable_passes(graph: Graph, image: Shape, classes: int, width: int, shar
 
 
 class Regression:
-    """Features are centred and share one scale. A scale each would blow up the weights of nearly dead ones.
+    """A linear probe. Features are centred and share one scale, as a scale each would amplify nearly dead ones.
 
     Rows whose `weights` are zero are not read.
     """
@@ -63,7 +63,7 @@ class Regression:
 
     @property
     def weight_and_bias(self) -> tuple[Array, Array]:
-        """For raw features."""
+        """The solution as a linear layer on the raw features, with the centring and scaling folded in."""
         weight = self._solution[:, :-1] * self._scale
         return weight, self._solution[:, -1] - weight @ self._mean
 

@@ -41,9 +41,9 @@ class Unreadable:
 class Samples:
     paths: Sequence[str]
     labels: Labels
-    orders: Orders | None = None  # that the labels could be in, if the list had them as class indices
+    orders: Orders | None = None  # the class orders that integer labels could be in, if they were read as indices
     hashes: Hashes | None = None  # once the images have been decoded
-    # With several labels, a row for each image. `labels` then has its rarest, by which it is drawn and weighted.
+    # For multi-label data, (images, classes). `labels` then holds each image's rarest class, for sampling and weights.
     multi_hot: NDArray[np.bool_] | None = None
     digests: Digests | None = None  # of their files
     groups: NDArray[np.int64] | None = None  # a number above 0 for each --group-column value
@@ -58,7 +58,7 @@ class Samples:
             {tag for tags in tags_of(dataset, known).values() for tag in tags} if multi_label else set(dataset.labels)
         )
         if not labels & known and (names := [name for name in map(plain_label, dataset.wrappers) if name in known]):
-            dataset = replace(dataset, labels=names[-1:] * len(dataset))  # no wrapper, but one class with subfolders
+            dataset = replace(dataset, labels=names[-1:] * len(dataset))  # the "wrapper" folder is the class
         numbers, orders = _class_numbers(dataset, network, labels)
         if orders and numbers is orders[AS_WRITTEN] and not numbers.keys() >= labels:
             advice = f" Their indices are 0 to {len(classes) - 1}.{advice}{advice_on(fitting(orders, labels))}"
@@ -83,7 +83,7 @@ class Samples:
 
     @property
     def truth(self) -> Labels:
-        """What a task takes."""
+        """The labels as a task takes them: class indices, or multi-hot rows for a multi-label model."""
         return self.labels if self.multi_hot is None else self.multi_hot
 
     def counts(self, classes: int) -> NDArray[np.int64]:
@@ -96,7 +96,7 @@ class Samples:
         return replace(self, paths=Picked(self.paths, rows), **arrays)  # type: ignore[arg-type]
 
     def fingerprint(self) -> str:
-        """The same wherever the images are kept, and from whatever folder the command is run."""
+        """A hash of the labels and file names. It leaves out folders, so moving the data set does not change it."""
         digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
         digest.update(b"" if self.multi_hot is None else self.multi_hot.tobytes())
         for path in self.paths:
@@ -105,7 +105,7 @@ class Samples:
 
 
 def for_model(options: ListOptions, network: Network | None) -> ListOptions:
-    """With what a model knows of its labels. None is a model that knows nothing."""
+    """`options`, with the multi-label setting and the label columns that the model was trained with."""
     if network is None:
         return options
     multi_label = options.multi_label or network.task.multi_label
@@ -113,7 +113,7 @@ def for_model(options: ListOptions, network: Network | None) -> ListOptions:
 
 
 def _group_number(name: str) -> int:
-    """The same in every list and on every rank. An empty name is no group."""
+    """A positive hash of a group's name, the same in every list and on every rank. 0 for an empty name."""
     return 1 + int.from_bytes(hashlib.sha256(plain_label(name).casefold().encode()).digest()[:7]) if name else 0
 
 
@@ -122,7 +122,7 @@ def _is_unnamed(network: Network) -> bool:
 
 
 def _class_numbers(dataset: Dataset, network: Network, labels: set[str]) -> tuple[dict[str, int], Orders | None]:
-    """The class of each integer label; and, if nothing says that the labels are in the model's order, other orders."""
+    """The class index of each integer label, and the candidate orders if that mapping is only an assumption."""
     if network.label_numbers and not dataset.options.label_order:
         return {str(number): index for index, number in enumerate(network.label_numbers)}, None
     orders = orders_of(labels, len(network.classes))
@@ -139,7 +139,7 @@ def _class_numbers(dataset: Dataset, network: Network, labels: set[str]) -> tupl
 
 
 def _imagenet_aliases(classes: Sequence[str]) -> dict[str, int]:
-    """Whichever spelling of ImageNet's names a model has, WordNet's ids and the short names mean its classes."""
+    """For a model with ImageNet's classes, the index of each WordNet id and short name. Otherwise empty."""
     names = imagenet.class_names()
     if len(classes) != len(names) or not classes[0].startswith(names[0]):
         return {}
@@ -162,7 +162,7 @@ def stratified(labels: Labels, share: float, random: np.random.Generator) -> NDA
 
 
 def in_turns_of_class(labels: Labels, random: np.random.Generator) -> Rows:
-    """An order of the rows whose every start keeps the classes' proportions, after one of each class."""
+    """A shuffle of the rows that starts with one of each class, and whose every prefix is stratified."""
     ranks, sizes = _ranks(labels, random)
     return np.argsort(ranks / sizes, kind="stable")
 

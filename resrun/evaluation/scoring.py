@@ -22,7 +22,7 @@ Listener = Callable[[str, Any, Array], None]  # of a path, its label and its log
 
 
 def samples_for(session: Session, dataset: Dataset, include_trained: bool, observer: Observer) -> Samples:
-    """To be scored. For several labels, that takes memory from the model's budget."""
+    """The samples to score, by default without those trained on. Reserves memory for multi-label scores."""
     samples, network = Samples.of(dataset, session.network), session.network
     if not include_trained:
         samples = without_trained(samples, network, session.runtime.threads, observer)
@@ -31,7 +31,7 @@ def samples_for(session: Session, dataset: Dataset, include_trained: bool, obser
 
 
 def reserve_scores(session: Session, images: int) -> None:
-    """Room for several labels, their copies, and the scores that are ranked."""
+    """Reserve memory for multi-label metrics, which keep every image's scores and labels until the end."""
     each = session.network.task.bytes_per_score
     session.reserve("scores", images * len(session.network.classes) * (each and each + 3))
 

@@ -1,4 +1,4 @@
-"""Keeping a score honest: of images that the model was not trained on, and that could nearly all be read."""
+"""Checks before scoring: leave out images that the model was trained on, and refuse if many cannot be read."""
 
 import logging
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def without_trained(samples: Samples, network: Network, threads: int, observer: 
 
 
 def without_seen(samples: Samples, seen: NDArray[np.bool_], cause: str) -> Samples:
-    """Raises DataError if none is left."""
+    """The samples without the `seen` ones, with a warning. Raises DataError if none is left."""
     if seen.all():
         raise DataError(
             f"every image to score on is one {cause}, so the score would flatter the model. "
@@ -58,7 +58,7 @@ def without_seen(samples: Samples, seen: NDArray[np.bool_], cause: str) -> Sampl
 
 
 def refuse_unreadable(samples: Samples, readable: NDArray[np.bool_], classes: Sequence[str], least: int) -> None:
-    """A single bad file is only left out. A class of at least `least` images must have one that can be read."""
+    """Raise if over a tenth of the images are unreadable, or all of a class that has at least `least` images."""
     if readable.all():
         return
     first, count = quoted(samples.paths[int(readable.argmin())]), int((~readable).sum())

@@ -1,4 +1,4 @@
-"""Cutting a graph where a single tensor carries everything forward."""
+"""Cutting a graph into blocks, at the points where only one activation is alive."""
 
 from resrun.graph.graph import Graph, Node
 
@@ -6,7 +6,7 @@ Block = tuple[Node, ...]
 
 
 def blocks(graph: Graph) -> list[Block]:
-    """The nodes in runs that each take one tensor from the run before. A residual block is one run."""
+    """Consecutive groups of nodes, each reading one tensor from the group before. A residual block is one group."""
     last_read = {value: index for index, node in enumerate(graph.nodes) for value in node.inputs.values()}
     last_read |= dict.fromkeys(graph.outputs, len(graph.nodes))
     alive, start, runs = set(graph.inputs), 0, []

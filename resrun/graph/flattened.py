@@ -1,4 +1,4 @@
-"""Checking a classifier whose dense layers may be meant for images of another shape than the one at hand."""
+"""Shape checks for a classifier whose flatten and linear layer may be sized for another image size."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from resrun.graph.tensor_ops import FLATTEN
 
 
 def logits_shape(graph: Graph, x: Shape) -> Shape:
-    """Raises ShapeError where a layer's rule is broken, but takes a flattened map to be as long as it needs to be."""
+    """The output's shape for input `x`, assuming that a flattened feature map fits the linear layer after it."""
     image = {graph.inputs[0]: x}
     for index, (node, following) in enumerate(zip(graph.nodes, graph.nodes[1:], strict=False)):
         if node.op == FLATTEN and isinstance(following.op, Dense) and following.inputs["x"] == node.output:

@@ -11,7 +11,7 @@ from resrun.graph.ops import ConvTranspose, Op, Product, Shape
 
 @dataclass(frozen=True)
 class Node:
-    """One use of an op. `inputs` maps the op's roles to the names of values."""
+    """One use of an op. `inputs` maps the op's roles (its input names, such as "x" and "weight") to value names."""
 
     name: str
     op: Op

@@ -10,7 +10,7 @@ from resrun.graph.tensor_ops import Binary, Reduce, Reshape, Unary
 
 
 class Head:
-    """The layers that lead to the scores in one line, each reading one value that depends on the image."""
+    """The chain of last layers that leads to the scores. Each reads exactly one value that depends on the image."""
 
     def __init__(self, graph: Graph) -> None:
         varying = set(graph.inputs)  # the values that depend on the image
@@ -31,7 +31,7 @@ class Head:
 
     @property
     def may_be_missing(self) -> bool:
-        """Whether the output is normalised, or is a layer's activations, as SqueezeNet's scores are too."""
+        """Whether the output could be features: it is normalised, or follows an activation, as SqueezeNet's does."""
         after, last = self._tail[:-1], next(reversed(self._tail), None)
         if isinstance(last, Dense):
             return any(op == Binary("divide") or isinstance(op, Relu | BatchNorm) for op in after)
@@ -63,7 +63,7 @@ class Head:
 
     @property
     def pooled(self) -> tuple[str, str | None] | None:
-        """The feature map whose average gives the scores, and the weight between them. SqueezeNet has none."""
+        """For class activation maps: the feature map that is average-pooled, and the classifier's weight, if any."""
         layers = (node for node, _ in self._line if not isinstance(node.op, Reshape | Dropout))
         node, weight = next(layers, None), None
         if node and self._is_linear(node):

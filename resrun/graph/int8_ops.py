@@ -1,6 +1,6 @@
-"""The ops of an int8 model, and the rules that keep its sums exact.
+"""The ops of an int8 model, and the limits that keep its integer sums from overflowing.
 
-A code is an activation as an integer from 0 to 255. A convolution pads with the code 0, which after a ReLU is zero.
+Activations are uint8, which stored files call "codes". A convolution pads with 0, the zero point after a ReLU.
 """
 
 import math
@@ -19,10 +19,10 @@ from resrun.graph.tensor_ops import Unary
 
 FLOAT, UINT8, INT8 = np.dtype(np.float32), np.dtype(np.uint8), np.dtype(np.int8)
 UINT8_MAX = 255
-SIGNED_ZERO_POINT = 128  # zero, where values may be negative
-QUAD = 4  # the codes or weights in 32 bits
-# Without VNNI, a CPU is fast only while it sums in 16 bits. So a filter's inputs go in runs, and each run is two such
-# sums: one of the first two inputs of every quad, and one of the last two.
+SIGNED_ZERO_POINT = 128  # the zero point of uint8 activations that may stand for negative values
+QUAD = 4  # the 8-bit activations or weights in one 32-bit lane
+# Without VNNI, a CPU is fast only while it accumulates in 16 bits. So a filter's input channels go in runs of RUN, with
+# two 16-bit sums each: one of the first two channels of every quad, and one of the last two.
 RUN = 32
 MOST_RUN_SUM = 128  # of the positive weights in one sum, or of the negative ones; times 255, it fits in 16 bits
 MOST_FILTER_SIZE = RUN << 15  # then all of a filter's sums fit in 32 bits
@@ -32,7 +32,7 @@ MOST_UNFOLDED = 64  # channels
 
 @dataclass(frozen=True)
 class Quantize(Op):
-    """Codes: x * scale, rounded to the nearest even and clipped."""
+    """To uint8: x * scale, rounded to the nearest even and clipped."""
 
     def shapes(self, x: Shape, scale: Shape) -> Shapes:
         require(len(x) == 4 and x[1] % QUAD == 0, f"the input must be (N, C, H, W), with C a multiple of {QUAD}")
@@ -42,10 +42,10 @@ class Quantize(Op):
 
 @dataclass(frozen=True)
 class Unfold(Op):
-    """Codes of x * scale + MIDDLE_CODE, with the pixels under a window of one row side by side as channels.
+    """Quantize x * scale + SIGNED_ZERO_POINT to uint8, and stack the pixels of a one-row window as channels.
 
-    An image has too few channels to fill a quad, and the code for its padding is not 0. What is left of a last quad
-    is dropped.
+    This is im2col for the stem: an image has too few channels to fill a quad, and its zero point is not 0. Channels
+    past the last whole quad are dropped.
     """
 
     window: Window
@@ -57,7 +57,7 @@ class Unfold(Op):
         return ((x[0], x[1] * w.kernel[1] // QUAD * QUAD, height, width),)
 
     def picks(self, channels: int) -> NDArray[np.float32]:
-        """The weights of a convolution that does the unfolding."""
+        """One-hot weights with which an ordinary convolution does this unfolding."""
         size = channels * self.window.kernel[1]
         ones = np.eye(size // QUAD * QUAD, size, dtype=np.float32)
         return ones.reshape(len(ones), 1, -1, channels).transpose(0, 3, 1, 2)
@@ -65,7 +65,7 @@ class Unfold(Op):
 
 @dataclass(frozen=True)
 class Requantize(Op):
-    """x * scale + bias + residual * residual_scale, as floats or codes. x and the residual may be either."""
+    """x * scale + bias + residual * residual_scale, as float32 or uint8. x and the residual may be of either type."""
 
     result: str = "floats"
 
@@ -79,9 +79,9 @@ class Requantize(Op):
 
 @dataclass(frozen=True)
 class Int8Conv(Op, Product):
-    """conv(codes, int8 weights) * scale + bias + residual * residual_scale, as floats, rectified floats or codes.
+    """conv(uint8, int8 weights) * scale + bias + residual * residual_scale, as float32 (with or without ReLU) or uint8.
 
-    The residual may be floats or codes. `wide` weights need not keep to MOST_RUN_SUM, and are slower without VNNI.
+    The residual may be float32 or uint8. `wide` weights may exceed MOST_RUN_SUM, and are slower without VNNI.
     """
 
     window: Window
@@ -105,11 +105,11 @@ class Int8Conv(Op, Product):
 
 
 RESULTS = "floats", "rectified", "codes"
-_EITHER = {Int8Conv: ("residual",), Requantize: ("x", "residual"), MaxPool: ("x",)}  # may be floats or codes
+_EITHER = {Int8Conv: ("residual",), Requantize: ("x", "residual"), MaxPool: ("x",)}  # roles that take float32 or uint8
 
 
 def fits_int8(weight: Shape, groups: int, wide: bool = False) -> bool:
-    """Channels must fill quads, and no group may begin inside a run and end outside it."""
+    """Whether the int8 kernels take this weight shape: channels in whole quads, and no group across two runs."""
     outputs, inputs = weight[:2]
     aligned = groups == 1 or RUN % inputs == 0 or inputs % RUN == 0
     size = math.prod(weight[2:]) * (inputs + -inputs % RUN)
@@ -121,7 +121,7 @@ def fits_int8(weight: Shape, groups: int, wide: bool = False) -> bool:
 
 
 def run_sums(weight: NDArray[Any]) -> NDArray[Any]:
-    """For each filter, the largest sum of weights of one sign that share 16 bits."""
+    """For each filter, the largest sum of same-sign weights that go into one 16-bit accumulator."""
     dtype = np.int16 if weight.dtype == np.int8 else weight.dtype
     most = np.zeros(len(weight), dtype)
     for start in range(0, weight.shape[1], RUN):  # a run at a time, which holds no second copy of a large layer
@@ -133,7 +133,7 @@ def run_sums(weight: NDArray[Any]) -> NDArray[Any]:
 
 
 def bounded_weights(graph: Graph) -> set[str]:
-    """Those that some layer trusts to keep to MOST_RUN_SUM."""
+    """The names of the int8 weights that must not exceed MOST_RUN_SUM."""
     return {node.inputs["weight"] for node in graph.nodes if isinstance(node.op, Int8Conv) and not node.op.wide}
 
 
@@ -155,7 +155,7 @@ def require_trainable(graph: Graph) -> None:
 
 
 def value_types(graph: Graph) -> defaultdict[str, np.dtype[Any]]:
-    """Each value's type. Raises ShapeError where a layer would mistake codes or weights for floats, or the reverse."""
+    """Each value's dtype. Raises ShapeError if a layer gets 8-bit values where it needs floats, or the reverse."""
     types = defaultdict[str, np.dtype[Any]](lambda: FLOAT)
     types |= {node.inputs["weight"]: INT8 for node in graph.nodes if isinstance(node.op, Int8Conv)}
     for node in graph.nodes:

@@ -13,7 +13,7 @@ def _require_per_image(x: Shape, *vectors: Shape | None) -> None:
 
 @dataclass(frozen=True)
 class Gate(Fusable):
-    """The epilogue, with a scale and a bias of (N, C): each image has its own."""
+    """relu(x * scale + bias + residual), where the scale and the bias are (N, C), as in squeeze-and-excitation."""
 
     def shapes(
         self, x: Shape, scale: Shape | None = None, bias: Shape | None = None, residual: Shape | None = None
@@ -65,7 +65,7 @@ class GroupNorm(Op):
 
 @dataclass(frozen=True)
 class ChannelConv(Op):
-    """One filter that slides along the channels of (N, C), as in ECA. It is padded to keep their number."""
+    """ECA's 1-D convolution along the channels of (N, C), padded so that the output is (N, C) too."""
 
     def shapes(self, x: Shape, weight: Shape) -> Shapes:
         require(len(x) == 2, "the input must be (N, C)")
@@ -75,7 +75,7 @@ class ChannelConv(Op):
 
 @dataclass(frozen=True)
 class Standardise(Op):
-    """Each filter of a convolution's weight, with a mean of 0 and a variance of 1."""
+    """Weight standardisation: each filter of a convolution's weight gets a mean of 0 and a variance of 1."""
 
     eps: float
 
@@ -86,14 +86,14 @@ class Standardise(Op):
 
 @dataclass(frozen=True)
 class Dropout(Op):
-    """It drops only where it has `keys`, a whole number for each image. Those and `salt` decide which values go."""
+    """Zeroes the fraction `share`, only if given `keys`: a seed for each image. `salt` varies the mask by layer."""
 
     share: float
     salt: int = 0
 
     @property
     def threshold(self) -> int:
-        """A value goes if its 32 random bits are below this."""
+        """A value is dropped if its 32 random bits are below this."""
         return round(self.share * 2**32)
 
     @property
@@ -113,7 +113,7 @@ def stored_filters(graph: Graph) -> dict[str, str]:
 
 
 def inside_gates(graph: Graph) -> set[str]:
-    """The nodes that make a gate's scale from a pooled map. They have a single pixel, and so little work."""
+    """The nodes that compute a gate's scale from pooled features. They run on a single pixel, so they cost little."""
     inside = set[str]()
     waiting = [node.inputs["scale"] for node in graph.nodes if isinstance(node.op, Gate) and "scale" in node.inputs]
     while waiting:

@@ -15,7 +15,7 @@ def within(name: str, part: str) -> str:
 def squeeze_excite(
     net: Builder, name: str, x: str, widths: tuple[int, int], activation: Op, parts: tuple[str, str] = ("fc1", "fc2")
 ) -> str:
-    """Hu et al., arXiv:1709.01507. `widths` are the channels, and those between the two `parts`."""
+    """Squeeze-and-excitation (arXiv:1709.01507). `widths` is (channels, hidden), and `parts` names the two layers."""
 
     def layer(part: str, source: str, inputs: int, outputs: int) -> str:
         own = within(name, part)

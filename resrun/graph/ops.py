@@ -1,7 +1,7 @@
 """The ops that a network is made of, with their shape rules.
 
-Shapes are PyTorch's: (N, C, H, W) for images. An op's inputs go by role, and its roles are the
-parameters of its `shapes` method. Kernels check no bounds, so these rules are what keeps them safe.
+Shapes are PyTorch's: (N, C, H, W) for images. An op's roles are the names of its inputs, which are the parameters of
+its `shapes` method. Kernels check no bounds, so these rules are what keeps them safe.
 """
 
 from collections.abc import Callable
@@ -83,7 +83,7 @@ class Op:
 
 @dataclass(frozen=True, kw_only=True)
 class Fusable(Op):
-    """An op that ends in `relu(result * scale + bias + residual)`, where each part is optional."""
+    """An op with an epilogue, `relu(result * scale + bias + residual)`, of which each term is optional."""
 
     relu: bool = False
 
@@ -146,7 +146,7 @@ class ConvTranspose(Fusable, Product):
 
 @dataclass(frozen=True)
 class Dense(Fusable, Product):
-    as_filters: bool = False  # the weight has two more axes of size 1, as where its library has a 1x1 convolution
+    as_filters: bool = False  # the weight is stored as a 1x1 convolution's, (out, features, 1, 1)
 
     def weight_shape(self, outputs: int, features: int) -> Shape:
         return (outputs, features, 1, 1) if self.as_filters else (outputs, features)

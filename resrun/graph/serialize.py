@@ -43,7 +43,7 @@ def number(value: Any, what: str, least: float = -1e30, most: float = 1e30) -> f
 
 
 def record(value: object, what: str, required: Collection[str], optional: Collection[str] = ()) -> dict[str, Any]:
-    """An object with every required key, and no key that is not listed."""
+    """Check that `value` is a JSON object with every `required` key, and no others but `optional` ones."""
     entries = typed(value, dict, what)
     if missing := [key for key in required if key not in entries]:
         raise ModelError(f"{what} lacks {missing[0]!r}")
@@ -77,7 +77,7 @@ def _bound(value: object, what: str) -> int | None:
 
 
 def _real(value: Any, what: str) -> float:
-    """JSON has no infinities, so those are text."""
+    """Read a float. JSON has no infinities, so those are stored as "inf" and "-inf"."""
     return float(value) if value in ("inf", "-inf") else number(value, what, -1e39, 1e39)
 
 
@@ -109,7 +109,7 @@ def _setting_to_json(value: object) -> object:
 
 @dataclass(frozen=True)
 class _Stored:
-    """What a file may say about one op: a reader for each setting, and its roles by what they may name."""
+    """The stored form of one op: a reader for each setting, and which inputs are parameters or activations."""
 
     op: type[ops.Op]
     settings: Mapping[str, Callable[[object, str], object]] = field(default_factory=dict)

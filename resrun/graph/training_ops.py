@@ -37,7 +37,7 @@ class BatchStatistics(Op):
 class CrossEntropy(Op):
     """loss = -sum(targets * log softmax(x)), and its gradient. The targets carry all weighting and averaging.
 
-    With `sigmoids` each class is a choice of two. The targets then weigh all classes' presence, and then their absence.
+    With `sigmoids` it is binary cross-entropy, and the targets are (N, 2 * classes): the positives, then the negatives.
     """
 
     sigmoids: bool = False
@@ -52,9 +52,9 @@ class CrossEntropy(Op):
 
 @dataclass(frozen=True)
 class EpilogueGrad(Op):
-    """Back through an epilogue. Its outputs are g, sum(g), and with `x` also sum(g * (x - mean)).
+    """The backward of an epilogue. Its outputs are g, sum(g), and with `x` also sum(g * (x - mean)).
 
-    g is `dy` where the ReLU's result `y` is positive. The sums are per channel.
+    g is `dy` where the ReLU's result `y` is positive, and 0 elsewhere. The sums are per channel.
     """
 
     def shapes(self, dy: Shape, y: Shape | None = None, x: Shape | None = None, mean: Shape | None = None) -> Shapes:
@@ -187,7 +187,7 @@ class StatisticsUpdate(Update):
 
     @property
     def correction(self) -> float:
-        """From the biased variance to the unbiased."""
+        """Bessel's correction: the factor from the biased variance to the unbiased one."""
         return self.count / max(1, self.count - 1)
 
     def shapes(self, running_mean: Shape, running_variance: Shape, mean: Shape, variance: Shape, loss: Shape) -> Shapes:
@@ -199,8 +199,8 @@ class StatisticsUpdate(Update):
 class SgdUpdate(Update):
     """torch.optim.SGD's step, at `rate` times the learning rate.
 
-    With `accumulated`, the gradient is only added to that, until a step whose `apply` setting is on.
-    Without `gradient`, all of it is in `accumulated` already.
+    With `accumulated`, each gradient is added to that tensor, and the parameter changes only when `apply` is set.
+    Without `gradient`, the whole gradient is in `accumulated` already.
     """
 
     updates = "parameter", "velocity", "accumulated"

@@ -45,7 +45,7 @@ _CLASSIFIER_WEIGHT = re.compile(r"(.*\.)?(fc|classifier|last_linear)(\.\d)?\.wei
 
 
 class _Reshaped(Renamed):
-    """The tensors in `shapes`, which differ from their own only by axes of size 1."""
+    """The tensors named in `shapes`, reshaped to those shapes by adding or dropping axes of size 1."""
 
     def __init__(self, tensors: Tensors, shapes: Mapping[str, Shape]) -> None:
         super().__init__(tensors, {name: name for name in shapes})
@@ -56,7 +56,7 @@ class _Reshaped(Renamed):
 
 
 def _as_linear(name: str, shape: Shape) -> Shape:
-    """A classifier that is a 1x1 convolution is a linear layer, before the average pool or after it."""
+    """The shape as (out, in) if this is a classifier stored as a 1x1 convolution, which equals a linear layer."""
     return (
         shape[:2] if shape[2:] == (1, 1) and shape[1] > _MOST_COLOURS and _CLASSIFIER_WEIGHT.fullmatch(name) else shape
     )
@@ -106,7 +106,7 @@ def from_checkpoint(
 
 
 def _doubt(found: Recognised, notes: Notes, config: Config, label: str) -> Doubt | None:
-    """A checkpoint holds no output activation, so only these signs tell of another than the softmax."""
+    """A refusal if there are signs of an output activation other than softmax, which a checkpoint does not store."""
     head, signs = found.graph.nodes[-1], []
     if config.is_regression or says_regression(notes):
         signs.append("its config says that it is a regression, whose values model(x) gives in Python")
@@ -121,11 +121,11 @@ def _doubt(found: Recognised, notes: Notes, config: Config, label: str) -> Doubt
 
 
 def _stored_classes(notes: Notes, count: int, label: str) -> tuple[str, ...]:
-    """One logit may have a name for each of its two classes. With no `label`, nothing is logged."""
+    """The class names saved in the checkpoint, or defaults. One logit may have two. An empty `label` logs nothing."""
     others = []
     for key, value in class_lists_in(notes).items():
         found = names_in(parsed(value) if isinstance(value, str) else value)
-        if not found or (key.endswith("labels") and len(set(found.names)) < len(found.names)):  # each image's
+        if not found or (key.endswith("labels") and len(set(found.names)) < len(found.names)):  # per-image labels
             continue
         if names := names_from(value, count) or (names_from(value, 2) if count == 1 else None):
             if label:
@@ -176,7 +176,7 @@ def _with_stored_statistics(usual: Preprocessing, tensors: Tensors) -> Preproces
 
 
 def _over_channels(stated: Preprocessing, channels: int, label: str) -> Preprocessing:
-    """A config often keeps its three colours when the stem is changed."""
+    """Average the mean and std over the channels if their counts differ, as when an RGB config has a grey stem."""
     if len(stated.mean) == channels:
         return stated
     log.info("%s takes %d channel(s), so each gets the average of its means and of its deviations.", label, channels)

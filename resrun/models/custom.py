@@ -33,7 +33,7 @@ def custom_graph(add_layers: Callable[[Builder, str, str], str]) -> Graph:
 
 
 def _input_channels(graph: Graph) -> Sequence[int]:
-    """What the first layer with weights takes. Past a Flatten, that cannot be told."""
+    """The channel counts to try: the first weighted layer's, or 3 and 1 if a Flatten hides it."""
     for node in graph.nodes:
         if node.op == FLATTEN:
             break

@@ -44,6 +44,6 @@ def fresh_weights(
 
 
 def looks_untrained(network: Network) -> bool:
-    """Fresh convolutions and norms have biases of exactly zero, which no step leaves as they are."""
+    """Whether every convolution and norm has a bias of exactly zero, as only untrained ones do."""
     layers = [n for n in network.graph.nodes if isinstance(n.op, Conv | BatchNorm | GroupNorm) and "bias" in n.inputs]
     return bool(layers) and not any(network.weights[node.inputs["bias"]].any() for node in layers)

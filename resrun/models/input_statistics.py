@@ -60,7 +60,7 @@ class _Convention(NamedTuple):
 
 
 def input_statistics(graph: Graph, weights: Mapping[str, NDArray[Any]]) -> InputStatistics | None:
-    """None unless the network starts with a convolution and a BatchNorm that has seen its outputs."""
+    """Estimate the training inputs' mean and std from the first convolution and BatchNorm. None if unreliable."""
     conv, norm = graph.nodes[:2]
     if not (isinstance(conv.op, Conv) and isinstance(norm.op, BatchNorm)):
         return None
@@ -101,7 +101,7 @@ def _responses(filters: Floats) -> Floats:
 
 
 def shown_normalisation(seen: InputStatistics, usual: Preprocessing, bgr: bool) -> tuple[str, Preprocessing] | None:
-    """Words for another normalisation than `usual`'s, and its settings. Raises ModelError if several fit."""
+    """The name and settings of the normalisation that `seen` implies, unless it is `usual`. Raises if ambiguous."""
     own, *others = _conventions(seen, usual, bgr)
     if seen.deviation < _BYTES_FROM:
         is_grey = len(own.colour) == 3 and np.ptp(own.colour) < _SAME_IN_EACH_CHANNEL  # which no other would make it
@@ -123,7 +123,7 @@ def shown_normalisation(seen: InputStatistics, usual: Preprocessing, bgr: bool) 
 
 
 def _conventions(seen: InputStatistics, usual: Preprocessing, bgr: bool) -> list[_Convention]:
-    """The usual one first."""
+    """Each common normalisation, `usual` first, with the mean colour and contrast that it implies for the data."""
     channels = len(usual.mean)
     caffe = _CAFFE_MEAN if channels == 3 else usual.mean
     rows = [

@@ -23,10 +23,10 @@ from resrun.models.trained_images import TrainedImages
 
 
 class Doubt(NamedTuple):
-    """Why a network's outputs may not be shown as classes. A new head ends it."""
+    """Why a network's outputs cannot be shown as class scores. Training a new head clears it."""
 
     refusal: str
-    of_activation: bool = False  # or else of what the outputs stand for, which class names settle
+    of_activation: bool = False  # the output activation is unclear; if False, only the class names are missing
     head: Node | None = None  # the linear layer whose activation is in doubt, if the graph ends in one
 
 
@@ -46,15 +46,15 @@ class Network:
     classes: tuple[str, ...] = field(repr=False)
     preprocessing: Preprocessing
     integer_labels: bool = False
-    signature: Signature | None = None  # where it is not simply the graph's
+    signature: Signature | None = None  # the file's inputs and outputs, if they differ from the graph's
     task: Task = field(default=SINGLE_LABEL, repr=False)
     why_no_classes: str = field(default="it is a backbone, with no head", repr=False)
     doubt: Doubt | None = field(default=None, repr=False)
-    thresholds: tuple[float, ...] = field(default=(), repr=False)  # for several labels: the probability that each needs
-    ood: OodStatistics | None = field(default=None, repr=False)  # until the weights change
+    thresholds: tuple[float, ...] = field(default=(), repr=False)  # multi-label: each class's decision threshold
+    ood: OodStatistics | None = field(default=None, repr=False)  # dropped when the weights change
     licence: str = field(default="", repr=False)  # of the weights that these are, or descend from, if it limits use
     trained_images: TrainedImages = field(default=TrainedImages(), repr=False)
-    label_columns: tuple[str, ...] = field(default=(), repr=False)  # the titles that its training list had them under
+    label_columns: tuple[str, ...] = field(default=(), repr=False)  # the training list's label columns
     label_numbers: tuple[int, ...] = field(default=(), repr=False)  # each named class's integer label in that list
 
     def require_classifier(self) -> None:
@@ -65,7 +65,7 @@ class Network:
             )
 
     def require_scores(self) -> None:
-        """For what shows classes to a user."""
+        """Raise ModelError unless the outputs can be shown as class probabilities."""
         self.require_classifier()
         if doubt := self.doubt:
             is_unnamed = not self.integer_labels and self.classes == default_classes(len(self.classes))
@@ -78,13 +78,13 @@ class Network:
             )
 
     def require_storable(self) -> None:
-        """A file keeps no doubt, and opening it finds only a backbone's again."""
+        """Refuse to save a network whose doubt would be lost: files store none, and reopening finds only some."""
         if self.doubt and (self.doubt.of_activation or not self.may_be_backbone):
             self.require_scores()
 
     @property
     def may_be_backbone(self) -> bool:
-        """Whether neither names, an ending nor a last layer show that the outputs are class scores."""
+        """Whether no class names, output activation or last layer show that the outputs are class scores."""
         is_unnamed = not self.integer_labels and all(name == str(index) for index, name in enumerate(self.classes))
         has_activation = self.task != SINGLE_LABEL or bool(self.signature and self.signature.activation)
         return is_unnamed and not has_activation and Head(self.graph).may_be_missing
@@ -115,13 +115,13 @@ class Network:
 
     @property
     def scoring_graph(self) -> Graph:
-        """The graph, with a logit for each class."""
+        """The graph with one logit for each class. A binary model's single logit is widened to two."""
         graph, widening = self.graph, self.task.widening
         return graph.followed_by(f"{graph.nodes[-1].name}:widen", widening, ":logits") if widening else graph
 
 
 def as_features(network: Network, sign: str, scores: str | None) -> Network:
-    """For outputs that look like features. Only `scores` or class names say that they are not."""
+    """Mark the outputs as probably features, for the reason `sign`, unless `scores` says that they are logits."""
     if scores == "logits":
         return replace(network, integer_labels=not network.doubt)  # so that a saved copy needs no option
     refusal = (
@@ -133,7 +133,7 @@ def as_features(network: Network, sign: str, scores: str | None) -> Network:
 
 
 def with_sigmoids(network: Network) -> Network:
-    """A lone logit tells two classes apart, and several are each a label of its own."""
+    """The network with a sigmoid output: binary if it has one logit, and multi-label if it has more."""
     if network.task != SINGLE_LABEL or not network.classes:
         return network
     if len(network.classes) > 1:
@@ -146,7 +146,7 @@ def two_classes(positive: str) -> tuple[str, str]:
 
 
 def with_implied_task(network: Network) -> Network:
-    """For a network that does not state its task. A softmax of one logit, or of sigmoids, would be a wrong answer."""
+    """Infer the task where none is stated: one logit, or a final sigmoid, means sigmoids and not a softmax."""
     graph = network.graph
     *body, last = graph.nodes
     if last.op == Unary("sigmoid") and last.outputs == graph.outputs and body:
@@ -157,7 +157,7 @@ def with_implied_task(network: Network) -> Network:
 
 
 class NoClassifierError(ModelError):
-    """A sound ONNX file that cannot be a `Network`. `resrun.load` makes a `GraphSession` of it."""
+    """A valid ONNX file that is not an image classifier. `resrun.load` opens it as a `GraphSession`."""
 
     def __init__(self, file: Any, reason: str, verdict: str = "not an image classifier") -> None:
         super().__init__(f"{file.path} is {verdict}: {reason}")

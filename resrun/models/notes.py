@@ -32,7 +32,7 @@ def notes_in(saved: object, tensor_names: Iterable[str] = ()) -> Notes:
 
 
 def _fields(value: object) -> Mapping[object, object]:
-    """An object such as argparse's Namespace has them as attributes, or as its pickled state."""
+    """An object's fields: its pickled state, its own items, or its attributes, as of an argparse Namespace."""
     choices = getattr(value, "state", None), value, getattr(value, "__dict__", None)
     return next((each for each in choices if isinstance(each, Mapping) and each), {})
 
@@ -45,7 +45,7 @@ def noted(notes: Notes, keys: Iterable[str]) -> dict[str, object]:
 
 
 def stem_pool_in(notes: Notes) -> frozenset[str]:
-    """The word of a variant for a setting such as `maxpool1: False`."""
+    """The variant, "max-pool" or "no-max-pool", that a setting such as `maxpool1: False` implies."""
     flags = {key: value for key, value in noted(notes, STEM_POOL_KEYS).items() if isinstance(value, bool)}
     words = ["max-pool" if value != ("no_max" in key) else "no-max-pool" for key, value in flags.items()]
     return frozenset(words[:1])
@@ -61,7 +61,7 @@ def says_regression(notes: Notes) -> bool:
 
 
 def pos_weights_in(notes: Notes) -> list[str]:
-    """Not timm's, whose loss over sigmoids is for single labels, and is evaluated with a softmax."""
+    """The keys of a BCE loss's `pos_weight`, except timm's: it trains single-label models with that loss."""
     keys = (key for key, value in notes.items() if key.endswith("pos_weight") and value is not None)
     return [key for key in keys if notes[key] is not False and key != "args.bce_pos_weight"]
 

@@ -1,7 +1,7 @@
-"""What a model's training images were like, so that it can tell an image that is unlike them all.
+"""Out-of-distribution (OOD) statistics, with which a model rejects images unlike its training images.
 
-The measure is the Mahalanobis distance of normalised features from the nearest class's mean (Lee et al.,
-arXiv:1807.03888). The classes share a covariance, which is kept as its main axes and one variance for the rest.
+The score is the Mahalanobis distance of normalised features from the nearest class's mean (Lee et al.,
+arXiv:1807.03888). The classes share a covariance, which is kept as its principal axes and one variance for the rest.
 """
 
 import base64
@@ -23,8 +23,8 @@ def unit_rows(features: Array) -> Array:
 @dataclass(frozen=True, eq=False)
 class OodStatistics:
     means: Array  # (classes, features)
-    axes: Array  # (axes, features). Each is shortened, so that taking out a row's part along it whitens that part
-    limit: float  # on `distances`
+    axes: Array  # (axes, features), scaled so that x - x @ axes.T @ axes whitens x
+    limit: float  # an image whose distance is above this is out of distribution
 
     @cached_property
     def _whitened_means(self) -> tuple[Array, Array]:
@@ -36,7 +36,7 @@ class OodStatistics:
         return np.asarray(rows - rows @ self.axes.T @ self.axes)
 
     def distances(self, features: Array) -> Array:
-        """Squared, and times each row's length: fine-tuning shortens the features of the images that it knows."""
+        """Squared Mahalanobis distances, times the feature norms, which fine-tuning shrinks for known images."""
         rows, (means, squares) = self._whitened(unit_rows(features)), self._whitened_means
         nearest = (squares - 2 * rows @ means.T).min(-1) + np.square(rows).sum(-1)
         return np.asarray(np.maximum(nearest * np.linalg.norm(features, axis=-1), 1e-12))

@@ -28,7 +28,7 @@ _OF_OWN_LAYERS = "custom", "custom-int8"  # `resrun.create` was told that their 
 
 @dataclass(frozen=True)
 class Overrides:
-    """Each that is given takes the place of the model's own."""
+    """The user's settings. Each one that is given replaces the model's own."""
 
     classes: tuple[str, ...] | None = None
     mean: tuple[float, ...] | None = None
@@ -64,7 +64,7 @@ class Overrides:
         return cls(names, class_numbers=numbers, **options)
 
     def refuse_variant(self) -> None:
-        """For a model that is more than tensors."""
+        """Raise if a variant was given. For model files that describe their own graph."""
         if self.variant is not None:
             raise UsageError("this model describes its own layers, so it takes no variant")
 

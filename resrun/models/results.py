@@ -47,7 +47,7 @@ class JudgedResult(Result):
 
 @dataclass(frozen=True)
 class Coverage:
-    """The share of the images whose likeliest class reaches `threshold`, and the share of those that are right."""
+    """The fraction of images whose top probability reaches `threshold`, and the accuracy on those images."""
 
     threshold: float
     coverage: float
@@ -56,7 +56,7 @@ class Coverage:
 
 @dataclass(frozen=True)
 class ClassScore:
-    """A share with nothing to count, such as the precision of a class that was never predicted, is 0."""
+    """One class's metrics. A ratio of 0 / 0, such as the precision of a class that was never predicted, is 0."""
 
     index: int
     label: str
@@ -68,7 +68,7 @@ class ClassScore:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Shares are fractions of `images`, which counts those that could be read."""
+    """A model's metrics. Accuracies are fractions of `images`, which counts the images that could be read."""
 
     images: int
     top1: float
@@ -79,11 +79,11 @@ class Evaluation:
     errors: tuple[Result, ...] = ()
     ece: float = 0.0  # the expected calibration error, over 15 equal bins
     thresholds: tuple[Coverage, ...] = field(default=(), repr=False)
-    map: float | None = None  # the mean average precision, for several labels. There are then no confusions
+    map: float | None = None  # the mean average precision of a multi-label model, which has no confusions
 
     @property
     def accuracy(self) -> float:
-        """Top-1, or for several labels the mean average precision."""
+        """Top-1, or the mean average precision of a multi-label model."""
         return self.top1 if self.map is None else self.map
 
     def confusion_matrix(self) -> list[list[int]]:

@@ -70,7 +70,7 @@ def require_usual_layers(notes: Notes) -> None:
 def preprocessing_in(
     notes: Notes, usual: Preprocessing, found: Recognised, given: Overrides
 ) -> tuple[Preprocessing, list[str], bool]:
-    """`usual` with what the notes state; the keys that state it; and whether they settle the mean and deviation."""
+    """(`usual` updated from the notes, the keys that were used, whether they determine the mean and std)."""
     keys: list[str] = []
     if is_timms := "args.crop_pct" in notes and isinstance(model := notes.get("args.model"), str):
         usual = timm_preprocessing(_timm_defaults(str(model)))  # which its train.py takes for arguments that are None
@@ -87,7 +87,7 @@ def preprocessing_in(
 
 
 def _timm_defaults(model: str) -> Json:
-    """The file has the `pretrained_cfg`s of timm 1.0.32, with a tag only where that changes them."""
+    """A timm model's default preprocessing, from a table of timm 1.0.32's `pretrained_cfg`s. Empty if unknown."""
     rows = [line.split("\t") for line in Path(__file__).with_name("timm_defaults.tsv").read_text().splitlines()]
     name = model.rpartition("/")[2]
     for each in name, name.partition(".")[0]:
@@ -99,7 +99,7 @@ def _timm_defaults(model: str) -> Json:
 
 
 def _plain(value: Any) -> Any:
-    """Without the wrapping of an array, an enum or a file's metadata, which is all text."""
+    """A saved setting as a plain Python value, whether it was stored as an array, an enum or text."""
     if isinstance(value, Call):
         return value.arguments[0] if value.function.endswith("InterpolationMode") and value.arguments else value
     if hasattr(value, "tolist") and hasattr(value, "squeeze"):
@@ -110,7 +110,7 @@ def _plain(value: Any) -> Any:
 def _side(
     notes: Notes, groups: Iterable[Iterable[str]], features: int, given: int | None, option: str
 ) -> dict[str, int]:
-    """The keys of the first group that states a side of the images, which must agree."""
+    """{key: image side} from the first group of keys that states one. Raises if that group's keys disagree."""
     for keys in groups:
         sides = {}
         for key, stored in noted(notes, keys).items():
@@ -172,7 +172,7 @@ def _interpolations(notes: Notes) -> dict[str, str]:
 
 
 def _with_statistics(notes: Notes, usual: Preprocessing, channels: int, keys: list[str]) -> Preprocessing | None:
-    """None if the notes say nothing of the pixels. Refuses what may be about them, but is not clear."""
+    """`usual` with the mean and std that the notes state, or None if they state none. Raises if ambiguous."""
     stated: dict[str, tuple[str, Any]] = {}
     for word in "mean", "std":
         for key, stored in noted(notes, [each.format(word) for each in _STATISTICS]).items():
@@ -220,7 +220,7 @@ def _shows_order(mean: Sequence[float]) -> bool:
 
 
 def with_byte_statistics(usual: Preprocessing, mean: Sequence[float], std: Sequence[float]) -> Preprocessing:
-    """For pixels from 0 to 255, in the network's order. ImageNet's mean in reverse shows that blue is first."""
+    """`usual` with a mean and std given for pixels from 0 to 255. ImageNet's mean in reverse implies BGR."""
     bgr = _is_imagenets(mean[::-1])
     means, deviations = (tuple(value / 255 for value in each[:: -1 if bgr else 1]) for each in (mean, std))
     return replace(usual, mean=means, std=deviations, bgr=bgr)

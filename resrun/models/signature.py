@@ -24,7 +24,7 @@ class FileOutput(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class AllOutputs:
-    """A file's outputs, as branches of its `classifier`. They read its weights, so they follow any change to those."""
+    """An ONNX file's outputs, as branches off its `classifier`. They share its weights, so training updates both."""
 
     classifier: Graph
     whole: Graph
@@ -32,7 +32,7 @@ class AllOutputs:
     weights: dict[str, NDArray[Any]]  # that only the branches have
 
     def added_to(self, graph: Graph) -> Graph:
-        """`graph` begins with the classifier, and gains the value JOINED: a row of all outputs for each image."""
+        """`graph`, which contains the classifier, plus the value JOINED: all outputs flattened and concatenated."""
         own = {node.name for node in self.classifier.nodes}
         rows = [f"{JOINED} {index}" for index in range(len(self.outputs))]
         nodes = [node for node in self.whole.nodes if node.name not in own]
@@ -56,20 +56,20 @@ class AllOutputs:
 
 @dataclass(frozen=True)
 class Signature:
-    """What `Model.run` calls a classifier's images and its result, and what that result has beyond the logits."""
+    """A classifier's input and output as its file has them: names, layout, shape and output activation."""
 
     input: str
     output: str
-    activation: str = ""  # or the ONNX op that was taken off the end: Softmax, LogSoftmax or Sigmoid
+    activation: str = ""  # the output activation that was removed: Softmax, LogSoftmax or Sigmoid, if any
     sizes: Shape = (0, -1)  # of the result: 0 is the batch, and -1 the rest
     channels_last: bool = False
     answers_calls: bool = False  # whether `model(x)`, for x in the file's layout, gives the result and not logits
-    all_outputs: AllOutputs | None = None  # where there is more than the ending gives
-    takes_integers: bool = False  # as well as the same numbers as floats
+    all_outputs: AllOutputs | None = None  # if the file outputs more than the activation of the logits
+    takes_integers: bool = False  # the input may be integers, or the same numbers as floats
     sides: tuple[int | None, ...] = (None, None)  # the input's height and width, where the file fixes them
 
     def branches_of(self, graph: Graph) -> AllOutputs | None:
-        """None too once quantizing, or a new head, has made another graph of the file's."""
+        """The file's outputs, if `graph` is still its classifier. None after quantizing, or with a new head."""
         return self.all_outputs if self.all_outputs and self.all_outputs.classifier == graph else None
 
     def channels_first(self, x: Array, channels: int) -> Array:
@@ -78,7 +78,7 @@ class Signature:
         return x.transpose(0, 3, 1, 2) if self.channels_last else x
 
     def result(self, y: Array) -> Array:
-        """From logits, which it overwrites."""
+        """The file's output from the logits `y`, which are overwritten: apply the activation, then reshape."""
         if self.activation == "Sigmoid":
             y = np.exp(-np.logaddexp(0, -y))
         elif self.activation:

@@ -82,7 +82,7 @@ def _open(source: object, progress: bool, overrides: Overrides, budget: Callable
 
 
 def _repository(text: str, path: Path) -> str | None:
-    """None for a local model. Refuses a text that could mean either."""
+    """The Hugging Face repository that `text` means, or None for a local model. Raises if it could be either."""
     if text.startswith(_HUB):
         if not hub.is_hub_id(repo := text.removeprefix(_HUB)):
             raise ModelError(f"{text} is not a Hugging Face id, such as {_HUB}microsoft/resnet-50")
@@ -113,7 +113,7 @@ def _is_named(source: object) -> bool:
 
 
 def unread_network(source: ModelSource, *, overrides: Overrides = NO_OVERRIDES, **how: Any) -> Network:
-    """As `open_network`, for a caller that needs no weights. A name from the table downloads nothing."""
+    """As `open_network`, for a caller that needs no weights. A built-in name then downloads nothing."""
     if not (isinstance(source, str) and _is_named(source) and overrides.variant is None):
         return open_network(source, overrides=overrides, **how)
     classes = default_classes(1000)
@@ -122,7 +122,7 @@ def unread_network(source: ModelSource, *, overrides: Overrides = NO_OVERRIDES, 
 
 
 def unless_built_in(source: object, opened: Callable[[], Network]) -> Network | None:
-    """No model in the table knows anything of a list, so a bad list can fail before a download."""
+    """The opened network, or None for a built-in name, so that a bad list can fail before any download."""
     return None if _is_named(source) else opened()
 
 
@@ -182,7 +182,7 @@ def _open_local(path: Path, part: str, overrides: Overrides, budget: Callable[[]
 
 
 def _config_fits(path: Path, tensors: Tensors, load: Callable[[str], Json | None]) -> bool:
-    """A config beside weights of another name may be some other model's."""
+    """Whether the config.json beside `path` describes these tensors. It may belong to another model there."""
     if not os.path.isfile(beside := path.with_name("config.json")):
         return False
     has_statistics = any(name.endswith("running_mean") for name in tensors.layouts)

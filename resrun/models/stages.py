@@ -13,7 +13,7 @@ STAGES = "stem", "layer1", "layer2", "layer3", "layer4"
 
 
 def stages_of(graph: Graph) -> dict[str, int]:
-    """Each node's place in STAGES, or 0 in the head. Without a family's names, a stage starts where the map shrinks."""
+    """Each node's index in STAGES, or 0 in the head. Without known layer names, a stage starts at each stride."""
     runs = blocks(graph)
     stages = [max(stage_of(node.name) for node in run) for run in runs]
     if any(stages):  # an imported block's last ReLU may have lost its name

@@ -24,7 +24,7 @@ _LEAST_BATCHES = 500  # running means start at zero, so younger ones are too low
 
 
 def require_shown_pool(graph: Graph, weights: Mapping[str, NDArray[Any]]) -> None:
-    """Refuses a graph whose stem clearly is not the one that the statistics were gathered with."""
+    """Raise if the BatchNorm statistics clearly contradict the presence or absence of the stem's max pool."""
     has_pool = any(isinstance(node.op, MaxPool) for node in graph.nodes[:4])
     layers = [node for node in graph.nodes[:6] if not isinstance(node.op, MaxPool)][:5]
     if [type(node.op) for node in layers] != [Conv, BatchNorm, Relu, Conv, BatchNorm] or "layer1" not in layers[3].name:
@@ -46,7 +46,7 @@ def require_shown_pool(graph: Graph, weights: Mapping[str, NDArray[Any]]) -> Non
 def _rise(
     first: Mapping[str, str], conv: Mapping[str, str], second: Mapping[str, str], weights: Mapping[str, NDArray[Any]]
 ) -> float | None:
-    """How far the activations lie above those of normally distributed channels. None if no rise fits."""
+    """The shift, in standard deviations, of the stem's activations that best explains the next BatchNorm's means."""
     scale, shift = np.abs(weights[first["weight"]]) + 1e-9, weights[first["bias"]]
     deviations = np.sqrt(weights[second["variance"]] + 1e-5)
     means = (weights[second["mean"]] - (weights[conv["bias"]] if "bias" in conv else 0)) / deviations

@@ -23,7 +23,7 @@ def digest_of(file: IO[bytes]) -> int:
 
 @dataclass(frozen=True)
 class TrainedImages:
-    """Of more than `MOST_DIGESTS` images, it keeps the smallest digests, which are a random sample."""
+    """A set of image digests. Past `MOST_DIGESTS` it keeps the smallest, which are a random sample."""
 
     packed: bytes = b""  # in ascending order
 
@@ -40,7 +40,7 @@ class TrainedImages:
         return TrainedImages(kept.view(np.uint8).reshape(-1, 8)[:, :DIGEST_BYTES].tobytes())
 
     def may_include(self, digests: Digests) -> NDArray[np.bool_]:
-        """If a sample shows that some of these were trained on, all that it cannot judge may have been."""
+        """Which of `digests` were trained on. If only a sample is kept and any match, those beyond it count too."""
         found = np.isin(digests, own := self._digests)
         return found | (digests > own[-1]) if found.any() and len(own) == MOST_DIGESTS else found
 

@@ -93,7 +93,7 @@ class StateDict:
 
 
 class Weights(Mapping[str, NDArray[Any]]):
-    """What `Network.weights` promises. Layouts are checked at once; each look-up reads and checks one tensor.
+    """A graph's weights, read lazily. Shapes and dtypes are checked at once, and values on each look-up.
 
     `stored_names` maps our names to the checkpoint's, where they differ.
     """

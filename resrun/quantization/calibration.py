@@ -1,4 +1,4 @@
-"""Watching a network's activations on some images, and from those the values of its int8 form."""
+"""Post-training quantization: collecting activation statistics, and computing the int8 model's tensors from them."""
 
 import math
 from collections import ChainMap
@@ -34,7 +34,7 @@ IMAGE_HEADROOM = 3
 
 
 class Calibration:
-    """For images of the shape (C, H, W). Layers at or under a name in `keep_float` stay as they are."""
+    """Calibrates on images of shape (C, H, W). Layers at or under a name in `keep_float` stay in float32."""
 
     def __init__(self, network: Network, image: Shape, keep_float: Collection[str] = ()) -> None:
         graph = network.graph
@@ -66,14 +66,14 @@ class Calibration:
 
     @contextmanager
     def room_in(self, backend: Backend, threads: int) -> Iterator[Schedule]:
-        """Hold what calibrating takes of the backend's budget. Raises BudgetError if it is not there."""
+        """Reserve calibration's memory from the backend's budget, and yield a schedule. Raises BudgetError."""
         watched = [math.prod(self._shapes[x]) for x in self._ranges]
         unfolds = (math.prod(shape) for shape in self._graph.shapes_for(self._image).values() if len(shape) == 4)
         largest = max(*unfolds, *(math.prod(self._shapes[layer.inputs["weight"]]) for layer in self.layers))
         statistics = sum(self._shapes[x][1] * (min(BLOCK, self._shapes[x][1]) + PEAKS) for x, _ in self._moments)
         held = FLOAT_BYTES * (statistics + sum(watched) + WORKING_COPIES * largest) + BLAS_BYTES
         held += parameter_bytes(self._graph)
-        spare = held + FLOAT_BYTES * sum(watched) + LEAST_DECODE_BYTES  # the arena too keeps all that is watched
+        spare = held + FLOAT_BYTES * sum(watched) + LEAST_DECODE_BYTES  # the arena holds the observed values too
         job = Workload(self._image, self._network.graph.outputs[0], 1, spare_bytes=spare)
         advice = "The int8 model runs in much less, so quantize it where there is room."
         schedule = backend.schedule(replace(job, work="quantizing this model", advice=advice))
@@ -82,7 +82,7 @@ class Calibration:
             yield replace(schedule, threads=threads)
 
     def watch(self, backend: Backend, schedule: Schedule, x: Array) -> None:
-        """Take in one normalised image."""
+        """Run one normalised image, and add its activations to the ranges and the covariances."""
         results = backend.run({self._network.graph.inputs[0]: x[None]}, list(self._ranges), schedule)
         values = {name: y.reshape(y.shape[1], -1) for name, y in zip(self._ranges, results, strict=True)}
         for name, value in values.items():
@@ -103,14 +103,14 @@ class Calibration:
         return next(node.op for node in self._graph.nodes if isinstance(node.op, Unfold))
 
     def _image_range(self) -> Exact:
-        """All that a picture can reach, unless these images are far fainter, as other data may be."""
+        """The input's range for each channel: the widest that images can have, unless these are far fainter."""
         widest, seen = self._network.preprocessing.widest, self._largest.max()
         return np.maximum(self._largest, min(widest, IMAGE_HEADROOM * seen) if seen > LEAST_RANGE else widest)
 
     def network(self) -> Network:
         if not self.images:
             raise UsageError("quantizing needs images to calibrate on: give a few dozen")
-        if not self._has_detail:  # one photo gives a sound model, but these give one that errs on a fifth of photos
+        if not self._has_detail:  # one photo is enough, but blank images give a model that errs on a fifth of photos
             raise UsageError("the images to calibrate on are blank: give some like those that the model will see")
         importance = {x: np.full(self._shapes[x][1], float(x in self._shortcuts)) for x in self._ranges}
         for layer in (layer for layer in self.layers if layer is not self._stem):
@@ -130,7 +130,7 @@ class Calibration:
         return replace(self._network, name=f"{self._network.name}-int8", graph=self._graph, weights=weights)
 
     def _folded(self, layer: Node) -> tuple[Array, Exact]:
-        """The weight and the bias, with the BatchNorm in them."""
+        """The layer's weight and bias, with its BatchNorm folded in."""
         inputs, stored = layer.inputs, self._network.weights
         fold = self._folds.get(inputs.get("scale", ""))
         values: ChainMap[str, Any] = ChainMap(compute(fold, stored) if fold else {}, stored)  # type: ignore[arg-type]
@@ -152,7 +152,7 @@ class Calibration:
         scaled = weight.reshape(grouped) * x_scale.astype(np.float32).reshape(groups, 1, -1, 1, 1)
         weight = scaled.reshape(weight.shape)
         integers, scale = rounded(weight, groups, moments.carries(x_scale), wide=layer is self._stem)
-        # The bias takes over what the rounding still adds to the mean.
+        # Bias correction: cancel the mean error that rounding the weights leaves.
         lost = weight.sum((2, 3)) - integers.sum((2, 3), np.float32) * scale[:, None]
         bias = bias + (lost.reshape(grouped[:3]) @ (moments.mean / x_scale).reshape(groups, -1, 1)).ravel()
         if layer is self._stem:

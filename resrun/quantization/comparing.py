@@ -21,13 +21,13 @@ class Comparison:
 
     images: int
     agreed: int  # with the original
-    agreed_at_same_preprocessing: int | None  # where the original's is another
+    agreed_at_same_preprocessing: int | None  # with float32 at the int8 model's preprocessing, if that differs
     agreed_on_unknown: int | None  # where the int8 network can reject unknown images
     rates: tuple[float, float]  # images a second, before and after
 
 
 def compare(session: Session, original: Network, small: Network, paths: Sequence[str]) -> Comparison:
-    """`small` came from the session's network. All take turns, to share its budget and any noise of the machine."""
+    """Compare `small`, quantized from the session's network, with `original`. They run in turns, in one budget."""
     both = [Session(network, session.runtime, session.budget) for network in (original, small)]
     session.release()
     (classes, unknown), (small_classes, small_unknown) = (_answers(each, paths) for each in both)

@@ -15,7 +15,7 @@ from resrun.runtime.session import Session
 
 
 def room_for(session: Session, keep_float: Collection[str]) -> AbstractContextManager[object]:
-    """Raises what `from_pictures` would, whatever its images."""
+    """Reserve calibration's memory, so that what `from_pictures` would refuse fails before any image is read."""
     preprocessing = session.network.preprocessing
     calibration = Calibration(session.network, preprocessing.shape, keep_float)
     preprocessing.normalize([])
@@ -45,7 +45,7 @@ def from_pictures(
     keep_float: Collection[str],
     tell: Callable[[ImageError | None], None],
 ) -> Network:
-    """`tell` hears of each image: None, or why it is left out."""
+    """Calibrate on images, and return the int8 network. `tell` gets each image's ImageError, or None."""
     preprocessing, backend = session.network.preprocessing, session.backend
     calibration = Calibration(session.network, preprocessing.shape, keep_float)
     with calibration.room_in(backend, session.runtime.threads) as schedule:

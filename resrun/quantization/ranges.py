@@ -1,8 +1,8 @@
-"""Choosing what one code is worth in each channel of an activation.
+"""Choosing the quantization scale of each channel of an activation.
 
-A channel's own largest value gives the finest codes, but a few dozen images say little about a channel that seldom
-fires. So its range is blended with the other channels' and given headroom, by as much as does best on the image that
-set the range, were that image left out.
+A channel's own maximum gives the finest scale, but a few dozen images say little about a channel that seldom fires. So
+its range is blended with the other channels' and given headroom. The amounts are chosen by leave-one-out: they minimise
+the error on the image that set the range, had that image been unseen.
 """
 
 from itertools import product
@@ -30,7 +30,7 @@ class Ranges:
         self._nonzero = np.zeros(channels, np.int64)
 
     def add(self, x: Array) -> None:
-        """One image's (channels, pixels)."""
+        """Add one image's activations, as (channels, pixels)."""
         largest, before = x.max(1), self._peaks.max(1)
         self._runner_up = np.maximum(self._runner_up, np.minimum(largest, before))
         peaks = np.sort(x[largest > before])[:, -PEAKS:]
@@ -38,7 +38,7 @@ class Ranges:
         self._nonzero += np.count_nonzero(x, axis=1)
 
     def scales(self, importance: Exact) -> Exact:
-        """`importance` is what a unit of squared error in each channel costs the layers that read it."""
+        """Each channel's scale. `importance` weights its squared error by the cost to the layers that read it."""
         peaks = self._peaks.astype(np.float64)
         largest = peaks.max(1)
         shared = np.quantile(largest[largest > 0], SHARED_QUANTILE) if largest.any() else 1.0

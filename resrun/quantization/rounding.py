@@ -1,7 +1,7 @@
 """Rounding a layer's weights so that their errors cancel on the inputs that the layer really sees.
 
-Each weight's error is passed to those not yet rounded, as far as their inputs go together with its own. Between
-channels that is the measured covariance, as in GPTQ (arXiv 2210.17323). Between taps it is a fixed likeness.
+Each weight's error is passed to the weights not yet rounded, by the correlation of their inputs. Between channels that
+is the measured covariance, as in GPTQ (arXiv 2210.17323). Between filter taps it is a constant.
 """
 
 from typing import Any
@@ -34,7 +34,7 @@ class Moments:
         self._groups, self._pixels = groups, 0
 
     def add(self, x: Array) -> None:
-        """One image's (channels, pixels)."""
+        """Add one image's activations, as (channels, pixels)."""
         if not self._pixels:  # sums about the first image's mean lose little to rounding
             self._origin, self._sums, self._products = x.mean(1, keepdims=True), np.zeros(len(x)), np.float32(0)
         x = x - self._origin
@@ -51,7 +51,7 @@ class Moments:
         return np.asarray(self._origin[:, 0] + self._sums / self._pixels)
 
     def carries(self, scales: Exact) -> Array:
-        """[block, i, j]: the share of input i's error that the later input j takes over, for codes of these steps."""
+        """GPTQ's error feedback for inputs of these scales: [block, i, j] is the part of i's error that j absorbs."""
         offset, unit = self._blocks(self._sums / self._pixels), self._blocks(1 / scales)
         covariance = (self._products / self._pixels - offset * offset.swapaxes(1, 2)) * (unit * unit.swapaxes(1, 2))
         variance = np.einsum("bii->bi", covariance)  # a view
@@ -61,7 +61,7 @@ class Moments:
 
 
 def rounded(weight: Array, groups: int, carries: Array, wide: bool = False) -> tuple[NDArray[np.int8], Array]:
-    """Integer weights, whose runs cannot overflow unless they are `wide`, and each filter's scale."""
+    """The int8 weights and each filter's scale. Unless `wide`, no 16-bit sum of the kernels can overflow."""
     most_sum = RUN * LARGEST_WEIGHT if wide else MOST_RUN_SUM
     outputs, inputs, height, width = weight.shape
     largest = np.maximum(weight.max((1, 2, 3)), -weight.min((1, 2, 3)))
@@ -82,7 +82,7 @@ def rounded(weight: Array, groups: int, carries: Array, wide: bool = False) -> t
 
 
 def _rounding_errors(wanted: Array, carries: Array, most_sum: int) -> Array:
-    """`wanted` (blocks, inputs, filters) less its integers. None of those takes more than is left of its run's sum."""
+    """Round `wanted` (blocks, inputs, filters) with error feedback, within `most_sum`. Returns the errors."""
     error = np.zeros_like(wanted)
     for start in range(0, wanted.shape[1], RUN):
         run = slice(start, start + RUN)

@@ -22,7 +22,7 @@ LONGEST_SIDE = 16  # a larger map is averaged down to this
 
 
 class NoMaps(Exception):
-    """Why there are none, in words for the page."""
+    """Class activation maps cannot be made. The message is shown on the page."""
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,16 @@ def map_source(graph: Graph, image: Shape) -> MapSource:
 
 
 def class_rows(weight: Array | None, channels: int, classes: Collection[int], binary: bool = False) -> dict[int, Array]:
-    """Copies, so that the rest of a large classifier can go. A lone logit's row is against class 0 and for class 1."""
+    """Copies of the classifier's rows for `classes`. A binary model's one row is negated for class 0."""
     if binary:
         return {k: (2 * k - 1) * class_rows(weight, channels, [0])[0] for k in classes}
     return {k: np.eye(1, channels, k, np.float32)[0] if weight is None else weight[k].flatten() for k in classes}
 
 
 def activation_maps(features: Array, rows: Sequence[Array]) -> NDArray[np.uint8]:
-    """(C, H, W) and K rows of C -> (K, H, W), from 0 where the first class has the least evidence to 255 at its most.
+    """Features (C, H, W) and K classifier rows -> K heat maps, scaled so that the first spans 0 to 255.
 
-    The others share that scale. On its own, a class with no evidence anywhere would light up the background.
+    The others share that scale. Scaled alone, a class with no evidence anywhere would light up the background.
     """
     size = min(features.shape[2], LONGEST_SIDE), min(features.shape[1], LONGEST_SIDE)
     full = (Image.fromarray(np.einsum("chw,c->hw", features, row)) for row in rows)

@@ -1,4 +1,4 @@
-"""The second look at the chosen images, which makes their thumbnails and activation maps."""
+"""A second pass over the images that a report shows, which makes their thumbnails and class activation maps."""
 
 import io
 import math
@@ -27,7 +27,7 @@ QUALITIES = 80, 60, 40, 20, 1  # at the last, even noise fits its share
 class Picture:
     entry: TalliedImage
     jpeg: bytes = b""  # the square that the model saw
-    maps: tuple[NDArray[np.uint8], ...] = ()  # over that square: the predicted class's, then a mistake's label's
+    maps: tuple[NDArray[np.uint8], ...] = ()  # class activation maps: the prediction's, then a mistake's label's
     error: str = ""  # why an image that the job read cannot be read now
 
 
@@ -39,7 +39,7 @@ class _Mapper:
 
 
 class Pictures:
-    """Each is made as it is asked for, so they are never all in memory. `no_maps` says why they have none, if so."""
+    """Yields a report's pictures one at a time. `no_maps` says why they have no class activation maps, if so."""
 
     def __init__(self, entries: Sequence[TalliedImage], session: Session, options: ImageOptions) -> None:
         self._entries, self._session, self._options = entries, session, options

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 
 def assets(package: str, scripts: Iterable[str], allowed: str) -> dict[str, str]:
-    """From the package's `static` folder. `allowed` is the policy's further directives."""
+    """A page's style, script and Content-Security-Policy, from `static`. `allowed` adds directives to the policy."""
     folder = files(package) / "static"
     style = (folder / "page.css").read_text("utf-8")
     script = "\n".join((folder / name).read_text("utf-8") for name in scripts)

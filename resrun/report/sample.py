@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Shortlist(Generic[T]):
-    """The first `size` of all the items, by `arrange`. An item that it once puts past them must never come back."""
+    """Keeps the top `size` items of a stream, as sorted by `arrange`, which must never promote a dropped item."""
 
     def __init__(self, size: int, arrange: Callable[[list[T]], list[T]]) -> None:
         self._size, self._arrange = size, arrange

@@ -24,13 +24,13 @@ Cell = tuple[int | None, int, bool]
 
 class TalliedImage(NamedTuple):
     number: int  # its place among the job's readable images
-    lot: bytes  # a hash of the path: a random order that is the same in every run
+    lot: bytes  # a hash of the path, which gives the same random order in every run
     raw_path: bytes  # as text, one emoji would make every character take four bytes
     predictions: tuple[tuple[int, float], ...]  # (class, probability), the likeliest first
     flagged: bool  # a mistake, or unsure
     label: int | None = None
     label_probability: float = 0.0
-    labels: tuple[int, ...] | None = None  # for an image that may have several. `label` is then the least likely
+    labels: tuple[int, ...] | None = None  # multi-label only. `label` is then the least likely of them
 
     @property
     def path(self) -> str:
@@ -54,14 +54,14 @@ class TalliedImage(NamedTuple):
 
 
 class Tally:
-    """The notable images are the most confident mistakes or, with no labels, the least confident images."""
+    """Counts results, and picks the notable images: the most confident mistakes, or unlabelled, the least confident."""
 
     def __init__(self, classes: int) -> None:
         self.images = 0
         # Both have a row for the plain images and one for the flagged.
         self.predicted = np.zeros((2, classes), np.int64)
         self.bands = np.zeros((2, BANDS), np.int64)
-        # The first lot of a large cell is likely to be early, so it is the small cells that drop out.
+        # A large cell is likely to have an image early in the random order, so it is the small cells that drop out.
         self._candidates = Shortlist[TalliedImage](CANDIDATES, lambda all: in_turns(all, attrgetter("cell"), _drawn))
         self._notable = Shortlist[TalliedImage](MOST_NOTABLE, lambda all: sorted(all, key=_notability))
 
@@ -86,7 +86,7 @@ class Tally:
     def add_tagged(
         self, path: str, multi_hot: NDArray[np.bool_], probabilities: NDArray[np.float64], chosen: NDArray[np.bool_]
     ) -> None:
-        """An image with any number of labels. It is a mistake unless exactly those are chosen."""
+        """Add a multi-label image. It counts as a mistake unless `chosen` equals its labels exactly."""
         order = np.argsort(-probabilities, kind="stable")
         predictions = [(index, float(probabilities[index])) for index in order[:MOST_PREDICTIONS].tolist()]
         labels = tuple(order[multi_hot[order]].tolist())

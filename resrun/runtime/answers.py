@@ -18,7 +18,7 @@ from resrun.runtime.session import Session
 
 @dataclass(frozen=True)
 class Ranking:
-    """From a predictor's value to a result. With no `topk`, that has each class that reaches its threshold, or one."""
+    """Turns probabilities into a Result of the `topk` classes. With None, those over their thresholds, or the best."""
 
     network: Network
     topk: int | None

@@ -32,26 +32,26 @@ class _Line:
     waiting: OrderedDict[Future[Any], _Submission] = field(default_factory=OrderedDict)
     images: int = 0  # in running batches
     threads: int = 0  # that those batches hold
-    is_called: bool = False  # whether a dispatch that has yet to start will find a new image
+    is_called: bool = False  # a dispatch is already scheduled, and will see a new image
     lock: threading.Lock = field(default_factory=threading.Lock)  # over `waiting`, and never held for long
     dispatching: threading.Lock = field(default_factory=threading.Lock)  # over the counts, and held while planning
 
     def start(self, future: Future[Any]) -> bool:
-        """Take it out of the line, and say whether it is to run. `wait` hears of a cancellation only from this."""
+        """Dequeue `future`, and return whether to run it. This also tells `wait` of a cancelled one."""
         with self.lock:
             was_waiting = self.waiting.pop(future, None) is not None
         return was_waiting and future.set_running_or_notify_cancel()
 
 
 class Batcher:
-    """A free thread takes the images that wait, so a lone one starts at once, and has every thread to itself."""
+    """Dynamic batching with no delay: a free thread takes the queued images, so a lone one starts at once."""
 
     def __init__(self, threads: int, on_batch: Callable[[int], object] | None = None) -> None:
         self._threads, self._on_batch = threads, on_batch
         self._line, self._dispatcher, self._workers = PerProcess(_Line), Lane(1), Lane(2 * threads)
 
     def submit(self, predictor: Predictor, image: Image, finish: Callable[[Image, Array], T]) -> Future[T]:
-        """The future result of `finish`. Until its batch starts, cancelling it frees the image and saves the work."""
+        """Queue one image; the future holds `finish(image, value)`. It can be cancelled until its batch starts."""
         line, future = self._line.get(), Future[T]()
         future.add_done_callback(line.start)  # which finds it waiting only if it was cancelled
         with line.lock:
@@ -67,7 +67,7 @@ class Batcher:
         self._dispatch(line)
 
     def _dispatch(self, line: _Line, ended_images: int = 0, ended_threads: int = 0) -> None:
-        """Start batches while there are threads for them. Each that ends comes back here."""
+        """Start batches while threads are free. Each batch calls this again when it ends, to return its threads."""
         with line.dispatching:
             line.images -= ended_images
             line.threads -= ended_threads

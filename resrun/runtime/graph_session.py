@@ -31,10 +31,10 @@ LARGE_VALUES = 1 << 16  # a weight of this size is read where the caller has it
 
 
 class _Given(NamedTuple):
-    """All about an input that the graph depends on. Integers count as constants, as do scales and an empty array."""
+    """The cache key of one input. Integer inputs, quantization scales and empty arrays count as constants."""
 
     shape: Shape
-    is_plain: bool  # whether the kernels can read it as it lies
+    is_plain: bool  # contiguous, aligned float32, which the kernels read without a copy
     constant: bytes | None
 
     @classmethod
@@ -46,17 +46,17 @@ class _Given(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Ready:
-    """The file for inputs of one set of shapes."""
+    """The file's graph, planned for one set of input shapes."""
 
     specialised: Specialised
     backend: Backend
     schedule: Schedule
     held: int  # the bytes that stay between runs
-    passing: int  # and those that a run needs besides
+    passing: int  # the extra bytes that a run needs
 
 
 class GraphSession:
-    """Calls from several threads take turns, each on all the cores. `refusal` says why it has no classes."""
+    """Runs any ONNX graph. Concurrent calls take turns, each on all the cores. `refusal` says why it has no classes."""
 
     def __init__(self, file: OnnxFile, refusal: str, runtime: Runtime) -> None:
         self.name, self.refusal, self.runtime = file.path.stem, refusal, runtime
@@ -105,7 +105,7 @@ class GraphSession:
             return returned
 
     def _ready_for(self, inputs: tuple[_Given, ...]) -> _Ready:
-        """Graphs for other shapes are dropped if this one needs their room."""
+        """The planned graph for these inputs, from a cache. Other shapes are evicted if it needs their memory."""
         try:
             ready = self._prepared(inputs)
         except BudgetError:
@@ -124,7 +124,7 @@ def _unpickled(runtime: Runtime, file: OnnxFile, refusal: str) -> GraphSession:
 def _prepare(
     file: OnnxFile, runtime: Runtime, budget: Budget, kept: WeakSet[_Ready], key: tuple[_Given, ...]
 ) -> _Ready:
-    """The graphs that are `kept` hold their memory while this one's constants are computed."""
+    """Specialise and plan the file for the inputs in `key`, in the memory that the `kept` graphs leave."""
     allowance = Allowance(partial(budget.reserve, "other shapes", sum(each.held for each in kept)))
     allowance.spend(sum(2 * len(x.constant or b"") for x in key))
     inputs = dict(zip(file.inputs, key, strict=True))
@@ -170,6 +170,6 @@ def _checked(name: str, value: ArrayLike, entry: Input) -> NDArray[Any]:
 
 
 def _weight_inputs(graph: Graph) -> set[str]:
-    """The inputs that some layer's weight is, or is computed from."""
+    """The graph inputs that are a layer's weight, or that a weight is computed from."""
     weights = graph.with_outputs(node.inputs["weight"] for node in graph.nodes if "weight" in node.inputs)
     return set(graph.inputs) & {*weights.outputs, *weights.consumers}

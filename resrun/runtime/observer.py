@@ -25,7 +25,7 @@ class ScoredEpoch(NamedTuple):
 
 
 class Observer:
-    """This one only logs each epoch."""
+    """Receives a job's progress. This base class only logs each epoch."""
 
     def planned(self, plan: "MemoryPlan") -> None:
         pass

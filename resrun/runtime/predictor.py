@@ -40,14 +40,14 @@ class ImageOptions:
     batch_size: int | None = None
     most_workers: int | None = None
     trace: Trace | None = None
-    result_bytes: int = 0  # what the caller is given for an image, where that is too large to overlook
-    also: str | None = None  # a second value, which follows the first in one flat row
+    result_bytes: int = 0  # the size of each image's result, if it is large enough to matter
+    also: str | None = None  # a second graph value, concatenated after the first
     only: bool = False  # whether the process will run no other images
 
 
 @dataclass(frozen=True)
 class PredictOrder:
-    """What the leader asks the other ranks to compute."""
+    """What rank 0 asks the other ranks to compute."""
 
     options: ImageOptions
     output: str
@@ -57,7 +57,7 @@ class PredictOrder:
 
 
 def with_helpers(session: Session, task: Callable[[], T]) -> T:
-    """Run `task` on the leader, while the other ranks run their share of its images through their own `session`."""
+    """Run `task` on rank 0, while the other ranks run their share of its images through their own `session`."""
     return session.runtime.ranks.lead(task, lambda order, images: order.carry_out(session, images))
 
 
@@ -66,7 +66,7 @@ class NotFiniteError(ModelError):
 
 
 class Predictor:
-    """Computes one of a session's values for each image. The options default to the model's own."""
+    """Computes the graph value `output` for each image. The options default to the model's own."""
 
     def __init__(self, session: Session, options: ImageOptions | None = None, output: str = PROBABILITIES) -> None:
         self.session, self.options = session, options or ImageOptions(session.network.preprocessing)
@@ -99,7 +99,7 @@ class Predictor:
         return max(*STREAMING_BATCHES, self._threads * batch) * self.workload(count).bytes_per_image
 
     def map(self, images: Iterable[ImageSource]) -> Generator[Outcome, None, None]:
-        """In order, and in flat memory. Within `with_helpers`, every rank takes some of the images."""
+        """Yield (image, value or ImageError) in order, in constant memory. Under `with_helpers`, all ranks share it."""
         session, order = self.session, PredictOrder(replace(self.options, trace=None), self._output)
         backend, ranks = session.backend, session.runtime.ranks
         for image, value in ranks.map(lambda _, own: self.map_here(own, _value), order, images, self._threads):
@@ -137,13 +137,13 @@ class Predictor:
             )
 
     def pixels(self, images: Iterable[ImageSource]) -> Generator[Pixels | ImageError, None, None]:
-        """The squares that the network would see. It does not run."""
+        """Yield each image as the uint8 square that the network would see, without running the network."""
         backend, held = self.session.backend, 3 * self.options.preprocessing.size**2 * (self._threads + 2)
         with backend.reserve(held) as room:
             yield from ordered_map(partial(self._decode, backend, room), images, self._threads, self._threads + 1)
 
     def inputs(self, images: Iterable[ImageSource]) -> Array:
-        """The same, normalised and stacked. Raises the first ImageError."""
+        """The images as one normalised NCHW batch. Raises the first ImageError."""
         preprocessing = self.options.preprocessing
 
         def normalised(pixels: Pixels | ImageError) -> Array:
@@ -157,7 +157,7 @@ class Predictor:
     def map_here(
         self, images: Iterable[ImageSource], keep: Callable[[Pixels, Array], T]
     ) -> Iterator[tuple[ImageSource, T | ImageError]]:
-        """`keep` of each image's square and its value, unchecked, in this process alone."""
+        """As `map`, in this process only and unchecked, but each result is `keep(pixels, value)`."""
         backend, images = self.session.backend, iter(images)
         # Enough to tell a short job, whose threads must share each image, from a long one.
         batch = self.options.batch_size or backend.best_batch(self.options.preprocessing.shape)
@@ -215,7 +215,7 @@ class Predictor:
 
 
 class ArrayPredictor(Predictor):
-    """For `run` alone: its images are already normalised, as (C, H, W) of one shape, and its value is the logits."""
+    """A Predictor of logits for already normalised (C, H, W) arrays of one shape. Only `run` is supported."""
 
     def __init__(self, session: Session, shape: Shape) -> None:
         super().__init__(session, output=session.network.graph.outputs[0])

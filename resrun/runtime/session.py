@@ -42,7 +42,7 @@ T = TypeVar("T")
 
 
 class Session:
-    """Any number of threads may run it. With a `budget`, it shares that of another session, and they take turns."""
+    """A network with its backend and memory budget. Thread-safe. Given a `budget`, it shares another session's."""
 
     def __init__(self, network: Network, runtime: Runtime, budget: Budget | None = None) -> None:
         self.network, self.runtime = network, runtime
@@ -67,13 +67,13 @@ class Session:
 
     @property
     def budget(self) -> Budget:
-        """The account as it stands. Only `reserve` changes it."""
+        """The current budget, with this session's reservations. Only `reserve` changes it."""
         return replace(self._budget, reservations={**self._budget.reservations, **self._reservations})
 
     def reserve(self, name: str, size: int, growth: float = 0) -> None:
-        """Hold `size` bytes under `name`, in place of what it held; 0 gives them back.
+        """Set the reservation `name` to `size` bytes; 0 removes it.
 
-        That counts from the next time that the weights are packed, or a step is planned.
+        It takes effect when the weights are next packed, or a training step is next planned.
         """
         if size:
             self._reservations[name] = Reservation(size, growth)
@@ -81,11 +81,11 @@ class Session:
             self._reservations.pop(name, None)
 
     def fit(self, plan: Callable[["Session"], T]) -> T:
-        """`plan(self)`, for a job with several stages. A refusal names a limit that all of them accept."""
+        """Call `plan(self)`. If that raises BudgetError, the message names a limit that every stage of it fits in."""
         return self.budget.fit(lambda each: plan(Session(self.network, self.runtime, each) if each.is_trial else self))
 
     def _waiting_bytes(self) -> int:
-        """Of the other ranks' results, which wait here for their turn."""
+        """The most memory that other ranks' results take while they wait here to be yielded in order."""
         if not (waiting := self.runtime.ranks.most_waiting(self.runtime.threads)):
             return 0
         graph = self.network.graph
@@ -103,7 +103,7 @@ class Session:
 
     @property
     def backend(self) -> Backend:
-        """It computes any of the graph's values, or PROBABILITIES."""
+        """The inference backend, made on first use. It computes any of the graph's values, or PROBABILITIES."""
         with self.turn.get():
             if self._backend is None:
                 self._step_memory.clear()
@@ -121,7 +121,7 @@ class Session:
         return self.runtime.training_backend(self.network.scoring_graph, learning, self._step_memory)
 
     def is_current(self, backend: Backend) -> bool:
-        """False once the weights that it packed have changed."""
+        """Whether `backend` is still this session's, which it is not once the weights have changed."""
         return backend is self._backend
 
     def release(self) -> None:
@@ -169,7 +169,7 @@ class Session:
             raise type(error)(f"input {signature.input!r}: {error}") from None
 
     def mutable_weights(self) -> dict[str, NDArray[Any]]:
-        """The weights, read into memory if need be. All that was packed from them is dropped."""
+        """The weights as in-memory arrays that may be changed. It drops the backend's packed copies of them."""
         self.release()
         if not isinstance(weights := self.network.weights, dict):
             weights = dict(weights)
@@ -181,7 +181,7 @@ class Session:
         return {name: np.array(tensor) for name, tensor in self.network.weights.items()}
 
     def load_weights(self, tensors: Tensors) -> None:
-        """Take every one, or else none."""
+        """Replace the weights with `tensors`, as `load_state_dict` does. If any tensor is refused, none is loaded."""
         with self.turn.get():
             # Opening drops prefixes such as `net.`, which this model's own names may have too.
             own = unwrap({name: name for name in self.network.weights}, lambda _: True, "The model")

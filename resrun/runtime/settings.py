@@ -51,11 +51,11 @@ class Runtime:
             log.warning("The Interpreter backend is a plain reference, and does not keep to a memory budget.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """What is measured is measured again."""
+        """Pickle only the settings. The CPU and the memory are measured again on loading."""
         return Runtime, (self.threads, self._memory, self.backend, self._precision)
 
     def another(self, held: int) -> "Runtime":
-        """The same settings for a second model, which already holds some bytes."""
+        """The same settings for a second model, whose `held` bytes are already in memory."""
         runtime = Runtime(self.threads, self._memory, self.backend, self._precision)
         runtime.baseline -= held
         return runtime
@@ -86,6 +86,6 @@ class Runtime:
 
 @cache
 def _advise(precision: str | None, isa: InstructionSet) -> None:
-    """Once for each process."""
+    """Log, once for each process, that bfloat16 was chosen on a CPU where it is no faster."""
     if precision == "bfloat16" and not gains_from_bfloat16(isa):
         log.info("This CPU multiplies bfloat16 no faster than float32, so that saves only memory.")

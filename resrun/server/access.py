@@ -45,7 +45,7 @@ class Access:
                 raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
 
     def _check_site(self, host: str, origin: str | None) -> None:
-        """Any page can make a browser post here. By DNS rebinding it can do so as the same origin, under its name."""
+        """Refuse requests from other web sites: a foreign Origin, or a foreign Host, as DNS rebinding gives."""
         if host and not self._is_own(host):
             raise HTTPException(
                 403,
@@ -58,7 +58,7 @@ class Access:
             raise HTTPException(403, f"a page from {origin} may not call this server. If that page is yours, {remedy}")
 
     def _is_own(self, host: str) -> bool:
-        """The port is not compared, since a container or a tunnel may map it."""
+        """Whether the Host header names this server. The port is ignored, since a container or a tunnel may map it."""
         if not (found := re.fullmatch(_AUTHORITY, host)):
             return False
         name = found["name"]
@@ -76,7 +76,7 @@ def require_key_for(address: str, request: Serve, access: Access) -> None:
 
 
 def _origin_and_name(url: str) -> tuple[str, str]:
-    """A browser sends a page's origin in lower case, with no path and no default port."""
+    """(origin, host name) of a URL. As in a browser, the origin is lower case, with no path or default port."""
     found = re.fullmatch(rf"(?P<scheme>[a-z][a-z0-9+.-]*)://{_AUTHORITY}([/?#].*)?", url.lower())
     if not found:
         raise UsageError(f"--allow-origin takes one site's URL in ASCII, such as http://localhost:3000; not {url!r}")

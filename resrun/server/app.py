@@ -86,7 +86,7 @@ class Application:
             return response
 
     async def _unrouted(self, request: Request, error: Exception) -> Response:
-        """The router's 404 or 405, which only a caller with access is told."""
+        """Answer the router's 404 or 405, after the access check."""
 
         async def refuse(_: Request) -> Response:
             if isinstance(error, HTTPException) and error.headers:

@@ -86,7 +86,7 @@ async def uploads(request: Request, share: Share) -> bytes | list[FileBytes]:
 
 
 class _Form:
-    """Starlette's own parser would put files on disk, and knows nothing of the server's load."""
+    """A multipart parser that keeps files in memory and counts them as load. Starlette's would write them to disk."""
 
     def __init__(self, share: Share) -> None:
         self.files: list[FileBytes] = []

@@ -31,7 +31,7 @@ class BoundedConnection(H11Protocol):
 
     @property
     def is_evictable(self) -> bool:
-        """Some always are, since fewer requests are admitted than there may be connections."""
+        """Whether it has no admitted request. Some always qualify, as the request limit is below the connections'."""
         share = self.scope.get("share") if self.scope else None
         return not (isinstance(share, Share) and share.is_admitted)
 

@@ -90,14 +90,14 @@ class Load:
 
 
 class Share:
-    """One request's share of the load. Bytes count as they arrive, so a slow sender cannot hold what it never sends."""
+    """One request's share of the load. Bytes count as they arrive, so a slow sender reserves nothing ahead."""
 
     def __init__(self, load: Load) -> None:
         self._load, self.limits, self.bytes, self.images = load, load.limits, 0, 0
         self.is_admitted = False
 
     def admit(self) -> None:
-        """Count it as in flight, so that its connection is not closed to make room for another."""
+        """Count the request as in flight, so that its connection is not evicted. Raises 503 if the server is full."""
         if self._load.requests >= self.limits.requests:
             raise unavailable("the server is full")
         self._load.requests += 1

@@ -38,14 +38,14 @@ def split(body: bytes, header_length: str | None) -> tuple[bytes, memoryview]:
 
 
 def parsing_bytes(text: bytes) -> int:
-    """The most that parsing takes. As objects, some JSON is thirty times its size."""
+    """An upper bound on the memory that parsing this JSON takes, which can be thirty times its size."""
     copies = 2 if text.isascii() and b"\\" not in text else 9  # one wide character makes a whole string wide
     return copies * len(text) + 60 * text.count(b",") + 200 * sum(map(text.count, (b"[", b"{", b":")))
 
 
 @dataclass(frozen=True)
 class Inference:
-    """A request, with its data not yet looked at."""
+    """A parsed inference request, whose tensor data is not yet validated."""
 
     id: str | None
     shape: Shape

@@ -148,7 +148,7 @@ class Routes:
         return share
 
     async def _off_loop(self, request: Request, work: Callable[[], T]) -> T:
-        """On a thread: the event loop must stay free to answer health checks."""
+        """Run `work` on another thread, so that the event loop stays free to answer health checks."""
         await _unless_client_leaves(request, [future := self._parser.submit(work)])
         return future.result()
 
@@ -161,7 +161,7 @@ def _refusal(request: Request, error: ImageError) -> HTTPException:
 
 
 def _options(request: Request, **kinds: type) -> dict[str, object]:
-    """A value that is not a number stays text, for its own check to refuse."""
+    """The URL's query parameters, converted by `kinds`. A malformed number stays text, and is refused later."""
     options = dict[str, object](request.query_params)
     if options.keys() - kinds:
         raise UsageError(f"{request.url.path} takes {' and '.join(kinds) or 'no options'} in its URL, and nothing else")
@@ -172,7 +172,7 @@ def _options(request: Request, **kinds: type) -> dict[str, object]:
 
 
 def _as_client_error(ask: Callable[[], T]) -> T:
-    """A request for what this model or budget cannot give gets a 4xx status, not 500."""
+    """Call `ask`, and turn a model's or a budget's refusal into a 4xx status in place of 500."""
     try:
         return ask()
     except (ModelError, BudgetError) as error:
@@ -180,7 +180,7 @@ def _as_client_error(ask: Callable[[], T]) -> T:
 
 
 async def _unless_client_leaves(request: Request, futures: Sequence[Future[Any]]) -> None:
-    """Wait for them all. If the client leaves, only those that have started go on, as they hold its memory."""
+    """Wait for `futures`. If the client disconnects, cancel those not yet started, wait for the rest, and raise."""
     done = asyncio.gather(*map(asyncio.wrap_future, futures), return_exceptions=True)
     leaving = asyncio.ensure_future(request.receive())  # after the body, the only message is the disconnection
     await asyncio.wait([done, leaving], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]

@@ -72,7 +72,7 @@ def serve(request: Serve, observer: Observer) -> None:
 
 
 def _await(ended: Future[None]) -> None:
-    """A signal that reaches another thread, or comes just before a wait, is handled only when this one wakes."""
+    """Wait for `ended` in short spells, since Python runs signal handlers only when the main thread wakes."""
     while not wait([ended], SIGNAL_SECONDS).done:
         pass
     ended.result()
@@ -80,7 +80,7 @@ def _await(ended: Future[None]) -> None:
 
 @contextmanager
 def _running(server: uvicorn.Server, listener: socket.socket) -> Iterator[Future[None]]:
-    """On another thread, so that a signal stops this one at once, even while it compiles."""
+    """Run the server on another thread, so that a signal interrupts this one at once, even while it compiles."""
     ended = Lane(1).submit(lambda: asyncio.run(server.serve([listener])))
     try:
         yield ended

@@ -84,7 +84,7 @@ class Service:
         return Query(predictor, answer, width * NUMBER_BYTES)
 
     def for_arrays(self, shape: Shape) -> Predictor:
-        """Of (C, H, W). It plans, which is slow for a new shape."""
+        """The predictor for tensors of shape (C, H, W). It plans the run, which is slow for a new shape."""
         self._network.require_classifier()
         channels, *sides = self.input_shape
         most = max(LARGEST_SIDE, self._options.preprocessing.size, *sides)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield an empty file, which takes the place of `path` if the block ends well."""
+    """Yield an empty temporary file, which atomically replaces `path` if the block succeeds."""
     path = Path(os.path.realpath(path))  # write through a symbolic link, as open() does
     # A folder, since some writers make temporary files of their own beside the one that they are given.
     folder = Path(tempfile.mkdtemp(prefix=_draft_prefix(path), dir=path.parent))
@@ -29,7 +29,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def remove_drafts(path: Path) -> None:
-    """Clear away what killed writers of `path` left. The caller must know that none is alive."""
+    """Delete the temporary files of killed writers of `path`. The caller must know that no writer is alive."""
     path = Path(os.path.realpath(path))
     for folder in path.parent.glob(f"{_draft_prefix(path)}*"):
         shutil.rmtree(folder, ignore_errors=True)

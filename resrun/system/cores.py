@@ -24,7 +24,7 @@ _ARM_FEATURES = (
 
 @dataclass(frozen=True)
 class Cores:
-    """Of the least favoured thread. The defaults are those of the CPU on which the blocks' sizes were tuned."""
+    """The caches and speed of the weakest core. The defaults are of the CPU on which block sizes were tuned."""
 
     first_cache: int = 32 << 10
     second_cache: int = 512 << 10  # a thread's share, where SMT siblings or a cluster of cores have one between them
@@ -32,13 +32,13 @@ class Cores:
     slowest: float = 1.0  # the slowest core's speed, as a share of the fastest's
 
     def fitted(self, count: int) -> int:
-        """For a block that `count` items make fit the default second cache: how many fit this one."""
+        """Scale a block size that was tuned for the default L2 cache to this CPU's."""
         return max(1, int(count * min(4, max(0.5, self.second_cache / Cores.second_cache))))
 
 
 @cache
 def host_cores() -> Cores:
-    """The same whichever cores the process may use, so that affinity changes no plan."""
+    """This machine's Cores. It ignores CPU affinity, so that affinity changes no plan."""
     if sys.platform == "darwin":
         level = f"hw.perflevel{_sysctl('hw.nperflevels') - 1}"
         second = _sysctl(f"{level}.l2cachesize") // max(1, _sysctl(f"{level}.cpusperl2"))
@@ -80,15 +80,15 @@ def arm_features() -> dict[str, bool]:
 
 
 def supports_amx() -> bool:
-    """On a CPU that has it: whether the system could grant it. Asking this changes nothing."""
+    """Whether the kernel supports AMX, on a CPU that has it. Unlike `request_amx`, this changes nothing."""
     features = ctypes.c_uint64()
     return _arch_prctl(_GET_XCOMP_SUPP, ctypes.byref(features)) and bool(features.value >> _XTILEDATA & 1)
 
 
 def request_amx() -> bool:
-    """Linux kills a process that uses AMX without permission. Threads and forks inherit it.
+    """Request AMX permission with `arch_prctl`, without which Linux kills the process. Threads and forks inherit it.
 
-    It raises the least size of every signal stack in the process, and is denied while a smaller one is installed.
+    It raises the minimum signal stack size, and is denied while a smaller stack is installed.
     """
     return _arch_prctl(_REQ_XCOMP_PERM, ctypes.c_long(_XTILEDATA))
 
@@ -98,7 +98,7 @@ def _arch_prctl(code: int, argument: object) -> bool:
 
 
 def _sysctl(name: str) -> int:
-    """0 for a name that this macOS does not have."""
+    """A macOS sysctl's integer value, or 0 if it has no such name."""
     value, size = ctypes.c_int64(), ctypes.c_size_t(8)
     ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t())
     return value.value

@@ -29,12 +29,12 @@ _neighbours = Counter[Claim]()  # how many other ranks of this job have each cla
 
 
 def claims() -> set[Claim]:
-    """What this process draws on."""
+    """The cores, cgroups and host memory that this process draws on."""
     return {*_cores(), *_cgroups("cpu"), *_cgroups("memory"), _MEMORY}
 
 
 def share_with(neighbours: Iterable[set[Claim]]) -> None:
-    """From now on, divide each core and limit evenly with those of these processes that claim it too."""
+    """From now on, split each core and limit evenly with the `neighbours`, other ranks, that claim it too."""
     for each in neighbours:
         _neighbours.update(each)
 
@@ -74,7 +74,7 @@ def usable_memory() -> int:
 
 
 def _used_memory(cgroup: Path) -> int:
-    """What it and the cgroups below it hold that the kernel cannot reclaim. That includes files in tmpfs."""
+    """The memory in a cgroup and its children that the kernel cannot reclaim, which includes files in tmpfs."""
     stat = dict(line.split()[:2] for line in text_of(cgroup / "memory.stat").splitlines())
     # In version 1, only the `total_` counters include the cgroups below.
     reclaimable = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in _RECLAIMABLE)
@@ -102,7 +102,7 @@ def return_freed_memory() -> None:
 
 @contextmanager
 def reusing_freed_memory() -> Iterator[None]:
-    """Keep them for a while. Fresh pages cost more than reading a file into them."""
+    """Have glibc keep freed blocks during this block: faulting in new pages costs more than reading a file."""
     _keep_freed(REUSED_BYTES // 2, at_top=REUSED_BYTES)
     try:
         yield
@@ -144,7 +144,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(*files: Path) -> list[int]:
-    """The integers in these files. None if one is missing or says `max`."""
+    """The integers in these files. Empty if a file is missing or says `max`."""
     words = [word for file in files for word in text_of(file).split() or ["max"]]
     return [] if "max" in words else [int(word) for word in words]
 

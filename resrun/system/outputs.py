@@ -12,7 +12,7 @@ from resrun.system.locking import locked
 
 @dataclass(frozen=True)
 class OutputFile:
-    """`--resume` starts anew where there is nothing to carry on."""
+    """An output path and the rules for writing it. `--resume` starts anew if there is no unfinished run."""
 
     path: Path
     overwrite: bool
@@ -24,7 +24,7 @@ class OutputFile:
         return bool(self.progress) and all(map(os.path.isfile, self.progress))
 
     def check(self, inputs: Iterable[str | None] = ()) -> None:
-        """Fail before the work, not after it."""
+        """Raise now, before the work, if the output cannot or must not be written."""
         path = self.path
         if path.is_dir():
             raise UsageError(f"{path} is a folder; the output must be a file")
@@ -41,7 +41,7 @@ class OutputFile:
 
     @contextmanager
     def claimed(self, lock: Path) -> Iterator[bool]:
-        """Keep other runs away. Yields whether there is a run to carry on."""
+        """Lock the output against other runs. Yields whether there is an unfinished run to resume."""
         with locked(lock, f"another run is writing {self.path}"):
             self._refuse_to_clobber()  # such a run may have ended since the first look
             yield self.resume and self.is_unfinished

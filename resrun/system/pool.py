@@ -1,4 +1,4 @@
-"""The process's one pool of threads. Each user takes a lane of it, which bounds how many it keeps busy."""
+"""The process's one thread pool. Each user takes a `Lane` of it, which limits how many threads it keeps busy."""
 
 import atexit
 import os
@@ -18,7 +18,7 @@ MOST_PARTS = 16
 
 
 class PerProcess(Generic[T]):
-    """A value that a forked child makes afresh: it inherits no threads, and perhaps a held lock."""
+    """A lazy value that is made again after a fork, since a child inherits no threads, and perhaps a held lock."""
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
@@ -72,7 +72,7 @@ class _Backlog:
 
 
 class Lane(Executor):
-    """Starts calls in order, on at most `width` of the pool's threads. It holds none while it is idle."""
+    """An executor that starts calls in order, on at most `width` of the pool's threads, and holds none when idle."""
 
     def __init__(self, width: int) -> None:
         self._width, self._backlog = width, PerProcess(_Backlog)
@@ -111,7 +111,7 @@ def settle(future: Future[R], call: Callable[[], R]) -> None:
 def ordered_map(
     function: Callable[[T], R], items: Iterable[T], workers: int | Lane, ahead: int
 ) -> Generator[R, None, None]:
-    """`map` on threads. At most `ahead` items are taken before their results are, so memory stays flat."""
+    """`map` on threads, in order. At most `ahead` items are in flight, so memory stays constant."""
     lane, pending = Lane(workers) if isinstance(workers, int) else workers, deque[Future[R]]()
     try:
         for item in items:
@@ -126,7 +126,7 @@ def ordered_map(
 
 
 def in_parts(function: Callable[[slice], object], count: int, threads: int) -> None:
-    """For NumPy's work on `count` rows. Memory bounds it, so a few threads are as good as many."""
+    """Call `function` on slices of `count` rows, in parallel. The work is memory-bound, so few threads are used."""
     parts = max(1, min(count, threads, MOST_PARTS))
     rows = [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
     deque(ordered_map(function, rows, parts, parts) if parts > 1 else map(function, rows), maxlen=0)

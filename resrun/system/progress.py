@@ -14,7 +14,7 @@ SECONDS_BETWEEN_LINES = 30
 
 
 class ProgressLog:
-    """Short work logs nothing."""
+    """Logs a task's progress every SECONDS_BETWEEN_LINES, so a short task logs nothing."""
 
     def __init__(self, task: str, unit: str = "images", total: int | None = None, done: int = 0) -> None:
         self._task, self._unit, self._total, self._first, self._done = task, unit, total, done, done

@@ -1,6 +1,6 @@
-"""What the processes of a job do together, and what that comes to when there is only one.
+"""The collective operations of a multi-process job, with their trivial forms for a single process.
 
-Rank 0 leads: it alone reads lists, logs and writes files. All ranks must make the same calls in the same order.
+Rank 0 is the leader: it alone reads lists, logs and writes files. All ranks must make the same calls in one order.
 """
 
 import zlib
@@ -21,7 +21,7 @@ Work = Callable[[Any, Iterable[Any]], Iterable[R]]
 
 
 class Ranks:
-    """This one is a single process."""
+    """The single-process implementation. `cluster.team.Team` overrides it with MPI."""
 
     rank, size = 0, 1
 
@@ -38,7 +38,7 @@ class Ranks:
         return nullcontext()
 
     def gather(self, value: T) -> list[T]:
-        """Each rank's value, once all have come."""
+        """All-gather: every rank's value, on every rank."""
         return [value]
 
     def unlike_the_leader(self, value: Callable[[], object]) -> str | None:
@@ -50,22 +50,22 @@ class Ranks:
         return task()
 
     def map(self, work: Work[R], order: object, files: Iterable[Any], threads: int) -> Iterable[R]:
-        """`work(order, files)`. Within a task that has helpers, each rank takes some of the files."""
+        """`work(order, files)`, in order. Inside a `lead` that was given `work`, the ranks split the files."""
         return work(order, files)
 
     def most_waiting(self, threads: int) -> int:
-        """About how many of the other ranks' results `map` may hold until their turn."""
+        """About how many of the other ranks' results `map` may buffer to keep them in order."""
         return 0
 
     def summing(self, buckets: Sequence["NDArray[Any]"]) -> AbstractContextManager[Callable[[int], None]]:
-        """By the block's end each bucket holds its sum over the ranks. The block starts on all ranks, or on none.
+        """All-reduce: when the block ends, each bucket holds its sum over the ranks. It starts on all ranks or on none.
 
-        It yields `send(count)`, which starts on the first `count` buckets while the caller goes on.
+        It yields `send(count)`, which starts reducing the first `count` buckets in the background.
         """
         return nullcontext(lambda count: None)
 
     def align(self, tensors: Mapping[str, "NDArray[Any]"]) -> int:
-        """Give every rank the leader's values, in place. Returns how many of the tensors differed."""
+        """Broadcast rank 0's tensors, in place. Returns how many of them differed between ranks."""
         return 0
 
 

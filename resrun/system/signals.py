@@ -39,12 +39,12 @@ def terminate_as_interrupt() -> AbstractContextManager[None]:
 
 
 def terminate_as_success() -> AbstractContextManager[None]:
-    """For a service, whose normal end is SIGTERM."""
+    """Exit with status 0 on SIGTERM, which is how a service normally ends."""
     return _handling([signal.SIGTERM], lambda *_: sys.exit(0))
 
 
 class NotedSignals:
-    """A handler whose KeyboardInterrupt waits for `check`, and is raised once however many signals come."""
+    """A signal handler that defers KeyboardInterrupt until `check`, and raises it once however many signals come."""
 
     def __init__(self) -> None:
         self._received = self._answered = self._at_once = False

@@ -40,7 +40,7 @@ class Phase(StrEnum):
 
 @dataclass
 class Progress:
-    """Sums are over the steps of the current epoch."""
+    """How far a run has come. The counts and sums cover the steps of the current epoch."""
 
     phase: Phase = Phase.PROBE
     epoch: int = 0
@@ -64,8 +64,8 @@ class Checkpoint:
     progress: Progress
     data: str  # the images' fingerprint
     threads: int
-    micro_batch: int | None  # of a batch, run at once
-    other_micro_batches: tuple[int | None, ...] = ()  # the same for each rank after the first
+    micro_batch: int | None  # the images that rank 0 runs at once
+    other_micro_batches: tuple[int | None, ...] = ()  # the same for each other rank
     bfloat16: bool = False
     version: int = FORMAT_VERSION
 
@@ -80,7 +80,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Tensors are read when they are looked up."""
+    """Open a checkpoint of any version. Its tensors are read when they are looked up."""
     file = TensorFile(path, REMEDY)
     try:
         run = json.loads(file.metadata[CHECKPOINT_KEY])
@@ -110,7 +110,7 @@ def _read_progress(fields: dict[str, Any]) -> Progress:
 
 
 def read_on_the_leader(path: Path, ranks: Ranks) -> Checkpoint | None:
-    """The checkpoint, if there is one. Other ranks need not see its file: their tensors are zeros, until aligned."""
+    """Rank 0 reads the checkpoint, if any. Other ranks get a copy with zeros for tensors, until `align` fills them."""
     saved = read_checkpoint(path) if ranks.leads and path.exists() else None
 
     def outline() -> Checkpoint | None:

@@ -15,7 +15,7 @@ from resrun.training.stepper import dropout_keys
 
 
 def train_epoch(run: Run) -> None:
-    """The rest of the current epoch. Raises TimeIsUp."""
+    """Train to the end of the current epoch. Raises TimeIsUp."""
     progress, feed = run.progress, run.feed
     run.check_time()
     run.observer.epoch_began(progress.epoch, run.recipe.epochs)
@@ -43,7 +43,7 @@ def _step(run: Run, pixels: list[NDArray[np.uint8]], rows: Rows) -> None:
     progress, recipe, steps, images = run.progress, run.recipe, run.feed.steps, run.feed.batch_size
     if not progress.step:
         progress.images, progress.right, progress.loss_sum, progress.seconds = 0, 0, 0.0, 0.0
-    # Batches that share an update: an epoch's last update may have fewer.
+    # Gradient accumulation: `sharing` batches make one update, and an epoch's last update may have fewer.
     update, place = divmod(progress.step, recipe.accumulate)
     sharing, updates = (
         min(recipe.accumulate, steps - update * recipe.accumulate),

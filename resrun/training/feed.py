@@ -27,7 +27,7 @@ from resrun.training.recipe import Stream, random_for
 log = logging.getLogger("resrun")
 
 MOST_NAMED = 50
-# A batch is held as bytes while it is decoded ahead and while it runs, as is the last until then; and as floats.
+# Each value is held as a byte in up to three batches (prefetched, current and previous), and once as a float.
 BYTES_PER_VALUE = 3 + 4
 
 _Outcome = tuple[int, bytes] | ImageError  # the bytes that decoding takes, and the picture's hash
@@ -43,8 +43,8 @@ class Checked:
 def check_images(samples: Samples, session: Session, observer: Observer, left_out: Unreadable, least: int) -> Checked:
     """Decode every image once, so that a bad one is named now and not hours into training.
 
-    One that the budget cannot decode refuses the run: memory must never change the data set.
-    So does a class of at least `least` images that has none that can be read.
+    Raises if an image does not fit in the budget, since memory must never change the data set. Also raises if a class
+    of at least `least` images has none that can be read.
     """
     budget, threads, ranks = session.budget, session.runtime.threads, session.runtime.ranks
     ledger, plain = Ledger(budget.room, 1), Augmentation(None, False)
@@ -104,9 +104,9 @@ def _tally(
 
 @dataclass(frozen=True)
 class Feed:
-    """An epoch's batches. Each depends on the seed and its place alone, so a resumed run sees the same ones.
+    """The training data loader. A batch depends only on the seed and its position, so a resumed run repeats it.
 
-    Of each batch, it yields the places in `share`, which may be none.
+    `share` is the range of each batch that this rank loads, which may be empty.
     """
 
     samples: Samples
@@ -125,8 +125,8 @@ class Feed:
     def batches(
         self, epoch: int, first_step: int, size: int
     ) -> Generator[tuple[list[NDArray[np.uint8]], Rows], None, None]:
-        """The pixels, as squares of `size`, and their rows in `samples`."""
-        # The last batch is filled from the start of the shuffle: BatchNorm's statistics of a few images are wild.
+        """Yield each batch's augmented images, as uint8 squares of `size`, and their rows in `samples`."""
+        # The last batch is filled from the start of the shuffle, since BatchNorm is unstable on very few images.
         order = np.resize(
             random_for(self.seed, Stream.ORDER, epoch).permutation(len(self.samples)), (self.steps, self.batch_size)
         )
@@ -144,5 +144,5 @@ class Feed:
 
 
 def even_batch_size(images: int, most: int) -> int:
-    """The size that gives as many steps as `most` does, with the fewest images repeated to fill the last."""
+    """The batch size that gives as many steps as `most` does, with the fewest images repeated to fill the last."""
     return ceil_div(images, ceil_div(images, most))

@@ -11,10 +11,10 @@ from resrun.models.stages import nodes_through, stages_of
 def what_learns(
     network: Network, freeze: str | None, freeze_bn: bool, layer_decay: float = 1.0, accumulates: bool = False
 ) -> Learning:
-    """Everything after the stage `freeze`. A frozen stage's BatchNorm keeps its statistics too.
+    """Train every layer after the stage `freeze`. A frozen stage's BatchNorm keeps its running statistics too.
 
-    Each stage learns at `layer_decay` times the rate of the next, and a norm as the stage before its own.
-    The head learns as slowly as the stem: it is fitted already, and its gradients are the largest.
+    Each stage learns at `layer_decay` times the rate of the next, and a norm layer one such factor slower still. The
+    head learns as slowly as the stem: it is fitted already, and its gradients are the largest.
     """
     require_trainable(graph := network.graph)
     stages = stages_of(graph)

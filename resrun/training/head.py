@@ -1,4 +1,4 @@
-"""A classifier that is fitted to the features of the network beneath it: before anything else moves, and again after.
+"""The linear probe: a classifier fitted to cached features, before fine-tuning and again after it.
 
 A random head would send large, meaningless gradients into the pretrained layers.
 """
@@ -43,15 +43,15 @@ from resrun.training.splitting import NEVER_SCORED
 log = logging.getLogger("resrun")
 
 MOST_IMAGES = 50_000
-MOST_OOD_IMAGES = 5000  # where no head is being fitted anyway
+MOST_OOD_IMAGES = 5000  # when features are computed only for the OOD statistics
 GRACE_SECONDS = (
     20  # that each part of fitting may take though the time is up, so that a short limit still gives a model
 )
-UNSEEN_FACTOR = 1.25  # images that the layers were trained on lie nearer their classes than others do
+UNSEEN_FACTOR = 1.25  # training images lie nearer their class means than unseen images do
 
 
 def _head_inputs(graph: Graph) -> Mapping[str, str]:
-    """Of the dense layer that `with_classes` leaves at the end."""
+    """The inputs, by role, of the dense layer that `with_classes` leaves at the end."""
     linear = Head(graph).linear
     assert linear
     return linear.inputs
@@ -96,7 +96,7 @@ class FittedHead(NamedTuple):
 
 @dataclass(frozen=True)
 class Fitter:
-    """What is fitted to the training images' features, which are cached in `folder`."""
+    """Fits a linear head and OOD statistics to the training images' features, which are cached in `folder`."""
 
     samples: Samples
     class_weights: NDArray[np.float64]
@@ -119,7 +119,7 @@ class Fitter:
     def _solved(
         self, network: Network, features: FeatureFile, samples: Samples, deadline: float, used: NDArray[np.bool_]
     ) -> tuple[Array, Array]:
-        """The weight and bias that fit the `used` rows."""
+        """The weight and bias of a logistic regression on the `used` rows."""
         classes, weights = len(network.classes), self.class_weights[samples.labels] * used
         most = affordable_passes(network.graph, network.preprocessing.shape, classes, features.width)
         problem = Regression(features, samples.truth, weights, classes, self.smoothing, network.task)
@@ -142,7 +142,7 @@ class Fitter:
 
     @contextmanager
     def _features(self, session: Session, task: str, most: int, deadline: float) -> Iterator[tuple[FeatureFile, Rows]]:
-        """Classes take turns, so that what is read before the deadline is a fair sample."""
+        """Cache up to `most` images' features, in a stratified order, so that the deadline leaves a fair sample."""
         order = in_turns_of_class(self.samples.labels, random_for(self.seed, Stream.SUBSET))[:most]
         predictor, width = embedder(session, ImageOptions(session.network.preprocessing))
         least, deadline = len(np.unique(self.samples.labels)), max(deadline, time.monotonic() + GRACE_SECONDS)
@@ -178,7 +178,7 @@ def _cross_validated(
 
 
 def _ood_statistics(features: FeatureFile, samples: Samples) -> OodStatistics | None:
-    """Its limit is from the last fifth of the images, for want of unseen ones."""
+    """OOD statistics with a provisional threshold, from the last fifth of the images held out of a trial fit."""
     early = np.arange(len(samples)) < 0.8 * len(samples)
     whole = fit_ood_statistics(features, samples.labels, np.ones_like(early))
     trial = fit_ood_statistics(features, samples.labels, early) or whole

@@ -23,11 +23,11 @@ class Epoch:
     val_top5: float
     seconds: float  # of training
     kept: bool  # whether these weights were the best so far
-    val_map: float | None = None  # the mean average precision, for several labels
+    val_map: float | None = None  # the mean average precision of a multi-label model
 
     @property
     def accuracy(self) -> float:
-        """What chooses among epochs."""
+        """The metric that selects the best epoch: top-1, or mean average precision if multi-label."""
         return self.val_top1 if self.val_map is None else self.val_map
 
     @property
@@ -43,9 +43,9 @@ def write_history(path: Path, history: Sequence[Epoch]) -> None:
 
 
 def is_worth_keeping(top1: float, images: int, history: Sequence[Epoch], slack: float = 0, errors: float = 1) -> bool:
-    """Whether a score is the best so far, as far as `images` can tell.
+    """Whether `top1`, measured on `images` images, is the best so far or ties with it.
 
-    Within so many standard `errors` of the difference it is a tie, which goes to the later epoch: it has seen more.
+    A tie is within `errors` standard errors of the difference, plus `slack`. The later epoch wins it.
     """
     best = max((epoch.accuracy for epoch in history if epoch.kept), default=0)
     return top1 >= best - slack - errors * math.sqrt((best * (1 - best) + top1 * (1 - top1)) / images)

@@ -43,9 +43,9 @@ def plan_run(
 
 @contextmanager
 def refusing_whole_run(session: Session, recipe: Recipe, images: int, paths: Iterable[str]) -> Iterator[None]:
-    """For the stages before the images are known. A refusal in them names a limit that the whole run fits in.
+    """If the block runs out of budget, raise an error that names a limit in which the whole run fits.
 
-    That is planned for a full batch, since leaving out a few images can make the evened batch that large.
+    That limit is planned for a full batch, since leaving out a few images can make the evened batch that large.
     """
     try:
         yield
@@ -59,7 +59,7 @@ def refusing_whole_run(session: Session, recipe: Recipe, images: int, paths: Ite
 
 
 def with_largest_image(error: BudgetError, size: int, path: str) -> BudgetError:
-    """Blames the image only if decoding it takes more than every run reserves."""
+    """`error`, naming the image at `path` if decoding it takes more than the usual reserve."""
     return BudgetError(f"{path} is large, and with room to decode it, {error}") if size > LEAST_DECODE_BYTES else error
 
 

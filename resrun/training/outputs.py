@@ -34,7 +34,7 @@ class Outputs:
 
     @property
     def start(self) -> Path:
-        """The weights that fine-tuning began with, for a run that blends them in at its end."""
+        """The weights that fine-tuning began with, for a run that averages them in at its end (WiSE-FT)."""
         return self._beside(f".checkpoint-start{SUFFIX}")
 
     @property
@@ -66,7 +66,7 @@ class Outputs:
         log.warning("Interrupted, and saved. To carry on, add --resume --output %s", self.model)
 
     def require_space(self, weight_bytes: int, feature_bytes: int) -> None:
-        """A checkpoint is twice the weights, and the old one stays until the new one is whole."""
+        """Raise unless the disk has room for the run: its model files, two checkpoints, or the feature cache."""
         present = sum(path.stat().st_size for path in (self.checkpoint, self.start, self.best) if path.exists())
         needed = max(6 * weight_bytes - present, feature_bytes)
         if (free := shutil.disk_usage(self.model.parent).free) < needed:

@@ -29,11 +29,11 @@ from resrun.training.run import Run, TimeIsUp
 
 log = logging.getLogger("resrun")
 
-REFIT_SHARE = 0.5  # the mean of the tuned head and a new one beats either
+REFIT_SHARE = 0.5  # averaging the fine-tuned head with a refitted one beats either
 
 
 def run_phases(run: Run) -> bool:
-    """Returns whether they all ended before the time limit. The checkpoint remains either way."""
+    """Run the remaining phases. Returns False if the time limit stopped them. The checkpoint remains either way."""
     outputs = run.outputs
     try:
         with run.ranks.together():
@@ -103,7 +103,7 @@ def average(run: Run) -> None:
             if run.ranks.leads and run.has_start_weights():
                 first = open_network(run.outputs.start).weights
                 for name in run.session.network.graph.parameters:
-                    step = np.require(first[name], requirements="W")  # one tensor's room is all that there is
+                    step = np.require(first[name], requirements="W")  # in place: the budget has room for one tensor
                     step -= weights[name]
                     step *= run.recipe.blend
                     weights[name] += step
@@ -125,7 +125,7 @@ def refit(run: Run) -> None:
 
 
 def calibrate(run: Run) -> None:
-    """Score the final weights. As for each epoch, that also finds their temperature and thresholds."""
+    """Score the final weights, which also fits their temperature and thresholds, as it does for each epoch."""
     run.score(is_refitted=run.recipe.refits_head and run.progress.epoch > 0)
     if run.recipe.epochs and not any(epoch.kept for epoch in run.progress.history[1:]):
         log.warning("Every epoch made the model worse, so none was kept. A lower %s may help.", run.recipe.rate_flag)
@@ -142,7 +142,7 @@ PHASES: dict[Phase, Callable[[Run], None]] = {
 
 
 def with_statistics(best: Session, fitter: Fitter, unseen: Samples | None) -> Network:
-    """With what `--reject-unknown` needs. The best epoch has part of that already, if its head was just fitted."""
+    """The best network with OOD statistics for `--reject-unknown`, with a threshold from `unseen` images if any."""
     ood = best.network.ood or fitter.ood_statistics(best)
     if ood and unseen:
         paths = at_most(unseen, MOST_OOD_IMAGES, np.random.default_rng(0)).paths
@@ -153,7 +153,7 @@ def with_statistics(best: Session, fitter: Fitter, unseen: Samples | None) -> Ne
 
 
 def publish(network: Network, history: Sequence[Epoch], outputs: Outputs) -> None:
-    """One rename replaces whatever model is at the output. Nothing before this touches that file, or its history."""
+    """Write the model and its history. Nothing earlier in a run replaces a model at the output, or its history."""
     with uninterrupted():
         save_network(network, outputs.model)
         write_history(outputs.history, history)

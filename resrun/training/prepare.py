@@ -90,7 +90,7 @@ def prepare(request: Request, runtime: Runtime, observer: Observer, outputs: Out
         micro_batch = _first_plan(session, recipe, len(split(given, recipe, TrainedImages()).training), micro_batch)
         checked = [check_images(each, session, observer, left_out, least) for least, each in enumerate(given, 1)]
     for each in checked if not (saved or recipe.from_scratch) else ():
-        if each.samples.orders:  # the head that is kept can show that they are in another order
+        if each.samples.orders:  # with the old head kept, scoring detects a wrong label order
             score(session, at_most(each.samples, IMAGES_TO_SHOW_AN_ORDER, np.random.default_rng(0)), None, observer)
     sides = split([replace(each.samples, orders=None) for each in checked], recipe, network.trained_images)
     training, validation = sides.training, sides.validation
@@ -201,7 +201,7 @@ def _opened(request: Request, runtime: Runtime) -> Network:
 
 
 def _suited(recipe: Recipe, network: Network, choices: Mapping[str, Any], images: int) -> Recipe:
-    """With the defaults that depend on the network."""
+    """The recipe with the defaults that depend on the network: rates, frozen stages, averaging and image sizes."""
     is_untrained = not (recipe.from_scratch or "lr" in choices) and looks_untrained(network)
     if is_untrained and "relative_lr" not in choices:
         log.warning("The model looks untrained, but the defaults are for fine-tuning. Try --from-scratch.")
@@ -254,7 +254,7 @@ def _weights_by_name(recipe: Recipe, classes: tuple[str, ...]) -> NDArray[np.flo
 
 
 def _class_weights(recipe: Recipe, classes: tuple[str, ...], training: Samples) -> NDArray[np.float64]:
-    """Scaled to average 1 over the images, so that they leave the learning rate's meaning alone."""
+    """Each class's weight in the loss, scaled to average 1 over the images, so that the learning rate is unaffected."""
     counts = np.bincount(training.labels, minlength=len(classes))
     weights = 1 / np.maximum(counts, 1) if recipe.class_weights == "balanced" else _weights_by_name(recipe, classes)
     if not weights @ counts:
@@ -273,7 +273,7 @@ def _resume(run: Run, saved: Checkpoint) -> None:
     if saved.bfloat16 != runtime.bfloat16:
         began = "bfloat16" if saved.bfloat16 else "float32"
         log.warning("The run began with --precision %s. In the other, it ends the same only roughly.", began)
-    if run.ranks.leads and saved.version < 3 and outputs.model.exists():  # which kept its best epoch at the output
+    if run.ranks.leads and saved.version < 3 and outputs.model.exists():  # those versions kept the best epoch there
         with replacing(outputs.best) as draft:
             shutil.copyfile(outputs.model, draft)
     if progress.history and not run.ranks.lead(outputs.best.exists):
@@ -282,7 +282,7 @@ def _resume(run: Run, saved: Checkpoint) -> None:
         progress.phase = Phase.CALIBRATE if progress.phase == Phase.STATISTICS else progress.phase
     run.progress, run.ood = progress, saved.network.ood
     if saved.recipe.blend and progress.phase == Phase.FINE_TUNE and run.ranks.leads:
-        run.has_start_weights()  # now, while there is time to bring the file
+        run.has_start_weights()  # warn now, while the user can still restore the file
     run.stepper.restore(saved.state)
     run.session.mutable_weights()
     run.align()

@@ -28,11 +28,11 @@ LEAST_CROP = 0.25
 BATCH = 16
 SCRATCH_RATE = 0.01  # at that batch size
 RELATIVE_RATE, UNTRAINED_RATE = 8e-4, 5e-3
-FULL_RATE_CONVOLUTIONS = 20  # ResNet-18's. Every layer's step moves the result, so a deeper network needs smaller ones
+FULL_RATE_CONVOLUTIONS = 20  # ResNet-18's depth. A deeper network gets a proportionally lower rate
 LEAST_WEIGHT_SIZE = 1e-4  # so that a layer of zeros can learn
-SIZES = 5 / 7, 5 / 7, 5 / 7, 6 / 7, 1  # of the images, in each fifth of the epochs
-LEAST_REFITTED = 200  # images. The layers memorise fewer, whose features then mislead a head
-BLEND, BLEND_CLASSES, BLEND_IMAGES = 0.25, 10, 1000  # past these there is more to learn, so it falls in proportion
+SIZES = 5 / 7, 5 / 7, 5 / 7, 6 / 7, 1  # progressive resizing: the image size in each fifth of the epochs
+LEAST_REFITTED = 200  # images. With fewer, fine-tuning memorises them, and their features mislead a new head
+BLEND, BLEND_CLASSES, BLEND_IMAGES = 0.25, 10, 1000  # WiSE-FT's weight, lower for more classes or images
 FROZEN = "layer1"  # learning in the first layers takes a quarter of the time, and gains nothing
 SIZE_STEP, LEAST_SIZE = 32, 96
 SCALE_PER_SMOOTHING = 6  # smoothed labels shrink the logits, and about this undoes it
@@ -75,7 +75,7 @@ class Recipe:
     val_split: float
     patience: int | None
     seed: int
-    # Multiples of the rate for single weights. They follow from the weights that the run began with.
+    # Each weight's multiple of the learning rate: the root mean square of its layer's weights when the run began.
     weight_rates: Mapping[str, float] = field(default_factory=dict, hash=False, repr=False)
     # The defaults of the rest are what a checkpoint of version 1 means.
     relative_lr: float | None = None  # with it, `lr` is the same number, and gradients are normalised
@@ -83,9 +83,9 @@ class Recipe:
     calibrate: bool = False
     least_crop: float = 0.5
     refits_head: bool = False
-    holds_out_copies: bool = False  # together with their originals
+    holds_out_copies: bool = False  # near-duplicates stay on one side of the split
     include_trained: bool = True  # whether images that the model has seen may be scored
-    blend: float = 0  # the share of the first weights in the last
+    blend: float = 0  # how much of the pretrained weights to average into the fine-tuned ones (WiSE-FT)
 
     def __post_init__(self) -> None:
         counts = {"epochs": (0, 10**6), "batch_size": (1, 10**5), "accumulate": (1, 10**5), "seed": (0, None)}
@@ -164,7 +164,7 @@ class Recipe:
         return None if self.freeze == "none" else self.freeze
 
     def for_graph(self, graph: Graph, choices: Mapping[str, Any]) -> "Recipe":
-        """Fine-tuning's defaults, unless the user has chosen plain SGD. A shallow network has no layers to spare."""
+        """The default relative learning rate and frozen stages for this graph, unless the user chose plain SGD."""
         if self.from_scratch or "lr" in choices:
             return self
         depth = len(stored_filters(graph).keys() - inside_gates(graph))
@@ -175,13 +175,13 @@ class Recipe:
         return replace(self, lr=lr, relative_lr=lr, freeze=self.freeze or (FROZEN if has_stages else None))
 
     def with_blend(self, images: int, classes: int) -> "Recipe":
-        """Tuning on a few classes makes the features forget all else. Going part of the way back restores that."""
+        """Set `blend`. Fine-tuning on few classes forgets general features, and WiSE-FT averaging restores them."""
         if not (self.refits_head and self.freeze_bn and self.relative_lr is not None and self.epochs):
             return self
         return replace(self, blend=round(BLEND * min(1, BLEND_CLASSES / classes) * min(1, BLEND_IMAGES / images), 2))
 
     def with_relative_rates(self, network: Network) -> "Recipe":
-        """Each layer's steps are in proportion to its weights, so their source and scale do not matter."""
+        """Scale each layer's learning rate by the RMS of its weights, so that the weights' scale does not matter."""
         graph, rates = network.graph, dict[str, float]()
         filters = stored_filters(graph)
         for node in graph.nodes:
@@ -196,7 +196,7 @@ class Recipe:
 
     @property
     def expected_scale(self) -> float:
-        """Of the logits, when they are calibrated."""
+        """The factor by which calibration is expected to multiply the logits, given the label smoothing."""
         return 1 + SCALE_PER_SMOOTHING * min(self.label_smoothing, 0.3) * (not self.from_scratch)
 
     def size_in(self, epoch: int, full: int) -> int:
@@ -215,7 +215,7 @@ class Recipe:
         return Augmentation(None if self.augment == "none" else self.least_crop, flip=self.augment == "full")
 
     def sgd(self, update: int, updates: int) -> Sgd:
-        """The rate rises in a line, then falls to zero along a cosine."""
+        """The optimiser's settings at `update` of `updates`: linear warm-up, then cosine decay to zero."""
         warm_up = int(WARM_UP_SHARE * updates)
         if update < warm_up:
             share = (update + 1) / (warm_up + 1)

@@ -45,7 +45,7 @@ class TimeIsUp(Exception):
 
 @dataclass
 class Run:
-    """Every rank has one. The leader's clock decides, and the leader alone writes."""
+    """A training run's state. Every rank has one, but only rank 0 keeps time and writes files."""
 
     stepper: Stepper
     recipe: Recipe
@@ -55,7 +55,7 @@ class Run:
     outputs: Outputs
     observer: Observer
     fingerprint: str
-    micro_batches: list[int | None]  # of a batch that each rank runs at once
+    micro_batches: list[int | None]  # each rank's micro-batch size
     deadline: float  # on the monotonic clock
     progress: Progress = field(default_factory=Progress)
     ood: OodStatistics | None = None  # of the weights as they are now
@@ -80,7 +80,7 @@ class Run:
         return self.split.validation or at_most(self.split.training, MOST_SCORED_TRAINING_IMAGES, random)
 
     def accuracy(self) -> tuple[float, str]:
-        """The best figure that there is for the best epoch, and words for the images that it is of."""
+        """The best available estimate of the saved epoch's accuracy, and a description of the images behind it."""
         measured, training = saved_epoch(self.progress.history).accuracy, f"{len(self.scored):,} training images"
         if self.unseen:
             return measured, self.split.scored_on
@@ -90,14 +90,14 @@ class Run:
         return measured, training + (", which is no estimate for other images" if self.recipe.val_split else "")
 
     def move_head(self, fitted: FittedHead, share: float) -> None:
-        """That `share` of the way to a logistic regression."""
+        """Interpolate the head's weights towards `fitted`, by the fraction `share`."""
         weights, self.ood = self.session.mutable_weights(), fitted.ood
         for name, tensor in fitted.tensors.items():
             weights[name] += share * (tensor - weights[name])
         self.progress.scored = False
 
     def has_start_weights(self) -> bool:
-        """It warns if not."""
+        """Whether the file of starting weights, for WiSE-FT, is present and unchanged. Warns if not."""
         is_own = self.outputs.start.exists() and self.outputs.start_digest() == self.progress.start_digest
         if not is_own:
             log.warning("%s is gone or changed. Without it, the first weights are not blended in.", self.outputs.start)
@@ -112,8 +112,8 @@ class Run:
         return {name: tensor for name, tensor in self.stepper.state.items() if name in names}
 
     def check_time(self, may_save: bool = False) -> None:
-        """Raises TimeIsUp. If it `may_save`, it writes a checkpoint when one is due."""
-        now = time.monotonic()  # the bits must not depend on it
+        """Raise TimeIsUp past the deadline. With `may_save`, also write a checkpoint if one is due."""
+        now = time.monotonic()  # no result may depend on this
         may_save &= self.stepper.saves_exactly or not self.progress.step % self.recipe.accumulate
         is_due = may_save and now > self._saved_at + CHECKPOINT_SECONDS
         is_late, is_due = self.ranks.lead(lambda: (now > self.deadline, is_due))
@@ -134,7 +134,7 @@ class Run:
         return self.recipe.calibrate and bool(Head(self.session.network.graph).linear)
 
     def _calibrated(self, metrics: Metrics, scale: float) -> Network:
-        """The model to save: with its logits scaled, and with any thresholds for those."""
+        """The model to save: with the temperature folded in, its thresholds, and its training images' digests."""
         network, recipe = replace(self.session.network, ood=self.ood), self.recipe
         if not network.thresholds or recipe.epochs or self._calibrates:
             network = replace(network, thresholds=metrics.thresholds(scale, self.unseen))
@@ -143,7 +143,7 @@ class Run:
         return scaled(network, scale)
 
     def score(self, is_refitted: bool = False) -> None:
-        """Unless these weights have been scored. If they are the best so far, they go to `outputs.best`."""
+        """Evaluate the current weights, if not yet done, and save them to `outputs.best` if they are the best."""
         if (progress := self.progress).scored:
             return
         if differing := self.align():
@@ -152,7 +152,7 @@ class Run:
         result, scale, val_loss = with_helpers(self.session, lambda: self._judge(metrics))
         if result.errors:
             raise ImageError(str(result.errors[0].path), str(result.errors[0].error))
-        errors = 2 if is_refitted else 1  # the best of several noisy scores flatters its unfinished model
+        errors = 2 if is_refitted else 1  # the best of several noisy scores is optimistic
         kept = is_worth_keeping(
             result.accuracy, result.images, progress.history, 0 if self.unseen else COLLAPSE, errors
         )
@@ -181,7 +181,7 @@ class Run:
 
     def save(self) -> None:
         with uninterrupted():
-            # Between updates nothing is pending, and so nothing of that needs saving.
+            # Between updates no gradient is accumulated, so only the momentum needs saving.
             if mid_update := self.progress.step % self.recipe.accumulate:
                 self.stepper.gather_accumulated_grads()
             if self.ranks.leads:

@@ -1,7 +1,7 @@
-"""SGD steps on a batch that several ranks share.
+"""Data-parallel SGD: steps on a batch that several ranks share.
 
-A rank's backward pass only adds to its accumulated gradients, which lie end to end in the order that it completes them.
-Each bucket of those is summed over the ranks while the pass goes on. Then every rank makes the same update.
+A rank's backward pass only adds to its accumulated gradients, which are one flat array in order of completion. Each
+bucket of that array is all-reduced while the pass goes on. Then every rank makes the same update.
 """
 
 import math
@@ -28,7 +28,7 @@ class SharedStepper(Stepper):
     """Each rank steps on its own images, which may be none, with targets that are weighted for the whole batch."""
 
     transfer_bytes = 3 * FLOAT_BYTES * BUCKET_FLOATS  # MPI's own buffers
-    saves_exactly = False  # it regroups the ranks' sums
+    saves_exactly = False  # gathering changes the order of the ranks' additions
 
     def __init__(
         self, session: Session, learning: Learning, reserved: int, micro_batch: int | None, shapes: int
@@ -80,7 +80,7 @@ class SharedStepper(Stepper):
             loss, logits = 0.0, np.zeros((0, len(self.session.network.classes)), np.float32)
             if len(x):
                 loss, logits = super()._step(x, targets, keys, sgd, False, trace, send if apply else None)
-            if running:  # each rank has moved them by its own images
+            if running:  # average the BatchNorm statistics that each rank has updated
                 statistics[:] = len(x) * np.concatenate(running, dtype=np.float64)
         # A rank that failed has sent its buckets all the same. This is where the others learn of it.
         loss, images = map(sum, zip(*self._ranks.gather((loss, len(x))), strict=True))

@@ -29,7 +29,7 @@ class Split:
 
 
 def split(given: list[Samples], recipe: Recipe, trained_before: TrainedImages) -> Split:
-    """`given` is the data set, and perhaps its validation images. Copies count only once the images are decoded."""
+    """Split into training and validation images, or else cross-validation folds. `given` is [data] or [data, val]."""
     samples = given[0]
     seen = [
         np.zeros(len(each), bool)
@@ -54,12 +54,12 @@ def split(given: list[Samples], recipe: Recipe, trained_before: TrainedImages) -
 
 
 def _is_enough(samples: Samples, held: NDArray[np.bool_]) -> bool:
-    """A few large groups are, if no class is missing from them."""
+    """Whether `held` is a large enough validation set, with every class in it."""
     return bool(held.sum() >= LEAST_HELD_OUT and len(np.unique(samples.labels[held])) == len(np.unique(samples.labels)))
 
 
 def _groups(given: list[Samples], recipe: Recipe) -> Rows:
-    """For each image, the first of those that must stay on its side: its copies, and its group."""
+    """For each image, the first image that must stay on its side of the split, as a copy or in the same group."""
     first = np.arange(sum(map(len, given)))
     hashes, keys = [each.hashes for each in given if each.hashes is not None], []
     if recipe.holds_out_copies and hashes:
@@ -80,7 +80,7 @@ def _groups(given: list[Samples], recipe: Recipe) -> Rows:
 
 
 def _without_scenes(copies: Rows, given: list[Samples]) -> Rows:
-    """Many files that look alike under several labels are a fixed camera's frames. Only equal files are then copies."""
+    """`copies` without a fixed camera's frames: many similar files with mixed labels. Only equal ones stay copies."""
     labels = np.concatenate([each.labels for each in given])
     digests = np.concatenate([each.digests for each in given if each.digests is not None])
     _, firsts, files = np.unique(digests, return_index=True, return_inverse=True)
@@ -90,7 +90,7 @@ def _without_scenes(copies: Rows, given: list[Samples]) -> Rows:
 
 
 def _held_out(samples: Samples, sizes: Rows, is_new: NDArray[np.bool_], recipe: Recipe) -> NDArray[np.bool_]:
-    """A mask of the groups' first images."""
+    """A stratified choice of groups to hold out, as a mask of each group's first image."""
     share = min(recipe.val_split, MOST_HELD_OUT / len(samples))
     # A picture with many copies would take too much of its class along.
     quotas = share * np.bincount(samples.labels)[samples.labels]
@@ -103,7 +103,7 @@ def _held_out(samples: Samples, sizes: Rows, is_new: NDArray[np.bool_], recipe: 
 
 
 def _folds(samples: Samples, first: Rows, is_scorable: NDArray[np.bool_], recipe: Recipe) -> NDArray[np.int64] | None:
-    """None if too few images can be scored. A class's only group cannot be, since nothing would teach that class."""
+    """Each image's cross-validation fold, or None if too few can be scored. A class's only group is never scored."""
     groups_of_class = np.bincount(np.unique(np.stack([samples.labels, first]), axis=1)[0])
     rows = np.flatnonzero(is_scorable & (groups_of_class[samples.labels] > 1))
     rows = rows[in_turns_of_class(samples.labels[rows], random_for(recipe.seed, Stream.SPLIT))]

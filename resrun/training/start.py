@@ -25,7 +25,7 @@ log = logging.getLogger("resrun")
 
 
 def needs_old_head(dataset: Dataset, opened: Callable[[], Network]) -> bool:
-    """A new head for a single class would give it to every image. Raises DataError if the old head lacks that class."""
+    """Whether to keep the head because the data has one class. Raises DataError if the model lacks that class."""
     if len(set(dataset.labels)) > 1 and (dataset.options.multi_label or len(new_classes(dataset)) > 1):
         return False
     if not dataset.options.multi_label and opened().classes:
@@ -61,7 +61,7 @@ def starting_network(
 
 
 def _refuse_lost_classes(given: Network, new: Network, dataset: Dataset) -> None:
-    """For a model that resrun trained. Before 0.2.0, only its out-of-distribution statistics show that."""
+    """Refuse to drop classes of a model that resrun trained, as its image digests or OOD statistics show."""
     old_keys, new_keys = ({spelling_key(plain_label(name)): name for name in each.classes} for each in (given, new))
     lost = [name for key, name in old_keys.items() if key not in new_keys]
     lost = [name for name in lost if name not in map(str, new.label_numbers)]  # an integer that has got its name

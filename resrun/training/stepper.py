@@ -36,18 +36,18 @@ class Sgd:
 
 
 def dropout_keys(random: np.random.Generator, images: int) -> Array:
-    """Whole numbers that floats hold exactly. Each goes with its image, however the batch is split."""
+    """A dropout seed for each image, exact in float32, so that masks do not depend on how a batch is split."""
     return random.integers(1 << 24, size=images).astype(np.float32)
 
 
 class Stepper:
-    """`reserved` bytes of the budget are left for the caller, who gives batches of at most `shapes` shapes.
+    """Runs SGD steps on a session's weights. `micro_batch` fixes how many images run at once.
 
-    `micro_batch` fixes how a batch is split.
+    `reserved` bytes of the budget are left for the caller, who gives batches of at most `shapes` different shapes.
     """
 
     transfer_bytes = 0  # what it takes to exchange gradients with other processes
-    saves_exactly = True  # whether `gather_accumulated_grads` leaves the bits of the run alone
+    saves_exactly = True  # whether `gather_accumulated_grads` leaves the run bit-identical
 
     def __init__(
         self,
@@ -73,12 +73,12 @@ class Stepper:
 
     @property
     def budget(self) -> Budget:
-        """With the weights in memory, and without this optimiser's state, which a step's plan counts."""
+        """The session's budget, with the weights in memory but not this optimiser's state, which a plan counts."""
         weights = parameter_bytes(self.session.network.graph)
         return self.session.budget.reserve(WEIGHTS, weights).reserve(self._state_name, 0)
 
     def plan(self, x: Shape) -> StepPlan | None:
-        """None on the Interpreter backend. Raises BudgetError before any memory is taken."""
+        """Plan a step on a batch of shape `x`. None on the Interpreter. Raises BudgetError before allocating."""
         if self.session.budget.size_of(STEP_PLANS) < self._planning_bytes:
             self.session.reserve(STEP_PLANS, self._planning_bytes)
             self.session.release()  # the packed weights may have filled the room that planning now takes
@@ -86,7 +86,7 @@ class Stepper:
         return self._backend.plan(x, budget, self.micro_batch)
 
     def prepare(self, x: Shape) -> None:
-        """Plan, and compile if this machine never has. That comes first, so that the weights are not yet read."""
+        """Plan the step, and compile its kernels if they are not cached, before the weights take up memory."""
         x = max(1, x[0]), *x[1:]  # a rank with no image still makes the update
         self.plan(x)
         self._backend.prepare(x, self.session.budget)
@@ -94,7 +94,7 @@ class Stepper:
     def step(
         self, x: Array, targets: Array, keys: Array, sgd: Sgd, *, apply: bool = True, trace: Trace | None = None
     ) -> tuple[float, Array]:
-        """The loss and the logits. Without `apply`, the gradients wait to be added to the next step's."""
+        """One SGD step; returns the loss and the logits. Without `apply`, it only accumulates the gradients."""
         self.prepare(x.shape)
         with self.session.turn.get():
             result = self._step(x, targets, keys, sgd, apply, trace)
@@ -111,7 +111,7 @@ class Stepper:
         trace: Trace | None,
         completed: Callable[[int], None] | None = None,
     ) -> tuple[float, Array]:
-        """`completed` is told of the buckets in the batch's last part."""
+        """Run each micro-batch. During the last, `completed` gets the number of finished gradient buckets."""
         chosen = self.plan(x.shape)
         size = chosen.micro_batch if chosen else len(x)
         loss, logits = 0.0, []
@@ -146,7 +146,7 @@ class Stepper:
         self._tensors({})
 
     def gather_accumulated_grads(self) -> None:
-        """Make `state` hold all of the gradients that wait for an update, so that it can be saved."""
+        """Gather every rank's accumulated gradients into rank 0's `state`, so that they can be saved."""
 
     def _tensors(self, state: Mapping[str, Shape]) -> dict[str, Array]:
         weights = self.session.mutable_weights()

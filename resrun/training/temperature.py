@@ -1,4 +1,4 @@
-"""Scaling a model's logits so that its probabilities mean what they say (Guo et al., arXiv:1706.04599)."""
+"""Temperature scaling, which calibrates a model's probabilities (Guo et al., arXiv:1706.04599)."""
 
 from collections import ChainMap
 from dataclasses import replace
@@ -11,12 +11,12 @@ from resrun.graph.head import Head
 from resrun.models.network import Network
 from resrun.models.tasks.task import Task
 
-LOGS = np.linspace(-2, 2, 81)  # of the scales that are tried, against the expected one
-SPREAD = 0.25  # of those logs, before any image is seen. It bounds what a small or perfect validation set can do
+LOGS = np.linspace(-2, 2, 81)  # logs of the scales that are tried, relative to the expected one
+SPREAD = 0.25  # the prior's deviation on those logs. It limits what a small or perfect validation set can do
 
 
 class Temperature:
-    """It listens to scoring. With no `trust` in the images, it keeps the `expected` scale."""
+    """A scoring listener that fits the logits' scale. Without `trust` in the images, it keeps the `expected` scale."""
 
     def __init__(self, task: Task, expected: float, trust: bool) -> None:
         self._task, self._logs = task, LOGS if trust else np.zeros(1)
@@ -28,13 +28,13 @@ class Temperature:
         self._images, self._choices = self._images + 1, np.size(label)
 
     def best(self) -> tuple[float, float]:
-        """The scale, and the mean loss at it."""
+        """The most probable scale under the prior, and the mean loss at that scale."""
         place = np.argmin(self._losses * self._choices + self._logs**2 / (2 * SPREAD**2))
         return float(self._scales[place]), float(self._losses[place] / self._images)
 
 
 def scaled(network: Network, scale: float) -> Network:
-    """With the scale folded into its last layer, which is dense."""
+    """The network with its logits multiplied by `scale`, folded into its last dense layer."""
     if scale == 1 or not (last := Head(network.graph).linear):
         return network
     head = {name: network.weights[name] * np.float32(scale) for role, name in last.inputs.items() if role != "x"}

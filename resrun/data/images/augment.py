@@ -1,4 +1,4 @@
-"""A random view of a picture, for training."""
+"""Training augmentation: a random resized crop and a horizontal flip."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from resrun.data.images.resize import Size, make_square, working_bytes
 from resrun.data.images.sources import ImageSource
 
 WIDEST_ASPECT = 4 / 3
-# Every fit but `crop` is chosen to keep the whole picture, or nearly, so its random crops are large.
+# Every fit but `crop` is meant to keep nearly the whole image, so its random crops cover at least this fraction.
 LEAST_AREA_OF_SQUARE = 0.8
 
 

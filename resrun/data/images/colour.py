@@ -18,8 +18,8 @@ Box = tuple[int, int, int, int]
 TileConverter = Callable[[Image.Image], Image.Image]
 
 TILE_PIXELS = 1 << 16
-# Training pipelines apply no profile, so networks know photos in Display P3 (which moves colours by 12 levels on
-# average), Adobe RGB (12) and Apple's spaces (16) as they are stored. ProPhoto (29) and linear RGB (53) look wrong so.
+# Training pipelines ignore ICC profiles, so networks are used to the raw values of photos in Display P3 (12 levels from
+# sRGB on average), Adobe RGB (12) and Apple's spaces (16). ProPhoto (29) and linear RGB (53) must be converted.
 _NEAR_SRGB = 25
 
 
@@ -79,7 +79,7 @@ def _profile_converter(cmyk_profile: bytes) -> TileConverter:
 
 
 def _profile_of(image: Image.Image) -> "ImageCmsTransform | None":
-    """To sRGB, if a gray or RGB image needs it."""
+    """The transform from a gray or RGB image's ICC profile to sRGB, or None if the image needs none."""
     profile = image.info.get("icc_profile")
     space = b"GRAY" if image.mode in ("1", "L", "LA", "La") else b"RGB "
     if not isinstance(profile, bytes) or profile[16:20] != space:

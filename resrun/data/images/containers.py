@@ -95,5 +95,5 @@ def png_without_metadata(file: IO[bytes]) -> bytes:
 
 
 def iso_without_metadata(file: IO[bytes]) -> bytes:
-    """Decoders pass over items of unknown type. The orientation stays, as it is not an item."""
+    """The AVIF or HEIC file with its Exif and XMP items retyped, so decoders skip them. The orientation stays."""
     return re.sub(rb"(?s)(infe(?:\x02.{7}|\x03.{9}))(?:Exif|mime)", rb"\1skip", read_at(file, 0))

@@ -27,7 +27,7 @@ _LOWEST_FIRST = np.argsort(np.add.outer(*[np.arange(FREQUENCIES)] * 2), axis=Non
 
 
 def picture_hash(pixels: NDArray[np.uint8]) -> bytes:
-    """One `HASH`, of (H, W, 3) bytes."""
+    """The perceptual hash of an (H, W, 3) uint8 image, as the bytes of one `HASH`."""
     small = Image.fromarray(pixels).resize((SIDE, SIDE), Image.Resampling.BOX)
     waves = _COSINES @ np.asarray(small.convert("L"), np.int64) @ _COSINES.T
     return np.packbits(waves.ravel()[_LOWEST_FIRST] > 0).tobytes() + small.reduce(SIDE // 2).tobytes()
@@ -38,7 +38,7 @@ def bits_apart(first: Hashes, second: Hashes) -> NDArray[np.int64]:
 
 
 def _neighbours(hashes: Hashes) -> Iterator[tuple[Rows, Rows]]:
-    """The lowest frequencies change least. Sorted by their bits in some order, copies come near one another."""
+    """Candidate pairs of rows: neighbours after sorting by random permutations of the 64 lowest-frequency bits."""
     keys, random = hashes["bits"][:, 0], np.random.RandomState(0)
     for _ in range(ORDERS):
         shuffled = np.zeros_like(keys)
@@ -49,7 +49,7 @@ def _neighbours(hashes: Hashes) -> Iterator[tuple[Rows, Rows]]:
 
 
 def originals(hashes: Hashes) -> Rows:
-    """For each picture, the first that it is a copy of, or else itself. Time grows as n log n."""
+    """For each image, the index of the first image that it is a copy of, or its own index. Takes O(n log n)."""
     first = np.arange(len(hashes))
 
     def root(row: int) -> int:

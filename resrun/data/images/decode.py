@@ -33,11 +33,11 @@ _OUT_OF_MEMORY = "there is not enough memory to decode it"
 
 
 class ImageTooLargeError(ImageError):
-    """An image that may be sound, but does not fit in the memory at hand."""
+    """An image that may be valid, but does not fit in the available memory."""
 
 
 class TooManyPixelsError(ImageError):
-    """An image that no amount of memory would let in."""
+    """An image over the pixel limit, which applies whatever the memory budget is."""
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def open_picture(
 
 
 def white_level_evidence(source: ImageSource, reserve: Reserve | None = None) -> Extent | None:
-    """Of an 8-bit image there is none, and only its header is read. Raises ImageError."""
+    """The sample range of a 16-bit or float image. None for an 8-bit one, which is not decoded. Raises ImageError."""
 
     def measure() -> Extent | None:
         return image.evidence() if header.is_deep and isinstance(image := header.decode()[0], DeepImage) else None
@@ -132,7 +132,7 @@ def _peak_bytes(header: Header, working_bytes: Callable[[tuple[int, int]], int])
     # A caller's image costs nothing itself, but is not freed either: it may be copied twice.
     two_copies = (header.pixel_bytes or rgb) + rgb
     converting = 0 if header.is_final else two_copies + min(decoding, BLOCK_BYTES)
-    # The allocator may not hand freed memory back before the block runs, so its needs come on top.
+    # The allocator may keep freed memory resident, so the caller's working memory is added on top.
     return FIXED_BYTES + max(decoding, converting) + max(working_bytes(header.size), working_bytes(header.size[::-1]))
 
 

@@ -14,20 +14,20 @@ from resrun.data.images.formats import UnreadableError
 
 OPTION = "--white-level (in Python, white_level= of load or train)"
 USUAL_WHITES = 1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1, 2**32 - 1
-# At this share of white, samples could be 12 bits in 16. They would keep 16 of 256 levels.
+# An image below this fraction of white could be 12-bit data in 16 bits. It would keep only 16 of 256 levels.
 NEARLY_BLACK = 1 / 16
 # Resampling carries floats a little past black and white.
 _OVERSHOOT = 0.1
 
 
 class Extent(NamedTuple):
-    """Of an image's finite colour samples."""
+    """The range of an image's finite colour samples."""
 
     low: float
     high: float
     bright: float  # the 99.9th percentile of those above 0, which passes over a few hot pixels
     is_float: bool
-    is_stated: bool = False  # then `high` is its file's white level
+    is_stated: bool = False  # the file states a white level, which `high` then holds
 
     @property
     def is_signed(self) -> bool:
@@ -38,12 +38,12 @@ class Extent(NamedTuple):
 
     @property
     def is_black(self) -> bool:
-        """At any white level."""
+        """Whether every sample is 0, so that the image is black at any white level."""
         return self.low == self.high == 0
 
     @property
     def usual_white(self) -> int | None:
-        """The lowest that holds every sample."""
+        """The lowest of USUAL_WHITES that no sample exceeds, or None."""
         whites = () if self.is_signed else USUAL_WHITES[not self.is_float :]
         return next(filter(self.fits, whites), None)
 
@@ -51,7 +51,7 @@ class Extent(NamedTuple):
         return f"the white level {self.high:g}" if self.is_stated else f"samples from {self.low:g} to {self.high:g}"
 
     def choices(self) -> str:
-        """Advice for samples that show no one white level."""
+        """The advice to give when the samples do not determine a white level."""
         if self.is_signed:
             return f"Give {OPTION}, and the negative ones become black. To keep those, shift them above 0 first"
         return f"Give {OPTION} with the sample that is white in the whole set, such as {self.bright:g}"
@@ -59,7 +59,7 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class DeepImage:
-    """Decoded samples of over 8 bits, and what their file says of them."""
+    """Decoded samples of more than 8 bits, with their file's metadata."""
 
     samples: NDArray[Any]  # (H, W, C): gray or RGB, then any alpha
     info: dict[Any, Any] = field(default_factory=dict)  # as Pillow's, with what formats.py and tiff.py add
@@ -85,17 +85,17 @@ class DeepImage:
         return Extent(low, high, float(np.quantile(some, 0.999, method="higher")) if some.size else high, is_float)
 
     def evidence(self) -> Extent | None:
-        """What it shows of its data set's white level, if anything."""
+        """The range that this image contributes to choosing its data set's white level. None if it tells nothing."""
         if self.info.get("white") or (extent := self.extent()).is_black:
             return None
         return Extent(0, white, white, extent.is_float, True) if (white := self._stated_white(extent)) else extent
 
     def _stated_white(self, extent: Extent) -> float | None:
-        """The file's own white level. The largest value of the samples' type is none: writers put it in any file."""
+        """The white level in the file's metadata. The dtype's maximum does not count: writers store it by default."""
         if white := self.info.get("white"):
             return float(white)
         if bits := self.info.get("significant_bits"):
-            # PNG asks that they be scaled up to 16 bits, and some writers leave them as they were.
+            # PNG asks writers to scale such samples up to 16 bits, but some leave them unscaled.
             if extent.high >= 2**bits:
                 return 2**16 - 1
             return None if self._may_be_scaled_up_from(bits) else 2**bits - 1
@@ -132,7 +132,7 @@ class DeepImage:
         return sum(int((tile > level).sum()) for _, tile in self._tiles(self._colour)) / self._colour.size
 
     def _opaque(self, white: float) -> float:
-        """Alpha fills its type's range, or else the colour's."""
+        """The alpha value that means opaque: the dtype's maximum or the white level, whichever fits the alphas."""
         full = 1 if self.samples.dtype.kind == "f" else np.iinfo(self.samples.dtype).max
         lower, upper = sorted((white, full))
         return lower if np.nanmax(self.samples[..., -1]) <= lower else upper
@@ -159,7 +159,7 @@ class DeepImage:
 
 
 def _full_scale(extent: Extent) -> float:
-    """With no white level, only an image that shows its type's whole range is read. Any other could be a dark one."""
+    """The white level to assume when none is given. Raises unless the samples span their type's whole range."""
     white = extent.usual_white
     if extent.is_black:
         return 1

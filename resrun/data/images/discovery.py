@@ -41,7 +41,7 @@ def is_raw_name(name: str) -> bool:
 
 
 def is_hidden_name(name: str) -> bool:
-    """Whether a folder's entry is neither an image nor a class, whatever it holds."""
+    """Whether to skip this folder entry: a dot file, or a housekeeping folder such as __MACOSX."""
     return name.startswith(".") or name in _HOUSEKEEPING_FOLDERS
 
 
@@ -88,7 +88,7 @@ def find_images(paths: Iterable[str], skipped: Skipped | None = None, copies: Pu
 
 
 def holds_images(folder: str) -> bool:
-    """Whether a search would yield anything. It stops at the first."""
+    """Whether `find_images` would find anything in `folder`. It stops at the first image."""
     with suppress(OSError):
         if any(is_image_name(name) and not is_hidden_name(name) for name, _ in files.entries(folder)):
             return True
@@ -140,7 +140,7 @@ def _walk(root: str, skipped: Skipped, copies: PurePath | None) -> Iterator[str]
 
 
 def _sorted_entries(folder: str) -> Iterator[str]:
-    """Sorted in runs that are each one string, so that a huge folder costs little more than the text of its names."""
+    """A folder's entries by name. Each sorted run is stored as one string, which saves memory in a huge folder."""
     runs, listing = [], files.entries(folder)
     # An entry is its name, a NUL and its kind, which sorts as its name does.
     while run := sorted(map("\0".join, islice(listing, _SORTED_AT_ONCE))):

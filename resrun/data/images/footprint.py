@@ -18,13 +18,13 @@ _CODEC_BYTES = 16 << 20
 
 
 def stored_bytes(mode: str, size: tuple[int, int]) -> int:
-    """A Pillow image of either orientation: pixels padded to 1, 2 or 4 bytes, and a pointer to each row."""
+    """The bytes of a Pillow image, rotated or not: pixels padded to 1, 2 or 4 bytes, and a pointer to each row."""
     pixel = 1 if mode in ("1", "L", "P") else 2 if mode.startswith("I;16") else 4
     return pixel * size[0] * size[1] + 8 * max(size)
 
 
 def decoder_bytes(image: Image.Image, file_bytes: int) -> int:
-    """What decoding holds besides the image that it fills. `image` has not been drafted."""
+    """The decoder's working memory, apart from the decoded image. Call it before `image.draft`."""
     rows = 32 * image.width  # a few rows of up to 8 bytes a pixel
     return rows + math.ceil(_DECODERS.get(image.format or "", _streaming)(image, file_bytes))
 
@@ -64,7 +64,7 @@ def _heic(image: Any, file_bytes: int) -> float:
 
 
 def _plane_bytes(image: Image.Image) -> float:
-    """Bytes a pixel in a video codec's luma, chroma and alpha planes; the worst case where the header is silent."""
+    """Bytes per pixel in a video codec's luma, chroma and alpha planes; the worst case if the header does not say."""
     samples = (1.5 if image.info.get("chroma") == 420 else 3) + ("A" in image.mode.upper())
     return samples * (1 if image.info.get("bit_depth") == 8 else 2)
 

@@ -36,7 +36,7 @@ class UnreadableError(Exception):
 
 
 class PastPixelLimit(UnreadableError):
-    """Its header gives more than MAX_PIXELS."""
+    """The image's header declares more than MAX_PIXELS."""
 
 
 def check_size(width: int, height: int) -> None:
@@ -48,7 +48,7 @@ def check_size(width: int, height: int) -> None:
 
 @dataclass(frozen=True)
 class Format:
-    """`amend` adds to a header what the plugin leaves out. `is_cut_short` explains a failure after the fact."""
+    """An image file format. `amend` adds header fields that Pillow omits, and `is_cut_short` detects truncation."""
 
     name: str
     signature: bytes

@@ -27,7 +27,7 @@ class WarningWhileDecoding(Warning, metaclass=_MatchesQuietThreads):
 
 
 class _TrueOnOtherThreads:
-    """Stands in for a caller's `LOAD_TRUNCATED_IMAGES = True`, under which Pillow pads a damaged file with gray."""
+    """Replaces a caller's `LOAD_TRUNCATED_IMAGES = True`, so that our threads still refuse truncated files."""
 
     def __init__(self, replaced: bool) -> None:
         self.replaced, self.users = replaced, 0
@@ -89,12 +89,12 @@ if sys.platform != "win32":
 
 
 def lock_for(image: object) -> threading.Lock:
-    """Pillow decodes on first use, which goes wrong if two threads are handed the same image, or file."""
+    """The lock for a PIL image or open file. Pillow decodes lazily, so two threads must not read one at once."""
     return _locks.images[id(image) % len(_locks.images)]
 
 
 def under_our_pixel_limit(step: Callable[[], T]) -> T:
-    """Run `step`; if Pillow refuses the image's size, run it again with Pillow's limit at ours for that long."""
+    """Run `step`. If Pillow's pixel limit refuses the image, retry with that limit set to MAX_PIXELS meanwhile."""
     try:
         return step()
     except Image.DecompressionBombError:

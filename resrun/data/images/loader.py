@@ -1,4 +1,4 @@
-"""One image in, one square of bytes out."""
+"""Loading one image as a square uint8 array."""
 
 from functools import partial
 
@@ -13,12 +13,12 @@ from resrun.data.images.sources import ImageSource, source_name
 
 __all__ = ["ImageSource", "ImageTooLargeError", "Reserve", "least_side", "load_pixels", "source_name"]
 
-# libjpeg's own downscaling is crude. Stopping it at twice the target leaves the last word to the real filter.
+# libjpeg's own downscaling is crude, so it stops at twice the target size and the real filter does the rest.
 _DRAFT_MARGIN = 2
 
 
 def least_side(preprocessing: Preprocessing) -> int:
-    """The size below which a JPEG file is not decoded."""
+    """The smallest side that a JPEG may be reduced to while it is decoded."""
     return _DRAFT_MARGIN * preprocessing.scaled_side
 
 

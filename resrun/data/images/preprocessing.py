@@ -60,12 +60,12 @@ class Preprocessing:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Of one input: (C, H, W)."""
+        """The shape of one input image: (C, H, W)."""
         return len(self.mean), self.size, self.size
 
     @property
     def scaled_side(self) -> int:
-        """What the fit scales a side of the picture to, before any crop."""
+        """The length that `fit` resizes a side of the image to, before any crop."""
         return self.size if self.fit in ("squash", "pad") else self.resize
 
     @property
@@ -73,14 +73,14 @@ class Preprocessing:
         return tuple(round(255 * channel) for channel in (self.mean * 3)[:3])
 
     def adjusted(self, size: int | None = None, fit: str | None = None) -> "Preprocessing":
-        """The same settings with a user's choices applied. A new size keeps the share that is cropped."""
+        """These settings with a user's size and fit applied. A new size keeps the crop ratio."""
         size = self.size if size is None else size
         resize = size * self.resize // self.size if isinstance(size, int) else 0
         return replace(self, size=size, resize=resize, fit=self.fit if fit is None else fit)
 
     @property
     def widest(self) -> float:
-        """The largest normalised value, whatever its sign."""
+        """The largest absolute value that a normalised pixel can have."""
         return max(max(mean, 1 - mean) / std for mean, std in zip(self.mean, self.std, strict=True))
 
     def normalize(

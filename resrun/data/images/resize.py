@@ -58,7 +58,7 @@ def working_bytes(size: Size, preprocessing: Preprocessing) -> int:
 
 
 def _centred(side: int, size: int) -> int:
-    """Where a side starts in the square. torchvision rounds a pad down, and a crop to even."""
+    """The offset that centres `side` pixels in the square. torchvision rounds a pad down, and a crop to even."""
     return (size - side) // 2 if side < size else round((size - side) / 2)
 
 
@@ -80,7 +80,7 @@ def _scaled_size(size: Size, preprocessing: Preprocessing) -> Size:
 
 
 def _window(side: int, scaled_side: int, start: int, count: int) -> tuple[int, int, float, float]:
-    """Along one axis: the source pixels that `count` scaled ones from `start` read, and where those lie among them."""
+    """On one axis, for `count` output pixels from `start`: the source range to crop, and the resize box within it."""
     step = side / scaled_side
     reach = _FILTER_REACH * max(step, 1)
     begin, end = start * step, min((start + count) * step, side)

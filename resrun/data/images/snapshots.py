@@ -1,4 +1,4 @@
-"""An image as it is when it is handed over, since its owner may change or close it before it is decoded."""
+"""Copying a caller's image when it is submitted, since the caller may change or close it before it is decoded."""
 
 import io
 from contextlib import ExitStack, suppress
@@ -15,7 +15,7 @@ from resrun.data.images.streams import FileBytes, captured
 
 
 def snapshot(source: Any) -> Any:
-    """A fault is kept, and raised in the image's turn."""
+    """A private copy of `source`. An error is stored in the copy, and raised when that image is decoded."""
     if not isinstance(source, Image.Image | np.ndarray):
         return captured(source)
     try:
@@ -38,7 +38,7 @@ def snapshot(source: Any) -> Any:
 
 
 def _reopened(image: Any) -> Image.Image | None:
-    """A file that is not yet decoded stays so: it is small while it waits, and is decoded in parallel and in budget."""
+    """A second lazy PIL image on a copy of the file's bytes, so that decoding waits. None if that is impossible."""
     with suppress(Exception), lock_for(image):
         if image.tile and not getattr(image, "is_animated", False):
             position, _ = image.fp.tell(), image.fp.seek(0)

@@ -58,7 +58,7 @@ def source_name(source: object) -> str:
 
 
 def unpacked_bytes(source: object) -> int:
-    """What an image's file takes in memory from `read_header` on, because it is in a zip."""
+    """The memory that an image's file takes once it is unpacked from a zip. 0 for any other source."""
     with suppress(DataError):  # `read_header` reports it
         if isinstance(source, str | os.PathLike) and (found := files.member(os.fsdecode(source))):
             return found.info.file_size * 9 // 8  # a buffer grows by an eighth at a time
@@ -191,7 +191,7 @@ def _array_header(array: NDArray[np.uint8]) -> Header:
 
 
 class _Loaded(Image.Image):
-    """An image's decoded pixels, not copied, without its file or its decoder. It is set up as a plugin's image is."""
+    """A PIL image that shares another's decoded pixels, and holds neither its file nor its decoder."""
 
     def __init__(self, image: Image.Image) -> None:
         super().__init__()
@@ -219,13 +219,13 @@ def _deep_if_so(image: Image.Image) -> Image.Image | DeepImage:
 
 
 def _copy(image: Image.Image, into: NDArray[Any]) -> None:
-    """Tile by tile, as `np.asarray` would hold two more copies."""
+    """Copy the pixels into an array, tile by tile. `np.asarray` would hold two more full copies."""
     for left, top, right, bottom in colour.tiles(image.size):
         into[top:bottom, left:right] = np.atleast_3d(np.asarray(colour.cut(image, (left, top, right, bottom))))
 
 
 def _is_16_bit_colour(image: Any) -> bool:
-    """In a PNG or PPM that is not yet decoded. Pillow would keep 8 bits, which are nearly black if 12 are in use."""
+    """Whether an undecoded PNG or PPM has 16-bit colour. Pillow would keep the top 8 bits: black, for 12-bit data."""
     if image.format not in ("PNG", "PPM") or not image.tile:
         return False
     codec, _, _, args = image.tile[0]
@@ -249,7 +249,7 @@ def _16_bit_colour(image: Any, form: Format, file: IO[bytes]) -> DeepImage:
 
 
 def _deep_file_of(image: Any) -> bytes | None:
-    """The file of a caller's image that is not yet decoded, if Pillow would lose some of its samples or their scale."""
+    """The file's bytes, for an undecoded PIL image whose samples or scale Pillow would lose. Otherwise None."""
     tags = getattr(image, "tag_v2", {})
     tiff.check_bands(tags)
     bits, planar = tags.get(ExifTags.Base.BitsPerSample, (1,)), tags.get(ExifTags.Base.PlanarConfiguration) == 2

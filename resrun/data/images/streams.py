@@ -16,7 +16,7 @@ _CHUNK_BYTES = 1 << 20
 class FileBytes:
     name: str
     data: bytes = field(default=b"", repr=False)
-    fault: str | None = None  # why there are none, which is raised in the image's turn
+    fault: str | None = None  # why reading failed. It is raised when this image is decoded
 
 
 def is_stream(source: object) -> bool:
@@ -31,7 +31,7 @@ def stream_name(source: object) -> str:
 
 
 def captured(source: Any) -> Any:
-    """A stream as it is now, since its owner may close or refill it before it is decoded. Other images as they are."""
+    """Read bytes or an open file into a FileBytes now, before the caller changes it. Other sources pass through."""
     if not is_stream(source):
         return source
     name = stream_name(source)
@@ -42,7 +42,7 @@ def captured(source: Any) -> Any:
 
 
 def _read(file: Any) -> bytes:
-    """From the start, as Pillow does. A file that can seek is left where it was."""
+    """Read the whole file from its start, as Pillow does. A seekable file's position is restored."""
     if inspect.iscoroutinefunction(file.read):
         if not hasattr(file, "file"):  # Starlette's uploads keep a plain one there
             raise ValueError("it is asynchronous. Give the bytes of `await file.read()`")

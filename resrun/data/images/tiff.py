@@ -38,7 +38,7 @@ _HORIZONTAL, _FLOATING_POINT = 2, 3  # predictors
 
 
 def read_tags(file: IO[bytes]) -> "ImageFileDirectory_v2":
-    """Those of the first page."""
+    """The TIFF tags of the first page."""
     from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
     head = read_at(file, 0, 16)
@@ -54,7 +54,7 @@ def read_tags(file: IO[bytes]) -> "ImageFileDirectory_v2":
 
 
 def check_bands(tags: Tags) -> None:
-    """A band after RGB or CMYK that is not alpha passes here: it may prove to be padding."""
+    """Refuse more bands than gray or colour plus alpha. One more after RGB or CMYK passes, as it may be padding."""
     bands, colours = tags.get(Tag.SamplesPerPixel, 1), _COLOURS.get(tags.get(Tag.PhotometricInterpretation, 1))
     is_alpha = tags.get(Tag.ExtraSamples, (_UNSPECIFIED,))[:1] != (_UNSPECIFIED,)
     if colours and bands > colours + (is_alpha or colours > 1):
@@ -83,7 +83,7 @@ class Layout:
 
     @classmethod
     def of(cls, tags: "ImageFileDirectory_v2", file: IO[bytes]) -> "Layout | None":
-        """None for a file that is left to Pillow."""
+        """The layout of a TIFF that this module must decode, or None for one that Pillow reads correctly."""
         check_bands(tags)
         bands, (bits, *others) = tags.get(Tag.SamplesPerPixel, 1), tags.get(Tag.BitsPerSample, (1,))
         planes = bands if tags.get(Tag.PlanarConfiguration) == 2 else 1
@@ -126,12 +126,12 @@ class Layout:
 
     @property
     def _row_bytes(self) -> int:
-        """Of one tile."""
+        """The bytes in one row of one tile."""
         return self.tile[0] * self.per_plane * self.dtype.itemsize
 
     @property
     def _shape(self) -> tuple[int, int, int]:
-        """Of the decompressed bytes: planes, rows, and a row padded to whole tiles."""
+        """The shape of the decompressed bytes: (planes, rows, bytes in a row padded to whole tiles)."""
         return self.planes, self.size[1], ceil_div(self.size[0], self.tile[0]) * self._row_bytes
 
     @property
@@ -140,7 +140,7 @@ class Layout:
 
     @property
     def decoder_bytes(self) -> int:
-        """A plane's compressed bytes, and the tile in hand: as it is read, and as it is decompressed."""
+        """Working memory: one plane's compressed bytes, and the current tile, compressed or decompressed."""
         plane = max(sum(self.lengths[self._tiles_of(plane)]) for plane in range(self.planes))
         return plane + max(*self.lengths, self.tile[1] * self._row_bytes) + 4 * self._shape[2] + 8 * self.size[1]
 
@@ -175,7 +175,7 @@ class Layout:
         return image
 
     def _samples(self, file: IO[bytes]) -> NDArray[Any]:
-        """(H, W, bands)."""
+        """The decompressed samples, as (H, W, bands)."""
         from PIL.TiffImagePlugin import TiffImageFile
 
         data, dtype = np.zeros(self._shape, np.uint8), self.dtype
@@ -192,7 +192,7 @@ class Layout:
         return samples[0] if self.planes == 1 else np.moveaxis(samples[..., 0], 0, 2)
 
     def _undo(self, predictor: int, row: NDArray[np.uint8]) -> None:
-        """In place, for one row of each tile across. A predictor stores differences from the pixel to the left."""
+        """Undo a TIFF predictor in place, for one image row. A predictor stores differences from the left pixel."""
         size, order = self.dtype.itemsize, self.dtype.str[0]
         if predictor not in (_HORIZONTAL, _FLOATING_POINT):
             raise ValueError(f"unknown predictor {predictor}")

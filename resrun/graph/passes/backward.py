@@ -40,7 +40,7 @@ def accumulated_grad_of(parameter: str) -> str:
 
 @dataclass(frozen=True)
 class Learning:
-    """What a step changes."""
+    """What a training step updates, and with which loss."""
 
     rates: Mapping[str, float]  # the parameters that learn, each with its multiple of the learning rate
     batch_statistics: frozenset[str]  # BatchNorm nodes in training mode; the others use their running statistics
@@ -51,7 +51,7 @@ class Learning:
 
 @dataclass(frozen=True)
 class TrainingStep:
-    """A step's nodes, with the backward ones filed under the forward node that they belong to."""
+    """A training step's nodes. `backward` maps each forward node's name to the nodes that differentiate it."""
 
     forward: Graph
     loss: tuple[Node, ...]
@@ -106,7 +106,7 @@ def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
 
 
 def _loss_nodes(op: Op, logits: str, variances: Sequence[str]) -> list[Node]:
-    """A variance that overflows scales its channel to zero, and the loss survives. So it is made to spoil the loss."""
+    """The loss's nodes. They make it NaN if a batch variance overflows, which would otherwise go unnoticed."""
     plain = ":plain loss" if variances else LOSS
     nodes = [Node("loss", op, {"x": logits, "targets": TARGETS}, (plain, f"{logits}:grad"))]
     if variances:
@@ -146,7 +146,7 @@ def training_forward(graph: Graph, batch_statistics: frozenset[str]) -> Graph:
 
 
 class _BackwardWalk:
-    """Goes through a fused graph from its end, keeping the name of each value's gradient so far."""
+    """Reverse-mode autodiff: emits each fused node's backward nodes, and tracks each value's gradient so far."""
 
     def __init__(
         self,
@@ -166,7 +166,7 @@ class _BackwardWalk:
         self._node, self._emitted = node, list[Node]()
         if node.output in self._gradients and node.output in self._wanted:
             self._differentiate(node.op, self._gradients.pop(node.output))
-        # A parameter changes as soon as nothing else reads it, so few gradients are alive at once.
+        # Update a parameter right after its last backward use, so that few gradients are alive at once.
         for value in dict.fromkeys(node.inputs.values()):
             if value in self._learning.rates and value in self._gradients and self._graph.consumers[value][0] is node:
                 inputs = {"parameter": value, "gradient": self._gradients[value], "velocity": velocity_of(value)}
@@ -223,7 +223,7 @@ class _BackwardWalk:
             raise ModelError(f"layer {self._node.name} ({type(op).__name__}) cannot be trained through")
 
     def _mask_for(self, value: str) -> str | None:
-        """The ReLU's result that it is, or that a gate only scaled. Where that is zero, its gradient is of no use."""
+        """The ReLU output that `value` is, or is a gated copy of. Where that is zero, no gradient is needed."""
         if (source := self._graph.producers.get(value)) is None or not isinstance(source.op, Fusable):
             return None
         only_scales = isinstance(source.op, Gate) and source.inputs.keys() == {"x", "scale"}
@@ -252,7 +252,7 @@ class _BackwardWalk:
         (self._gradients[x],) = self._emit(Gate(), x=x, scale=slope, bias=shift, residual=self._gradients.get(x))
 
     def _fold(self) -> Node | None:
-        """The BatchNorm that gives the node its scale and bias."""
+        """The FoldBatchNorm node that gives the current node its scale and bias, if there is one."""
         return self._graph.producers[self._node.inputs["scale"]] if "scale" in self._node.inputs else None
 
     def _epilogue(self, op: Fusable, dy: str, **centred: str) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from resrun.graph.ops import Shape
 
 
 class Derivatives:
-    """For one node. `emit(op, **inputs)` adds a node to the backward pass, and names its output."""
+    """Builds one node's gradients. `emit(op, **inputs)` adds a backward node, and returns its output's name."""
 
     def __init__(self, node: Node, shapes: Mapping[str, Shape], emit: Callable[..., str]) -> None:
         self._node, self._shapes, self._emit = node, shapes, emit
@@ -129,7 +129,7 @@ class Derivatives:
         return two("multiply", winners, two("divide", dy, self._emit(ops.Reduce("sum", op.axes), x=winners)))
 
     def _summed_to(self, shape: Shape, dy: str) -> str:
-        """Back through broadcasting."""
+        """Undo broadcasting: sum `dy` down to `shape`."""
         y = self._shapes[self._node.output]
         if shape == y:
             return dy
@@ -137,7 +137,7 @@ class Derivatives:
         return self._emit(ops.Reshape(shape), x=self._emit(ops.Reduce("sum", axes), x=dy))
 
     def _take(self, op: ops.Take, dy: str) -> str:
-        """Each value collects from its copies in turn, and from an added zero once it has no more."""
+        """The gradient of a gather: a scatter-add, written as a sum of gathers from `dy` padded with one zero."""
         count, rank = len(op.indices), len(self._shapes[self._node.output])
         copies: list[list[int]] = [[] for _ in range(op.length)]
         for place, index in enumerate(op.indices):

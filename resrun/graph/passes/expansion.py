@@ -1,4 +1,4 @@
-"""Writing out the ops that have no kernel in terms of those that have, and whose gradients are known."""
+"""Decomposing GroupNorm and ChannelConv, which have no kernel, into ops that have kernels and gradients."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ def expanded(graph: Graph) -> Graph:
 
 
 class _Expansion(Builder):
-    """The nodes that stand for one."""
+    """Collects the nodes that replace one node."""
 
     def __init__(self, node: Node) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class _Expansion(Builder):
 
 
 def _group_norm(node: Node, op: GroupNorm, channels: int) -> list[Node]:
-    """Two reads of the map give its statistics. All else is on (N, groups, width), until a gate applies the result."""
+    """GroupNorm as a mean pass, a variance pass, arithmetic on (N, groups, width), and a Gate that applies it."""
     net, x, groups = _Expansion(node), node.inputs["x"], (op.groups, channels // op.groups)
 
     def group_means(values: str) -> str:
@@ -50,7 +50,7 @@ def _group_norm(node: Node, op: GroupNorm, channels: int) -> list[Node]:
 
 
 def _channel_conv(node: Node, taps: int) -> list[Node]:
-    """The channels become one row of pixels."""
+    """ECA's 1-D convolution as a 2-D one, over the channels laid out as one row of pixels."""
     net, window = _Expansion(node), Window((1, taps), padding=(0, taps // 2, 0, taps // 2))
     row = net.emit(Reshape((0, 1, 1, -1)), node.inputs["x"])
     weight = net.emit(Reshape((1, 1, 1, taps)), node.inputs["weight"])

@@ -14,7 +14,7 @@ def for_inference(graph: Graph) -> Graph:
 
 
 def _with_batch_norms_folded(graph: Graph) -> Graph:
-    """A bias just before a BatchNorm is folded with it, so that the scale can go into the weights."""
+    """Replace each BatchNorm by a scale and a bias. The preceding layer's bias is folded in, so the scale can fuse."""
     normalised = {node.inputs["x"] for node in graph.nodes if type(node.op) is BatchNorm}
     offsets: dict[str, str] = {}
 
@@ -54,7 +54,7 @@ def fuse(graph: Graph) -> Graph:
             for candidate in _operand_orders(node):
                 producer = kept.get(candidate.inputs["x"])
                 if producer and graph.sole_consumer(producer.output) and _can_absorb(producer, candidate):
-                    del kept[producer.output]  # it moves to the later place, where the residual is ready
+                    del kept[producer.output]  # the fused node takes the later position, after its residual
                     node = _merge(producer, candidate)
                     break
         kept[node.output] = node

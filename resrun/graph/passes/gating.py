@@ -1,7 +1,7 @@
-"""Squeeze-and-excitation with no pass of its own over a block's output.
+"""Fusing squeeze-and-excitation into the 1x1 convolution before it, which saves two passes over a block's output.
 
-A 1x1 convolution is linear, so the mean of its result is its result for the mean of its input, which is narrower.
-The gate is then known before the convolution runs, and goes into its store with the residual.
+The convolution is linear, so pooling its output equals convolving its pooled input. The gate can then be computed
+first, and applied in the convolution's epilogue with the residual.
 """
 
 import math
@@ -13,11 +13,11 @@ from resrun.graph.layers import ONE_PIXEL
 from resrun.graph.ops import Conv, GlobalAvgPool, Window
 from resrun.graph.tensor_ops import FLATTEN
 
-MOST_WEIGHTS = 1 << 20  # more belong to a small map, and reading them twice would cost more than its passes
+MOST_WEIGHTS = 1 << 20  # larger layers have small feature maps, so reading the weights twice would not pay
 
 
 def with_gates_fused(graph: Graph) -> Graph:
-    """Of a fused graph. New nodes take the old ones' names, so that both uses of a weight share its packed form."""
+    """Fuse the gates of a fused graph. New nodes keep the old names, so both uses of a weight share one packing."""
     replaced: dict[str, list[Node]] = {}
     for conv in graph.nodes:
         is_linear = conv.op == Conv(Window((1, 1))) and "residual" not in conv.inputs

@@ -16,7 +16,7 @@ LEAST_UINT8_SHORTCUT = 1 << 18  # values. Fewer stay in cache as floats, so roun
 
 
 def candidates(graph: Graph, shapes: Mapping[str, Shape]) -> list[Node]:
-    """The fused convolutions that read what a ReLU left, with weights that fit. A classifier stays in float32."""
+    """The fused convolutions that can run in int8: their input is non-negative. The classifier stays in float32."""
     unsigned = rectified(for_inference(graph)) - {Head(graph).features(shapes)}
     return [
         node
@@ -26,7 +26,7 @@ def candidates(graph: Graph, shapes: Mapping[str, Shape]) -> list[Node]:
 
 
 def stem(graph: Graph, shapes: Mapping[str, Shape]) -> Node | None:
-    """The first fused convolution of the image, if `unfolding` suits it."""
+    """The fused convolution that reads the image, if `unfolding` can make it an int8 one."""
     for node, op in _convolutions(graph):
         outputs, channels, _, width = shapes[node.inputs["weight"]]
         is_plain = op.groups == op.window.dilation[1] == 1 and not op.window.same
@@ -36,7 +36,7 @@ def stem(graph: Graph, shapes: Mapping[str, Shape]) -> Node | None:
 
 
 def _convolutions(graph: Graph) -> Iterator[tuple[Node, Conv]]:
-    """Fused, with stored weights. A gate's are too little work to be worth their rounding."""
+    """The fused convolutions with constant weights, except those inside gates, which are too small to quantize."""
     computed = {node.output for node in graph.nodes if not isinstance(node.op, Standardise)}
     names = {node.name for node in graph.nodes} - inside_gates(graph)
     for node in (node for node in for_inference(graph).nodes if node.name in names):
@@ -45,7 +45,7 @@ def _convolutions(graph: Graph) -> Iterator[tuple[Node, Conv]]:
 
 
 def unfolding(window: Window, channels: int) -> tuple[Unfold, Window]:
-    """A stem's window in two parts: its row, widened to fill whole quads, and its column."""
+    """Split a stem's window into an Unfold of its row, widened to whole quads, and a convolution down its column."""
     (height, width), (top, left, bottom, right) = window.kernel, window.padding
     wider = ceil_div(ceil_div(width * channels, QUAD) * QUAD, channels)
     row = Window((1, wider), (1, window.stride[1]), (top, left, bottom, right + wider - width))
@@ -53,9 +53,9 @@ def unfolding(window: Window, channels: int) -> tuple[Unfold, Window]:
 
 
 def uint8_results(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape]) -> dict[str, str]:
-    """The results of `layers` that need never be floats, since only those layers read them, perhaps through a max pool.
+    """The outputs of `layers` that can stay uint8, since only those layers read them, perhaps through a max pool.
 
-    With each comes the value that a layer multiplies, whose steps it takes.
+    Each maps to the value whose quantization scale it takes: itself, or the max pool's output.
     """
     names, fused = {node.name for node in layers}, for_inference(graph)
     as_floats = {value for node in fused.nodes if node.name not in names for value in node.inputs.values()}
@@ -69,7 +69,7 @@ def uint8_results(graph: Graph, layers: Collection[Node], shapes: Mapping[str, S
 
 
 def uint8_shortcuts(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape]) -> set[str]:
-    """The results of `layers` that may be negative, and that one other layer only adds. Their zero is MIDDLE_CODE."""
+    """The signed outputs of `layers` that are only another's residual. They are uint8 with SIGNED_ZERO_POINT."""
     fused = for_inference(graph)
     signed = {node.output for node in layers if isinstance(node.op, Conv) and not node.op.relu}
     added = signed.intersection(node.inputs.get("residual") for node in layers)

@@ -1,7 +1,7 @@
-"""Trading time for memory: activations that the backward pass makes again, rather than keeps.
+"""Activation checkpointing: the backward pass recomputes some activations, which trades time for memory.
 
-The forward graph is cut into partitions, each a run of blocks. A partition always keeps its input and its
-per-channel statistics, so recomputing repeats the same bits and never touches the running statistics.
+The forward graph is cut into partitions of consecutive blocks. A partition always keeps its input and its per-channel
+statistics, so recomputing repeats the same bits and never touches the running statistics.
 """
 
 import math
@@ -35,12 +35,12 @@ class Keep(Enum):
 
 @dataclass(frozen=True)
 class Partition:
-    """Sizes are in floats, and `cost` is in multiply-adds."""
+    """Consecutive blocks, and what they keep for backward. Sizes are in floats, and `cost` is in multiply-adds."""
 
     nodes: Block
     keep: Keep
     backward: Callable[[], "_Backward"]  # made on demand: a deep network's choices would hold 100,000 nodes
-    stored: int  # from the forward pass, until the backward pass comes here
+    stored: int  # kept from the forward pass until the backward pass reaches this partition
     peak: int  # while its own passes run, `stored` included
     cost: int
 
@@ -51,7 +51,7 @@ class _Backward(NamedTuple):
 
 
 class _Prefix(NamedTuple):
-    """A way to partition the first blocks, as a linked list, so that ways share what they have in common."""
+    """A partitioning of the first blocks, as a linked list, so that candidates share their common prefixes."""
 
     stored: int = 0
     cost: int = 0

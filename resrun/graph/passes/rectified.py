@@ -9,9 +9,9 @@ from resrun.graph.training_ops import EpilogueGrad
 
 
 def rectified(graph: Graph) -> set[str]:
-    """In a fused graph: a ReLU's results, the gradients that it masks, and those gated, pooled, cut or joined.
+    """In a fused graph, the values that hold a ReLU's zeros: its outputs, masked gradients, and what derives from them.
 
-    In a forward pass, none of them is negative.
+    Gating, pooling, slicing and concatenating keep the zeros. In a forward pass, none of these values is negative.
     """
     values, shares = set[str](), _shares(graph)
     for node in graph.nodes:
@@ -31,7 +31,7 @@ def rectified(graph: Graph) -> set[str]:
 
 
 def _shares(graph: Graph) -> set[str]:
-    """What a sigmoid or a softmax leaves above zero."""
+    """The values that are non-negative because they come from a sigmoid or a softmax."""
     values: set[str] = set()
     for node in graph.nodes:
         op = node.op

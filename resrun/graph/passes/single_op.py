@@ -15,7 +15,7 @@ GRADIENT = "grad_output"
 
 
 def _layer(name: str, op: Op, training: bool, shapes: Mapping[str, Shape]) -> Graph:
-    """The op on an input of any rank that PyTorch takes, fused."""
+    """A fused graph of the one op, reshaping around it so that it takes any rank that PyTorch does."""
     net, x = Builder((), dict(shapes)), shapes["x"]
     inputs = {role: role for role in shapes if role != GRADIENT}
     if forms := _reshapes(op, x):
@@ -36,7 +36,7 @@ def _reshapes(op: Op, x: Shape) -> tuple[Shape, Shape] | None:
 
 
 def _in_plain_layout(graph: Graph, values: list[str]) -> Graph:
-    """A trip through one axis has the kernels put each value in PyTorch's layout, which NumPy would do slowly."""
+    """`graph` with `values` as outputs, in NCHW memory order. A reshape to 1-D and back has the kernels transpose."""
     net, shapes = Builder((), dict(graph.parameters), list(graph.nodes)), graph.shapes({})
     flat = [net.add(f"{value}:flat", Reshape((-1,)), x=value) for value in values]
     outputs = [net.add(f"{v}:plain", Reshape(shapes[v]), x=each) for v, each in zip(values, flat, strict=True)]
@@ -44,13 +44,13 @@ def _in_plain_layout(graph: Graph, values: list[str]) -> Graph:
 
 
 def forward_graph(name: str, op: Op, training: bool, shapes: Mapping[str, Shape]) -> Graph:
-    """Its outputs are the result and, for a BatchNorm in training, the batch's mean and variance."""
+    """The op as a graph. It outputs the result and, for a BatchNorm in training, the batch's mean and variance."""
     graph = _layer(name, op, training, shapes)
     return _in_plain_layout(graph, [*graph.outputs, *[f"{name}:mean", f"{name}:variance"] * training])
 
 
 def backward_graph(name: str, op: Op, training: bool, shapes: Mapping[str, Shape]) -> Graph:
-    """Its outputs are the gradients of x and, for a layer that can have them, of the weight and the bias."""
+    """The op's backward graph. It outputs the gradients of x and, if the layer has them, of the weight and bias."""
     graph = _layer(name, op, training, shapes)
     values = graph.shapes({})
     if shapes[GRADIENT] != (y := values[graph.outputs[0]]):

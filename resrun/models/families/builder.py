@@ -28,7 +28,7 @@ def shape_of(shapes: Shapes, name: str, axes: int) -> Shape:
 
 
 class BodyBuilder(Builder):
-    """It reads each convolution's filters from `shapes`, and derives all else, so `Weights` finds any misfit."""
+    """Builds a network's body. It takes only filter shapes from the checkpoint; `Weights` then checks the rest."""
 
     def __init__(self, shapes: Shapes, variant: Variant) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class BodyBuilder(Builder):
         self.activation: Op = Unary("silu") if "silu" in variant else Relu()
 
     def last_map(self) -> str:
-        """Add the layers from the images, "x", up to the global pool."""
+        """Add the layers from the input "x" up to the global pool, and return the last feature map's name."""
         raise NotImplementedError
 
     def has(self, layer: str) -> bool:
@@ -46,7 +46,7 @@ class BodyBuilder(Builder):
         return shape_of(self.shapes, f"{layer}.weight", 4)
 
     def blocks(self, pattern: str, first_layer: str) -> Iterator[tuple[str, int, bool]]:
-        """Each one's name, its stage from 0, and whether it starts that. Capitals in `pattern` count from 1."""
+        """Yield (name, stage from 0, is first in its stage) for each block. {STAGE} and {BLOCK} count from 1."""
 
         def name(stage: int, block: int) -> str:
             return pattern.format(stage=stage, STAGE=stage + 1, block=block, BLOCK=block + 1)
@@ -91,13 +91,13 @@ class BodyBuilder(Builder):
         return self.act(f"{name}.act", self.norm(name, x))
 
     def excited(self, name: str, x: str, activation: Op, parts: tuple[str, str] = ("fc1", "fc2")) -> str:
-        """After squeeze-and-excitation, if the block has that."""
+        """`x` through squeeze-and-excitation if the checkpoint has that layer, or else `x` itself."""
         if not self.has(first := f"{name}.{parts[0]}"):
             return x
         return squeeze_excite(self, name, x, (self.channels[x], self.filters(first)[0]), activation, parts)
 
     def require_shortcut(self, conv: str, x: str, y: str, stride: int) -> bool:
-        """Whether the shortcut from x to y has the convolution. It must if the shape changes."""
+        """Whether the shortcut from x to y has the projection `conv`. Raises if the shape changes without one."""
         if not self.has(conv) and (stride != 1 or self.channels[x] != self.channels[y]):
             raise ModelError(f"it lacks {conv}.weight. If that shortcut has no weights, {THROUGH_ONNX}")
         return self.has(conv)

@@ -47,7 +47,7 @@ class Recognised(NamedTuple):
     channels: int = 3
     image_size: int | None = None  # where it is not ImageNet's
     refusal: str = ""  # why there are no classes
-    choices: tuple[str, ...] = ()  # what the tensors cannot show, for the log
+    choices: tuple[str, ...] = ()  # log lines on what was assumed, since the tensors do not show it
     family: str = ""
 
 
@@ -76,7 +76,7 @@ class Naming:
         }
 
     def body(self, shapes: Shapes, variant: Variant) -> BodyBuilder:
-        """Its last node gives the pooled features."""
+        """The network without its classifier. The last node gives the pooled features."""
         net = self.builder(shapes, variant)
         net.add("avgpool", GlobalAvgPool(), x=net.last_map())
         return net
@@ -90,7 +90,7 @@ class Naming:
         return net.finish(net.add(name, self.dense, x=features, **inputs))
 
     def graph(self, layers: Iterable[tuple[str, Shape]], variant: str, classes: int) -> Graph:
-        """From each convolution's name and filters."""
+        """The whole network, from each convolution's name and weight shape."""
         shapes = {name if name.endswith(".bias") else f"{name}.weight": shape for name, shape in layers}
         return self.finished(self.body(shapes, variant_of(variant)), classes)
 
@@ -98,20 +98,20 @@ class Naming:
 @dataclass(frozen=True)
 class Family:
     name: str  # the name of a member that is not among `models`
-    members: str  # for users
+    members: str  # the members' names, as `resrun info` shows them
     namings: tuple[Naming, ...]
     models: tuple[NamedModel, ...]
     architectures: Mapping[str, str]  # patterns for timm's names, each with its variant
-    words: tuple[str, ...] = ()  # those that a variant may have
-    guess: Callable[[Shapes], Variant] = lambda _: PLAIN  # for a body with nothing to say which variant it is
-    real_weights: tuple[str, ...] = ()  # the pretrained ones that were compared with PyTorch. Others had seeded ones
+    words: tuple[str, ...] = ()  # the words that --variant may have for this family
+    guess: Callable[[Shapes], Variant] = lambda _: PLAIN  # the variant, from the shapes alone
+    real_weights: tuple[str, ...] = ()  # checked against PyTorch with pretrained weights; others with random
 
     def variant_named(self, architecture: str) -> Variant | None:
         found = (words for pattern, words in self.architectures.items() if re.fullmatch(pattern, architecture))
         return next(map(variant_of, found), None)
 
     def variant_within(self, file_name: str) -> Variant | None:
-        """By the first architecture that it names, and the longest of those that start there."""
+        """The variant of the architecture named in `file_name`: the earliest match, and then the longest."""
         patterns = ((rf"(?<![a-z])({pattern})(?![a-z0-9])", words) for pattern, words in self.architectures.items())
         found = [
             (at.start(), -at.end(), words) for each, words in patterns if (at := re.search(each, file_name.lower()))

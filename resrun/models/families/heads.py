@@ -35,11 +35,11 @@ _MOST_PICTURE_CHANNELS = 8
 
 class FoundClassifier(NamedTuple):
     classifier: str | None  # the linear layer, by its name in the checkpoint
-    remark: str  # why there is none, or else what is assumed of it
+    remark: str  # why there is no classifier, or else what was assumed about it
 
 
 def unexplained(others: Mapping[str, Shape], own: str, channels: int) -> list[str]:
-    """The tensors that may act before the pooled features, so that leaving them out could change those."""
+    """The tensors outside the body that may affect the pooled features, and so cannot safely be ignored."""
     others = _acting(others)
     with_layers = {name.partition(".")[0] for name, shape in others.items() if len(shape) > 1}
     layers, found = _layers(others), []
@@ -57,12 +57,12 @@ def unexplained(others: Mapping[str, Shape], own: str, channels: int) -> list[st
 
 
 def is_detector(others: Iterable[str]) -> bool:
-    """One like DETR, whose attention all comes after the body."""
+    """Whether the tensors are of a DETR-like detector, whose attention layers all come after the body."""
     return any(map(_BOXES.search, others)) and any(map(_QUERIES.search, others))
 
 
 def find_classifier(others: Mapping[str, Shape], prefix: str, classifier: str, features: int) -> FoundClassifier:
-    """`prefix` is the body's, and `classifier` what its library calls that."""
+    """Pick the classifier among the tensors outside the body. `classifier` is its usual name, after `prefix`."""
     layers, remark, own = _layers(_acting(others)), "", prefix + classifier
     if not layers:
         return FoundClassifier(None, "it is a backbone, with no head")
@@ -84,7 +84,7 @@ def find_classifier(others: Mapping[str, Shape], prefix: str, classifier: str, f
 
 
 def _acting(others: Mapping[str, Shape]) -> dict[str, Shape]:
-    """Without a loss's class weights."""
+    """The tensors that inference could use, which leaves out a loss's class weights."""
     layers = _layers(others)
     return {
         name: shape

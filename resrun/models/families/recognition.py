@@ -37,10 +37,10 @@ _FOREIGN_LAYERS = {
 
 
 class Hints(NamedTuple):
-    """What may say which variant it is."""
+    """Evidence of the variant, apart from the tensors."""
 
     variant: Variant | None = None  # from the user, or else from a config
-    names: tuple[tuple[str, str], ...] = ()  # texts that may name the architecture, each after where it comes from
+    names: tuple[tuple[str, str], ...] = ()  # (source, text) pairs that may name the architecture
     settings: Variant = PLAIN  # what its script's settings add to that architecture
 
 
@@ -112,7 +112,7 @@ def _trained(bodies: list[_Body], stored: Shapes) -> _Body:
 
 
 def _variant(family: Family, shapes: Shapes, hints: Hints) -> tuple[Variant, list[str]]:
-    """With words for the log on where it comes from."""
+    """The network's variant, and log lines that say how it was chosen."""
     variant, said, choices = hints.variant, [], ", ".join(("plain", *family.words))
     if variant is None:
         named = ((source, family.variant_within(name)) for source, name in hints.names)

@@ -16,7 +16,7 @@ STEM_WIDTH = 32
 
 
 class _Parts(NamedTuple):
-    """A library's words. A unit is a convolution and its norm."""
+    """One library's names for RegNet's modules. A unit is a convolution and its norm."""
 
     stem: str
     block: str
@@ -54,7 +54,7 @@ _TRANSFORMERS = _Parts(
 
 
 def _is_z(shapes: Shapes) -> bool:
-    """Its blocks end in no activation, and have no shortcut where the shape changes."""
+    """Whether this is RegNetZ, whose blocks have no projection shortcuts and no final activation."""
     return "s1.b1.conv1.conv.weight" in shapes and not any(".downsample." in name for name in shapes)
 
 
@@ -97,7 +97,7 @@ class RegNetBuilder(BodyBuilder):
 
 
 class RegNetVBuilder(BodyBuilder):
-    """Y, with each norm and activation before its convolution."""
+    """RegNetY with pre-activation: each norm and activation comes before its convolution."""
 
     def last_map(self) -> str:
         x = self.conv("stem", "x", 3, stride=2)
@@ -118,7 +118,7 @@ class RegNetVBuilder(BodyBuilder):
 
 
 def _transformers_names(stored: Shapes) -> dict[str, str]:
-    """A model with no head has no prefix of its own. transformers' ResNet has the same names, but a 7x7 stem."""
+    """Canonical name -> stored name. It drops a 7x7 stem, as transformers' ResNet has the same names otherwise."""
     own = re.compile(r"(?<![^.])(regnet\.)?(?=embedder\.embedder\.|encoder\.stages\.)")
     names = {own.sub("regnet.", name, 1): name for name in stored}
     stem = f"{_TRANSFORMERS.stem}.convolution.weight"

@@ -1,4 +1,4 @@
-"""ResNeSt, of Zhang et al., arXiv:2004.08955: the 3x3 convolution gives several maps, and attention mixes them."""
+"""ResNeSt (Zhang et al., arXiv:2004.08955): the 3x3 convolution gives `radix` splits, which attention mixes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -52,7 +52,7 @@ class ResNeStBuilder(ResNetBuilder):
         return total
 
     def _softmax(self, name: str, x: str, radix: int, group_width: int) -> str:
-        """Over the maps. The logits are in order of group, and the maps' channels in order of map."""
+        """Softmax over the radix splits. The logits come ordered by group, and leave ordered by split."""
         x = self.add(f"{name}.groups", Reshape((0, -1, radix, group_width)), x=x)
         x = self.add(f"{name}.maps", Transpose((0, 2, 1, 3)), x=x)
         x = self.add(f"{name}.less", Binary("subtract"), x=x, other=self.add(f"{name}.max", Reduce("max", (1,)), x=x))
@@ -65,7 +65,7 @@ _NAMING = replace(TORCHVISION, builder=ResNeStBuilder, telltale="layer1.0.conv2.
 
 @dataclass(frozen=True)
 class ResNeStSpec:
-    """With two maps in one group."""
+    """A ResNeSt with radix 2 and cardinality 1."""
 
     depths: tuple[int, ...]
 
@@ -86,7 +86,7 @@ class ResNeStSpec:
 
 
 def _guess(shapes: Shapes) -> Variant:
-    """Of the published networks, all those with several groups pool first."""
+    """Guess the variant: every published ResNeSt with several groups pools before its 3x3 convolution."""
     width, gate = (shape_of(shapes, f"layer1.0.{layer}.weight", 4) for layer in ("conv1", "conv2.fc1"))
     return frozenset(["early-pool"]) if gate[1] < width[0] else PLAIN
 

@@ -27,12 +27,12 @@ _NUMBERED_BLOCK = re.compile(r"(.*\.|)(3|4)\.0\.conv1\.weight")
 
 
 def has_small_stem(shapes: Shapes) -> bool:
-    """CIFAR's: one 3x3 convolution at stride 1, and no max pool."""
+    """Whether the stem is CIFAR's: one 3x3 convolution at stride 1, and no max pool."""
     return shapes.get("conv1.weight", ())[2:] == (3, 3)
 
 
 class ResNetBuilder(BodyBuilder):
-    """Its relatives replace the `stem`, or a block's `branch`."""
+    """Builds a ResNet. Subclasses override the `stem`, or a block's residual `branch`."""
 
     def last_map(self) -> str:
         x = self.stem()
@@ -88,7 +88,7 @@ class ResNetBuilder(BodyBuilder):
 
     def _block(self, name: str, x: str, stride: int) -> str:
         y, is_basic = self.branch(name, x, stride), self.is_basic(name)
-        place = int(self.has(f"{name}.downsample.2"))  # timm keeps a pool's place even with no pool
+        place = int(self.has(f"{name}.downsample.2"))  # timm keeps index 0 for a pool, even if there is none
         conv, width = f"{name}.downsample.{place}", self.channels[y]
         if self.require_shortcut(conv, x, y, stride):
             # Pruning may leave the first bottleneck as wide as the stem.

@@ -27,7 +27,7 @@ class ResNetV2Builder(BodyBuilder):
             x = self.conv("stem.conv3", self.norm_act("stem.norm2", self.conv("stem.conv2", x, 3)), 3)
         if "no-max-pool" in self.variant:
             return x
-        if "bit" in self.variant:  # its zeros count, unlike a pool's own padding
+        if "bit" in self.variant:  # BiT pads with zeros, which can win the max
             x = self.add("stem.pad", Pad((0, 0, 1, 1), (0, 0, 1, 1)), x=x)
         return self.add("stem.pool", MaxPool(Window.square(3, 2)) if "bit" in self.variant else STEM_POOL, x=x)
 
@@ -38,7 +38,7 @@ class ResNetV2Builder(BodyBuilder):
             y = self.norm_act(f"{name}.norm{number}", y) if number > 1 else y
             y = self.conv(f"{name}.conv{number}", y, kernel, step, may_group=kernel == 3)
         if self.require_shortcut(conv := f"{name}.downsample.conv", x, y, stride):
-            if stride > 1 and not self.has("stem.conv"):  # as in ResNet-D, these go with the deep stem
+            if stride > 1 and not self.has("stem.conv"):  # as in ResNet-D, pooled shortcuts go with the deep stem
                 active, stride = self.add(f"{name}.downsample.pool", SHORTCUT_POOL, x=active), 1
             x = self.conv(conv, active, 1, stride, filters=self.channels[y])
         return self.add(f"{name}.add", Add(), x=y, other=x)
@@ -73,7 +73,7 @@ class ResNetV2Spec:
 
 
 def _guess(shapes: Shapes) -> Variant:
-    """Of timm's networks with GroupNorm, those with a plain stem are BiT's."""
+    """Guess the variant: among timm's networks with GroupNorm, those with a plain stem are BiT."""
     if "norm.running_mean" in shapes:
         return PLAIN
     return frozenset(["bit" if "stem.conv.weight" in shapes else "groups=32"])

@@ -14,7 +14,7 @@ from resrun.models.families.resnet import RESNET
 from resrun.models.families.resnetv2 import RESNETV2
 from resrun.models.families.senet import SENET
 
-FAMILIES = RESNET, SENET, RES2NET, RESNEST, RESNETV2, REGNET  # where two fit a checkpoint, it is the later one's
+FAMILIES = RESNET, SENET, RES2NET, RESNEST, RESNETV2, REGNET  # if two fit a checkpoint, the later one wins
 MODELS = {model.name: model for family in FAMILIES for model in family.models}
 DEFAULT_MODEL = "resnet50"
 
@@ -23,12 +23,12 @@ _STAGES = {re.compile(rf"{naming.stage}(\.|$)"): naming.first_stage for naming i
 
 
 def stage_of(layer: str) -> int:
-    """From 1 to 4, or 0 for a layer that no family counts in a stage."""
+    """The stage of the layer with this name, from 1 to 4, or 0 for a layer outside the stages."""
     return next((int(found[1]) - first + 1 for start, first in _STAGES.items() if (found := start.match(layer))), 0)
 
 
 def classifier_for(body: Graph) -> tuple[str, Dense]:
-    """As the body's own library has it."""
+    """The name and op for a new classifier on this body, as the body's own library would have them."""
     own = (naming for naming in reversed(_NAMINGS) if f"{naming.telltale}.weight" in body.parameters)
     return next(((naming.classifier, naming.dense) for naming in own), ("fc", Dense()))
 

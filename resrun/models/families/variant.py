@@ -19,7 +19,7 @@ def kind_of(word: str) -> str:
 
 
 def variant_of(text: object) -> Variant:
-    """From words with commas or spaces between them."""
+    """Parse a variant from words separated by commas or spaces."""
     words = set(re.findall(r"[^\s,]+", text.lower())) if isinstance(text, str) else set()
     kinds = list(map(kind_of, words))
     if not words or not set(kinds) <= set(WORDS):
@@ -30,7 +30,7 @@ def variant_of(text: object) -> Variant:
 
 
 def number_in(variant: Variant, key: str) -> int:
-    """0 if it is not there."""
+    """The N of the word `key=N`, or 0 if the variant has no such word."""
     return next((int(word.partition("=")[2]) for word in variant if word.startswith(f"{key}=")), 0)
 
 

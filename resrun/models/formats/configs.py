@@ -42,7 +42,7 @@ _PROCESSOR_SETTINGS = {"do_center_crop": False, "do_rescale": True, "do_resize":
 
 @dataclass(frozen=True)
 class Config:
-    """None stands for what the files do not say."""
+    """What the config files state. None means that they do not say."""
 
     preprocessing: Preprocessing | None = None
     classes: tuple[str, ...] | None = None
@@ -87,7 +87,7 @@ def _is_timms(config: Json) -> bool:
 
 
 def misfit(config: Json, found: Recognised) -> str:
-    """How a config.json shows that it is not this network's. Empty if it fits."""
+    """Why this config.json cannot belong to the network that was found. Empty if it fits."""
     lists = (config.get(key) for key in ("id2label", "label_names", "labels"))
     count = next((len(each) for each in lists if each and isinstance(each, list | dict)), config.get("num_classes"))
     parameters, kind = found.graph.parameters, config.get("model_type")
@@ -110,7 +110,7 @@ def misfit(config: Json, found: Recognised) -> str:
 
 
 def _filters(parameters: Mapping[str, Shape]) -> list[int]:
-    """How many each convolution has, whatever a library calls it. A classifier may be stored as one."""
+    """Each convolution's output channels, sorted, without a classifier that is stored as a convolution."""
     return sorted(shape[0] for name, shape in parameters.items() if len(shape) == 4 and name != "head.fc.weight")
 
 
@@ -219,7 +219,7 @@ def _transformers_variant(config: Json) -> Variant:
 
 
 def _detector_config(config: Json, load: Callable[[str], Json | None]) -> Config:
-    """Only its backbone runs, and on pictures of a classifier's size."""
+    """The config of a detector's backbone, which is all that runs. Images get a classifier's size."""
     backbone = typed(config.get("backbone_config") or {}, dict, "backbone_config")
     for settings in config, backbone, typed(config.get("backbone_kwargs") or {}, dict, "backbone_kwargs"):
         _require_settings(settings, {"dilation": False, "output_stride": 32})

@@ -39,7 +39,7 @@ def remedy(cached: Path) -> str:
 
 
 def fetch_any(repo: str, filenames: Sequence[str], *, progress: bool = True) -> Path | None:
-    """One of these files that is in the cache, or else the first that the repository has."""
+    """The path of one of `filenames`: a cached one if there is any, or else the first that the repository has."""
     cached_first = sorted(filenames, key=lambda filename: not cached(repo, filename))
     paths = (fetch(repo, filename, progress=progress) for filename in cached_first)
     return next(filter(None, paths), None)

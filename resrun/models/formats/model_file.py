@@ -60,7 +60,7 @@ def write_described(
 
 @contextmanager
 def model_draft(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A draft that replaces `path` if the block ends well. Any failure becomes an OutputError."""
+    """Yield a temporary path that replaces `path` if the block succeeds. Any failure becomes an OutputError."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise OutputError(f"cannot write {path}: it is a folder or a device, not a file")
     try:
@@ -106,7 +106,7 @@ def _implies_sigmoids(network: Network) -> bool:
 
 
 def _checked_tensors(network: Network) -> dict[str, Any]:
-    """The weights, uncopied where they can be. A file that would not load must not replace one that does."""
+    """The weights, validated as on loading, so that a file that would not load never replaces one that does."""
     return dict(Weights(StateDict(dict(network.weights), copy=False), network.graph))
 
 
@@ -177,7 +177,7 @@ def _read_preprocessing(description: dict[str, Any]) -> Preprocessing:
 
 
 def _check_classifier(network: Network) -> None:
-    """Hold every layer to its shape rule, and the output to the class names."""
+    """Raise unless every layer's shapes are valid, and the output agrees with the class names."""
     graph = network.graph
     if len(graph.inputs) != 1 or len(graph.outputs) != 1:
         raise ModelError("a classifier has one input and one output")

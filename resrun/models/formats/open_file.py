@@ -19,7 +19,7 @@ class Damaged(ModelError):
 
 
 class OpenFile:
-    """One that is `held` open stays readable after its path is replaced or removed."""
+    """A file that is read by offset. If `held` open, it stays readable after its path is replaced or removed."""
 
     def __init__(self, path: Path, *, held: bool = True) -> None:
         self.label, self._path, self._seeking = printable(str(path)), path.absolute(), threading.Lock()
@@ -66,7 +66,7 @@ class OpenFile:
         return data
 
     def require_unchanged(self) -> None:
-        """Writing into the file itself, as `cp` and `torch.save` do, would mix two models' tensors."""
+        """Raise if the file was overwritten in place, as `cp` and `torch.save` do, which would mix two models."""
         with self._descriptor() as descriptor:
             now = os.fstat(descriptor)
         if (now.st_mtime_ns, now.st_size) != (self._opened.st_mtime_ns, self.size):

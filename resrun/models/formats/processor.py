@@ -28,7 +28,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def processor_preprocessing(processor: dict[str, Any], channels: int) -> Preprocessing:
-    """From the contents of preprocessor_config.json."""
+    """The Preprocessing that the contents of a preprocessor_config.json describe."""
     kind = str(processor.get("image_processor_type") or processor.get("feature_extractor_type") or "ConvNext")
     kind = re.sub(r"(ImageProcessor|FeatureExtractor).*", "", kind)
     settings = _DEFAULTS.get(kind, {}) | {key: value for key, value in processor.items() if value is not None}
@@ -64,7 +64,7 @@ def _geometry(kind: str, settings: dict[str, Any]) -> tuple[int, int, str]:
 
 
 def _mean_and_std(settings: dict[str, Any], channels: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Of pixels from 0 to 1, whatever it rescales them to first."""
+    """The processor's normalisation as a mean and std for pixels from 0 to 1, with its rescaling folded in."""
 
     def per_channel(key: str) -> list[float]:
         value = settings.get(key)

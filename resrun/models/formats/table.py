@@ -117,7 +117,7 @@ def loading(label: object) -> Iterator[None]:
 
 
 def split_part(path: Path) -> tuple[Path, str]:
-    """`run.pth#ema` as the file and the key, or keys. A file that really has such a name comes first."""
+    """Split `run.pth#ema` into the file and the key or keys. A file that really has such a name comes first."""
     file = text = str(path)
     while "#" in file and not os.path.lexists(file):
         file = file.rpartition("#")[0]

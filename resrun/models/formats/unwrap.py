@@ -29,7 +29,7 @@ State = dict[str, Any]
 
 
 class NoStateDict(ModelError):
-    """`seen` has the values that were met instead."""
+    """The file holds no state dict. `seen` has the values that it holds instead."""
 
     def __init__(self, message: str, seen: Iterable[object] = ()) -> None:
         super().__init__(message)
@@ -37,11 +37,11 @@ class NoStateDict(ModelError):
 
 
 def unwrap(root: object, is_tensor: Callable[[Any], bool], label: str, part: str = "") -> State:
-    """The network's tensors by their plain names. `part` picks a key or a prefix, and the log gets any other choice."""
+    """Find the state dict in `root`, and strip wrappers' prefixes from its names. `part` picks a key or a prefix."""
     found = _state_dicts(root, is_tensor)
     for step in filter(None, part.split("#")):
         found = _named(found, step)
-    # A loss may have class weights, and that makes it no rival.
+    # A loss's class weights are not a candidate for the model.
     found = {key: state for key, state in found.items() if not _TRAINING_ONLY.search(key)} or found
     found = _with_head_joined(found)
     key = _preferred(found)
@@ -119,7 +119,7 @@ def _with_head_joined(found: dict[str, State]) -> dict[str, State]:
 
 
 def _preferred(found: Mapping[str, State]) -> str:
-    """The trained weights before an average of them, whose BatchNorm statistics may be stale. Then the usual keys."""
+    """The key to use: trained weights before an EMA, whose BatchNorm statistics may be stale, then the usual keys."""
 
     def rank(key: str) -> tuple[bool, list[int]]:
         steps = [_USUAL_KEYS.index(step) if step in _USUAL_KEYS else len(_USUAL_KEYS) for step in key.split(".")]

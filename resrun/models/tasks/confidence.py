@@ -1,4 +1,4 @@
-"""How well probabilities match the share of answers that are right."""
+"""Calibration metrics: the expected calibration error, and coverage at confidence thresholds."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +15,7 @@ class Confidence:
         self._reached, self._right = np.zeros((2, len(THRESHOLDS)), np.int64)
 
     def add(self, probabilities: ArrayLike, right: ArrayLike) -> None:
-        """One answer, or several."""
+        """Record one prediction's probability and whether it was right, or arrays of them."""
         given, are_right = np.atleast_1d(probabilities, right)
         bins = np.clip(np.ceil(given * BINS).astype(np.intp) - 1, 0, BINS - 1)
         reach = given[:, None] >= THRESHOLDS

@@ -1,4 +1,4 @@
-"""Scoring images that may have any number of labels."""
+"""Metrics and decision thresholds for multi-label classification."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from resrun.models.tasks.single_label import class_score
 from resrun.models.tasks.task import Task
 
 USUAL_THRESHOLD = 0.5
-DOUBT = 10  # with this many images of a class, its threshold goes half of the way to the best one for them
+DOUBT = 10  # with this many positives, a class's threshold moves half way from 0.5 to its best F1
 
 
 def sigmoid(logits: Any) -> NDArray[np.float64]:
@@ -21,12 +21,12 @@ def sigmoid(logits: Any) -> NDArray[np.float64]:
 
 
 def chosen_by(thresholds: Sequence[float], probabilities: NDArray[Any]) -> NDArray[np.bool_]:
-    """The classes that reach their thresholds, which a model need not have."""
+    """A mask of the classes whose probabilities reach their thresholds, or 0.5 if the model has none."""
     return probabilities >= np.asarray(thresholds or USUAL_THRESHOLD)
 
 
 class LabelSets:
-    """Top-1 counts an image whose likeliest class is among its labels."""
+    """Accumulates multi-label metrics. Top-1 counts an image whose likeliest class is among its labels."""
 
     def __init__(self, classes: Sequence[str], thresholds: Sequence[float], task: Task) -> None:
         self._classes, self._thresholds, self._task = classes, thresholds, task
@@ -45,7 +45,7 @@ class LabelSets:
         self._likeliest.add(probabilities[best[0]], label[best[0]])
 
     def _cuts(self) -> Iterator[tuple[Array, NDArray[np.int64], NDArray[np.intp]]]:
-        """For each class: its distinct logits from the top, and the right images and all images from each one up."""
+        """Each class's precision-recall curve: descending distinct logits, true positives, predicted positives."""
         logits = np.frombuffer(self._logits, np.float32).reshape(-1, len(self._classes))
         for scores, multi_hot in zip(
             logits.T, np.frombuffer(self._multi_hot, bool).reshape(logits.shape).T, strict=True

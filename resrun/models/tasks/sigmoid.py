@@ -17,14 +17,14 @@ from resrun.models.tasks.task import Labels, Task
 
 
 class _TwoClasses(SingleLabel):
-    """One logit z for two classes. Its sigmoid is the softmax of (0, z), so all else is as for any two classes."""
+    """A binary task with one logit z. sigmoid(z) is softmax(0, z), so the logit is padded to two classes."""
 
     name = "binary"
     widening: ClassVar[Op | None] = Pad((0, 1), (0, 0))
 
 
 class _MultiLabel(SingleLabel):
-    """Binary cross-entropy, as a mean over the classes. A class's index stands for a row with that one label."""
+    """Binary cross-entropy, averaged over the classes. An integer label stands for a one-hot row."""
 
     name = "multi-label"
     multi_label = True

@@ -11,7 +11,7 @@ from resrun.graph.ops import Op
 from resrun.graph.training_ops import CrossEntropy
 from resrun.models.results import Evaluation, Result
 
-Labels = NDArray[Any]  # a class for each image or, for several labels, a row of 0s and 1s
+Labels = NDArray[Any]  # a class index for each image, or a multi-hot row for a multi-label task
 
 
 class Metrics(Protocol):
@@ -20,30 +20,30 @@ class Metrics(Protocol):
     def evaluation(self, errors: tuple[Result, ...]) -> Evaluation: ...
 
     def thresholds(self, scale: float, is_unseen: bool) -> tuple[float, ...]:
-        """The probability that each class should need, once the logits are scaled. None for a single label."""
+        """Each class's decision threshold for logits times `scale`. Empty for a single-label task."""
 
 
 class Task(Protocol):
-    """In the methods, `logits` have a column for each class."""
+    """Single-label, binary or multi-label classification. In the methods, `logits` have a column for each class."""
 
     name: ClassVar[str]  # in model files
     multi_label: ClassVar[bool]  # whether an image has any number of classes, or exactly one
     bytes_per_score: ClassVar[int]  # that its metrics keep, for each image and class
-    widening: ClassVar[Op | None]  # the network's output -> those logits, where it has fewer columns
+    widening: ClassVar[Op | None]  # pads a binary model's one logit to a column for each class
     activation: ClassVar[Op]  # logits -> probabilities
     loss: ClassVar[CrossEntropy]  # logits and targets -> the loss, and its gradient
 
     def classes_in(self, label: Any) -> list[int]:
-        """Those that an image's label gives it."""
+        """The class indices in one image's label."""
 
     def decision(self, probabilities: NDArray[Any], thresholds: Sequence[float]) -> list[int]:
-        """The classes that the model gives an image."""
+        """The class indices that the model predicts for one image."""
 
     def check_labels(self, labels: NDArray[Any], x: tuple[int, ...], classes: int) -> None:
         """Raises UsageError for a caller's labels that do not suit a batch of shape `x`."""
 
     def targets(self, labels: Labels, classes: int, smoothing: float, weights: float | NDArray[np.float64]) -> Array:
-        """A row for each image, scaled by its weight in the loss."""
+        """The loss's target for each image: a label-smoothed row, times that image's weight."""
 
     def probabilities(self, logits: Array) -> NDArray[np.float64]:
         """`activation` in NumPy, for one image."""
@@ -52,7 +52,7 @@ class Task(Protocol):
         """`loss` in NumPy, for fitting a head. It may write over the logits."""
 
     def losses(self, logits: NDArray[Any], label: Any) -> NDArray[np.float64]:
-        """Of one image, for each row of logits."""
+        """One image's loss for each row of `logits`."""
 
     def hits(self, logits: Array, labels: Labels) -> int:
         """How many images of a batch are right."""

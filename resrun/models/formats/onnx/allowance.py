@@ -5,11 +5,11 @@ from functools import cached_property
 
 from resrun.engine.budget import Budget
 
-UNCOUNTED_BYTES = 8_000_000  # inside a budget's margin, so an ordinary file leaves the refusing to the plan
+UNCOUNTED_BYTES = 8_000_000  # within the budget's margin, so an ordinary file is never refused here
 
 
 class Allowance:
-    """Counts what parsing and folding hold, and refuses before the budget would break."""
+    """Counts the memory that parsing and constant folding take, and raises before it would pass the budget."""
 
     def __init__(self, measure: Callable[[], Budget]) -> None:
         self._measure = measure
@@ -20,7 +20,7 @@ class Allowance:
         return self._measure()
 
     def spend(self, kept: int, passing: int = 0) -> None:
-        """`passing` bytes are needed beside the `kept` ones, but only for a moment."""
+        """Account for `kept` more bytes, plus `passing` temporary ones. Raises BudgetError if they do not fit."""
         if (peak := self.spent + kept + passing) > UNCOUNTED_BYTES:
             advice = (
                 "That is for its description, and for the constants that it has computed from its weights so far. "

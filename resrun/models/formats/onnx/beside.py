@@ -25,7 +25,7 @@ _IMAGE_PATH = re.compile(r"\.(jpe?g|png|bmp|gif|tiff?|webp)\b", re.IGNORECASE)
 
 
 def _folders(path: Path) -> list[Path]:
-    """Repositories keep their exports in onnx/, and all else above it."""
+    """The folders to look for configs in. Hub repositories keep the model in onnx/, and the rest above it."""
     folder = path.absolute().parent
     return [path.parent, folder.parent] if folder.name.lower() == "onnx" else [path.parent]
 
@@ -38,7 +38,7 @@ def _read(path: Path | None) -> Json | None:
 
 
 def read_configs(path: Path) -> Stated:
-    """The graph holds the layers, so any architecture's configs will do."""
+    """What the config files beside an ONNX file state. Any architecture's will do, as the graph has the layers."""
     paths = [
         next((folder / name for folder in _folders(path) if (folder / name).is_file()), None)
         for name in (_CONFIG, _PROCESSOR)
@@ -64,7 +64,7 @@ def read_configs(path: Path) -> Stated:
 
 
 def _pretrained(config: Json) -> Json:
-    """timm's settings. Its early configs are flat."""
+    """timm's `pretrained_cfg`, which early configs keep at their top level."""
     settings = config.get("pretrained_cfg", config if config.keys() >= {"architecture", "input_size"} else {})
     return settings if isinstance(settings, dict) else {}
 
@@ -95,7 +95,7 @@ def _classes(config: Json) -> tuple[str, ...]:
 
 
 def misfit(configs: Stated, channels: int, side: int | None, width: int | None) -> str:
-    """How the configs show that they are another network's. `width` is None for outputs that may be features."""
+    """Why the configs cannot be this network's, or "". `width` is the number of outputs, None for features."""
     counts = (1, 2) if width == 1 else (width,)
     if configs.class_count and width and configs.class_count not in counts:
         return f"it is for {configs.class_count} classes, not {width}"
@@ -109,14 +109,14 @@ def misfit(configs: Stated, channels: int, side: int | None, width: int | None) 
 
 
 def names_beside(path: Path, counts: tuple[int, ...]) -> dict[tuple[str, ...], Path]:
-    """Each list that has so many names, and its file. Those that are named after the model come before all others."""
+    """Class-name lists beside the model whose length is in `counts`, with their files. Those named after it win."""
     for folder in _folders(path):
         found: dict[Path, tuple[str, ...]] = {}
         for file in sorted(each for suffix in _NAME_SUFFIXES for each in folder.glob(f"*{suffix}")):
             if (file.stem == path.stem or _NAME_WORDS.search(file.stem.lower())) and _may_be_named_for(file, path):
                 with suppress(DataError, OSError):
                     names = read_class_names(str(file)) if file.is_file() and file.stat().st_size <= _MOST_BYTES else ()
-                    if len(names) in counts and not any(map(_IMAGE_PATH.search, names)):  # which label images
+                    if len(names) in counts and not any(map(_IMAGE_PATH.search, names)):  # not an image list
                         found[file] = names
         if found := {file: names for file, names in found.items() if file.stem.startswith(path.stem)} or found:
             return {names: file for file, names in found.items()}
@@ -124,6 +124,6 @@ def names_beside(path: Path, counts: tuple[int, ...]) -> dict[tuple[str, ...], P
 
 
 def _may_be_named_for(file: Path, path: Path) -> bool:
-    """Not if it is named after another model in the folder, as flowers_labels.txt is beside birds.onnx."""
+    """False if `file` is named after another model in the folder, as flowers_labels.txt is beside birds.onnx."""
     others = (each.stem for each in path.parent.glob("*.onnx") if not path.stem.startswith(each.stem))
     return not any(re.match(rf"{re.escape(stem)}[-_.]", file.name) for stem in others)

@@ -29,7 +29,7 @@ _SAY_SCORES = (
 
 
 def with_classes_of(network: Network, file: OnnxFile, stated: Stated, scores: Scores, overrides: Overrides) -> Network:
-    """`network` has the default names."""
+    """`network` with the class names and task that the file states, or with a doubt if its outputs are unclear."""
     width, is_said = network.width, bool(overrides.scores or overrides.multi_label)
     if is_non_commercial(stated.licence):
         network = replace(network, licence=stated.licence.upper())
@@ -59,13 +59,13 @@ def with_classes_of(network: Network, file: OnnxFile, stated: Stated, scores: Sc
 
 
 def _names(file: OnnxFile, stated: Stated, width: int) -> tuple[str, ...] | None:
-    """From the metadata, the config or a file beside it. One logit may come with the names of both its classes."""
+    """Class names from the metadata, the config or a file beside the model. One logit may come with two names."""
     counts = (2, 1) if width == 1 else (width,)
     texts = {
         own: text.strip()
         for key in dict.fromkeys(NAME_KEYS)
         for own, text in file.metadata.items()
-        if own.lower() == key and text.strip() and not text.strip().isdigit()  # which counts them
+        if own.lower() == key and text.strip() and not text.strip().isdigit()  # a number is only a count
     }
     for key, text in texts.items():
         lists = [] if text.startswith(("[", "{")) else [[name.strip() for name in text.split(mark)] for mark in "\n,"]

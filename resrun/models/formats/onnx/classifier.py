@@ -65,7 +65,7 @@ class _Tensors:
 
 
 def open_classifier(path: Path, output: str, overrides: Overrides, budget: Callable[[], Budget]) -> Network:
-    """`output` chooses among several. Raises NoClassifierError, which holds the file, for one of another kind."""
+    """Open an ONNX classifier; `output` picks one of its outputs. Raises NoClassifierError for another model."""
     allowance = Allowance(budget)
     file = read_file(path, allowance)
     if output and output not in file.body.outputs:
@@ -89,7 +89,7 @@ def open_classifier(path: Path, output: str, overrides: Overrides, budget: Calla
         raise
     if not known_inputs(file) and all(entry.is_fixed for entry in file.inputs.values()):
         shapes: dict[str, Any] = {name: entry.sizes for name, entry in file.inputs.items()}
-        specialise(file, shapes, Allowance(budget))  # so that what is wrong shows now
+        specialise(file, shapes, Allowance(budget))  # so that a faulty file fails now, not in a run
     raise NoClassifierError(file, reason)
 
 
@@ -118,7 +118,7 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance, use_con
         log.info("%s is not used for %s: %s.", configs.source, file.path, cause)
         return _network(file, overrides, allowance, use_configs=False)
     unpinned = whole.with_outputs(whole.outputs[:1])
-    # A file of a rarer form must `run` on every size that it allows, unless the user has chosen one.
+    # `run` must work at every size that a file with an unusual layout or several outputs allows.
     is_rare = signature.answers_calls or len(file.body.outputs) > 1
     if signature.sizes == (-1,) and not images.batch:  # a Squeeze may take the axis of a lone image too
         signature = replace(
@@ -152,13 +152,13 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance, use_con
 
 
 class _Images(NamedTuple):
-    """None is a size that the file leaves open."""
+    """The file's image input. None stands for a dynamic size."""
 
     batch: int | None
     channels: int
     sides: list[int | None]
     channels_last: bool
-    scores: str | None  # what the user says that their outputs are
+    scores: str | None  # the user's --scores
 
 
 def _image_input(file: OnnxFile, overrides: Overrides) -> _Images:
@@ -184,7 +184,7 @@ def _image_input(file: OnnxFile, overrides: Overrides) -> _Images:
 
 
 def _first_channels(file: OnnxFile) -> int:
-    """For a file that leaves them open: those of the first convolution."""
+    """The channels of an input whose channel axis is dynamic, going by the first convolution's weight."""
     weights = (file.body.constants.get("".join(layer.inputs[1:2])) for layer in file.body.layers if layer.op == "Conv")
     first = next(weights, None)
     return 1 if first and first.shape[1:2] == (1,) else 3
@@ -202,7 +202,7 @@ class _Translated(NamedTuple):
 
 
 def _for_any_batch(file: OnnxFile, images: _Images, image: Shape, allowance: Allowance) -> _Translated:
-    """Two images tell the batch from other axes of size 1. Some files claim an open batch, but take only one image."""
+    """Translate with a batch of 2, to tell the batch axis from axes of size 1. Retry with 1 if that fails."""
     try:
         return _translated(file, (images.batch or 2, *image), images, allowance)
     except ShapeError as error:
@@ -248,7 +248,7 @@ def _translated(file: OnnxFile, x: Shape, images: _Images, allowance: Allowance)
     except UnlikeClassifier as unlike:
         raise UnlikeClassifier(f"{unlike}. Choose the scores alone, as in {file.path}#{shown(scores.output)}") from None
     head = last = classifier.nodes[-1]
-    if isinstance(head.op, Dense) and "bias" not in head.inputs:  # exporters drop one of zeros, and a new head needs it
+    if isinstance(head.op, Dense) and "bias" not in head.inputs:  # exporters drop a zero bias; training needs one
         constants[bias := t.names.new(f"{head.name}.bias")] = Constant.of(0.0, (width,))
         head = replace(head, inputs={**head.inputs, "bias": bias})
     elif isinstance(head.op, Reshape):  # so that a larger image is refused, and never gives more scores
@@ -279,7 +279,7 @@ def _require_plain_layers(graph: Graph, shapes: Mapping[str, Shape]) -> None:
 
 
 def _keeps_images_apart(node: Node, shapes: Mapping[str, Shape], graph: Graph) -> bool:
-    """Whether axis 0 passes through untouched. If it does everywhere, any batch size gives the same for each image."""
+    """Whether `node` leaves the batch axis alone. If every node does, an image's result is the same in any batch."""
     rank = len(shapes[node.output])
     match node.op:
         case Reshape(sizes):
@@ -306,7 +306,7 @@ def _keeps_images_apart(node: Node, shapes: Mapping[str, Shape], graph: Graph) -
 def _suits_other_sizes(
     graph: Graph, file: OnnxFile, images: _Images, image: Shape, odd_too: bool, allowance: Allowance
 ) -> bool:
-    """False if the file computes something from the size of its images, which the graph now has as a constant."""
+    """Whether the file translates to the same graph at other image sizes, so that no size became a constant."""
     others = (
         (image[0], *(side or 2 * now + more for side, now in zip(images.sides, image[1:], strict=True)))
         for more in range(1 + odd_too)

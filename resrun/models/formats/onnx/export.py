@@ -59,7 +59,7 @@ def save_onnx(network: Network, path: str | os.PathLike[str]) -> None:
 
 
 def _structure(network: Network) -> onnx.ModelProto:
-    """All but the weights."""
+    """The ONNX model without its weights: nodes, inputs, outputs and metadata."""
     graph, description = network.graph, describe(replace(network, trained_images=TrainedImages()))
     del description["graph"]
     dilates = any(isinstance(node.op, ops.AvgPool) and node.op.window.dilation != (1, 1) for node in graph.nodes)
@@ -179,7 +179,7 @@ class _Writer:
         return self._add(f"Reduce{function.title()}", x, axes=axes)
 
     def _group_norm(self, op: layer_ops.GroupNorm, x: str, weight: str, bias: str) -> None:
-        """As PyTorch writes it, since ONNX's own op is newer than most runtimes."""
+        """GroupNorm through InstanceNormalization, as PyTorch exports it: most runtimes lack ONNX's own op."""
         ones, zeros = (self._constant([value] * op.groups, np.float32) for value in (1, 0))
         groups = self._add("InstanceNormalization", self._reshaped(x, 0, op.groups, -1), ones, zeros, epsilon=op.eps)
         y = self._add("Mul", self._add("Reshape", groups, self._add("Shape", x)), self._per_channel(weight))
@@ -189,7 +189,7 @@ class _Writer:
         self._add("QuantizeLinear", x, self._real(1), self._constant(zero, np.uint8))
 
     def _int8_epilogue(self, sums: str, inputs: Mapping[str, str], result: str) -> None:
-        """`rules.own_int8` reads exactly these nodes back."""
+        """Write the scale, bias, residual and output conversion. `rules.own_int8` matches exactly these nodes."""
 
         def scaled(x: str, role: str) -> str:
             return self._add("Mul", self._add("Cast", x, to=onnx.TensorProto.FLOAT), self._per_channel(inputs[role]))

@@ -22,7 +22,7 @@ _STANDARD_DOMAINS = "", "ai.onnx"
 
 @dataclass(frozen=True)
 class Input:
-    """`sizes` is None if the file gives no shape. A size that the file leaves open is its name."""
+    """A graph input. `sizes` is None if the file gives no shape, and a dynamic size appears as its name."""
 
     dtype: np.dtype[Any]
     sizes: tuple[int | str, ...] | None
@@ -64,7 +64,7 @@ class Body:
     reads: frozenset[str]
 
     def only(self, outputs: Sequence[str]) -> "Body":
-        """The part that these values need."""
+        """The subgraph that computes `outputs`."""
         layers, needed = _needed(self.layers, outputs)
         constants = {name: constant for name, constant in self.constants.items() if name in needed}
         return Body(constants, layers, tuple(outputs), frozenset(needed - constants.keys()))
@@ -140,7 +140,7 @@ def _needed(layers: Sequence[OnnxNode], outputs: Sequence[str]) -> tuple[tuple[O
 
 
 def _running_order(layers: list[OnnxNode]) -> list[OnnxNode]:
-    """The file's own order if that works, as it should. Some converters add their nodes at the end."""
+    """The nodes in topological order: the file's own if it is one. Some converters append their nodes at the end."""
     producers: dict[str, int] = {}
     for index, layer in enumerate(layers):
         for name in filter(None, layer.outputs):

@@ -11,9 +11,9 @@ _EDGE = 3  # a slice this near an edge is part of a padding or a shift, and no c
 
 
 def may_hold_its_size(graph: Graph, image: Shape, *, is_own: bool) -> bool:
-    """Whether it sums over the picture or crops it. An exporter writes `h * w` and `h // 2` as constants.
+    """Whether the graph may have its image size baked in, because it sums over the image or crops it.
 
-    resrun's own export fixes the size only where it must.
+    An exporter writes `h * w` and `h // 2` as constants. resrun's own export fixes the size only where it must.
     """
     try:
         own, larger = graph.shapes_for(image), graph.shapes_for((image[0], *(2 * side for side in image[1:])))
@@ -34,7 +34,7 @@ def may_hold_its_size(graph: Graph, image: Shape, *, is_own: bool) -> bool:
 
 
 def pinned(graph: Graph, image: Shape, advice: str) -> Graph:
-    """The graph behind two reshapes that change nothing, but refuse any other height and width."""
+    """The graph with two no-op reshapes in front, which raise ShapeError for any other height and width."""
     (source,), (_, height, width) = graph.inputs, image
     # The names explain the refusal, and no other name has a space.
     first, second = (f"{source} has a fixed {side} ({advice})" for side in ("height", "width"))

@@ -13,7 +13,7 @@ from resrun.graph.tensor_ops import Binary, Concat, Reduce, Slice
 
 
 def fold(op: Op, inputs: dict[str, NDArray[Any]]) -> NDArray[Any]:
-    """The result has the type of the first input."""
+    """Constant folding: compute `op` in NumPy. The result has the dtype of the first input."""
     first = next(iter(inputs.values()))
     match op:
         case Binary("divide") if first.dtype.kind != "f":  # ONNX rounds towards zero

@@ -6,7 +6,7 @@ from resrun.models.formats.onnx.file import Body
 
 
 def with_plain_gathers(body: Body) -> Body:
-    """Each becomes a Gather along the indexed axis, so that the batch stays on axis 0."""
+    """Replace each such GatherND by a Gather along the indexed axis, so that the batch stays on axis 0."""
     layers, constants = list(body.layers), dict(body.constants)
     for place, layer in enumerate(body.layers):
         if (

@@ -1,4 +1,4 @@
-"""Moving a quantized file's convolutions, and the sums between them, from floats to codes.
+"""Moving a quantized file's convolutions, and the residual adds between them, from float32 to the int8 kernels.
 
 The weights are the file's own integers, and each result is rounded where the file rounds it.
 """
@@ -20,14 +20,14 @@ from resrun.models.formats.onnx.values import Constant
 
 
 class _Grid(NamedTuple):
-    """The code c stands for (c + lowest) * step."""
+    """A uint8 activation q stands for (q + lowest) * scale."""
 
     scale: float
     lowest: float
 
 
 def with_integer_layers(graph: Graph, shapes: dict[str, Shape], parameters: dict[str, Constant], names: Names) -> Graph:
-    """`parameters` gains the new layers' tensors."""
+    """`graph` with Int8Conv and Requantize wherever they are exact. Their tensors are added to `parameters`."""
     if not any(constant.levels for constant in parameters.values()) or not graph.outputs:
         return graph
     nodes = _Rewriting(graph, shapes, parameters, names).nodes
@@ -36,7 +36,7 @@ def with_integer_layers(graph: Graph, shapes: dict[str, Shape], parameters: dict
 
 
 def _grids(graph: Graph) -> dict[str, _Grid]:
-    """The values that codes can hold exactly. One that is never negative starts at zero, which suits padding."""
+    """The quantization of each value that uint8 holds exactly. A non-negative one gets zero point 0, for padding."""
     grids: dict[str, _Grid] = {}
     unsigned: set[str] = set()
     for node in graph.nodes:
@@ -51,7 +51,7 @@ def _grids(graph: Graph) -> dict[str, _Grid]:
 
 
 class _Rewriting:
-    """Every value stays available as floats. The caller drops the nodes that nothing then reads."""
+    """Builds the new nodes. Every value stays available as floats too, and the caller drops unused nodes."""
 
     def __init__(self, graph: Graph, shapes: dict[str, Shape], parameters: dict[str, Constant], names: Names) -> None:
         self._shapes, self._parameters, self._names, self._grids = shapes, parameters, names, _grids(graph)
@@ -71,7 +71,7 @@ class _Rewriting:
         return is_rounding(node.op) and self._grids[node.output].lowest == node.op.beta
 
     def _rounded(self, value: str) -> str | None:
-        """What `value` becomes, if it is only rounded. Codes that start at zero do a ReLU's work too."""
+        """The quantized value that is `value`'s only use, or None. It skips a ReLU, which zero point 0 implies."""
         if not (reader := self._graph.sole_consumer(value)):
             return None
         if isinstance(reader.op, Relu):
@@ -88,7 +88,7 @@ class _Rewriting:
         return self._uint8[value]
 
     def _dequantizing(self, node: Node) -> Node | None:
-        """In place of a rounding that the layer before it has done."""
+        """A dequantization in place of `node`, if the layer before it already outputs its result as uint8."""
         if node.output not in self._uint8:
             return None
         scale, lowest = self._grids[node.output]

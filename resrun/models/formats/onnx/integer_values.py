@@ -1,4 +1,4 @@
-"""Computed integers. The engine has only floats, so an activation holds the real values that they stand for."""
+"""Integer tensors computed at run time. The engine has only floats, so it holds their dequantized values."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,14 +11,14 @@ from resrun.graph.int8_ops import FLOAT
 from resrun.models.formats.onnx.translator import Translator
 from resrun.models.formats.onnx.values import Activation, Constant, Quantization, Value
 
-# These only pick or move the values of their first input, so they do the same to what those stand for.
+# These ops only select or move their first input's values, so they work on the dequantized values too.
 _MOVING = "Expand Flatten Gather GlobalMaxPool Identity MaxPool Pad ReduceMax ReduceMin Reshape Shape Size"
 _MOVING += " Slice Split Squeeze Tile Transpose Unsqueeze ArgMax ArgMin"
 _EXACT = "Clip", "Concat", "Max", "Min", "Relu"  # integers stay integers
 
 
 def as_numbers(t: Translator, x: Value) -> Value:
-    """The file's integers themselves, as floats."""
+    """The integers that the file sees in `x`, as a float32 value."""
     if isinstance(x, Constant):
         return x if x.dtype == FLOAT else Constant(x.shape, FLOAT, lambda out: np.copyto(out, x.read()))
     if not x.quantization or (x.quantization.scale, x.quantization.zero) == (1, 0):
@@ -28,7 +28,7 @@ def as_numbers(t: Translator, x: Value) -> Value:
 
 
 def as_integers(x: Value, dtype: Any) -> Value:
-    """The reverse."""
+    """The inverse of `as_numbers`: mark a float value that holds whole numbers as being of an integer dtype."""
     if isinstance(x, Constant):
         return Constant.of(np.rint(x.read()).astype(dtype))
     return replace(x, quantization=Quantization(1, 0, np.dtype(dtype)))
@@ -37,7 +37,7 @@ def as_integers(x: Value, dtype: Any) -> Value:
 def translated(
     t: Translator, translate: Callable[..., Any], inputs: Sequence[Value | None], attributes: Mapping[str, Any]
 ) -> Any:
-    """For a rule that knows only floats. It gets those, and its results get the coding back."""
+    """Apply a float-only rule to inputs that may be quantized, and give its results the same quantization."""
     quantization = next((x.quantization for x in inputs if isinstance(x, Activation) and x.quantization), None)
     if not quantization:
         return translate(t, *inputs, **attributes)

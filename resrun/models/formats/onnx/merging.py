@@ -13,7 +13,7 @@ from resrun.models.formats.onnx.values import Constant
 
 
 def merged(graph: Graph, shapes: dict[str, Shape], parameters: dict[str, Constant], names: Names) -> Graph:
-    """Zero padding moves into the convolution after it, and a number for each channel into the layer before it.
+    """Fold zero padding into the convolution after it, and a per-channel add or multiply into the layer before it.
 
     `parameters` is changed to match. The outputs keep their order, but may get other names.
     """
@@ -41,7 +41,7 @@ def _per_channel(node: Node, shapes: dict[str, Shape], parameters: dict[str, Con
 
 
 def _absorbing(layer: Node, node: Node, vector: Constant, parameters: dict[str, Constant], names: Names) -> Node | None:
-    """`layer`, made to do what `node` does with `vector`, if it can be."""
+    """`layer` with `node`, an add or a multiply by `vector`, folded into its parameters. None if it cannot be."""
     if node.op == Binary("add") and isinstance(layer.op, Weighted) and "bias" not in layer.inputs:
         parameters[bias := names.new(f"{layer.name}.bias")] = vector
         return replace(layer, inputs={**layer.inputs, "bias": bias})

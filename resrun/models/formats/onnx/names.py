@@ -22,12 +22,12 @@ WEIGHTED = (
 
 
 def text(value: str | bytes) -> str:
-    """Protobuf gives bytes for a string that is not UTF-8."""
+    """Decode a protobuf string, which arrives as bytes if it is not UTF-8."""
     return value if isinstance(value, str) else value.decode(errors="backslashreplace")
 
 
 def shown(value: object, longest: int = LONGEST_NAME) -> str:
-    """Short, and with nothing that a terminal would act on."""
+    """`value` as text for a message: truncated, and with control characters escaped."""
     whole = str(value)
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole[:longest]) + "..." * (len(whole) > longest)
 
@@ -54,7 +54,7 @@ def _plain(name: str) -> str:
 
 
 class Names:
-    """Hands out names that differ, and that hold no ':', which the engine keeps for itself."""
+    """Makes unique names. They never contain ':', which is reserved for names that the engine makes."""
 
     def __init__(self) -> None:
         self._uses: Counter[str] = Counter()

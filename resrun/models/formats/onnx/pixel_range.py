@@ -11,7 +11,7 @@ from resrun.models.formats.onnx.prologue import ChannelMap, Prologue, Vector
 
 
 class PixelRange(NamedTuple):
-    """As --mean and --std say it: one number for all channels, or three with red first."""
+    """An input normalisation as --mean and --std give it: one number for all channels, or three in RGB order."""
 
     words: str
     mean: tuple[float, ...]
@@ -33,7 +33,7 @@ class PixelRange(NamedTuple):
 
 
 class OpenRange(Exception):
-    """The file's pixels can be read in several ways."""
+    """The input normalisation that the file expects is ambiguous."""
 
     def __init__(self, cause: str, choices: Sequence[PixelRange] = ()) -> None:
         listed = "; or ".join(map(str, choices))
@@ -60,7 +60,7 @@ def usual_ranges(channels: int) -> list[PixelRange]:
 
 
 def shown_range(prologue: Prologue, channels: int, stated: PixelRange | None) -> PixelRange | None:
-    """What the graph's own arithmetic expects, or None if it does none. `stated` is taken if that allows it."""
+    """The input range that the graph's first ops imply, or None if they imply none. Prefers `stated` if it fits."""
     usual = usual_ranges(channels)
     if maps := [each for each in prologue.maps if not each.is_identity]:
         if stated and all(_suits(stated, each) for each in maps):
@@ -83,13 +83,13 @@ def shown_range(prologue: Prologue, channels: int, stated: PixelRange | None) ->
         return None
     if stated and (not choices or (len(choices) > 1 and any(is_same(stated, each, channels) for each in choices))):
         return stated
-    if len(choices) != 1 or choices == [CAFFE]:  # whose channels may be in either order
+    if len(choices) != 1 or choices == [CAFFE]:  # Caffe's channel order is ambiguous
         raise OpenRange(cause, choices if len(choices) > 1 else usual)
     return choices[0]
 
 
 def integer_range(prologue: Prologue, is_signed: bool, channels: int) -> PixelRange:
-    """The pixels themselves, unless the integers are ImageNet's normalised ones, quantized."""
+    """The normalisation for an integer input: raw pixels, unless it is ImageNet's normalisation, quantized."""
     plain, (mean, std) = SIGNED_BYTES if is_signed else BYTES, IMAGENET.vectors(3)
     for each in prologue.maps if channels == 3 else ():
         lowest = each.offset - 128 * is_signed * each.gain
@@ -100,7 +100,7 @@ def integer_range(prologue: Prologue, is_signed: bool, channels: int) -> PixelRa
 
 
 def takes_blue_first(prologue: Prologue, pixels: PixelRange, channels: int) -> bool | None:
-    """ImageNet's mean shows the order, since it is highest for red. None where the graph leaves the order open."""
+    """Whether the input is BGR, going by ImageNet's mean, which is highest for red. None if that is ambiguous."""
     if channels != 3:
         return False
     is_open = False
@@ -119,12 +119,12 @@ def is_same(one: PixelRange, other: PixelRange, channels: int) -> bool:
 
 
 def _statistics(pixels: PixelRange, affine: ChannelMap) -> tuple[Vector, Vector]:
-    """The mean and deviation, of pixels from 0 to 1, that give in one step what the first layer gets."""
+    """The one mean and std, for pixels from 0 to 1, that equal `pixels` followed by the graph's `affine`."""
     mean, std = pixels.vectors(len(affine.gain))
     with np.errstate(all="ignore"):
         std = std / affine.gain
         mean = mean - affine.offset * std
-    return np.where(std < 0, 1 - mean, mean), np.abs(std)  # a negative is as good as the picture
+    return np.where(std < 0, 1 - mean, mean), np.abs(std)  # an inverted image counts as the image
 
 
 def _is_near(std: Vector, other: Vector | float) -> bool:
@@ -132,25 +132,25 @@ def _is_near(std: Vector, other: Vector | float) -> bool:
 
 
 def _matches(mean: Vector, std: Vector, pixels: PixelRange) -> bool:
-    """In either order of the channels."""
+    """Whether this mean and std are those of `pixels`, in RGB or BGR order."""
     orders = (pixels._replace(bgr=bgr).vectors(len(mean)) for bgr in (False, True))
     return any(np.allclose(mean, own, 0, _MEAN_TOLERANCE) and _is_near(std, spread) for own, spread in orders)
 
 
 def _becomes_usual(pixels: PixelRange, affine: ChannelMap) -> bool:
-    """Another usual range, that is. A small shift leaves bytes much as they were, and is not meant for them."""
+    """Whether `affine` turns `pixels` into a different one of the usual ranges."""
     channels, statistics = len(affine.gain), _statistics(pixels, affine)
     return any(_matches(*statistics, each) and not is_same(pixels, each, channels) for each in usual_ranges(channels))
 
 
 def _becomes_typical(pixels: PixelRange, affine: ChannelMap) -> bool:
-    """Standardised by the statistics of a data set of photos."""
+    """Whether `affine` standardises `pixels` with a mean and std that are typical of photos."""
     mean, std = _statistics(pixels, affine)
     return bool(0.3 < mean.mean() < 0.65 and 0.17 < std.mean() < 0.34)
 
 
 def _becomes_possible(pixels: PixelRange, affine: ChannelMap) -> bool:
-    """Only centred, or standardised as any pictures might be: their variance is at most mean * (1 - mean)."""
+    """Whether `affine` only centres `pixels`, or uses statistics that images can have: var <= mean * (1 - mean)."""
     mean, std = _statistics(pixels, affine)
     is_centred = any(_is_near(std, each) for each in (1, 0.5, 1 / 255)) and (np.abs(mean - 0.5) < 0.3).all()
     return bool((is_centred and pixels in (UNIT, BYTES)) or ((std > 0.02) & (std**2 < 1.05 * mean * (1 - mean))).all())
@@ -161,9 +161,9 @@ def _suits(pixels: PixelRange, affine: ChannelMap) -> bool:
 
 
 def _fitting(affine: ChannelMap, usual: list[PixelRange]) -> list[PixelRange]:
-    """The ranges that pass the strictest test that any does.
+    """The input ranges that suit `affine`, by the strictest test that any of them passes.
 
-    Constants of a data set's own are for plain pixels. A BatchNorm's are of whatever its input was.
+    A data set's own mean and std imply raw pixels. A BatchNorm's statistics may be of any input range.
     """
     tests = [(_becomes_usual, usual), (_becomes_possible, [UNIT, BYTES])]
     if affine.is_measured:  # dull pictures with ImageNet's normalisation look like photos from -1 to 1

@@ -40,7 +40,7 @@ def preprocessing_of(
     stem: Callable[[], InputStatistics | None],
     overrides: Overrides,
 ) -> Preprocessing:
-    """For (channels, size), before the user's options. Raises OpenRange if it needs those, and they are not given."""
+    """The preprocessing for (channels, size), before the user's options. Raises OpenRange if it is ambiguous."""
     channels, size = shape
     usual = Preprocessing.for_channels(channels)
     own = replace(stated.geometry or usual, mean=usual.mean, std=usual.std, bgr=False).adjusted(size)
@@ -65,7 +65,7 @@ def preprocessing_of(
 
 
 def stem_statistics(graph: Graph, weights: Mapping[str, NDArray[Any]]) -> InputStatistics | None:
-    """If the exporter kept the BatchNorm after a plain first convolution."""
+    """The input statistics that the first BatchNorm implies, if the exporter kept it after a plain convolution."""
     conv, *rest = graph.nodes
     is_plain = isinstance(conv.op, Conv) and conv.op.groups == 1 and rest and rest[0].inputs.get("x") == conv.output
     return input_statistics(graph, weights) if is_plain else None
@@ -79,7 +79,7 @@ def _shown_by_norm(seen: InputStatistics, usual: Preprocessing, bgr: bool) -> tu
 
 
 def _pixels(file: OnnxFile, channels: int, stated: Stated, prologue: Prologue, says_bgr: bool) -> PixelRange | None:
-    """None if nothing tells."""
+    """The input normalisation that the graph and the metadata imply, or None if neither does."""
     usual, given = usual_ranges(channels), stated.pixels
     if stated.fault:
         raise OpenRange(stated.fault, usual)

@@ -19,12 +19,12 @@ Vector = NDArray[np.float64]
 
 
 class ChannelMap(NamedTuple):
-    """A layer gets gain * x + offset, with a number for each channel of the input x."""
+    """The per-channel affine transform, gain * x + offset, between the graph's input x and its first layer."""
 
     gain: Vector
     offset: Vector
     swaps: bool = False  # the last channel comes first
-    is_measured: bool = False  # by a BatchNorm's running statistics, which are those of the training images
+    is_measured: bool = False  # it comes from a BatchNorm's running statistics of the training images
 
     @property
     def is_identity(self) -> bool:
@@ -32,16 +32,16 @@ class ChannelMap(NamedTuple):
 
 
 class Prologue(NamedTuple):
-    """An ensemble has an affine map for each member."""
+    """The ops before the first weighted layer. An ensemble has one entry in `maps` for each member."""
 
     maps: list[ChannelMap]
     bounds: tuple[float, float] | None  # that the input is clipped or quantized to
-    reduces: bool  # it takes each image's own mean or extremes
+    reduces: bool  # whether it uses each image's own mean or extremes
     stem_norm: float | None  # of the first convolution's larger filters, unless a later layer rescales their outputs
 
 
 def prologue_of(graph: Graph, constants: Mapping[str, Constant], image: Shape, allowance: Allowance) -> Prologue:
-    """The ops may come in any order and layout, so their effect is measured, on images of one colour."""
+    """Find the prologue. Its ops may come in any order and layout, so it is measured by running solid colours."""
     affine, ends, bounds, reduces = set(graph.inputs), dict[str, bool](), None, False
     for node in graph.nodes:
         computed = [value for value in node.inputs.values() if value not in constants]
@@ -85,16 +85,16 @@ def _bounds(node: Node) -> tuple[float, float] | None:
 
 
 def _is_affine(node: Node, constants: Mapping[str, Constant]) -> bool:
-    """For an image of one colour, and apart from clipping and rounding."""
+    """Whether `node` is affine in a solid-colour image, ignoring clipping and rounding."""
     stored = {role: constants[value] for role, value in node.inputs.items() if value in constants}
     match node.op:
         case Unary(function):
             return function == "linear" or bool(_bounds(node))
         case Binary(function):
             return function in ("add", "subtract") or (function in ("multiply", "divide") and "other" in stored)
-        case BatchNorm():  # converters write a plain scale and shift so
+        case BatchNorm():  # some converters write a plain scale and shift as a BatchNorm
             return not stored["mean"].read().any() and bool(np.allclose(stored["variance"].read(), 1, atol=2e-3))
-        case Conv():  # and so, as a 1x1 convolution that mixes no colours
+        case Conv():  # others write it as a 1x1 convolution that mixes no colours
             is_small = "weight" in stored and stored["weight"].shape in ((3, 3, 1, 1), (3, 1, 1, 1))
             is_small = is_small and stored["weight"].shape[1] * node.op.groups == 3
             return is_small and np.count_nonzero(stored["weight"].read()) == 3
@@ -104,7 +104,7 @@ def _is_affine(node: Node, constants: Mapping[str, Constant]) -> bool:
 def _measured(
     graph: Graph, constants: Mapping[str, Constant], image: Shape, is_norm: bool, allowance: Allowance
 ) -> ChannelMap | None:
-    """None if the graph's output does not depend on the colour."""
+    """The graph's affine transform, found by running black and each pure colour. None if colour has no effect."""
     channels = image[0]
     if not graph.nodes:
         return ChannelMap(np.ones(channels), np.zeros(channels))

@@ -37,7 +37,7 @@ def read_proto(file: OpenFile, allowance: Allowance) -> ModelProto:
 
 
 def _varint(data: bytes, start: int) -> tuple[int, int]:
-    """The number, and where it ends."""
+    """Decode a protobuf varint: its value, and the offset after it."""
     value = 0
     for index, byte in enumerate(data[start : start + 10]):
         value |= (byte & 0x7F) << 7 * index

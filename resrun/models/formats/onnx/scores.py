@@ -1,4 +1,4 @@
-"""Which of a file's outputs scores the classes, and the logits that it is made of."""
+"""Finding which of a file's outputs holds the class scores, and the logits before its output activation."""
 
 import math
 from collections.abc import Mapping
@@ -26,24 +26,24 @@ _SIGMOIDS = (
     [Unary("linear", 1, 0.5), Unary("linear", 0.5), Unary("tanh"), Unary("linear", 0.5)],
     [Unary("linear", 0.5), Unary("linear", 1, 1), Unary("tanh"), Unary("linear", 0.5)],
 )
-_NOT_FOR_LOGITS = "tanh", "exp", "abs", "power", "erf"  # as the last op
+_NOT_FOR_LOGITS = "tanh", "exp", "abs", "power", "erf"  # as the last op, these suggest no logits
 
 
 class UnlikeClassifier(Exception):
-    """How a file differs from a classifier."""
+    """The file is not an image classifier. The message says why."""
 
 
 @dataclass(frozen=True)
 class Scores:
-    """`is_altered` says that the ending alone does not give the output, which may be rounded or clipped."""
+    """An output and its logits. `is_altered` means that the file also rounds or clips after `activation`."""
 
     output: str
     shape: Shape
     logits: Activation
     activation: str = ""
     is_altered: bool = False
-    is_derived: bool = False  # the ending is not the file's: the logits are computed from its probabilities
-    is_doubtful: bool = False  # its last ops are no known ending, and leave its meaning open
+    is_derived: bool = False  # the file has no such activation: the logits are computed from its probabilities
+    is_doubtful: bool = False  # the last ops are no known activation, so the output's meaning is unclear
 
     @property
     def has_own_activation(self) -> bool:
@@ -53,7 +53,7 @@ class Scores:
 def find_scores(
     t: Translator, outputs: Mapping[str, Value], batch: int, path: Path, *, is_own: bool, said: str | None
 ) -> Scores:
-    """The output of resrun's own export is logits, whatever their range. `said` is the user's --scores."""
+    """Choose the output that holds the scores. `is_own` marks resrun's export, and `said` is the user's --scores."""
     finder = _ScoreFinder(t, batch, is_own)
     found = [finder.of(name, y) for name, y in outputs.items() if isinstance(y, Activation) and _is_row(y, batch)]
     rows = list(filter(None, found))
@@ -62,7 +62,7 @@ def find_scores(
     if not rows:
         given = ", ".join(f"{y.shape}{'' if y.dtype == FLOAT else f' of {y.dtype}'}" for y in outputs.values())
         raise UnlikeClassifier(f"its output for a batch of {batch} is {given}, not a row of scores for each image")
-    # Features come from some of the layers that the scores come from, and logits from the same as probabilities.
+    # Features depend on a subset of the scores' weighted layers, and logits on the same ones as their probabilities.
     graph = Graph((), {}, tuple(t.nodes), ())
     layers = [
         {node.name for node in graph.with_outputs([row.logits.name]).nodes if isinstance(node.op, Product)}
@@ -86,7 +86,7 @@ def find_scores(
 
 
 def _is_row(y: Activation, batch: int) -> bool:
-    """Axes of size 1 may have been added or squeezed out, and the rows may have been joined."""
+    """Whether `y` is one vector for each image, allowing for extra axes of size 1 and for a flattened batch."""
     if len(y.shape) < 2:
         return y.dtype == FLOAT and math.prod(y.shape) % batch == 0
     return y.dtype == FLOAT and y.shape[0] == batch and max(y.shape[1:]) == math.prod(y.shape[1:])
@@ -104,7 +104,7 @@ class _ScoreFinder:
                 self._bounds[node.output] = bounds
 
     def of(self, output: str, y: Activation) -> Scores | None:
-        """None for the best class's score alone."""
+        """Trace an output back to its logits. None if it is only the top class's score."""
         value, is_altered = y.name, False
         while (node := self._producers.get(value)) and (_alters(node.op) or self._keeps_order(node)):
             value, is_altered = node.inputs["x"], is_altered or _alters(node.op)
@@ -113,7 +113,7 @@ class _ScoreFinder:
             and isinstance(node.op, Reduce)
             and node.op.function == "max"
             and _is_row(scores := self._t.activations[node.inputs["x"]], self._batch)
-            and math.prod(scores.shape) > math.prod(y.shape)  # not the pooling of a map that is down to one pixel
+            and math.prod(scores.shape) > math.prod(y.shape)  # not the pooling of a feature map of one pixel
         ):
             return None
         activation, source = self._activation(value)
@@ -148,7 +148,7 @@ class _ScoreFinder:
         return Scores(scores.output, scores.shape, logits, "Sigmoid", is_altered=True, is_derived=True)
 
     def _origins_of(self, node: Node) -> set[str]:
-        """The endings that a value comes from, with no weighted layer since."""
+        """The output activations that `node`'s result comes from, with no weighted layer in between."""
         if activation := "Softmax" if isinstance(node.op, Softmax) else self._activation(node.output)[0]:
             return {activation.removeprefix("Log")}
         given = [self._origins.get(value, set()) for value in node.inputs.values() if value in self._t.activations]
@@ -156,13 +156,13 @@ class _ScoreFinder:
         return set() if is_gate or isinstance(node.op, Product) else set().union(*given)
 
     def _log_odds(self, y: Value) -> Value:
-        """Their sigmoids are the file's own numbers, which need not sum to 1."""
+        """The logits whose sigmoids are `y`. That keeps the file's own probabilities, which need not sum to 1."""
         t = self._t
         p = t.unary("clip", t.reshape(y, (self._batch, math.prod(y.shape) // self._batch)), 2**-100, 1 - 2**-24)
         return t.unary("log", t.binary("divide", p, t.unary("linear", p, -1, 1)))
 
     def _bounds_of(self, node: Node) -> Bounds | None:
-        """For what is made of probabilities: an ensemble's mean, some classes, percentages, or 1 - p beside p."""
+        """The range of a value computed from probabilities, such as an ensemble's mean or percentages. Else None."""
         op, given = node.op, [self._bounds.get(value) for value in node.inputs.values()]
         is_hard_sigmoid = op == Unary("clip", 0, 1)
         if isinstance(op, Softmax) or is_hard_sigmoid or self._activation(node.output)[0] in ("Softmax", "Sigmoid"):
@@ -191,7 +191,7 @@ class _ScoreFinder:
         return given[0] if _alters(op) else None
 
     def _picked_from(self, value: str) -> str:
-        """The softmax of which the value holds some classes, or sums of them. Empty if there is none."""
+        """The softmax output of which `value` holds some classes, or sums of them. Empty if there is none."""
         node = self._producers.get(value)
         if not node or not (node.op == Binary("add") or isinstance(node.op, Add | Reshape | Slice | Take)):
             return ""
@@ -207,7 +207,7 @@ class _ScoreFinder:
         return isinstance(node.op, Reshape)
 
     def _activation(self, value: str) -> tuple[str, str]:
-        """The op that made this value, and its input."""
+        """The output activation that computed `value`, and its input. ("", value) if there is none."""
         if value in self._t.log_softmaxes:
             return "LogSoftmax", self._t.log_softmaxes[value]
         if (logarithms := self._before(value, Unary("exp"))) in self._t.log_softmaxes:
@@ -220,14 +220,14 @@ class _ScoreFinder:
         return ("Softmax", source) if (source := self._softmax_input(value)) else ("", value)
 
     def _before(self, value: str, *ops: Op) -> str:
-        """What these ops, from the last one back, turned into the value. Empty if it was made otherwise."""
+        """The input of the chain `ops`, listed last op first, that computes `value`. Empty if no such chain does."""
         for op in ops:
             node = self._producers.get(value)
             value = node.inputs["x"] if node and node.op == op else ""
         return value
 
     def _softmax_input(self, value: str) -> str:
-        """Only for a softmax over all of an image's values."""
+        """The logits, if `value` is a softmax over all of an image's values. Otherwise empty."""
         if source := self._before(value, Softmax()):
             return source if self._t.activations[value].shape[0] == self._batch else ""
         shifted = self._before(self._shared_out(value), Unary("exp"))
@@ -237,7 +237,7 @@ class _ScoreFinder:
         return shifted
 
     def _shared_out(self, value: str) -> str:
-        """What was divided by its sum over an image to give the value. Empty if it was made otherwise."""
+        """`x`, if `value` is x / sum(x) over each image. Otherwise empty."""
         if not (parts := self._before(value, Binary("divide"))):
             return ""
         total = self._producers.get(self._producers[value].inputs["other"])

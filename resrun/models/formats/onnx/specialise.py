@@ -26,7 +26,7 @@ MOST_LISTED = 100
 
 
 class Parameters(Mapping[str, NDArray[Any]]):
-    """Each look-up reads one tensor."""
+    """A graph's parameters, each read from the file when it is looked up."""
 
     def __init__(self, constants: Mapping[str, Constant]) -> None:
         self.constants = constants
@@ -46,7 +46,7 @@ class Parameters(Mapping[str, NDArray[Any]]):
 
 @dataclass(frozen=True)
 class Specialised:
-    """`inputs` and `outputs` go by the file's names. An output may also be a constant, or one of the inputs."""
+    """A graph for fixed input shapes. `inputs` and `outputs` use the file's names; an output may be a constant."""
 
     graph: Graph
     parameters: Parameters
@@ -156,7 +156,7 @@ class Translation:
         return self._body(results, values) if isinstance(results, Body) else results
 
     def finish(self, outputs: Mapping[str, Value]) -> Specialised:
-        """The part of the graph that computes `outputs`."""
+        """Prune to the nodes that compute `outputs`, merge what can be, and move quantized layers to int8."""
         t, sources = self.translator, {value.name: value.shape for value in self._inputs.values()}
         wanted = {value.name: None for value in outputs.values() if isinstance(value, Activation)}
         computed = tuple(name for name in wanted if name not in sources)

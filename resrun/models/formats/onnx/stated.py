@@ -26,12 +26,12 @@ _SIZES = "imgsz", "image_size", "img_size", "input_size", "customvision.preproce
 
 @dataclass(frozen=True)
 class Stated:
-    """None, or an empty value, is what `source` does not say."""
+    """What a file's metadata or configs state. None or an empty value means that `source` does not say."""
 
     source: str = ""
     geometry: Preprocessing | None = None  # for its size, resize, fit and interpolation
     pixels: PixelRange | None = None
-    is_of_input: bool = False  # `pixels` is what the file takes, and cannot be what its own first ops make
+    is_of_input: bool = False  # `pixels` describes the graph's input itself, not the result of its first ops
     bgr: bool | None = None
     fault: str = ""  # why its preprocessing cannot be followed
     channels: int | None = None
@@ -42,7 +42,7 @@ class Stated:
     licence: str = ""
 
     def over(self, other: "Stated") -> "Stated":
-        """`other` fills the gaps."""
+        """These statements, with any that are missing taken from `other`."""
         own = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
         return replace(replace(other, **own), source=" and ".join(filter(None, (self.source, other.source))))
 
@@ -64,7 +64,7 @@ def read_metadata(metadata: Mapping[str, str]) -> Stated:
 
 
 def _of_images(values: Mapping[str, str]) -> Stated:
-    """ONNX's own keys. Neither they nor their values have a case."""
+    """Read ONNX's standard Image.* metadata keys, whose names and values are case-insensitive."""
     known: dict[str, Any] = {
         "Image.BitmapPixelFormat": _BLUE_FIRST,
         "Image.NominalPixelRange": _NOMINAL_RANGES,

@@ -30,7 +30,7 @@ def type_name(element_type: int) -> str:
 
 
 def working_dtype(element_type: int) -> np.dtype[Any]:
-    """What values of an ONNX type are held as."""
+    """The NumPy dtype that holds values of an ONNX type. Every float type becomes float32."""
     if (name := type_name(element_type)) not in _FLOATS + _INTEGERS:
         raise ModelError(f"resrun does not compute with values of {name}")
     return FLOAT if name in _FLOATS else np.dtype(name.lower())
@@ -48,7 +48,7 @@ def _fill(file: OpenFile, start: int, stored: np.dtype[Any], out: NDArray[Any]) 
 
 
 class TensorStore:
-    """Turns a model's tensors into constants. Their places are checked at once, and their values read when needed."""
+    """Turns a model's tensors into lazy constants. Their offsets are checked at once, and their values read later."""
 
     def __init__(self, path: Path, own: OpenFile) -> None:
         # In Hugging Face's cache the model and its data are both links into one other folder.

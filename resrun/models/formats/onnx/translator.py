@@ -45,7 +45,7 @@ _PYTORCH_ROLES = {"mean": "running_mean", "variance": "running_var"}
 
 
 class Translator:
-    """`fixed` says that the file fixes the size of its images, and `of_images` that it is to be a classifier."""
+    """Builds the graph. `fixed` means that the file fixes its image size, and `of_images` that it is a classifier."""
 
     layer: OnnxNode  # the one being translated
 
@@ -106,7 +106,7 @@ class Translator:
         return x
 
     def _source(self, value: Value, layer: str, role: str) -> str:
-        """Each layer gets parameters of its own: exporters merge tensors that only happen to be equal."""
+        """The name of a node's input. A constant becomes the layer's own parameter, as exporters merge equal ones."""
         if isinstance(value, Activation):
             return value.name
         name = self.names.new(f"{layer}.{_PYTORCH_ROLES.get(role, role)}")
@@ -170,7 +170,7 @@ class Translator:
         return self.emit(Concat(axis), **dict(zip(Concat.roles(len(parts)), parts, strict=True)))
 
     def take(self, x: Value, axis: int, indices: NDArray[Any]) -> Value:
-        """NumPy's `take` for a vector of indices. At run time, it is slices that are joined."""
+        """NumPy's `take` for a vector of indices. On an activation it becomes a concatenation of slices."""
         size = x.shape[axis]
         require(bool(np.all((-size <= indices) & (indices < size))), f"an index is outside axis {axis} of {x.shape}")
         shape = checked_shape((*x.shape[:axis], len(indices), *x.shape[axis + 1 :]))
@@ -222,7 +222,7 @@ class Translator:
         return self.reshape(result, broadcast(x.shape, other.shape))
 
     def scalar(self, value: Value) -> float | None:
-        """The value as a number, if it is a single one that is known."""
+        """`value` as a Python float, if it is a constant with one element."""
         if isinstance(value, Constant) and value.size == 1 and not math.isnan(number := float(value.read().item())):
             return number
         return None
@@ -245,7 +245,7 @@ class Translator:
 
 
 def _for_channels_first(op: Op) -> Op | None:
-    """The op that does the same before the channels move last. Layers fuse only with no Transpose between them."""
+    """The NCHW equivalent of an op on NHWC, or None. Moving ops before the Transpose lets the layers fuse."""
     match op:
         case Unary() | Binary() | Relu() | Add():
             return op
@@ -267,6 +267,6 @@ def _result_shape(op: Op, inputs: dict[str, Value]) -> Shape:
 
 
 def checked_axis(axis: SupportsIndex, rank: int) -> int:
-    """Counted from 0 up."""
+    """`axis` as a non-negative index. Raises ShapeError if it is out of range."""
     require(-rank <= int(axis) < rank, f"there is no axis {axis} among {rank}")
     return int(axis) % rank

@@ -24,7 +24,7 @@ def checked_shape(shape: Shape) -> Shape:
 
 @dataclass(frozen=True)
 class Quantization:
-    """The file sees the integers value / step + zero."""
+    """Per-tensor quantization: the file's integers are value / scale + zero."""
 
     scale: float
     zero: int
@@ -35,7 +35,7 @@ class Quantization:
 class Activation:
     """A value that is computed in each run.
 
-    `unshaped` is the value that it is only a reshaping of, and `channels_first` the one that it is with channels last.
+    `unshaped` is its source if it is only a reshape, and `channels_first` its NCHW source if it is a transpose to NHWC.
     """
 
     name: str
@@ -71,7 +71,7 @@ class Constant:
         checked_shape(self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The values travel, since their file may be gone, changed or on another machine."""
+        """Pickle the values themselves, since their file may be gone, changed or on another machine."""
         return Constant.of, (self.read(),)
 
     @classmethod
@@ -106,7 +106,7 @@ class Constant:
         return Constant(shape, self.dtype, fill)
 
     def transposed(self, order: tuple[int, ...]) -> "Constant":
-        """Read straight into place, so that a large dense layer is never in memory twice."""
+        """A lazy transpose, which is filled in place, so that a large dense layer is never in memory twice."""
         shape = tuple(self.shape[axis] for axis in order)
         return Constant(shape, self.dtype, lambda out: self.fill(out.transpose(np.argsort(order).tolist())))
 

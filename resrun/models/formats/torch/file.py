@@ -110,7 +110,7 @@ def _is_tensor(value: object) -> bool:
 
 
 def _view(name: str, tensor: object, saved: Saved) -> StorageView:
-    """Look through parameters and tensor subclasses, to the call that would put a tensor over a storage."""
+    """The strided view that a pickled tensor describes, after unwrapping parameters and tensor subclasses."""
     for _ in range(_MAX_WRAPPERS):
         tensor = saved.resolve(tensor) if isinstance(tensor, Reference) else tensor
         if not isinstance(tensor, Call):

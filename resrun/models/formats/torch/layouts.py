@@ -53,7 +53,7 @@ class Storage:
 
 @dataclass(frozen=True)
 class Saved:
-    """The saved object as plain data, and the way from a reference in it to a storage or a tensor's call."""
+    """A checkpoint's pickled object as plain data. `resolve` finds the storage or tensor that a reference means."""
 
     root: Any
     resolve: Callable[[Reference], Storage | Call | None]
@@ -129,7 +129,7 @@ def _read_zip(file: OpenFile) -> Saved:
 
 
 def _zip_folder(names: list[str]) -> str:
-    """Where the records are. PyTorch names the folder after the file, and re-zipping may move it."""
+    """The zip folder that holds data.pkl. PyTorch names it after the file, and re-zipping may move it."""
     ends = {name.partition("/")[2] for name in names}
     if "constants.pkl" in ends:
         raise ModelError(
@@ -242,7 +242,7 @@ def _tar_storages(member: Record, reader: PickleReader) -> dict[int, Storage]:
 
 
 def _tar_tensors(member: Record, reader: PickleReader, storages: dict[int, Storage]) -> dict[str, Call]:
-    """Each tensor as the call that later formats would hold."""
+    """The tar format's tensors, each as the `_rebuild_tensor` call that later formats would hold."""
     stream, tensors = member.stream(MAX_BYTES, "its list of tensors"), {}
     for _ in _count(reader.load(stream)):
         header, axes = reader.load(stream), int.from_bytes(stream.read(8)[:4], "little")  # the other four are junk

@@ -41,7 +41,7 @@ class Reference:
 
 
 class Call(dict[str, Any]):
-    """An object that loading would have made. It holds the items that were set on it, as an OrderedDict does."""
+    """A stand-in for an object that unpickling would construct. It holds the items set on it, as a dict does."""
 
     __slots__ = "arguments", "function", "state"
 

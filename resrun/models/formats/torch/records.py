@@ -59,7 +59,7 @@ class Record:
             yield position, self.file.read(self.start + position, min(CHUNK, end - position))
 
     def _inflated(self, start: int, end: int) -> Iterator[tuple[int, bytes]]:
-        """Without restart points, every tensor that shares a storage would inflate all that comes before it."""
+        """Yield (offset, chunk) of a deflated record, from the nearest restart point and not from its beginning."""
         earlier = filter(None, map(self._restarts.get, range(start // _RESTART_SPACING, 0, -1)))
         position, consumed, inflater = next(earlier, _Restart(0, 0, zlib.decompressobj(-zlib.MAX_WBITS)))
         inflater = inflater.copy()
@@ -87,7 +87,7 @@ class _Stream(io.BufferedReader):
         super().__init__(self._cursor, CHUNK if record.deflated_size else io.DEFAULT_BUFFER_SIZE)
 
     def read(self, size: int | None = -1, /) -> bytes:
-        """A length that the file states is checked before any memory is set aside for it."""
+        """Read, but check a large `size` against the limit first, since a damaged file may state any length."""
         if size is not None and size > io.DEFAULT_BUFFER_SIZE:
             size = max(0, min(size, self._cursor.record.size - self.tell()))
             self._cursor.allow(size)

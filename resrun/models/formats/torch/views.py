@@ -17,7 +17,7 @@ from resrun.models.formats.torch.records import CHUNK
 
 @dataclass(frozen=True)
 class StorageView:
-    """The offset and strides count items. A view that exists lies inside its storage."""
+    """A strided tensor over a storage, with its bounds checked. The offset and strides count elements."""
 
     storage: Storage
     dtype: np.dtype[Any]
@@ -40,12 +40,12 @@ class StorageView:
 
     @property
     def cost(self) -> int:
-        """The bytes that reading makes or passes over, whichever are more."""
+        """The bytes that reading takes: the tensor's size or its span in the storage, whichever is larger."""
         shape = tuple(max(size, 1) for size in self.shape)  # NumPy refuses huge sizes even beside a 0
         return max(math.prod(shape), self._reach(shape)) * self.dtype.itemsize
 
     def _reach(self, shape: Shape) -> int:
-        """The items from the first of such a block to its last."""
+        """The span in elements, from the first to the last, of a block of this shape."""
         return 1 + sum((size - 1) * stride for size, stride in zip(shape, self.strides, strict=True))
 
     def _overlaps(self) -> bool:

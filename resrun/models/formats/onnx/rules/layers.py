@@ -37,7 +37,7 @@ def gemm(
 
 
 def _dense(t: Translator, x: Value, weight: Value, bias: Value | None = None) -> Value:
-    """Along the last axis of x."""
+    """A linear layer on the last axis of x."""
     require(
         len(weight.shape) == 2 and x.shape[-1:] == weight.shape[1:],
         f"{x.shape} does not fit a weight of {weight.shape}",
@@ -89,7 +89,7 @@ def batch_norm(
     require(0 <= epsilon <= 1 and 0 <= momentum <= 1, "epsilon and momentum must be from 0 to 1")
     parts = weight, bias, mean, variance
     if len(x.shape) in (2, 4) and not training_mode and all(isinstance(part, Constant) for part in parts):
-        # The file holds these as float32. ONNX's momentum is the share that stays, and PyTorch's the share that is new.
+        # The file holds these as float32. ONNX's momentum is 1 minus PyTorch's.
         op = BatchNorm(max(float(f"{epsilon:.7g}"), LEAST_EPSILON), round(1 - momentum, 6))
         return [t.emit(op, x=x, weight=weight, bias=bias, mean=mean, variance=variance)]
     per_channel = x.shape[1:2] + (1,) * (len(x.shape) - 2)

@@ -143,7 +143,7 @@ def pad(
 
 
 def _cropped(t: Translator, x: Value, sides: dict[int, tuple[int, int]]) -> Value:
-    """What negative padding leaves."""
+    """Crop `x` wherever its padding is negative."""
     for axis, (first, last) in sides.items():
         x = t.slice(x, axis, max(0, -first), last if last < 0 else None)
     return x

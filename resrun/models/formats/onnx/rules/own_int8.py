@@ -1,4 +1,4 @@
-"""The int8 layers that `export` spells out in standard ops, put together again."""
+"""Recognising the standard ONNX ops that `export` writes for an int8 layer, and fusing them into that layer again."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -37,7 +37,7 @@ class _Spelling:
         self._producers = {layer.outputs[0]: layer for layer in body.layers if layer.outputs}
 
     def _inputs(self, value: str, op: str, count: int) -> tuple[str, ...]:
-        """Raises KeyError unless such a node makes the value."""
+        """The inputs of the node that computes `value`. Raises KeyError unless it is `op` with `count` inputs."""
         layer = self._producers[value]
         if (layer.op, len(layer.inputs)) != (op, count) or layer.attributes not in ({}, {"to": 1}):
             raise KeyError(value)
@@ -69,7 +69,7 @@ class _Spelling:
         return inputs
 
     def whole(self, last: OnnxNode) -> OnnxNode:
-        """The layer that ends in this node. Raises KeyError if none does."""
+        """The int8 layer whose exported nodes end with `last`. Raises KeyError if the pattern does not match."""
         y, result, window = last.outputs[0], "floats", dict[str, Any]()
         if last.op == "Relu":
             (y,), result = self._inputs(y, "Relu", 1), "rectified"
@@ -94,7 +94,7 @@ class _Spelling:
 
 
 def with_own_layers(body: Body) -> Body:
-    """Unchanged if another tool has altered those nodes. They then run as any other file's do."""
+    """`body` with resrun's exported int8 layers fused again. Unchanged if another tool has altered their nodes."""
     spelling, layers = _Spelling(body), []
     for layer in body.layers:
         try:
@@ -117,7 +117,7 @@ def with_own_layers(body: Body) -> Body:
 def own_layer(
     t: Translator, *values: Value, roles: Mapping[str, str], result: str, group: int = 1, **how: Any
 ) -> Value:
-    """Layers and tensors keep the names that they had."""
+    """Emit the node of a fused int8 layer. The layer and its tensors keep the names that they were exported with."""
     given, inputs = dict(zip(roles.keys(), values, strict=True)), {}
     picks = given.pop("picks", None)
     for role, value in given.items():

@@ -39,7 +39,7 @@ def _along(t: Translator, vector: Value, x: Value, axis: int) -> Value:
 
 
 def _quantization(t: Translator, scale: Value, zero: Given, dtype: np.dtype[Any]) -> Quantization | None:
-    """If one known scale and zero point serve the whole tensor."""
+    """The per-tensor quantization, or None if the scale or the zero point is per channel or not constant."""
     factor, offset = t.scalar(scale), t.scalar(zero) if zero else 0
     return (
         Quantization(factor, int(offset), dtype)
@@ -49,7 +49,7 @@ def _quantization(t: Translator, scale: Value, zero: Given, dtype: np.dtype[Any]
 
 
 def _real(t: Translator, x: Value, scale: Value, zero: Given, axis: int = 1) -> Value:
-    """(x - zero) * scale."""
+    """Dequantize: (x - zero) * scale."""
     if isinstance(x, Activation) and x.quantization and x.quantization == _quantization(t, scale, zero, x.dtype):
         return replace(x, quantization=None)
     scale, zero = (_along(t, each, x, axis) for each in (scale, zero or Constant.of(0)))
@@ -69,7 +69,7 @@ def _real(t: Translator, x: Value, scale: Value, zero: Given, axis: int = 1) -> 
 def _quantized(
     t: Translator, x: Value, scale: Value, zero: Given, axis: int = 1, dtype: np.dtype[Any] = UINT8
 ) -> Value:
-    """x / scale, rounded, plus zero, clipped."""
+    """Quantize: x / scale, rounded, plus zero, clipped to the dtype."""
     if (dtype := zero.dtype if zero else dtype) not in (UINT8, INT8):
         raise ModelError(f"it quantizes to {dtype}, and resrun runs only int8 and uint8")
     lowest = int(np.iinfo(dtype).min)
@@ -138,7 +138,7 @@ def dynamic_quantize_linear(t: Translator, x: Value) -> list[Value]:
 
 
 def _filled(inputs: tuple[Any, ...], count: int) -> tuple[Any, ...]:
-    """With None for the last ones, which a file may leave out."""
+    """`inputs` padded with None to `count`, since a file may leave out trailing optional inputs."""
     return inputs + (None,) * (count - len(inputs))
 
 
@@ -179,7 +179,7 @@ def linear_gemm(t: Translator, *inputs: Any, alpha: float = 1.0, transA: int = 0
 
 
 def _as_float_op(t: Translator, operands: tuple[Any, ...], y_scale: Value, y_zero: Given, **attributes: Any) -> Value:
-    """QLinearAdd is Add, and so on. Each operand comes with its scale and its zero point."""
+    """Run a QLinear op as dequantize, its float op, quantize. `operands` are (value, scale, zero point) triples."""
     if attributes.pop("channels_last", 0):
         raise ModelError("ONNX Runtime has optimized it for one machine. Use the file from before that step")
     t.layer = replace(t.layer, op=t.layer.op.removeprefix(f"{ORT}QLinear"))

@@ -20,7 +20,7 @@ _PLAIN = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "ReduceM
 
 
 def reduced(t: Translator, function: str, x: Value, axes: Sequence[int]) -> Value:
-    """The result keeps `axes`."""
+    """Reduce over `axes` with keepdims. A spatial mean becomes GlobalAvgPool."""
     if function == "mean" and isinstance(x, Activation) and x.channels_first and set(axes) == {1, 2}:
         return t.reshape(t.emit(GlobalAvgPool(), x=x.channels_first), (x.shape[0], 1, 1, x.shape[3]))
     if function == "mean" and isinstance(x, Activation) and len(x.shape) == 4 and set(axes) == {2, 3}:
@@ -59,7 +59,7 @@ def product(
 
 @rule("ArgMax", "ArgMin")
 def arg_extreme(t: Translator, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    """The winners get marks that rise towards the preferred end, and the highest mark tells the index."""
+    """ArgMax from float ops: multiply a mask of the maxima by their positions, and take the largest product."""
     axis = checked_axis(axis, len(x.shape))
     count, x = x.shape[axis], t.unary("linear", as_numbers(t, x), 1 if t.layer.op == "ArgMax" else -1)
     require(count <= EXACT_INTEGERS, f"the axis may have at most {EXACT_INTEGERS:,} values")
@@ -99,7 +99,7 @@ def softmax(t: Translator, x: Value, *, axis: int | None = None) -> Value:
 
 
 def _log_of_sum(t: Translator, shifted: Value, powers: Value, axes: Sequence[int]) -> Value:
-    """The largest of `powers` is 1. The rest are summed without it, so that their share is not rounded away."""
+    """log(sum(powers)), whose largest term is 1, computed as log1p of the rest so that they are not rounded away."""
     is_largest = t.unary("step", shifted, -1e-30)
     ties = t.unary("linear", t.reduce("sum", is_largest, axes), 1, -1)
     rest = t.binary("add", t.reduce("sum", t.binary("subtract", powers, is_largest), axes), ties)
@@ -110,7 +110,7 @@ def _log_of_sum(t: Translator, shifted: Value, powers: Value, axes: Sequence[int
 
 @rule("InstanceNormalization", known=(1, 2))
 def instance_norm(t: Translator, x: Value, weight: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    """Exporters write GroupNorm with it, between two reshapes."""
+    """InstanceNormalization as GroupNorm, which exporters write as this op between two reshapes."""
     require(len(x.shape) >= 3 and weight.shape == bias.shape == x.shape[1:2], "it needs a value for each channel")
     images, groups = x.shape[:2]
     maps = x.unshaped if isinstance(x, Activation) and x.unshaped else x

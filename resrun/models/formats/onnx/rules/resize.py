@@ -29,7 +29,7 @@ _REACH = {"linear": 1, "cubic": 2}
 
 
 def _places(mapping: str, length: int, count: int, scale: float, start: float, end: float) -> Places:
-    """Where in the input each output lies."""
+    """The input coordinate of each output position, by ONNX's coordinate_transformation_mode."""
     y = np.arange(count, dtype=np.float64)
     centres = (y + 0.5) / scale - 0.5
     match mapping:
@@ -51,7 +51,7 @@ def _places(mapping: str, length: int, count: int, scale: float, start: float, e
 
 
 def _taps(t: Translator, places: Places, mode: str, squeeze: float, a: float) -> tuple[Places, Places]:
-    """The inputs around each place, and their weights. A `squeeze` below 1 widens the filter, against aliasing."""
+    """The input indices around each coordinate, and their weights. A `squeeze` below 1 widens it, to antialias."""
     reach = math.ceil(_REACH[mode] / squeeze)
     require(2 * reach <= MOST_PIECES, f"an output may be made of at most {MOST_PIECES} values along an axis")
     t.allowance.spend(0, 8 * FOLDING_BYTES * reach * len(places))
@@ -82,7 +82,7 @@ def _numbers(t: Translator, given: Value | list[float] | None) -> list[float]:
 
 
 def _targets(lengths: list[int], scales: list[float], sizes: list[float], policy: str) -> list[tuple[int, float]]:
-    """The size and the scale of each axis."""
+    """The output size and the scale of each resized axis."""
     require(len(sizes or scales) == len(lengths), f"it needs a scale or a size for each of {len(lengths)} axes")
     require(all(0 < each < math.inf for each in sizes or scales), "scales and sizes must be above 0")
     if not sizes:

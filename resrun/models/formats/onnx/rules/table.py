@@ -21,7 +21,7 @@ class Rule:
     translate: Translate  # gives the outputs, or a branch to translate in the node's place
     attributes: frozenset[str]
     constant: bool  # it works only on values that are known at import
-    takes_integers: bool  # it takes computed integers as they are
+    takes_integers: bool  # it handles quantized inputs itself
     known: tuple[int, ...]  # the float inputs that it needs at import, even where the caller of a run gives them
 
 
@@ -35,7 +35,7 @@ def rule(
     known: tuple[int, ...] = (),
     like: Translate | None = None,
 ) -> Callable[[F], F]:
-    """A rule that passes its attributes on to another names that one as `like`."""
+    """Register a function as the rule for `ops`. `like` names another rule whose attributes it also accepts."""
 
     def register(function: F) -> F:
         attributes = frozenset(
