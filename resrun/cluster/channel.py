@@ -11,7 +11,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from resrun.cluster.post import Post, wait
+from resrun.cluster.mailbox import Mailbox, wait
 from resrun.errors import Error
 from resrun.system.machine import OUT_OF_MEMORY
 from resrun.system.signals import NotedSignals
@@ -24,13 +24,13 @@ class _Failure:
 
 class Channel:
     def __init__(self, comm: MPI.Intracomm, signals: NotedSignals, name: str) -> None:
-        self._post, self.signals, self._name, self._leads = Post(comm), signals, name, comm.rank == 0
+        self._mailbox, self.signals, self._name, self._leads = Mailbox(comm), signals, name, comm.rank == 0
         self.peers = range(1, comm.size) if self._leads else range(1)
         self._failed: dict[int, BaseException] = {}
 
     def send(self, rank: int, message: object) -> None:
         with self.signals.raising(False):
-            self._post.send(rank, message)
+            self._mailbox.send(rank, message)
 
     def send_to_peers(self, message: object) -> None:
         for rank in self.peers:
@@ -39,28 +39,28 @@ class Channel:
     def flush(self) -> None:
         """Wait for all sends. Call it before long work: MPI moves a large message only while its sender polls."""
         with self.signals.raising(False):
-            wait(self._post.is_sent)
+            wait(self._mailbox.is_sent)
 
     def poll(self) -> tuple[int, Any] | None:
         """(sender, message), or None if no message has arrived. Raises the error of a rank that has failed."""
-        letter = None if self._failed else self._receive()
+        received = None if self._failed else self._receive()
         for error in self._failed.values():
             raise error
-        return letter
+        return received
 
     def next(self) -> tuple[int, Any]:
         return wait(self.poll)
 
     def _receive(self) -> tuple[int, Any] | None:
         with self.signals.raising(False):
-            letter = self._post.receive()
-            if letter and isinstance(letter[1], _Failure):
-                self._failed[letter[0]] = letter[1].error
-        return letter
+            received = self._mailbox.receive()
+            if received and isinstance(received[1], _Failure):
+                self._failed[received[0]] = received[1].error
+        return received
 
     def agree_on(self, error: BaseException) -> BaseException:
         """Fail together with the other ranks. Returns the error that the leader met first."""
-        self.send_to_peers(_Failure(self._portable(error)))
+        self.send_to_peers(_Failure(self._picklable(error)))
         while len(self._failed) < len(self.peers):
             wait(self._receive)
         if self._leads:  # no rank may speak again until the leader has stopped dropping messages
@@ -71,7 +71,7 @@ class Channel:
         failed, self._failed = self._failed, {}
         return error if self._leads else failed[0]
 
-    def _portable(self, error: BaseException) -> BaseException:
+    def _picklable(self, error: BaseException) -> BaseException:
         """A picklable copy of `error`, whose message names this rank."""
         if isinstance(error, KeyboardInterrupt):
             return KeyboardInterrupt()

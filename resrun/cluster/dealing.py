@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from resrun.cluster.channel import Channel
-from resrun.cluster.post import wait
+from resrun.cluster.mailbox import wait
 from resrun.data.files import stamp
 from resrun.errors import DataError
 
@@ -17,13 +17,13 @@ R = TypeVar("R")
 FILES_PER_THREAD = 4  # in a chunk
 CHUNKS_AHEAD = 2  # prefetched by each rank. Rank 0 works too, and answers only between its own results
 CHUNKS_WAITING = 8  # per rank: finished, but behind an unfinished one. Past this, only the slowest rank gets more
-CHUNKS_IN_WORK = 4  # about how many chunks a rank's predictor has in flight
+CHUNKS_IN_FLIGHT = 4  # about how many chunks a rank's predictor has in flight
 
 _ASK = "ask"
 
 
 def most_waiting(ranks: int, threads: int) -> int:
-    return ranks * threads * FILES_PER_THREAD * (CHUNKS_AHEAD + CHUNKS_WAITING + CHUNKS_IN_WORK)
+    return ranks * threads * FILES_PER_THREAD * (CHUNKS_AHEAD + CHUNKS_WAITING + CHUNKS_IN_FLIGHT)
 
 
 @dataclass
@@ -44,17 +44,17 @@ class Dealer(Generic[R]):
         self._unfinished = {rank: deque[_Chunk[R]]() for rank in ranks}
         self._own = deque[_Chunk[R]]()  # not yet begun
         self._waiting, self._most_waiting = 0, CHUNKS_WAITING * len(ranks)
-        self._all_dealt = False
+        self._all_assigned = False
 
     def results(self, work: Callable[[Iterable[Any]], Iterable[R]]) -> Iterator[R]:
         own, done = iter(work(self._own_files())), list[R]()
         self._serve()
-        while self._chunks or not self._all_dealt:
+        while self._chunks or not self._all_assigned:
             if self._chunks and (results := self._chunks[0].results) is not None:
                 self._chunks.popleft()
                 self._waiting -= 1
                 yield from results
-            elif self._unfinished[0] and self._may_go_on(0):
+            elif self._unfinished[0] and self._may_take_more(0):
                 done.append(next(own))
                 if len(done) == len(self._unfinished[0][0].files):
                     self._finish(0, done)
@@ -67,22 +67,22 @@ class Dealer(Generic[R]):
     def abandon(self) -> None:
         """Assign no more chunks, and wait for those that the other ranks have in flight."""
         self._files = iter(())
-        self._deal(0)
+        self._assign(0)
         while any(self._unfinished[rank] for rank in self._channel.peers):
             wait(self._serve)
 
     @property
     def is_done(self) -> bool:
-        return self._all_dealt and not self._chunks
+        return self._all_assigned and not self._chunks
 
     def _own_files(self) -> Iterator[Any]:
-        while self._own or self._deal(0):  # the work reads ahead by a bounded amount, and must never wait here
+        while self._own or self._assign(0):  # the work reads ahead by a bounded amount, and must never wait here
             if self._asking.count(0) < CHUNKS_AHEAD:
                 self._asking.append(0)
             yield from self._own.popleft().files
             self._serve()
 
-    def _may_go_on(self, rank: int) -> bool:
+    def _may_take_more(self, rank: int) -> bool:
         """Whether `rank` may take more work. The oldest chunk's rank always may, as it may need files to finish it."""
         return self._waiting < self._most_waiting or (self._chunks[0].rank == rank and self._chunks[0].results is None)
 
@@ -90,26 +90,26 @@ class Dealer(Generic[R]):
         """Receive results and requests, and assign chunks to the ranks that ask. Returns whether anything happened."""
         self._channel.signals.check()
         happened = False
-        while letter := self._channel.poll():
-            happened, (rank, message) = True, letter
+        while received := self._channel.poll():
+            happened, (rank, message) = True, received
             if isinstance(message, str):
                 self._asking.append(rank)
             else:
                 self._finish(rank, message)
         for _ in range(len(self._asking)):
             rank = self._asking.popleft()
-            if not self._may_go_on(rank):
+            if not self._may_take_more(rank):
                 self._asking.append(rank)
-            elif not self._all_dealt and (rank or len(self._own) < CHUNKS_AHEAD):
-                self._deal(rank)
+            elif not self._all_assigned and (rank or len(self._own) < CHUNKS_AHEAD):
+                self._assign(rank)
                 happened = True
         return happened
 
-    def _deal(self, rank: int) -> bool:
-        if self._all_dealt:
+    def _assign(self, rank: int) -> bool:
+        if self._all_assigned:
             return False
         if not (files := list(islice(self._files, self._chunk_size))):
-            self._all_dealt = True
+            self._all_assigned = True
             self._channel.send_to_peers([])
             return False
         chunk = _Chunk[R](rank, files)

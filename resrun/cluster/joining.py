@@ -50,7 +50,7 @@ def joined(launch: Launch) -> Iterator[Ranks]:
 @contextmanager
 def _world(launch: Launch, seconds: int) -> Iterator["Intracomm"]:
     started = f"this is one of {launch.size} ranks ({launch.evidence}), but"
-    if _is_cut_off():
+    if _lacks_launcher_socket():
         raise UsageError(f"{started} the program that started it has closed its link to the launcher. {SEPARATE_JOBS}")
     try:
         import mpi4py
@@ -78,7 +78,7 @@ def _world(launch: Launch, seconds: int) -> Iterator["Intracomm"]:
         MPI.Finalize()
 
 
-def _is_cut_off() -> bool:
+def _lacks_launcher_socket() -> bool:
     """Whether PMI_FD is not an open socket. A subprocess inherits the launcher's variables, but not its socket."""
     try:
         return "PMI_FD" in os.environ and not stat.S_ISSOCK(os.fstat(int(os.environ["PMI_FD"])).st_mode)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from resrun.cluster import dealing
 from resrun.cluster.channel import Channel
-from resrun.cluster.post import wait
+from resrun.cluster.mailbox import wait
 from resrun.system.pool import Lane
 from resrun.system.ranks import Ranks, Work, checksums
 from resrun.system.signals import NotedSignals
@@ -21,7 +21,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # MPI advances a transfer only while it is polled, and a transfer needs several polls.
-TRANSFER_NAP = 0.001
+TRANSFER_SLEEP = 0.001
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,9 @@ class Team(Ranks):
             self._channel.send(0, value)
             return cast(list[T], self._channel.next()[1])
         others = dict(self._channel.next() for _ in self._channel.peers)
-        return self._announced([value, *(others[rank] for rank in self._channel.peers)])
+        return self._sent_to_peers([value, *(others[rank] for rank in self._channel.peers)])
 
-    def _announced(self, value: T) -> T:
+    def _sent_to_peers(self, value: T) -> T:
         self._channel.send_to_peers(value)
         self._channel.flush()
         return value
@@ -89,7 +89,7 @@ class Team(Ranks):
                 self._dealer.abandon()
         finally:
             self._has_helpers, self._dealer = False, None
-        return self._announced(result)
+        return self._sent_to_peers(result)
 
     def map(self, work: Work[R], order: object, files: Iterable[Any], threads: int) -> Iterator[R]:
         if not self._has_helpers or (self._dealer and not self._dealer.is_done):
@@ -103,11 +103,11 @@ class Team(Ranks):
         return dealing.most_waiting(self.size, threads) if self.leads else 0
 
     @contextmanager
-    def summing(self, buckets: Sequence[NDArray[Any]]) -> Iterator[Callable[[int], None]]:
+    def all_reducing(self, buckets: Sequence[NDArray[Any]]) -> Iterator[Callable[[int], None]]:
         sums: list[Future[bool]] = []
 
         def add_up(bucket: NDArray[Any]) -> bool:
-            return wait(self._comm.Iallreduce(MPI.IN_PLACE, bucket).Test, TRANSFER_NAP)
+            return wait(self._comm.Iallreduce(MPI.IN_PLACE, bucket).Test, TRANSFER_SLEEP)
 
         def send(count: int) -> None:
             sums.extend([self._transfers.submit(add_up, bucket) for bucket in buckets[len(sums) : count]])
@@ -125,5 +125,5 @@ class Team(Ranks):
         leaders = self.lead(lambda: own)
         differing = sorted(set().union(*self.gather({name for name in own if own[name] != leaders[name]})))
         for name in differing:
-            wait(self._comm.Ibcast(tensors[name].reshape(-1)).Test, TRANSFER_NAP)
+            wait(self._comm.Ibcast(tensors[name].reshape(-1)).Test, TRANSFER_SLEEP)
         return len(differing)

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
-from resrun.cluster.post import Post, wait
+from resrun.cluster.mailbox import Mailbox, wait
 
 BEAT_SECONDS = 0.5
 
@@ -24,7 +24,7 @@ def abort(reason: str) -> NoReturn:
 @contextmanager
 def watching(comm: MPI.Intracomm, names: Sequence[str], seconds: float) -> Iterator[None]:
     """Heartbeats in a ring: a thread on each rank signals the next rank, and aborts if the previous one is silent."""
-    post, ending = Post(comm), threading.Event()
+    mailbox, stopping = Mailbox(comm), threading.Event()
     following, watched = (comm.rank + 1) % comm.size, names[comm.rank - 1]
 
     def watch() -> None:
@@ -32,18 +32,18 @@ def watching(comm: MPI.Intracomm, names: Sequence[str], seconds: float) -> Itera
 
         def listen() -> bool:
             nonlocal silent_beats, has_left
-            while letter := post.receive():
-                silent_beats, has_left = 0, letter[1]
+            while received := mailbox.receive():
+                silent_beats, has_left = 0, received[1]
             return has_left
 
-        while not ending.wait(BEAT_SECONDS):
-            post.send(following, False)
+        while not stopping.wait(BEAT_SECONDS):
+            mailbox.send(following, False)
             silent_beats += 1
             if not listen() and silent_beats * BEAT_SECONDS > seconds:
                 abort(f"{watched} has not been heard from for {seconds:g} s")
-        post.send(following, True)
+        mailbox.send(following, True)
         deadline = time.monotonic() + seconds
-        wait(lambda: (listen() and post.is_sent()) or time.monotonic() > deadline)
+        wait(lambda: (listen() and mailbox.is_sent()) or time.monotonic() > deadline)
         if not has_left:
             abort(f"{watched} did not end with the others")
 
@@ -60,5 +60,5 @@ def watching(comm: MPI.Intracomm, names: Sequence[str], seconds: float) -> Itera
     except MPI.Exception as error:
         abort(f"{names[comm.rank]} has lost touch with another rank: {error}")
     finally:
-        ending.set()
+        stopping.set()
         thread.join()

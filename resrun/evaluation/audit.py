@@ -14,7 +14,7 @@ from resrun.errors import DataError, ImageError
 from resrun.evaluation.features import FeatureFile, feature_file
 from resrun.evaluation.ood import distances_of, fit_ood_statistics
 from resrun.evaluation.regression import PENALTY, Regression, affordable_passes, regression_bytes
-from resrun.evaluation.samples import Rows, Samples, in_turns_of_class
+from resrun.evaluation.samples import Rows, Samples, stratified_order
 from resrun.models.ood import unit_rows
 from resrun.models.results import Finding
 from resrun.models.tasks.single_label import SINGLE_LABEL
@@ -38,7 +38,7 @@ ROW_BYTES = 500  # for each image: its hash, its scores, and perhaps a finding
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _ReadImages:
     samples: Samples  # those that could be read
     hashes: Hashes
     unreadable: list[Finding]
@@ -67,12 +67,14 @@ class Auditor:
         if plan := predictor.memory_plan(len(samples)):
             self.observer.planned(plan)
         with feature_file(None, width, threads) as features:
-            seen = self._look(samples, classes, self._embedded(predictor, samples, features), "looking at images")
+            seen = self._read_images(
+                samples, classes, self._embedded(predictor, samples, features), "looking at images"
+            )
             pictures = (
                 each if isinstance(each, ImageError) else picture_hash(each)
                 for each in predictor.pixels(val.paths if val else ())
             )
-            held = self._look(val, val_classes, pictures, "looking at validation images") if val else None
+            held = self._read_images(val, val_classes, pictures, "looking at validation images") if val else None
             session.release()
             first = originals(seen.hashes)
             wrong, strays = self._out_of_fold(features, seen.samples, classes, first)
@@ -85,12 +87,12 @@ class Auditor:
             if not isinstance(outcome, ImageError):
                 if not np.isfinite(outcome[1]).all():
                     raise NotFiniteError(f"{self.session.name} gives features that are not finite")
-                features.append(_evened(outcome[1]))
+                features.append(_power_normalised(outcome[1]))
             yield outcome if isinstance(outcome, ImageError) else outcome[0]
 
-    def _look(
+    def _read_images(
         self, samples: Samples, classes: Sequence[str], outcomes: Iterator[bytes | ImageError], task: str
-    ) -> _Seen:
+    ) -> _ReadImages:
         hashes, readable, unreadable = bytearray(), np.ones(len(samples), bool), []
         with self.observer.working(task, len(samples)) as advance:
             for row, outcome in enumerate(outcomes):
@@ -103,7 +105,7 @@ class Auditor:
                 advance(1)
         if not hashes:
             raise DataError(f"none of the {len(samples):,} images can be read")
-        return _Seen(samples.take(np.flatnonzero(readable)), np.frombuffer(hashes, HASH), unreadable)
+        return _ReadImages(samples.take(np.flatnonzero(readable)), np.frombuffer(hashes, HASH), unreadable)
 
     def _out_of_fold(
         self, features: FeatureFile, samples: Samples, classes: Sequence[str], first: Rows
@@ -111,7 +113,7 @@ class Auditor:
         """Wrong labels and outliers, by cross-validation. Copies share a fold, so no probe can memorise a label."""
         labels, network = samples.labels, self.session.network
         distinct = np.flatnonzero(first == np.arange(len(first)))
-        order = distinct[in_turns_of_class(labels[distinct], np.random.default_rng(0))]
+        order = distinct[stratified_order(labels[distinct], np.random.default_rng(0))]
         folds, fitted = np.zeros(len(first), np.intp), np.zeros(len(first), bool)
         count = FOLDS_OF_FEW if len(order) <= FEW else FOLDS
         folds[order[np.argsort(labels[order], kind="stable")]] = np.arange(len(order)) % count
@@ -120,7 +122,7 @@ class Auditor:
         passes = affordable_passes(network.graph, network.preprocessing.shape, len(classes), features.width, share)
         # A strongly regularised probe fits few wrong labels, but needs many images of each class.
         penalty = PENALTY * float(np.clip(np.sqrt(len(order) / len(classes) / 6), 1, 4))
-        doubts, rivals, distances = np.zeros(len(first)), labels.copy(), np.zeros(len(first))
+        margins, predicted, distances = np.zeros(len(first)), labels.copy(), np.zeros(len(first))
         with (
             feature_file(None, features.width, features.threads) as some,
             self.observer.working("judging labels", len(first)) as advance,
@@ -134,7 +136,7 @@ class Auditor:
                 problem = Regression(some, labels[fitted], weights, len(classes), SMOOTHING, SINGLE_LABEL, penalty)
                 for _ in islice(problem.passes(), passes):
                     pass
-                doubts[judged], rivals[judged] = _doubts(features, judged, labels, *problem.weight_and_bias)
+                margins[judged], predicted[judged] = _margins(features, judged, labels, *problem.weight_and_bias)
                 if ood := fit_ood_statistics(some, labels[fitted], others):
                     distances[judged] = distances_of(ood, features, judged)
                 advance(int(judged.sum()))
@@ -143,10 +145,10 @@ class Auditor:
             return Finding(samples.paths[int(row)], classes[labels[row]], kind, round(float(score), 4), suggested)
 
         can_judge = _can_be_judged(labels[distinct], classes)[labels]
-        doubts, strangeness = doubts * can_judge, _deviations(distances) * can_judge
-        wrong = [found(row, "label", doubts[row], classes[rivals[row]]) for row in np.flatnonzero(doubts > 0)]
+        margins, z_scores = margins * can_judge, _robust_z_scores(distances) * can_judge
+        wrong = [found(row, "label", margins[row], classes[predicted[row]]) for row in np.flatnonzero(margins > 0)]
         return wrong, [
-            found(row, "stray", 1 - 1 / strangeness[row]) for row in np.flatnonzero(strangeness > STRAY_DEVIATIONS)
+            found(row, "stray", 1 - 1 / z_scores[row]) for row in np.flatnonzero(z_scores > STRAY_DEVIATIONS)
         ]
 
 
@@ -164,12 +166,12 @@ def _can_be_judged(labels: Rows, classes: Sequence[str]) -> NDArray[np.bool_]:
     return np.asarray(sizes >= least)
 
 
-def _evened(row: Array) -> Array:
+def _power_normalised(row: Array) -> Array:
     """Signed square roots, then L2 normalisation, so that a few large features cannot dominate."""
     return unit_rows(np.copysign(np.sqrt(np.abs(row)), row).ravel())
 
 
-def _doubts(
+def _margins(
     features: FeatureFile, judged: NDArray[np.bool_], labels: Rows, weight: Array, bias: Array
 ) -> tuple[Array, Rows]:
     """For each judged image: the top class's margin over its label, squashed to 0..1, and the top class."""
@@ -178,11 +180,11 @@ def _doubts(
         logits = x @ weight.T + bias
         return np.tanh((logits.max(1) - logits[np.arange(len(rows)), labels[rows]]) / 2), logits.argmax(1)
 
-    leads, rivals = zip(*features.map(of_chunk, judged, len(bias)), strict=True)
-    return np.concatenate(leads), np.concatenate(rivals)
+    leads, predicted = zip(*features.map(of_chunk, judged, len(bias)), strict=True)
+    return np.concatenate(leads), np.concatenate(predicted)
 
 
-def _deviations(distances: NDArray[np.float64]) -> NDArray[np.float64]:
+def _robust_z_scores(distances: NDArray[np.float64]) -> NDArray[np.float64]:
     """Robust z-scores of the log distances, from the median and the median absolute deviation."""
     if not distances.all():
         return np.zeros_like(distances)
@@ -191,7 +193,13 @@ def _deviations(distances: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def _copy(
-    kind: str, seen: _Seen, classes: Sequence[str], row: int, other: _Seen, other_classes: Sequence[str], other_row: int
+    kind: str,
+    seen: _ReadImages,
+    classes: Sequence[str],
+    row: int,
+    other: _ReadImages,
+    other_classes: Sequence[str],
+    other_row: int,
 ) -> Finding:
     """The finding that an image is a copy of another. If their labels differ, it suggests the other's label."""
     label, other_label = classes[seen.samples.labels[row]], other_classes[other.samples.labels[other_row]]
@@ -206,12 +214,14 @@ def _copy(
     )
 
 
-def _duplicates(seen: _Seen, classes: Sequence[str], first: Rows) -> list[Finding]:
+def _duplicates(seen: _ReadImages, classes: Sequence[str], first: Rows) -> list[Finding]:
     rows = np.flatnonzero(first != np.arange(len(first))).tolist()
     return [_copy("duplicate", seen, classes, row, seen, classes, first[row]) for row in rows]
 
 
-def _leaks(seen: _Seen, classes: Sequence[str], held: _Seen | None, held_classes: Sequence[str]) -> list[Finding]:
+def _leaks(
+    seen: _ReadImages, classes: Sequence[str], held: _ReadImages | None, held_classes: Sequence[str]
+) -> list[Finding]:
     if not held:
         return []
     first = originals(np.concatenate([held.hashes, seen.hashes]))[len(held.hashes) :]

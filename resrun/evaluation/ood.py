@@ -25,10 +25,8 @@ def fit_ood_statistics(
     present = present[:1] if len(present) * width > MOST_MEAN_FLOATS else present
     if images < max(LEAST_IMAGES, 1.5 * len(present)):
         return None
-    classes, means = (
-        np.searchsorted(present, labels).clip(max=len(present) - 1),
-        np.zeros((len(present), width), np.float32),
-    )
+    classes = np.searchsorted(present, labels).clip(max=len(present) - 1)
+    means = np.zeros((len(present), width), np.float32)
     for rows, x in features.map(lambda rows, x: (rows, unit_rows(x)), used):
         np.add.at(means, classes[rows], x)
     means /= np.bincount(classes[used])[:, None]

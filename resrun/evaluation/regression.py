@@ -15,14 +15,14 @@ from resrun.models.tasks.task import Labels, Task
 PENALTY = 0.1  # times features / images
 CONVERGED = 1e-3  # the gradient's length, as a share of the first
 LEAST_PASSES, MOST_PASSES = 20, 300
-REMEMBERED = 3  # the steps in L-BFGS's history
+HISTORY = 3  # the steps in L-BFGS's history
 # A pass costs this many of the network's multiply-adds for each weight, each class and each feature.
 WEIGHT_COST, CLASS_COST, FEATURE_COST = 5, 1000, 400
 
 
 def regression_bytes(classes: int, width: int, threads: int) -> int:
     threads = min(threads, MOST_THREADS)
-    return 4 * ((2 * REMEMBERED + 6 + threads) * classes * width + 6 * threads * CHUNK_FLOATS)
+    return 4 * ((2 * HISTORY + 6 + threads) * classes * width + 6 * threads * CHUNK_FLOATS)
 
 
 def affordable_passes(graph: Graph, image: Shape, classes: int, width: int, share: float = 1) -> int:
@@ -85,10 +85,8 @@ class Regression:
 
     def passes(self) -> Iterator[None]:
         """L-BFGS. It yields after each pass over the features, and the solution only ever improves."""
-        (loss, gradient), steps = (
-            self._loss_and_gradient(self._solution),
-            deque[tuple[Array, Array, float]](maxlen=REMEMBERED),
-        )
+        loss, gradient = self._loss_and_gradient(self._solution)
+        steps = deque[tuple[Array, Array, float]](maxlen=HISTORY)
         enough = CONVERGED**2 * _dot(gradient, gradient)
         while _dot(gradient, gradient) > enough:
             step = _direction(gradient, steps)

@@ -54,9 +54,7 @@ class Samples:
         classes, multi_label, aliases = network.classes, network.task.multi_label, _imagenet_aliases(network.classes)
         advice = "\nThose are ImageNet's classes. For a model of your own, give --model." if aliases else ""
         known = {*map(plain_label, classes), *aliases}
-        labels = (
-            {tag for tags in tags_of(dataset, known).values() for tag in tags} if multi_label else set(dataset.labels)
-        )
+        labels = set[str]().union(*tags_of(dataset, known).values()) if multi_label else set(dataset.labels)
         if not labels & known and (names := [name for name in map(plain_label, dataset.wrappers) if name in known]):
             dataset = replace(dataset, labels=names[-1:] * len(dataset))  # the "wrapper" folder is the class
         numbers, orders = _class_numbers(dataset, network, labels)
@@ -66,7 +64,7 @@ class Samples:
             advice += (
                 f"\nIf the labels are class indices, and not the model's own numbers, give --label-order {AS_WRITTEN}."
             )
-        if _is_unnamed(network) and not are_integers(list(labels)):
+        if network.is_unnamed and not are_integers(list(labels)):
             advice += "\nThe model has no class names. Give them in the order of its outputs, with --class-names FILE."
         groups = np.fromiter(map(_group_number, dataset.groups), np.int64) if dataset.groups else None
         if multi_label:
@@ -87,9 +85,7 @@ class Samples:
         return self.labels if self.multi_hot is None else self.multi_hot
 
     def counts(self, classes: int) -> NDArray[np.int64]:
-        return (
-            np.bincount(self.labels, minlength=classes) if self.multi_hot is None else np.asarray(self.multi_hot.sum(0))
-        )
+        return np.bincount(self.labels, minlength=classes) if self.multi_hot is None else np.sum(self.multi_hot, 0)
 
     def take(self, rows: Rows) -> "Samples":
         arrays = {name: each[rows] for name, each in vars(self).items() if isinstance(each, np.ndarray)}
@@ -117,10 +113,6 @@ def _group_number(name: str) -> int:
     return 1 + int.from_bytes(hashlib.sha256(plain_label(name).casefold().encode()).digest()[:7]) if name else 0
 
 
-def _is_unnamed(network: Network) -> bool:
-    return not network.integer_labels and all(name == str(index) for index, name in enumerate(network.classes))
-
-
 def _class_numbers(dataset: Dataset, network: Network, labels: set[str]) -> tuple[dict[str, int], Orders | None]:
     """The class index of each integer label, and the candidate orders if that mapping is only an assumption."""
     if network.label_numbers and not dataset.options.label_order:
@@ -129,7 +121,7 @@ def _class_numbers(dataset: Dataset, network: Network, labels: set[str]) -> tupl
     if order := dataset.options.label_order:
         return orders[order], None
     # If a class is named by an integer, a label that the model lacks would silently become another class.
-    if not _is_unnamed(network) and any(INTEGER.fullmatch(plain_label(name)) for name in network.classes):
+    if not network.is_unnamed and any(INTEGER.fullmatch(plain_label(name)) for name in network.classes):
         return {}, None
     index_of = {spelling_key(plain_label(name)): index for index, name in enumerate(network.classes)}
     named = {label: spelling_key(plain_label(name)) for label, name in names_beside(dataset, labels).items()}
@@ -161,13 +153,11 @@ def stratified(labels: Labels, share: float, random: np.random.Generator) -> NDA
     return np.asarray(ranks < np.minimum(np.round(share * sizes), sizes - 1))
 
 
-def in_turns_of_class(labels: Labels, random: np.random.Generator) -> Rows:
+def stratified_order(labels: Labels, random: np.random.Generator) -> Rows:
     """A shuffle of the rows that starts with one of each class, and whose every prefix is stratified."""
     ranks, sizes = _ranks(labels, random)
     return np.argsort(ranks / sizes, kind="stable")
 
 
 def at_most(samples: Samples, count: int, random: np.random.Generator) -> Samples:
-    return (
-        samples if len(samples) <= count else samples.take(np.sort(in_turns_of_class(samples.labels, random)[:count]))
-    )
+    return samples if len(samples) <= count else samples.take(np.sort(stratified_order(samples.labels, random)[:count]))

@@ -21,7 +21,7 @@ from resrun.models.families.recognition import Hints, recognise
 from resrun.models.families.variant import STEM_POOLS
 from resrun.models.formats.configs import Config
 from resrun.models.imagenet import default_classes, wordnet_ids
-from resrun.models.input_statistics import input_statistics, shown_normalisation
+from resrun.models.input_statistics import implied_normalisation, input_statistics
 from resrun.models.network import Doubt, Network, with_implied_task, with_sigmoids
 from resrun.models.notes import Notes, noted, pos_weights_in, says_multi_label, says_regression
 from resrun.models.overrides import Overrides
@@ -32,7 +32,7 @@ from resrun.models.script_settings import (
     variant_in,
     with_byte_statistics,
 )
-from resrun.models.stem_pool import require_shown_pool
+from resrun.models.stem_pool import check_stem_pool
 from resrun.models.tasks.sigmoid import BINARY
 from resrun.models.weights import Renamed, SavedTensors, Tensors, Weights
 from resrun.system.text import printable, some_of
@@ -85,7 +85,7 @@ def from_checkpoint(
     if left_out := tensors.layouts.keys() - used.layouts.keys() - set(_STATISTICS):
         log.info("%s: left out %s. The body runs with the usual strides.", label, printable(some_of(left_out)))
     if variant is None and not hints.settings.intersection(STEM_POOLS):
-        require_shown_pool(found.graph, weights)
+        check_stem_pool(found.graph, weights)
     preprocessing = _preprocessing(tensors, weights, notes, found, config, label, overrides)
     licences = config.licence, *noted(notes, ("license", "licence")).values()
     licence = next((each.upper() for each in licences if isinstance(each, str) and is_non_commercial(each)), "")
@@ -153,7 +153,7 @@ def _preprocessing(
         stated, keys = _with_stored_statistics(stated, tensors), [*keys, "its data_preprocessor"]
     elif not (is_normalised or (given.mean and given.std)):
         seen = input_statistics(found.graph, weights)
-        if seen and (shown := shown_normalisation(seen, stated, given.bgr and found.channels == 3)):
+        if seen and (shown := implied_normalisation(seen, stated, given.bgr and found.channels == 3)):
             stated, keys = shown[1], [*keys, f"its first BatchNorm, which shows {shown[0]}"]
     if not keys:
         given.log_assumed(label, stated)

@@ -100,7 +100,7 @@ def _responses(filters: Floats) -> Floats:
     return np.stack([response + 1e-9 * each[-1] for response in each], 1)  # a filter may sum to zero
 
 
-def shown_normalisation(seen: InputStatistics, usual: Preprocessing, bgr: bool) -> tuple[str, Preprocessing] | None:
+def implied_normalisation(seen: InputStatistics, usual: Preprocessing, bgr: bool) -> tuple[str, Preprocessing] | None:
     """The name and settings of the normalisation that `seen` implies, unless it is `usual`. Raises if ambiguous."""
     own, *others = _conventions(seen, usual, bgr)
     if seen.deviation < _BYTES_FROM:

@@ -83,11 +83,15 @@ class Network:
             self.require_scores()
 
     @property
+    def is_unnamed(self) -> bool:
+        """Whether the class names are only placeholders: each class's index."""
+        return not self.integer_labels and all(name == str(index) for index, name in enumerate(self.classes))
+
+    @property
     def may_be_backbone(self) -> bool:
         """Whether no class names, output activation or last layer show that the outputs are class scores."""
-        is_unnamed = not self.integer_labels and all(name == str(index) for index, name in enumerate(self.classes))
         has_activation = self.task != SINGLE_LABEL or bool(self.signature and self.signature.activation)
-        return is_unnamed and not has_activation and Head(self.graph).may_be_missing
+        return self.is_unnamed and not has_activation and Head(self.graph).may_be_missing
 
     @property
     def width(self) -> int:

@@ -50,10 +50,8 @@ class OodStatistics:
     def from_json(cls, value: object) -> "OodStatistics":
         fields = record(value, "familiar", ("features", "limit", "means", "axes"))
         try:
-            texts, width = (
-                (typed(fields[name], str, name) for name in ("means", "axes")),
-                typed(fields["features"], int, "features"),
-            )
+            texts = (typed(fields[name], str, name) for name in ("means", "axes"))
+            width = typed(fields["features"], int, "features")
             means, axes = (np.frombuffer(base64.b64decode(text), "<f2").reshape(-1, width) for text in texts)
         except (ValueError, OverflowError):
             means = axes = np.empty((0, 0))

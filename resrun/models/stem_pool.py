@@ -23,7 +23,7 @@ _MOST_MISFIT = 0.4
 _LEAST_BATCHES = 500  # running means start at zero, so younger ones are too low
 
 
-def require_shown_pool(graph: Graph, weights: Mapping[str, NDArray[Any]]) -> None:
+def check_stem_pool(graph: Graph, weights: Mapping[str, NDArray[Any]]) -> None:
     """Raise if the BatchNorm statistics clearly contradict the presence or absence of the stem's max pool."""
     has_pool = any(isinstance(node.op, MaxPool) for node in graph.nodes[:4])
     layers = [node for node in graph.nodes[:6] if not isinstance(node.op, MaxPool)][:5]

@@ -1,6 +1,6 @@
 """A checkpoint's tensors, checked against a graph and served as float32, or as int8 where a layer takes that."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -90,6 +90,25 @@ class StateDict:
 
     def damaged(self, cause: str) -> ModelError:
         return ModelError(cause)
+
+
+class LazyTensors(Mapping[str, NDArray[Any]]):
+    """Tensors that take no memory until they are looked up."""
+
+    def __init__(self, names: Iterable[str], read: Callable[[str], NDArray[Any]]) -> None:
+        self._names, self._read = dict.fromkeys(names), read
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names  # Mapping's own would read the tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 class Weights(Mapping[str, NDArray[Any]]):

@@ -52,10 +52,8 @@ class Calibration:
         self.layers = _without([self._stem, *possible] if self._stem else possible, keep_float, stages_of(graph))
         if self.layers in ([], [self._stem]):
             raise UsageError("that keeps every layer in float32, and leaves none for int8")
-        self._graph, self._uint8 = (
-            with_int8(graph, self.layers, self._shapes),
-            uint8_results(graph, self.layers, self._shapes),
-        )
+        self._graph = with_int8(graph, self.layers, self._shapes)
+        self._uint8 = uint8_results(graph, self.layers, self._shapes)
         self._ranges = {x: Ranges(self._shapes[x][1]) for x, _ in map(_source, self.layers) if x not in graph.inputs}
         self._shortcuts = uint8_shortcuts(graph, self.layers, self._shapes)
         self._ranges |= {x: Ranges(self._shapes[x][1]) for x in sorted(self._shortcuts)}
@@ -67,13 +65,13 @@ class Calibration:
     @contextmanager
     def room_in(self, backend: Backend, threads: int) -> Iterator[Schedule]:
         """Reserve calibration's memory from the backend's budget, and yield a schedule. Raises BudgetError."""
-        watched = [math.prod(self._shapes[x]) for x in self._ranges]
+        observed = [math.prod(self._shapes[x]) for x in self._ranges]
         unfolds = (math.prod(shape) for shape in self._graph.shapes_for(self._image).values() if len(shape) == 4)
         largest = max(*unfolds, *(math.prod(self._shapes[layer.inputs["weight"]]) for layer in self.layers))
         statistics = sum(self._shapes[x][1] * (min(BLOCK, self._shapes[x][1]) + PEAKS) for x, _ in self._moments)
-        held = FLOAT_BYTES * (statistics + sum(watched) + WORKING_COPIES * largest) + BLAS_BYTES
+        held = FLOAT_BYTES * (statistics + sum(observed) + WORKING_COPIES * largest) + BLAS_BYTES
         held += parameter_bytes(self._graph)
-        spare = held + FLOAT_BYTES * sum(watched) + LEAST_DECODE_BYTES  # the arena holds the observed values too
+        spare = held + FLOAT_BYTES * sum(observed) + LEAST_DECODE_BYTES  # the arena holds the observed values too
         job = Workload(self._image, self._network.graph.outputs[0], 1, spare_bytes=spare)
         advice = "The int8 model runs in much less, so quantize it where there is room."
         schedule = backend.schedule(replace(job, work="quantizing this model", advice=advice))
@@ -81,7 +79,7 @@ class Calibration:
         with backend.reserve(held):
             yield replace(schedule, threads=threads)
 
-    def watch(self, backend: Backend, schedule: Schedule, x: Array) -> None:
+    def observe(self, backend: Backend, schedule: Schedule, x: Array) -> None:
         """Run one normalised image, and add its activations to the ranges and the covariances."""
         results = backend.run({self._network.graph.inputs[0]: x[None]}, list(self._ranges), schedule)
         values = {name: y.reshape(y.shape[1], -1) for name, y in zip(self._ranges, results, strict=True)}
@@ -151,7 +149,7 @@ class Calibration:
         moments, grouped = self._moments[x, groups], (groups, -1, *weight.shape[1:])
         scaled = weight.reshape(grouped) * x_scale.astype(np.float32).reshape(groups, 1, -1, 1, 1)
         weight = scaled.reshape(weight.shape)
-        integers, scale = rounded(weight, groups, moments.carries(x_scale), wide=layer is self._stem)
+        integers, scale = rounded(weight, groups, moments.feedback(x_scale), wide=layer is self._stem)
         # Bias correction: cancel the mean error that rounding the weights leaves.
         lost = weight.sum((2, 3)) - integers.sum((2, 3), np.float32) * scale[:, None]
         bias = bias + (lost.reshape(grouped[:3]) @ (moments.mean / x_scale).reshape(groups, -1, 1)).ravel()

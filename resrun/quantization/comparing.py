@@ -49,13 +49,13 @@ def compare(session: Session, original: Network, small: Network, paths: Sequence
 def _answers(session: Session, paths: Sequence[str]) -> tuple[list[set[int]], list[bool]]:
     """The classes that `classify` gives each image, and whether it is unknown, if the network can tell."""
     network, classes, unknown = session.network, [], []
-    ranking, known = Ranking(network, None), network.ood
-    predictor = replace(ranking, rejects_unknown=bool(known)).predictor(session, ImageOptions(network.preprocessing))
+    ranking, ood = Ranking(network, None), network.ood
+    predictor = replace(ranking, rejects_unknown=bool(ood)).predictor(session, ImageOptions(network.preprocessing))
     for path, y in ProgressLog(f"running {session.name}", total=len(paths)).over(predictor.map_or_raise(paths)):
         result = ranking(path, y)
         classes.append(set() if getattr(result, "unsure", False) else {each.index for each in result.predictions})
-        if known:
-            unknown.append(bool(known.distances(y[len(network.classes) :]) > known.limit))
+        if ood:
+            unknown.append(bool(ood.distances(y[len(network.classes) :]) > ood.limit))
     session.release()
     return classes, unknown
 

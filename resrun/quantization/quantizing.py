@@ -35,7 +35,7 @@ def from_array(session: Session, x: Array, keep_float: Collection[str]) -> Netwo
         for image in x:
             if not np.isfinite(image).all():
                 raise UsageError("the images to calibrate on hold NaN or infinity")
-            calibration.watch(backend, schedule, image)
+            calibration.observe(backend, schedule, image)
         return calibration.network()
 
 
@@ -52,6 +52,6 @@ def from_pictures(
         with closing(Predictor(session).pixels(images)) as squares:
             for pixels in squares:
                 if not isinstance(pixels, ImageError):
-                    calibration.watch(backend, schedule, preprocessing.normalize(pixels[None])[0])
+                    calibration.observe(backend, schedule, preprocessing.normalize(pixels[None])[0])
                 tell(pixels if isinstance(pixels, ImageError) else None)
         return calibration.network()

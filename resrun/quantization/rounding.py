@@ -15,7 +15,7 @@ from resrun.quantization.ranges import Exact
 
 BLOCK = 256  # channels whose covariance is kept, so that memory grows only as the width does
 DAMPING, SHARED_DAMPING = 0.1, 0.01  # the covariance is of few images, so its diagonal is trusted more
-NEIGHBOUR_LIKENESS = 0.75  # the correlation of adjacent pixels
+NEIGHBOUR_CORRELATION = 0.75  # the correlation of adjacent pixels
 LARGEST_WEIGHT = 127
 
 
@@ -50,7 +50,7 @@ class Moments:
     def mean(self) -> Exact:
         return np.asarray(self._origin[:, 0] + self._sums / self._pixels)
 
-    def carries(self, scales: Exact) -> Array:
+    def feedback(self, scales: Exact) -> Array:
         """GPTQ's error feedback for inputs of these scales: [block, i, j] is the part of i's error that j absorbs."""
         offset, unit = self._blocks(self._sums / self._pixels), self._blocks(1 / scales)
         covariance = (self._products / self._pixels - offset * offset.swapaxes(1, 2)) * (unit * unit.swapaxes(1, 2))
@@ -60,20 +60,20 @@ class Moments:
         return np.asarray(upper / np.einsum("bii->bi", upper)[:, None], np.float32)
 
 
-def rounded(weight: Array, groups: int, carries: Array, wide: bool = False) -> tuple[NDArray[np.int8], Array]:
+def rounded(weight: Array, groups: int, feedback: Array, wide: bool = False) -> tuple[NDArray[np.int8], Array]:
     """The int8 weights and each filter's scale. Unless `wide`, no 16-bit sum of the kernels can overflow."""
     most_sum = RUN * LARGEST_WEIGHT if wide else MOST_RUN_SUM
     outputs, inputs, height, width = weight.shape
     largest = np.maximum(weight.max((1, 2, 3)), -weight.min((1, 2, 3)))
     scale = np.maximum(run_sums(weight) / most_sum, largest / LARGEST_WEIGHT).clip(np.finfo(np.float32).tiny)
-    integers, alike = np.empty(weight.shape, np.int8), NEIGHBOUR_LIKENESS
+    integers, correlation = np.empty(weight.shape, np.int8), NEIGHBOUR_CORRELATION
     above: list[Any] = [0] * (width + 1)  # the errors of the last row of taps, after a column of none
     for row in range(height):
         beside: list[Any] = [0]
         for column in range(width):
             tap = (weight[:, :, row, column] / scale[:, None]).reshape(groups, -1, inputs).swapaxes(1, 2)
-            wanted = _blocked(tap) + alike * (above[column + 1] + beside[column] - alike * above[column])
-            error = _rounding_errors(np.ascontiguousarray(wanted), carries, most_sum)
+            wanted = _blocked(tap) + correlation * (above[column + 1] + beside[column] - correlation * above[column])
+            error = _rounding_errors(np.ascontiguousarray(wanted), feedback, most_sum)
             got = np.rint(wanted - error).reshape(groups, -1, outputs // groups)[:, :inputs]
             integers[:, :, row, column] = got.swapaxes(1, 2).reshape(outputs, inputs)
             beside.append(error)
@@ -81,16 +81,16 @@ def rounded(weight: Array, groups: int, carries: Array, wide: bool = False) -> t
     return integers, scale
 
 
-def _rounding_errors(wanted: Array, carries: Array, most_sum: int) -> Array:
+def _rounding_errors(wanted: Array, feedback: Array, most_sum: int) -> Array:
     """Round `wanted` (blocks, inputs, filters) with error feedback, within `most_sum`. Returns the errors."""
     error = np.zeros_like(wanted)
     for start in range(0, wanted.shape[1], RUN):
         run = slice(start, start + RUN)
-        aims = wanted[:, run] + carries[:, :start, run].swapaxes(1, 2) @ error[:, :start]
+        aims = wanted[:, run] + feedback[:, :start, run].swapaxes(1, 2) @ error[:, :start]
         most = np.full((2, *wanted[:, 0].shape), most_sum, np.float32)
         least = -most
         for index in range(start, start + aims.shape[1]):
-            aim = aims[:, index - start] + (carries[:, None, start:index, index] @ error[:, start:index])[:, 0]
+            aim = aims[:, index - start] + (feedback[:, None, start:index, index] @ error[:, start:index])[:, 0]
             half = index // 2 % 2
             lowest, highest = np.maximum(least[half], -LARGEST_WEIGHT - 1), np.minimum(most[half], LARGEST_WEIGHT)
             integer = np.maximum(lowest, np.minimum(np.rint(aim), highest))

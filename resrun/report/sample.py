@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 
-class Shortlist(Generic[T]):
+class TopItems(Generic[T]):
     """Keeps the top `size` items of a stream, as sorted by `arrange`, which must never promote a dropped item."""
 
     def __init__(self, size: int, arrange: Callable[[list[T]], list[T]]) -> None:
@@ -23,7 +23,7 @@ class Shortlist(Generic[T]):
         return self._arrange(self._items)[: self._size]
 
 
-def in_turns(items: Iterable[T], group: Callable[[T], Hashable], order: Callable[[T], Any]) -> list[T]:
+def round_robin(items: Iterable[T], group: Callable[[T], Hashable], order: Callable[[T], Any]) -> list[T]:
     """The first of every group, then the second of every group, and so on. `order` sorts each group and each turn."""
     taken, turns = Counter[Hashable](), []
     for item in sorted(items, key=order):

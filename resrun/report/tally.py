@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.report.sample import Shortlist, in_turns
+from resrun.report.sample import TopItems, round_robin
 
 MOST_PICTURES = 1000
 MOST_NOTABLE = 100
@@ -24,7 +24,7 @@ Cell = tuple[int | None, int, bool]
 
 class TalliedImage(NamedTuple):
     number: int  # its place among the job's readable images
-    lot: bytes  # a hash of the path, which gives the same random order in every run
+    path_hash: bytes  # a hash of the path, which gives the same random order in every run
     raw_path: bytes  # as text, one emoji would make every character take four bytes
     predictions: tuple[tuple[int, float], ...]  # (class, probability), the likeliest first
     flagged: bool  # a mistake, or unsure
@@ -62,8 +62,10 @@ class Tally:
         self.predicted = np.zeros((2, classes), np.int64)
         self.bands = np.zeros((2, BANDS), np.int64)
         # A large cell is likely to have an image early in the random order, so it is the small cells that drop out.
-        self._candidates = Shortlist[TalliedImage](CANDIDATES, lambda all: in_turns(all, attrgetter("cell"), _drawn))
-        self._notable = Shortlist[TalliedImage](MOST_NOTABLE, lambda all: sorted(all, key=_notability))
+        self._candidates = TopItems[TalliedImage](
+            CANDIDATES, lambda all: round_robin(all, attrgetter("cell"), _random_order)
+        )
+        self._notable = TopItems[TalliedImage](MOST_NOTABLE, lambda all: sorted(all, key=_notability))
 
     @property
     def most_bytes(self) -> int:
@@ -91,14 +93,8 @@ class Tally:
         predictions = [(index, float(probabilities[index])) for index in order[:MOST_PREDICTIONS].tolist()]
         labels = tuple(order[multi_hot[order]].tolist())
         least = labels[-1] if labels else predictions[0][0]
-        entry = self._add(
-            path,
-            predictions,
-            (multi_hot != chosen).any().item(),
-            least,
-            float(probabilities[least]),
-            labels[:MOST_LABELS],
-        )
+        is_mistake = bool((multi_hot != chosen).any())
+        entry = self._add(path, predictions, is_mistake, least, float(probabilities[least]), labels[:MOST_LABELS])
         self.predicted[int(entry.flagged), entry.predicted] -= 1  # each chosen class counts instead
         self.predicted += chosen & multi_hot, chosen & ~multi_hot
         if entry.flagged:
@@ -114,9 +110,16 @@ class Tally:
         labels: tuple[int, ...] | None = None,
     ) -> TalliedImage:
         raw = path.encode("utf-8", "surrogatepass")
-        lot = hashlib.blake2b(raw, digest_size=8).digest()
+        path_hash = hashlib.blake2b(raw, digest_size=8).digest()
         entry = TalliedImage(
-            self.images, lot, raw, tuple(predictions[:MOST_PREDICTIONS]), flagged, label, label_probability, labels
+            self.images,
+            path_hash,
+            raw,
+            tuple(predictions[:MOST_PREDICTIONS]),
+            flagged,
+            label,
+            label_probability,
+            labels,
         )
         self.images += 1
         self.predicted[int(flagged), entry.predicted] += 1
@@ -133,15 +136,15 @@ class Tally:
         Flagged images and plain ones take turns, until one kind runs out.
         """
         notable = {entry.number: entry for entry in self.notable()}
-        spread = in_turns(self._candidates.items(), attrgetter("cell"), lambda e: (-size_of(e), _drawn(e)))
+        spread = round_robin(self._candidates.items(), attrgetter("cell"), lambda e: (-size_of(e), _random_order(e)))
         queue = {**notable, **{entry.number: entry for entry in spread}}
         place = {number: place for place, number in enumerate(queue)}
-        shared = in_turns(queue.values(), attrgetter("flagged"), lambda entry: place[entry.number])
+        shared = round_robin(queue.values(), attrgetter("flagged"), lambda entry: place[entry.number])
         return sorted(shared[:MOST_PICTURES])
 
 
-def _drawn(entry: TalliedImage) -> tuple[bytes, int]:
-    return entry.lot, entry.number
+def _random_order(entry: TalliedImage) -> tuple[bytes, int]:
+    return entry.path_hash, entry.number
 
 
 def _notability(entry: TalliedImage) -> tuple[float, float, int]:

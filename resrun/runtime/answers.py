@@ -36,8 +36,8 @@ class Ranking:
         if not self.rejects_unknown:
             return Predictor(session, options)
         features, width = features_of(self.network, options)
-        known = self.network.ood
-        if not known or known.means.shape[1] != width or options.preprocessing != self.network.preprocessing:
+        ood = self.network.ood
+        if not ood or ood.means.shape[1] != width or options.preprocessing != self.network.preprocessing:
             raise ModelError(
                 f"{session.name} cannot reject unknown images. That needs its own size, fit and other preprocessing, "
                 "and what a finished run of `resrun train` stores, given 10 images or more and 2 for each class. "
@@ -54,14 +54,13 @@ class Ranking:
         chosen = (
             order[(probabilities >= network.thresholds)[order]] if self.uses_thresholds else order[: self.topk or 1]
         )
-        best = (
-            Prediction(k, network.classes[k], float(probabilities[k])) for k in (chosen.tolist() or [int(order[0])])
-        )
+        indices = chosen.tolist() or [int(order[0])]
+        best = (Prediction(k, network.classes[k], float(probabilities[k])) for k in indices)
         if not self.judges:
             return Result(path, tuple(best))
-        known = network.ood if self.rejects_unknown else None
+        ood = network.ood if self.rejects_unknown else None
         return JudgedResult(
-            path, tuple(best), unsure=not len(chosen) or bool(known and known.distances(features) > known.limit)
+            path, tuple(best), unsure=not len(chosen) or bool(ood and ood.distances(features) > ood.limit)
         )
 
 

@@ -28,11 +28,11 @@ Batch = dict[Future[Any], _Submission]
 
 
 @dataclass
-class _Line:
+class _Queue:
     waiting: OrderedDict[Future[Any], _Submission] = field(default_factory=OrderedDict)
     images: int = 0  # in running batches
     threads: int = 0  # that those batches hold
-    is_called: bool = False  # a dispatch is already scheduled, and will see a new image
+    is_scheduled: bool = False  # a dispatch is already scheduled, and will see a new image
     lock: threading.Lock = field(default_factory=threading.Lock)  # over `waiting`, and never held for long
     dispatching: threading.Lock = field(default_factory=threading.Lock)  # over the counts, and held while planning
 
@@ -48,71 +48,71 @@ class Batcher:
 
     def __init__(self, threads: int, on_batch: Callable[[int], object] | None = None) -> None:
         self._threads, self._on_batch = threads, on_batch
-        self._line, self._dispatcher, self._workers = PerProcess(_Line), Lane(1), Lane(2 * threads)
+        self._queue, self._dispatcher, self._workers = PerProcess(_Queue), Lane(1), Lane(2 * threads)
 
     def submit(self, predictor: Predictor, image: Image, finish: Callable[[Image, Array], T]) -> Future[T]:
         """Queue one image; the future holds `finish(image, value)`. It can be cancelled until its batch starts."""
-        line, future = self._line.get(), Future[T]()
-        future.add_done_callback(line.start)  # which finds it waiting only if it was cancelled
-        with line.lock:
-            line.waiting[future] = _Submission(predictor, image, finish)
-            if not line.is_called:
-                self._dispatcher.submit(self._called, line)
-                line.is_called = True
+        queue, future = self._queue.get(), Future[T]()
+        future.add_done_callback(queue.start)  # which finds it waiting only if it was cancelled
+        with queue.lock:
+            queue.waiting[future] = _Submission(predictor, image, finish)
+            if not queue.is_scheduled:
+                self._dispatcher.submit(self._dispatch_scheduled, queue)
+                queue.is_scheduled = True
         return future
 
-    def _called(self, line: _Line) -> None:
-        with line.lock:
-            line.is_called = False
-        self._dispatch(line)
+    def _dispatch_scheduled(self, queue: _Queue) -> None:
+        with queue.lock:
+            queue.is_scheduled = False
+        self._dispatch(queue)
 
-    def _dispatch(self, line: _Line, ended_images: int = 0, ended_threads: int = 0) -> None:
+    def _dispatch(self, queue: _Queue, ended_images: int = 0, ended_threads: int = 0) -> None:
         """Start batches while threads are free. Each batch calls this again when it ends, to return its threads."""
-        with line.dispatching:
-            line.images -= ended_images
-            line.threads -= ended_threads
-            while line.threads < self._threads:
-                with line.lock:
-                    if not (count := len(line.waiting)):
+        with queue.dispatching:
+            queue.images -= ended_images
+            queue.threads -= ended_threads
+            while queue.threads < self._threads:
+                with queue.lock:
+                    if not (count := len(queue.waiting)):
                         return
-                    future, first = next(iter(line.waiting.items()))
+                    future, first = next(iter(queue.waiting.items()))
                 try:
-                    schedule = first.predictor.schedule(count + line.images)
+                    schedule = first.predictor.schedule(count + queue.images)
                     first.predictor.session.backend.prepare()
                 except Exception as error:
-                    if line.start(future):
+                    if queue.start(future):
                         future.set_exception(error)
                     continue
                 # Where memory allows fewer workers than threads, each still counts for its whole share.
                 threads = self._threads // schedule.workers
-                if line.threads + threads > self._threads:
+                if queue.threads + threads > self._threads:
                     return
-                if batch := _taken(line, first.predictor, schedule.batch):
-                    line.images += len(batch)
-                    line.threads += threads
-                    self._workers.submit(self._run, line, first.predictor, schedule, batch, threads)
+                if batch := _take_batch(queue, first.predictor, schedule.batch):
+                    queue.images += len(batch)
+                    queue.threads += threads
+                    self._workers.submit(self._run, queue, first.predictor, schedule, batch, threads)
 
-    def _run(self, line: _Line, predictor: Predictor, schedule: Schedule, batch: Batch, threads: int) -> None:
+    def _run(self, queue: _Queue, predictor: Predictor, schedule: Schedule, batch: Batch, threads: int) -> None:
         try:
             if self._on_batch:
                 self._on_batch(len(batch))
             values = predictor.run(schedule, [each.image for each in batch.values()])
         except Exception as error:
-            self._dispatch(line, len(batch), threads)
+            self._dispatch(queue, len(batch), threads)
             for future in batch:
                 future.set_exception(error)
         else:
-            self._dispatch(line, len(batch), threads)  # first, so that callers' callbacks hold up no one else
+            self._dispatch(queue, len(batch), threads)  # first, so that callers' callbacks hold up no one else
             for (future, each), value in zip(batch.items(), values, strict=True):
                 settle(future, partial(_finished, each, value))
         batch.clear()  # an error's traceback holds this frame, which must not hold the futures in turn
         del future
 
 
-def _taken(line: _Line, predictor: Predictor, most: int) -> Batch:
-    with line.lock:
-        batch = dict(takewhile(lambda item: item[1].predictor is predictor, islice(line.waiting.items(), most)))
-    return {future: each for future, each in batch.items() if line.start(future)}
+def _take_batch(queue: _Queue, predictor: Predictor, most: int) -> Batch:
+    with queue.lock:
+        batch = dict(takewhile(lambda item: item[1].predictor is predictor, islice(queue.waiting.items(), most)))
+    return {future: each for future, each in batch.items() if queue.start(future)}
 
 
 def _finished(submission: _Submission, value: Callable[[], Array]) -> Any:

@@ -22,6 +22,7 @@ from resrun.models.formats.onnx.allowance import Allowance
 from resrun.models.formats.onnx.file import Input, OnnxFile
 from resrun.models.formats.onnx.specialise import Specialised, known_inputs, specialise
 from resrun.models.formats.onnx.values import Constant
+from resrun.models.weights import LazyTensors
 from resrun.runtime.arrays import require_inputs
 from resrun.runtime.settings import Runtime
 from resrun.system.pool import PerProcess
@@ -30,7 +31,7 @@ KEPT_GRAPHS = 4
 LARGE_VALUES = 1 << 16  # a weight of this size is read where the caller has it
 
 
-class _Given(NamedTuple):
+class _InputKey(NamedTuple):
     """The cache key of one input. Integer inputs, quantization scales and empty arrays count as constants."""
 
     shape: Shape
@@ -38,14 +39,14 @@ class _Given(NamedTuple):
     constant: bytes | None
 
     @classmethod
-    def of(cls, x: NDArray[Any], entry: Input, is_known: bool) -> "_Given":
+    def of(cls, x: NDArray[Any], entry: Input, is_known: bool) -> "_InputKey":
         if is_known or not x.size:
             return cls(x.shape, False, x.astype(entry.dtype, copy=False).tobytes())
         return cls(x.shape, x.dtype == FLOAT and x.flags.c_contiguous and x.flags.aligned, None)
 
 
 @dataclass(frozen=True, eq=False)
-class _Ready:
+class _Planned:
     """The file's graph, planned for one set of input shapes."""
 
     specialised: Specialised
@@ -61,7 +62,7 @@ class GraphSession:
     def __init__(self, file: OnnxFile, refusal: str, runtime: Runtime) -> None:
         self.name, self.refusal, self.runtime = file.path.stem, refusal, runtime
         self._file, self._budget, self._turn = file, runtime.budget(), PerProcess(threading.RLock)
-        self._kept, self._known = WeakSet[_Ready](), known_inputs(file)
+        self._kept, self._known = WeakSet[_Planned](), known_inputs(file)
         self._prepared = lru_cache(KEPT_GRAPHS)(partial(_prepare, file, runtime, self._budget, self._kept))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,13 +86,13 @@ class GraphSession:
         require_inputs(inputs, self._file.inputs)
         arrays = {name: _checked(name, inputs[name], entry) for name, entry in self._file.inputs.items()}
         with self._turn.get():
-            ready = self._ready_for(
-                tuple(_Given.of(x, self._file.inputs[name], name in self._known) for name, x in arrays.items())
+            planned = self._planned_for(
+                tuple(_InputKey.of(x, self._file.inputs[name], name in self._known) for name, x in arrays.items())
             )
-            graph, outputs = ready.specialised.graph, ready.specialised.outputs
-            given = {value.name: arrays[name] for name, value in ready.specialised.inputs.items()}
+            graph, outputs = planned.specialised.graph, planned.specialised.outputs
+            given = {value.name: arrays[name] for name, value in planned.specialised.inputs.items()}
             fed = {name: given[name] for name in graph.inputs}
-            results = ready.backend.run(fed, graph.outputs, ready.schedule) if graph.outputs else []
+            results = planned.backend.run(fed, graph.outputs, planned.schedule) if graph.outputs else []
             computed = dict(zip(graph.outputs, results, strict=True))
             taken, returned = set(given), {}
             for name, value in outputs.items():
@@ -104,16 +105,16 @@ class GraphSession:
                     taken.add(value.name)
             return returned
 
-    def _ready_for(self, inputs: tuple[_Given, ...]) -> _Ready:
+    def _planned_for(self, inputs: tuple[_InputKey, ...]) -> _Planned:
         """The planned graph for these inputs, from a cache. Other shapes are evicted if it needs their memory."""
         try:
-            ready = self._prepared(inputs)
+            planned = self._prepared(inputs)
         except BudgetError:
             self._prepared.cache_clear()
-            ready = self._prepared(inputs)
-        if sum(each.held for each in self._kept) + ready.passing > self._budget.room:
+            planned = self._prepared(inputs)
+        if sum(each.held for each in self._kept) + planned.passing > self._budget.room:
             self._prepared.cache_clear()
-        return ready
+        return planned
 
 
 def _unpickled(runtime: Runtime, file: OnnxFile, refusal: str) -> GraphSession:
@@ -122,14 +123,14 @@ def _unpickled(runtime: Runtime, file: OnnxFile, refusal: str) -> GraphSession:
 
 
 def _prepare(
-    file: OnnxFile, runtime: Runtime, budget: Budget, kept: WeakSet[_Ready], key: tuple[_Given, ...]
-) -> _Ready:
+    file: OnnxFile, runtime: Runtime, budget: Budget, kept: WeakSet[_Planned], key: tuple[_InputKey, ...]
+) -> _Planned:
     """Specialise and plan the file for the inputs in `key`, in the memory that the `kept` graphs leave."""
     allowance = Allowance(partial(budget.reserve, "other shapes", sum(each.held for each in kept)))
     allowance.spend(sum(2 * len(x.constant or b"") for x in key))
     inputs = dict(zip(file.inputs, key, strict=True))
 
-    def known(name: str, x: _Given) -> Shape | Constant:
+    def known(name: str, x: _InputKey) -> Shape | Constant:
         if x.constant is None:
             return x.shape
         return Constant.of(np.frombuffer(x.constant, file.inputs[name].dtype).reshape(x.shape))
@@ -147,12 +148,15 @@ def _prepare(
     copies = sum(FLOAT_BYTES * sizes[name] for name in in_place if not given[name].is_plain)
     copies += sum(value.dtype.itemsize * math.prod(value.shape) for value in specialised.outputs.values())
     budget = budget.reserve("constants", allowance.spent).reserve("inputs and outputs", copies)
-    backend = runtime.inference_backend(graph, specialised.parameters, budget)
+    weights = LazyTensors(specialised.constants, lambda name: specialised.constants[name].read())
+    backend = runtime.inference_backend(graph, weights, budget)
     chosen = backend.schedule_whole({name: given[name].shape for name in graph.inputs}, in_place)
     kept.add(
-        ready := _Ready(specialised, backend, chosen.schedule, chosen.held + allowance.spent, chosen.passing + copies)
+        planned := _Planned(
+            specialised, backend, chosen.schedule, chosen.held + allowance.spent, chosen.passing + copies
+        )
     )
-    return ready
+    return planned
 
 
 def _checked(name: str, value: ArrayLike, entry: Input) -> NDArray[Any]:

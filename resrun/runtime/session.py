@@ -143,7 +143,7 @@ class Session:
         x, graph = checked_images(x, self.signature.takes_integers), self.network.graph
         value = stage_output(graph, stage)
         if value_types(graph)[value] != FLOAT:
-            raise UsageError(f"an int8 model keeps {stage}'s output as codes. Use the float32 model that it came from")
+            raise UsageError(f"an int8 model keeps {stage}'s output as uint8. Use the float32 model that it came from")
         graph = graph.with_outputs([value])
         shape = graph.shapes({graph.inputs[0]: (max(1, len(x)), *x.shape[1:])})[value]
         return run_batch(self.backend, graph, x) if len(x) else np.empty((0, *shape[1:]), np.float32)

@@ -57,7 +57,7 @@ class Ranks:
         """About how many of the other ranks' results `map` may buffer to keep them in order."""
         return 0
 
-    def summing(self, buckets: Sequence["NDArray[Any]"]) -> AbstractContextManager[Callable[[int], None]]:
+    def all_reducing(self, buckets: Sequence["NDArray[Any]"]) -> AbstractContextManager[Callable[[int], None]]:
         """All-reduce: when the block ends, each bucket holds its sum over the ranks. It starts on all ranks or on none.
 
         It yields `send(count)`, which starts reducing the first `count` buckets in the background.

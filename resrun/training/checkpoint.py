@@ -1,7 +1,7 @@
 """The checkpoint file: a model, its optimiser's state, and how far its run has come."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from functools import partial
@@ -18,7 +18,7 @@ from resrun.graph.passes.backward import accumulated_grad_of, velocity_of
 from resrun.models.formats.model_file import CHECKPOINT_KEY, network_from, write_described
 from resrun.models.formats.tensor_file import TensorFile
 from resrun.models.network import Network
-from resrun.models.weights import Weights
+from resrun.models.weights import LazyTensors, Weights
 from resrun.system.ranks import Ranks
 from resrun.training.history import Epoch
 from resrun.training.recipe import Recipe
@@ -91,8 +91,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         network = network_from(run["model"], lambda graph: Weights(file, _with_state(graph, file)))
         progress = _read_progress(run["progress"])
         tensors, names = network.weights, _state_shapes(network.graph)
-        state = _Lazy((name for name in tensors if name in names), tensors.__getitem__)
-        weights = _Lazy((name for name in tensors if name not in names), tensors.__getitem__)
+        state = LazyTensors((name for name in tensors if name in names), tensors.__getitem__)
+        weights = LazyTensors((name for name in tensors if name not in names), tensors.__getitem__)
         rest = Recipe(**run["recipe"]), progress, run["data"], run["threads"], run["part"]
         optional = tuple(run.get("other_parts", ())), run.get("bfloat16", False), run["version"]
         return Checkpoint(replace(network, weights=weights), state, *rest, *optional)
@@ -117,7 +117,7 @@ def read_on_the_leader(path: Path, ranks: Ranks) -> Checkpoint | None:
         if not saved:
             return None
         zeros = partial(_zeros, {**saved.network.graph.parameters, **_state_shapes(saved.network.graph)})
-        weights, state = _Lazy(saved.network.weights, zeros), _Lazy(saved.state, zeros)
+        weights, state = LazyTensors(saved.network.weights, zeros), LazyTensors(saved.state, zeros)
         return replace(saved, network=replace(saved.network, weights=weights), state=state)
 
     blank = ranks.lead(outline)
@@ -125,30 +125,13 @@ def read_on_the_leader(path: Path, ranks: Ranks) -> Checkpoint | None:
 
 
 def _state_shapes(graph: Graph) -> dict[str, Shape]:
-    return {
-        kind(name): shape for name, shape in graph.parameters.items() for kind in (velocity_of, accumulated_grad_of)
-    }
+    kinds = velocity_of, accumulated_grad_of
+    return {kind(name): shape for name, shape in graph.parameters.items() for kind in kinds}
 
 
 def _with_state(graph: Graph, file: TensorFile) -> Graph:
     shapes = {name: shape for name, shape in _state_shapes(graph).items() if name in file.layouts}
     return replace(graph, parameters={**graph.parameters, **shapes})
-
-
-class _Lazy(Mapping[str, NDArray[Any]]):
-    """Tensors that take no memory until they are looked up."""
-
-    def __init__(self, names: Iterable[str], read: Callable[[str], NDArray[Any]]) -> None:
-        self._names, self._read = list(names), read
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        return self._read(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 def _zeros(shapes: Mapping[str, Shape], name: str) -> NDArray[Any]:

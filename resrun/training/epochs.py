@@ -45,10 +45,8 @@ def _step(run: Run, pixels: list[NDArray[np.uint8]], rows: Rows) -> None:
         progress.images, progress.right, progress.loss_sum, progress.seconds = 0, 0, 0.0, 0.0
     # Gradient accumulation: `sharing` batches make one update, and an epoch's last update may have fewer.
     update, place = divmod(progress.step, recipe.accumulate)
-    sharing, updates = (
-        min(recipe.accumulate, steps - update * recipe.accumulate),
-        ceil_div(steps, recipe.accumulate),
-    )
+    sharing = min(recipe.accumulate, steps - update * recipe.accumulate)
+    updates = ceil_div(steps, recipe.accumulate)
     sgd = recipe.sgd(progress.epoch * updates + update, recipe.epochs * updates)
     labels, run.ood = run.feed.samples.truth[rows], None
     weights = run.fitter.class_weights[run.feed.samples.labels[rows]] / (sharing * images)

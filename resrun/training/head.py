@@ -24,7 +24,7 @@ from resrun.errors import ModelError
 from resrun.evaluation.features import FeatureFile, feature_file
 from resrun.evaluation.ood import distances_of, fit_ood_statistics, with_threshold
 from resrun.evaluation.regression import Regression, affordable_passes, regression_bytes
-from resrun.evaluation.samples import Rows, Samples, in_turns_of_class
+from resrun.evaluation.samples import Rows, Samples, stratified_order
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
 from resrun.graph.ops import Dense
@@ -44,9 +44,7 @@ log = logging.getLogger("resrun")
 
 MOST_IMAGES = 50_000
 MOST_OOD_IMAGES = 5000  # when features are computed only for the OOD statistics
-GRACE_SECONDS = (
-    20  # that each part of fitting may take though the time is up, so that a short limit still gives a model
-)
+GRACE_SECONDS = 20  # for each stage of fitting past the deadline, so that a short time limit still gives a model
 UNSEEN_FACTOR = 1.25  # training images lie nearer their class means than unseen images do
 
 
@@ -137,13 +135,13 @@ class Fitter:
         except ModelError:  # it has no features
             return None
         most = max(MOST_OOD_IMAGES, 3 * len(session.network.classes))
-        with self._features(session, "noting what is familiar", most, math.inf) as (features, rows):
+        with self._features(session, "out-of-distribution statistics", most, math.inf) as (features, rows):
             return _ood_statistics(features, self.samples.take(rows))
 
     @contextmanager
     def _features(self, session: Session, task: str, most: int, deadline: float) -> Iterator[tuple[FeatureFile, Rows]]:
         """Cache up to `most` images' features, in a stratified order, so that the deadline leaves a fair sample."""
-        order = in_turns_of_class(self.samples.labels, random_for(self.seed, Stream.SUBSET))[:most]
+        order = stratified_order(self.samples.labels, random_for(self.seed, Stream.SUBSET))[:most]
         predictor, width = embedder(session, ImageOptions(session.network.preprocessing))
         least, deadline = len(np.unique(self.samples.labels)), max(deadline, time.monotonic() + GRACE_SECONDS)
         with feature_file(self.folder, width, session.runtime.threads) as features:

@@ -101,12 +101,14 @@ def average(run: Run) -> None:
         if run.recipe.blend:
             weights = run.session.mutable_weights()
             if run.ranks.leads and run.has_start_weights():
-                first = open_network(run.outputs.start).weights
+                pretrained = open_network(run.outputs.start).weights
                 for name in run.session.network.graph.parameters:
-                    step = np.require(first[name], requirements="W")  # in place: the budget has room for one tensor
-                    step -= weights[name]
-                    step *= run.recipe.blend
-                    weights[name] += step
+                    delta = np.require(
+                        pretrained[name], requirements="W"
+                    )  # in place: the budget has room for one tensor
+                    delta -= weights[name]
+                    delta *= run.recipe.blend
+                    weights[name] += delta
             run.ranks.align(weights)
             run.progress.scored = False
         run.progress.phase = Phase.REFIT

@@ -175,7 +175,11 @@ def _start(request: Request, runtime: Runtime, saved: Checkpoint | None) -> tupl
         "Classes, with their images: %s.", describe_classes(network.classes, given[0].counts(len(network.classes)))
     )
     _weights_by_name(recipe, network.classes)
-    return network, recipe if saved else ranks.lead(lambda: _suited(recipe, network, choices, len(dataset))), given
+    return (
+        network,
+        recipe if saved else ranks.lead(lambda: _with_network_defaults(recipe, network, choices, len(dataset))),
+        given,
+    )
 
 
 def _first_plan(session: Session, recipe: Recipe, images: int, micro_batch: int | None) -> int | None:
@@ -200,7 +204,7 @@ def _opened(request: Request, runtime: Runtime) -> Network:
     return opener(source, progress=log.isEnabledFor(logging.INFO), overrides=overrides, budget=runtime.budget)
 
 
-def _suited(recipe: Recipe, network: Network, choices: Mapping[str, Any], images: int) -> Recipe:
+def _with_network_defaults(recipe: Recipe, network: Network, choices: Mapping[str, Any], images: int) -> Recipe:
     """The recipe with the defaults that depend on the network: rates, frozen stages, averaging and image sizes."""
     is_untrained = not (recipe.from_scratch or "lr" in choices) and looks_untrained(network)
     if is_untrained and "relative_lr" not in choices:

@@ -122,7 +122,7 @@ class Run:
         if is_due:
             self.save()
 
-    def _judge(self, metrics: Metrics) -> tuple[Evaluation, float, float]:
+    def _evaluate(self, metrics: Metrics) -> tuple[Evaluation, float, float]:
         """The validation images' scores, the logits' scale that calibrates them, and their loss at that scale."""
         scale = self.recipe.expected_scale if self._calibrates else 1
         temperature = Temperature(self.session.network.task, scale, self._calibrates and self.unseen)
@@ -149,7 +149,7 @@ class Run:
         if differing := self.align():
             log.info("The ranks round differently, so all take rank 0's values of %d tensors.", differing)
         metrics = self.session.network.task.metrics(self.session.network.classes)
-        result, scale, val_loss = with_helpers(self.session, lambda: self._judge(metrics))
+        result, scale, val_loss = with_helpers(self.session, lambda: self._evaluate(metrics))
         if result.errors:
             raise ImageError(str(result.errors[0].path), str(result.errors[0].error))
         errors = 2 if is_refitted else 1  # the best of several noisy scores is optimistic

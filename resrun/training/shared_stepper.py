@@ -76,7 +76,7 @@ class SharedStepper(Stepper):
         tensors = self._tensors(self._state_shapes)
         running = [tensors[name] for name in self._running]
         statistics = np.zeros(sum(map(len, running)))
-        with self._ranks.summing([*(self._buckets if apply else []), *([statistics] if running else [])]) as send:
+        with self._ranks.all_reducing([*(self._buckets if apply else []), *([statistics] if running else [])]) as send:
             loss, logits = 0.0, np.zeros((0, len(self.session.network.classes)), np.float32)
             if len(x):
                 loss, logits = super()._step(x, targets, keys, sgd, False, trace, send if apply else None)
@@ -97,7 +97,7 @@ class SharedStepper(Stepper):
             self.state[name][...] = state[name]
 
     def gather_accumulated_grads(self) -> None:
-        with self._ranks.summing(self._buckets):
+        with self._ranks.all_reducing(self._buckets):
             pass
         if not self._ranks.leads:
             self._accumulated.fill(0)

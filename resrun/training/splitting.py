@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.data.images.copies import originals
-from resrun.evaluation.samples import Rows, Samples, in_turns_of_class, stratified
+from resrun.evaluation.samples import Rows, Samples, stratified, stratified_order
 from resrun.evaluation.unseen import without_seen
 from resrun.models.trained_images import TrainedImages
 from resrun.training.recipe import Recipe, Stream, random_for
@@ -106,7 +106,7 @@ def _folds(samples: Samples, first: Rows, is_scorable: NDArray[np.bool_], recipe
     """Each image's cross-validation fold, or None if too few can be scored. A class's only group is never scored."""
     groups_of_class = np.bincount(np.unique(np.stack([samples.labels, first]), axis=1)[0])
     rows = np.flatnonzero(is_scorable & (groups_of_class[samples.labels] > 1))
-    rows = rows[in_turns_of_class(samples.labels[rows], random_for(recipe.seed, Stream.SPLIT))]
+    rows = rows[stratified_order(samples.labels[rows], random_for(recipe.seed, Stream.SPLIT))]
     folds = np.full(len(samples), NEVER_SCORED)
     folds[rows[np.argsort(samples.labels[rows], kind="stable")]] = np.arange(len(rows)) % FOLDS
     are_most_classes_scored = 2 * (groups_of_class > 1).sum() > (groups_of_class > 0).sum()

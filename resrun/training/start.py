@@ -53,7 +53,7 @@ def starting_network(
         _refuse_lost_classes(given, network, dataset)
     network.require_scores()
     if dataset.options.multi_label and not network.task.multi_label:
-        raise UsageError("this model's one logit tells two classes apart. For several labels, leave out --keep-head")
+        raise UsageError("this model's one logit tells two classes apart. For multi-label data, leave out --keep-head")
     if recipe.from_scratch:
         weights = fresh_weights(network.graph, recipe.seed, network.weights)
         network = replace(network, weights=weights, licence="", trained_images=TrainedImages())

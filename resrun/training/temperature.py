@@ -21,15 +21,15 @@ class Temperature:
     def __init__(self, task: Task, expected: float, trust: bool) -> None:
         self._task, self._logs = task, LOGS if trust else np.zeros(1)
         self._scales, self._losses, self._images = expected * np.exp(self._logs), np.zeros_like(self._logs), 0
-        self._choices = 1
+        self._labels_per_image = 1
 
     def __call__(self, path: str, label: Any, logits: Array) -> None:
         self._losses += self._task.losses(self._scales[:, None] * logits, label)
-        self._images, self._choices = self._images + 1, np.size(label)
+        self._images, self._labels_per_image = self._images + 1, np.size(label)
 
     def best(self) -> tuple[float, float]:
         """The most probable scale under the prior, and the mean loss at that scale."""
-        place = np.argmin(self._losses * self._choices + self._logs**2 / (2 * SPREAD**2))
+        place = np.argmin(self._losses * self._labels_per_image + self._logs**2 / (2 * SPREAD**2))
         return float(self._scales[place]), float(self._losses[place] / self._images)
 
 

@@ -2,7 +2,7 @@
 
 For `image` and `train` it makes the plan for that many threads, runs it on one, and times every task. It then deals the
 tasks out as the runner would, and adds the time that Python takes around them. For `folder` it times the work for an
-image, and the part of that which needs Python's lock, for which the threads then queue.
+image, and the part of that which needs the GIL, for which the threads then queue.
 
 Efficiency is one thread's time, on its own plan, over the threads' number times their time. The simulation ignores
 memory bandwidth and the traffic between caches, so a real machine does worse.

@@ -71,7 +71,7 @@ def check_a_slow_rank_or_reader_holds_back_an_endless_input(ranks):
 
 def check_one_ranks_error_is_raised_on_all_and_the_job_can_go_on(ranks):
     def fail(error, culprit):
-        with ranks.together(), ranks.summing([np.ones(5)]):
+        with ranks.together(), ranks.all_reducing([np.ones(5)]):
             if ranks.rank == culprit:
                 raise error
 
@@ -88,7 +88,7 @@ def check_one_ranks_error_is_raised_on_all_and_the_job_can_go_on(ranks):
 def check_waiting_takes_little_of_a_core(ranks):
     start = time.process_time()
     ranks.lead(lambda: time.sleep(0.5))
-    with ranks.summing([np.ones(5)]):
+    with ranks.all_reducing([np.ones(5)]):
         time.sleep(0.5 * ranks.leads)
     assert time.process_time() - start < 0.5  # spinning would take all of the second
 

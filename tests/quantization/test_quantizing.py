@@ -68,9 +68,9 @@ def test_grouped_layers_are_int8():
 
 
 @pytest.mark.parametrize("is_large", [False, True])
-def test_a_resnets_stem_pool_and_large_shortcuts_hold_codes(is_large, monkeypatch):
+def test_a_resnets_stem_pool_and_large_shortcuts_are_uint8(is_large, monkeypatch):
     if is_large:
-        monkeypatch.setattr("resrun.graph.passes.int8.LEAST_CODED_SHORTCUT", 1)
+        monkeypatch.setattr("resrun.graph.passes.int8.LEAST_UINT8_SHORTCUT", 1)
     model = resrun.load(lively_state(BASIC))
     small = model.quantize(X[:16])
     types = value_types(small._session.network.graph)

@@ -11,7 +11,7 @@ def carries_for(x, groups=1):
     for part in np.array_split(x, 3, axis=1):
         moments.add(part)
     np.testing.assert_allclose(moments.mean, x.mean(1), rtol=1e-4)
-    return moments.carries(np.ones(len(x)))
+    return moments.feedback(np.ones(len(x)))
 
 
 def test_run_sums_against_plain_loops():

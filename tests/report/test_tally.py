@@ -6,7 +6,7 @@ import numpy as np
 
 from resrun.evaluation.samples import MOST_UNREADABLE, Unreadable
 from resrun.models.tasks.single_label import SINGLE_LABEL
-from resrun.report.sample import Shortlist, in_turns
+from resrun.report.sample import TopItems, round_robin
 from resrun.report.tally import MOST_PICTURES, WORKING_BYTES, Tally
 
 
@@ -14,11 +14,11 @@ def test_a_shortlist_is_what_sorting_the_whole_stream_gives_in_any_order():
     rng = np.random.default_rng(0)
     items = list(zip(rng.permutation(5000).tolist(), rng.zipf(1.5, 5000).tolist(), strict=True))
     ranks, seen = {}, Counter()
-    for lot, group in sorted(items):
-        ranks[lot, group], seen[group] = seen[group], seen[group] + 1
+    for path_hash, group in sorted(items):
+        ranks[path_hash, group], seen[group] = seen[group], seen[group] + 1
     for size in 1, 40, 700:
         for stream in items, sorted(items), sorted(items, reverse=True):
-            shortlist = Shortlist(size, lambda some: in_turns(some, itemgetter(1), itemgetter(0)))
+            shortlist = TopItems(size, lambda some: round_robin(some, itemgetter(1), itemgetter(0)))
             for item in stream:
                 shortlist.add(item)
             assert shortlist.items() == sorted(items, key=lambda item: (ranks[item], item))[:size]

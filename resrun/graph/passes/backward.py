@@ -171,13 +171,8 @@ class _BackwardWalk:
             if value in self._learning.rates and value in self._gradients and self._graph.consumers[value][0] is node:
                 inputs = {"parameter": value, "gradient": self._gradients[value], "velocity": velocity_of(value)}
                 inputs |= {"accumulated": accumulated_grad_of(value)} if self._learning.accumulates else {}
-                self._emit(
-                    ops.SgdUpdate(self._learning.rates[value], self._learning.normalised),
-                    0,
-                    settings=SETTINGS,
-                    loss=LOSS,
-                    **inputs,
-                )
+                update = ops.SgdUpdate(self._learning.rates[value], self._learning.normalised)
+                self._emit(update, 0, settings=SETTINGS, loss=LOSS, **inputs)
         return tuple(self._emitted)
 
     def _emit(self, op: Op, outputs: int = 1, **inputs: str | None) -> tuple[str, ...]:

@@ -62,7 +62,7 @@ class Derivatives:
         share = self._of_one("sigmoid", x)
         return self._of_two("add", share, self._of_two("multiply", y, self._of_one("linear", share, -1, 1)))
 
-    def _bell(self, x: str, width: float, height: float) -> str:
+    def _gaussian(self, x: str, width: float, height: float) -> str:
         """height * exp(-x ** 2 / width)"""
         return self._of_one("exp", self._of_one("linear", self._of_one("power", x, 2), -1 / width, math.log(height)))
 
@@ -81,11 +81,11 @@ class Derivatives:
             "tanh": lambda: one("linear", one("power", y, 2), -1, 1),
             "leaky_relu": lambda: one("linear", one("step", x), 1 - op.alpha, op.alpha),
             "clip": lambda: self._is_inside(x, op.alpha, op.beta),
-            "erf": lambda: self._bell(x, 1, 2 / math.sqrt(math.pi)),
+            "erf": lambda: self._gaussian(x, 1, 2 / math.sqrt(math.pi)),
             "gelu": lambda: two(
                 "add",
                 one("linear", one("erf", one("linear", x, math.sqrt(0.5))), 0.5, 0.5),
-                two("multiply", x, self._bell(x, 2, 1 / math.sqrt(math.tau))),
+                two("multiply", x, self._gaussian(x, 2, 1 / math.sqrt(math.tau))),
             ),
             "silu": lambda: self._silu_slope(x, y),
             "hardsigmoid": lambda: one("linear", self._is_inside(x, -3, 3), 1 / 6),

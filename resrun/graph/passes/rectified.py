@@ -13,7 +13,7 @@ def rectified(graph: Graph) -> set[str]:
 
     Gating, pooling, slicing and concatenating keep the zeros. In a forward pass, none of these values is negative.
     """
-    values, shares = set[str](), _shares(graph)
+    values, positive = set[str](), _positive_values(graph)
     for node in graph.nodes:
         op, inputs = node.op, node.inputs
         keeps = isinstance(op, Pool | Concat | Slice | Affine) or op == Binary("add")
@@ -24,13 +24,13 @@ def rectified(graph: Graph) -> set[str]:
             or (isinstance(op, Unary) and op.function == "clip" and op.alpha == 0 < op.beta)
             or (keeps and values.issuperset(inputs.values()))
             or (isinstance(op, Dropout) and inputs["x"] in values)
-            or (isinstance(op, Gate) and inputs["x"] in values and {*inputs.values()} - values <= shares)
+            or (isinstance(op, Gate) and inputs["x"] in values and {*inputs.values()} - values <= positive)
         ):
             values.add(node.output)
     return values
 
 
-def _shares(graph: Graph) -> set[str]:
+def _positive_values(graph: Graph) -> set[str]:
     """The values that are non-negative because they come from a sigmoid or a softmax."""
     values: set[str] = set()
     for node in graph.nodes:

@@ -35,7 +35,7 @@ class BodyBuilder(Builder):
         self.shapes, self.variant, self.channels = shapes, variant, dict[str, int]()
         self.activation: Op = Unary("silu") if "silu" in variant else Relu()
 
-    def last_map(self) -> str:
+    def last_feature_map(self) -> str:
         """Add the layers from the input "x" up to the global pool, and return the last feature map's name."""
         raise NotImplementedError
 
@@ -90,7 +90,7 @@ class BodyBuilder(Builder):
     def norm_act(self, name: str, x: str) -> str:
         return self.act(f"{name}.act", self.norm(name, x))
 
-    def excited(self, name: str, x: str, activation: Op, parts: tuple[str, str] = ("fc1", "fc2")) -> str:
+    def with_squeeze_excite(self, name: str, x: str, activation: Op, parts: tuple[str, str] = ("fc1", "fc2")) -> str:
         """`x` through squeeze-and-excitation if the checkpoint has that layer, or else `x` itself."""
         if not self.has(first := f"{name}.{parts[0]}"):
             return x

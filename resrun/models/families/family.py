@@ -78,7 +78,7 @@ class Naming:
     def body(self, shapes: Shapes, variant: Variant) -> BodyBuilder:
         """The network without its classifier. The last node gives the pooled features."""
         net = self.builder(shapes, variant)
-        net.add("avgpool", GlobalAvgPool(), x=net.last_map())
+        net.add("avgpool", GlobalAvgPool(), x=net.last_feature_map())
         return net
 
     def finished(self, net: BodyBuilder, classes: int, bias: bool = True) -> Graph:

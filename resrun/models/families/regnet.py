@@ -63,7 +63,7 @@ class RegNetBuilder(BodyBuilder):
         super().__init__(shapes, variant)
         self._parts, self._is_z = parts, _is_z(shapes)
 
-    def last_map(self) -> str:
+    def last_feature_map(self) -> str:
         parts = self._parts
         x = self._active_unit(parts.stem, "x", 3, stride=2)
         for name, _, is_first in self.blocks(parts.block, f"{parts.units[0]}.{parts.conv}"):
@@ -82,7 +82,7 @@ class RegNetBuilder(BodyBuilder):
     def _block(self, name: str, x: str, stride: int) -> str:
         parts, (first, second, *last) = self._parts, (f"{name}.{unit}" for unit in self._parts.units)
         y = self._active_unit(second, self._active_unit(first, x, 1), 3, stride)
-        gated = self.excited(f"{name}.{parts.gate}", y, self.activation, parts.gate_layers)
+        gated = self.with_squeeze_excite(f"{name}.{parts.gate}", y, self.activation, parts.gate_layers)
         y = self._unit(last[0] if gated == y else last[-1], gated, 1)
         if self._is_z:
             keeps_shape = stride == 1 and self.channels[x] == self.channels[y]
@@ -99,7 +99,7 @@ class RegNetBuilder(BodyBuilder):
 class RegNetVBuilder(BodyBuilder):
     """RegNetY with pre-activation: each norm and activation comes before its convolution."""
 
-    def last_map(self) -> str:
+    def last_feature_map(self) -> str:
         x = self.conv("stem", "x", 3, stride=2)
         for name, _, is_first in self.blocks(_TIMM.block, "conv1"):
             x = self._block(name, self.norm_act(f"{name}.norm1", x), 2 if is_first else 1)
@@ -107,7 +107,9 @@ class RegNetVBuilder(BodyBuilder):
 
     def _block(self, name: str, x: str, stride: int) -> str:
         y = self.norm_act(f"{name}.norm2", self.conv(f"{name}.conv1", x, 1))
-        y = self.excited(f"{name}.se", self.conv(f"{name}.conv2", y, 3, stride, may_group=True), self.activation)
+        y = self.with_squeeze_excite(
+            f"{name}.se", self.conv(f"{name}.conv2", y, 3, stride, may_group=True), self.activation
+        )
         y, shortcut = self.conv(f"{name}.conv3", self.norm_act(f"{name}.norm3", y), 1), f"{name}.downsample"
         if self.has(f"{shortcut}.1"):
             x = self.add(f"{shortcut}.0", SHORTCUT_POOL, x=x) if stride > 1 else x

@@ -23,10 +23,7 @@ class ResNeStBuilder(ResNetBuilder):
         return self.unit(name, 3, self.add(f"{name}.avd_last", pool, x=x) if stride > 1 else x, 1)
 
     def _split_attention(self, name: str, x: str) -> str:
-        width, (filters, *_), (_, group_width, *_) = (
-            self.channels[x],
-            *map(self.filters, (f"{name}.conv", f"{name}.fc1")),
-        )
+        width, filters, group_width = self.channels[x], self.filters(f"{name}.conv")[0], self.filters(f"{name}.fc1")[1]
         if filters % width or width % group_width:
             raise ModelError(
                 f"{name} has {filters} filters and groups of {group_width}, which do not fit {width} channels"

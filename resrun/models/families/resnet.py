@@ -34,7 +34,7 @@ def has_small_stem(shapes: Shapes) -> bool:
 class ResNetBuilder(BodyBuilder):
     """Builds a ResNet. Subclasses override the `stem`, or a block's residual `branch`."""
 
-    def last_map(self) -> str:
+    def last_feature_map(self) -> str:
         x = self.stem()
         for name, stage, is_first in self.blocks("layer{STAGE}.{block}", "conv1"):
             x = self._block(name, x, 2 if stage and is_first else 1)
@@ -57,9 +57,9 @@ class ResNetBuilder(BodyBuilder):
             return x
         if "blur-pool" in self.variant:
             x = self.add("maxpool.0", MaxPool(Window.square(3, padding=1)), x=x)
-        return self._smoothly_halved("maxpool", x) or self.add("maxpool", STEM_POOL, x=x)
+        return self._antialiased_downsample("maxpool", x) or self.add("maxpool", STEM_POOL, x=x)
 
-    def _smoothly_halved(self, name: str, x: str) -> str | None:
+    def _antialiased_downsample(self, name: str, x: str) -> str | None:
         if "blur-pool" in self.variant:
             self.channels[y := blur_pool(self, name, x)] = self.channels[x]
             return y
@@ -73,18 +73,18 @@ class ResNetBuilder(BodyBuilder):
 
     def branch(self, name: str, x: str, stride: int) -> str:
         kernels = (3, 3) if self.is_basic(name) else (1, 3, 1)
-        halving = 1 if self.is_basic(name) or "early-stride" in self.variant else 2
+        strided = 1 if self.is_basic(name) or "early-stride" in self.variant else 2
         pools = not self.variant.isdisjoint(("blur-pool", "avg-pool"))
         for number, kernel in enumerate(kernels[:-1], 1):
-            step = stride if number == halving else 1
+            step = stride if number == strided else 1
             x = self.act(f"{name}.relu{number}", self.unit(name, number, x, kernel, 1 if pools else step, number == 2))
-            x = (step > 1 and self._smoothly_halved(f"{name}.aa", x)) or x
+            x = (step > 1 and self._antialiased_downsample(f"{name}.aa", x)) or x
         return self._gated(f"{name}.se", self.unit(name, len(kernels), x, kernels[-1]))
 
     def _gated(self, name: str, x: str) -> str:
         if self.has(f"{name}.conv"):
             return channel_attention(self, name, x, shape_of(self.shapes, f"{name}.conv.weight", 3)[2] | 1)
-        return self.excited(name, x, Relu())
+        return self.with_squeeze_excite(name, x, Relu())
 
     def _block(self, name: str, x: str, stride: int) -> str:
         y, is_basic = self.branch(name, x, stride), self.is_basic(name)

@@ -13,7 +13,7 @@ from resrun.models.families.variant import GROUP_NORM, PLAIN, STEM_POOLS, Varian
 
 
 class ResNetV2Builder(BodyBuilder):
-    def last_map(self) -> str:
+    def last_feature_map(self) -> str:
         x = self._stem()
         for name, stage, is_first in self.blocks("stages.{stage}.blocks.{block}", "conv1"):
             x = self._block(name, x, 2 if stage and is_first else 1)

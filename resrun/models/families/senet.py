@@ -27,7 +27,7 @@ class SENetBuilder(ResNetBuilder):
             x = self.act(f"{name}.relu1", self.unit(name, 1, x, 1, first))
             x = self.act(f"{name}.relu2", self.unit(name, 2, x, 3, second, may_group=True))
             x = self.unit(name, 3, x, 1)
-        return self.excited(f"{name}.se_module", x, Relu())
+        return self.with_squeeze_excite(f"{name}.se_module", x, Relu())
 
 
 _NAMING = replace(

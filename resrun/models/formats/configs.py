@@ -20,17 +20,8 @@ Json = dict[str, Any]
 _TIMM_SETTINGS = {"global_pool": "avg", "output_stride": 32}
 _TIMM_FREE_SETTINGS = (  # they act in training only, or they show in the tensors or the variant
     *("drop_block_rate", "drop_path_rate", "drop_rate", "zero_init_last"),
-    *(
-        "act_layer",
-        "avg_down",
-        "base_width",
-        "cardinality",
-        "in_chans",
-        "layers",
-        "num_classes",
-        "stem_type",
-        "stem_width",
-    ),
+    *("act_layer", "avg_down", "base_width", "cardinality", "in_chans", "layers", "num_classes"),
+    *("stem_type", "stem_width"),
 )
 _TIMM_FITS = {"center": "crop", "squash": "squash-crop"}
 
@@ -229,10 +220,8 @@ def _detector_config(config: Json, load: Callable[[str], Json | None]) -> Config
     else:
         variant = _transformers_variant(backbone)
     processor = load("preprocessor_config.json") or {}
-    mean, std = (
-        processor.get("image_mean", list(Preprocessing.mean)),
-        processor.get("image_std", list(Preprocessing.std)),
-    )
+    mean = processor.get("image_mean", list(Preprocessing.mean))
+    std = processor.get("image_std", list(Preprocessing.std))
     return Config(Preprocessing(**_statistics(mean, std, 3, "image_")), variant=variant)
 
 

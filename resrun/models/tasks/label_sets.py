@@ -47,12 +47,11 @@ class LabelSets:
     def _cuts(self) -> Iterator[tuple[Array, NDArray[np.int64], NDArray[np.intp]]]:
         """Each class's precision-recall curve: descending distinct logits, true positives, predicted positives."""
         logits = np.frombuffer(self._logits, np.float32).reshape(-1, len(self._classes))
-        for scores, multi_hot in zip(
-            logits.T, np.frombuffer(self._multi_hot, bool).reshape(logits.shape).T, strict=True
-        ):
+        labels = np.frombuffer(self._multi_hot, bool).reshape(logits.shape)
+        for scores, positives in zip(logits.T, labels.T, strict=True):
             order = np.argsort(-scores)
             ends = np.flatnonzero(np.append(np.diff(scores[order]), 1))
-            yield scores[order][ends], multi_hot[order].cumsum()[ends], ends + 1
+            yield scores[order][ends], positives[order].cumsum()[ends], ends + 1
 
     def thresholds(self, scale: float, is_unseen: bool) -> tuple[float, ...]:
         """For each class, the threshold with the best F1, drawn towards 0.5 where it has few images."""

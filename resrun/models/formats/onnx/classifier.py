@@ -27,11 +27,11 @@ from resrun.models.formats.onnx.file import OnnxFile, read_file
 from resrun.models.formats.onnx.fixed_size import may_hold_its_size, pinned
 from resrun.models.formats.onnx.indexing import with_plain_gathers
 from resrun.models.formats.onnx.names import shown
-from resrun.models.formats.onnx.pixel_range import OpenRange
+from resrun.models.formats.onnx.pixel_range import AmbiguousPixelRange
 from resrun.models.formats.onnx.preprocessing import preprocessing_of, stem_statistics
 from resrun.models.formats.onnx.prologue import Prologue, prologue_of
 from resrun.models.formats.onnx.rules.own_int8 import with_own_layers
-from resrun.models.formats.onnx.scores import Scores, UnlikeClassifier, find_scores
+from resrun.models.formats.onnx.scores import NotAClassifier, Scores, find_scores
 from resrun.models.formats.onnx.specialise import Translation, known_inputs, require_known_ops, specialise
 from resrun.models.formats.onnx.stated import Stated, read_metadata
 from resrun.models.formats.onnx.translator import TO_FIRST
@@ -76,9 +76,9 @@ def open_classifier(path: Path, output: str, overrides: Overrides, budget: Calla
     file = replace(file, body=with_own_layers(file.body)) if METADATA_KEY in file.metadata else file
     try:
         return _network(file, overrides, allowance)
-    except OpenRange as error:
+    except AmbiguousPixelRange as error:
         raise NoClassifierError(file, str(error), "unclear about its pixels") from None
-    except UnlikeClassifier as unlike:
+    except NotAClassifier as unlike:
         reason = str(unlike)
     except (ModelError, ShapeError) as error:
         if any(entry.dtype != FLOAT for entry in file.inputs.values()):  # `run` can compute with integers
@@ -95,7 +95,7 @@ def open_classifier(path: Path, output: str, overrides: Overrides, budget: Calla
 
 def _usable_output(file: OnnxFile, overrides: Overrides, budget: Callable[[], Budget]) -> str:
     for name in file.body.outputs[:MOST_TRIED]:
-        with suppress(ModelError, ShapeError, UnlikeClassifier):
+        with suppress(ModelError, ShapeError, NotAClassifier):
             images = _image_input(file, overrides)
             image = images.channels, *(side or overrides.image_size or Preprocessing().size for side in images.sides)
             _for_any_batch(replace(file, body=file.body.only([name])), images, image, Allowance(budget))
@@ -126,7 +126,7 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance, use_con
         )
     if not all(images.sides) and not _suits_other_sizes(whole, file, images, image, is_rare, allowance):
         if is_rare and not overrides.image_size:
-            raise UnlikeClassifier("its layers depend on the size of the images. Give the image size")
+            raise NotAClassifier("its layers depend on the size of the images. Give the image size")
         whole = pinned(whole, image, "load with image_size for another")
     elif all(images.sides) and may_hold_its_size(whole, image, is_own=bool(description)):
         whole = pinned(whole, image, "its constants are for that size: export it again for another")
@@ -163,10 +163,10 @@ class _Images(NamedTuple):
 
 def _image_input(file: OnnxFile, overrides: Overrides) -> _Images:
     if len(file.inputs) != 1:
-        raise UnlikeClassifier(f"it has {len(file.inputs)} inputs, not one")
+        raise NotAClassifier(f"it has {len(file.inputs)} inputs, not one")
     ((name, entry),) = file.inputs.items()
     if entry.dtype.kind not in "fiu":
-        raise UnlikeClassifier(f"its input holds {entry.dtype}, not pixels")
+        raise NotAClassifier(f"its input holds {entry.dtype}, not pixels")
     sizes = [size if isinstance(size, int) else None for size in (("?",) * 4 if entry.sizes is None else entry.sizes)]
     orders = [layer.attributes.get("perm") for layer in file.body.layers if name in layer.inputs]
     is_last = (
@@ -174,12 +174,12 @@ def _image_input(file: OnnxFile, overrides: Overrides) -> _Images:
     )
     sizes = [sizes[axis] for axis in TO_FIRST] if is_last else sizes
     if len(sizes) != 4 or sizes[1] not in (1, 3, None):
-        raise UnlikeClassifier(f"its input is {entry}, not (N, C, H, W) or (N, H, W, C) with 1 or 3 channels")
+        raise NotAClassifier(f"its input is {entry}, not (N, C, H, W) or (N, H, W, C) with 1 or 3 channels")
     batch, channels, *sides = sizes
     if max(side or 0 for side in sides) > MAX_SIZE:
-        raise UnlikeClassifier(f"its input, {entry}, is over {MAX_SIZE} pixels across")
+        raise NotAClassifier(f"its input, {entry}, is over {MAX_SIZE} pixels across")
     if sides[0] != sides[1] and not overrides.image_size:
-        raise UnlikeClassifier(f"its input, {entry}, is not square. If its layers take a square, give the image size")
+        raise NotAClassifier(f"its input, {entry}, is not square. If its layers take a square, give the image size")
     return _Images(batch, channels or _first_channels(file), sides, is_last, overrides.scores)
 
 
@@ -211,7 +211,7 @@ def _for_any_batch(file: OnnxFile, images: _Images, image: Shape, allowance: All
         (entry,) = file.inputs.values()
         if entry.is_fixed:
             raise
-        raise UnlikeClassifier(
+        raise NotAClassifier(
             f"it does not run on images of shape {image}. Give the image size that it takes ({error})"
         ) from None
 
@@ -226,27 +226,27 @@ def _translated(file: OnnxFile, x: Shape, images: _Images, allowance: Allowance)
     has_batch, width = scores.shape[:1] == x[:1], scores.logits.shape[1]
     wanted = translation.outputs if not is_alone or (scores.is_altered and has_batch) else {}
     specialised = translation.finish({_LOGITS: scores.logits, **wanted})
-    graph, constants = specialised.graph, dict(specialised.parameters.constants)
+    graph, constants = specialised.graph, dict(specialised.constants)
     classifier = graph.with_outputs(graph.outputs[:1])
     if scores.logits.name in graph.inputs or not any(
         isinstance(node.op, Conv | Dense | Int8Conv) for node in classifier.nodes
     ):
-        raise UnlikeClassifier("it has no convolution and no dense layer")
+        raise NotAClassifier("it has no convolution and no dense layer")
     shapes, outputs = graph.shapes({graph.inputs[0]: x}), {}
     _require_plain_layers(classifier, shapes)
     try:
         graph_to_json(classifier)
     except ModelError as error:
-        raise UnlikeClassifier(shown(error, 1000)) from None
+        raise NotAClassifier(shown(error, 1000)) from None
     try:
         for name in wanted:
             if not isinstance(y := specialised.outputs[name], Activation) or y.shape[:1] != x[:1]:
-                raise UnlikeClassifier(f"its output {shown(name)} is not one for each image")
+                raise NotAClassifier(f"its output {shown(name)} is not one for each image")
             outputs[name] = FileOutput(y.name, y.dtype)
         if wanted:
             _require_plain_layers(graph, shapes)
-    except UnlikeClassifier as unlike:
-        raise UnlikeClassifier(f"{unlike}. Choose the scores alone, as in {file.path}#{shown(scores.output)}") from None
+    except NotAClassifier as unlike:
+        raise NotAClassifier(f"{unlike}. Choose the scores alone, as in {file.path}#{shown(scores.output)}") from None
     head = last = classifier.nodes[-1]
     if isinstance(head.op, Dense) and "bias" not in head.inputs:  # exporters drop a zero bias; training needs one
         constants[bias := t.names.new(f"{head.name}.bias")] = Constant.of(0.0, (width,))
@@ -273,9 +273,9 @@ def _translated(file: OnnxFile, x: Shape, images: _Images, allowance: Allowance)
 def _require_plain_layers(graph: Graph, shapes: Mapping[str, Shape]) -> None:
     for node in graph.nodes:
         if isinstance(node.op, Weighted) and node.inputs["weight"] not in graph.parameters:
-            raise UnlikeClassifier(f"the weights of layer {node.name} are computed in each run")
+            raise NotAClassifier(f"the weights of layer {node.name} are computed in each run")
         if not _keeps_images_apart(node, shapes, graph):
-            raise UnlikeClassifier(f"layer {node.name} works across the batch, or on a batch of one size only")
+            raise NotAClassifier(f"layer {node.name} works across the batch, or on a batch of one size only")
 
 
 def _keeps_images_apart(node: Node, shapes: Mapping[str, Shape], graph: Graph) -> bool:
@@ -313,5 +313,5 @@ def _suits_other_sizes(
     )
     try:
         return all(_for_any_batch(file, images, other, allowance).graph == graph for other in others)
-    except (UnlikeClassifier, ModelError):
+    except (NotAClassifier, ModelError):
         return False

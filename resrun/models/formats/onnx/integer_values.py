@@ -46,11 +46,8 @@ def translated(
     if picks and isinstance(first, Activation) and first.quantization:
         if op == "Pad":
             pads, filler, axes = (*rest, None, None)[:3]
-            rest = [
-                pads,
-                Constant.of(quantization.scale * ((t.array(filler).item() if filler else 0) - quantization.zero)),
-                axes,
-            ]
+            integer = t.array(filler).item() if filler else 0
+            rest = [pads, Constant.of(quantization.scale * (integer - quantization.zero)), axes]
         result = translate(t, replace(first, quantization=None), *rest, **attributes)
     elif op in _EXACT:
         result = translate(t, *(x and as_numbers(t, x) for x in inputs), **attributes)

@@ -8,16 +8,8 @@ from onnx import NodeProto
 
 LONGEST_NAME = 100
 WEIGHTED = (
-    "Conv",
-    "ConvTranspose",
-    "Gemm",
-    "MatMul",
-    "BatchNormalization",
-    "QLinearConv",
-    "QLinearMatMul",
-    "QGemm",
-    "ConvInteger",
-    "MatMulInteger",
+    *("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization"),
+    *("QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger"),
 )
 
 

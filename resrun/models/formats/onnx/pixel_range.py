@@ -32,7 +32,7 @@ class PixelRange(NamedTuple):
         return np.resize(self.mean[order], channels), np.resize(self.std[order], channels)
 
 
-class OpenRange(Exception):
+class AmbiguousPixelRange(Exception):
     """The input normalisation that the file expects is ambiguous."""
 
     def __init__(self, cause: str, choices: Sequence[PixelRange] = ()) -> None:
@@ -59,7 +59,7 @@ def usual_ranges(channels: int) -> list[PixelRange]:
     return [UNIT, BYTES, SIGNED, *([IMAGENET, CAFFE] if channels == 3 else [_GREY_IMAGENET])]
 
 
-def shown_range(prologue: Prologue, channels: int, stated: PixelRange | None) -> PixelRange | None:
+def implied_range(prologue: Prologue, channels: int, stated: PixelRange | None) -> PixelRange | None:
     """The input range that the graph's first ops imply, or None if they imply none. Prefers `stated` if it fits."""
     usual = usual_ranges(channels)
     if maps := [each for each in prologue.maps if not each.is_identity]:
@@ -84,7 +84,7 @@ def shown_range(prologue: Prologue, channels: int, stated: PixelRange | None) ->
     if stated and (not choices or (len(choices) > 1 and any(is_same(stated, each, channels) for each in choices))):
         return stated
     if len(choices) != 1 or choices == [CAFFE]:  # Caffe's channel order is ambiguous
-        raise OpenRange(cause, choices if len(choices) > 1 else usual)
+        raise AmbiguousPixelRange(cause, choices if len(choices) > 1 else usual)
     return choices[0]
 
 

@@ -16,17 +16,17 @@ from resrun.models.formats.onnx.file import OnnxFile
 from resrun.models.formats.onnx.pixel_range import (
     BYTES,
     IMAGENET,
-    OpenRange,
+    AmbiguousPixelRange,
     PixelRange,
+    implied_range,
     integer_range,
     is_same,
-    shown_range,
     takes_blue_first,
     usual_ranges,
 )
 from resrun.models.formats.onnx.prologue import Prologue
 from resrun.models.formats.onnx.stated import Stated
-from resrun.models.input_statistics import InputStatistics, input_statistics, shown_normalisation
+from resrun.models.input_statistics import InputStatistics, implied_normalisation, input_statistics
 from resrun.models.overrides import Overrides
 
 log = logging.getLogger("resrun")
@@ -40,7 +40,7 @@ def preprocessing_of(
     stem: Callable[[], InputStatistics | None],
     overrides: Overrides,
 ) -> Preprocessing:
-    """The preprocessing for (channels, size), before the user's options. Raises OpenRange if it is ambiguous."""
+    """The preprocessing for (channels, size), before the user's options. May raise AmbiguousPixelRange."""
     channels, size = shape
     usual = Preprocessing.for_channels(channels)
     own = replace(stated.geometry or usual, mean=usual.mean, std=usual.std, bgr=False).adjusted(size)
@@ -50,7 +50,7 @@ def preprocessing_of(
     elif pixels := _pixels(file, channels, stated, prologue(), overrides.bgr):
         own = pixels.applied_to(own)
         log.info("%s takes %s, going by its graph%s.", file.path, pixels, stated.source and f" and {stated.source}")
-    elif (seen := stem()) and (shown := _shown_by_norm(seen, own, overrides.bgr and channels == 3)):
+    elif (seen := stem()) and (shown := _implied_by_norm(seen, own, overrides.bgr and channels == 3)):
         own, pixels = shown[1], PixelRange(shown[0], shown[1].mean, shown[1].std, shown[1].bgr)
         log.info("%s takes %s, going by its first BatchNorm.", file.path, pixels)
     if stated.geometry:
@@ -71,21 +71,23 @@ def stem_statistics(graph: Graph, weights: Mapping[str, NDArray[Any]]) -> InputS
     return input_statistics(graph, weights) if is_plain else None
 
 
-def _shown_by_norm(seen: InputStatistics, usual: Preprocessing, bgr: bool) -> tuple[str, Preprocessing] | None:
+def _implied_by_norm(seen: InputStatistics, usual: Preprocessing, bgr: bool) -> tuple[str, Preprocessing] | None:
     try:
-        return shown_normalisation(seen, usual, bgr)
+        return implied_normalisation(seen, usual, bgr)
     except ModelError as error:
-        raise OpenRange(str(error)) from None
+        raise AmbiguousPixelRange(str(error)) from None
 
 
 def _pixels(file: OnnxFile, channels: int, stated: Stated, prologue: Prologue, says_bgr: bool) -> PixelRange | None:
     """The input normalisation that the graph and the metadata imply, or None if neither does."""
     usual, given = usual_ranges(channels), stated.pixels
     if stated.fault:
-        raise OpenRange(stated.fault, usual)
+        raise AmbiguousPixelRange(stated.fault, usual)
     if given and channels == 1:
         if len(set(given.mean)) > 1 or len(set(given.std)) > 1:
-            raise OpenRange(f"it takes one channel, but {stated.source} has a mean and a deviation for three", usual)
+            raise AmbiguousPixelRange(
+                f"it takes one channel, but {stated.source} has a mean and a deviation for three", usual
+            )
         given = given._replace(mean=given.mean[:1], std=given.std[:1], bgr=False)
     pixels: PixelRange | None
     ((_, entry),) = file.inputs.items()
@@ -97,9 +99,11 @@ def _pixels(file: OnnxFile, channels: int, stated: Stated, prologue: Prologue, s
         prologue = prologue._replace(reduces=prologue.reduces and not is_dynamic)
         if stated.bgr is not None:  # ONNX's pixel formats are of bytes, so small weights are no surprise
             prologue = prologue._replace(stem_norm=None)
-        pixels = shown_range(prologue, channels, given)
+        pixels = implied_range(prologue, channels, given)
         if pixels and given and stated.is_of_input and not is_same(pixels, given, channels):
-            raise OpenRange(f"its metadata says {given.words}, but its graph is made for others", [given, pixels])
+            raise AmbiguousPixelRange(
+                f"its metadata says {given.words}, but its graph is made for others", [given, pixels]
+            )
         pixels = pixels or given or (None if stated.bgr is None else BYTES)
     if says_bgr or stated.bgr is not None:
         bgr: bool | None = channels == 3 and (says_bgr or bool(stated.bgr))
@@ -109,5 +113,5 @@ def _pixels(file: OnnxFile, channels: int, stated: Stated, prologue: Prologue, s
         bgr = takes_blue_first(prologue, pixels or IMAGENET, channels)
     if bgr is None:
         choices = [(pixels or IMAGENET)._replace(bgr=each) for each in (False, True)]
-        raise OpenRange("its first ops do not show whether it takes red or blue first", choices)
+        raise AmbiguousPixelRange("its first ops do not show whether it takes red or blue first", choices)
     return pixels._replace(bgr=bgr) if pixels else None

@@ -29,7 +29,7 @@ _SIGMOIDS = (
 _NOT_FOR_LOGITS = "tanh", "exp", "abs", "power", "erf"  # as the last op, these suggest no logits
 
 
-class UnlikeClassifier(Exception):
+class NotAClassifier(Exception):
     """The file is not an image classifier. The message says why."""
 
 
@@ -58,10 +58,10 @@ def find_scores(
     found = [finder.of(name, y) for name, y in outputs.items() if isinstance(y, Activation) and _is_row(y, batch)]
     rows = list(filter(None, found))
     if found and not rows:
-        raise UnlikeClassifier("it gives the best score alone, not a row of scores for each image")
+        raise NotAClassifier("it gives the best score alone, not a row of scores for each image")
     if not rows:
         given = ", ".join(f"{y.shape}{'' if y.dtype == FLOAT else f' of {y.dtype}'}" for y in outputs.values())
-        raise UnlikeClassifier(f"its output for a batch of {batch} is {given}, not a row of scores for each image")
+        raise NotAClassifier(f"its output for a batch of {batch} is {given}, not a row of scores for each image")
     # Features depend on a subset of the scores' weighted layers, and logits on the same ones as their probabilities.
     graph = Graph((), {}, tuple(t.nodes), ())
     layers = [
@@ -77,11 +77,11 @@ def find_scores(
     meanings = {(row.logits.name, row.activation.removeprefix("Log")) for row in likely}
     if len(meanings) > 1:
         listed = ", ".join(shown(row.output) for row in likely[:20])
-        raise UnlikeClassifier(
+        raise NotAClassifier(
             f"any of its outputs {listed} could be the scores. Choose one, as in {path}#{shown(likely[0].output)}"
         )
     if likely[0].logits.shape[1] > MOST_CLASSES:
-        raise UnlikeClassifier(f"its output has over {MOST_CLASSES:,} values for each image")
+        raise NotAClassifier(f"its output has over {MOST_CLASSES:,} values for each image")
     return finder.as_said(likely[0], outputs[likely[0].output], said) if said else likely[0]
 
 
@@ -106,8 +106,8 @@ class _ScoreFinder:
     def of(self, output: str, y: Activation) -> Scores | None:
         """Trace an output back to its logits. None if it is only the top class's score."""
         value, is_altered = y.name, False
-        while (node := self._producers.get(value)) and (_alters(node.op) or self._keeps_order(node)):
-            value, is_altered = node.inputs["x"], is_altered or _alters(node.op)
+        while (node := self._producers.get(value)) and (_rounds_or_clips(node.op) or self._keeps_order(node)):
+            value, is_altered = node.inputs["x"], is_altered or _rounds_or_clips(node.op)
         if (
             node
             and isinstance(node.op, Reduce)
@@ -124,11 +124,8 @@ class _ScoreFinder:
         p = self._t.activations[logged] if logged and not are_logits else y
         low, high = self._bounds.get(p.name, (0, math.inf))
         if is_derived := not activation and low >= -GUARD and high < math.inf:
-            logits, activation, is_altered = (
-                self._log_odds(self._t.unary("linear", p, 1 / max(high, 1))),
-                "Sigmoid",
-                True,
-            )
+            logits = self._log_odds(self._t.unary("linear", p, 1 / max(high, 1)))
+            activation, is_altered = "Sigmoid", True
         rows = self._t.reshape(logits, (self._batch, math.prod(y.shape) // self._batch))
         assert isinstance(rows, Activation)
         is_bent = node and isinstance(node.op, Unary) and node.op.function in _NOT_FOR_LOGITS and not self._is_own
@@ -167,7 +164,7 @@ class _ScoreFinder:
         is_hard_sigmoid = op == Unary("clip", 0, 1)
         if isinstance(op, Softmax) or is_hard_sigmoid or self._activation(node.output)[0] in ("Softmax", "Sigmoid"):
             return 0, 1
-        if given[0] and given[0][0] >= 0 and self._shared_out(node.output):
+        if given[0] and given[0][0] >= 0 and self._normalised_from(node.output):
             return 0, 1
         if not all(given):
             return None
@@ -188,7 +185,7 @@ class _ScoreFinder:
                 return min(lows), max(highs)
             case Reduce("mean" | "max" | "min") | Binary("maximum" | "minimum"):
                 return min(lows), max(highs)
-        return given[0] if _alters(op) else None
+        return given[0] if _rounds_or_clips(op) else None
 
     def _picked_from(self, value: str) -> str:
         """The softmax output of which `value` holds some classes, or sums of them. Empty if there is none."""
@@ -230,13 +227,13 @@ class _ScoreFinder:
         """The logits, if `value` is a softmax over all of an image's values. Otherwise empty."""
         if source := self._before(value, Softmax()):
             return source if self._t.activations[value].shape[0] == self._batch else ""
-        shifted = self._before(self._shared_out(value), Unary("exp"))
+        shifted = self._before(self._normalised_from(value), Unary("exp"))
         if source := self._before(shifted, Binary("subtract")):  # by the largest, which changes nothing
             shift = self._t.activations.get(self._producers[shifted].inputs["other"])
             return source if shift and math.prod(shift.shape) == self._batch else shifted
         return shifted
 
-    def _shared_out(self, value: str) -> str:
+    def _normalised_from(self, value: str) -> str:
         """`x`, if `value` is x / sum(x) over each image. Otherwise empty."""
         if not (parts := self._before(value, Binary("divide"))):
             return ""
@@ -248,6 +245,6 @@ class _ScoreFinder:
         return parts if math.prod(self._t.activations[total.output].shape) == self._batch else ""
 
 
-def _alters(op: Op) -> bool:
+def _rounds_or_clips(op: Op) -> bool:
     is_clip = isinstance(op, Unary) and op.function == "clip" and op.alpha <= GUARD and op.beta >= 1 - GUARD
     return is_clip or is_rounding(op)

@@ -1,12 +1,10 @@
 """From an ONNX file and the shapes of its inputs to a graph."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from resrun.errors import ModelError, ShapeError
 from resrun.graph.graph import Graph
@@ -25,31 +23,12 @@ from resrun.models.formats.onnx.values import Activation, Constant, Value, check
 MOST_LISTED = 100
 
 
-class Parameters(Mapping[str, NDArray[Any]]):
-    """A graph's parameters, each read from the file when it is looked up."""
-
-    def __init__(self, constants: Mapping[str, Constant]) -> None:
-        self.constants = constants
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        return self.constants[name].read()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.constants
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.constants)
-
-    def __len__(self) -> int:
-        return len(self.constants)
-
-
 @dataclass(frozen=True)
 class Specialised:
     """A graph for fixed input shapes. `inputs` and `outputs` use the file's names; an output may be a constant."""
 
     graph: Graph
-    parameters: Parameters
+    constants: Mapping[str, Constant]
     inputs: Mapping[str, Activation]
     outputs: Mapping[str, Value]
 
@@ -119,9 +98,11 @@ class Translation:
             x = self.translator.transpose(value, TO_LAST) if channels_last else value
             values[name] = x if file.inputs[name].dtype == FLOAT else as_integers(x, file.inputs[name].dtype)
         with np.errstate(all="ignore"):  # NaN flows on, as it does at run time
-            self.outputs = dict(zip(file.body.outputs, map(self._leaving, self._body(file.body, values)), strict=True))
+            self.outputs = dict(
+                zip(file.body.outputs, map(self._as_output, self._body(file.body, values)), strict=True)
+            )
 
-    def _leaving(self, y: Value) -> Value:
+    def _as_output(self, y: Value) -> Value:
         return (
             as_integers(as_numbers(self.translator, y), y.dtype) if isinstance(y, Activation) and y.quantization else y
         )
@@ -168,7 +149,7 @@ class Translation:
         renamed = dict(zip(computed, graph.outputs, strict=True))
         return Specialised(
             replace(graph, inputs=tuple(name for name in sources if name in graph.consumers)),
-            Parameters({name: constants[name] for name in graph.parameters}),
+            {name: constants[name] for name in graph.parameters},
             self._inputs,
             {
                 name: Activation(renamed.get(v.name, v.name), v.shape, quantization=v.quantization)

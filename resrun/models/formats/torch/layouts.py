@@ -227,10 +227,8 @@ def _tar_storages(member: Record, reader: PickleReader) -> dict[int, Storage]:
         match reader.load(stream):
             case (int(key), _, storage_class):
                 record = _counted_record(member.file, member.start + stream.tell(), storage_class)
-                storages[key], classes[key] = (
-                    Storage(record, 0, record.size, _item_type(storage_class)[0]),
-                    storage_class,
-                )
+                storages[key] = Storage(record, 0, record.size, _item_type(storage_class)[0])
+                classes[key] = storage_class
                 stream.seek(record.start + record.size - member.start)
             case _:
                 raise Damaged("its list of storages is broken")

@@ -122,11 +122,8 @@ def cast_like(t: Translator, x: Value, like: Value, *, saturate: int = 1, round_
 def _converted(t: Translator, x: Value, dtype: np.dtype[Any]) -> Value:
     if x.dtype == dtype:  # every kind of float is float32 here
         return x
-    if (
-        isinstance(x, Activation)
-        and x.quantization
-        and (dtype == FLOAT or np.can_cast(x.dtype, dtype) or dtype == np.int32)
-    ):
+    is_lossless = dtype in (FLOAT, np.int32) or np.can_cast(x.dtype, dtype)
+    if isinstance(x, Activation) and x.quantization and is_lossless:
         return as_numbers(t, x) if dtype == FLOAT else as_integers(as_numbers(t, x), dtype)
     if isinstance(x, Activation):
         raise ModelError(f"it turns computed floats into {dtype}, and resrun runs only floats")

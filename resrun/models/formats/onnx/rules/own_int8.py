@@ -31,7 +31,7 @@ OP = "resrun.Int8"
 _QUANTIZE_SUFFIX = ":codes"  # ends the name of a layer's Quantize, so that a profile counts it with that layer
 
 
-class _Spelling:
+class _Int8Matcher:
     def __init__(self, body: Body) -> None:
         self._constants = body.constants
         self._producers = {layer.outputs[0]: layer for layer in body.layers if layer.outputs}
@@ -68,7 +68,7 @@ class _Spelling:
         inputs["x"], inputs["scale"] = self._scaled(product)
         return inputs
 
-    def whole(self, last: OnnxNode) -> OnnxNode:
+    def match(self, last: OnnxNode) -> OnnxNode:
         """The int8 layer whose exported nodes end with `last`. Raises KeyError if the pattern does not match."""
         y, result, window = last.outputs[0], "floats", dict[str, Any]()
         if last.op == "Relu":
@@ -95,10 +95,10 @@ class _Spelling:
 
 def with_own_layers(body: Body) -> Body:
     """`body` with resrun's exported int8 layers fused again. Unchanged if another tool has altered their nodes."""
-    spelling, layers = _Spelling(body), []
+    matcher, layers = _Int8Matcher(body), []
     for layer in body.layers:
         try:
-            layers.append(spelling.whole(layer))
+            layers.append(matcher.match(layer))
         except KeyError:
             layers.append(layer)
     joined = replace(body, layers=tuple(layers)).only(body.outputs)

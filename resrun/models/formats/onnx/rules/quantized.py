@@ -41,14 +41,12 @@ def _along(t: Translator, vector: Value, x: Value, axis: int) -> Value:
 def _quantization(t: Translator, scale: Value, zero: Given, dtype: np.dtype[Any]) -> Quantization | None:
     """The per-tensor quantization, or None if the scale or the zero point is per channel or not constant."""
     factor, offset = t.scalar(scale), t.scalar(zero) if zero else 0
-    return (
-        Quantization(factor, int(offset), dtype)
-        if factor and LEAST_SCALE < factor < math.inf and offset is not None
-        else None
-    )
+    if not factor or offset is None:
+        return None
+    return Quantization(factor, int(offset), dtype) if LEAST_SCALE < factor < math.inf else None
 
 
-def _real(t: Translator, x: Value, scale: Value, zero: Given, axis: int = 1) -> Value:
+def _dequantized(t: Translator, x: Value, scale: Value, zero: Given, axis: int = 1) -> Value:
     """Dequantize: (x - zero) * scale."""
     if isinstance(x, Activation) and x.quantization and x.quantization == _quantization(t, scale, zero, x.dtype):
         return replace(x, quantization=None)
@@ -118,7 +116,7 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Value:
     _require_no_blocks(block_size)
-    return _real(t, x, scale, zero, axis)
+    return _dequantized(t, x, scale, zero, axis)
 
 
 @rule("DynamicQuantizeLinear")
@@ -127,9 +125,8 @@ def dynamic_quantize_linear(t: Translator, x: Value) -> list[Value]:
     axes = range(int(t.of_images), len(x.shape))
     least, most = t.unary("clip", t.reduce("min", x, axes), -math.inf, 0), t.reduce("max", x, axes)
     spread = t.binary("subtract", t.unary("clip", most, 0, math.inf), least)
-    spread = t.binary(
-        "maximum", spread, t.unary("linear", spread, -1 / LEAST_SCALE, UINT8_MAX)
-    )  # zeros get a scale of 1
+    # An input of zeros gets a scale of 1.
+    spread = t.binary("maximum", spread, t.unary("linear", spread, -1 / LEAST_SCALE, UINT8_MAX))
     scale = t.emit(Binary("divide"), x=spread, other=Constant.of(float(UINT8_MAX)))
     zero = t.unary("round", t.binary("divide", t.unary("linear", least, -1), scale), 1, 0)
     if not t.of_images:
@@ -146,34 +143,36 @@ def _filled(inputs: tuple[Any, ...], count: int) -> tuple[Any, ...]:
 def conv_integer(
     t: Translator, x: Value, weight: Value, x_zero: Given = None, weight_zero: Given = None, **window: Any
 ) -> Value:
-    return as_integers(conv(t, _real(t, x, _ONE, x_zero), _real(t, weight, _ONE, weight_zero, 0), **window), np.int32)
+    return as_integers(
+        conv(t, _dequantized(t, x, _ONE, x_zero), _dequantized(t, weight, _ONE, weight_zero, 0), **window), np.int32
+    )
 
 
 @rule("MatMulInteger", takes_integers=True)
 def matmul_integer(t: Translator, a: Value, b: Value, a_zero: Given = None, b_zero: Given = None) -> Value:
-    return as_integers(matmul(t, _real(t, a, _ONE, a_zero, -2), _real(t, b, _ONE, b_zero, -1)), np.int32)
+    return as_integers(matmul(t, _dequantized(t, a, _ONE, a_zero, -2), _dequantized(t, b, _ONE, b_zero, -1)), np.int32)
 
 
 @rule("QLinearConv", takes_integers=True, like=conv, known=(1, 4, 6))
 def linear_conv(t: Translator, *inputs: Any, **window: Any) -> Value:
     x, x_scale, x_zero, weight, scale, zero, y_scale, y_zero, bias = _filled(inputs, 9)
-    bias = bias and _real(t, bias, t.binary("multiply", x_scale, scale), None, 0)
-    y = conv(t, _real(t, x, x_scale, x_zero), _real(t, weight, scale, zero, 0), bias, **window)
+    bias = bias and _dequantized(t, bias, t.binary("multiply", x_scale, scale), None, 0)
+    y = conv(t, _dequantized(t, x, x_scale, x_zero), _dequantized(t, weight, scale, zero, 0), bias, **window)
     return _quantized(t, y, y_scale, y_zero)
 
 
 @rule("QLinearMatMul", takes_integers=True, known=(1, 4, 6))
 def linear_matmul(t: Translator, *inputs: Any) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
-    y = matmul(t, _real(t, a, a_scale, a_zero, -2), _real(t, b, b_scale, b_zero, -1))
+    y = matmul(t, _dequantized(t, a, a_scale, a_zero, -2), _dequantized(t, b, b_scale, b_zero, -1))
     return _quantized(t, y, y_scale, y_zero, -2)
 
 
 @rule(f"{ORT}QGemm", takes_integers=True)
 def linear_gemm(t: Translator, *inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, c, y_scale, y_zero = _filled(inputs, 9)
-    c = c and _real(t, c, t.binary("multiply", a_scale, b_scale), None, -1)
-    a, b = _real(t, a, a_scale, a_zero), _real(t, b, b_scale, b_zero, 0 if transB else 1)
+    c = c and _dequantized(t, c, t.binary("multiply", a_scale, b_scale), None, -1)
+    a, b = _dequantized(t, a, a_scale, a_zero), _dequantized(t, b, b_scale, b_zero, 0 if transB else 1)
     y = gemm(t, a, b, c, alpha=alpha, beta=alpha, transA=transA, transB=transB)
     return _quantized(t, y, y_scale, y_zero) if y_scale else y
 
@@ -183,7 +182,7 @@ def _as_float_op(t: Translator, operands: tuple[Any, ...], y_scale: Value, y_zer
     if attributes.pop("channels_last", 0):
         raise ModelError("ONNX Runtime has optimized it for one machine. Use the file from before that step")
     t.layer = replace(t.layer, op=t.layer.op.removeprefix(f"{ORT}QLinear"))
-    reals = (_real(t, *operands[start : start + 3]) for start in range(0, len(operands), 3))
+    reals = (_dequantized(t, *operands[start : start + 3]) for start in range(0, len(operands), 3))
     y = RULES[t.layer.op].translate(t, *reals, **attributes)
     assert isinstance(y, Activation | Constant)
     return _quantized(t, y, y_scale, y_zero, dtype=operands[0].dtype)

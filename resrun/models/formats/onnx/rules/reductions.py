@@ -64,9 +64,9 @@ def arg_extreme(t: Translator, x: Value, *, axis: int = 0, keepdims: int = 1, se
     count, x = x.shape[axis], t.unary("linear", as_numbers(t, x), 1 if t.layer.op == "ArgMax" else -1)
     require(count <= EXACT_INTEGERS, f"the axis may have at most {EXACT_INTEGERS:,} values")
     wins = t.unary("linear", t.unary("step", t.binary("subtract", t.reduce("max", x, [axis]), x)), -1, 1)
-    marks = np.arange(count, dtype=np.float32)[:: 1 if select_last_index else -1]
-    marked = t.binary("multiply", wins, t.constant(marks.reshape(-1, *[1] * (len(x.shape) - axis - 1))))
-    y = t.reduce("max", marked, [axis])
+    positions = np.arange(count, dtype=np.float32)[:: 1 if select_last_index else -1]
+    masked = t.binary("multiply", wins, t.constant(positions.reshape(-1, *[1] * (len(x.shape) - axis - 1))))
+    y = t.reduce("max", masked, [axis])
     y = y if select_last_index else t.unary("linear", y, -1, count - 1)
     return as_integers(y if keepdims else _without(t, y, [axis]), np.int64)
 

@@ -56,8 +56,8 @@ def conv(
 ) -> Value:
     if len(x.shape) == len(weight.shape) == 3:  # as in ECA: it is a picture of one row
         (before, after), row = pads or (0, 0), [t.reshape(v, (*v.shape[:2], 1, v.shape[2])) for v in (x, weight)]
-        steps = (1, *(strides or [1])), (0, before, 0, after), (1, *(dilations or [1]))
-        y = t.emit(Conv(_window(row[1].shape[2:], *steps, auto_pad), group), x=row[0], weight=row[1], bias=bias)
+        geometry = (1, *(strides or [1])), (0, before, 0, after), (1, *(dilations or [1]))
+        y = t.emit(Conv(_window(row[1].shape[2:], *geometry, auto_pad), group), x=row[0], weight=row[1], bias=bias)
         return t.reshape(y, (*y.shape[:2], y.shape[3]))
     window = conv_window(weight, auto_pad, dilations, kernel_shape, pads, strides)
     features = x.unshaped if isinstance(x, Activation) and x.shape[2:] == (1, 1) else None

@@ -9,20 +9,20 @@ from mpi4py import MPI
 T = TypeVar("T")
 
 SPIN_SECONDS = 1e-4
-NAP_SHARE = 1 / 16  # of the wait so far, so that sleeping lengthens no wait by more than this
-LONGEST_NAP = 0.01
+SLEEP_SHARE = 1 / 16  # of the wait so far, so that sleeping lengthens no wait by more than this
+LONGEST_SLEEP = 0.01
 
 
-def wait(poll: Callable[[], T | None], longest_nap: float = LONGEST_NAP) -> T:
+def wait(poll: Callable[[], T | None], longest_sleep: float = LONGEST_SLEEP) -> T:
     """Call `poll` until its result is true, and return that result."""
     start = time.monotonic()
     while not (result := poll()):
         if (waited := time.monotonic() - start) > SPIN_SECONDS:
-            time.sleep(min(longest_nap, NAP_SHARE * waited))
+            time.sleep(min(longest_sleep, SLEEP_SHARE * waited))
     return result
 
 
-class Post:
+class Mailbox:
     """Non-blocking send and receive, for one thread. Each rank's messages arrive in the order that it sent them."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
@@ -46,8 +46,8 @@ class Post:
         behind = set()
         for index, (rank, request) in enumerate(self._arriving):
             if rank not in behind:
-                has_come, content = request.test()
-                if has_come:
+                has_arrived, content = request.test()
+                if has_arrived:
                     del self._arriving[index]
                     return rank, content
                 behind.add(rank)
