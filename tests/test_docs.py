@@ -12,8 +12,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 from safetensors.numpy import save_file
+from typer.main import get_command
 
 import resrun
+from resrun.cli.main import build_app
 from resrun.models.families.resnet import ResNetSpec
 from resrun.models.families.table import MODELS
 from resrun.models.initialize import fresh_weights
@@ -23,7 +25,7 @@ from tests.server.serving import spawned
 from tests.training.stripes import CLASSES, write_images
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDES = "README", "classifying", "training", "memory", "networks", "cluster", "glow", "int8", "reports", "onnx"
 GUIDES += "bfloat16", "audit"
 SET_UP = r"python3 scripts/(demo|test)\.py"  # these install the project, so .ci/run runs them
@@ -98,7 +100,7 @@ def test_the_commands_run(page, belongings, tmp_path):
 
 def test_the_serving_guides_clients_work_with_its_server(belongings, tmp_path):
     folder = shutil.copytree(belongings, tmp_path / "work", ignore=shutil.ignore_patterns("hub", "flowers"))
-    shutil.copy(folder / "cat.jpg", folder / "dog.jpg")
+    shutil.copy(folder / "cat.jpg", folder / "daisy.jpg")
     (_, serve), (_, curls), *scripts = blocks(ROOT / "docs/serving.md", "sh", "python")
     clients = [["bash", "-c", f"{line} --fail"] for line in curls.splitlines()]
     with chdir(folder), spawned(*serve.split()[2:]) as (_, server, _):
@@ -122,6 +124,17 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
+
+
+def test_the_options_that_are_named_exist():
+    commands = get_command(build_app(None)).commands.values()
+    real = {name for command in commands for each in command.params for name in each.opts + each.secondary_opts}
+    pages = [page for page in PAGES if page.stem in (*GUIDES, "serving") or page.parent.name == "reference"]
+    spans = [span for page in pages for span in re.findall(r"`((?:resrun |--)[^`\n]*)`", page.read_text("utf-8"))]
+    named = set(re.findall(r"--[a-z][\w-]*", " ".join(spans)))
+    assert len(named) > 40
+    others = {"--help", "--flag", "--mpi", "--steps"}  # built in, a placeholder, Slurm's and a benchmark's
+    assert named - real <= others
 
 
 def test_the_architecture_names_files_that_exist():
