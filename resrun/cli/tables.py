@@ -22,9 +22,12 @@ def plan_line(plan: "MemoryPlan") -> str:
 
 
 def plan_table(plan: "MemoryPlan") -> str:
-    last = wrapped(plan_line(plan)) if terminal_width() else plan_line(plan)
-    rows = [(p.name, str(len(p.layers)), *_sizes(p), p.treatment) for p in plan.partitions]
-    return table([("partition", "layers", *_SIZES, ""), *rows], right=(1, 2, 3, 4, 5)) + "\n" + last
+    rows = [("partition", "layers", *_SIZES, "")]
+    rows += [(p.name, str(len(p.layers)), *_sizes(p), p.treatment) for p in plan.partitions]
+    if not terminal_width():
+        return f"{table(rows, right=(1, 2, 3, 4, 5))}\n{plan_line(plan)}"
+    rows = [(*row[:3], *row[4:]) for row in rows]  # a partition's outputs are the next one's inputs
+    return f"{table(rows, right=(1, 2, 3, 4))}\n{wrapped(plan_line(plan))}"
 
 
 def plan_graphviz(plan: "MemoryPlan") -> str:

@@ -68,18 +68,13 @@ class TrainingConsole(PlanningConsole):
     def trained(self, result: "Trained") -> None:
         if result.unreadable:
             log.warning("Images left out because they could not be read: %s.", f"{result.unreadable:,}")
-        is_top1 = result.history[0].val_map is None
+        measure = "Top-1" if result.history[0].val_map is None else "Mean average precision"
+        minutes, seconds = divmod(round(time.monotonic() - self._started), 60)
+        headline = f"{measure}: {result.accuracy:.1%} on {result.scored_on}."
         if self._is_as_glow:
-            measure = "" if is_top1 else "the mean average precision "
-            lines = [f"Saved {result.path}. Its accuracy below is {measure}of {result.scored_on}."]
-            lines += [f"Total accuracy: {100 * result.accuracy:.2f}"]
+            lines = [f"Saved {result.path}.", headline, f"Total accuracy: {100 * result.accuracy:.2f}"]
         else:
-            minutes, seconds = divmod(round(time.monotonic() - self._started), 60)
-            lines = [
-                "",
-                f"{'Top-1' if is_top1 else 'Mean average precision'}: {result.accuracy:.1%} on {result.scored_on}.",
-            ]
-            lines += [f"Saved {result.path}, after {f'{minutes} min ' if minutes else ''}{seconds} s."]
+            lines = ["", headline, f"Saved {result.path}, after {f'{minutes} min ' if minutes else ''}{seconds} s."]
             lines += [f"Next: resrun classify PHOTOS --model {shlex.quote(str(result.path))}"]
         for line in lines:
             write_if_possible(printable(line), results=True)

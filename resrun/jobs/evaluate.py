@@ -55,10 +55,10 @@ def evaluate(request: Evaluate, observer: Observer) -> int:
         log.error("%s", printable(f"{failed.path}: {failed.error}"))
     format = request.format or (to.output.suffix.lower()[1:] if to.output else "")
     try:
+        if report:
+            report.write("Evaluated on", data, result)
+    finally:  # last, so that the headline ends the output
         with lines_to(to.output) as write:
             for line in lines_of(result, format, None if to.output else terminal_width()):
                 write(line)
-    finally:
-        if report:  # even if the reader of those lines has gone, as `head` does
-            report.write("Evaluated on", data, result)
     return len(result.errors)

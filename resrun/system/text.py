@@ -57,8 +57,10 @@ def table(rows: list[tuple[str, ...]], right: tuple[int, ...] = (), to_file: boo
     """Rows as aligned columns that fit the terminal. Those numbered in `right` are right-aligned."""
     rows = [tuple(map(printable, row)) for row in rows]
     widths, most = [max(map(len, column)) for column in zip(*rows, strict=True)], None if to_file else terminal_width()
-    while most and sum(widths) + 2 * (len(widths) - 1) > most and max(widths) > _NARROWEST:
-        widths[widths.index(max(widths))] -= 1
+    prose = [at for at, column in enumerate(zip(*rows, strict=True)) if max(cell.count(" ") for cell in column) > 1]
+    for columns in prose, range(len(widths)):  # wrapping loses nothing, so it comes before cutting
+        while most and sum(widths) + 2 * (len(widths) - 1) > most and any(widths[at] > _NARROWEST for at in columns):
+            widths[max(columns, key=widths.__getitem__)] -= 1
     rows = [line for row in rows for line in zip_longest(*map(_fitted, row, widths), fillvalue="")]
     pads = [str.rjust if index in right else str.ljust for index in range(len(widths))]
     lines = ("  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)) for row in rows)

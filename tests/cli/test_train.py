@@ -32,8 +32,8 @@ def test_glows_command_and_flags(stripes, start_file):
     assert ending.out.splitlines() == [
         "Training - epoch #0 from total 2",
         "Training - epoch #1 from total 2",
-        "Saved model.safetensors. Its accuracy below is of 60 images, "
-        "by cross-validation of the head before fine-tuning.",
+        "Saved model.safetensors.",
+        f"Top-1: {same.accuracy:.1%} on 60 images, by cross-validation of the head before fine-tuning.",
         f"Total accuracy: {100 * same.accuracy:.2f}",
     ]
     assert all(words in ending.err for words in ("predicted peak", "images/s", "loss so far"))

@@ -71,7 +71,7 @@ def test_it_trains_evaluates_classifies_exports_and_reports(start_file):
     ending = call(
         "train", train, "--model", start_file, "--multi-label", "--epochs=2", "--val-split=0.25", "--report=t.html"
     )
-    assert "mean average precision of" in ending.out
+    assert "Mean average precision: " in ending.out
     assert "Mean average precision" in Path("t.html").read_text()
     assert call("export", "--model=model.safetensors", "--output=model.onnx").status == 0
     truth = dict(line.split(",") for line in Path(test).read_text().splitlines()[1:])
