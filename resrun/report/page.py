@@ -49,9 +49,10 @@ def write_page(
     observer: Observer,
 ) -> None:
     tally, evaluation = contents.tally, contents.evaluation
+    classes = session.network.classes  # Jinja's reference cycles would keep the session, and its file, open
 
     def class_name(index: int) -> str:
-        return _text(session.network.classes[index], LONGEST_NAME)
+        return _text(classes[index], LONGEST_NAME)
 
     def cell_size(entry: TalliedImage) -> int:
         if evaluation and entry.label is not None:

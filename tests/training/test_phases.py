@@ -1,5 +1,6 @@
 """A run can be killed at any moment, and loses nothing."""
 
+import gc
 import os
 import shutil
 import sys
@@ -75,8 +76,10 @@ def test_a_failed_run_keeps_the_old_model_and_its_history(stripes, start_file):
     assert (path.read_bytes(), Path("model.history.csv").read_bytes()) == before
 
 
-def test_no_file_is_open_when_it_is_replaced_or_removed(stripes, start_file):
-    """Windows refuses either."""
+def test_no_file_is_open_when_it_is_replaced_or_removed(stripes, start_file, request):
+    """Windows refuses either. The garbage collector is off, so that a reference cycle cannot pass by luck."""
+    gc.disable()
+    request.addfinalizer(gc.enable)
 
     def checked(change):
         def changing(*paths, **options):
