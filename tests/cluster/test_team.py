@@ -101,7 +101,7 @@ def check_align_mends_a_rank_that_has_drifted(ranks):
 def stepper(freeze_bn, ranks=ALONE, micro_batch=None):
     session = Session(network := tiny_network(), Runtime(1, None, "CPU", ranks=ranks))
     learning = replace(what_learns(network, None, freeze_bn), accumulates=True)
-    return network.weights, (Stepper if ranks is ALONE else SharedStepper)(session, learning, 0, micro_batch)
+    return network.weights, (Stepper if ranks is ALONE else SharedStepper)(session, learning, 0, micro_batch, 1)
 
 
 def step(ranks, shared, **settings):
