@@ -22,7 +22,7 @@ def plan_line(plan: "MemoryPlan") -> str:
 
 
 def plan_table(plan: "MemoryPlan") -> str:
-    rows = [("partition", "layers", *_SIZES, "")]
+    rows: list[tuple[str, ...]] = [("partition", "layers", *_SIZES, "")]
     rows += [(p.name, str(len(p.layers)), *_sizes(p), p.treatment) for p in plan.partitions]
     if not terminal_width():
         return f"{table(rows, right=(1, 2, 3, 4, 5))}\n{plan_line(plan)}"

@@ -39,6 +39,8 @@ def digests_of(paths: Sequence[str], threads: int, observer: Observer) -> Digest
 
 def without_trained(samples: Samples, network: Network, threads: int, observer: Observer) -> Samples:
     if not network.trained_images:
+        if network.ood:  # as an ONNX export, or a model of 0.1.0
+            log.warning("This model file does not record its training images. Any that are scored flatter it.")
         return samples
     digests = digests_of(samples.paths, threads, observer)
     return without_seen(samples, network.trained_images.may_include(digests), "that the model was trained on")

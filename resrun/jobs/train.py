@@ -1,5 +1,6 @@
 """`resrun train`, and `resrun.train`."""
 
+import logging
 import math
 import os
 import time
@@ -28,6 +29,8 @@ from resrun.training.phases import publish, run_phases, with_statistics
 from resrun.training.prepare import Request, prepare
 from resrun.training.recipe import Recipe
 
+log = logging.getLogger("resrun")
+
 
 class Trained(NamedTuple):
     """`resrun.TrainingResult`, with a session in place of the model."""
@@ -52,23 +55,31 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
     asked, runtime = _run_of(request), runtime_of(request.resources)
     with terminate_as_interrupt(), ExitStack() as held:
         outputs = ranks.lead(lambda: held.enter_context(claim(to.output, to.overwrite, to.resume)))
+        if isinstance(asked.model, str | os.PathLike) and not to.resume:
+            outputs.refuse_as_input(asked.model)
         run = prepare(asked, runtime, observer, outputs, left_out)
         finished = run_phases(run)
         history, recipe, fitter, unseen = tuple(run.progress.history), run.recipe, run.fitter, run.split.validation
         result = Trained(run.session, history, outputs.model, *run.accuracy(), left_out.count, finished)
         if not ranks.leads:
             return result
-        scored, estimate = run.scored, run.progress.estimate
+        scored, estimate, replaces = run.scored, run.progress.estimate, run.progress.replaces
         # With none held out, the page shows the training images, but not their accuracy.
         headline = None if unseen or not recipe.val_split else {} if estimate is None else {"Cross-validated": estimate}
         del run  # The rest runs on the best epoch's file, in the memory that training took.
         budget = result.session.budget.reserve(WEIGHTS, 0)
         result = result._replace(session=Session(open_network(outputs.best), runtime, budget))
         try:
-            network = with_statistics(result.session, fitter, unseen) if finished else result.session.network
-            publish(network, history, outputs)
-            del network
-            result.session.network = open_network(outputs.model)
+            if replaces and not finished:
+                log.warning("%s keeps the old model until the run finishes.", outputs.model)
+                result = result._replace(path=outputs.best)
+            else:
+                publish(
+                    with_statistics(result.session, fitter, unseen) if finished else result.session.network,
+                    history,
+                    outputs,
+                )
+                result.session.network = open_network(outputs.model)
             saved(result)
             if page:
                 report = Report(page, result.session, ImageOptions(result.session.network.preprocessing), observer)

@@ -59,7 +59,8 @@ class Overrides:
             "bgr": bool,
             "multi_label": bool,
         }
-        options |= {name: parse(options[name]) for name, parse in parsers.items() if options.get(name) is not None}
+        options = {name: value for name, value in options.items() if value is not None}
+        options |= {name: parse(options[name]) for name, parse in parsers.items() if name in options}
         names, numbers = (None, ()) if class_names is None else _class_names(class_names)
         return cls(names, class_numbers=numbers, **options)
 

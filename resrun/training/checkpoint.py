@@ -53,6 +53,7 @@ class Progress:
     seconds: float = 0.0
     history: list[Epoch] = field(default_factory=list)
     start_digest: str = ""  # of the file that holds the weights that fine-tuning began with
+    replaces: bool = False  # whether another run's model is at the output, until this run finishes
     estimate: float | None = None  # the first head's cross-validated accuracy
 
 

@@ -54,6 +54,10 @@ class Outputs:
     def files(self) -> tuple[Path, ...]:
         return self.checkpoint, self.start, self.best, self.model, self.history
 
+    def refuse_as_input(self, model: str | os.PathLike[str]) -> None:
+        if os.path.realpath(model) in map(os.path.realpath, (self.start, self.best)):
+            raise UsageError(f"this run would write over {model}. Rename that file first, or give another --output")
+
     def remove_progress(self) -> None:
         for path in self.checkpoint, self.start, self.best:  # without the first, the run has finished
             path.unlink(missing_ok=True)

@@ -76,7 +76,7 @@ def probe(run: Run) -> None:
     if run.recipe.blend and run.ranks.leads:
         save_network(run.session.network, run.outputs.start)
         run.progress.start_digest = run.outputs.start_digest()
-    run.progress.phase = Phase.FINE_TUNE
+    run.progress.phase, run.progress.replaces = Phase.FINE_TUNE, run.outputs.model.exists()
     run.save()
 
 

@@ -229,7 +229,7 @@ def _describe(network: Network, recipe: Recipe, sides: Split, batch: int) -> Non
     if sides.validation:
         log.info("Training %s. Scoring on %s.", task, sides.scored_on)
     elif recipe.val_split:
-        log.info("Training %s. Too few can be held out; to score the model on other images, give --val.", task)
+        log.info("Training %s. None can be held out; to score the model on other images, give --val.", task)
     else:
         log.info("Training %s, with none held out.", task)
     if recipe.epochs:

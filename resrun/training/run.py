@@ -167,7 +167,7 @@ class Run:
             if self.ranks.leads:
                 if kept:
                     save_network(self._calibrated(metrics, scale), self.outputs.best)
-                if not self.outputs.model.exists():  # or else the history is that model's
+                if not progress.replaces:  # or else the history is that model's
                     write_history(self.outputs.history, [*progress.history, epoch])
             progress.scored, progress.history = True, [*progress.history, epoch]
             self.save()

@@ -1,5 +1,6 @@
 """Which images are trained on, and which give the accuracy."""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,13 +10,17 @@ from resrun.data.images.copies import originals
 from resrun.evaluation.samples import Rows, Samples, stratified, stratified_order
 from resrun.evaluation.unseen import without_seen
 from resrun.models.trained_images import TrainedImages
+from resrun.system.text import counted
 from resrun.training.recipe import Recipe, Stream, random_for
+
+log = logging.getLogger("resrun")
 
 MOST_HELD_OUT = 10_000
 LEAST_HELD_OUT = 20  # fewer would say nothing, and are better spent on training
 ENOUGH_HELD_OUT = 50
 FOLDS = 5
 LEAST_CROSS_VALIDATED = 10
+MOST_CLASS_SHIFT = 0.25  # in total variation distance
 LEAST_FRAMES = 10
 NEVER_SCORED = -1
 
@@ -46,11 +51,23 @@ def split(given: list[Samples], recipe: Recipe, trained_before: TrainedImages) -
         return Split(samples, validation, f"the {len(validation):,} validation images")
     first = _groups(given, recipe)
     sizes, is_new = np.bincount(first, minlength=len(samples)), np.bincount(first, seen[0], len(samples)) == 0
+    if recipe.val_split and seen[0].any():
+        log.warning("Not scored: %s that the model was trained on before.", counted(int(seen[0].sum()), "image"))
+        if not _is_like_the_whole(samples, is_new[first]):
+            log.warning("The other images are not a fair sample of the classes, so they give no accuracy.")
+            return Split(samples)
     held = _held_out(samples, sizes, is_new, recipe)
     if held.sum() >= LEAST_HELD_OUT or (samples.groups is not None and _is_enough(samples, held[first])):
         training, validation = (samples.take(np.flatnonzero(rows)) for rows in (~held[first], held[first]))
         return Split(training, validation, f"{len(validation):,} held-out images")
     return Split(samples, folds=_folds(samples, first, (sizes > 0) & is_new, recipe) if recipe.val_split else None)
+
+
+def _is_like_the_whole(samples: Samples, rows: NDArray[np.bool_]) -> bool:
+    """Whether these rows have about the same mix of classes as all the images."""
+    whole = np.bincount(samples.labels) / len(samples)
+    part = np.bincount(samples.labels, rows, len(whole)) / max(1, rows.sum())
+    return bool(np.maximum(whole - part, 0).sum() <= MOST_CLASS_SHIFT)
 
 
 def _is_enough(samples: Samples, held: NDArray[np.bool_]) -> bool:

@@ -12,6 +12,7 @@ from resrun.data.lists.problems import quoted, some
 from resrun.errors import DataError, UsageError
 from resrun.evaluation.samples import Samples
 from resrun.graph.int8_ops import require_trainable
+from resrun.models import imagenet
 from resrun.models.initialize import fresh_weights
 from resrun.models.network import Network
 from resrun.models.overrides import Overrides
@@ -61,11 +62,12 @@ def starting_network(
 
 
 def _refuse_lost_classes(given: Network, new: Network, dataset: Dataset) -> None:
-    """Refuse to drop classes of a model that resrun trained, as its image digests or OOD statistics show."""
+    """Refuse to drop classes of a model that resrun trained, or of a small one that has most of the list's classes."""
     old_keys, new_keys = ({spelling_key(plain_label(name)): name for name in each.classes} for each in (given, new))
     lost = [name for key, name in old_keys.items() if key not in new_keys]
     lost = [name for name in lost if name not in map(str, new.label_numbers)]  # an integer that has got its name
-    if lost and (given.trained_images or given.ood):
+    is_same_task = 2 * len(new_keys.keys() & old_keys.keys()) >= len(new_keys) and len(old_keys) < imagenet.CLASS_COUNT
+    if lost and (given.trained_images or given.ood or (is_same_task and not given.is_unnamed)):
         is_subset = new_keys.keys() <= old_keys.keys()
         raise DataError(
             f"{dataset.source} has no images of the model's classes {some(lost)}. To keep those classes, add images "

@@ -134,6 +134,20 @@ def test_a_later_run_scores_only_what_no_earlier_run_was_trained_on(train, strip
     assert resrun.evaluate(stripes, train(other_stripes, first, from_scratch=True, epochs=1).model).images == 60
 
 
+def test_a_new_class_alone_gives_no_accuracy_for_the_model(train, stripes, caplog):
+    shutil.copytree(stripes, "data", ignore=lambda *_: ["blank"])
+    first = train("data").model
+    assert "no estimate" in train(stripes, first, val_split=0.9).scored_on
+    assert "Not scored: 40 images" in caplog.text
+
+
+def test_an_export_with_no_record_still_keeps_its_classes(train, stripes):
+    resrun.load(train(stripes).path, image_size=48).save("m.onnx")
+    shutil.copytree(stripes, "later", ignore=lambda *_: ["blank"])
+    with pytest.raises(resrun.DataError, match="classes 'blank'"):
+        train("later", "m.onnx", bgr=None)
+
+
 def test_the_record_is_short_digests_and_is_not_exported(train, stripes):
     model = train(stripes).model
     wanted = {hashlib.sha256(path.read_bytes()).digest()[:6] for path in stripes.rglob("*.png")}

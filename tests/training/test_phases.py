@@ -76,6 +76,16 @@ def test_a_failed_run_keeps_the_old_model_and_its_history(stripes, start_file):
     assert (path.read_bytes(), Path("model.history.csv").read_bytes()) == before
 
 
+def test_a_time_limit_keeps_the_old_model_too(stripes, start_file):
+    job = {"data": stripes, "output": shutil.copy(start_file, "m.safetensors"), "epochs": 1}
+    stopped = resrun.train(model="m.safetensors", overwrite=True, time_limit=0, **job)
+    assert Path("m.safetensors").read_bytes() == start_file.read_bytes()
+    assert resrun.load(stopped.path).classes == stopped.model.classes != tuple("abcd")
+    with pytest.raises(resrun.UsageError, match="Rename that file"):
+        resrun.train(model=stopped.path, overwrite=True, **job)
+    assert resrun.train(resume=True, **job).path == Path("m.safetensors")
+
+
 def test_no_file_is_open_when_it_is_replaced_or_removed(stripes, start_file, request):
     """Windows refuses either. The garbage collector is off, so that a reference cycle cannot pass by luck."""
     gc.disable()
