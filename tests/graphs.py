@@ -4,12 +4,13 @@ import numpy as np
 
 from resrun.engine.backend import Schedule
 from resrun.engine.lowering import Target, lower
-from resrun.engine.plan import Home
+from resrun.engine.plan import Storage
 from resrun.engine.program import Program
 from resrun.engine.reference import Interpreter, compute
 from resrun.engine.verify import relative_error
 from resrun.graph.graph import Builder, Graph, Node
 from resrun.graph.ops import BatchNorm, Conv
+from resrun.graph.passes.bfloat16 import BFLOAT16
 from resrun.graph.passes.fusion import for_inference
 from resrun.kernels.library import load_library
 from resrun.system.pool import Lane
@@ -60,11 +61,10 @@ class Guarded:
             assert np.isnan(block[-GUARD:]).all(), f"written after {key}"
 
 
-def run_guarded(graph, inputs, weights, isa, threads=1, training=False, **target):
+def run_guarded(graph, inputs, weights, isa, threads=1, training=False, in_bfloat16=(), **target):
     """The outputs of a graph that is ready to lower, and its parameters afterwards."""
-    plan = lower(
-        graph, {name: x.shape for name, x in inputs.items()}, Target(isa, threads, training=training, **target)
-    )
+    shapes, dtypes = {name: x.shape for name, x in inputs.items()}, dict.fromkeys(in_bfloat16, BFLOAT16)
+    plan = lower(graph, shapes, Target(isa, threads, training=training, **target), dtypes)
     steps, guarded = (*plan.setup, *plan.steps), Guarded()
 
     def memory(buffer):
@@ -75,7 +75,7 @@ def run_guarded(graph, inputs, weights, isa, threads=1, training=False, **target
 
     used = {buffer for step in steps for buffer in step.buffers}
     for buffer in used:
-        if buffer.home is Home.PARAMETER:
+        if buffer.storage is Storage.PARAMETER:
             memory(buffer)[:] = weights[buffer.name].ravel()
         elif buffer.name == ":zeros":
             memory(buffer)[:] = 0
@@ -88,7 +88,7 @@ def run_guarded(graph, inputs, weights, isa, threads=1, training=False, **target
         Program([step], memory, scratch, libraries).run(HELPERS)
         assert all(memory(buffer).tobytes() == before for buffer, before in only_read.items()), step
     guarded.check()
-    parameters = (buffer for buffer in used if buffer.home is Home.PARAMETER)
+    parameters = (buffer for buffer in used if buffer.storage is Storage.PARAMETER)
     after = {b.name: memory(b).reshape(graph.parameters[b.name]) for b in parameters}
     return {name: view(tensor) for name, tensor in plan.outputs.items()} | after
 

@@ -4,25 +4,25 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from resrun.engine.plan import Buffer, Home, Step
+from resrun.engine.plan import Buffer, Step, Storage
 
 Lifetimes = Mapping[Buffer, tuple[int, int]]
 
 
 def lifetimes(steps: Sequence[Step], inputs: Iterable[Buffer], outputs: Iterable[Buffer]) -> Lifetimes:
-    """The first and last step that needs each arena buffer."""
+    """The indices of the first and the last step that need each arena buffer."""
     uses = [(buffer, 0) for buffer in inputs]
     uses += [(buffer, index) for index, step in enumerate(steps) for buffer in step.buffers]
     uses += [(buffer, len(steps)) for buffer in outputs]
     spans: dict[Buffer, tuple[int, int]] = {}
     for buffer, index in uses:
-        if buffer.home is Home.ARENA:
+        if buffer.storage is Storage.ARENA:
             spans[buffer] = spans.get(buffer, (index,))[0], index
     return spans
 
 
 def place(spans: Lifetimes) -> tuple[dict[Buffer, int], int]:
-    """Offsets and the total size. Largest first, each buffer takes the lowest gap that is free for its whole life."""
+    """Returns each buffer's offset and the total size. Largest first, each takes the lowest gap free for its life."""
     order = sorted(spans, key=lambda buffer: -buffer.size)
     first, last = np.array([spans[buffer] for buffer in order], np.int64).reshape(-1, 2).T
     starts, ends = np.zeros(len(order), np.int64), np.zeros(len(order), np.int64)

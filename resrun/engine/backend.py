@@ -23,19 +23,19 @@ PRECISIONS = "float32", "bfloat16"
 
 @dataclass(frozen=True)
 class Workload:
-    """Images to run, and the caller's limits on how."""
+    """A job of images to run, and the caller's limits on how they are run."""
 
     image: Shape  # (C, H, W)
     output: str
     count: int
     most_workers: int | None = None
     batch: int | None = None
-    bytes_per_image: int = 0  # what the caller holds for each image in a running batch
-    spare_bytes: int = 0  # what the caller may need besides
-    usual_bytes: int = 0  # what it is likely to use of that
-    work: str = "running this model"  # these two are for a refusal
+    bytes_per_image: int = 0  # memory that the caller holds for each image of a running batch
+    spare_bytes: int = 0  # the most memory that the caller may need besides
+    usual_bytes: int = 0  # how much of `spare_bytes` the caller is likely to use
+    work: str = "running this model"  # `work` and `advice` go into a BudgetError's message
     advice: str = "A smaller model, image size or batch size needs less."
-    at_hand: bool = False  # whether all the images are in memory already, and the caller waits for the last
+    in_memory: bool = False  # whether all the images are in memory already, and the caller waits for the last
     only: bool = False  # whether the process will run no other images
 
 
@@ -48,56 +48,47 @@ class Schedule:
     batch: int = 1
     winograd: bool = True  # faster, but its copies of the weights are four times the size
     streamed: frozenset[str] = frozenset()  # weights that are read from the file for each batch; inputs read in place
-    once: bool = False  # whether it streams for speed: there is one batch, so nothing is worth keeping
+    once: bool = False  # there is only one batch, so weights are streamed because caching them gains nothing
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """A schedule, and the bytes that it takes."""
+    """A schedule, and the memory that it needs in bytes."""
 
     schedule: Schedule = Schedule()
     held: int = 0  # between runs
-    passing: int = 0  # besides, during a run
+    passing: int = 0  # in addition, during a run
 
 
 class Backend(Protocol):
     def best_batch(self, image: Shape) -> int:
-        """The images that one worker would run at once, given enough of them and of memory."""
-        ...
+        """The batch size that one worker would use, given enough images and enough memory."""
 
     def schedule(self, load: Workload) -> Schedule:
-        """The fastest way that fits in memory. Raises BudgetError if none does."""
-        ...
+        """The fastest schedule that fits in memory. Raises BudgetError if none does."""
 
     def schedule_whole(self, shapes: Mapping[str, Shape], in_place: frozenset[str]) -> Footprint:
-        """The same for inputs that cannot be cut into batches. Those `in_place` are read where the caller has them."""
-        ...
+        """As `schedule`, for inputs that cannot be split into batches. Inputs in `in_place` are not copied."""
 
     def memory_plan(self, load: Workload, schedule: Schedule) -> MemoryPlan | None:
-        """None if the backend plans no memory."""
-        ...
+        """A description of the schedule's memory use, or None if the backend does not plan memory."""
 
     def reserve(self, size: int) -> AbstractContextManager[float]:
-        """Leave `size` bytes to the caller for a whole job. Yields the most that `borrow` can then hold."""
-        ...
+        """Set `size` bytes aside for the caller during a whole job. Yields the most that `borrow` can then hold."""
 
     def borrow(self, size: int) -> AbstractContextManager[object]:
         """Hold `size` bytes of the budget for the caller's own use, waiting until they are free."""
-        ...
 
     def prepare(self) -> None:
-        """Do the slow work of a first run now, on this thread, where Ctrl-C can stop it."""
-        ...
+        """Compile and tune the kernels now, on this thread, where Ctrl-C can interrupt it."""
 
     def lane(self, schedule: Schedule) -> Lane:
-        """Where the workers run."""
-        ...
+        """The thread pool on which the schedule's workers run."""
 
     def run(
         self, inputs: Mapping[str, Array], outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None
     ) -> list[Array]:
         """Compute the named values, in PyTorch's layouts. With `trace`, record an event for each layer."""
-        ...
 
 
 def backend_name(name: str) -> str:

@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 class Reservation(NamedTuple):
     size: int
-    growth: float = 0  # the share of any further memory that it would take
+    growth: float = 0  # the fraction of any extra memory that this reservation would also take
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Budget:
     chosen: bool  # by the user, not from the machine
     threads: int = 1
     reservations: Mapping[str, Reservation] = field(default_factory=dict)
-    refused: int | None = None  # in a trial of a larger limit, the real one. Nothing runs in a trial
+    refused: int | None = None  # while a larger limit is only being tried, the real limit
 
     @classmethod
     def measure(cls, memory: int | str | None, threads: int, since: int) -> "Budget":
@@ -78,7 +78,7 @@ class Budget:
         return self.refused is not None
 
     def fit(self, plan: Callable[["Budget"], T]) -> T:
-        """`plan(self)`. If a stage of it is refused, larger limits are tried, to name one that every stage accepts."""
+        """Return `plan(self)`. If that is refused, try larger limits, so that the error names one that works."""
         try:
             return plan(self)
         except BudgetError as error:
@@ -109,12 +109,12 @@ class Budget:
         if size > self.room:
             raise self.refusal(size, work, advice)
 
-    def libraries(self, kernel_sets: Iterable[str], *records: InstructionSet, held: int = 0) -> list[Library]:
-        """Load these sets, and compile those that this machine never has, with as many compilers as have room.
+    def libraries(self, kernel_sets: Iterable[str], *isas: InstructionSet, held: int = 0) -> list[Library]:
+        """Load these kernel sets, compiling any that are not cached, in as many processes as memory allows.
 
-        `held` bytes of the room are in use already. A trial only checks that a compiler would fit.
+        `held` bytes of the room are in use already. A trial only checks that one compiler would fit.
         """
-        wanted = list(product(kernel_sets, records))
+        wanted = list(product(kernel_sets, isas))
         if self.room < COMPILER_BYTES and not all(starmap(is_compiled, wanted)):
             advice = "That happens once: run with more memory the first time, and later runs need less."
             self.require(COMPILER_BYTES, "compiling the kernels", advice)

@@ -13,24 +13,20 @@ from resrun.engine import scheduling, tuning
 from resrun.engine.backend import Array, Footprint, NamedTensors, Schedule, Workload
 from resrun.engine.budget import Budget
 from resrun.engine.ledger import Ledger
-from resrun.engine.lowering import Target, lower
-from resrun.engine.lowering.int8 import modest_weights
+from resrun.engine.lowering import Target, kernel_sets, lower
+from resrun.engine.lowering.int8 import winograd_safe_weights
 from resrun.engine.partitions import MemoryPlan
-from resrun.engine.plan import Buffer, Home, Plan, PlanSizes
+from resrun.engine.plan import Buffer, Plan, PlanSizes, Storage
 from resrun.engine.plan_memory import INFERENCE_PLANS, MOST_PLANS, inference_plans_within
 from resrun.engine.program import Memory, Program, allocate
 from resrun.engine.trace import Trace
 from resrun.engine.workspace import Workspace
 from resrun.graph.blocks import blocks
 from resrun.graph.graph import Graph
-from resrun.graph.int8_ops import is_int8
-from resrun.graph.layer_ops import Standardise
-from resrun.graph.ops import Conv, ConvTranspose, Shape
-from resrun.graph.passes.expansion import expanded
+from resrun.graph.ops import Shape
+from resrun.graph.passes.bfloat16 import bfloat16_dtypes
 from resrun.graph.passes.fusion import for_inference
 from resrun.graph.passes.gating import with_gates_fused
-from resrun.graph.passes.halved import halved
-from resrun.graph.tensor_ops import TensorOp
 from resrun.kernels.isa import InstructionSet, strip_widths
 from resrun.kernels.library import COMPILER_BYTES, Library
 from resrun.system.cores import host_cores
@@ -49,30 +45,12 @@ class _Process:
 
 
 def _plan(graph: Graph, shapes: tuple[tuple[str, Shape], ...], outputs: tuple[str, ...], target: Target) -> Plan:
+    """Fuse and lower the part of the graph that computes `outputs`."""
     results, graph = graph.outputs, graph.with_outputs(outputs)
     graph.shapes(dict(shapes))  # so that errors name the user's layers, not the fused ones
     graph = for_inference(graph)
-    if target.bfloat16:
-        target = replace(target, halved=halved(graph, dict(shapes), results))
-    return lower(with_gates_fused(graph), dict(shapes), target)
-
-
-def _kernel_sets(graph: Graph, isa: InstructionSet, bfloat16: bool) -> list[str]:
-    """Those that the graph's plans will want, at any size of image. The slowest to compile come first."""
-    ops = [node.op for node in expanded(graph).nodes]
-    wanted = {
-        "inference": True,
-        "int8": is_int8(graph),
-        "int8-winograd": is_int8(graph) and isa.multiplies_shorts,
-        "int8-matrices": is_int8(graph) and isa.dot == "amx",
-        "bfloat16": bfloat16,
-        "bfloat16-matrices": bfloat16 and isa.half_dot == "amx",
-        "winograd": any(isinstance(op, Conv | ConvTranspose) for op in ops),
-        "bfloat16-maps": bfloat16,
-        "skipping": True,
-        "tensors": any(isinstance(op, TensorOp | Standardise) for op in ops),
-    }
-    return [name for name, is_wanted in wanted.items() if is_wanted]
+    dtypes = bfloat16_dtypes(graph, dict(shapes), results) if target.bfloat16 else {}
+    return lower(with_gates_fused(graph), dict(shapes), target, dtypes)
 
 
 class CpuBackend:
@@ -91,23 +69,19 @@ class CpuBackend:
         self._isa, source = tuning.tuned(isa)
         self._may_tune = source == tuning.UNMEASURED and budget.room >= COMPILER_BYTES
         self._weights, self._helpers = weights, Lane(threads)
-        self._kernel_sets = _kernel_sets(graph, isa, bfloat16)
-        self._modest = modest_weights(graph, weights)
+        self._kernel_sets = kernel_sets(graph, Target(isa, bfloat16=bfloat16))
+        self._winograd_safe = winograd_safe_weights(graph, weights)
         self._kept: dict[Buffer, Memory] = {}
-        # Neither holds `self`, so that dropping a model frees its memory at once.
-        self._process = PerProcess(lambda: _Process(Ledger(budget.room, most_idle=threads + 2)))
+        # These closures do not refer to `self`, so dropping a model frees its memory at once.
+        self._process = PerProcess(lambda: _Process(Ledger(budget.room, max_idle=threads + 2)))
         latest = lru_cache(1)(partial(_plan, graph))  # the last that is tried is often the one that runs
         self._plan = lru_cache(inference_plans_within(graph, budget.size_of(INFERENCE_PLANS)))(latest)
         self._sizes = lru_cache(KEPT_SIZES)(lambda *key: latest(*key).sizes)
-        # Side branches run only when they are asked for, so they have no say in the batch or in what is streamed.
+        # Side branches run only on request, so they affect neither the batch size nor what is streamed.
         self._graph = graph = graph.with_outputs(graph.outputs)
         self._best_batch = lru_cache(MOST_PLANS)(partial(scheduling.best_batch, graph))
-        self._block_weights = [
-            frozenset(
-                name for node in block for name in node.inputs.values() if len(graph.parameters.get(name, ())) > 1
-            )
-            for block in blocks(graph)
-        ]
+        large = frozenset(name for name, shape in graph.parameters.items() if len(shape) > 1)
+        self._block_weights = [large & {v for node in block for v in node.inputs.values()} for block in blocks(graph)]
 
     def plan(self, load: Workload, schedule: Schedule) -> Plan:
         return self._plan(*self._key(load, schedule))
@@ -117,7 +91,7 @@ class CpuBackend:
 
     def _target(self, schedule: Schedule) -> Target:
         how = schedule.threads, schedule.winograd, schedule.streamed
-        return Target(self._isa, *how, cores=host_cores(), bfloat16=self._bfloat16, modest=self._modest)
+        return Target(self._isa, *how, cores=host_cores(), bfloat16=self._bfloat16, winograd_safe=self._winograd_safe)
 
     def best_batch(self, image: Shape) -> int:
         return self._best_batch(image)
@@ -127,11 +101,10 @@ class CpuBackend:
             return self._sizes(*self._key(load, schedule))
 
         batch = self.best_batch(load.image)
-        if load.at_hand:
+        if load.in_memory:
             batch = max(batch, host_cores().fitted(scheduling.BATCH))
-        return self._fit(
-            lambda budget: scheduling.choose(load, self._threads, batch, budget, plan, self._block_weights)
-        )
+        choose = partial(scheduling.choose, load, self._threads, batch)
+        return self._fit(lambda budget: choose(budget, plan, self._block_weights))
 
     def schedule_whole(self, shapes: Mapping[str, Shape], in_place: frozenset[str]) -> Footprint:
         def plan(schedule: Schedule) -> Plan:
@@ -141,7 +114,7 @@ class CpuBackend:
         return self._fit(lambda budget: scheduling.choose_whole(self._threads, budget, plan, in_place, from_file))
 
     def _fit(self, choose: Callable[[Budget], T]) -> T:
-        """A refusal names a limit that has room for the compiler too, if that has yet to run."""
+        """Call `choose` within the budget. The limit in a BudgetError also allows for compiling, if needed."""
 
         def plan(budget: Budget) -> T:
             chosen = choose(budget)
@@ -152,7 +125,7 @@ class CpuBackend:
         return self._budget.fit(plan)
 
     def lane(self, schedule: Schedule) -> Lane:
-        """Where every thread is a worker, helpers queue behind the batches. So only a thread with none left helps."""
+        """If every thread is a worker, the helpers' pool is used, so a thread helps only once it has no batch."""
         return self._helpers if schedule.workers == self._threads else Lane(schedule.workers)
 
     def run(
@@ -176,11 +149,11 @@ class CpuBackend:
 
     @contextmanager
     def borrow(self, size: int) -> Iterator[None]:
-        """A request that does not fit beside the packed weights runs alone, and they are packed again after it."""
+        """Hold `size` bytes. If they do not fit beside the packed weights, those are dropped and repacked later."""
         ledger = self._process.get().ledger
         with ledger.borrow(size):
             if ledger.kept + size > ledger.total:
-                self._kept = {}  # the ledger goes on counting them, which holds their room for their return
+                self._kept = {}  # the ledger still counts them, which keeps their room free for repacking
             yield
 
     def prepare(self) -> None:
@@ -195,6 +168,7 @@ class CpuBackend:
 
     @contextmanager
     def _workspace(self, plan: Plan, process: _Process) -> Iterator[Workspace]:
+        """Borrow memory for one run of `plan`, reusing an idle workspace if there is one."""
         missing = sum(buffer.nbytes for buffer in plan.kept.difference(self._kept))
         size = missing + max(plan.arena_bytes + plan.streamed_bytes, plan.read_bytes if missing else 0)
         with process.ledger.borrow(size, plan) as held:
@@ -209,14 +183,14 @@ class CpuBackend:
             held.append(workspace)  # not after an interrupt, when a helper may still be writing to it
 
     def _keep(self, plan: Plan, process: _Process, libraries: Sequence[Library]) -> None:
-        """Make what the plan keeps between runs, where no earlier plan has."""
+        """Load the parameters and pack the constants that `plan` needs and that no earlier plan has made."""
         wanted = sum(buffer.nbytes for buffer in {*self._kept, *plan.kept})
         if wanted + max(plan.arena_bytes + plan.streamed_bytes, plan.read_bytes) > process.ledger.total:
             process.ledger.drop_idle()  # this run is alone, and needs the room of other plans' weights
             self._kept = {} if wanted > plan.kept_bytes else self._kept
         missing = plan.kept.difference(self._kept)
-        kept = self._kept | {buffer: self._weights[buffer.name] for buffer in missing if buffer.home is Home.PARAMETER}
-        constants = {buffer for buffer in missing if buffer.home is Home.CONSTANT}
+        kept = self._kept | {b: self._weights[b.name] for b in missing if b.storage is Storage.PARAMETER}
+        constants = {buffer for buffer in missing if buffer.storage is Storage.CONSTANT}
         block = allocate(sum(buffer.nbytes for buffer in constants))
         for buffer in constants:
             kept[buffer], block = buffer.at(block), block[buffer.nbytes :]

@@ -24,7 +24,7 @@ UNCHECKED_BYTES = 1 << 28  # asking the system what is free would take longer th
 
 @dataclass(frozen=True)
 class EagerCall:
-    """`build` makes a graph, ready to lower, whose parameters are the arrays. Equal keys mean equal graphs."""
+    """`build` makes a fused graph whose parameters are the call's arrays. Equal keys must mean equal graphs."""
 
     key: object
     build: Callable[[Mapping[str, Shape]], Graph] = field(compare=False)
@@ -46,7 +46,7 @@ def _plan(call: EagerCall, shapes: tuple[tuple[str, Shape], ...]) -> Plan:
 
 
 def run_once(call: EagerCall, arrays: Mapping[str, Array]) -> list[Array]:
-    """The graph's outputs. The arrays must be C-contiguous float32."""
+    """Run the call's graph on `arrays`, which must be C-contiguous float32, and return its outputs."""
     plan = _plan(call, tuple((name, array.shape) for name, array in arrays.items()))
     needed = plan.arena_bytes + sum(tensor.buffer.nbytes for tensor in plan.outputs.values())
     if needed > UNCHECKED_BYTES and needed > (free := machine.usable_memory() - machine.resident_memory()):

@@ -9,21 +9,21 @@ from resrun.engine.workspace import Workspace
 
 
 class Ledger:
-    """Lends bytes out of `total`. Idle workspaces are kept for the next run, until their room is wanted."""
+    """Lends memory out of `total` bytes. Idle workspaces are cached for later runs until their memory is needed."""
 
-    def __init__(self, total: int, most_idle: int) -> None:
+    def __init__(self, total: int, max_idle: int) -> None:
         self.total = total
         self.kept = 0  # bytes that stay between runs
         self._lent = 0
         self._idle: list[Workspace] = []
-        self._most_idle = most_idle
+        self._most_idle = max_idle
         self._changed = threading.Condition()
 
     @contextmanager
     def borrow(self, size: int, plan: Plan | None = None) -> Iterator[list[Workspace]]:
-        """Wait until `size` fits, or else until nothing else is lent.
+        """Wait until `size` bytes are free, or until nothing else is lent, and hold them.
 
-        The list holds an idle workspace of `plan`, if there is one. What is left in it is kept for later.
+        Yields a list with an idle workspace of `plan`, if there is one. Workspaces left in the list are cached.
         """
         with self._changed:
             self._changed.wait_for(lambda: not self._lent or self.kept + self._lent + size <= self.total)
@@ -42,7 +42,7 @@ class Ledger:
 
     @contextmanager
     def reserve(self, size: int) -> Iterator[int]:
-        """Lend `size` bytes fewer during this block. Yields what is left to lend."""
+        """Reduce `total` by `size` bytes during this block. Yields the reduced total."""
         with self._changed:
             self.total -= size
         try:

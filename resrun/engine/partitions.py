@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from resrun.engine.plan import Buffer, Home, Plan
+from resrun.engine.plan import Buffer, Plan, Storage
 from resrun.graph.blocks import Block
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import value_bytes
@@ -29,13 +29,13 @@ class MemoryPlan:
     partitions: tuple[PartitionSummary, ...]
     peak: int  # predicted, in bytes
     limit: int
-    cost: str  # of fitting in the limit
+    cost: str  # what fitting in the limit costs, in words
 
 
 def describe(
     graph: Graph, shapes: Mapping[str, Shape], plan: Plan, runs: Sequence[tuple[Block, str]]
 ) -> tuple[PartitionSummary, ...]:
-    """One partition for each run of the graph's nodes, given with the words for its treatment."""
+    """Summarise each of `runs`: consecutive nodes, with a phrase that says how their memory is treated."""
 
     nbytes = value_bytes(graph, shapes)
 
@@ -61,7 +61,7 @@ def _alive_bytes(plan: Plan) -> dict[str, int]:
     alive: set[Buffer] = set()
     most: dict[str, int] = {}
     for step in plan.steps:
-        alive |= {buffer for buffer in step.buffers if buffer.home is Home.ARENA}
+        alive |= {buffer for buffer in step.buffers if buffer.storage is Storage.ARENA}
         layer = step.layer.partition(":")[0]
         most[layer] = max(most.get(layer, 0), sum(buffer.nbytes for buffer in alive))
         alive -= {buffer for buffer in step.buffers if last_use[buffer] is step}
@@ -69,6 +69,6 @@ def _alive_bytes(plan: Plan) -> dict[str, int]:
 
 
 def _name(layers: Sequence[str]) -> str:
-    """By its first and last block, as in layer1.0..layer2.1."""
+    """Name a partition after its first and last block, as in layer1.0..layer2.1."""
     first, last = (".".join(layer.split(".")[:2]) for layer in (layers[0], layers[-1]))
     return first if first == last else f"{first}..{last}"

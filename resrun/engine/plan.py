@@ -1,4 +1,4 @@
-"""A plan: kernel calls in order, over buffers that have places but no addresses yet."""
+"""A plan: kernel calls in order, over buffers that have offsets but no addresses yet."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from resrun.graph.int8_ops import FLOAT
 from resrun.graph.ops import Shape
+from resrun.graph.passes.bfloat16 import BFLOAT16, DType
 from resrun.kernels.arguments import Arguments
 from resrun.kernels.isa import InstructionSet
 from resrun.kernels.pointer import ABSENT, Floats, Pointer
@@ -18,7 +19,6 @@ from resrun.kernels.sets import KERNEL_SETS, set_of
 from resrun.system.counting import ceil_div
 
 FLOAT_BYTES = 4
-HALF = np.dtype(np.uint16)  # holds a bfloat16
 ALIGNMENT = 64
 
 
@@ -26,11 +26,11 @@ def aligned(size: int) -> int:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
-class Home(Enum):
+class Storage(Enum):
     """Where a buffer lives."""
 
     ARENA = "arena"  # from its first use to its last, within one run
-    PARAMETER = "parameter"  # an array of the model's, by name
+    PARAMETER = "parameter"  # one of the model's arrays, found by name
     STREAMED = "streamed"  # looked up each time a step needs it: a parameter in its file, or a caller's array
     CONSTANT = "constant"  # starts as zeros, is written once by set-up, and is shared by every plan of the model
 
@@ -39,8 +39,8 @@ class Home(Enum):
 class Buffer:
     name: str
     count: int
-    home: Home
-    dtype: np.dtype[Any] = FLOAT
+    storage: Storage
+    dtype: DType = FLOAT
 
     @property
     def size(self) -> int:
@@ -48,7 +48,7 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        """With the padding that aligns the next one."""
+        """The size in bytes, padded so that the next buffer is aligned."""
         return aligned(self.size)
 
     def at(self, block: NDArray[np.uint8], offset: int = 0) -> NDArray[Any]:
@@ -63,24 +63,28 @@ class Step:
     arguments: Arguments
     tasks: int
     scratch_bytes: int = 0
-    gate: Floats = ABSENT  # the step is skipped where this reads 0; an earlier step writes it
+    condition: Floats = ABSENT  # a flag that an earlier step writes; this step is skipped if it is 0
     written: frozenset[Buffer] = frozenset()  # those of its buffers that it may change
-    halves: bool = False  # whether its kernel is the bfloat16 form
+    dtype: DType = FLOAT  # of the `Activations` arguments; it selects the kernel's float32 or bfloat16 build
 
     @property
     def kernel_set(self) -> str:
-        return set_of(type(self.arguments), self.halves)
+        return set_of(type(self.arguments), self.dtype == BFLOAT16)
 
     @property
     def kernel(self) -> str:
-        return type(self.arguments).__name__.removesuffix("Args") + "Bf16" * self.halves
+        return type(self.arguments).__name__.removesuffix("Args") + ("Bf16" if self.dtype == BFLOAT16 else "")
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
-        return tuple(buffers_in((self.arguments, self.gate)))
+        return tuple(buffers_in((self.arguments, self.condition)))
 
-    def bytes_in(self, home: Home) -> int:
-        return sum(buffer.nbytes for buffer in self.buffers if buffer.home is home)
+    def bytes_in(self, storage: Storage) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers if buffer.storage is storage)
+
+
+def dtype_of(x: Floats) -> DType:
+    return x.buffer.dtype if isinstance(x.buffer, Buffer) else FLOAT
 
 
 def buffers_in(arguments: Arguments) -> Iterator[Buffer]:
@@ -93,14 +97,14 @@ def buffers_in(arguments: Arguments) -> Iterator[Buffer]:
 
 @dataclass(frozen=True)
 class Tensor:
-    """A value that enters or leaves a plan."""
+    """An input or an output of a plan."""
 
     buffer: Buffer
     shape: Shape
     channels_last: bool
 
     def indexed(self, memory: NDArray[Any]) -> NDArray[Any]:
-        """The buffer's memory, indexed as PyTorch would."""
+        """A view of the buffer's memory with the tensor's shape, in NCHW index order."""
         if not self.channels_last:
             return memory.reshape(self.shape)
         images, channels, height, width = self.shape
@@ -129,7 +133,7 @@ class Plan:
 
     @cached_property
     def scratch_bytes(self) -> int:
-        """For each thread, after the activations."""
+        """The scratch memory of each thread, which follows the activations in the arena."""
         return aligned(max((step.scratch_bytes for step in self.steps), default=0))
 
     @property
@@ -144,9 +148,9 @@ class Plan:
     @cached_property
     def kept(self) -> frozenset[Buffer]:
         """What stays in memory between runs: the constants, and parameters that the kernels read as they are."""
-        constants = (buffer for step in self.setup for buffer in step.buffers if buffer.home is Home.CONSTANT)
+        constants = (buffer for step in self.setup for buffer in step.buffers if buffer.storage is Storage.CONSTANT)
         used = (buffer for step in self.steps for buffer in step.buffers)
-        return frozenset({*constants, *(buffer for buffer in used if buffer.home in (Home.CONSTANT, Home.PARAMETER))})
+        return frozenset({*constants, *(b for b in used if b.storage in (Storage.CONSTANT, Storage.PARAMETER))})
 
     @cached_property
     def kept_bytes(self) -> int:
@@ -157,14 +161,10 @@ class Plan:
         return self.read_bytes_without(frozenset())
 
     def read_bytes_without(self, in_place: frozenset[str]) -> int:
-        """The most that one step holds of parameters that are read, packed and dropped. `in_place` are not read."""
-        once = [step.bytes_in(Home.PARAMETER) for step in self.setup]
-        streamed = [
-            sum(
-                buffer.nbytes for buffer in step.buffers if buffer.home is Home.STREAMED and buffer.name not in in_place
-            )
-            for step in self.steps
-        ]
+        """The most bytes of weights that any one step reads and then drops, not counting those in `in_place`."""
+        once = [step.bytes_in(Storage.PARAMETER) for step in self.setup]
+        buffers = ([b for b in step.buffers if b.storage is Storage.STREAMED] for step in self.steps)
+        streamed = [sum(b.nbytes for b in each if b.name not in in_place) for each in buffers]
         return max([0, *once, *streamed])
 
     @property
@@ -173,4 +173,4 @@ class Plan:
 
     @cached_property
     def streamed_bytes(self) -> int:
-        return max((step.bytes_in(Home.STREAMED) for step in self.steps), default=0)
+        return max((step.bytes_in(Storage.STREAMED) for step in self.steps), default=0)

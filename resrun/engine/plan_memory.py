@@ -7,7 +7,7 @@ from resrun.graph.graph import Graph
 from resrun.graph.passes.expansion import expanded
 
 INFERENCE_PLANS, STEP_PLANS = "inference plans", "step plans"  # the reservations' names
-MOST_PLANS = 16  # of inference that a backend keeps, for callers whose shapes vary
+MOST_PLANS = 16  # inference plans that a backend caches, for callers whose shapes vary
 JOB_PLANS = 4  # enough for a job over images of one size
 
 # For each node of the forward graph: a little over the most that a network of scripts/tools/memory_sweep.py takes.
@@ -17,12 +17,12 @@ STEP_SEARCH_BYTES = 22_000  # the partitioner's choices, and two candidate plans
 
 
 def inference_plans_bytes(graph: Graph, kept: int) -> int:
-    """One more than are kept, for the plan that is being tried."""
+    """The memory of `kept` cached inference plans, and of one more that is being tried."""
     return _nodes(graph) * (kept + 1) * INFERENCE_PLAN_BYTES
 
 
 def inference_plans_within(graph: Graph, size: int) -> int:
-    """How many to keep in `size` bytes. It rounds, since a backend's graph has a node or two more than the model's."""
+    """How many plans to cache in `size` bytes. It rounds, since a backend's graph has a few extra nodes."""
     return max(JOB_PLANS, min(MOST_PLANS, round(size / max(1, inference_plans_bytes(graph, 0))) - 1))
 
 
@@ -31,5 +31,5 @@ def step_plans_bytes(graph: Graph, kept: int) -> int:
 
 
 def _nodes(graph: Graph) -> int:
-    """The small nodes that a GroupNorm expands to take half as much as a layer."""
+    """The graph's size in nodes. The small nodes that a GroupNorm expands into count as half each."""
     return (len(graph.nodes) + len(expanded(graph).nodes)) // 2

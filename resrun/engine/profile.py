@@ -20,17 +20,19 @@ class LayerProfile:
     kernel: str  # the one that took longest
     output: Shape
     seconds: float
-    flops: int  # by the plain formula, so a kernel that does less can pass the CPU's peak
-    zeros: float | None  # the share of the layer's input, in its forward pass
+    flops: int  # of direct convolution, so Winograd and sparse kernels can appear to exceed the CPU's peak
+    zeros: float | None  # the fraction of the layer's forward input that is zero
 
 
 @dataclass(frozen=True)
 class Profile:
     layers: tuple[LayerProfile, ...]
-    seconds: float  # of a whole run that nothing times from inside
+    seconds: float  # of a whole run without per-layer timing
 
 
 class _Stopwatch:
+    """A `Trace` that adds up the time of each node and kernel."""
+
     layers = True
 
     def __init__(self) -> None:
@@ -56,7 +58,7 @@ def measure(
     zeros: Mapping[str, float],
     rounds: int,
 ) -> Profile:
-    """Medians over `rounds`. `graph` is the fused one that `run` runs, and `zeros` go by layer."""
+    """Time each layer, as a median over `rounds`. `run` runs the fused `graph`, and `zeros` is keyed by layer."""
     run(None)
     watches, wholes = [_Stopwatch() for _ in range(rounds)], []
     for watch in watches:
@@ -74,6 +76,7 @@ def measure(
         node = nodes.get(name)
         flops = 2 * multiply_adds(node, shapes) if node and work != "backward" else 0
         output = shapes[node.output] if node else ()
-        share = zeros.get(name) if node and isinstance(node.op, Product) and work != "backward" else None
-        layers.append(LayerProfile(name, work, times.most_common(1)[0][0], output, times.total() / 1e9, flops, share))
+        sparsity = zeros.get(name) if node and isinstance(node.op, Product) and work != "backward" else None
+        slowest = times.most_common(1)[0][0]
+        layers.append(LayerProfile(name, work, slowest, output, times.total() / 1e9, flops, sparsity))
     return Profile(tuple(layers), statistics.median(wholes))

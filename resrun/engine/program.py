@@ -30,7 +30,7 @@ else:
 _SHARED = 0, *(ctypes.cast(function, ctypes.c_void_p).value for function in _WAITS), _SLEEP_UNIT
 TASKS_BETWEEN_SIGNALS = 32
 ALL_TASKS = 1 << 62
-MOST_OVERLAPPED = 12  # steps that may run at once
+MAX_OVERLAPPED = 12  # steps that may run at once
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
@@ -41,7 +41,7 @@ def allocate(size: int) -> NDArray[np.uint8]:
 
 
 class Program:
-    """One caller at a time may run a program. It keeps alive all the memory that it points into."""
+    """Steps whose buffers have addresses. It keeps their memory alive. Only one caller at a time may run it."""
 
     def __init__(
         self,
@@ -61,29 +61,30 @@ class Program:
         afters = prerequisites(steps, addresses) if len(scratch) > 1 else range(len(steps))
         self._table = np.zeros((len(steps), STEP_WORDS), np.int64)
         for index, (step, words, after) in enumerate(zip(steps, self._words, afters, strict=True)):
-            kernel, gate = kernels[step.kernel_set][type(step.arguments)], _address(step.gate, addresses)
-            self._table[index] = kernel, words.ctypes.data, step.tasks, after, gate
+            kernel, condition = kernels[step.kernel_set][type(step.arguments)], _address(step.condition, addresses)
+            self._table[index] = kernel, words.ctypes.data, step.tasks, after, condition
         self._runner = _Runner(libraries[0].runner)
 
     def run(self, helpers: Executor, trace: Trace | None = None) -> None:
-        """Run the steps on this thread, joined by one of `helpers` for each further scratch area."""
+        """Run the steps on this thread, and on one thread of `helpers` for each extra scratch area."""
         if trace is None:
             self._run_steps(helpers, 0, len(self._steps))
             return
         for index, step in enumerate(self._steps):
-            if step.gate is ABSENT or self._memory[cast(Buffer, step.gate.buffer)][step.gate.index]:
+            if step.condition is ABSENT or self._memory[cast(Buffer, step.condition.buffer)][step.condition.index]:
                 with trace.span(step.layer, "layer", kernel=step.kernel):
                     self._run_steps(helpers, index, index + 1)
 
     def _run_steps(self, helpers: Executor, first: int, end: int) -> None:
+        """Run steps `first` to `end`. The main thread returns to Python now and then, so that it sees Ctrl-C."""
         counters, shared = allocate(8 * COUNTER_WORDS * end), np.array(_SHARED, np.int64)
-        # A cancelled helper waits in its queue until that thread next runs, and must not hold streamed weights so long.
+        # A cancelled job stays queued until its thread wakes. This list is cleared, so the job holds no weights.
         in_use = [(self._runner, self._table, self._scratch)]
 
-        def work(thread: int, most_tasks: int) -> None:
+        def work(thread: int, max_tasks: int) -> None:
             ((runner, table, scratch),), place = in_use, np.array([first, first, thread % 2], np.int64)
             pointers = [array.ctypes.data for array in (counters, shared, place, scratch[thread])]
-            while runner(table.ctypes.data, end, *pointers, most_tasks):
+            while runner(table.ctypes.data, end, *pointers, max_tasks):
                 pass
 
         joined = []
@@ -92,7 +93,7 @@ class Program:
                 joined.append(helpers.submit(work, thread, ALL_TASKS))
             work(0, TASKS_BETWEEN_SIGNALS if threading.current_thread() is threading.main_thread() else ALL_TASKS)
         finally:
-            shared[STOPPED] = 1  # after an interrupt, helpers finish the task in hand and take no more
+            shared[STOPPED] = 1  # after an interrupt, helpers finish their current task and take no more
             for helper in joined:
                 if not helper.cancel():
                     helper.result()
@@ -100,7 +101,7 @@ class Program:
 
 
 def prerequisites(steps: Sequence[Step], addresses: Mapping[Buffer, int]) -> Iterator[int]:
-    """For each step, how many must finish first: all up to the last that touches what it writes, or writes its own."""
+    """For each step, how many leading steps must finish first: all up to the last whose memory conflicts with it."""
     spans = [[(addresses[b], addresses[b] + b.size, b in step.written) for b in step.buffers] for step in steps]
 
     def clash(one: int, other: int) -> bool:
@@ -108,7 +109,7 @@ def prerequisites(steps: Sequence[Step], addresses: Mapping[Buffer, int]) -> Ite
         return any((a[2] or b[2]) and a[0] < b[1] and b[0] < a[1] for a, b in pairs)
 
     for index in range(len(steps)):
-        least = max(0, index - MOST_OVERLAPPED)
+        least = max(0, index - MAX_OVERLAPPED)
         yield next((after for after in range(index, least, -1) if clash(index, after - 1)), least)
 
 
@@ -123,7 +124,7 @@ def _address(pointer: Pointer[Any], addresses: dict[Any, int]) -> int:
 
 
 def _encode(arguments: Any, addresses: dict[Any, int]) -> Iterator[int]:
-    """One 64-bit word per field, as `kernels.intrinsics.entry` reads them."""
+    """Flatten a kernel's arguments to one 64-bit word per field, as `kernels.intrinsics.entry` decodes them."""
     for value, declared in zip(arguments, _field_types(type(arguments)), strict=True):  # type: ignore[arg-type]
         if isinstance(value, Pointer):
             yield _address(value, addresses)

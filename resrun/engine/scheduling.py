@@ -23,14 +23,14 @@ PRODUCTS_PER_WEIGHT = 256  # in a batch; then reading a weight from memory takes
 LARGEST_BATCH = 64
 CACHED_WEIGHTS = 1 << 20
 STREAMING_BATCHES = 8, 4, 2, 1  # weights that are read for each batch should serve many images
-STREAMING_ARENA_SHARE = 0.3  # of the room; the rest keeps weights
-SHARING_POWER = 0.85  # threads that share an image's layers are as fast as this power of their number
+STREAMING_ARENA_SHARE = 0.3  # of the free memory; the rest caches weights
+SHARING_POWER = 0.85  # n threads that share one image's layers are n ** SHARING_POWER times as fast
 
 Planner = Callable[[Schedule], Plan]
 
 
 def best_batch(graph: Graph, image: Shape) -> int:
-    """For one worker. Dense layers use each weight once for an image, so large ones need many images at once."""
+    """The best batch size for one worker. Large linear layers need many images to amortise reading the weights."""
     shapes = graph.shapes_for(image)
     products = sum(multiply_adds(node, shapes) for node in graph.nodes)
     weights = sum(map(math.prod, graph.parameters.values()))
@@ -52,7 +52,7 @@ def choose(
     plan: Callable[[Schedule], PlanSizes],
     weights: Sequence[frozenset[str]],
 ) -> Schedule:
-    """Give up speed in steps: smaller batches, fewer workers, no Winograd, then streaming the last `weights`."""
+    """The fastest schedule that fits. It tries smaller batches, fewer workers, no Winograd, then streamed weights."""
 
     def need(schedule: Schedule) -> int:
         return needed_bytes(load, schedule, plan(schedule))
@@ -80,12 +80,12 @@ def choose(
 
 
 def _resident(load: Workload, threads: int, best: int) -> Iterator[Schedule]:
-    """With enough images each thread takes its own, and waits for no other. With few, threads share each layer."""
+    """Schedules that keep all weights in memory, fastest first. With few images, threads share each layer."""
     workers, batches = min(threads, load.most_workers or threads), ceil_div(load.count, load.batch or 1)
     if batches < workers:  # 9 images on 16 threads are done sooner by 3 workers of 5 than by 9 of 1
         workers = min(range(batches, 0, -1), key=lambda n: ceil_div(batches, n) / (threads // n) ** SHARING_POWER)
     batch = min(load.batch, load.count) if load.batch else max(1, min(best, load.count // workers))
-    if load.at_hand and workers == threads > 1:  # even batches, and a place in each for a thread that finishes early
+    if load.in_memory and workers == threads > 1:  # equal batches, which an idle thread can help to finish
         each = load.count // workers
         yield Schedule(workers, 2, min(LARGEST_BATCH, each // max(1, each // best)))
     while batch > BATCH and not load.batch:
@@ -102,7 +102,7 @@ def _resident(load: Workload, threads: int, best: int) -> Iterator[Schedule]:
 def choose_whole(
     threads: int, budget: Budget, plan: Planner, in_place: frozenset[str], weights: frozenset[str]
 ) -> Footprint:
-    """For one run that all threads share: give up Winograd, then stream the `weights`."""
+    """Schedule one run that all threads share. To fit, it gives up Winograd, and then streams the `weights`."""
     needs = []
     for winograd, streamed in (True, in_place), (False, in_place), (False, in_place | weights):
         chosen = plan(schedule := Schedule(threads=threads, winograd=winograd, streamed=streamed))
@@ -114,7 +114,7 @@ def choose_whole(
 
 
 def explain(graph: Graph, load: Workload, schedule: Schedule, plan: Plan, budget: Budget) -> MemoryPlan:
-    """The layers whose weights stay in memory are one partition, and each block that streams is another."""
+    """Describe the memory plan: one partition for the layers with cached weights, and one for each streamed block."""
     graph = graph.with_outputs([load.output])
     runs: list[tuple[Block, str]] = []
     reading = "weights read once" if schedule.once else "weights read for each batch"

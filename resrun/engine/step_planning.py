@@ -13,21 +13,21 @@ from resrun.graph.blocks import Block
 from resrun.graph.graph import Graph
 from resrun.graph.ops import Shape
 from resrun.graph.passes.backward import Learning, TrainingStep, training_step
-from resrun.graph.passes.recompute import Keep, Partition, Partitioner, activations, backward_of, peak_of
+from resrun.graph.passes.recompute import Keep, Partition, Partitioner, backward_of, bfloat16_activations, peak_of
 from resrun.system.counting import ceil_div
 
-LEAST_FULL_SPEED_MICRO_BATCH = 4  # images; with fewer, packing and updating the weights outweighs recomputing
+MIN_FULL_SPEED_MICRO_BATCH = 4  # images; with fewer, packing and updating the weights outweighs recomputing
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    """`micro_batch` images run at once. That is fewer than the batch only where no BatchNorm could tell."""
+    """A training step's plan. `micro_batch` is below the batch size only if no BatchNorm uses batch statistics."""
 
     plan: Plan
     micro_batch: int
     step: TrainingStep
     partitions: tuple[Partition, ...]
-    extra_work: float  # as a share of the step
+    extra_work: float  # the cost of recomputation, as a fraction of the step
 
     @property
     def nbytes(self) -> int:
@@ -39,20 +39,21 @@ def _bytes(shapes: Mapping[str, Shape]) -> int:
 
 
 class _Planner:
-    """For one number of images at once."""
+    """Plans a training step for one micro-batch size."""
 
     def __init__(self, graph: Graph, x: Shape, learning: Learning, target: Target) -> None:
         self._step, self._micro_batch = training_step(graph, x, learning), x[0]
-        # The forward pass goes on from the rounded values, so recomputing from those gives the same bits.
-        self._target = replace(target, halved=activations(self._step)) if target.bfloat16 else target
-        self._partitioner = Partitioner(self._step, self._target.halved)
+        # The forward pass continues from the bfloat16 values, so recomputing from them gives the same bits.
+        self._target, self._dtypes = target, bfloat16_activations(self._step) if target.bfloat16 else {}
+        self._partitioner = Partitioner(self._step, self._dtypes)
 
     def _lower(self, partitions: tuple[Partition, ...]) -> StepPlan:
-        plan = lower(self._step.graph(backward_of(partitions)), self._step.inputs, self._target)
+        plan = lower(self._step.graph(backward_of(partitions)), self._step.inputs, self._target, self._dtypes)
         extra_work = sum(partition.cost for partition in partitions) / self._partitioner.step_cost
         return StepPlan(plan, self._micro_batch, self._step, partitions, extra_work)
 
     def keeping_all(self, room: int) -> StepPlan | None:
+        """The plan that recomputes nothing, or None if it needs more than `room` bytes."""
         partitions = self._partitioner.keeping_all()
         if FLOAT_BYTES * peak_of(partitions) > 2 * room:  # too far off to be worth placing
             return None
@@ -78,21 +79,21 @@ class _Planner:
 def plan_step(
     graph: Graph, x: Shape, learning: Learning, target: Target, budget: Budget, micro_batch: int | None = None
 ) -> StepPlan:
-    """Raises BudgetError if no plan fits. `micro_batch` repeats an earlier plan's way of splitting the batch."""
+    """The fastest plan that fits the budget, or a BudgetError. `micro_batch` fixes the size, as when resuming."""
 
     @lru_cache(1)
     def planner(images: int) -> _Planner:
         accumulates = learning.accumulates or images < x[0]
         return _Planner(graph, (images, *x[1:]), replace(learning, accumulates=accumulates), target)
 
-    micro_batches = [micro_batch] if micro_batch else [x[0]] if learning.batch_statistics else list(_halves(x[0]))
-    quick = [images for images in micro_batches if images >= LEAST_FULL_SPEED_MICRO_BATCH] or micro_batches[:1]
+    micro_batches = [micro_batch] if micro_batch else [x[0]] if learning.batch_statistics else list(_halvings(x[0]))
+    quick = [images for images in micro_batches if images >= MIN_FULL_SPEED_MICRO_BATCH] or micro_batches[:1]
     for images in quick:
         if whole := planner(images).keeping_all(budget.room):
             return whole
     smallest = planner(micro_batches[-1]).recomputing(budget.room)
     least = smallest.nbytes
-    # Splitting needs room for the accumulated gradients, so the whole batch may fit where its smallest part does not.
+    # Micro-batches need memory for accumulated gradients, so the whole batch may fit when they do not.
     for images in micro_batches if least <= budget.room else micro_batches[:1]:
         plan = smallest if images == micro_batches[-1] else planner(images).recomputing(budget.room)
         if plan.nbytes <= budget.room:
@@ -105,10 +106,10 @@ def plan_step(
     raise budget.refusal(least, f"training at batch {x[0]}", advice)
 
 
-def _halves(images: int) -> Iterator[int]:
+def _halvings(images: int) -> Iterator[int]:
     yield images
     if images > 1:
-        yield from _halves(ceil_div(images, 2))
+        yield from _halvings(ceil_div(images, 2))
 
 
 def explain_step(chosen: StepPlan, batch: int, fixed: int, limit: int) -> MemoryPlan:
@@ -116,13 +117,12 @@ def explain_step(chosen: StepPlan, batch: int, fixed: int, limit: int) -> Memory
     summary = f"training at batch {batch}" + (f", {chosen.micro_batch} at a time" if chosen.micro_batch < batch else "")
     shapes = graph.shapes(chosen.step.inputs)
     cost = f"recomputing adds about {chosen.extra_work:.0%} more work" if chosen.extra_work else "nothing recomputed"
-    return MemoryPlan(
-        summary, describe(graph, shapes, chosen.plan, _runs(chosen.partitions)), fixed + chosen.nbytes, limit, cost
-    )
+    partitions = describe(graph, shapes, chosen.plan, _runs(chosen.partitions))
+    return MemoryPlan(summary, partitions, fixed + chosen.nbytes, limit, cost)
 
 
 def _runs(partitions: Sequence[Partition]) -> list[tuple[Block, str]]:
-    """Neighbours that keep everything have no border between them."""
+    """The partitions' nodes and treatments, merging adjacent partitions that keep all their activations."""
     runs: list[tuple[Block, str]] = []
     for partition in partitions:
         joins = partition.keep is Keep.ALL and runs and runs[-1][1] == Keep.ALL.value

@@ -10,9 +10,9 @@ from typing import Protocol, TextIO
 
 
 class Trace(Protocol):
-    """Is told when each piece of work starts and ends."""
+    """Records when each piece of work starts and ends."""
 
-    layers: bool  # whether it wants each layer, too
+    layers: bool  # whether to record each layer, too
 
     def span(self, name: str, category: str, **details: object) -> AbstractContextManager[None]: ...
 
@@ -23,9 +23,8 @@ class ChromeTrace:
     def __init__(self, file: TextIO, *, layers: bool) -> None:
         self.layers = layers
         self._file, self._lock, self._closed = file, threading.Lock(), False
-        file.write(
-            "[" + json.dumps({"name": "process_name", "ph": "M", "pid": os.getpid(), "args": {"name": "resrun"}})
-        )
+        process = {"name": "process_name", "ph": "M", "pid": os.getpid(), "args": {"name": "resrun"}}
+        file.write("[" + json.dumps(process))
 
     @contextmanager
     def span(self, name: str, category: str, **details: object) -> Iterator[None]:

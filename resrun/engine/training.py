@@ -21,40 +21,36 @@ from resrun.kernels.library import Library
 from resrun.system.pool import Lane, in_parts
 
 KEPT_PLANS = 4
-LEAST_COPIED_FLOATS = 1 << 18  # by one thread
+MIN_COPIED_FLOATS = 1 << 18  # by one thread
 
-# Takes the shapes of the optimiser's state that a step needs. Gives that state and the weights, to change in place.
+# Given the shapes of the optimiser state, returns that state and the weights, which a step updates in place.
 TensorSource = Callable[[Mapping[str, Shape]], NamedTensors]
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Images of a batch that run at once, with their targets and the optimiser's settings."""
+    """The images of a batch that run at once, with their targets and the optimiser's settings."""
 
     batch: Shape
     inputs: Mapping[str, Array]
     trace: Trace | None = None
-    # Groups of state tensors, in the order that a step completes them. `completed` hears how many groups are done.
+    # Groups of gradients, in the order a step completes them. `completed` is called with the number done.
     buckets: Sequence[Collection[str]] = ()
     completed: Callable[[int], None] | None = None
 
 
 class TrainingBackend(Protocol):
     def plan(self, batch: Shape, budget: Budget, micro_batch: int | None) -> StepPlan | None:
-        """None if the backend plans no memory. Raises BudgetError before any is taken."""
-        ...
+        """Plan a step, or return None if the backend plans no memory. Raises BudgetError before allocating."""
 
     def prepare(self, batch: Shape, budget: Budget) -> None:
-        """Compile for a planned batch, if this machine never has."""
-        ...
+        """Load or compile the kernels for a batch shape that has been planned."""
 
     def train_step(self, micro_batch: MicroBatch, tensors: TensorSource) -> list[Array]:
-        """The loss and the logits, for part of a prepared batch."""
-        ...
+        """Run the forward pass, backward pass and update of a micro-batch. Returns the loss and the logits."""
 
     def update(self, updates: Graph, inputs: Mapping[str, Array], tensors: NamedTensors) -> None:
-        """Run a graph of updates alone. It and its tensors must be the same each time."""
-        ...
+        """Run a graph of optimiser updates alone. The graph and the tensors must be the same in every call."""
 
 
 @dataclass
@@ -81,7 +77,7 @@ class CpuTraining:
     graph: Graph
     learning: Learning
     target: Target
-    memory: list[Workspace]  # the last step's. It is the model's, which empties it when inference wants the room
+    memory: list[Workspace]  # caches the last step's workspace. The model empties it when inference needs the memory
     _plans: dict[Shape, StepPlan] = field(default_factory=dict)
     _libraries: Sequence[Library] = ()
     _updater: Workspace | None = None
@@ -90,7 +86,7 @@ class CpuTraining:
         self._helpers = Lane(self.target.threads)
 
     def plan(self, batch: Shape, budget: Budget, micro_batch: int | None) -> StepPlan:
-        if batch not in self._plans:  # not made again when the budget changes, since the parts decide the bits
+        if batch not in self._plans:  # never replanned for a new budget, since micro-batching changes the bits
             plan = plan_step(self.graph, batch, self.learning, self.target, budget, micro_batch)
             self._plans = dict([*self._plans.items(), (batch, plan)][-KEPT_PLANS:])
         return self._plans[batch]
@@ -109,9 +105,9 @@ class CpuTraining:
         workspace = self.memory[0]
         for name, tensor in plan.inputs.items():
             given = micro_batch.inputs[name]
-            # A short last part is filled up with blank images whose targets are zero, so they add no gradient.
+            # A short last micro-batch is padded with blank images whose targets are zero, so they add no gradient.
             workspace.view(tensor)[len(given) :] = 0
-            threads = min(plan.threads, given.size // LEAST_COPIED_FLOATS)
+            threads = min(plan.threads, given.size // MIN_COPIED_FLOATS)
             in_parts(partial(workspace.fill, tensor, given), len(given), threads)
         workspace.run(self._helpers, micro_batch.trace, {}, micro_batch.completed)
         return [workspace.view(tensor).copy() for tensor in plan.outputs.values()]
@@ -126,6 +122,6 @@ class CpuTraining:
 
 
 def _stops(plan: Plan, buckets: Sequence[Collection[str]]) -> list[int]:
-    """For each bucket, the number of steps after which it and those before it are complete."""
+    """For each bucket, the number of steps after which that bucket and all earlier ones are complete."""
     done = {buffer.name: count for count, step in enumerate(plan.steps, 1) for buffer in step.buffers}
     return list(accumulate((max(map(done.__getitem__, bucket), default=0) for bucket in buckets), max))

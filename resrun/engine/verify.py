@@ -11,17 +11,9 @@ from numpy.typing import NDArray
 from resrun.engine.backend import Array, Backend, NamedTensors, Schedule
 from resrun.engine.reference import Interpreter, compute
 from resrun.engine.reference.int8 import unfolded
+from resrun.graph import int8_ops
 from resrun.graph.graph import Graph, Node
-from resrun.graph.int8_ops import (
-    SIGNED_ZERO_POINT,
-    UINT8_MAX,
-    Int8Conv,
-    Quantize,
-    Requantize,
-    Unfold,
-    is_int8,
-    is_rounding,
-)
+from resrun.graph.int8_ops import SIGNED_ZERO_POINT, UINT8_MAX
 from resrun.graph.ops import Affine, FoldBatchNorm, Shape
 from resrun.graph.passes.fusion import for_inference
 
@@ -49,9 +41,9 @@ def relative_error(got: NDArray[Any], expected: NDArray[Any]) -> float:
 def compare(
     graph: Graph, weights: NamedTensors, fast: Backend, x: Array, threads: int, bfloat16: bool = False
 ) -> Iterator[LayerCheck]:
-    """Each fused layer on the inputs that the kernels gave it, so that an error shows where it arises.
+    """Check each fused layer against the reference, on the kernels' own inputs, so errors do not accumulate.
 
-    The last comparison is of the whole network against the unfused graph, or in int8 and bfloat16 against those layers.
+    Finally the network's output is compared with the unfused graph's, or in int8 and bfloat16 with the checked layers'.
     """
     inputs, schedule = {graph.inputs[0]: x}, Schedule(threads=threads)
     nodes, tolerance = for_inference(graph).nodes, BFLOAT16_TOLERANCE if bfloat16 else TOLERANCE
@@ -65,8 +57,8 @@ def compare(
             got = values[node.output]
             yield LayerCheck(node.name, type(node.op).__name__, got.shape, layer_error(node, known, got), tolerance)
     (got,) = fast.run(inputs, graph.outputs, schedule)
-    # A value that rounds the other way changes every later layer, so no other run is exact.
-    if is_int8(graph) or bfloat16:
+    # One value that rounds differently changes every later layer, so no independent run would match.
+    if int8_ops.is_int8(graph) or bfloat16:
         whole = values[graph.outputs[0]]
     else:
         (whole,) = Interpreter(graph, weights).run(inputs, graph.outputs, schedule)
@@ -74,16 +66,16 @@ def compare(
 
 
 def layer_error(node: Node, values: Mapping[str, NDArray[Any]], got: NDArray[Any]) -> float:
-    """Codes are held to the reference before its rounding, and only what passes half a code counts."""
-    if is_rounding(op := node.op):
-        steps = np.clip(np.asarray(values[node.inputs["x"]], np.float64) / op.alpha, op.beta, op.beta + UINT8_MAX)
-        return float(np.maximum(np.abs(got / op.alpha - steps).max() - 0.5, 0)) / UINT8_MAX
-    if isinstance(op, Quantize | Unfold):
+    """A layer's relative error. A quantized output is compared before rounding, and half a level is forgiven."""
+    if int8_ops.is_rounding(op := node.op):
+        levels = np.clip(np.asarray(values[node.inputs["x"]], np.float64) / op.alpha, op.beta, op.beta + UINT8_MAX)
+        return float(np.maximum(np.abs(got / op.alpha - levels).max() - 0.5, 0)) / UINT8_MAX
+    if isinstance(op, int8_ops.Quantize | int8_ops.Unfold):
         node = replace(node, op=Affine())
-    elif isinstance(op, Int8Conv | Requantize) and op.result == "codes":
+    elif isinstance(op, int8_ops.Int8Conv | int8_ops.Requantize) and op.result == "codes":
         node = replace(node, op=replace(op, result="floats"))
     else:
         return relative_error(got, compute(node, values)[node.output])
     exact = compute(node, values)[node.output]
-    exact = (unfolded(op, exact) + SIGNED_ZERO_POINT if isinstance(op, Unfold) else exact).clip(0, UINT8_MAX)
+    exact = (unfolded(op, exact) + SIGNED_ZERO_POINT if isinstance(op, int8_ops.Unfold) else exact).clip(0, UINT8_MAX)
     return float(np.maximum(np.abs(got - exact).max() - 0.5, 0)) / UINT8_MAX

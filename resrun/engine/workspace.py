@@ -6,7 +6,7 @@ from itertools import groupby, pairwise
 from types import EllipsisType, MappingProxyType
 
 from resrun.engine.backend import NamedTensors
-from resrun.engine.plan import Buffer, Home, Plan, Step, Tensor
+from resrun.engine.plan import Buffer, Plan, Step, Storage, Tensor
 from resrun.engine.program import Memory, Program, allocate
 from resrun.engine.trace import Trace
 from resrun.kernels.library import Library
@@ -15,9 +15,9 @@ FEW_PLANES = 4
 
 
 class Workspace:
-    """The memory of one run at a time. `kept` holds the plan's kept buffers, and `weights` its streamed ones.
+    """The memory for one run of a plan. `kept` holds its constants and parameters, and `weights` the streamed ones.
 
-    `stops` are numbers of steps, after each of which a run can tell its caller how far it has come.
+    `stops` are step counts at which `run` reports its progress.
     """
 
     def __init__(
@@ -32,11 +32,11 @@ class Workspace:
         self._arena = allocate(plan.arena_bytes)
         starts = (plan.activation_bytes + thread * plan.scratch_bytes for thread in range(plan.threads))
         self._scratch = [self._arena[start : start + plan.scratch_bytes] for start in starts]
-        # A step that streams is bound only while it runs, since its weights have no address before.
+        # A step with streamed weights is bound only while it runs, since they have no address before then.
         self._stages: list[list[Program | Step]] = []
         for first, end in pairwise([0, *stops, len(plan.steps)]):
             self._stages.append([])
-            for streams, group in groupby(plan.steps[first:end], lambda step: step.bytes_in(Home.STREAMED) > 0):
+            for streams, group in groupby(plan.steps[first:end], lambda step: step.bytes_in(Storage.STREAMED) > 0):
                 steps = list(group)
                 self._stages[-1] += steps if streams else [self._bind(steps, self._memory)]
 
@@ -44,14 +44,15 @@ class Workspace:
     def on_arrays(
         cls, plan: Plan, parameters: NamedTensors, libraries: Sequence[Library], stops: Sequence[int] = ()
     ) -> "Workspace":
-        """For a plan with no set-up, which reads its parameters where they lie. Its only constants are zeros."""
-        kept = {b: parameters[b.name] if b.home is Home.PARAMETER else b.at(allocate(b.size)) for b in plan.kept}
+        """A workspace for a plan without set-up steps, which uses the `parameters` arrays in place."""
+        kept = {b: parameters[b.name] if b.storage is Storage.PARAMETER else b.at(allocate(b.size)) for b in plan.kept}
         return cls(plan, kept, {}, libraries, stops)
 
     def view(self, tensor: Tensor) -> Memory:
         return tensor.indexed(self._memory(tensor.buffer))
 
     def fill(self, tensor: Tensor, values: Memory, rows: slice | EllipsisType = ...) -> None:
+        """Copy `values`, or only its images `rows`, into an input tensor."""
         view, values = self.view(tensor)[rows], values[rows]
         if tensor.channels_last and values.flags.c_contiguous and view.shape[1] <= FEW_PLANES:
             for channel in range(view.shape[1]):  # five times as fast as NumPy's loop, which goes pixel by pixel
@@ -66,10 +67,10 @@ class Workspace:
         in_place: NamedTensors = MappingProxyType({}),
         reached: Callable[[int], None] | None = None,
     ) -> None:
-        """`in_place` holds the inputs that the plan streams, as C-contiguous float32. `reached` counts the stops."""
+        """Run the plan. `in_place` holds its streamed inputs, and `reached` is called with each stop's number."""
 
         def memory(buffer: Buffer) -> Memory:
-            is_input = buffer.home is Home.STREAMED and buffer.name in in_place
+            is_input = buffer.storage is Storage.STREAMED and buffer.name in in_place
             return in_place[buffer.name] if is_input else self._memory(buffer)
 
         for stops, stretches in enumerate(self._stages):
@@ -82,6 +83,6 @@ class Workspace:
         return Program(steps, memory, self._scratch, self._libraries)
 
     def _memory(self, buffer: Buffer) -> Memory:
-        if buffer.home is Home.ARENA:
+        if buffer.storage is Storage.ARENA:
             return buffer.at(self._arena, self.plan.offsets[buffer])
-        return self._weights[buffer.name] if buffer.home is Home.STREAMED else self._kept[buffer]
+        return self._weights[buffer.name] if buffer.storage is Storage.STREAMED else self._kept[buffer]

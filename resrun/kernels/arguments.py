@@ -1,22 +1,22 @@
-"""What each kernel is told. This module needs no Numba, so that plans can be made without it.
+"""The kernels' arguments. This module does not import Numba, so that plans can be made without it.
 
-A kernel is `kernel(arguments, task, scratch)`. Its tasks write disjoint outputs, and may run in any
-order on any thread. Images are channels-last: x[image, row, column, channel].
+A kernel is called as `kernel(arguments, task, scratch)`. Its tasks write disjoint outputs, and may run in any order on
+any thread. Feature maps are channels-last: x[image, row, column, channel].
 
-In a kernel's bfloat16 form, the forward pass's activations are in 16 bits, and gradients stay floats. A direct
-convolution then counts its input channels in pairs. Winograd's products stay in floats.
+In a kernel's bfloat16 build, `Activations` are bfloat16, and gradients stay float32. Direct convolution then counts its
+input channels in pairs. Winograd's products stay in float32.
 """
 
 from enum import IntEnum
 from typing import NamedTuple
 
-from resrun.kernels.pointer import ABSENT, Floats
+from resrun.kernels.pointer import ABSENT, Activations, AnyFloats, Floats
 
 Arguments = tuple[object, ...]
 
 
-class Sliding(NamedTuple):
-    """A window's walk over a batch of images."""
+class Geometry(NamedTuple):
+    """The input size, output size and window of a convolution or a pooling."""
 
     images: int
     channels: int
@@ -33,15 +33,25 @@ class Sliding(NamedTuple):
     pad_top: int
     pad_left: int
 
+    # Compiled kernels can read only fields. Properties and methods are for the lowering.
+    @property
+    def taps(self) -> int:
+        return self.kernel_height * self.kernel_width
+
+    @property
+    def pixels(self) -> int:
+        return self.images * self.out_height * self.out_width
+
+    def output_strides(self, channels: int) -> tuple[int, int, int]:
+        return self.out_height * self.out_width * channels, self.out_width * channels, channels
+
 
 class Grouping(NamedTuple):
-    """Which input channels feed which outputs.
+    """Which input channels feed which outputs in a grouped convolution.
 
-    Each run of `span` outputs reads the same `depth` consecutive inputs. Where a run covers several
-    groups, the packed weights hold zeros between channels that are not connected.
-
-    A run is a vector; or a panel, which then holds only `span` outputs; or a single output. In the last case
-    groups lie inside vectors, and row k of the weights is for the input whose channel is the output's xor k.
+    Each `span` consecutive outputs read the same `depth` consecutive inputs. If those outputs belong to several groups,
+    the packed weights hold zeros between unconnected channels. `span` is a vector's width, a panel's, or 1. With 1,
+    groups are narrower than a vector, and weight row k multiplies the input channel (output xor k).
     """
 
     groups: int
@@ -50,79 +60,80 @@ class Grouping(NamedTuple):
     span: int
     depth: int
 
+    @property
+    def outputs(self) -> int:
+        return self.groups * self.group_outputs
+
 
 class ConvArgs(NamedTuple):
-    x: Floats
+    x: Activations
     weights: Floats  # as `pack` writes them
     bias: Floats
-    residual: Floats  # optional; laid out as y, and may be y
+    residual: AnyFloats  # optional; has the output's dtype and layout, and may be the output itself
     y: Floats
-    zeros: Floats  # one input pixel's worth, read in place of the padding
-    window: Sliding
+    zeros: Floats  # at least one input pixel of zeros, which is read in place of the padding
+    window: Geometry
     grouping: Grouping
-    y_image_step: int
-    y_row_step: int
-    y_pixel_step: int
+    y_image_stride: int
+    y_row_stride: int
+    y_pixel_stride: int
     relu: int
     block_taps: int  # a cache block is this many taps ...
     block_depth: int  # ... of this many input channels
     row_tasks: int
     column_tasks: int
-    rounded: Floats = ABSENT  # the result in bfloat16. The residual is so too, and y only holds sums between blocks
-    gates: Floats = ABSENT  # [image, output]: factors of all but the residual
+    y_bfloat16: Activations = ABSENT  # if given, the output; y then holds only partial sums between cache blocks
+    gates: Floats = ABSENT  # optional [image, output] squeeze-and-excitation scales, applied before the residual
 
 
 class Grid(NamedTuple):
-    """The output's pixels as cells, with spare ones after each row and image, so that a tap is one offset for them all.
+    """A padded numbering of the output pixels ("cells"), in which each tap reads at a constant offset, as AMX needs.
 
-    x is copied to a plane of cells for each phase of the stride, with zeros for its padding. Where it can, one row's
-    last padding is the next one's first. Where the window's rows are far apart, each has planes of its own instead.
+    x is copied to one zero-padded plane of cells for each phase of the stride. Where possible, adjacent rows share
+    their padding. With a large dilation, each row of the window gets planes of its own.
     """
 
     height: int
     width: int
     phases_y: int
     phases_x: int
-    phase_rows: int  # of x, from one phase to the next
+    phase_rows: int  # rows of x from one phase to the next
     cells: int  # up to the last pixel
-    reach: int  # how many cells further the last tap reads
+    reach: int  # how many cells beyond the first tap the last tap reads
 
 
 class Blocking(NamedTuple):
-    """How a convolution goes over its grid on AMX. Sizes are in 32-bit words, and a block is SQUARE cells."""
+    """How an AMX convolution traverses its grid. Sizes are in 32-bit words, and a block is SQUARE cells."""
 
     grid: Grid
     pitch: int  # from one cell of a plane to the next
     plane: int  # from one plane to the next
-    in_place: int  # so many of the first blocks lie in x as they would in a plane
-    step: int  # the words that one product sums. It divides the depth
+    in_place: int  # this many leading blocks are read from x directly, without a copy
+    step: int  # the words of depth that one AMX instruction sums; it divides the depth
     panel_size: int
-    band: int  # the panels that each block passes in turn
+    band: int  # the panels that are kept in cache while every block is multiplied by them
 
 
 class MatrixConvArgs(NamedTuple):
-    """Each panel's outputs share their inputs. Its sums are made whole at once."""
+    """A convolution on AMX. All outputs of a panel read the same inputs, and the depth has no cache blocks."""
 
     conv: ConvArgs
     blocking: Blocking
 
 
-VISITS_AHEAD = 4  # how far `sparse_conv` prefetches; no more than a tile's rows
-
-
 class SparseConvArgs(NamedTuple):
-    """One group, with a word of channels or more, in blocks that start at words. Its outputs fill whole strips."""
+    """Requires one group, at least 64 input channels, cache blocks in multiples of 64, and whole strips of outputs."""
 
     conv: ConvArgs
 
 
 class CountZerosArgs(NamedTuple):
-    """choices = (1, 0) if at most the share `most_nonzero` of a fixed sample of x is not zero, else (0, 1)."""
+    """flags = (1, 0) if at most the fraction `max_density` of a fixed sample of x is nonzero, else (0, 1)."""
 
-    x: Floats
-    choices: Floats
+    x: Activations
+    flags: Floats
     words: int
-    most_nonzero: float
+    max_density: float
 
 
 class PackArgs(NamedTuple):
@@ -135,27 +146,24 @@ class PackArgs(NamedTuple):
     grouping: Grouping
     kernel_height: int
     kernel_width: int
-    group_step: int
-    output_step: int
-    input_step: int
-    row_step: int
-    column_step: int
+    group_stride: int
+    output_stride: int
+    input_stride: int
+    row_stride: int
+    column_stride: int
     row_tasks: int = 1  # for each panel
 
 
-WORK_FLOATS = 80 + 36 * 16  # scratch for transforming one patch: a table of offsets, and 36 vectors
-
-
 class WinogradArgs(NamedTuple):
-    """As ConvArgs. With fewer channels than a vector, it reads past them."""
+    """As ConvArgs. If x has fewer channels than a vector, the kernel reads past its end."""
 
-    x: Floats
+    x: Activations
     weights: Floats  # as `pack_winograd` writes them
     bias: Floats
-    residual: Floats
-    y: Floats
+    residual: Activations
+    y: Activations
     zeros: Floats
-    window: Sliding
+    window: Geometry
     grouping: Grouping
     relu: int
     row_tasks: int
@@ -166,16 +174,16 @@ class WinogradPackArgs(NamedTuple):
     """Weights -> packed[point, panel, input, output in panel]."""
 
     layout: PackArgs
-    taps: int  # along each side, 3 or 4. The layout may lack the fourth
-    depth: int  # of a panel. The layout may have only some of those inputs
+    taps: int  # along each side, 3 or 4. If `layout` has only 3, the fourth is zero
+    depth: int  # input channels in a packed panel, of which `layout` may fill only some
 
 
 class PhasesArgs(NamedTuple):
-    """y[image, row, column] = the 2x2 pixels of padded x from twice that row and column. `window` has y's size."""
+    """Space-to-depth: each pixel of y is a 2x2 block of the padded x. `window` has y's size as its output size."""
 
     x: Floats
     y: Floats
-    window: Sliding
+    window: Geometry
     tasks: int
 
 
@@ -191,25 +199,25 @@ class PadArgs(NamedTuple):
     tasks: int
 
 
-class ConvertArgs(NamedTuple):
-    """Floats to bfloat16, or back."""
+class CastArgs(NamedTuple):
+    """Casts float32 to bfloat16, or the reverse."""
 
-    x: Floats
-    y: Floats
-    widens: int
+    x: AnyFloats
+    y: AnyFloats
+    to_float32: int
     size: int
     tasks: int
 
 
 class MaxPoolArgs(NamedTuple):
-    x: Floats
-    y: Floats
-    window: Sliding
+    x: Activations
+    y: Activations
+    window: Geometry
     tasks: int
 
 
-class Counted(NamedTuple):
-    """The padding on each side that counts towards an average's divisor."""
+class CountedPadding(NamedTuple):
+    """The padding on each side that an average pool counts in its divisor, as with `count_include_pad`."""
 
     top: int
     left: int
@@ -220,40 +228,40 @@ class Counted(NamedTuple):
 class AvgPoolArgs(NamedTuple):
     x: Floats
     y: Floats
-    window: Sliding
-    counted: Counted
+    window: Geometry
+    counted: CountedPadding
     tasks: int
 
 
 class AffineArgs(NamedTuple):
-    """y = relu(x * scale + bias + residual), where each part is optional."""
+    """y = relu(x * scale + bias + residual), where the ReLU, the scale, the bias and the residual are optional."""
 
-    x: Floats
+    x: Activations
     scale: Floats
     bias: Floats
-    residual: Floats
-    y: Floats
+    residual: Activations
+    y: Activations
     pixels: int
     channels: int
     relu: int
     tasks: int
-    run_pixels: int  # each run of so many has its own scale and bias
+    run_pixels: int  # pixels that share a scale and a bias: all of them, or one image's for a gate
 
 
 class GlobalPoolArgs(NamedTuple):
     """y[image] = the mean over its pixels of x; of x * other; or of (x - centre[image]) ** 2."""
 
-    x: Floats
+    x: Activations
     other: Floats  # optional
     centre: Floats  # optional
     y: Floats
     pixels: int  # of an image
     channels: int
-    parts: int  # tasks for each image, which differ in channels
+    splits: int  # tasks for each image, each with its own range of channels
 
 
 class StandardiseArgs(NamedTuple):
-    """y = each filter with a mean of 0 and a variance of 1. With dy, the weight's gradient instead."""
+    """y = each filter, normalised to mean 0 and variance 1. If dy is given, y is the weight's gradient instead."""
 
     weight: Floats
     dy: Floats
@@ -315,7 +323,7 @@ class Function(IntEnum):
 
 
 class Axis(NamedTuple):
-    """A loop's length, and its step in each tensor."""
+    """One loop's length, and its stride in each of the three tensors."""
 
     size: int
     y: int
@@ -324,7 +332,7 @@ class Axis(NamedTuple):
 
 
 class Loops(NamedTuple):
-    """From the outermost. Columns are neighbours in y."""
+    """Nested loops, from the outermost. `columns` has stride 1 in y."""
 
     first: Axis
     second: Axis
@@ -335,11 +343,11 @@ class Loops(NamedTuple):
     columns: Axis
 
 
-MAP_BLOCK = 128  # rows and columns that are visited together, so that a transposition stays in cache
+ELEMENTWISE_BLOCK = 128  # rows and columns that are visited together, so that a transposition stays in cache
 REDUCE_COLUMNS = 64
 
 
-class MapArgs(NamedTuple):
+class ElementwiseArgs(NamedTuple):
     """y = function(x, other)"""
 
     x: Floats

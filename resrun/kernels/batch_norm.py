@@ -2,10 +2,11 @@
 
 import math
 
+from resrun.kernels import layouts
 from resrun.kernels.arguments import FoldArgs
-from resrun.kernels.indexing import share
-from resrun.kernels.intrinsics.halves import activation_at, load_activations
-from resrun.kernels.intrinsics.primitive import jit, present
+from resrun.kernels.indexing import task_range
+from resrun.kernels.intrinsics.bfloat16 import activation_at, load_activations
+from resrun.kernels.intrinsics.primitive import carve, jit, present
 from resrun.kernels.intrinsics.simd import LANES, fma, load, store
 from resrun.kernels.pointer import Floats
 from resrun.kernels.training_arguments import BatchNormGradArgs, FoldGradArgs, StatisticsUpdateArgs
@@ -13,6 +14,7 @@ from resrun.kernels.training_arguments import BatchNormGradArgs, FoldGradArgs, S
 
 @jit
 def fold(a: FoldArgs, task: int, scratch: Floats) -> None:
+    """Fold BatchNorm, and the bias `offset` of the layer before it, into one scale and bias for each channel."""
     for c in range(a.channels):
         scale = a.weight[c] / math.sqrt(a.variance[c] + a.eps)
         a.out_scale[c] = scale
@@ -28,12 +30,12 @@ def fold_grad(a: FoldGradArgs, task: int, scratch: Floats) -> None:
 
 @jit
 def batch_norm_grad(a: BatchNormGradArgs, task: int, scratch: Floats) -> None:
-    """dx = scale * dy + slope * (x - mean) + shift"""
-    slopes, shifts = scratch, scratch + a.channels
+    """BatchNorm's input gradient in training mode: dx = scale * dy + slope * (x - mean) + shift, per channel."""
+    slopes, shifts = carve(scratch, layouts.two_rows(a.channels))
     for c in range(a.channels):
         slopes[c] = -a.scale[c] * a.dot[c] / ((a.variance[c] + a.eps) * a.pixels)
         shifts[c] = -a.scale[c] * a.total[c] / a.pixels
-    first, end = share(a.pixels, task, a.tasks)
+    first, end = task_range(a.pixels, task, a.tasks)
     for pixel in range(first, end):
         for c in range(0, a.channels, LANES):
             at, left = pixel * a.channels + c, a.channels - c

@@ -32,7 +32,7 @@ def link_set(name: str) -> Any:
 
 
 def _exporting(entry: Any, symbol: str) -> Any:
-    """The entry's module, optimised into that one function."""
+    """The entry point's LLVM module, inlined and optimised so that it exports only `symbol`."""
     module = llvm.parse_assembly(entry.inspect_llvm())
     for value in (*module.functions, *module.global_variables):
         if value.name == entry.native_name:

@@ -1,53 +1,29 @@
-"""Convolution as a matrix product whose rows are found through a table of offsets.
+"""Direct convolution, as a matrix product that finds its input rows through a table of offsets, without im2col.
 
-Rows are output pixels and columns are output channels. The sum runs over the window's taps and each
-tap's input channels. A task takes a run of rows by a run of column panels. Dense layers are the 1x1 case.
+Rows are output pixels and columns are output channels. The sum runs over the window's taps and each tap's input
+channels. A task takes a range of row tiles by a range of column panels. A linear layer is the 1x1 case.
 """
 
+from resrun.kernels import layouts
 from resrun.kernels.arguments import ConvArgs
-from resrun.kernels.indexing import ceil_div, first_input, next_pixel, panel_floats, panel_width, pixel_at, share
-from resrun.kernels.intrinsics.halves import PER_FLOAT, activation_at
-from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch, present
+from resrun.kernels.indexing import ceil_div, first_input, next_pixel, panel_width, pixel_at, task_range
+from resrun.kernels.intrinsics import tile_ops
+from resrun.kernels.intrinsics.bfloat16 import PER_FLOAT, activation_at
+from resrun.kernels.intrinsics.primitive import carve, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES
-from resrun.kernels.intrinsics.tile import (
-    PANEL,
-    ROWS,
-    UNROLL,
-    VECTORS,
-    ColumnOffsets,
-    Rows,
-    Tile,
-    add_grouped_product,
-    add_grouped_products,
-    add_half_products,
-    add_lanewise_products,
-    add_outer_product,
-    add_product,
-    add_products,
-    load_rounded_tile,
-    load_tile,
-    prefetch_rounded_tile,
-    prefetch_tile,
-    read_columns,
-    read_rows,
-    relu_tile,
-    spaced_rows,
-    store_rounded_tile,
-    store_tile,
-    zero_tile,
-)
+from resrun.kernels.intrinsics.tile_ops import PANEL, ROWS, UNROLL, VECTORS, ColumnOffsets, Rows, Tile
 from resrun.kernels.pointer import Floats, Ints
 
 
 @jit
 def fill_tables(a: ConvArgs, first_tile: int, tiles: int, targets: Ints, sources: Ints) -> None:
-    """targets[tile, row] is a pixel's offset in y. sources[tile, tap, row] is the offset in x that it reads."""
+    """Set targets[tile, row] to each pixel's offset in y, and sources[tile, tap, row] to the offset it reads in x."""
     w = a.window
     taps, last = w.kernel_height * w.kernel_width, w.images * w.out_height * w.out_width - 1
     image, line, column = pixel_at(w, first_tile * ROWS)
     for tile in range(tiles):
         for row in range(ROWS):
-            targets[tile * ROWS + row] = image * a.y_image_step + line * a.y_row_step + column * a.y_pixel_step
+            targets[tile * ROWS + row] = image * a.y_image_stride + line * a.y_row_stride + column * a.y_pixel_stride
             at = tile * taps * ROWS + row
             for tap_y in range(w.kernel_height):
                 y = line * w.stride_y + tap_y * w.dilation_y - w.pad_top
@@ -63,76 +39,76 @@ def fill_tables(a: ConvArgs, first_tile: int, tiles: int, targets: Ints, sources
 
 @jit
 def locate_gates(a: ConvArgs, targets: Ints, rows: int, places: Ints) -> None:
-    """places[row] is where the gates of that pixel's image begin."""
-    image = targets[0] // a.y_image_step
+    """Set places[row] to the offset in `a.gates` of the image that the row's pixel belongs to."""
+    image = targets[0] // a.y_image_stride
     for row in range(rows if present(a.gates) else 0):
-        image += targets[row] >= (image + 1) * a.y_image_step
-        places[row] = image * a.y_pixel_step
+        image += targets[row] >= (image + 1) * a.y_image_stride
+        places[row] = image * a.y_pixel_stride
 
 
 @jit
 def accumulate(
     sums: Tile, x: Floats, rows: Rows, weights: Floats, depth: int, count: int, ahead: Floats, pace: int
 ) -> Tile:
-    """Add `depth` rank-1 products to `count` columns, along x's rows. Prefetch `ahead`, moving `pace` for each."""
+    """sums += x[rows, :depth] @ weights[:depth, :count]. Prefetches from `ahead`, `pace` floats per input channel."""
     k = 0
-    while VECTORS > 2 and count <= PANEL // 2 and k + UNROLL <= depth:  # half of fewer would wait for its own sums
+    while VECTORS > 2 and count <= PANEL // 2 and k + UNROLL <= depth:  # a narrower half would be latency-bound
         prefetch(ahead + k * pace)
-        sums = add_half_products(sums, x + k, rows, weights + k * PANEL)
+        sums = tile_ops.add_half_products(sums, x + k, rows, weights + k * PANEL)
         k += UNROLL
     while k + UNROLL <= depth:
         prefetch(ahead + k * pace)
-        sums = add_products(sums, x + k, rows, weights + k * PANEL)
+        sums = tile_ops.add_products(sums, x + k, rows, weights + k * PANEL)
         k += UNROLL
     while k < depth:
-        sums = add_product(sums, x + k, rows, weights + k * PANEL)
+        sums = tile_ops.add_product(sums, x + k, rows, weights + k * PANEL)
         k += 1
     return sums
 
 
 @jit
-def outer_products(x: Floats, step: int, weights: Floats, depth: int, ahead: Floats, pace: int) -> Tile:
-    """The same where a product's factors are neighbours, and the next one's are `step` further."""
-    k, sums = 0, zero_tile()
+def outer_products(x: Floats, stride: int, weights: Floats, depth: int, ahead: Floats, pace: int) -> Tile:
+    """The tile x[:depth, :ROWS].T @ weights[:depth], where x's rows are `stride` apart. Prefetches as `accumulate`."""
+    k, sums = 0, tile_ops.zero_tile()
     while k + UNROLL <= depth:
         prefetch(ahead + k * pace)
         for i in range(UNROLL):
-            sums = add_outer_product(sums, x + (k + i) * step, weights + (k + i) * PANEL)
+            sums = tile_ops.add_outer_product(sums, x + (k + i) * stride, weights + (k + i) * PANEL)
         k += UNROLL
     while k < depth:
-        sums = add_outer_product(sums, x + k * step, weights + k * PANEL)
+        sums = tile_ops.add_outer_product(sums, x + k * stride, weights + k * PANEL)
         k += 1
     return sums
 
 
 @jit
 def accumulate_grouped(sums: Tile, x: Floats, rows: Rows, columns: ColumnOffsets, weights: Floats, depth: int) -> Tile:
+    """As `accumulate`, but each vector of the tile reads its own input channels, from its offset in `columns`."""
     whole = depth - depth % LANES
     for k in range(0, whole, LANES):
-        sums = add_grouped_products(sums, x + k, rows, columns, weights + k * PANEL)
+        sums = tile_ops.add_grouped_products(sums, x + k, rows, columns, weights + k * PANEL)
     for k in range(whole, depth):
-        sums = add_grouped_product(sums, x + k, rows, columns, weights + k * PANEL)
+        sums = tile_ops.add_grouped_product(sums, x + k, rows, columns, weights + k * PANEL)
     return sums
 
 
 @jit
 def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
+    """One task: for each cache block, panel and tile, accumulate in registers, then apply the epilogue and store."""
     w, g = a.window, a.grouping
     taps, outputs = w.kernel_height * w.kernel_width, g.groups * g.group_outputs
     row_task, column_task = divmod(task, a.column_tasks)
-    first_tile, end_tile = share(ceil_div(w.images * w.out_height * w.out_width, ROWS), row_task, a.row_tasks)
-    first_panel, end_panel = share(ceil_div(outputs, panel_width(g)), column_task, a.column_tasks)
+    first_tile, end_tile = task_range(ceil_div(w.images * w.out_height * w.out_width, ROWS), row_task, a.row_tasks)
+    first_panel, end_panel = task_range(ceil_div(outputs, panel_width(g)), column_task, a.column_tasks)
     tiles = end_tile - first_tile
-    inputs = as_ints(scratch)
-    targets = inputs + VECTORS
-    gates, sources = targets + tiles * ROWS, targets + 2 * tiles * ROWS
+    inputs, targets, gates, sources = carve(scratch, layouts.conv(tiles * ROWS, taps, VECTORS))
     fill_tables(a, first_tile, tiles, targets, sources)
     locate_gates(a, targets, tiles * ROWS, gates)
 
     depth_blocks = ceil_div(g.depth, a.block_depth)
     blocks = max(1, ceil_div(taps, a.block_taps) * depth_blocks)  # with no taps, y is still written
-    panel_size, is_rounded = panel_floats(taps, g.depth), PER_FLOAT > 1 and present(a.rounded)
-    pace = ceil_div(PANEL, tiles)  # so that the tiles together fetch one block of weights
+    panel_size, is_bfloat16 = layouts.packed_panel(taps * g.depth, PANEL), PER_FLOAT > 1 and present(a.y_bfloat16)
+    pace = ceil_div(PANEL, tiles)  # so that, between them, the tiles prefetch one block of weights
     for block in range(blocks):
         first_tap, first_k = block // depth_blocks * a.block_taps, block % depth_blocks * a.block_depth
         end_tap, depth = min(taps, first_tap + a.block_taps), min(a.block_depth, g.depth - first_k)
@@ -142,7 +118,7 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
             y, count = a.y + column, min(panel_width(g), outputs - column)
             for vector in range(VECTORS):
                 inputs[vector] = first_k + (first_input(g, column + vector * LANES) if g.groups > 1 else 0)
-            columns, x = read_columns(inputs), a.x + inputs[0]
+            columns, x = tile_ops.read_columns(inputs), a.x + inputs[0]
             shares_inputs = g.span > LANES or (g.span > 1 and inputs[0] == inputs[VECTORS - 1])
             block_weights = a.weights + (panel * panel_size + block_start)
             # Late layers stream their weights from memory, so fetch the next block during this one.
@@ -150,42 +126,42 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
             if panel == end_panel - 1 and block < blocks - 1:
                 ahead = a.weights + (first_panel * panel_size + block_start + block_rows * PANEL)
             adds_residual = block == 0 and present(a.residual)
-            residual, rounded = activation_at(a.residual, column), activation_at(a.rounded, column)
-            adds_rounded, rounds = adds_residual and is_rounded, block == blocks - 1 and is_rounded
+            residual, y_bfloat16 = activation_at(a.residual, column), activation_at(a.y_bfloat16, column)
+            adds_bfloat16, rounds = adds_residual and is_bfloat16, block == blocks - 1 and is_bfloat16
             for tile in range(tiles):
-                rows = read_rows(targets + tile * ROWS)
-                if adds_rounded or rounds:
-                    prefetch_rounded_tile(residual if adds_rounded else rounded, rows)
-                if not is_rounded or blocks > 1:
-                    prefetch_tile(a.residual + column if adds_residual and not is_rounded else y, rows)
-                sums = load_tile(a.bias + column if block == 0 else a.zeros, spaced_rows(0), count)
+                rows = tile_ops.read_rows(targets + tile * ROWS)
+                if adds_bfloat16 or rounds:
+                    tile_ops.prefetch_bfloat16_tile(residual if adds_bfloat16 else y_bfloat16, rows)
+                if not is_bfloat16 or blocks > 1:
+                    tile_ops.prefetch_tile(a.residual + column if adds_residual and not is_bfloat16 else y, rows)
+                sums = tile_ops.load_tile(a.bias + column if block == 0 else a.zeros, tile_ops.strided_rows(0), count)
                 weights = block_weights
                 for tap in range(first_tap, end_tap):
-                    rows = read_rows(sources + (tile * taps + tap) * ROWS)
-                    if g.groups > 1:  # each panel reads other lines of x, in more streams than hardware follows
-                        prefetch_tile(x + max(count, g.depth), rows)
+                    rows = tile_ops.read_rows(sources + (tile * taps + tap) * ROWS)
+                    if g.groups > 1:  # each panel reads other cache lines of x: too many for the hardware prefetcher
+                        tile_ops.prefetch_tile(x + max(count, g.depth), rows)
                     elif panel == first_panel and taps == 1 and tile + 1 < tiles:  # x may be far out of cache
-                        following = read_rows(sources + (tile + 1) * ROWS)
+                        following = tile_ops.read_rows(sources + (tile + 1) * ROWS)
                         for k in range(0, depth, PANEL):
-                            prefetch_tile(x + k, following)
+                            tile_ops.prefetch_tile(x + k, following)
                     if shares_inputs:
                         sums = accumulate(sums, x, rows, weights, depth, count, ahead, pace)
                     elif g.span == 1:
-                        sums = add_lanewise_products(sums, x, rows, weights, depth, count)
+                        sums = tile_ops.add_lanewise_products(sums, x, rows, weights, depth, count)
                     else:
                         sums = accumulate_grouped(sums, a.x, rows, columns, weights, depth)
                     weights = weights + g.depth * PANEL
                     ahead = ahead + depth * pace
                 if present(a.gates):
-                    sums = sums * load_tile(a.gates + column, read_rows(gates + tile * ROWS), count)
-                rows = read_rows(targets + tile * ROWS)
-                if adds_rounded:
-                    sums = sums + load_rounded_tile(residual, rows, count)
+                    sums = sums * tile_ops.load_tile(a.gates + column, tile_ops.read_rows(gates + tile * ROWS), count)
+                rows = tile_ops.read_rows(targets + tile * ROWS)
+                if adds_bfloat16:
+                    sums = sums + tile_ops.load_bfloat16_tile(residual, rows, count)
                 elif adds_residual or block > 0:
-                    sums = sums + load_tile(a.residual + column if adds_residual else y, rows, count)
+                    sums = sums + tile_ops.load_tile(a.residual + column if adds_residual else y, rows, count)
                 if a.relu and block == blocks - 1:
-                    sums = relu_tile(sums)
+                    sums = tile_ops.relu_tile(sums)
                 if rounds:
-                    store_rounded_tile(rounded, rows, sums, count)
+                    tile_ops.store_bfloat16_tile(y_bfloat16, rows, sums, count)
                 else:
-                    store_tile(y, rows, sums, count)
+                    tile_ops.store_tile(y, rows, sums, count)

@@ -1,8 +1,8 @@
 """Kernels that touch each value once."""
 
-from resrun.kernels.arguments import AffineArgs, ConvertArgs, PadArgs, PhasesArgs
-from resrun.kernels.indexing import ceil_div, share
-from resrun.kernels.intrinsics.halves import activation_at, load_activations, store_activations
+from resrun.kernels.arguments import AffineArgs, CastArgs, PadArgs, PhasesArgs
+from resrun.kernels.indexing import ceil_div, task_range
+from resrun.kernels.intrinsics.bfloat16 import activation_at, load_activations, store_activations
 from resrun.kernels.intrinsics.primitive import float32, jit, present
 from resrun.kernels.intrinsics.simd import LANES, fma, load, relu, splat, store
 from resrun.kernels.pointer import Floats
@@ -22,7 +22,7 @@ def copy(x: Floats, y: Floats, length: int) -> None:
 
 @jit
 def pad(a: PadArgs, task: int, scratch: Floats) -> None:
-    first, end = share(a.rows, task, a.tasks)
+    first, end = task_range(a.rows, task, a.tasks)
     for row in range(first, end):
         y = a.y + row * (a.before + a.length + a.after)
         fill_zeros(y, a.before)
@@ -32,9 +32,10 @@ def pad(a: PadArgs, task: int, scratch: Floats) -> None:
 
 @jit
 def split_phases(a: PhasesArgs, task: int, scratch: Floats) -> None:
+    """Space-to-depth: copy each 2x2 block of the padded x into the channels of one pixel of y."""
     w = a.window
     pair, length = 2 * w.channels, w.in_width * w.channels
-    first, end = share(w.images * w.out_height, task, a.tasks)
+    first, end = task_range(w.images * w.out_height, task, a.tasks)
     for number in range(2 * first, 2 * end):
         image, line = divmod(number, 2 * w.out_height)
         x = a.x + (image * w.in_height + line - w.pad_top) * length
@@ -47,10 +48,10 @@ def split_phases(a: PhasesArgs, task: int, scratch: Floats) -> None:
 
 
 @jit
-def convert(a: ConvertArgs, task: int, scratch: Floats) -> None:
-    first, end = share(ceil_div(a.size, LANES), task, a.tasks)
+def cast(a: CastArgs, task: int, scratch: Floats) -> None:
+    first, end = task_range(ceil_div(a.size, LANES), task, a.tasks)
     for at in range(first * LANES, end * LANES, LANES):
-        if a.widens:
+        if a.to_float32:
             store(a.y + at, load_activations(activation_at(a.x, at), a.size - at), a.size - at)
         else:
             store_activations(activation_at(a.y, at), load(a.x + at, a.size - at), a.size - at)
@@ -58,7 +59,7 @@ def convert(a: ConvertArgs, task: int, scratch: Floats) -> None:
 
 @jit
 def affine(a: AffineArgs, task: int, scratch: Floats) -> None:
-    first, end = share(a.pixels, task, a.tasks)
+    first, end = task_range(a.pixels, task, a.tasks)
     run, place = divmod(first, a.run_pixels)
     for pixel in range(first, end):
         own = run * a.channels

@@ -1,22 +1,22 @@
-"""What the int8 kernels are told. They read codes and weights a quad at a time, so their pointers step by 32 bits."""
+"""The int8 kernels' arguments. Activations and weights are read a quad (4 bytes) at a time, as are their pointers."""
 
 from typing import NamedTuple
 
-from resrun.kernels.arguments import Blocking, ConvArgs, Grouping, MaxPoolArgs, Sliding, WinogradArgs
+from resrun.kernels.arguments import Blocking, ConvArgs, Geometry, Grouping, MaxPoolArgs, WinogradArgs
 from resrun.kernels.pointer import Floats
 
-RUN_QUADS = 8  # `graph.int8_ops` bounds the weights so that this many steps cannot overflow 16 bits
-UNFOLDED_ZERO = 128  # its `SIGNED_ZERO_POINT`
+RUN_QUADS = 8  # a "run" of this many quads cannot overflow int16, given `graph.int8_ops`'s bound on the weights
+SIGNED_ZERO_POINT = 128  # as in `graph.int8_ops`
 
 
 class Int8ConvArgs(NamedTuple):
-    """In `conv`, input channels are counted in quads and output channels one by one. It has no cache blocks."""
+    """In `conv`, input channels are counted in quads, and output channels singly. There are no cache blocks."""
 
     conv: ConvArgs
     scale: Floats
     residual_scale: Floats
-    coded_residual: int
-    coded_y: int
+    uint8_residual: int
+    uint8_y: int
     wide: int
     panel_size: int = 0
 
@@ -24,15 +24,15 @@ class Int8ConvArgs(NamedTuple):
 class Int8MatrixConvArgs(NamedTuple):
     """As MatrixConvArgs."""
 
-    ending: Int8ConvArgs
+    epilogue: Int8ConvArgs
     blocking: Blocking
 
 
 class Int8PackArgs(NamedTuple):
     """weight[output, input, tap] -> packed[panel, tap, quad of inputs, output in panel]. One task per panel.
 
-    After each panel's weights come the values that its sums start from. If `wide` weights are summed in 16 bits,
-    their place holds for each run the largest `run_energy` that allows it.
+    Each panel's weights are followed by the initial values of its sums. For `wide` weights on a CPU that sums in int16,
+    they are followed instead by each run's limit on `run_squared_norm`, below which it cannot overflow.
     """
 
     weight: Floats
@@ -43,14 +43,14 @@ class Int8PackArgs(NamedTuple):
     panel_size: int
 
 
-WINOGRAD_SUM_BITS = 25  # its sums come out 9 * 64 times too large in 32 bits, so this many are left, and a sign
+WINOGRAD_SUM_BITS = 25  # int8 Winograd scales its int32 sums by 9 * 64, which leaves this many bits and a sign
 
 
 class Int8WinogradArgs(NamedTuple):
-    """In `products`, input channels are counted in pairs. `ending` says what becomes of the sums."""
+    """In `products`, input channels are counted in pairs. `epilogue` says how the sums are requantized."""
 
     products: WinogradArgs
-    ending: Int8ConvArgs
+    epilogue: Int8ConvArgs
 
 
 class Int8WinogradPackArgs(NamedTuple):
@@ -72,25 +72,25 @@ class QuantizeArgs(NamedTuple):
 
 
 class UnfoldArgs(NamedTuple):
-    """y[image, padded row, output column] = the `length` codes of the padded row from where the window begins."""
+    """im2col along the width: y[image, padded row, output column] = `length` quantized values of that row of x."""
 
     x: Floats
     scale: Floats
     y: Floats
-    window: Sliding
+    window: Geometry
     length: int
     row_floats: int  # of a padded row, in whole panels
     tasks: int
 
 
-class PoolCodesArgs(NamedTuple):
-    """Its channels are counted in quads."""
+class Uint8MaxPoolArgs(NamedTuple):
+    """The window's channels are counted in quads."""
 
     pool: MaxPoolArgs
 
 
-class RecodeArgs(NamedTuple):
-    """y = x * scale + bias + residual * residual_scale, where x, the residual and y are each floats or codes."""
+class RequantizeArgs(NamedTuple):
+    """y = x * scale + bias + residual * residual_scale, where x, the residual and y are each float32 or uint8."""
 
     x: Floats
     scale: Floats
@@ -98,9 +98,9 @@ class RecodeArgs(NamedTuple):
     residual: Floats
     residual_scale: Floats
     y: Floats
-    coded_x: int
-    coded_residual: int
-    coded_y: int
+    uint8_x: int
+    uint8_residual: int
+    uint8_y: int
     pixels: int
     channels: int
     tasks: int

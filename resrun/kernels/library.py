@@ -20,8 +20,8 @@ import platformdirs
 
 from resrun.errors import Error
 from resrun.kernels.arguments import Arguments
-from resrun.kernels.isa import COMPILED_RECORD, InstructionSet, host_features
-from resrun.kernels.sets import KERNEL_SETS, QUICK_SETS, record_for
+from resrun.kernels.isa import COMPILED_ISA, InstructionSet, host_features
+from resrun.kernels.sets import KERNEL_SETS, QUICK_SETS, isa_for
 from resrun.system.atomic import replacing
 from resrun.system.cores import request_amx, supports_amx
 from resrun.system.pool import Lane
@@ -31,7 +31,7 @@ log = logging.getLogger("resrun")
 RUNNER = "resrun_run"
 SOURCES = Path(__file__).parent
 COMPILER = sys.executable, "-P", "-m", "resrun.kernels.compiler"
-COMPILER_BYTES = 240_000_000  # the child process at its peak
+COMPILER_BYTES = 240_000_000  # the peak memory of one compiler process
 DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -59,10 +59,10 @@ def load_library(kernel_set: str, isa: InstructionSet) -> Library:
 
 
 def load_libraries(wanted: Sequence[Request], compilers: int) -> list[Library]:
-    """At most `compilers` of them compile at once."""
-    keys = [(name, record_for(name, isa)) for name, isa in wanted]
+    """Load these kernel sets. Those not in the cache are compiled, by at most `compilers` processes at once."""
+    keys = [(name, isa_for(name, isa)) for name, isa in wanted]
     missing = {key: pair for key, pair in zip(keys, wanted, strict=True) if key not in _LOADED}
-    if any(name.endswith("matrices") for name, _ in missing) and supports_amx() and not request_amx():
+    if any(name.endswith("amx") for name, _ in missing) and supports_amx() and not request_amx():
         raise Error("Linux denied the permission to use AMX")  # `isa.permitted` avoids this
     for key, code in zip(missing, _object_codes(list(missing.values()), compilers), strict=True):
         _LOADED[key] = Library(code, key[0])
@@ -70,7 +70,7 @@ def load_libraries(wanted: Sequence[Request], compilers: int) -> list[Library]:
 
 
 def is_compiled(kernel_set: str, isa: InstructionSet) -> bool:
-    return (kernel_set, record_for(kernel_set, isa)) in _LOADED or _read(cache_file(kernel_set, isa)) is not None
+    return (kernel_set, isa_for(kernel_set, isa)) in _LOADED or _read(cache_file(kernel_set, isa)) is not None
 
 
 def symbol_name(kernel: type[Arguments]) -> str:
@@ -96,9 +96,9 @@ def cache_folder() -> Path:
 
 
 def cache_file(kernel_set: str, isa: InstructionSet) -> Path:
-    """Named for everything that the code depends on, so that machines and versions can share a home."""
+    """The name hashes all that the machine code depends on, so that machines and versions can share a cache."""
     target = llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name(), host_features()
-    key = hashlib.sha256(repr((target, record_for(kernel_set, isa), _digest(SOURCES))).encode())
+    key = hashlib.sha256(repr((target, isa_for(kernel_set, isa), _digest(SOURCES))).encode())
     return cache_folder() / f"{kernel_set}-{isa.name}-{key.hexdigest()[:20]}.kernels"
 
 
@@ -111,7 +111,7 @@ def _object_codes(wanted: Sequence[Request], compilers: int) -> list[bytes]:
     paths = {request: cache_file(*request) for request in wanted}
     codes = {request: code for request, path in paths.items() if (code := _read(path))}
     with ExitStack() as held:
-        for request in sorted(paths.keys() - codes, key=paths.__getitem__):  # in one order, so that none can deadlock
+        for request in sorted(paths.keys() - codes, key=paths.__getitem__):  # a fixed order avoids deadlock
             _lock(paths[request], held)
             codes |= {request: code} if (code := _read(paths[request])) else {}
         for request, code in _compiled([request for request in wanted if request not in codes], compilers, held):
@@ -123,7 +123,7 @@ def _object_codes(wanted: Sequence[Request], compilers: int) -> list[bytes]:
 def _lock(path: Path, held: ExitStack) -> None:
     from filelock import FileLock
 
-    with suppress(OSError):  # the lock only saves doubled work, and `_store` reports the folder
+    with suppress(OSError):  # the lock only avoids duplicate work, and `_store` reports a bad folder
         path.parent.mkdir(parents=True, exist_ok=True)
         held.enter_context(FileLock(path.with_suffix(".lock")))
 
@@ -142,7 +142,7 @@ def _store(path: Path, code: bytes) -> None:
 
 
 def _read(path: Path) -> bytes | None:
-    """The cached code, if it is there and whole. Damaged machine code would crash the process."""
+    """The cached machine code, or None if it is missing or fails its checksum. Damaged code would crash."""
     try:
         content = path.read_bytes()
     except OSError:
@@ -154,14 +154,14 @@ def _read(path: Path) -> bytes | None:
 def compiler_environment(kernel_set: str, isa: InstructionSet) -> dict[str, str]:
     # The caller's Numba settings are meant for the caller's code.
     return {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")} | {
-        COMPILED_RECORD: json.dumps(asdict(record_for(kernel_set, isa))),
+        COMPILED_ISA: json.dumps(asdict(isa_for(kernel_set, isa))),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "NUMBA_OPT": "0",  # Numba would optimise a helper again in each of its callers. `compiler` does it once
     }
 
 
 def _compiled(waiting: list[Request], compilers: int, held: ExitStack) -> Iterator[tuple[Request, bytes]]:
-    """Only this thread starts compilers, so that after Ctrl-C or a failure `held` ends them all."""
+    """Run the compilers, and yield each result. `held` kills those still running after Ctrl-C or a failure."""
     running, readers = dict[Future[bytes], Request](), Lane(compilers)
     while waiting or running:
         while waiting and len(running) < compilers:

@@ -1,15 +1,15 @@
-"""Addresses, as the planner and the kernels both write them."""
+"""Pointers, which both the planner and the kernels use."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Annotated, Generic, TypeVar
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Pointer(Generic[T]):
-    """In a plan, a place in a buffer that has no address yet. In a kernel, a bare machine pointer."""
+    """In a plan, an index into a buffer that has no address yet. In a compiled kernel, a raw pointer."""
 
     buffer: Hashable
     index: int = 0
@@ -24,7 +24,9 @@ class Pointer(Generic[T]):
         def __sub__(self, other: "Pointer[T]") -> int: ...
 
 
-Floats = Pointer[float]  # float32
+Floats = Pointer[float]  # float32, or 32-bit words of packed int8 or bfloat16 values
+Activations = Annotated[Floats, "activations"]  # float32 or bfloat16, whichever the kernel was built for
+AnyFloats = Annotated[Floats, "any"]  # float32 or bfloat16, as another argument says; never cast automatically
 Ints = Pointer[int]  # int64
 
 ABSENT: Floats = Pointer(None)

@@ -2,13 +2,14 @@
 
 import math
 
-from resrun.kernels.arguments import AvgPoolArgs, Counted, MaxPoolArgs, Sliding
+from resrun.kernels import layouts
+from resrun.kernels.arguments import AvgPoolArgs, CountedPadding, Geometry, MaxPoolArgs
 from resrun.kernels.elementwise import fill_zeros
-from resrun.kernels.indexing import ceil_div, pixel_at, share
-from resrun.kernels.int8_arguments import PoolCodesArgs
-from resrun.kernels.intrinsics.codes import largest_codes
-from resrun.kernels.intrinsics.halves import activation_at, load_activations, store_activations
-from resrun.kernels.intrinsics.primitive import jit, present
+from resrun.kernels.indexing import ceil_div, pixel_at, task_range
+from resrun.kernels.int8_arguments import Uint8MaxPoolArgs
+from resrun.kernels.intrinsics.bfloat16 import activation_at, load_activations, store_activations
+from resrun.kernels.intrinsics.primitive import carve, jit, present
+from resrun.kernels.intrinsics.row_ops import maximum_uint8
 from resrun.kernels.intrinsics.simd import LANES, load, maximum, splat, store, where_equal
 from resrun.kernels.pointer import Floats
 from resrun.kernels.training_arguments import PoolGradArgs
@@ -16,7 +17,7 @@ from resrun.kernels.training_arguments import PoolGradArgs
 
 @jit
 def _clip(start: int, taps: int, dilation: int, size: int) -> tuple[int, int]:
-    """The first position inside the image along one axis, and the number of taps inside."""
+    """Clip a window to the image along one axis. Returns its first position inside, and its number of taps inside."""
     if start >= 0 and start + (taps - 1) * dilation < size:
         return start, taps
     skipped = max(0, ceil_div(-start, dilation))
@@ -24,8 +25,8 @@ def _clip(start: int, taps: int, dilation: int, size: int) -> tuple[int, int]:
 
 
 @jit
-def _window_at(w: Sliding, pixel: int) -> tuple[int, int, int]:
-    """The part of an output pixel's window that is inside the image: its offset in x, its rows and its columns."""
+def _window_at(w: Geometry, pixel: int) -> tuple[int, int, int]:
+    """An output pixel's window, clipped to the image: its offset in x, its number of rows and of columns."""
     image, line, column = pixel_at(w, pixel)
     y, rows = _clip(line * w.stride_y - w.pad_top, w.kernel_height, w.dilation_y, w.in_height)
     x, columns = _clip(column * w.stride_x - w.pad_left, w.kernel_width, w.dilation_x, w.in_width)
@@ -33,7 +34,7 @@ def _window_at(w: Sliding, pixel: int) -> tuple[int, int, int]:
 
 
 @jit
-def _divisor(w: Sliding, counted: Counted, pixel: int) -> int:
+def _divisor(w: Geometry, counted: CountedPadding, pixel: int) -> int:
     _, line, column = pixel_at(w, pixel)
     y, x = line * w.stride_y - w.pad_top + counted.top, column * w.stride_x - w.pad_left + counted.left
     rows = _clip(y, w.kernel_height, w.dilation_y, counted.top + w.in_height + counted.bottom)[1]
@@ -41,18 +42,18 @@ def _divisor(w: Sliding, counted: Counted, pixel: int) -> int:
 
 
 @jit
-def _tap(w: Sliding, row: int, column: int) -> int:
+def _tap(w: Geometry, row: int, column: int) -> int:
     return (row * w.dilation_y * w.in_width + column * w.dilation_x) * w.channels
 
 
 @jit
 def max_pool(a: MaxPoolArgs, task: int, scratch: Floats) -> None:
     w, whole = a.window, a.window.channels - a.window.channels % (4 * LANES)
-    start, end = share(w.images * w.out_height * w.out_width, task, a.tasks)
+    start, end = task_range(w.images * w.out_height * w.out_width, task, a.tasks)
     for pixel in range(start, end):
         corner, rows, columns = _window_at(w, pixel)
         y = activation_at(a.y, pixel * w.channels)
-        for c in range(0, whole, 4 * LANES):  # four vectors share the loops' work
+        for c in range(0, whole, 4 * LANES):  # four vectors at a time, to amortise the loops
             first = second = third = fourth = splat(-math.inf)
             for row in range(rows):
                 for column in range(columns):
@@ -74,23 +75,23 @@ def max_pool(a: MaxPoolArgs, task: int, scratch: Floats) -> None:
 
 
 @jit
-def pool_codes(arguments: PoolCodesArgs, task: int, scratch: Floats) -> None:
+def uint8_max_pool(arguments: Uint8MaxPoolArgs, task: int, scratch: Floats) -> None:
     a, w = arguments.pool, arguments.pool.window
-    start, end = share(w.images * w.out_height * w.out_width, task, a.tasks)
+    start, end = task_range(w.images * w.out_height * w.out_width, task, a.tasks)
     for pixel in range(start, end):
         corner, rows, columns = _window_at(w, pixel)
         for c in range(0, w.channels, LANES):
             left, best = w.channels - c, splat(0)
             for row in range(rows):
                 for column in range(columns):
-                    best = largest_codes(best, load(a.x + (corner + c + _tap(w, row, column)), left))
+                    best = maximum_uint8(best, load(a.x + (corner + c + _tap(w, row, column)), left))
             store(a.y + (pixel * w.channels + c), best, left)
 
 
 @jit
 def avg_pool(a: AvgPoolArgs, task: int, scratch: Floats) -> None:
     w = a.window
-    first, end = share(w.images * w.out_height * w.out_width, task, a.tasks)
+    first, end = task_range(w.images * w.out_height * w.out_width, task, a.tasks)
     for pixel in range(first, end):
         corner, rows, columns = _window_at(w, pixel)
         weight = splat(1 / _divisor(w, a.counted, pixel))
@@ -105,21 +106,21 @@ def avg_pool(a: AvgPoolArgs, task: int, scratch: Floats) -> None:
 
 
 @jit
-def _claim(x: Floats, y: Floats, dy: Floats, unclaimed: Floats, dx: Floats, c: int, left: int) -> None:
-    """Where x is its window's maximum, it takes the gradient, and leaves none for an equal."""
+def _route_to_maximum(x: Floats, y: Floats, dy: Floats, unclaimed: Floats, dx: Floats, c: int, left: int) -> None:
+    """Where x equals the window's maximum y, add dy to dx. `unclaimed` gets the rest, so a tie counts once."""
     offered, largest = load(dy + c, left), load_activations(activation_at(y, c), left)
-    part = where_equal(load_activations(activation_at(x, c), left), largest, offered)
-    store(unclaimed + c, offered - part, left)
-    store(dx + c, load(dx + c, left) + part, left)
+    taken = where_equal(load_activations(activation_at(x, c), left), largest, offered)
+    store(unclaimed + c, offered - taken, left)
+    store(dx + c, load(dx + c, left) + taken, left)
 
 
 @jit
 def pool_grad(a: PoolGradArgs, task: int, scratch: Floats) -> None:
-    """A task owns a band of dx's rows. It goes through every window that reaches them, and writes only its own."""
+    """Each task computes a band of dx's rows. It visits every window that overlaps the band, and writes only there."""
     w, (image, band) = a.window, divmod(task, a.bands)
-    top, bottom = share(w.in_height, band, a.bands)
+    top, bottom = task_range(w.in_height, band, a.bands)
     line, whole = w.in_width * w.channels, w.channels - w.channels % LANES
-    unclaimed, elsewhere = scratch, scratch + w.channels  # the second takes what belongs to other bands
+    unclaimed, elsewhere = carve(scratch, layouts.two_rows(w.channels))  # `elsewhere` absorbs other bands' rows
     start, stop = (image * w.in_height + top) * line, (image * w.in_height + bottom) * line
     fill_zeros(a.dx + start, stop - start)
     first = max(0, ceil_div(top + w.pad_top - (w.kernel_height - 1) * w.dilation_y, w.stride_y))
@@ -134,9 +135,9 @@ def pool_grad(a: PoolGradArgs, task: int, scratch: Floats) -> None:
                 x, dx = activation_at(a.x, at), a.dx + at if start <= at < stop else elsewhere
                 if present(a.x):
                     for c in range(0, whole, LANES):
-                        _claim(x, y, dy, unclaimed, dx, c, LANES)
+                        _route_to_maximum(x, y, dy, unclaimed, dx, c, LANES)
                     if whole < w.channels:
-                        _claim(x, y, dy, unclaimed, dx, whole, w.channels - whole)
+                        _route_to_maximum(x, y, dy, unclaimed, dx, whole, w.channels - whole)
                     dy = unclaimed
                 else:
                     for c in range(0, w.channels, LANES):

@@ -1,25 +1,27 @@
-"""Sums over all pixels, for each channel.
+"""Per-channel sums over all pixels.
 
-Each task sums its own pixels, and a second kernel adds the tasks' results in float64 and in a fixed order.
-So the result does not depend on which thread ran what.
+Each task sums its own pixels, and a second kernel adds the tasks' results in float64 and in a fixed order. So the
+result does not depend on which thread ran which task.
 """
 
+from resrun.kernels import layouts
 from resrun.kernels.arguments import GlobalPoolArgs
 from resrun.kernels.elementwise import fill_zeros
-from resrun.kernels.indexing import ceil_div, share
-from resrun.kernels.intrinsics.halves import activation_at, load_activations
-from resrun.kernels.intrinsics.primitive import jit, present
+from resrun.kernels.indexing import ceil_div, task_range
+from resrun.kernels.intrinsics.bfloat16 import activation_at, load_activations
+from resrun.kernels.intrinsics.primitive import carve, jit, present
 from resrun.kernels.intrinsics.simd import LANES, Vector, fma, load, splat, store, where_positive
-from resrun.kernels.isa import LINE
+from resrun.kernels.isa import CACHE_LINE
 from resrun.kernels.pointer import Floats
 from resrun.kernels.training_arguments import AddPartialsArgs, ChannelSumsArgs, MergeMomentsArgs, MomentsArgs
 
-STRETCH = 64  # pixels that are summed apart before they join the task's total, to keep rounding small
-POOLED_ROWS = 4  # pixels that are summed in a register. More would be more streams than hardware follows
+SUM_BLOCK = 64  # pixels that are summed separately before joining the task's total, to limit rounding error
+POOLED_ROWS = 4  # pixels summed in a register; more would be too many streams for the hardware prefetcher
 
 
 @jit
-def _move_into(totals: Floats, recent: Floats, length: int) -> None:
+def _flush_sums(totals: Floats, recent: Floats, length: int) -> None:
+    """Add `recent` to `totals`, and reset `recent` to zero."""
     for at in range(0, length, LANES):
         left = length - at
         store(totals + at, load(totals + at, left) + load(recent + at, left), left)
@@ -36,10 +38,10 @@ def _pooled_term(a: GlobalPoolArgs, at: int, centre: Vector, left: int) -> Vecto
 
 @jit
 def global_pool(a: GlobalPoolArgs, task: int, scratch: Floats) -> None:
-    """Each channel's order of sums is fixed, whatever the tasks."""
-    image, part = divmod(task, a.parts)
-    first, end = share(ceil_div(a.channels, LINE), part, a.parts)
-    first, count = first * LINE, min(end * LINE, a.channels) - first * LINE
+    """Global average pooling. Each channel is summed in the same order, however the tasks are divided."""
+    image, split = divmod(task, a.splits)
+    first, end = task_range(ceil_div(a.channels, CACHE_LINE), split, a.splits)
+    first, count = first * CACHE_LINE, min(end * CACHE_LINE, a.channels) - first * CACHE_LINE
     own = image * a.channels + first
     fill_zeros(a.y + own, count)
     fill_zeros(scratch, count)
@@ -51,20 +53,20 @@ def global_pool(a: GlobalPoolArgs, task: int, scratch: Floats) -> None:
             for row in range(rows):
                 total = total + _pooled_term(a, corner + row * a.channels + c, centre, left)
             store(scratch + c, load(scratch + c, left) + total, left)
-        if (start + rows) % (POOLED_ROWS * STRETCH) == 0 or start + rows == a.pixels:
-            _move_into(a.y + own, scratch, count)
+        if (start + rows) % (POOLED_ROWS * SUM_BLOCK) == 0 or start + rows == a.pixels:
+            _flush_sums(a.y + own, scratch, count)
     for c in range(0, count, LANES):
         store(a.y + (own + c), load(a.y + (own + c), count - c) * splat(1 / a.pixels), count - c)
 
 
 @jit
 def channel_sums(a: ChannelSumsArgs, task: int, scratch: Floats) -> None:
-    first, end = share(a.pixels, task, a.tasks)
-    partials, totals, dots = a.partials + 2 * task * a.channels, scratch, scratch + a.channels
+    first, end = task_range(a.pixels, task, a.tasks)
+    partials, (totals, dots) = a.partials + 2 * task * a.channels, carve(scratch, layouts.two_rows(a.channels))
     fill_zeros(partials, 2 * a.channels)
     fill_zeros(scratch, 2 * a.channels)
-    for start in range(first, end, STRETCH):
-        for pixel in range(start, min(end, start + STRETCH)):
+    for start in range(first, end, SUM_BLOCK):
+        for pixel in range(start, min(end, start + SUM_BLOCK)):
             for c in range(0, a.channels, LANES):
                 at, left = pixel * a.channels + c, a.channels - c
                 g = load(a.dy + at, left)
@@ -76,17 +78,17 @@ def channel_sums(a: ChannelSumsArgs, task: int, scratch: Floats) -> None:
                 if present(a.x):
                     centred = load_activations(activation_at(a.x, at), left) - load(a.centre + c, left)
                     store(dots + c, fma(g, centred, load(dots + c, left)), left)
-        _move_into(partials, scratch, 2 * a.channels)
+        _flush_sums(partials, scratch, 2 * a.channels)
 
 
 @jit
 def add_partials(a: AddPartialsArgs, task: int, scratch: Floats) -> None:
-    first, last = share(a.channels, task, a.tasks)
+    first, last = task_range(a.channels, task, a.tasks)
     for c in range(first, last):
         total = dot = 0.0
-        for part in range(a.parts):
-            total += a.partials[2 * part * a.channels + c]
-            dot += a.partials[(2 * part + 1) * a.channels + c]
+        for split in range(a.splits):
+            total += a.partials[2 * split * a.channels + c]
+            dot += a.partials[(2 * split + 1) * a.channels + c]
         a.total[c] = total
         if present(a.dot):
             a.dot[c] = dot
@@ -94,22 +96,21 @@ def add_partials(a: AddPartialsArgs, task: int, scratch: Floats) -> None:
 
 @jit
 def moments(a: MomentsArgs, task: int, scratch: Floats) -> None:
-    first, end = share(a.pixels, task, a.tasks)
-    partials, sums, squares = a.partials + 2 * task * a.channels, scratch, scratch + a.channels
-    centre = scratch + 2 * a.channels  # sums about one of the pixels keep a large mean from cancelling
-    for c in range(0, a.channels, LANES):
+    first, end = task_range(a.pixels, task, a.tasks)
+    partials, (sums, squares, centre) = a.partials + 2 * task * a.channels, carve(scratch, layouts.moments(a.channels))
+    for c in range(0, a.channels, LANES):  # summing about one pixel's values avoids cancellation if the mean is large
         middle = activation_at(a.x, (first + end) // 2 * a.channels + c)
         store(centre + c, load_activations(middle, a.channels - c), a.channels - c)
     fill_zeros(partials, 2 * a.channels)
     fill_zeros(scratch, 2 * a.channels)
-    for start in range(first, end, STRETCH):
-        for pixel in range(start, min(end, start + STRETCH)):
+    for start in range(first, end, SUM_BLOCK):
+        for pixel in range(start, min(end, start + SUM_BLOCK)):
             for c in range(0, a.channels, LANES):
                 left = a.channels - c
                 centred = load_activations(activation_at(a.x, pixel * a.channels + c), left) - load(centre + c, left)
                 store(sums + c, load(sums + c, left) + centred, left)
                 store(squares + c, fma(centred, centred, load(squares + c, left)), left)
-        _move_into(partials, scratch, 2 * a.channels)
+        _flush_sums(partials, scratch, 2 * a.channels)
     for c in range(a.channels):
         shift = partials[c] / (end - first)
         partials[a.channels + c] -= shift * partials[c]
@@ -118,14 +119,14 @@ def moments(a: MomentsArgs, task: int, scratch: Floats) -> None:
 
 @jit
 def merge_moments(a: MergeMomentsArgs, task: int, scratch: Floats) -> None:
-    """Chan's rule for the variance of a union."""
-    first, last = share(a.channels, task, a.tasks)
+    """Combine the tasks' means and squared deviations into the batch's mean and variance, by Chan's formula."""
+    first, last = task_range(a.channels, task, a.tasks)
     for c in range(first, last):
         mean = squares = 0.0
-        for part in range(a.parts):
-            seen, end = share(a.pixels, part, a.parts)
-            gap, weight = a.partials[2 * part * a.channels + c] - mean, (end - seen) / end
+        for split in range(a.splits):
+            seen, end = task_range(a.pixels, split, a.splits)
+            gap, weight = a.partials[2 * split * a.channels + c] - mean, (end - seen) / end
             mean += gap * weight
-            squares += a.partials[(2 * part + 1) * a.channels + c] + gap * gap * seen * weight
+            squares += a.partials[(2 * split + 1) * a.channels + c] + gap * gap * seen * weight
         a.mean[c] = mean
         a.variance[c] = 0.0 if squares < 0 else squares / a.pixels

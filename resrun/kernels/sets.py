@@ -1,4 +1,4 @@
-"""Every kernel, as "module.function". They compile in sets, side by side, and each set serves every model."""
+"""Every kernel, as "module.function". Kernels compile in sets, in parallel, and each set serves every model."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from resrun.kernels.isa import InstructionSet
 
 Kernels = dict[type[forward.Arguments], str]
 
-_SKIPPING: Kernels = {forward.SparseConvArgs: "sparse.sparse_conv", forward.CountZerosArgs: "sparse.count_zeros"}
+_SPARSE: Kernels = {forward.SparseConvArgs: "sparse.sparse_conv", forward.CountZerosArgs: "sparse.count_zeros"}
 
 KERNEL_SETS: dict[str, Kernels] = {
     "inference": {
@@ -28,9 +28,9 @@ KERNEL_SETS: dict[str, Kernels] = {
         forward.WinogradPackArgs: "winograd.pack_winograd",
         forward.PhasesArgs: "elementwise.split_phases",
     },
-    "skipping": _SKIPPING,
+    "sparse": _SPARSE,
     "tensors": {
-        forward.MapArgs: "strided.map_elements",
+        forward.ElementwiseArgs: "strided.elementwise",
         forward.ReduceArgs: "strided.reduce",
         forward.StandardiseArgs: "standardise.standardise",
         training.DropoutArgs: "dropout.dropout",
@@ -60,27 +60,27 @@ KERNEL_SETS: dict[str, Kernels] = {
     },
     "int8": {
         int8.Int8ConvArgs: "int8.int8_conv",
-        int8.RecodeArgs: "int8.recode",
+        int8.RequantizeArgs: "int8.requantize",
         int8.Int8PackArgs: "int8.int8_pack",
         int8.QuantizeArgs: "int8.quantize",
         int8.UnfoldArgs: "int8.unfold",
-        int8.PoolCodesArgs: "pool.pool_codes",
+        int8.Uint8MaxPoolArgs: "pool.uint8_max_pool",
     },
     "int8-winograd": {
         int8.Int8WinogradArgs: "int8_winograd.int8_winograd",
         int8.Int8WinogradPackArgs: "int8_winograd.pack_int8_winograd",
     },
-    "int8-matrices": {int8.Int8MatrixConvArgs: "matrix.int8_matrix_conv"},
-    # The same source again, with activations in 16 bits. Only the first of these sets still multiplies floats.
-    "bfloat16-maps": {
+    "int8-amx": {int8.Int8MatrixConvArgs: "matrix.int8_matrix_conv"},
+    # The same source, built for bfloat16 activations. Only the first of these sets multiplies in float32.
+    "bfloat16-activations": {
         forward.WinogradArgs: "winograd.winograd",
-        forward.ConvertArgs: "elementwise.convert",
+        forward.CastArgs: "elementwise.cast",
         forward.AffineArgs: "elementwise.affine",
         forward.MaxPoolArgs: "pool.max_pool",
         forward.GlobalPoolArgs: "reduce.global_pool",
     },
-    "bfloat16": {forward.ConvArgs: "conv.conv", forward.PackArgs: "pack.pack_pairs", **_SKIPPING},
-    "bfloat16-matrices": {forward.MatrixConvArgs: "matrix.matrix_conv"},
+    "bfloat16": {forward.ConvArgs: "conv.conv", forward.PackArgs: "pack.pack_pairs", **_SPARSE},
+    "bfloat16-amx": {forward.MatrixConvArgs: "matrix.matrix_conv"},
     "bfloat16-training": {
         training.WeightGradArgs: "weight_grad.weight_grad",
         training.ChannelSumsArgs: "reduce.channel_sums",
@@ -88,26 +88,27 @@ KERNEL_SETS: dict[str, Kernels] = {
         training.BatchNormGradArgs: "batch_norm.batch_norm_grad",
         training.PoolGradArgs: "pool.pool_grad",
     },
-    "bfloat16-training-matrices": {training.MatrixWeightGradArgs: "matrix_weight_grad.matrix_weight_grad"},
+    "bfloat16-training-amx": {training.MatrixWeightGradArgs: "matrix_weight_grad.matrix_weight_grad"},
 }
-# Each compiles in seconds, most often beside a set that the log has named.
-QUICK_SETS = {"winograd", "skipping", "tensors", "weight-gradients", "int8-winograd", "bfloat16-maps"}
-QUICK_SETS |= {name for name in KERNEL_SETS if name.endswith("matrices")}
+# These compile in seconds, usually beside a slower set, so they are not announced in the log.
+QUICK_SETS = {"winograd", "sparse", "tensors", "weight-gradients", "int8-winograd", "bfloat16-activations"}
+QUICK_SETS |= {name for name in KERNEL_SETS if name.endswith("amx")}
 
 _SET_OF = {(kernel, "bfloat16" in name): name for name, kernels in KERNEL_SETS.items() for kernel in kernels}
 
 
-def set_of(kernel: type[forward.Arguments], halves: bool) -> str:
-    return _SET_OF[kernel, halves]
+def set_of(kernel: type[forward.Arguments], bfloat16: bool) -> str:
+    return _SET_OF[kernel, bfloat16]
 
 
-def record_for(kernel_set: str, isa: InstructionSet) -> InstructionSet:
-    """What the set is compiled for: `isa`, less all that the set does not depend on."""
-    record = isa.for_int8 if "int8" in kernel_set else isa.plain
+def isa_for(kernel_set: str, isa: InstructionSet) -> InstructionSet:
+    """The settings that a set is compiled with. Those it does not depend on are reset, so that builds are shared."""
+    build = isa.for_int8 if "int8" in kernel_set else isa.plain
     if kernel_set == "int8-winograd":
-        record = replace(record, halves=True, integers=True)
+        build = replace(build, activation_dtype="uint8x2", product_dtype="int16")
     if forward.SparseConvArgs in KERNEL_SETS[kernel_set]:
-        record = replace(record, strip_vectors=isa.strip_vectors)
+        build = replace(build, strip_vectors=isa.strip_vectors)
     if "bfloat16" in kernel_set:
-        record = replace(record, halves=True, pairs=kernel_set != "bfloat16-maps", half_dot=isa.half_dot)
-    return record
+        products = "float32" if kernel_set == "bfloat16-activations" else "bfloat16"
+        build = replace(build, activation_dtype="bfloat16", product_dtype=products, bfloat16_dot=isa.bfloat16_dot)
+    return build

@@ -2,11 +2,11 @@
 
 import math
 
-from resrun.kernels.indexing import ceil_div, share
+from resrun.kernels.indexing import ceil_div, task_range
 from resrun.kernels.intrinsics.primitive import jit, present
 from resrun.kernels.intrinsics.simd import LANES, Vector, add_lanes, fma, load, splat, store
 from resrun.kernels.pointer import Floats
-from resrun.kernels.training_arguments import LEAST_GRADIENT, SgdArgs, SquareSumsArgs
+from resrun.kernels.training_arguments import NORM_EPSILON, SgdArgs, SquareSumsArgs
 
 
 @jit
@@ -18,7 +18,7 @@ def _gradient(a: SgdArgs, at: int) -> Vector:
 @jit
 def square_sums(arguments: SquareSumsArgs, task: int, scratch: Floats) -> None:
     a, total = arguments.update, splat(0)
-    first, end = share(ceil_div(a.size, LANES), task, a.tasks)
+    first, end = task_range(ceil_div(a.size, LANES), task, a.tasks)
     for at in range(first * LANES, end * LANES if a.settings[4] else 0, LANES):
         gradient = _gradient(a, at)
         total = fma(gradient, gradient, total)
@@ -27,12 +27,13 @@ def square_sums(arguments: SquareSumsArgs, task: int, scratch: Floats) -> None:
 
 @jit
 def _scale(a: SgdArgs) -> float:
+    """The factor that normalises the gradient to a mean square of 1, or 1 if it is not to be normalised."""
     if not present(a.squares):
         return 1.0
     total = 0.0
     for task in range(a.tasks):
         total += a.squares[task]
-    return 1 / (math.sqrt(total / a.size) + LEAST_GRADIENT)
+    return 1 / (math.sqrt(total / a.size) + NORM_EPSILON)
 
 
 @jit
@@ -41,7 +42,7 @@ def sgd(a: SgdArgs, task: int, scratch: Floats) -> None:
         return
     descent, momentum, decay = splat(-a.settings[0] * a.rate), splat(a.settings[1]), splat(a.settings[2])
     nesterov, applies, scale = a.settings[3] != 0, a.settings[4] != 0, splat(_scale(a))
-    first, end = share(ceil_div(a.size, LANES), task, a.tasks)
+    first, end = task_range(ceil_div(a.size, LANES), task, a.tasks)
     for at in range(first * LANES, end * LANES, LANES):
         left, gradient = a.size - at, _gradient(a, at)
         if present(a.accumulated):

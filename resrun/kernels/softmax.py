@@ -10,7 +10,7 @@ from resrun.kernels.training_arguments import CrossEntropyArgs
 
 @jit
 def _softmax_row(x: Floats, y: Floats, classes: int) -> float:
-    """Returns log(sum(exp(x)))."""
+    """Set y = softmax(x), and return logsumexp(x)."""
     largest = x[0]
     for c in range(classes):
         if x[c] > largest:
@@ -31,6 +31,7 @@ def softmax(a: SoftmaxArgs, row: int, scratch: Floats) -> None:
 
 @jit
 def _sigmoid_losses(x: Floats, targets: Floats, dx: Floats, classes: int) -> float:
+    """One row's binary cross-entropy, with its gradient in dx. `targets` are the positive weights, then negative."""
     loss = 0.0
     for c in range(classes):
         present, absent, logit = targets[c], targets[classes + c], 1.0 * x[c]

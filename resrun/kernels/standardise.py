@@ -3,7 +3,7 @@
 import math
 
 from resrun.kernels.arguments import StandardiseArgs
-from resrun.kernels.indexing import share
+from resrun.kernels.indexing import task_range
 from resrun.kernels.intrinsics.primitive import jit, present
 from resrun.kernels.intrinsics.simd import LANES, add_lanes, fma, load, splat, store
 from resrun.kernels.pointer import Floats
@@ -27,7 +27,7 @@ def _mean_product(x: Floats, other: Floats, length: int) -> float:
 
 @jit
 def standardise(a: StandardiseArgs, task: int, scratch: Floats) -> None:
-    first, end = share(a.filters, task, a.tasks)
+    first, end = task_range(a.filters, task, a.tasks)
     for output in range(first, end):
         weight, y, dy = a.weight + output * a.length, a.y + output * a.length, a.dy + output * a.length
         mean = splat(_mean(weight, a.length))

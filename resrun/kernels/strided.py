@@ -2,62 +2,51 @@
 
 import math
 
-from resrun.kernels.arguments import MAP_BLOCK, REDUCE_COLUMNS, Axis, Function, MapArgs, ReduceArgs
-from resrun.kernels.indexing import ceil_div, share
-from resrun.kernels.intrinsics.primitive import jit
-from resrun.kernels.intrinsics.simd import (
-    LANES,
-    Vector,
-    fma,
-    load,
-    load_spaced,
-    maximum,
-    minimum,
-    nearest,
-    power_of_two,
-    splat,
-    square_root,
-    store,
-    where_positive,
-)
+from resrun.kernels import layouts
+from resrun.kernels.arguments import ELEMENTWISE_BLOCK, REDUCE_COLUMNS, Axis, ElementwiseArgs, Function, ReduceArgs
+from resrun.kernels.indexing import ceil_div, task_range
+from resrun.kernels.intrinsics import simd
+from resrun.kernels.intrinsics.primitive import carve, jit
+from resrun.kernels.intrinsics.simd import LANES, Vector, fma, load, maximum, minimum, splat, store
 from resrun.kernels.pointer import Floats
 
-STRETCH = 64  # values, and then sums of them, that are added apart before they join the total, to keep rounding small
+SUM_BLOCK = 64  # values, and then their sums, are added in blocks of this size, to limit rounding error
 LOG_2_HIGH = 355 / 512  # the first bits of log 2, whose products with an exponent are exact
 
 
 @jit
 def _exp(x: Vector) -> Vector:
-    """2 ** n times Taylor's series of the rest. The power comes in two halves, so that it can reach 0 and infinity."""
+    """exp(x) = 2 ** n * a Taylor series of the remainder. 2 ** n is two factors, so that it can reach 0 and inf."""
     x = minimum(maximum(x, splat(-105)), splat(89))
-    n = nearest(x * splat(1 / math.log(2)))
+    n = simd.nearest(x * splat(1 / math.log(2)))
     rest, series = fma(n, splat(LOG_2_HIGH - math.log(2)), fma(n, splat(-LOG_2_HIGH), x)), splat(1 / 5040)
     factorial = 5040
     for term in range(7, 0, -1):
         factorial //= term
         series = fma(series, rest, splat(1 / factorial))
-    half = nearest(n * splat(0.5))
-    return series * power_of_two(half) * power_of_two(n - half)
+    half = simd.nearest(n * splat(0.5))
+    return series * simd.power_of_two(half) * simd.power_of_two(n - half)
 
 
 @jit
-def _by_lanes(function: int, x: Vector, other: Vector, scratch: Floats) -> Vector:
-    """The functions that C's library computes."""
-    store(scratch, x, LANES)
-    store(scratch + LANES, other, LANES)
+def _apply_scalar(function: int, x: Vector, other: Vector, scratch: Floats) -> Vector:
+    """Apply a function that has no vector form here, one lane at a time, through the C library."""
+    values, others = carve(scratch, layouts.two_rows(LANES))
+    store(values, x, LANES)
+    store(others, other, LANES)
     for lane in range(LANES):
-        value = scratch[lane]
+        value = values[lane]
         if function == Function.ERF:
-            scratch[lane] = math.erf(value)
+            values[lane] = math.erf(value)
         elif function == Function.GELU:
-            scratch[lane] = value * math.erfc(value * -math.sqrt(0.5)) / 2
+            values[lane] = value * math.erfc(value * -math.sqrt(0.5)) / 2
         elif function == Function.LOG:
-            scratch[lane] = math.log(value)
+            values[lane] = math.log(value)
         elif function == Function.TANH:
-            scratch[lane] = math.tanh(value)
+            values[lane] = math.tanh(value)
         else:
-            scratch[lane] = math.pow(value, scratch[LANES + lane])
-    return load(scratch, LANES)
+            values[lane] = math.pow(value, others[lane])
+    return load(values, LANES)
 
 
 @jit
@@ -68,7 +57,7 @@ def _combine(function: int, x: Vector, other: Vector) -> Vector:
 
 
 @jit
-def _apply(a: MapArgs, x: Vector, other: Vector, scratch: Floats) -> Vector:
+def _apply(a: ElementwiseArgs, x: Vector, other: Vector, scratch: Floats) -> Vector:
     alpha, beta = splat(a.alpha), splat(a.beta)
     if a.function == Function.COPY:
         return x
@@ -98,28 +87,28 @@ def _apply(a: MapArgs, x: Vector, other: Vector, scratch: Floats) -> Vector:
     if a.function == Function.ABS:
         return maximum(x, splat(0) - x)
     if a.function == Function.STEP:
-        return where_positive(x - alpha, splat(1))
+        return simd.where_positive(x - alpha, splat(1))
     if a.function == Function.ROUND:
-        return minimum(maximum(nearest(x / alpha), beta), beta + splat(255)) * alpha
+        return minimum(maximum(simd.nearest(x / alpha), beta), beta + splat(255)) * alpha
     if a.function == Function.FILL:
         return alpha
     if a.function == Function.POWER and a.alpha == 2:
         return x * x
     if a.function == Function.POWER and a.alpha == 0.5:
-        return square_root(x)
-    return _by_lanes(a.function, x, alpha if a.function == Function.POWER else other, scratch)
+        return simd.square_root(x)
+    return _apply_scalar(a.function, x, alpha if a.function == Function.POWER else other, scratch)
 
 
 @jit
-def _read(x: Floats, step: int, count: int) -> Vector:
-    if step == 1:
+def _read(x: Floats, stride: int, count: int) -> Vector:
+    if stride == 1:
         return load(x, count)
-    return splat(x[0]) if step == 0 else load_spaced(x, step, count)
+    return splat(x[0]) if stride == 0 else simd.load_strided(x, stride, count)
 
 
 @jit
 def _descend(axis: Axis, place: tuple[int, Floats, Floats, Floats]) -> tuple[int, Floats, Floats, Floats]:
-    """Take this axis's index out of an item's number, and move y, x and other to it."""
+    """Split this axis's index off the flat index place[0], and advance the pointers y, x and other by it."""
     if axis.size == 1:
         return place
     rest, index = divmod(place[0], axis.size)
@@ -127,19 +116,20 @@ def _descend(axis: Axis, place: tuple[int, Floats, Floats, Floats]) -> tuple[int
 
 
 @jit
-def map_elements(a: MapArgs, task: int, scratch: Floats) -> None:
+def elementwise(a: ElementwiseArgs, task: int, scratch: Floats) -> None:
     rows, columns = a.loops.rows, a.loops.columns
-    row_blocks, column_blocks = ceil_div(rows.size, MAP_BLOCK), ceil_div(columns.size, MAP_BLOCK)
-    first, end = share(a.blocks, task, a.tasks)
+    row_blocks, column_blocks = ceil_div(rows.size, ELEMENTWISE_BLOCK), ceil_div(columns.size, ELEMENTWISE_BLOCK)
+    first, end = task_range(a.blocks, task, a.tasks)
     for block in range(first, end):
         rest, column_block = divmod(block, column_blocks)
         rest, row_block = divmod(rest, row_blocks)
         place = _descend(a.loops.fourth, _descend(a.loops.fifth, (rest, a.y, a.x, a.other)))
         _, y, x, other = _descend(a.loops.first, _descend(a.loops.second, _descend(a.loops.third, place)))
-        for row in range(row_block * MAP_BLOCK, min(rows.size, (row_block + 1) * MAP_BLOCK)):
-            for start in range(column_block * MAP_BLOCK, min(columns.size, (column_block + 1) * MAP_BLOCK), LANES):
-                # A last vector overlaps the one before, for masks are slow. So y must not be an input.
-                at = max(column_block * MAP_BLOCK, min(start, columns.size - LANES))
+        first_row, first_column = row_block * ELEMENTWISE_BLOCK, column_block * ELEMENTWISE_BLOCK
+        for row in range(first_row, min(rows.size, first_row + ELEMENTWISE_BLOCK)):
+            for start in range(first_column, min(columns.size, first_column + ELEMENTWISE_BLOCK), LANES):
+                # Masks are slow, so the last vector overlaps the one before. Hence y must not be an input.
+                at = max(first_column, min(start, columns.size - LANES))
                 left = columns.size - at
                 value = _read(x + (row * rows.x + at * columns.x), columns.x, left)
                 operand = _read(other + (row * rows.other + at * columns.other), columns.other, left)
@@ -147,15 +137,15 @@ def map_elements(a: MapArgs, task: int, scratch: Floats) -> None:
 
 
 @jit
-def _reduce_down(function: int, x: Floats, length: int, step: int, count: int) -> Vector:
-    """Combine `length` vectors that are `step` apart."""
+def _reduce_down(function: int, x: Floats, length: int, stride: int, count: int) -> Vector:
+    """Combine `length` vectors that are `stride` apart."""
     total = splat(0) if function == Function.ADD else load(x, count)
-    for first in range(0, length, STRETCH * STRETCH):
+    for first in range(0, length, SUM_BLOCK * SUM_BLOCK):
         middle = splat(0) if function == Function.ADD else total
-        for start in range(first, min(length, first + STRETCH * STRETCH), STRETCH):
-            recent = load(x + start * step, count)
-            for index in range(start + 1, min(length, start + STRETCH)):
-                recent = _combine(function, recent, load(x + index * step, count))
+        for start in range(first, min(length, first + SUM_BLOCK * SUM_BLOCK), SUM_BLOCK):
+            recent = load(x + start * stride, count)
+            for index in range(start + 1, min(length, start + SUM_BLOCK)):
+                recent = _combine(function, recent, load(x + index * stride, count))
             middle = _combine(function, middle, recent)
         total = _combine(function, total, middle)
     return total
@@ -163,7 +153,7 @@ def _reduce_down(function: int, x: Floats, length: int, step: int, count: int) -
 
 @jit
 def _reduce_row(function: int, x: Floats, length: int, scratch: Floats) -> Vector:
-    """Combine neighbouring values. The result is in every lane."""
+    """Reduce `length` contiguous values, and return the result in every lane."""
     vectors, total, done = length // LANES, splat(x[0]), 1
     if vectors:
         store(scratch, _reduce_down(function, x, vectors, LANES, LANES), LANES)
@@ -178,7 +168,7 @@ def _reduce_row(function: int, x: Floats, length: int, scratch: Floats) -> Vecto
 @jit
 def reduce(a: ReduceArgs, task: int, scratch: Floats) -> None:
     blocks = ceil_div(a.inner, REDUCE_COLUMNS)
-    first, end = share(a.outer * blocks, task, a.tasks)
+    first, end = task_range(a.outer * blocks, task, a.tasks)
     for item in range(first, end):
         outer, block = divmod(item, blocks)
         x, y = a.x + outer * a.length * a.inner, a.y + outer * a.inner

@@ -1,17 +1,17 @@
-"""What each training kernel is told. See `arguments` for the conventions."""
+"""The training kernels' arguments. See `arguments` for the conventions."""
 
 from typing import NamedTuple
 
-from resrun.kernels.arguments import ConvArgs, Counted, Grid, Sliding
-from resrun.kernels.isa import LINE, WORD
-from resrun.kernels.pointer import Floats
+from resrun.kernels.arguments import ConvArgs, CountedPadding, Geometry, Grid
+from resrun.kernels.isa import MASK_BITS
+from resrun.kernels.pointer import Activations, Floats
 
 
-class Columns(NamedTuple):
-    """How a weight gradient is laid out while it is summed: sums[part, run, row, column].
+class GradientLayout(NamedTuple):
+    """The layout of a weight gradient while it is being summed: sums[split, run, row, column].
 
-    A run is `run_groups` groups, taken together so that narrow ones fill a vector. Its rows are its outputs.
-    Its columns are its inputs for each tap, in `tap_vectors` whole vectors. A part is a share of the pixels.
+    A split is a range of pixels. A run is `run_groups` convolution groups, merged so that narrow groups fill a vector.
+    Its rows are its outputs, and its columns are its inputs for each tap, padded to `tap_vectors` vectors.
     """
 
     groups: int
@@ -22,32 +22,29 @@ class Columns(NamedTuple):
     tap_vectors: int
     tiles: int  # along a run's rows
     panels: int  # along its columns
-    parts: int
+    splits: int
 
 
 class WeightGradArgs(NamedTuple):
-    x: Floats
+    x: Activations
     dy: Floats
     sums: Floats
     zeros: Floats
-    window: Sliding
-    layout: Columns
+    window: Geometry
+    layout: GradientLayout
     block_pixels: int
     row_tasks: int
     column_tasks: int
 
 
-CELLS_AHEAD = 16  # how far `matrix_weight_grad` prefetches
-
-
 class MatrixWeightGradArgs(NamedTuple):
-    """A run's rows, and its columns for each tap, have room for whole squares."""
+    """In `layout`, a run's rows, and its columns for each tap, are padded to multiples of SQUARE."""
 
-    x: Floats
+    x: Activations
     dy: Floats
     sums: Floats
-    window: Sliding
-    layout: Columns
+    window: Geometry
+    layout: GradientLayout
     grid: Grid
     chunk_words: int  # the most pairs of cells that are copied at once
     plane: int  # from one plane of a square's inputs to the next
@@ -56,29 +53,26 @@ class MatrixWeightGradArgs(NamedTuple):
 
 
 class UnpackArgs(NamedTuple):
-    """Adds the parts' sums into PyTorch's layout. Each tap of the sums may hold `merged_taps` of the kernel's."""
+    """Adds up the splits, into PyTorch's weight layout. Each tap of the sums holds `merged_taps` filter taps."""
 
     sums: Floats
     gradient: Floats
-    layout: Columns
+    layout: GradientLayout
     taps: int
     merged_taps: int
     tasks: int
 
 
 class WinogradWeightGradArgs(NamedTuple):
-    """Writes the sums that `unpack` reads. A run's inputs fill whole panels, and its outputs whole vectors.
-
-    A task takes either several runs, or some rows and columns of one.
-    """
+    """Writes the sums that `unpack` reads. A run's inputs must fill whole panels, and its outputs whole vectors."""
 
     x: Floats
     dy: Floats
     sums: Floats
     zeros: Floats
-    window: Sliding
+    window: Geometry
     outputs: int
-    layout: Columns
+    layout: GradientLayout
     block_patches: int
     run_tasks: int
     row_tasks: int
@@ -86,24 +80,20 @@ class WinogradWeightGradArgs(NamedTuple):
 
 
 class StemWeightGradArgs(NamedTuple):
-    """x is the phases of a 7x7 window's input. A row of the sums is one filter, with its 49 taps merged."""
+    """For a 7x7 stride-2 stem. x is its input after `split_phases`, and each row of the sums is one whole filter."""
 
     phases: WinogradWeightGradArgs
 
 
-SPARSE_SIDE = 256  # the most inputs and outputs of a task, whose sums then stay in the second-level cache
-SPARSE_PITCH = SPARSE_SIDE + LINE  # of its copied rows, which then do not compete for the same cache sets
-
-
 class SparseWeightGradArgs(NamedTuple):
-    """Writes sums[part, tap, strip, input, output in strip]. Channels fill whole words, and outputs whole strips."""
+    """Writes sums[split, tap, strip, input, output in strip]. Requires multiples of 64 inputs, and whole strips."""
 
     x: Floats
     dy: Floats
     sums: Floats
-    window: Sliding
+    window: Geometry
     outputs: int
-    parts: int
+    splits: int
     input_tasks: int
     output_tasks: int
 
@@ -114,7 +104,7 @@ class SparseUnpackArgs(NamedTuple):
     inputs: int
     outputs: int
     taps: int
-    parts: int
+    splits: int
     tasks: int
 
 
@@ -130,11 +120,11 @@ class ScaleGradArgs(NamedTuple):
 
 
 class ChannelSumsArgs(NamedTuple):
-    """partials[task] = sum(g), sum(g * (x - centre)), where g is dy at each y > 0. y, x and g are optional."""
+    """partials[task] = sum(g), sum(g * (x - centre)) per channel, where g = dy * (y > 0). y, x and g are optional."""
 
     dy: Floats
-    y: Floats
-    x: Floats
+    y: Activations
+    x: Activations
     centre: Floats
     g: Floats
     partials: Floats
@@ -148,14 +138,14 @@ class AddPartialsArgs(NamedTuple):
     total: Floats
     dot: Floats  # optional
     channels: int
-    parts: int
+    splits: int
     tasks: int
 
 
 class MomentsArgs(NamedTuple):
-    """partials[task] = the mean of the task's pixels, and their sum of squares about it."""
+    """partials[task] = per channel, the mean of the task's pixels and the sum of their squared deviations."""
 
-    x: Floats
+    x: Activations
     partials: Floats
     pixels: int
     channels: int
@@ -168,13 +158,13 @@ class MergeMomentsArgs(NamedTuple):
     variance: Floats
     pixels: int
     channels: int
-    parts: int
+    splits: int
     tasks: int
 
 
 class BatchNormGradArgs(NamedTuple):
     dy: Floats
-    x: Floats
+    x: Activations
     mean: Floats
     variance: Floats
     scale: Floats
@@ -212,19 +202,19 @@ class PoolGradArgs(NamedTuple):
     """Max pooling if x and y are present, else average pooling."""
 
     dy: Floats
-    x: Floats
-    y: Floats
+    x: Activations
+    y: Activations
     dx: Floats
-    window: Sliding
-    counted: Counted
+    window: Geometry
+    counted: CountedPadding
     bands: int  # tasks for each image
 
 
-MIXERS = 0x21F0AAAD, 0x735A2D97  # the odd factors of a hash of 32 bits
+MIXERS = 0x21F0AAAD, 0x735A2D97  # the multipliers of a 32-bit integer hash
 
 
 class DropoutArgs(NamedTuple):
-    """y = x * gain, or 0 where a hash of the image's key, the salt and the value's place is below the threshold."""
+    """y = x * gain, or 0 where a hash of the image's key, the salt and the element's index is below the threshold."""
 
     x: Floats
     keys: Floats
@@ -233,7 +223,7 @@ class DropoutArgs(NamedTuple):
     salt: int
     threshold: int
     gain: float
-    parts: int  # tasks for each image
+    splits: int  # tasks for each image
 
 
 class CrossEntropyArgs(NamedTuple):
@@ -243,10 +233,10 @@ class CrossEntropyArgs(NamedTuple):
     dx: Floats
     rows: int
     classes: int
-    sigmoids: int  # as in the op
+    sigmoids: int  # 1 for binary cross-entropy on each logit, 0 for softmax cross-entropy
 
 
-LEAST_GRADIENT = 1e-12  # a smaller one is not scaled up in full
+NORM_EPSILON = 1e-12  # added to a gradient's root mean square before dividing by it
 
 
 class SgdArgs(NamedTuple):
@@ -263,16 +253,15 @@ class SgdArgs(NamedTuple):
 
 
 class SquareSumsArgs(NamedTuple):
-    """squares[task] = the sum over its share of (gradient + accumulated) ** 2."""
+    """squares[task] = the sum of (gradient + accumulated) ** 2 over the task's elements."""
 
     update: SgdArgs
 
 
 class MaskedConvArgs(NamedTuple):
-    """y = residual + the convolution where `mask`, which is laid out as y, is not zero.
+    """y = residual + the convolution, computed only where `mask` (laid out as y) is nonzero.
 
-    There is one group, whose inputs fill whole strips, and outputs whole words. The weights are packed as if the
-    inputs were the outputs.
+    Requires one group, whole strips of inputs, and a multiple of 64 outputs. The weights are packed transposed.
     """
 
     conv: ConvArgs
@@ -280,5 +269,5 @@ class MaskedConvArgs(NamedTuple):
 
 
 def masked_span(strip: int) -> int:
-    """The outputs that are taken together. Their weights for one strip, 16 KiB at most, stay in the first cache."""
-    return min(WORD, 4096 // strip)
+    """How many outputs `masked_conv` takes together, so that their weights for one strip (16 KiB) stay in L1."""
+    return min(MASK_BITS, 4096 // strip)

@@ -1,25 +1,18 @@
 """A convolution's weight gradient: sums[output, (tap, input)] = the sum over pixels of dy * x.
 
-It runs on the same register tile as the forward pass, with pixels as the depth. Both operands are strided
-along that depth, so each block of pixels is first copied into the order that the tile reads. In bfloat16, two
-pixels are one step of it.
+It uses the forward pass's register tile, with pixels as the depth. Both operands are strided along that depth, so each
+block of pixels is first packed. In bfloat16, two pixels make one unit of depth.
 """
 
-from resrun.kernels.arguments import Sliding
+from resrun.kernels import layouts
+from resrun.kernels.arguments import Geometry
 from resrun.kernels.conv import outer_products
-from resrun.kernels.indexing import ceil_div, next_pixel, pixel_at, share
-from resrun.kernels.intrinsics.halves import PER_FLOAT, activation_at, load_activations, paired
-from resrun.kernels.intrinsics.primitive import as_ints, jit, prefetch
+from resrun.kernels.indexing import ceil_div, next_pixel, pixel_at, task_range
+from resrun.kernels.intrinsics import tile_ops
+from resrun.kernels.intrinsics.bfloat16 import PER_FLOAT, activation_at, load_activations, paired
+from resrun.kernels.intrinsics.primitive import carve, jit, prefetch
 from resrun.kernels.intrinsics.simd import LANES, Vector, fma, load, splat, store
-from resrun.kernels.intrinsics.tile import (
-    PANEL,
-    ROWS,
-    VECTORS,
-    load_tile,
-    prefetch_tile,
-    spaced_rows,
-    store_tile,
-)
+from resrun.kernels.intrinsics.tile_ops import PANEL, ROWS, VECTORS
 from resrun.kernels.pointer import Floats, Ints
 from resrun.kernels.training_arguments import ScaleGradArgs, UnpackArgs, WeightGradArgs
 
@@ -27,8 +20,8 @@ PIXELS_AHEAD = 6  # how far the copies prefetch; the hardware does not follow st
 
 
 @jit
-def _locate_pixels(w: Sliding, first: int, count: int, corners: Ints) -> None:
-    """corners[pixel] = the offset, row and column of the window's corner in x."""
+def _locate_pixels(w: Geometry, first: int, count: int, corners: Ints) -> None:
+    """Set corners[pixel] to the offset, row and column in x of the top left corner of each pixel's window."""
     image, line, column = pixel_at(w, first)
     for pixel in range(count):
         y, x = line * w.stride_y - w.pad_top, column * w.stride_x - w.pad_left
@@ -40,7 +33,7 @@ def _locate_pixels(w: Sliding, first: int, count: int, corners: Ints) -> None:
 
 @jit
 def _copy_gradients(dy: Floats, outputs: int, left: int, pixels: int, tiles: int, packed: Floats, size: int) -> None:
-    """packed[tile, pixel, row]. A store may spill into the next pixel's place, which is written after it."""
+    """Pack dy as packed[tile, pixel, row]. A store may overrun into the next pixel, which is written afterwards."""
     for pixel in range(0, pixels, PER_FLOAT):
         source = dy + pixel * outputs
         for line in range(0, tiles * ROWS, 16):
@@ -57,6 +50,7 @@ def _copy_gradients(dy: Floats, outputs: int, left: int, pixels: int, tiles: int
 
 @jit
 def _inputs_at(a: WeightGradArgs, source: Floats, corner: Ints, down: int, across: int, left: int) -> Vector:
+    """Load a vector of x from `down` rows and `across` columns past a window's corner, or zeros in the padding."""
     w, y, x = a.window, corner[1] + down, corner[2] + across
     inside = (y >= 0) & (y < w.in_height) & (x >= 0) & (x < w.in_width)
     prefetch(activation_at(source, corner[0] + PIXELS_AHEAD * w.stride_x * w.channels))
@@ -65,7 +59,7 @@ def _inputs_at(a: WeightGradArgs, source: Floats, corner: Ints, down: int, acros
 
 @jit
 def _copy_inputs(a: WeightGradArgs, run: int, vector: int, pixels: int, corners: Ints, packed: Floats) -> None:
-    """One vector of columns for each pixel: packed[pixel, :LANES]."""
+    """Pack x for one vector of the gradient's (tap, input) columns, as packed[pixel, :LANES]."""
     w, c = a.window, a.layout
     tap, k = divmod(vector, c.tap_vectors)
     tap_y, tap_x = divmod(min(tap, w.kernel_height * w.kernel_width - 1), w.kernel_width)
@@ -83,20 +77,20 @@ def _copy_inputs(a: WeightGradArgs, run: int, vector: int, pixels: int, corners:
 
 @jit
 def weight_grad(a: WeightGradArgs, task: int, scratch: Floats) -> None:
+    """One task: for each block of pixels, pack dy and x, then add their product to each tile of the gradient."""
     w, c = a.window, a.layout
     rest, column_task = divmod(task, a.column_tasks)
     rest, row_task = divmod(rest, a.row_tasks)
-    part, run = divmod(rest, c.runs)
-    first_tile, end_tile = share(c.tiles, row_task, a.row_tasks)
-    first_panel, end_panel = share(c.panels, column_task, a.column_tasks)
-    first, end = share(w.images * w.out_height * w.out_width, part, c.parts)
+    split, run = divmod(rest, c.runs)
+    first_tile, end_tile = task_range(c.tiles, row_task, a.row_tasks)
+    first_panel, end_panel = task_range(c.panels, column_task, a.column_tasks)
+    first, end = task_range(w.images * w.out_height * w.out_width, split, c.splits)
     tiles, outputs, width = end_tile - first_tile, c.groups * c.group_outputs, c.panels * PANEL
     output = run * c.run_groups * c.group_outputs + first_tile * ROWS
-    sums, rows = a.sums + ((part * c.runs + run) * c.tiles + first_tile) * ROWS * width, spaced_rows(width)
+    sums, rows = a.sums + ((split * c.runs + run) * c.tiles + first_tile) * ROWS * width, tile_ops.strided_rows(width)
 
-    inputs, tile_size = scratch, a.block_pixels * ROWS + 16
-    gradients = inputs + a.block_pixels * PANEL
-    corners = as_ints(gradients + tiles * tile_size)
+    layout, tile_size = layouts.weight_grad(a.block_pixels, tiles, ROWS, PANEL)
+    inputs, gradients, corners = carve(scratch, layout)
     start = first
     while start < end:
         pixels = min(a.block_pixels, end - start)
@@ -108,24 +102,26 @@ def weight_grad(a: WeightGradArgs, task: int, scratch: Floats) -> None:
                 _copy_inputs(a, run, panel * VECTORS + vector, pixels, corners, inputs + vector * LANES)
             for tile in range(tiles):
                 target, factors = sums + (tile * ROWS * width + panel * PANEL), gradients + tile * tile_size
-                prefetch_tile(target, rows)
+                tile_ops.prefetch_tile(target, rows)
                 block = outer_products(factors, ROWS, inputs, ceil_div(pixels, PER_FLOAT), factors, 0)
-                store_tile(target, rows, block if start == first else block + load_tile(target, rows, PANEL), PANEL)
+                block = block if start == first else block + tile_ops.load_tile(target, rows, PANEL)
+                tile_ops.store_tile(target, rows, block, PANEL)
         start += pixels
 
 
 @jit
 def unpack(a: UnpackArgs, task: int, scratch: Floats) -> None:
+    """Add up the splits' partial sums of each filter, and write the filter in PyTorch's [input, tap] order."""
     c = a.layout
     width, inputs = c.panels * PANEL, c.group_inputs // a.merged_taps
-    first, end = share(c.groups * c.group_outputs, task, a.tasks)
+    first, end = task_range(c.groups * c.group_outputs, task, a.tasks)
     for output in range(first, end):
         run, row = divmod(output, c.run_groups * c.group_outputs)
         sums = a.sums + (run * c.tiles * ROWS + row) * width
         for column in range(0, width, LANES):
             total = load(sums + column, LANES)
-            for part in range(1, c.parts):
-                total = total + load(sums + (part * c.runs * c.tiles * ROWS * width + column), LANES)
+            for split in range(1, c.splits):
+                total = total + load(sums + (split * c.runs * c.tiles * ROWS * width + column), LANES)
             store(scratch + column, total, LANES)
         own = scratch + row // c.group_outputs * c.group_inputs
         for tap in range(a.taps):
@@ -137,7 +133,8 @@ def unpack(a: UnpackArgs, task: int, scratch: Floats) -> None:
 
 @jit
 def scale_grad(a: ScaleGradArgs, task: int, scratch: Floats) -> None:
-    first, end = share(a.filters, task, a.tasks)
+    """Backward through weight * scale. Per filter: d_weight = gradient * scale, d_scale = sum(gradient * weight)."""
+    first, end = task_range(a.filters, task, a.tasks)
     for output in range(first, end):
         dot, scale = splat(0), splat(a.scale[output])
         for k in range(0, a.length, LANES):

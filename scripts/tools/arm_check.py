@@ -51,7 +51,7 @@ isa = current_isa()
 print(json.dumps({
     "python": platform.python_version(), "llvm": ".".join(map(str, llvm.llvm_version_info)),
     "triple": llvm.get_process_triple(), "cpu": llvm.get_host_cpu_name(), "features": host_features(),
-    "isa": isa.name, "dot": isa.dot, "half_dot": isa.half_dot,
+    "isa": isa.name, "dot": isa.dot, "bfloat16_dot": isa.bfloat16_dot,
 }))
 """
 
@@ -141,10 +141,10 @@ def describe(python: Path, cache: Path, cpu: str) -> None:
     """Print what is emulated, and check what resrun makes of it."""
     guest = json.loads(output(python, "-c", DESCRIBE))
     print(output("qemu-aarch64", "--version").decode().splitlines()[0])
-    print("Python {python}, LLVM {llvm}, {triple}, CPU {cpu}, record {isa}, {dot}, {half_dot}".format(**guest))
+    print("Python {python}, LLVM {llvm}, {triple}, CPU {cpu}, record {isa}, {dot}, {bfloat16_dot}".format(**guest))
     print("Features:", *guest["features"])
     print("Wheels:", *sorted(found.stem for found in cache.glob("wheels-aarch64/*.dist-info")))
-    if [guest[key] for key in ("cpu", "isa", "dot", "half_dot")] != (expected := [cpu, "neon", *CPUS[cpu][-2:]]):
+    if [guest[key] for key in ("cpu", "isa", "dot", "bfloat16_dot")] != (expected := [cpu, "neon", *CPUS[cpu][-2:]]):
         raise Failure(f"resrun should have found {', '.join(expected)}")
 
 

@@ -21,13 +21,13 @@ from typing import NamedTuple
 
 from resrun.kernels.isa import INSTRUCTION_SETS, InstructionSet
 from resrun.kernels.library import compiler_environment
-from resrun.kernels.sets import KERNEL_SETS, record_for
+from resrun.kernels.sets import KERNEL_SETS, isa_for
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
 
-def record(name: str, dot: str, half_dot: str = "portable", strip_vectors: int = 8) -> InstructionSet:
-    return replace(INSTRUCTION_SETS[name], dot=dot, half_dot=half_dot, strip_vectors=strip_vectors)
+def record(name: str, dot: str, bfloat16_dot: str = "portable", strip_vectors: int = 8) -> InstructionSet:
+    return replace(INSTRUCTION_SETS[name], dot=dot, bfloat16_dot=bfloat16_dot, strip_vectors=strip_vectors)
 
 
 CPUS = {
@@ -38,7 +38,7 @@ CPUS = {
     "neoverse-v1": (ARM, record("neon", "i8mm", "bfdot")),
     "apple-m1": (ARM, record("neon", "sdot")),
 }
-VECTOR_SETS = [name for name in KERNEL_SETS if "matrices" not in name]
+VECTOR_SETS = [name for name in KERNEL_SETS if "amx" not in name]
 MULTIPLIES = re.compile(r"(\{vex\}\s+)?(vfmadd\w+ps|vpdp\w+|vdpbf16ps|vpmadd\w+|fmla|u?sdot|sudot|usmmla|bfdot)\b")
 SPILLS = re.compile(r"\b\d+-byte (Folded )?(Spill|Reload)")
 LEAST_MULTIPLIES = 4
@@ -117,7 +117,7 @@ def kind_of(loop: Loop, isa: InstructionSet) -> str:
 
     Skipping has a load for each multiplication and a bit scan for each row, and portable bfloat16 unpacks its operands.
     """
-    if isa.pairs and isa.half_dot == "portable":
+    if isa.product_dtype == "bfloat16" and isa.bfloat16_dot == "portable":
         return "portable"
     if loop.kernel.startswith("Sparse"):
         return "skipping"
@@ -145,7 +145,7 @@ def main() -> None:
     parser.add_argument("--ir", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     jobs = [(cpu, name) for cpu in options.cpu or CPUS for name in options.set or VECTOR_SETS]
-    jobs = [(cpu, name) for cpu, name in jobs if name != "int8-winograd" or CPUS[cpu][1].multiplies_shorts]
+    jobs = [(cpu, name) for cpu, name in jobs if name != "int8-winograd" or CPUS[cpu][1].has_fast_int16]
     if options.ir:
         print(cross_compile(*jobs[0]))
         return
@@ -159,7 +159,7 @@ def main() -> None:
                 cycles, peak = cycles_and_peak(cpu, loop)
                 counts = len(loop.multiplies), len(loop.lines), sum(map(bool, map(SPILLS.search, loop.lines)))
                 result = f"{cycles:.1f}", f"{peak / cycles:.0%}", " low" * (peak < FLOOR * cycles)
-                way = MULTIPLIES.match(loop.multiplies[0])[2], kind_of(loop, record_for(name, CPUS[cpu][1]))
+                way = MULTIPLIES.match(loop.multiplies[0])[2], kind_of(loop, isa_for(name, CPUS[cpu][1]))
                 print(row(cpu, name, loop.kernel, *way, *counts, *result), flush=True)
 
 

@@ -65,11 +65,11 @@ def test_a_step_moves_the_weights_as_float32_does(spec, freeze_bn):
     assert 0.5 < np.linalg.norm(moves(X, state, precision="bfloat16") - exact) / np.linalg.norm(disturbed - exact) < 3
 
 
-def planned(name, halved):
+def planned(name, bfloat16):
     graph = MODELS[name].spec.graph(10)
     norms = frozenset(node.name for node in graph.nodes if isinstance(node.op, BatchNorm))
     learning = Learning(dict.fromkeys((each for each in graph.parameters if "running" not in each), 1.0), norms)
-    target = Target(current_isa(), 2, training=True, bfloat16=halved)
+    target = Target(current_isa(), 2, training=True, bfloat16=bfloat16)
     return plan_step(graph, (32, 3, 224, 224), learning, target, Budget(10**11, chosen=True))
 
 
@@ -106,10 +106,10 @@ def test_the_log_says_once_what_this_cpu_gains(tiny_file, monkeypatch, caplog, p
 
 
 def test_the_commands_take_it(tiny_file, pictures):
-    plain, halved = (
+    plain, mixed = (
         call("classify", pictures, "--model", tiny_file, "--format=jsonl", *flags).out
         for flags in ([], ["--precision=bfloat16"])
     )
-    assert len(plain.splitlines()) == len(halved.splitlines()) == 5
-    assert plain != halved
+    assert len(plain.splitlines()) == len(mixed.splitlines()) == 5
+    assert plain != mixed
     assert call("verify", "--model=resnet18", "--fresh", "--image-size=96", "--precision=bfloat16").status == 0

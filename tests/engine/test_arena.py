@@ -5,7 +5,7 @@ import pytest
 
 from resrun.engine.arena import place
 from resrun.engine.lowering import Target, lower
-from resrun.engine.plan import Buffer, Home
+from resrun.engine.plan import Buffer, Storage
 from resrun.graph.passes.fusion import for_inference
 from resrun.kernels.isa import current_isa
 from resrun.models.families.table import MODELS
@@ -15,7 +15,8 @@ from resrun.models.families.table import MODELS
 def test_buffers_alive_together_never_overlap(seed):
     rng = random.Random(seed)
     spans = {
-        Buffer(str(i), rng.randint(1, 500), Home.ARENA): tuple(sorted(rng.choices(range(30), k=2))) for i in range(40)
+        Buffer(str(i), rng.randint(1, 500), Storage.ARENA): tuple(sorted(rng.choices(range(30), k=2)))
+        for i in range(40)
     }
     offsets, size = place(spans)
     assert all(offset % 64 == 0 and offset + buffer.nbytes <= size for buffer, offset in offsets.items())

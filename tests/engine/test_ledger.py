@@ -11,7 +11,7 @@ class Space:
 
 
 def test_borrowers_never_hold_more_than_the_total():
-    ledger, lock, holding, seen = Ledger(100, most_idle=2), threading.Lock(), [], []
+    ledger, lock, holding, seen = Ledger(100, max_idle=2), threading.Lock(), [], []
 
     def work(size):
         with ledger.borrow(size):
@@ -29,7 +29,7 @@ def test_borrowers_never_hold_more_than_the_total():
 
 
 def test_a_borrower_waits_only_for_room_that_it_lacks():
-    ledger = Ledger(100, most_idle=2)
+    ledger = Ledger(100, max_idle=2)
     ledger.kept = 10
 
     def borrow(size):
@@ -45,7 +45,7 @@ def test_a_borrower_waits_only_for_room_that_it_lacks():
 
 
 def test_an_idle_workspace_is_reused_until_its_room_is_wanted():
-    ledger, space = Ledger(100, most_idle=2), Space(60)
+    ledger, space = Ledger(100, max_idle=2), Space(60)
     with ledger.borrow(60, space.plan) as held:
         held.append(space)
     for other, expected in (40, [space]), (41, []):

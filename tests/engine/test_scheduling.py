@@ -46,7 +46,7 @@ def test_with_room_each_thread_takes_its_own_images_if_there_are_enough(threads,
 def test_an_array_gets_even_batches_and_a_place_for_a_helper(monkeypatch, count, batch):
     monkeypatch.setattr("resrun.engine.cpu.host_cores", Cores)
     planner = backend(2)
-    assert (schedule := planner.schedule(replace(IMAGES, count=count, at_hand=True))) == Schedule(2, 2, batch)
+    assert (schedule := planner.schedule(replace(IMAGES, count=count, in_memory=True))) == Schedule(2, 2, batch)
     assert planner.lane(schedule) is planner._helpers is not planner.lane(Schedule(1, 2))
 
 

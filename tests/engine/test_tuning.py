@@ -3,7 +3,11 @@ import json
 import pytest
 
 from resrun.engine import tuning
+from resrun.engine.budget import Budget
+from resrun.engine.cpu import CpuBackend
+from resrun.graph.ops import Affine
 from resrun.kernels.isa import current_isa, strip_widths
+from tests.graphs import single
 
 
 @pytest.fixture
@@ -16,29 +20,49 @@ def test_the_faster_strip_skips_up_to_where_it_meets_the_dense_kernel():
     seconds = {(0, 0.3): 10, (8, 0.3): 9, (8, 0.7): 15, (4, 0.3): 6, (4, 0.7): 14}
     assert tuning.choose(seconds | {(4, 0.3): 8.9})["strip_vectors"] == 8
     assert tuning.agreed(tuning.choose(seconds), tuning.choose(seconds) | {"strip_vectors": 8}) == {}
-    assert tuning.choose(seconds) == {"strip_vectors": 4, "most_nonzero": pytest.approx(0.5)}
-    assert tuning.choose(seconds | {(0, 0.3): 99})["most_nonzero"] == tuning.LIMITS[1]
+    assert tuning.choose(seconds) == {"strip_vectors": 4, "max_density": pytest.approx(0.5)}
+    assert tuning.choose(seconds | {(0, 0.3): 99})["max_density"] == tuning.LIMITS[1]
     assert tuning.choose(seconds | {(4, 0.7): 5}) == {}
 
 
 def test_trials_that_disagree_leave_the_derived_values(file, monkeypatch):
     limits = iter([0.3, 0.8])
-    monkeypatch.setattr(tuning, "choose", lambda _: {"strip_vectors": 8, "most_nonzero": next(limits)})
+    monkeypatch.setattr(tuning, "choose", lambda _: {"strip_vectors": 8, "max_density": next(limits)})
     monkeypatch.setattr(tuning, "_layer", lambda *_: lambda: sum(range(1000)))
     assert tuning.tuned(current_isa()) == (current_isa(), tuning.UNMEASURED)
     tuning.tune(current_isa())
     assert tuning.tuned(current_isa()) == (current_isa(), tuning.NOISY)
 
 
-def test_what_is_measured_is_kept_and_used(file, monkeypatch):
-    monkeypatch.setattr(tuning, "agreed", lambda first, _: {"most_nonzero": 0.33, "strip_vectors": width})
-    width = strip_widths(current_isa())[-1]
+def test_the_density_at_which_the_times_cross_is_saved_and_used(file, monkeypatch):
+    fastest = strip_widths(current_isa())[-1]
+
+    def seconds(width, density):
+        return 1.0 if width == 0 else (0.2 + 2 * density) * (1 if width == fastest else 2)
+
+    monkeypatch.setattr(tuning, "_layer", lambda _, *variant: variant)
+    monkeypatch.setattr(tuning, "timeit", lambda variant, number: seconds(*variant) / 1000)
     tuning.tune(current_isa())
     isa, source = tuning.tuned(current_isa())
-    assert (isa.strip_vectors, isa.most_nonzero, source) == (width, 0.33, tuning.MEASURED)
+    assert (isa.strip_vectors, isa.max_density, source) == (fastest, 0.4, tuning.MEASURED)
 
 
-@pytest.mark.parametrize("text", ["{", "[1]", json.dumps({"strip_vectors": 99, "most_nonzero": 0.5})])
-def test_a_damaged_file_is_measured_again(file, text):
+def test_only_the_timed_sparse_layer_is_faster_on_more_zeros():
+    isa = current_isa()
+    variants = [(width, density) for width in (0, isa.strip_vectors) for density in (0.02, 0.98)]
+    times = tuning._typical_times({variant: tuning._layer(isa, *variant) for variant in variants}, 2)
+    dense, sparse = (times[width, 0.98] / times[width, 0.02] for width in (0, isa.strip_vectors))
+    assert dense < 2 < sparse
+
+
+@pytest.mark.parametrize("text", ["{", "[1]", json.dumps({"strip_vectors": 99, "max_density": 0.5})])
+def test_a_damaged_file_is_measured_again(file, text, monkeypatch):
+    trials, choose = [], tuning.choose
+    monkeypatch.setattr(tuning, "choose", lambda times: trials.append(times) or choose(times))
+    monkeypatch.setattr(tuning, "MAX_SECONDS", 0.2)
     file.write_text(text)
     assert tuning.tuned(current_isa()) == (current_isa(), tuning.UNMEASURED)
+    for _ in range(2):  # the second backend finds the first one's file
+        CpuBackend(single(Affine()), {}, 1, Budget(10**10, chosen=True), current_isa()).prepare()
+        assert [min(times.values()) > 0 for times in trials] == [True, True]
+        assert json.loads(file.read_text()) == tuning.agreed(*map(choose, trials))

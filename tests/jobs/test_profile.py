@@ -39,6 +39,19 @@ def test_a_training_step_is_shown_by_pass(tiny_file, statistics):
     assert all(any(work in row for row in rows) for work in ("forward", "input gradient", "weight gradient"))
 
 
-def test_a_wrong_call_is_named(tiny_file, tmp_path):
-    assert call("profile", "--model", tiny_file, "--freeze", "stem").status == 2
-    assert call("profile", "--model", tiny_file, tmp_path).status == 1
+def test_a_training_option_is_refused_until_train_is_added(tiny_file):
+    arguments = "profile", "--model", tiny_file, "--freeze", "stem", "--rounds", 1, "--format", "json"
+    refused = call(*arguments)
+    assert (refused.status, refused.out) == (2, "")
+    assert "add --train" in refused.err
+    layers = json.loads(call(*arguments, "--train").out)["layers"]
+    trained = {layer["layer"] for layer in layers if layer["work"] == "weight gradient"}
+    assert "layer2.0.conv2" in trained
+    assert "conv1" not in trained
+
+
+def test_a_folder_without_images_is_named(tiny_file, tmp_path):
+    (folder := tmp_path / "empty").mkdir()
+    refused = call("profile", "--model", tiny_file, folder)
+    assert (refused.status, refused.out) == (1, "")
+    assert f"no images found in or below {folder}" in refused.err

@@ -12,7 +12,7 @@ from pathlib import Path
 from llvmlite import ir
 
 from resrun.kernels import library
-from resrun.kernels.sets import record_for
+from resrun.kernels.sets import isa_for
 from tests.kernels import amx as defined_amx
 
 
@@ -26,7 +26,7 @@ def compiled(kernel_set, isa, *cpu):
 def emulate(kernel_sets, isa):
     """From now on, these sets run on this CPU for that record."""
     for name in kernel_sets:
-        if (key := (name, record_for(name, isa))) not in library._LOADED:
+        if (key := (name, isa_for(name, isa))) not in library._LOADED:
             library._LOADED[key] = library.Library(compiled(name, isa), name)
 
 
@@ -47,16 +47,17 @@ def main(kernel_set, cpu=None):
     import llvmlite.binding as llvm
 
     from resrun.kernels import compiler
-    from resrun.kernels.intrinsics import amx, codes, halves, integer_tile
+    from resrun.kernels.intrinsics import amx, bfloat16, int8_tile, row_ops
 
     compiler.configure()
     if cpu:
         llvm.get_host_cpu_name, library.host_features = lambda: cpu, list
         print(library.target_machine().emit_assembly(compiler.link_set(kernel_set)))
     else:
-        integer_tile.emit_assembly = halves.emit_assembly = _defined_dot
+        int8_tile.emit_assembly = bfloat16.emit_assembly = _defined_dot
         amx.emit_assembly, compiler.C_MATH = defined_amx.emit_call, (*compiler.C_MATH, defined_amx.SYMBOL)
-        codes.ISA, halves.ISA = replace(codes.ISA, dot="portable"), replace(halves.ISA, half_dot="portable")
+        row_ops.ISA = replace(row_ops.ISA, dot="portable")
+        bfloat16.ISA = replace(bfloat16.ISA, bfloat16_dot="portable")
         sys.stdout.buffer.write(library.target_machine().emit_object(compiler.link_set(kernel_set)))
 
 

@@ -32,7 +32,7 @@ def linux(monkeypatch):
     monkeypatch.setattr(cores, "_arch_prctl", arch_prctl)
     monkeypatch.setattr(isa, "host_features", features.split)
     monkeypatch.setattr(isa, "is_arm", lambda: False)
-    for name in isa.OVERRIDE, isa.DOT_OVERRIDE, isa.HALF_DOT_OVERRIDE:
+    for name in isa.OVERRIDE, isa.DOT_OVERRIDE, isa.BFLOAT16_DOT_OVERRIDE:
         monkeypatch.delenv(name, raising=False)
     return system
 
@@ -40,7 +40,7 @@ def linux(monkeypatch):
 def chosen(network, precision):
     runtime = settings.Runtime(1, None, "CPU", precision)
     record = runtime.inference_backend(network.graph, network.weights, runtime.budget())._isa
-    return record.dot, record.half_dot
+    return record.dot, record.bfloat16_dot
 
 
 def test_float32_and_info_request_nothing(linux):
@@ -54,7 +54,7 @@ def test_int8_and_bfloat16_request_it_and_do_without_if_denied(int8_network, lin
     linux.grants = grants
     assert chosen(int8_network, None) == chosen(tiny_network(), "bfloat16") == ways
     monkeypatch.setattr("resrun.engine.training.CpuTraining", lambda graph, learning, target, memory: target.isa)
-    assert settings.Runtime(1, None, "CPU", "bfloat16").training_backend(None, None, []).half_dot == ways[1]
+    assert settings.Runtime(1, None, "CPU", "bfloat16").training_backend(None, None, []).bfloat16_dot == ways[1]
     assert linux.requests == [(0x1023, 18)] * 3  # ARCH_REQ_XCOMP_PERM, for the tiles' data
 
 
@@ -62,4 +62,4 @@ def test_its_kernels_never_load_without_it(linux, monkeypatch):
     linux.grants = False
     monkeypatch.setattr(library, "_LOADED", {})
     with pytest.raises(resrun.Error, match="permission to use AMX"):
-        library.load_library("int8-matrices", isa.current_isa())
+        library.load_library("int8-amx", isa.current_isa())

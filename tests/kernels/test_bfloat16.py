@@ -13,22 +13,25 @@ from resrun.engine.reference import compute
 from resrun.graph.graph import Builder, Graph, Node
 from resrun.graph.layer_ops import GatedConv
 from resrun.graph.ops import Affine, Conv, MaxPool, Window
+from resrun.graph.passes.bfloat16 import BFLOAT16
 from resrun.graph.training_ops import InputGrad, WeightGrad
-from resrun.kernels.isa import INSTRUCTION_SETS, current_isa, half_dot_products
+from resrun.kernels.isa import INSTRUCTION_SETS, bfloat16_dot_products, current_isa
 from resrun.kernels.sets import KERNEL_SETS
 from tests.graphs import assert_close, run_guarded, seeded, single
 from tests.kernels.foreign import compiled, emulate
 from tests.shapes import MATRIX_LAYERS, random_conv
 
 ROUNDING = 2**-8
-VECTOR_WAYS = [way for way in half_dot_products(current_isa().name) if way != "amx"]
+VECTOR_WAYS = [way for way in bfloat16_dot_products(current_isa().name) if way != "amx"]
 
 
 @pytest.fixture(params=[*VECTOR_WAYS, "amx"])
 def isa(request):
     """This CPU's record, with every way of multiplying that it has. AMX is emulated where it is missing."""
-    isa = replace(INSTRUCTION_SETS["avx512"] if request.param == "amx" else current_isa().plain, half_dot=request.param)
-    if isa.half_dot not in half_dot_products(isa.name):
+    isa = replace(
+        INSTRUCTION_SETS["avx512"] if request.param == "amx" else current_isa().plain, bfloat16_dot=request.param
+    )
+    if isa.bfloat16_dot not in bfloat16_dot_products(isa.name):
         emulate([name for name in KERNEL_SETS if "bfloat16" in name], isa)
     return isa
 
@@ -44,26 +47,26 @@ def assert_rounds(got, exact):
 
 
 def block(op, x, weight):
-    """A ReLU, then a convolution with every ending."""
+    """A ReLU, then a convolution with the whole epilogue."""
     b, (y,) = Builder(("x", "r")), op.shapes(x, weight)
     inputs = {"x": b.add("a", Affine(relu=True), x="x"), "residual": b.add("s", Affine(), x="r")}
     inputs |= {"weight": b.parameter("weight", *weight), "bias": b.parameter("bias", weight[0])}
     return b.finish(b.add("y", replace(op, relu=True), **inputs)), {"x": x, "r": y}
 
 
-def run_block(isa, graph, shapes, threads=1, halved="asy", **target):
+def run_block(isa, graph, shapes, threads=1, in_bfloat16="asy", **target):
     given, weights = rounded(seeded(shapes)), rounded(seeded(graph.parameters, 1))
-    target |= {"bfloat16": True, "halved": frozenset(halved)}
+    target, dtypes = target | {"bfloat16": True}, dict.fromkeys(in_bfloat16, BFLOAT16)
     exact = compute(graph.nodes[-1], weights | {"a": given["x"].clip(0), "s": given["r"]})["y"]
-    kernels = {step.kernel for step in lower(graph, shapes, Target(isa, **target)).steps}
-    return run_guarded(graph, given, weights, isa, threads, **target)["y"], exact, kernels
+    kernels = {step.kernel for step in lower(graph, shapes, Target(isa, **target), dtypes).steps}
+    return run_guarded(graph, given, weights, isa, threads, in_bfloat16=in_bfloat16, **target)["y"], exact, kernels
 
 
 def test_values_round_to_the_nearest_or_the_even(isa):
     ties = 1 + np.arange(8) * 2.0**-8
     x = np.float32([*ties, *np.nextafter(np.float32(ties), 0), np.inf, -np.inf, np.nan, 3.4e38, -0.1, 1e-30, 0])
     x = np.append(x, np.uint32([0x7FFFFFFF, 0xFF800001]).view(np.float32)).reshape(1, -1, 1, 1)
-    y = run_guarded(single(Affine()), {"x": x}, {}, isa, bfloat16=True, halved=frozenset("y"))["y"]
+    y = run_guarded(single(Affine()), {"x": x}, {}, isa, bfloat16=True, in_bfloat16="y")["y"]
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(y, rounded({"x": x})["x"])
 
@@ -86,7 +89,7 @@ def test_any_convolution(isa, seed):
 )
 def test_stems_deep_sums_groups_and_winograd(isa, op, x, weight, kernel):
     y, exact, kernels = run_block(isa, *block(op, x, weight), threads=2)
-    assert ("MatrixConvBf16" if isa.half_dot == "amx" else kernel) in kernels
+    assert ("MatrixConvBf16" if isa.bfloat16_dot == "amx" else kernel) in kernels
     assert_rounds(y, exact)
 
 
@@ -102,23 +105,23 @@ def test_amx_with_many_blocks_bands_and_tasks(isa, op, x, weight, on_matrices):
 
 def test_amx_needs_little_scratch_at_a_large_dilation():
     op, x, weight = Conv(Window((3, 3), padding=(36,) * 4, dilation=(36, 36))), (1, 2048, 129, 129), (256, 2048, 3, 3)
-    target = Target(replace(INSTRUCTION_SETS["avx512"], half_dot="amx"), 16, bfloat16=True)
+    target = Target(replace(INSTRUCTION_SETS["avx512"], bfloat16_dot="amx"), 16, bfloat16=True)
     plan = lower(single(op, weight=weight), {"x": x}, target)
     assert plan.steps[-1].kernel == "MatrixConvBf16"
     assert plan.scratch_bytes < 3e6
 
 
-@pytest.mark.parametrize("halves", [False, True])
+@pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("width", [258, 272])
-def test_large_groups_give_the_same_bits_at_any_batch(isa, width, halves):
+def test_large_groups_give_the_same_bits_at_any_batch(isa, width, bf16):
     graph = single(Conv(Window.square(1), 2), weight=(2 * width, width, 1, 1))
     x, weights = seeded({"x": (3, 2 * width, 7, 7)})["x"], seeded(graph.parameters)
-    alone, among = (run_guarded(graph, {"x": x[:n]}, weights, isa, training=True, bfloat16=halves) for n in (1, 3))
+    alone, among = (run_guarded(graph, {"x": x[:n]}, weights, isa, training=True, bfloat16=bf16) for n in (1, 3))
     np.testing.assert_array_equal(alone["y"], among["y"][:1])
 
 
-@pytest.mark.parametrize("halved", ["asy", "as"])
-def test_a_gate_for_each_image(isa, halved):
+@pytest.mark.parametrize("in_bfloat16", ["asy", "as"])
+def test_a_gate_for_each_image(isa, in_bfloat16):
     b, op = Builder(("x", "r", "gate")), GatedConv(Window.square(1), relu=True)
     inputs = {"x": b.add("a", Affine(), x="x"), "residual": b.add("s", Affine(), x="r"), "gate": "gate"}
     inputs |= {"weight": b.parameter("weight", 80, 32, 1, 1), "bias": b.parameter("bias", 80)}
@@ -127,24 +130,24 @@ def test_a_gate_for_each_image(isa, halved):
     weights = rounded(seeded(graph.parameters, 1))
     sums = np.einsum("nihw,oi->nohw", given["x"].astype(float), weights["weight"][..., 0, 0])
     exact = ((sums + weights["bias"][:, None, None]) * given["gate"][..., None, None] + given["r"]).clip(0)
-    y = run_guarded(graph, given, weights, isa, bfloat16=True, halved=frozenset(halved))["y"]
-    (assert_rounds if "y" in halved else assert_close)(y, exact)
+    y = run_guarded(graph, given, weights, isa, bfloat16=True, in_bfloat16=in_bfloat16)["y"]
+    (assert_rounds if "y" in in_bfloat16 else assert_close)(y, exact)
 
 
 @pytest.mark.parametrize("isa", VECTOR_WAYS, indirect=True)
-@pytest.mark.parametrize("halved", ["asy", "a"])
+@pytest.mark.parametrize("in_bfloat16", ["asy", "a"])
 @pytest.mark.parametrize(("channels", "size"), [(128, 1), (256, 3)])
-def test_skipping_pairs_of_zeros_changes_no_bit(isa, channels, size, halved):
+def test_skipping_pairs_of_zeros_changes_no_bit(isa, channels, size, in_bfloat16):
     layer = block(Conv(Window.square(size, 1, size // 2)), (2, channels, 5, 4), (256, channels, size, size))
-    skipped, exact, kernels = run_block(replace(isa, most_nonzero=1), *layer, 2, halved)
+    skipped, exact, kernels = run_block(replace(isa, max_density=1), *layer, 2, in_bfloat16)
     assert "SparseConvBf16" in kernels
-    np.testing.assert_array_equal(skipped, run_block(replace(isa, most_nonzero=0), *layer, 1, halved)[0])
+    np.testing.assert_array_equal(skipped, run_block(replace(isa, max_density=0), *layer, 1, in_bfloat16)[0])
     assert_close(skipped, exact, ROUNDING)
 
 
 def test_a_max_pool(isa):
     graph, given = single(MaxPool(Window.square(3, 2, 1))), rounded(seeded({"x": (2, 37, 7, 8)}))
-    y = run_guarded(graph, given, {}, isa, bfloat16=True, halved=frozenset("y"))["y"]
+    y = run_guarded(graph, given, {}, isa, bfloat16=True, in_bfloat16="y")["y"]
     np.testing.assert_array_equal(y, compute(graph.nodes[0], given)["y"])
 
 
@@ -179,6 +182,6 @@ def assert_gradients(isa, op, x, weight, threads):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for another x86 CPU")
 def test_zen_4_gets_its_instructions():
-    text = compiled("bfloat16", replace(INSTRUCTION_SETS["avx512"], half_dot="vdpbf16ps"), "znver4").decode()
+    text = compiled("bfloat16", replace(INSTRUCTION_SETS["avx512"], bfloat16_dot="vdpbf16ps"), "znver4").decode()
     assert len(re.findall(r"vdpbf16ps.*zmm", text)) > 100
     assert "vcvtneps2bf16" in text

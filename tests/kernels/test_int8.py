@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from resrun.engine.lowering import Target, lower
-from resrun.engine.lowering.int8 import modest_weights
+from resrun.engine.lowering.int8 import winograd_safe_weights
 from resrun.engine.reference import compute
 from resrun.engine.verify import layer_error
 from resrun.errors import ShapeError
@@ -42,7 +42,7 @@ def isa(request):
     if isa.name == "avx512" and isa.for_int8.dot not in ways:
         emulate(["int8", "int8-winograd"], isa)
     if isa.dot == "amx" and "amx" not in ways:
-        emulate(["int8-matrices"], isa)
+        emulate(["int8-amx"], isa)
     return isa
 
 
@@ -61,10 +61,12 @@ def run_layer(isa, op, x, weight, residual=None, threads=1, ending=None, kernel=
     given = {"x": x.astype(np.float32)}
     if residual:
         given["r"] = 100 * seeded({"r": op.shapes(x.shape, weight.shape, (outputs,), (outputs,))[0]})["r"]
-    modest = modest_weights(graph, values)
-    last = lower(graph, {name: x.shape for name, x in given.items()}, Target(isa, threads, modest=modest)).steps[-1]
+    winograd_safe = winograd_safe_weights(graph, values)
+    last = lower(
+        graph, {name: x.shape for name, x in given.items()}, Target(isa, threads, winograd_safe=winograd_safe)
+    ).steps[-1]
     assert kernel in (None, last.kernel)
-    y = run_guarded(graph, given, values, isa, threads, modest=modest)["y"]
+    y = run_guarded(graph, given, values, isa, threads, winograd_safe=winograd_safe)["y"]
     values |= given
     for node in graph.nodes[:-1]:
         values |= run_guarded(graph.with_outputs([node.output]), given, values, isa)
@@ -249,7 +251,7 @@ def test_other_cpus_get_their_instruction(record, dot, cpu, instruction):
     assert len(found) >= RUN_QUADS * isa.tile_rows * isa.tile_vectors
 
 
-SHORTS = [name for name, isa in PATHS.items() if isa.multiplies_shorts]
+SHORTS = [name for name, isa in PATHS.items() if isa.has_fast_int16]
 
 
 @pytest.mark.parametrize("isa", SHORTS, indirect=True)

@@ -88,6 +88,6 @@ def test_a_compiler_that_fails_ends_the_others_and_no_more_start(compilations, m
     script = "import sys, time; time.sleep(1 if sys.argv[1] == 'inference' else 600); sys.exit('no luck')"
     monkeypatch.setattr(library, "COMPILER", (sys.executable, "-c", script))
     with pytest.raises(Error, match="no luck"):
-        library.load_libraries([(name, ISA) for name in ("inference", "winograd", "skipping")], 2)
+        library.load_libraries([(name, ISA) for name in ("inference", "winograd", "sparse")], 2)
     assert len(compilations) == 2
     assert all(child.wait(30) for child in compilations)

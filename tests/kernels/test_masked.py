@@ -51,7 +51,7 @@ def test_other_layers(isa, layer, x, weight):
 
 
 def test_a_pixel_that_wants_every_channel(isa, monkeypatch):
-    monkeypatch.setattr("resrun.engine.lowering.conv.most_wanted", lambda *_: 1)
+    monkeypatch.setattr("resrun.engine.lowering.conv.max_mask_density", lambda *_, winograd: 1)
     assert_masked(*gradients(isa, Conv(Window((1, 1))), (1, 128, 6, 6), (128, 128, 1, 1), 0.99))
 
 

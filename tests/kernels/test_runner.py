@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from resrun.engine.lowering import Target, lower
-from resrun.engine.plan import Buffer, Home, Step
-from resrun.engine.program import MOST_OVERLAPPED, Program, allocate, prerequisites
+from resrun.engine.plan import Buffer, Step, Storage
+from resrun.engine.program import MAX_OVERLAPPED, Program, allocate, prerequisites
 from resrun.graph.ops import Affine, Dense
 from resrun.kernels.isa import current_isa
 from resrun.kernels.library import load_library
@@ -64,7 +64,7 @@ def test_threads_start_at_both_ends_and_take_each_task_once(threads, tasks):
 
 
 def test_a_step_waits_only_for_those_whose_memory_it_shares():
-    a, b, c, reused = (Buffer(name, 16, Home.ARENA) for name in ("a", "b", "c", "reused"))
+    a, b, c, reused = (Buffer(name, 16, Storage.ARENA) for name in ("a", "b", "c", "reused"))
     addresses = {a: 0, b: 64, c: 128, reused: 60}
 
     def step(read, written):
@@ -72,5 +72,5 @@ def test_a_step_waits_only_for_those_whose_memory_it_shares():
 
     steps = [step(a, b), step(a, c), step(b, b), step(c, c), step(c, reused)]
     assert list(prerequisites(steps, addresses)) == [0, 0, 1, 2, 4]
-    readers = [Step("layer", (Pointer(a),), 1)] * (MOST_OVERLAPPED + 3)
+    readers = [Step("layer", (Pointer(a),), 1)] * (MAX_OVERLAPPED + 3)
     assert list(prerequisites(readers, addresses))[-4:] == [0, 0, 1, 2]

@@ -71,4 +71,4 @@ def test_arms_features_come_from_the_system(monkeypatch, platform, offered, expe
     monkeypatch.setattr(sys, "platform", platform)
     monkeypatch.setattr(cores, "_sysctl", lambda name: offered.get(name, 0))
     monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(getauxval=lambda entry: offered.get(entry, 0)))
-    assert (isa.dot_products("neon")[0], isa.half_dot_products("neon")[0]) == expected
+    assert (isa.dot_products("neon")[0], isa.bfloat16_dot_products("neon")[0]) == expected

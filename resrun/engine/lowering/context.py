@@ -3,80 +3,78 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any, TypeVar, cast, get_args, get_type_hints
 
-import numpy as np
-
 from resrun.engine import arena
+from resrun.engine.lowering.casts import with_casts
 from resrun.engine.lowering.views import Order, View, channels_last, loops, row_major
-from resrun.engine.plan import HALF, Buffer, Home, Plan, Step, Tensor, buffers_in
+from resrun.engine.plan import Buffer, Plan, Step, Storage, Tensor, buffers_in
 from resrun.graph.graph import Graph, Node
-from resrun.graph.int8_ops import FLOAT, UINT8, value_types
+from resrun.graph.int8_ops import FLOAT, value_types
 from resrun.graph.ops import Op, Shape, Window
+from resrun.graph.passes.bfloat16 import BFLOAT16, DType
 from resrun.graph.passes.rectified import rectified
-from resrun.kernels.arguments import MAP_BLOCK, Arguments, ConvertArgs, CountZerosArgs, Function, MapArgs, Sliding
-from resrun.kernels.isa import WORD, InstructionSet
+from resrun.kernels import arguments as kernel
+from resrun.kernels import layouts
+from resrun.kernels.arguments import ELEMENTWISE_BLOCK, Arguments, Function, Geometry
+from resrun.kernels.isa import MASK_BITS, InstructionSet
+from resrun.kernels.layouts import Layout
 from resrun.kernels.pointer import ABSENT, Floats, Pointer
 from resrun.system.cores import Cores
 from resrun.system.counting import ceil_div
 
-TASKS_PER_THREAD = 6  # enough that a thread which loses its core for a while delays no other for long
-LEAST_TASK_FLOATS = 1 << 13  # below this, handing a task to another core costs more than it saves
-MOST_TASK_FLOATS = 1 << 21  # a few milliseconds, so that Ctrl-C is heard
+TASKS_PER_THREAD = 6  # enough that a preempted thread does not hold up the others for long
+MIN_TASK_FLOATS = 1 << 13  # below this, handing a task to another core costs more than it saves
+MAX_TASK_FLOATS = 1 << 21  # a few milliseconds of work, so that Ctrl-C takes effect quickly
 
 
 @dataclass(frozen=True)
 class Target:
-    """What a plan is made for."""
+    """The machine and the settings that a plan is made for."""
 
     isa: InstructionSet
     threads: int = 1
     winograd: bool = True
-    streamed: frozenset[str] = frozenset()  # parameters that stay in their file, and inputs that stay in place
-    training: bool = False  # parameters change between runs, so nothing made from them is kept
+    streamed: frozenset[str] = frozenset()  # parameters that are read from disk on use, and inputs read in place
+    training: bool = False  # parameters change between runs, so packed weights cannot be cached
     cores: Cores = field(default_factory=Cores)
-    bfloat16: bool = False  # whether convolutions multiply in it
-    halved: frozenset[str] = frozenset()  # layers' results that are rounded to bfloat16, and held in 16 bits
-    modest: frozenset[str] = frozenset()  # wide int8 weights that Winograd's method can still sum exactly
+    bfloat16: bool = False  # whether convolutions multiply in bfloat16
+    winograd_safe: frozenset[str] = frozenset()  # `wide` int8 weights that cannot overflow Winograd's sums
 
 
 class Context:
-    def __init__(self, graph: Graph, shapes: Mapping[str, Shape], target: Target) -> None:
-        self.isa, self.threads, self.winograd = target.isa, target.threads, target.winograd
-        self.cores, self.bfloat16, self.halved, self.modest = (
-            target.cores,
-            target.bfloat16,
-            target.halved,
-            target.modest,
-        )
-        self.shapes = graph.shapes(shapes)
-        self._types = value_types(graph)  # only floats have views that are not whole and dense
+    """What a lowering rule works with: the current node's inputs and outputs, by role, and the steps emitted so far."""
+
+    def __init__(self, graph: Graph, shapes: Mapping[str, Shape], target: Target, dtypes: Mapping[str, DType]) -> None:
+        self.target, self.isa, self.threads, self.cores = target, target.isa, target.threads, target.cores
+        self.shapes, self._dtypes = graph.shapes(shapes), value_types(graph)
+        self._dtypes.update(dtypes)
         self.setup: list[Step] = []
         self.steps: list[Step] = []
-        self._views: dict[str, View] = {}
+        self._views: dict[str, View] = {}  # only float32 values can have strided views; the others are dense
         for name in *graph.parameters, *graph.inputs:
-            home = Home.STREAMED if name in target.streamed else Home.ARENA if name in graph.inputs else Home.PARAMETER
-            self._define(name, home, (channels_last if home is Home.ARENA else row_major)(self.shapes[name]))
+            resident = Storage.ARENA if name in graph.inputs else Storage.PARAMETER
+            storage = Storage.STREAMED if name in target.streamed else resident
+            order = channels_last if storage is Storage.ARENA else row_major
+            self._define(name, storage, order(self.shapes[name]), self._dtypes[name])
         self._copies: dict[tuple[View, tuple[int, ...]], Floats] = {}
-        self._aliased: set[object] = set()  # buffers that several values lie in
+        self._aliased: set[object] = set()  # buffers that hold several values, and so must not be overwritten
         self._last_reader = {value: node for node in graph.nodes for value in node.inputs.values()}
-        self._rectified, self._gate = rectified(graph), ABSENT
-        self.training = target.training
-        self._outputs = set(graph.outputs)
-        self.node = Node("output", Op(), {}, ())
-        self._written: set[object] = set()  # by the node in hand
-        self._converted: dict[tuple[Buffer, Floats], Floats] = {}  # for it, by source and gate
+        self._after_relu, self._outputs = rectified(graph), set(graph.outputs)
+        self.node, self._condition = Node("output", Op(), {}, ()), ABSENT
+        self._written: set[object] = set()  # the buffers that the current node writes
+        self._casts: dict[tuple[object, Floats], Floats] = {}  # the current node's, by source buffer and condition
 
     def lower(self, node: Node) -> None:
-        self.node, self._written, self._converted = node, set(), {}
+        """Apply the node's rule. An output that the kernel wrote in float32 is then cast to its value's dtype."""
+        self.node, self._written, self._casts = node, set(), {}
         _RULES[type(node.op)](node.op, self)
-        for value in self.halved.intersection(node.outputs):
-            self._views[value] = replace(self._views[value], start=self.typed(self._views[value].start, halves=True))
+        self._views |= {value: self._view_as(value, self._dtypes[value]) for value in node.outputs}
 
-    def _define(self, value: str, home: Home, order: Order, halves: bool = False) -> None:
-        shape = self.shapes[value]
-        buffer = Buffer(value, math.prod(shape), home, HALF if halves else self._types[value])
-        self._views[value] = View.dense(Pointer(buffer), shape, order)
+    def _define(self, value: str, storage: Storage, order: Order, dtype: DType) -> None:
+        buffer = Buffer(value, math.prod(self.shapes[value]), storage, dtype)
+        self._views[value] = View.dense(Pointer(buffer), self.shapes[value], order)
 
     def _buffer(self, value: str) -> Buffer:
         return cast(Buffer, self._views[value].start.buffer)
@@ -84,51 +82,49 @@ class Context:
     def shape(self, role: str) -> Shape:
         return self.shapes[self.node.inputs[role]]
 
+    def dtype(self, role: str) -> DType:
+        """The input's dtype, or float32 if the node has no such input."""
+        return self._dtypes[self.node.inputs[role]] if role in self.node.inputs else FLOAT
+
+    @property
+    def output_dtype(self) -> DType:
+        return self._dtypes[self.node.output]
+
     def view(self, role: str) -> View:
-        x = self._views[self.node.inputs[role]]
-        return replace(x, start=self.typed(x.start, halves=False)) if self.is_halved(role) else x
-
-    def is_halved(self, role: str) -> bool:
-        return self.node.inputs.get(role) in self.halved
-
-    def stored(self, role: str) -> Floats:
-        """As `input`, but still in 16 bits if it is held so."""
-        return self._views[self.node.inputs[role]].start if self.is_halved(role) else self.input(role)
-
-    def typed(self, x: Floats, halves: bool) -> Floats:
-        """The same place in floats or in bfloat16: in a converted copy of its buffer, if need be."""
-        if not isinstance(buffer := x.buffer, Buffer) or (buffer.dtype == HALF) == halves:
-            return x
-        if (key := (buffer, self._gate)) not in self._converted:
-            y = self._converted[key] = self.temporary("converted", buffer.count, dtype=HALF if halves else FLOAT)
-            tasks = self.tasks(ceil_div(buffer.count, self.isa.lanes), self.isa.lanes)
-            self.emit(ConvertArgs(Pointer(buffer), y, not halves, buffer.count, tasks), tasks, halves=True)
-        return self._converted[key] + x.index
-
-    def activation(self, role: str, halves: bool) -> Floats:
-        return self.typed(self.stored(role), halves)
-
-    def changed(self, role: str) -> Floats:
-        """A parameter that the node updates where it lies."""
-        self._written.add((parameter := self.plain(role)).buffer)
-        return parameter
+        """The input as a strided float32 view."""
+        return self._view_as(self.node.inputs[role], FLOAT)
 
     def input(self, role: str, order: Order | None = None) -> Floats:
-        """The input, dense in `order` or else channels-last. It is copied if it does not lie so."""
+        """The input, dense in the axis order `order` (by default channels-last). It is copied if its strides differ."""
         if role not in self.node.inputs:
             return ABSENT
-        x = self.view(role)
-        order = tuple(order or channels_last(x.shape))
-        if x.is_dense(order):
+        x = self._views[self.node.inputs[role]]
+        if x.is_dense(order := tuple(order or channels_last(x.shape))):
             return x.start
-        if (x, order) not in self._copies:
+        if (x := self.view(role), order) not in self._copies:
             self._copies[x, order] = self._copy(x, order)
-            self._aliased.add(x.start.buffer)  # so that no other value takes its place, and with that its copy
+            self._aliased.add(x.start.buffer)  # a value that overwrote x would be mistaken for x in `_copies`
         return self._copies[x, order]
 
-    def plain(self, role: str) -> Floats:
-        """The input in PyTorch's layout, as parameters are."""
-        return self.input(role, row_major(self.shape(role))) if role in self.node.inputs else ABSENT
+    def contiguous(self, role: str, *, updated: bool = False) -> Floats:
+        """The input in PyTorch's contiguous layout, as parameters are stored. `updated`: the node writes to it."""
+        x = self.input(role, row_major(self.shape(role))) if role in self.node.inputs else ABSENT
+        if updated:
+            self._written.add(x.buffer)
+        return x
+
+    def cast(self, x: Floats, dtype: DType) -> Floats:
+        """Cast x's whole buffer between float32 and bfloat16 if need be, and return x's position in the result."""
+        if not isinstance(buffer := x.buffer, Buffer) or (buffer.dtype == BFLOAT16) == (dtype == BFLOAT16):
+            return x
+        if not (y := self._casts.get((buffer, ABSENT)) or self._casts.get((buffer, self._condition))):
+            y = self._casts[buffer, self._condition] = self.temporary("cast", buffer.count, dtype=dtype)
+            tasks = self.tasks(ceil_div(buffer.count, self.isa.lanes), self.isa.lanes)
+            self.emit(kernel.CastArgs(Pointer(buffer), y, dtype == FLOAT, buffer.count, tasks), tasks, dtype=BFLOAT16)
+        return y + x.index
+
+    def _view_as(self, value: str, dtype: DType) -> View:
+        return replace(self._views[value], start=self.cast(self._views[value].start, dtype))
 
     def _copy(self, x: View, order: Order) -> Floats:
         copy = self.temporary("copy", math.prod(x.shape))
@@ -136,10 +132,10 @@ class Context:
         return copy
 
     def is_constant(self, *roles: str) -> bool:
-        """Whether these inputs are the same in every run, and no step has to copy them first."""
+        """Whether these inputs are the same in every run, and so can be packed once, during set-up."""
         values = [self.node.inputs[role] for role in roles if role in self.node.inputs]
-        fixed = all(self._buffer(value).home in (Home.PARAMETER, Home.CONSTANT) for value in values)
-        return fixed and not self.training and self._aliased.isdisjoint(map(self._buffer, values))
+        fixed = all(self._buffer(value).storage in (Storage.PARAMETER, Storage.CONSTANT) for value in values)
+        return fixed and not self.target.training and self._aliased.isdisjoint(map(self._buffer, values))
 
     def output(
         self,
@@ -148,43 +144,44 @@ class Context:
         constant: bool = False,
         overwriting: tuple[str, ...] = (),
         order: Order | None = None,
-        halves: bool = False,
+        dtype: DType = FLOAT,
     ) -> Floats:
-        """A buffer for an output. It takes over that of a role in `overwriting`, if nothing else needs it."""
+        """Allocate an output. It reuses the buffer of an input named in `overwriting`, if that is free to reuse."""
         value = self.node.outputs[index]
         order = order or channels_last(self.shapes[value])
-        alike = (role for role in overwriting if self._is_spare(role) and self.is_halved(role) == halves)
+        alike = (role for role in overwriting if self._is_spare(role) and self.dtype(role) == dtype)
         if spare := [view for role in alike if (view := self._views[self.node.inputs[role]]).is_dense(order)]:
             self._views[value] = spare[0]
         else:
-            self._define(value, Home.CONSTANT if constant else Home.ARENA, order, halves)
+            self._define(value, Storage.CONSTANT if constant else Storage.ARENA, order, dtype)
         self._written.add(self._buffer(value))
         return self._views[value].start
 
     def alias(self, view: View) -> None:
-        """Let the output be a view of memory that is already there."""
+        """Make the output a view of existing memory, without a copy."""
         self._views[self.node.output] = view
         self._aliased.add(view.start.buffer)
 
     def _is_spare(self, role: str) -> bool:
+        """Whether the current node is the only remaining user of this input's buffer, and so may overwrite it."""
         value = self.node.inputs.get(role)
         return (
             value is not None
-            and self._buffer(value).home is Home.ARENA
+            and self._buffer(value).storage is Storage.ARENA
             and self._buffer(value) not in self._aliased
             and self._last_reader[value] is self.node
             and value not in self._outputs
             and list(self.node.inputs.values()).count(value) == 1
         )
 
-    def entering(self, value: str) -> Tensor:
+    def graph_input(self, value: str) -> Tensor:
         return Tensor(self._buffer(value), self.shapes[value], channels_last=len(self.shapes[value]) == 4)
 
-    def leaving(self, value: str) -> Tensor:
-        """The value in a buffer of its own, in PyTorch's layout or else channels-last."""
-        x = replace(self._views[value], start=self.typed(self._views[value].start, halves=False))
+    def graph_output(self, value: str) -> Tensor:
+        """The value in float32, filling a buffer of its own, contiguous or channels-last. Copies it if need be."""
+        x = self._view_as(value, FLOAT)
         buffer = cast(Buffer, x.start.buffer)
-        whole = buffer.home is Home.ARENA and buffer.count == math.prod(x.shape)
+        whole = buffer.storage is Storage.ARENA and buffer.count == math.prod(x.shape)
         if whole and (x.is_dense(row_major(x.shape)) or x.is_dense(channels_last(x.shape))):
             return Tensor(buffer, x.shape, channels_last=not x.is_dense(row_major(x.shape)))
         return Tensor(cast(Buffer, self._copy(x, row_major(x.shape)).buffer), x.shape, channels_last=False)
@@ -192,66 +189,61 @@ class Context:
     def apply(
         self, function: Function, y: View, x: View, other: View | None = None, alpha: float = 0, beta: float = 0
     ) -> None:
-        """y = function(x, other), for views of one shape."""
+        """Emit the element-wise y = function(x, other), for views of one shape."""
         other = other or View(x.start, (), ()).broadcast_to(x.shape)
         *outer, rows, columns = walk = loops(y, x, other)
-        blocks = math.prod(a.size for a in outer) * ceil_div(rows.size, MAP_BLOCK) * ceil_div(columns.size, MAP_BLOCK)
+        row_blocks, column_blocks = ceil_div(rows.size, ELEMENTWISE_BLOCK), ceil_div(columns.size, ELEMENTWISE_BLOCK)
+        blocks = math.prod(axis.size for axis in outer) * row_blocks * column_blocks
         tasks = self.tasks(blocks, ceil_div(math.prod(y.shape), blocks))
-        arguments = MapArgs(x.start, other.start, y.start, function, alpha, beta, walk, blocks, tasks)
-        self.emit(arguments, tasks, scratch_bytes=8 * self.isa.lanes)
+        arguments = kernel.ElementwiseArgs(x.start, other.start, y.start, function, alpha, beta, walk, blocks, tasks)
+        self.emit(arguments, tasks, scratch=layouts.two_rows(self.isa.lanes))
 
-    def temporary(self, purpose: str, count: int, *, constant: bool = False, dtype: np.dtype[Any] = FLOAT) -> Floats:
-        """A buffer of the node's own. Plans share a constant by name, so `purpose` must tell its layouts apart."""
-        name, home = (purpose, Home.CONSTANT) if constant else (f"{purpose} at {len(self.steps)}", Home.ARENA)
-        self._written.add(buffer := Buffer(f"{self.node.name}:{name}", count, home, dtype))
+    def temporary(self, purpose: str, count: int, *, constant: bool = False, dtype: DType = FLOAT) -> Floats:
+        """Allocate a buffer for this node. Plans share constants by name, so `purpose` must identify the layout."""
+        name, storage = (purpose, Storage.CONSTANT) if constant else (f"{purpose} at {len(self.steps)}", Storage.ARENA)
+        self._written.add(buffer := Buffer(f"{self.node.name}:{name}", count, storage, dtype))
         return Pointer(buffer)
 
     def zeros(self, floats: int) -> Floats:
-        return Pointer(Buffer(":zeros", 1 << (floats - 1).bit_length(), Home.CONSTANT))
+        return Pointer(Buffer(":zeros", 1 << (floats - 1).bit_length(), Storage.CONSTANT))
 
     def emit(
-        self, arguments: Arguments, tasks: int, *, scratch_bytes: int = 0, constant: bool = False, halves: bool = False
+        self, arguments: Arguments, tasks: int, *, scratch: Layout = (), constant: bool = False, dtype: DType = FLOAT
     ) -> None:
-        """The step is taken to write all that its node has made and it is given."""
+        """Append a kernel call, after any casts that it needs. A `constant` call runs once, before the first run."""
+        arguments = with_casts(arguments, dtype, self.cast)
         written = frozenset(buffer for buffer in buffers_in(arguments) if buffer in self._written)
-        step = Step(
-            self.node.name, arguments, tasks, scratch_bytes, ABSENT if constant else self._gate, written, halves
-        )
+        size = sum(8 * region.length if isinstance(region, layouts.Table) else 4 * region for region in scratch)
+        step = Step(self.node.name, arguments, tasks, size, ABSENT if constant else self._condition, written, dtype)
         (self.setup if constant else self.steps).append(step)
 
-    def is_coded(self, role: str) -> bool:
-        return role in self.node.inputs and self._types[self.node.inputs[role]] == UINT8
+    def follows_relu(self, x: Floats) -> bool:
+        """Whether `x` is an input that has come through a ReLU, and so may be mostly zeros."""
+        return any(self._views[value].start == x for value in self._after_relu.intersection(self.node.inputs.values()))
 
-    def is_rectified(self, x: Floats) -> bool:
-        """Whether `x` is an input that has come through a ReLU, and so may be full of zeros."""
-        return any(self._views[value].start == x for value in self._rectified.intersection(self.node.inputs.values()))
-
-    def choose(
-        self, x: Floats, floats: int, most_nonzero: float, sparse: Callable[[], None], dense: Callable[[], None]
+    def branch_on_density(
+        self, x: Floats, words: int, limit: float, sparse: Callable[[], None], dense: Callable[[], None], dtype: DType
     ) -> None:
-        """Emit both ways. Each run takes one of them, by the share of `x` that is not zero.
-
-        In bfloat16, `floats` and the share count pairs.
-        """
-        choices, halves = self.temporary("choices", 2), is_half(x)
-        self.emit(CountZerosArgs(x, choices, floats // WORD, most_nonzero), 1, halves=halves)
-        for index, way in enumerate((sparse, dense)):
-            self._gate = choices + index
-            way()
-        self._gate = ABSENT
+        """Emit both branches. A run takes `sparse` if at most the fraction `limit` of x's 32-bit words are nonzero."""
+        flags = self.temporary("branch flags", 2)
+        self.emit(kernel.CountZerosArgs(x, flags, words // MASK_BITS, limit), 1, dtype=dtype)
+        for index, emit_branch in enumerate((sparse, dense)):
+            self._condition = flags + index
+            emit_branch()
+        self._condition = ABSENT
 
     @property
     def wanted_tasks(self) -> int:
         return self.tasks_for_all(TASKS_PER_THREAD)
 
     def tasks_for_all(self, each: int) -> int:
-        """Where some cores are slow, tasks are shorter, so that a step waits no longer for the last."""
+        """A task count of `each` per thread, raised on CPUs with slow cores so that they do not delay a step."""
         return round(self.threads * each / self.cores.slowest) if self.threads > 1 else 1
 
     def tasks(self, items: int, item_floats: int) -> int:
-        """How many tasks to cut `items` into, where each item moves `item_floats` through memory."""
+        """How many tasks to divide `items` into, where each item moves `item_floats` floats through memory."""
         floats = items * item_floats
-        return min(items, max(1 + floats // MOST_TASK_FLOATS, min(self.wanted_tasks, floats // LEAST_TASK_FLOATS)))
+        return min(items, max(1 + floats // MAX_TASK_FLOATS, min(self.wanted_tasks, floats // MIN_TASK_FLOATS)))
 
 
 OpT = TypeVar("OpT", bound=Op)
@@ -259,32 +251,30 @@ _RULES: dict[type[Op], Callable[[Any, Context], None]] = {}
 
 
 def rule(function: Callable[[OpT, Context], None]) -> Callable[[OpT, Context], None]:
-    """Register how to lower the op that `function`'s first parameter is annotated with."""
+    """Register `function` as the lowering rule for the op types in its `op` parameter's annotation."""
     annotation = get_type_hints(function)["op"]
     _RULES.update(dict.fromkeys(get_args(annotation) or [annotation], function))
     return function
 
 
-def lower(graph: Graph, shapes: Mapping[str, Shape], target: Target) -> Plan:
-    """Plan a fused graph for inputs of these shapes. Raises ShapeError before any kernel can see a bad one."""
-    context = Context(graph, shapes, target)
+def lower(
+    graph: Graph, shapes: Mapping[str, Shape], target: Target, dtypes: Mapping[str, DType] = MappingProxyType({})
+) -> Plan:
+    """Plan a fused graph for inputs of these shapes, or raise ShapeError. `dtypes` names the bfloat16 values."""
+    context = Context(graph, shapes, target, dtypes)
     for node in graph.nodes:
         context.lower(node)
-    inputs = {name: context.entering(name) for name in graph.inputs if name not in target.streamed}
-    outputs = {name: context.leaving(name) for name in graph.outputs}
+    inputs = {name: context.graph_input(name) for name in graph.inputs if name not in target.streamed}
+    outputs = {name: context.graph_output(name) for name in graph.outputs}
     edges = ([tensor.buffer for tensor in tensors.values()] for tensors in (inputs, outputs))
     offsets, size = arena.place(arena.lifetimes(context.steps, *edges))
     setup = tuple(dict.fromkeys(context.setup))  # nodes may share a constant
     return Plan(setup, tuple(context.steps), inputs, outputs, offsets, size, target.threads, target.isa)
 
 
-def is_half(x: Floats) -> bool:
-    return isinstance(x.buffer, Buffer) and x.buffer.dtype == HALF
-
-
-def sliding(window: Window, x: Shape) -> Sliding:
+def window_geometry(window: Window, x: Shape) -> Geometry:
     size = window.output_size(x)
-    return Sliding(*x, *size, *window.kernel, *window.stride, *window.dilation, *window.sides(x)[:2])  # type: ignore[call-arg]
+    return Geometry(*x, *size, *window.kernel, *window.stride, *window.dilation, *window.sides(x)[:2])  # type: ignore[call-arg]
 
 
 def pixels_and_channels(x: Shape) -> tuple[int, int]:

@@ -2,12 +2,15 @@
 
 import math
 
-from resrun.engine.lowering.context import Context, pixels_and_channels, rule, sliding
+from resrun.engine.lowering.context import Context, pixels_and_channels, rule, window_geometry
 from resrun.engine.lowering.simple import averaging
 from resrun.graph import training_ops as ops
+from resrun.graph.int8_ops import FLOAT
+from resrun.graph.passes.bfloat16 import BFLOAT16
+from resrun.kernels import layouts
 from resrun.kernels import training_arguments as kernel
-from resrun.kernels.arguments import Counted, Sliding
-from resrun.kernels.isa import LINE
+from resrun.kernels.arguments import CountedPadding, Geometry
+from resrun.kernels.isa import CACHE_LINE
 from resrun.kernels.pointer import ABSENT
 from resrun.system.counting import ceil_div
 
@@ -19,26 +22,27 @@ def batch_statistics(op: ops.BatchStatistics, c: Context) -> None:
     pixels, channels = pixels_and_channels(c.shape("x"))
     tasks = c.tasks(pixels, channels)
     partials, merges = c.temporary("partials", 2 * tasks * channels), _merging_tasks(c, channels, tasks)
-    moments = kernel.MomentsArgs(c.stored("x"), partials, pixels, channels, tasks)
-    c.emit(moments, tasks, scratch_bytes=12 * channels, halves=c.is_halved("x"))
+    moments = kernel.MomentsArgs(c.input("x"), partials, pixels, channels, tasks)
+    c.emit(moments, tasks, scratch=layouts.moments(channels), dtype=c.dtype("x"))
     c.emit(kernel.MergeMomentsArgs(partials, c.output(0), c.output(1), pixels, channels, tasks, merges), merges)
 
 
-def _merging_tasks(c: Context, channels: int, parts: int) -> int:
-    """Each takes whole cache lines' worth of channels, whose parts it adds one value at a time."""
-    return c.tasks(ceil_div(channels, LINE), LINE * parts * c.isa.lanes)
+def _merging_tasks(c: Context, channels: int, splits: int) -> int:
+    """The task count for adding up `splits` partial sums of each channel. Each task takes whole cache lines."""
+    return c.tasks(ceil_div(channels, CACHE_LINE), CACHE_LINE * splits * c.isa.lanes)
 
 
 @rule
-def ending_grad(op: ops.EpilogueGrad, c: Context) -> None:
+def epilogue_grad(op: ops.EpilogueGrad, c: Context) -> None:
+    """Emit the ReLU's backward pass, with the per-channel sums that the bias and scale gradients need."""
     pixels, channels = pixels_and_channels(c.shape("dy"))
     tasks = c.tasks(pixels, channels)
-    halves, merges = c.is_halved("y") or c.is_halved("x"), _merging_tasks(c, channels, tasks)
-    dy, y, x, mean = c.input("dy"), c.activation("y", halves), c.activation("x", halves), c.input("mean")
+    dtype, merges = BFLOAT16 if BFLOAT16 in (c.dtype("y"), c.dtype("x")) else FLOAT, _merging_tasks(c, channels, tasks)
+    dy, y, x, mean = map(c.input, ("dy", "y", "x", "mean"))
     g, partials = c.output(overwriting=("dy", "y")), c.temporary("partials", 2 * tasks * channels)
     written = ABSENT if y is ABSENT and g == dy else g
     sums = kernel.ChannelSumsArgs(dy, y, x, mean, written, partials, pixels, channels, tasks)
-    c.emit(sums, tasks, scratch_bytes=8 * channels, halves=halves)
+    c.emit(sums, tasks, scratch=layouts.two_rows(channels), dtype=dtype)
     totals = c.output(1), ABSENT if x is ABSENT else c.output(2)
     c.emit(kernel.AddPartialsArgs(partials, *totals, channels, tasks, merges), merges)
 
@@ -47,10 +51,10 @@ def ending_grad(op: ops.EpilogueGrad, c: Context) -> None:
 def batch_norm_grad(op: ops.BatchNormGrad, c: Context) -> None:
     pixels, channels = pixels_and_channels(c.shape("x"))
     tasks = c.tasks(pixels, channels)
-    dy, x, mean, variance, scale, total, dot = map(c.stored, ("dy", "x", "mean", "variance", "scale", "total", "dot"))
+    dy, x, mean, variance, scale, total, dot = map(c.input, ("dy", "x", "mean", "variance", "scale", "total", "dot"))
     dx = c.output(overwriting=("x", "dy"))
     arguments = kernel.BatchNormGradArgs(dy, x, mean, variance, scale, total, dot, dx, op.eps, pixels, channels, tasks)
-    c.emit(arguments, tasks, scratch_bytes=8 * channels, halves=c.is_halved("x"))
+    c.emit(arguments, tasks, scratch=layouts.two_rows(channels), dtype=c.dtype("x"))
 
 
 @rule
@@ -61,7 +65,7 @@ def fold_grad(op: ops.FoldGrad, c: Context) -> None:
 
 @rule
 def max_pool_grad(op: ops.MaxPoolGrad, c: Context) -> None:
-    _emit_pool_grad(c, sliding(op.forward.window, c.shape("x")), Counted(0, 0, 0, 0))
+    _emit_pool_grad(c, window_geometry(op.forward.window, c.shape("x")), CountedPadding(0, 0, 0, 0))
 
 
 @rule
@@ -69,27 +73,23 @@ def avg_pool_grad(op: ops.AvgPoolGrad, c: Context) -> None:
     _emit_pool_grad(c, *averaging(op.forward, op.x))
 
 
-def _emit_pool_grad(c: Context, w: Sliding, counted: Counted) -> None:
-    """Bands repeat the windows that cross their borders, so each is several windows high."""
+def _emit_pool_grad(c: Context, w: Geometry, counted: CountedPadding) -> None:
+    """Each task takes a band of rows, several windows high, since windows across a border are visited twice."""
     bands = max(1, min(ceil_div(c.wanted_tasks, w.images), w.in_height // (4 * w.kernel_height)))
-    halves = c.is_halved("y")
-    x, y = c.activation("x", halves), c.activation("y", halves)
-    arguments = kernel.PoolGradArgs(c.input("dy"), x, y, c.output(), w, counted, bands)
-    c.emit(arguments, w.images * bands, scratch_bytes=8 * w.channels, halves=halves)
+    arguments = kernel.PoolGradArgs(c.input("dy"), c.input("x"), c.input("y"), c.output(), w, counted, bands)
+    c.emit(arguments, w.images * bands, scratch=layouts.two_rows(w.channels), dtype=c.dtype("y"))
 
 
 @rule
 def cross_entropy(op: ops.CrossEntropy, c: Context) -> None:
     rows, classes = c.shape("x")
-    c.emit(
-        kernel.CrossEntropyArgs(c.input("x"), c.input("targets"), c.output(0), c.output(1), rows, classes, op.sigmoids),
-        1,
-    )
+    buffers = c.input("x"), c.input("targets"), c.output(0), c.output(1)
+    c.emit(kernel.CrossEntropyArgs(*buffers, rows, classes, op.sigmoids), 1)
 
 
 @rule
 def statistics_update(op: ops.StatisticsUpdate, c: Context) -> None:
-    running = c.changed("running_mean"), c.changed("running_variance")
+    running = c.contiguous("running_mean", updated=True), c.contiguous("running_variance", updated=True)
     batch = c.input("mean"), c.input("variance"), c.input("loss")
     c.emit(kernel.StatisticsUpdateArgs(*running, *batch, op.momentum, op.correction, c.shape("mean")[0]), 1)
 
@@ -98,9 +98,10 @@ def statistics_update(op: ops.StatisticsUpdate, c: Context) -> None:
 def sgd_update(op: ops.SgdUpdate, c: Context) -> None:
     size = math.prod(c.shape("parameter"))
     tasks, squares = c.tasks(ceil_div(size, c.isa.lanes), c.isa.lanes), ABSENT
-    if op.normalised:  # the tasks then order a sum, on which ranks with other numbers of threads must agree
+    if op.normalised:  # the tasks fix the order of a sum, so their number must not depend on the rank's threads
         squares = c.temporary("squares", tasks := ceil_div(size, NORMALISED_TASK_FLOATS))
-    tensors = c.changed("parameter"), c.plain("gradient"), c.changed("velocity"), c.changed("accumulated")
+    parameter, velocity, accumulated = (c.contiguous(role, updated=True) for role in op.updates)
+    tensors = parameter, c.contiguous("gradient"), velocity, accumulated
     arguments = kernel.SgdArgs(*tensors, c.input("settings"), squares, c.input("loss"), op.rate, size, tasks)
     if op.normalised:
         c.emit(kernel.SquareSumsArgs(arguments), tasks)

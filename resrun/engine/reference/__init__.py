@@ -3,13 +3,5 @@
 from resrun.engine.reference import backward, forward, int8, layers, tensors
 from resrun.engine.reference.interpreter import Interpreter, compute, interpret
 
-__all__ = [
-    "Interpreter",
-    "backward",
-    "compute",
-    "forward",
-    "int8",
-    "interpret",
-    "layers",
-    "tensors",
-]  # importing a module registers its ops
+# Importing a module registers its ops.
+__all__ = ["Interpreter", "backward", "compute", "forward", "int8", "interpret", "layers", "tensors"]

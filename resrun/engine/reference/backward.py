@@ -1,4 +1,4 @@
-"""What each training op means."""
+"""The reference implementation of each training op."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from resrun.engine.reference.forward import conv, padded, per_channel, taps, win
 from resrun.engine.reference.interpreter import Exact, defines
 from resrun.graph import training_ops as ops
 from resrun.graph.ops import Conv, ConvTranspose, Dense, GlobalAvgPool, Shape, Window
-from resrun.kernels.training_arguments import LEAST_GRADIENT
+from resrun.kernels.training_arguments import NORM_EPSILON
 
 
 def channel_sum(x: Exact) -> Exact:
@@ -22,7 +22,7 @@ def unpadded(window: Window, padded_x: Exact, x: Shape) -> Exact:
 def batch_statistics(op: ops.BatchStatistics, x: Exact) -> tuple[Exact, Exact]:
     pixels = 0, *range(2, x.ndim)
     variance = x.var(pixels)
-    return x.mean(pixels), np.where(variance > np.finfo(np.float32).max, np.inf, variance)  # a model could not hold it
+    return x.mean(pixels), np.where(variance > np.finfo(np.float32).max, np.inf, variance)  # as float32 would
 
 
 @defines
@@ -36,7 +36,7 @@ def cross_entropy(op: ops.CrossEntropy, x: Exact, targets: Exact) -> tuple[Exact
 
 
 @defines
-def ending_grad(
+def epilogue_grad(
     op: ops.EpilogueGrad, dy: Exact, y: Exact | None = None, x: Exact | None = None, mean: Exact | None = None
 ) -> tuple[Exact, ...]:
     g = dy if y is None else np.where(y > 0, dy, 0)
@@ -142,11 +142,11 @@ def sgd_update(
     accumulated: Exact | None = None,
 ) -> tuple[Exact, Exact, Exact]:
     lr, momentum, weight_decay, nesterov, apply = settings
-    gradient = sum((part for part in (gradient, accumulated) if part is not None), np.zeros_like(parameter))
+    gradient = sum((term for term in (gradient, accumulated) if term is not None), np.zeros_like(parameter))
     if not apply:
         return parameter, velocity, gradient
     if op.normalised:
-        gradient = gradient / (np.sqrt(np.square(gradient).mean()) + LEAST_GRADIENT)
+        gradient = gradient / (np.sqrt(np.square(gradient).mean()) + NORM_EPSILON)
     gradient = gradient + weight_decay * parameter
     velocity = momentum * velocity + gradient
     direction = gradient + momentum * velocity if nesterov else velocity

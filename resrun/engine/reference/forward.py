@@ -1,4 +1,4 @@
-"""What each forward op means."""
+"""The reference implementation of each forward op."""
 
 from collections.abc import Iterator
 
@@ -9,18 +9,16 @@ from resrun.graph import ops
 
 
 def padded(window: ops.Window, x: Exact, fill: float = 0, beyond: float | None = None) -> Exact:
-    """`beyond` fills what a ceil mode reads past the padding, if that differs."""
+    """Pad x with `fill`. `beyond`, if given, fills the extra cells that ceil mode reads past the padding."""
     top, left, bottom, right = window.sides(x.shape)
-    size, x = (
-        window.output_size(x.shape),
-        np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)), constant_values=fill),
-    )
+    size = window.output_size(x.shape)
+    x = np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)), constant_values=fill)
     over = [(0, max(0, (size[a] - 1) * window.stride[a] + window.reach(a) - x.shape[2 + a])) for a in (0, 1)]
     return np.pad(x, ((0, 0), (0, 0), *over), constant_values=fill if beyond is None else beyond)
 
 
 def taps(window: ops.Window, padded_x: Exact, size: ops.Shape | None = None) -> Iterator[tuple[int, int, Exact]]:
-    """For each position in the window, a view of the input that it meets at every output pixel."""
+    """Yield (row, column, view) for each tap of the window. The view holds that tap's input for every output pixel."""
     bare = ops.Window(window.kernel, window.stride, dilation=window.dilation)
     height, width = size or bare.output_size(padded_x.shape)
     for i, j in np.ndindex(window.kernel):
@@ -32,7 +30,7 @@ def per_channel(vector: Exact, like: Exact) -> Exact:
     return vector.reshape(-1, *[1] * (like.ndim - 2))
 
 
-def finish(
+def apply_epilogue(
     op: ops.Fusable, y: Exact, scale: Exact | None = None, bias: Exact | None = None, residual: Exact | None = None
 ) -> Exact:
     if scale is not None:
@@ -45,37 +43,35 @@ def finish(
 
 
 @defines
-def conv(op: ops.Conv, x: Exact, weight: Exact, **ending: Exact) -> Exact:
+def conv(op: ops.Conv, x: Exact, weight: Exact, **epilogue: Exact) -> Exact:
     (shape,) = op.shapes(x.shape, weight.shape)
     filters = weight.reshape(op.groups, -1, *weight.shape[1:])
     y = np.zeros((len(x), op.groups, filters.shape[1], shape[2] * shape[3]))
     for i, j, seen in taps(op.window, padded(op.window, x)):
         y += np.ascontiguousarray(filters[..., i, j]) @ seen.reshape(len(x), op.groups, weight.shape[1], -1)
-    return finish(op, y.reshape(shape), **ending)
+    return apply_epilogue(op, y.reshape(shape), **epilogue)
 
 
 @defines
-def conv_transpose(op: ops.ConvTranspose, x: Exact, weight: Exact, **ending: Exact) -> Exact:
-    (images, channels, height, width), (top, left, bottom, right) = (
-        op.shapes(x.shape, weight.shape)[0],
-        op.window.padding,
-    )
+def conv_transpose(op: ops.ConvTranspose, x: Exact, weight: Exact, **epilogue: Exact) -> Exact:
+    images, channels, height, width = op.shapes(x.shape, weight.shape)[0]
+    top, left, bottom, right = op.window.padding
     filters = weight.reshape(op.groups, -1, *weight.shape[1:])
     y = np.zeros((images, channels, top + height + bottom, left + width + right))
     for i, j, reached in taps(op.window, y, x.shape[2:]):
         transposed = np.ascontiguousarray(filters[..., i, j].swapaxes(1, 2))
         reached += (transposed @ x.reshape(images, op.groups, filters.shape[1], -1)).reshape(reached.shape)
-    return finish(op, y[:, :, top : top + height, left : left + width], **ending)
+    return apply_epilogue(op, y[:, :, top : top + height, left : left + width], **epilogue)
 
 
 @defines
-def dense(op: ops.Dense, x: Exact, weight: Exact, **ending: Exact) -> Exact:
-    return finish(op, x @ weight.reshape(weight.shape[:2]).T, **ending)
+def dense(op: ops.Dense, x: Exact, weight: Exact, **epilogue: Exact) -> Exact:
+    return apply_epilogue(op, x @ weight.reshape(weight.shape[:2]).T, **epilogue)
 
 
 @defines
-def affine(op: ops.Affine, x: Exact, **ending: Exact) -> Exact:
-    return finish(op, x, **ending)
+def affine(op: ops.Affine, x: Exact, **epilogue: Exact) -> Exact:
+    return apply_epilogue(op, x, **epilogue)
 
 
 @defines
@@ -115,7 +111,7 @@ def window_sum(window: ops.Window, padded_x: Exact) -> Exact:
 
 
 def window_count(op: ops.AvgPool, x: ops.Shape) -> Exact:
-    """What each average is divided by."""
+    """The divisor of each output pixel of an average pool."""
     return window_sum(op.window, padded(op.window, np.ones((1, 1, *x[2:])), op.count_padding, beyond=0))
 
 

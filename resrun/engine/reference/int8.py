@@ -1,4 +1,4 @@
-"""What the int8 ops mean. float64 holds their sums exactly."""
+"""The reference implementation of the int8 ops. float64 holds their sums exactly."""
 
 import numpy as np
 
@@ -8,13 +8,13 @@ from resrun.graph.int8_ops import SIGNED_ZERO_POINT, UINT8_MAX, Int8Conv, Quanti
 from resrun.graph.ops import Conv
 
 
-def coded(x: Exact) -> Exact:
+def to_uint8(x: Exact) -> Exact:
     return np.clip(np.rint(x), 0, UINT8_MAX)
 
 
 @defines
 def quantize(op: Quantize, x: Exact, scale: Exact) -> Exact:
-    return coded(x * per_channel(scale, x))
+    return to_uint8(x * per_channel(scale, x))
 
 
 def unfolded(op: Unfold, x: Exact) -> Exact:
@@ -23,19 +23,19 @@ def unfolded(op: Unfold, x: Exact) -> Exact:
 
 @defines
 def unfold(op: Unfold, x: Exact, scale: Exact) -> Exact:
-    return coded(unfolded(op, x * per_channel(scale, x)) + SIGNED_ZERO_POINT)
+    return to_uint8(unfolded(op, x * per_channel(scale, x)) + SIGNED_ZERO_POINT)
 
 
 @defines
-def recode(op: Requantize, x: Exact, scale: Exact, bias: Exact, **rest: Exact) -> Exact:
+def requantize(op: Requantize, x: Exact, scale: Exact, bias: Exact, **rest: Exact) -> Exact:
     y = x * per_channel(scale, x) + per_channel(bias, x)
     y = y + rest["residual"] * per_channel(rest["residual_scale"], x) if rest else y
-    return coded(y) if op.result == "codes" else y
+    return to_uint8(y) if op.result == "codes" else y
 
 
 @defines
-def int8_conv(op: Int8Conv, x: Exact, weight: Exact, residual_scale: Exact | None = None, **ending: Exact) -> Exact:
+def int8_conv(op: Int8Conv, x: Exact, weight: Exact, residual_scale: Exact | None = None, **epilogue: Exact) -> Exact:
     if residual_scale is not None:
-        ending["residual"] = ending["residual"] * per_channel(residual_scale, x)
-    y = conv(Conv(op.window, op.groups, relu=op.result == "rectified"), x, weight, **ending)
-    return coded(y) if op.result == "codes" else y
+        epilogue["residual"] = epilogue["residual"] * per_channel(residual_scale, x)
+    y = conv(Conv(op.window, op.groups, relu=op.result == "rectified"), x, weight, **epilogue)
+    return to_uint8(y) if op.result == "codes" else y

@@ -28,7 +28,7 @@ def defines(function: Definition) -> Definition:
 
 
 def compute(node: Node, values: Mapping[str, NDArray[Any]]) -> dict[str, Exact]:
-    """One node's outputs by name, or the new values of the parameters that it updates."""
+    """A node's outputs by name or, for an update, the new values of the parameters that it changes."""
     inputs = {role: np.asarray(values[name], np.float64) for role, name in node.inputs.items()}
     result = _DEFINITIONS[type(node.op)](node.op, **inputs)
     if isinstance(node.op, Update):
@@ -38,7 +38,7 @@ def compute(node: Node, values: Mapping[str, NDArray[Any]]) -> dict[str, Exact]:
 
 
 class Interpreter:
-    """A backend that compiles nothing and keeps to no budget."""
+    """A backend that compiles nothing and ignores the memory budget."""
 
     def __init__(self, graph: Graph, weights: NamedTensors) -> None:
         self._graph, self._weights = graph, weights
@@ -81,7 +81,7 @@ def interpret(
     values: dict[str, NDArray[Any]] = dict(inputs)
     for node in graph.nodes:
         values |= {name: weights[name] for name in node.inputs.values() if name not in values}
-        with span(trace, node.name, "layer", kernel="reference"), np.errstate(all="ignore"):  # NaN flows on
+        with span(trace, node.name, "layer", kernel="reference"), np.errstate(all="ignore"):  # NaN propagates
             for name, value in compute(node, values).items():
                 if name in graph.parameters:
                     weights[name][...] = value

@@ -1,9 +1,9 @@
-"""What gates, GroupNorm, standardised filters and dropout mean."""
+"""The reference implementation of gates, GroupNorm, weight standardisation and dropout."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.engine.reference.forward import finish, per_channel
+from resrun.engine.reference.forward import apply_epilogue, per_channel
 from resrun.engine.reference.interpreter import Exact, defines
 from resrun.graph import layer_ops as ops
 from resrun.graph.training_ops import StandardiseGrad
@@ -17,7 +17,7 @@ def gate(
     op: ops.Gate, x: Exact, scale: Exact | None = None, bias: Exact | None = None, residual: Exact | None = None
 ) -> Exact:
     y = x if scale is None else x * scale[:, :, None, None]
-    return finish(op, y if bias is None else y + bias[:, :, None, None], residual=residual)
+    return apply_epilogue(op, y if bias is None else y + bias[:, :, None, None], residual=residual)
 
 
 @defines
@@ -58,7 +58,7 @@ def standardise_grad(op: StandardiseGrad, dy: Exact, weight: Exact) -> Exact:
     return np.asarray(kept / np.sqrt(weight.var(_FILTER, keepdims=True) + op.eps))
 
 
-def _mixed(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
+def _hash32(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
     for factor in MIXERS:
         bits = (bits ^ bits >> 16) * np.uint32(factor)
     return np.asarray(bits ^ bits >> 16, np.uint32)
@@ -66,10 +66,10 @@ def _mixed(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
 
 @defines
 def dropout(op: ops.Dropout, x: Exact, keys: Exact | None = None) -> Exact:
-    """An image's values are numbered channels-last."""
+    """Drop the same elements as the kernel, which hashes each element's channels-last index."""
     if keys is None:
         return x
-    seeds = _mixed(keys.astype(np.uint32) ^ np.uint32(op.salt))
-    bits = _mixed(_mixed(np.arange(x[0].size, dtype=np.uint32)) ^ seeds[:, None]).astype(np.int64)
+    seeds = _hash32(keys.astype(np.uint32) ^ np.uint32(op.salt))
+    bits = _hash32(_hash32(np.arange(x[0].size, dtype=np.uint32)) ^ seeds[:, None]).astype(np.int64)
     bits = bits.reshape(len(x), *x.shape[2:], -1).transpose(0, 3, 1, 2) if x.ndim == 4 else bits.reshape(x.shape)
     return np.asarray(x * (bits >= op.threshold) * op.gain)

@@ -1,4 +1,4 @@
-"""What each op on tensors of any rank means."""
+"""The reference implementation of each op on tensors of any rank."""
 
 import math
 
@@ -74,8 +74,8 @@ def take(op: ops.Take, x: Exact) -> Exact:
 
 
 @defines
-def concat(op: ops.Concat, **parts: Exact) -> Exact:
-    return np.concatenate([parts[role] for role in op.roles(len(parts))], op.axis)
+def concat(op: ops.Concat, **pieces: Exact) -> Exact:
+    return np.concatenate([pieces[role] for role in op.roles(len(pieces))], op.axis)
 
 
 @defines

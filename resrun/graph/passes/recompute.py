@@ -5,7 +5,7 @@ statistics, so recomputing repeats the same bits and never touches the running s
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property, partial
@@ -17,7 +17,7 @@ from resrun.graph.graph import Node, multiply_adds
 from resrun.graph.layer_ops import Gate
 from resrun.graph.ops import Affine, Weighted
 from resrun.graph.passes.backward import TrainingStep
-from resrun.graph.passes.halved import halved
+from resrun.graph.passes.bfloat16 import DType, bfloat16_dtypes
 from resrun.graph.training_ops import BatchNormGrad, EpilogueGrad
 
 MOST_BLOCKS = 6  # in one partition; a longer one needs more while it runs than it saves
@@ -75,21 +75,21 @@ def peak_of(partitions: Sequence[Partition]) -> int:
     return max(stored + partition.peak for stored, partition in zip(earlier, partitions, strict=False))
 
 
-def activations(step: TrainingStep) -> frozenset[str]:
-    """The maps that layers make in the forward pass, or again later."""
-    maps = halved(step.forward, step.inputs, step.forward.outputs)
-    return maps.union(value + ":again" * times for value in maps for times in range(1, MOST_REPEATS + 1))
+def bfloat16_activations(step: TrainingStep) -> dict[str, DType]:
+    """The dtypes of the forward pass's feature maps in bfloat16, and of their recomputed copies."""
+    dtypes = bfloat16_dtypes(step.forward, step.inputs, step.forward.outputs)
+    return {name + ":again" * times: dtype for name, dtype in dtypes.items() for times in range(MOST_REPEATS + 1)}
 
 
 class Partitioner:
-    """The `halved` values take 16 bits."""
+    """Chooses which activations to recompute. The values named in `bfloat16` take half the memory."""
 
-    def __init__(self, step: TrainingStep, halved: frozenset[str] = frozenset()) -> None:
+    def __init__(self, step: TrainingStep, bfloat16: Collection[str] = ()) -> None:
         self._step = step
         graph = step.graph()
         self._shapes = graph.shapes(step.inputs)
         self._floats = {
-            value: math.prod(shape) // (1 + (value in halved)) for value, shape in self._shapes.items()
+            value: math.prod(shape) // (1 + (value in bfloat16)) for value, shape in self._shapes.items()
         } | dict.fromkeys(graph.parameters, 0)
         self._costs = {node.output: self._cost(node) for node in step.forward.nodes}
         self._blocks = blocks(step.forward)

@@ -1,19 +1,19 @@
-"""Intel's matrix registers. Four hold a square of sums, two hold its rows' factors, and two its columns'.
+"""Intel AMX. Four of its tile registers hold a 32x32 square of sums, two the left operand, and two the right.
 
-They are in assembly with fixed numbers, and belong to one task from `claim_matrices` to `release_matrices`.
+The registers are fixed in inline assembly, and belong to one task from `configure_amx` to `release_amx`.
 """
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from resrun.kernels.intrinsics.halves import BITS
+from resrun.kernels.intrinsics.bfloat16 import BITS
 from resrun.kernels.intrinsics.primitive import I32, I64, Builder, Value, advance, primitive
 from resrun.kernels.intrinsics.simd import ISA, emit_assembly, emit_load, emit_store
 from resrun.kernels.isa import MATRIX
 from resrun.kernels.pointer import Floats
 
 SETTINGS = ir.VectorType(ir.IntType(8), 64)
-PRODUCT = "tdpbf16ps" if ISA.halves else "tdpbusd"
+PRODUCT = "tdpbf16ps" if ISA.product_dtype == "bfloat16" else "tdpbusd"
 QUARTERS = (0, 0), (0, 1), (1, 0), (1, 1)
 
 
@@ -30,8 +30,8 @@ def _quarter(b: Builder, start: Value, pitch: Value, row: int, column: int) -> V
 
 
 @primitive
-def claim_matrices(b: Builder, step: int) -> None:
-    """Each product then sums `step` words, at most MATRIX."""
+def configure_amx(b: Builder, step: int) -> None:
+    """Set the registers' shapes, so that each product sums over `step` 32-bit words, at most MATRIX."""
     settings, place = SETTINGS([1] + [0] * 63), cgutils.alloca_once(b, SETTINGS)
     shapes = [(I64(MATRIX), I64(MATRIX))] * 4 + [(I64(MATRIX), step)] * 2 + [(step, I64(MATRIX))] * 2
     for register, (rows, words) in enumerate(shapes):
@@ -42,7 +42,7 @@ def claim_matrices(b: Builder, step: int) -> None:
 
 
 @primitive
-def release_matrices(b: Builder) -> None:
+def release_amx(b: Builder) -> None:
     _emit(b, "tilerelease")
 
 
@@ -58,7 +58,7 @@ def add_square_products(b: Builder, rows: Floats, row_pitch: int, columns: Float
     for register, (row, column) in enumerate(QUARTERS):
         if column == 0:
             _load(b, 4 + row, _quarter(b, rows, row_pitch, row, 0), row_pitch)
-        if row == 0:  # the hint keeps the columns, which pass once, from pushing the rows out of the first cache
+        if row == 0:  # the columns are read once, so the hint keeps them from evicting the rows from L1
             _load(b, 6 + column, _quarter(b, columns, column_pitch, 0, column), column_pitch, "t1")
         _emit(b, f"{PRODUCT} %tmm{6 + column}, %tmm{4 + row}, %tmm{register}")
 
@@ -77,7 +77,7 @@ def store_square(b: Builder, sums: Floats, pitch: int) -> None:
 
 @primitive
 def transpose(b: Builder, matrix: Floats, target: Floats, pitch: int) -> None:
-    """Each round interleaves the first half of the rows with the second."""
+    """Transpose 16x16 words into `target`. Each round interleaves the first half of the rows with the second."""
     rows, half = [emit_load(b, advance(b, matrix, row * MATRIX)) for row in range(MATRIX)], MATRIX // 2
     mixes = [BITS([start + lane // 2 + lane % 2 * MATRIX for lane in range(MATRIX)]) for start in (0, half)]
     for _ in range(half.bit_length()):

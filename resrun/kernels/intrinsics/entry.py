@@ -18,7 +18,7 @@ def c_function(function: Callable[..., Any]) -> Any:
 
 
 def kernel_entry(kernel: Callable[..., None], arguments: type) -> Any:
-    """Wrap `kernel` to read its named tuple from 64-bit words, one per field, in order."""
+    """Wrap `kernel` in a C function that decodes its `arguments` tuple from 64-bit words, one per field."""
     _declare(arguments)
 
     def emit(b: Builder, words: Ints) -> Any:
@@ -41,6 +41,7 @@ def _declare(annotation: type) -> Any:
 
 
 def _read(b: Builder, annotation: Any, words: Iterator[Value]) -> Value:
+    """Emit the IR that builds a value of type `annotation` from the next `words`."""
     if annotation is int:
         return next(words)
     if annotation is float:

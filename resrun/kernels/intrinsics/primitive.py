@@ -2,14 +2,16 @@
 
 import operator
 from collections.abc import Callable
+from inspect import getmembers, isfunction
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast, get_type_hints
 
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.core.typing.templates import ConcreteTemplate, infer_global
-from numba.extending import lower_builtin
+from numba.extending import intrinsic, lower_builtin, register_jitable
 
+from resrun.kernels import layouts
 from resrun.kernels.pointer import Floats, Ints
 
 P = ParamSpec("P")
@@ -37,7 +39,7 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def primitive(emit: Callable[Concatenate[Builder, P], R], spelled: object = None) -> Callable[P, R]:
-    """Let kernels call `emit`, or use the operator that it is `spelled` as.
+    """Let kernels call `emit` as an intrinsic, or through the operator `spelled`.
 
     `emit` runs at compile time, on an IR builder and IR values. Its annotations give the Numba signature.
     """
@@ -84,7 +86,7 @@ primitive(_distance, operator.sub)
 
 @primitive
 def float32(b: Builder, value: float) -> float:
-    """Numba takes a literal as float64, which would widen all that it touches."""
+    """Cast to float32. Numba types a literal as float64, which would promote the whole expression."""
     return value
 
 
@@ -103,11 +105,30 @@ def floats_at(b: Builder, address: int) -> Floats:
     return cast(Floats, b.inttoptr(address, F32.as_pointer()))
 
 
+def _carve(context: object, start: Any, layout: Any) -> Any:
+    """`carve(scratch, layout)` returns a pointer to each region of a layout from `layouts`."""
+    kinds = [NUMBA_TYPES[Floats if isinstance(region, types.Integer) else Ints] for region in layout]
+
+    def emit(context: Any, b: Builder, signature: Any, values: list[Value]) -> Value:
+        at, pointers = values[0], []
+        for kind, size in zip(kinds, cgutils.unpack_tuple(b, values[1]), strict=True):
+            pointers.append(b.bitcast(at, context.get_value_type(kind)))
+            at = advance(b, pointers[-1], size if kind == start else b.extract_value(size, 0))
+        return context.make_tuple(b, signature.return_type, pointers)
+
+    return types.Tuple(kinds)(start, layout), emit
+
+
+carve: Callable[[Floats, layouts.Layout], Any] = intrinsic(_carve)
+for _, _function in getmembers(layouts, isfunction):  # lets kernels call these plain Python functions
+    register_jitable(error_model="numpy", forceinline=True)(_function)
+
+
 def emit_prefetch(b: Builder, pointer: Value, locality: int) -> None:
     call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
 
 
 @primitive
 def prefetch(b: Builder, pointer: Floats) -> None:
-    """Start moving a line into the second-level cache. Any address is safe."""
+    """Prefetch a cache line into L2. Any address is safe."""
     emit_prefetch(b, pointer, locality=2)

@@ -3,7 +3,7 @@
 import json
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from llvmlite import ir
@@ -11,10 +11,10 @@ from numba import types
 from numba.extending import models, register_model
 
 from resrun.kernels.intrinsics.primitive import F32, I32, I64, NUMBA_TYPES, Builder, Value, advance, call, primitive
-from resrun.kernels.isa import COMPILED_RECORD, InstructionSet, current_isa
+from resrun.kernels.isa import COMPILED_ISA, InstructionSet, current_isa
 from resrun.kernels.pointer import Floats
 
-ISA = InstructionSet(**json.loads(os.environ[COMPILED_RECORD])) if COMPILED_RECORD in os.environ else current_isa()
+ISA = InstructionSet(**json.loads(os.environ[COMPILED_ISA])) if COMPILED_ISA in os.environ else current_isa()
 LANES = ISA.lanes
 VECTOR = ir.VectorType(F32, LANES)
 ZEROS = ir.Constant(VECTOR, None)
@@ -31,6 +31,15 @@ class Vector:
         def __truediv__(self, other: Self) -> Self: ...
 
 
+class Vectors:
+    """Several vectors in registers. `declare_vectors` gives a subclass its size, and its + and * operators."""
+
+    if TYPE_CHECKING:
+
+        def __add__(self, other: Self) -> Self: ...
+        def __mul__(self, other: Self) -> Self: ...
+
+
 def declare_value_type(annotation: type, llvm_type: Any) -> None:
     numba_class = type(annotation.__name__, (types.Type,), {})
     register_model(numba_class)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, llvm_type))
@@ -40,11 +49,22 @@ def declare_value_type(annotation: type, llvm_type: Any) -> None:
 declare_value_type(Vector, VECTOR)
 
 
-def emit_array(b: Builder, values: list[Value]) -> Value:
+def emit_array(b: Builder, values: list[Value]) -> Any:
     array = ir.Constant(ir.ArrayType(values[0].type, len(values)), ir.Undefined)
     for index, value in enumerate(values):
         array = b.insert_value(array, value, index)
     return array
+
+
+def emit_each(b: Builder, emit: Callable[..., Value], *operands: Value) -> Any:
+    """Apply `emit(b, *vectors)` at each position of some `Vectors` of one type."""
+    indices = range(operands[0].type.count)
+    return emit_array(b, [emit(b, *(b.extract_value(each, index) for each in operands)) for index in indices])
+
+
+def emit_shuffle(b: Builder, first: Value, second: Value, lanes: Sequence[int]) -> Value:
+    """Pick lanes from the two vectors, which are numbered as if they were concatenated."""
+    return b.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
 
 
 def emit_splat(b: Builder, scalar: Value) -> Value:
@@ -58,7 +78,7 @@ def first_lanes(b: Builder, count: Value) -> Value:
 
 
 def emit_load(b: Builder, pointer: Value, count: Value = None) -> Value:
-    """A whole vector, or its first `count` lanes and then zeros."""
+    """Load a whole vector, or its first `count` lanes and then zeros."""
     pointer = b.bitcast(pointer, VECTOR.as_pointer())
     if count is None:
         return b.load(pointer, align=4)
@@ -73,8 +93,8 @@ def emit_store(b: Builder, pointer: Value, vector: Value, count: Value = None) -
         call(b, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, pointer, I32(4), first_lanes(b, count))
 
 
-def whole_or_part(b: Builder, count: Value, whole: int, emit: Callable[[Value], Value]) -> Value:
-    """Branch to `emit(None)` where `count` reaches `whole`, else to `emit(count)`: masks are slow on some CPUs."""
+def full_or_masked(b: Builder, count: Value, whole: int, emit: Callable[[Value], Value]) -> Value:
+    """Branch to `emit(None)` if `count` >= `whole`, else to the masked `emit(count)`, which is slow on some CPUs."""
     results = []
     with b.if_else(b.icmp_signed(">=", count, I64(whole)), likely=True) as branches:
         for branch, limit in zip(branches, (None, count), strict=True):
@@ -93,7 +113,7 @@ def emit_fma(b: Builder, x: Value, y: Value, addend: Value) -> Value:
 
 
 def emit_assembly(b: Builder, text: str, constraints: str, result: Any, *operands: Value) -> Value:
-    """For an instruction that LLVM would not choose, or would reorder until the tile spilled."""
+    """Inline assembly, for an instruction that LLVM would not select, or would reorder until registers spilled."""
     return b.asm(ir.FunctionType(result, [each.type for each in operands]), text, constraints, operands, True)
 
 
@@ -109,28 +129,28 @@ def splat(b: Builder, scalar: float) -> Vector:
 @primitive
 def load(b: Builder, pointer: Floats, count: int) -> Vector:
     """Read at most `count` floats. The other lanes are zero."""
-    return cast(Vector, whole_or_part(b, count, LANES, lambda limit: emit_load(b, pointer, limit)))
+    return cast(Vector, full_or_masked(b, count, LANES, lambda limit: emit_load(b, pointer, limit)))
 
 
 @primitive
-def load_spaced(b: Builder, pointer: Floats, step: int, count: int) -> Vector:
-    """Read at most `count` floats that are `step` apart. The other lanes repeat the first."""
+def load_strided(b: Builder, pointer: Floats, stride: int, count: int) -> Vector:
+    """Gather at most `count` floats that are `stride` apart. The other lanes repeat the first."""
 
     def emit(limit: Value) -> Value:
         vector = ZEROS
         for lane in range(LANES):
-            at = b.mul(step, I64(lane))
+            at = b.mul(stride, I64(lane))
             at = at if limit is None else b.select(b.icmp_signed("<", I64(lane), limit), at, I64(0))
             vector = b.insert_element(vector, b.load(advance(b, pointer, at)), I32(lane))
         return vector
 
-    return cast(Vector, whole_or_part(b, count, LANES, emit))
+    return cast(Vector, full_or_masked(b, count, LANES, emit))
 
 
 @primitive
 def store(b: Builder, pointer: Floats, vector: Vector, count: int) -> None:
     """Write at most `count` floats."""
-    whole_or_part(b, count, LANES, lambda limit: emit_store(b, pointer, vector, limit))
+    full_or_masked(b, count, LANES, lambda limit: emit_store(b, pointer, vector, limit))
 
 
 @primitive
@@ -158,24 +178,23 @@ def minimum(b: Builder, best: Vector, x: Vector) -> Vector:
 
 @primitive
 def add_lanes(b: Builder, x: Vector) -> float:
-    """Half to half, until one is left."""
+    """The sum of all lanes, by pairwise addition."""
     sums: Value = x
     while half := sums.type.count // 2:
-        parts = (ir.Constant(ir.VectorType(I32, half), list(range(start, start + half))) for start in (0, half))
-        sums = b.fadd(*(b.shuffle_vector(sums, sums, part) for part in parts))
+        sums = b.fadd(*(emit_shuffle(b, sums, sums, range(start, start + half)) for start in (0, half)))
     return cast(float, b.extract_element(sums, I32(0)))
 
 
 @primitive
 def nearest(b: Builder, x: Vector) -> Vector:
-    """The nearest whole number, or the even one, below 2 ** 22. Before SSE4, `rint` would call C's library."""
+    """Round to nearest, ties to even, for |x| < 2 ** 22. Before SSE4, `rint` would call the C library."""
     shift = ir.Constant(VECTOR, [1.5 * 2**23] * LANES)
     return cast(Vector, b.fsub(b.fadd(x, shift), shift))
 
 
 @primitive
 def power_of_two(b: Builder, exponent: Vector) -> Vector:
-    """For whole exponents from -126 to 127. Adding the shift leaves each, with its bias, in the lowest bits."""
+    """2 ** exponent, for integers from -126 to 127. Adding `shift` leaves the biased exponent in the low bits."""
     integers, shift = ir.VectorType(I32, LANES), ir.Constant(VECTOR, [1.5 * 2**23 + 127] * LANES)
     bits = b.shl(b.bitcast(b.fadd(exponent, shift), integers), ir.Constant(integers, [23] * LANES))
     return cast(Vector, b.bitcast(bits, VECTOR))
@@ -197,14 +216,22 @@ def where_equal(b: Builder, first: Vector, second: Vector, x: Vector) -> Vector:
     return cast(Vector, b.select(b.fcmp_ordered("==", first, second), x, ZEROS))
 
 
-def _define_operator(spelled: object, instruction: str) -> None:
-    def apply(b: Builder, x: Vector, y: Vector) -> Vector:
-        return cast(Vector, getattr(b, instruction)(x, y))
+def _define_operator(kind: type, name: str, instruction: str) -> None:
+    def emit(b: Builder, x: Value, y: Value) -> Value:
+        return getattr(b, instruction)(x, y)
 
-    primitive(apply, spelled)
+    def apply(b: Builder, x: Value, y: Value) -> Value:
+        return emit(b, x, y) if kind is Vector else emit_each(b, emit, x, y)
+
+    apply.__annotations__ |= dict.fromkeys(("x", "y", "return"), kind)
+    primitive(apply, getattr(operator, name))
 
 
-_define_operator(operator.add, "fadd")
-_define_operator(operator.sub, "fsub")
-_define_operator(operator.mul, "fmul")
-_define_operator(operator.truediv, "fdiv")
+def declare_vectors(kind: type[Vectors], count: int) -> None:
+    declare_value_type(kind, ir.ArrayType(VECTOR, count))
+    _define_operator(kind, "add", "fadd")
+    _define_operator(kind, "mul", "fmul")
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _define_operator(Vector, _name, _instruction)

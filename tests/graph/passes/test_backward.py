@@ -9,7 +9,7 @@ from resrun.graph.blocks import blocks
 from resrun.graph.graph import Builder
 from resrun.graph.ops import Add, AvgPool, BatchNorm, Dense, GlobalAvgPool, MaxPool, Relu, Window
 from resrun.graph.passes.backward import LOSS, SETTINGS, TARGETS, Learning, gradient_nodes, learnable, training_step
-from resrun.graph.passes.recompute import Keep, Partitioner, activations, backward_of, peak_of
+from resrun.graph.passes.recompute import Keep, Partitioner, backward_of, bfloat16_activations, peak_of
 from resrun.graph.training_ops import CrossEntropy, InputGrad, WeightGrad
 from resrun.kernels.isa import current_isa
 from tests.graphs import add_batch_norm, add_conv, assert_close, run_guarded, seeded
@@ -128,7 +128,7 @@ def test_recomputing_gives_the_same_bits_for_more_work(name, frozen_statistics):
 @pytest.mark.parametrize("name", ["basic", "grouped"])
 def test_recomputing_for_each_block_holds_less_and_gives_the_same_bits(name, bfloat16):
     step, inputs, weights = prepare(name)
-    target = {"training": True, "bfloat16": bfloat16, "halved": activations(step) if bfloat16 else frozenset()}
+    target = {"training": True, "bfloat16": bfloat16, "in_bfloat16": bfloat16_activations(step) if bfloat16 else ()}
     partitioner, runs = Partitioner(step), blocks(step.forward)
     expected = run_guarded(step.graph(), inputs, weights, current_isa(), **target)
     whole, saved = partitioner.cheapest(np.inf), []
