@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
-from resrun.data.lists.text import PADDING, ListText
+from resrun.data.lists.text import PADDING, ListText, csv_rows
 from resrun.errors import DataError
 from resrun.system.text import printable
 
@@ -73,7 +73,7 @@ def parsed(text: str) -> object:
 
 
 def names_in(value: object) -> NamesFile | None:
-    """From a list of names, or a mapping from index to name or from name to index. A name may be `[id, name]`."""
+    """The names in a list, or in a mapping from index to name or the reverse. A name may be `[id, name]`."""
     if isinstance(value, list | tuple):
         names = tuple(map(_name_of, value))
         return NamesFile(names) if names and all(names) else None
@@ -125,8 +125,7 @@ def _from_literal(lines: list[str]) -> NamesFile | None:
 def _from_table(lines: list[str]) -> NamesFile | None:
     """The names, if the lines are a delimited table with a header row."""
     for delimiter in (mark for mark in "\t,;|" if mark in lines[0]):
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        header, *rows = ([cell.strip(PADDING) for cell in row] for row in reader)
+        header, *rows = csv_rows(lines, delimiter)
         if not rows or len(header) < 2:
             continue
         columns = [(title, ["".join(row[at : at + 1]) for row in rows]) for at, title in enumerate(header)]
@@ -140,6 +139,7 @@ def _from_table(lines: list[str]) -> NamesFile | None:
 
 
 def _from_columns(columns: list[tuple[str, list[str]]]) -> NamesFile:
+    """From titled columns: the one that holds the names, ordered by the one that numbers them, if any."""
     texts = [(title, cells) for title, cells in columns if all(cells) and not all(map(_INTEGER.fullmatch, cells))]
     texts = [column for column in texts if not all(map(_WORDNET_ID.fullmatch, column[1]))] or texts
     texts = [column for column in texts if _are_distinct(column[1])] or texts
@@ -170,6 +170,7 @@ def _from_lines(lines: list[str], is_csv: bool) -> NamesFile:
 
 
 def _numbered_lines(lines: list[str]) -> NamesFile | None:
+    """The names and numbers, if each line is like `0 cat`, or each like `cat: 0`."""
     readings = []
     for pattern in _NUMBER_FIRST, _NUMBER_LAST:
         matches = [match for line in lines if (match := pattern.fullmatch(line))]
@@ -177,9 +178,7 @@ def _numbered_lines(lines: list[str]) -> NamesFile | None:
             continue
         found = _by_number([match["number"] for match in matches], [match["name"] for match in matches])
         # After a mere space, the number may belong to the name, as in `grade 1` and `10 o'clock`.
-        is_marked = all(match["mark"].strip(" ") for match in matches) and not any(
-            match["name"][0].isdigit() for match in matches
-        )
+        is_marked = all(match["mark"].strip(" ") and not match["name"][0].isdigit() for match in matches)
         if found and (is_marked or (_is_consecutive(found.numbers) and _are_distinct(found.names))):
             readings.append((found, [int(match["number"]) - found.numbers[0] for match in matches]))
     consecutive = [reading for reading in readings if _is_consecutive(reading[0].numbers)]

@@ -7,7 +7,7 @@ from contextlib import suppress
 from resrun.data.class_names import NamesFile, read_names_file
 from resrun.data.lists.dataset import NUMBER, Dataset
 from resrun.data.lists.labels import are_integers
-from resrun.data.lists.paths import has_suffix
+from resrun.data.lists.names import has_suffix
 from resrun.errors import DataError, UsageError
 
 log = logging.getLogger("resrun")
@@ -34,9 +34,8 @@ def names_beside(dataset: Dataset, labels: Collection[str]) -> dict[str, str]:
     for path in dataset.names_files if are_integers(list(labels)) else ():
         with suppress(DataError):
             file = read_names_file(path)
-            if any(map(has_suffix, " ".join(file.names).replace(",", " ").split())) or any(
-                map(NUMBER.fullmatch, file.names)
-            ):
+            words = " ".join(file.names).replace(",", " ").split()
+            if any(map(has_suffix, words)) or any(map(NUMBER.fullmatch, file.names)):
                 continue  # it has a line for each image, or figures
             # A much longer file may be about other classes, such as ImageNet's.
             readings, is_near = _readings(labels, file), 2 * len(labels) > len(file.names)
@@ -55,6 +54,7 @@ def names_beside(dataset: Dataset, labels: Collection[str]) -> dict[str, str]:
 
 
 def _readings(labels: Collection[str], file: NamesFile) -> list[dict[str, str]]:
+    """Each way to name all the labels: by the file's own numbers, or else counting from 0 and from 1."""
     counts = [file.numbers] if file.numbers else [range(first, first + len(file.names)) for first in (0, 1)]
     named = [dict(zip(map(str, numbers), file.names, strict=True)) for numbers in counts]
     return [{label: names[label] for label in labels} for names in named if names.keys() >= set(labels)]

@@ -49,7 +49,7 @@ def test_every_form_of_list(text, second):
         Image.new("RGB", (4, 4)).save(f"{name}.png")
     Path("list.csv").write_text(text)
     dataset = read_dataset("list.csv", ListOptions(multi_label=True))
-    assert set(new_classes(dataset, several=True)) == {"cat", second}
+    assert set(new_classes(dataset, multi_label=True)) == {"cat", second}
     assert [Path(path).name for path in dataset.paths] == ["a.png", "b.png", "c.png"]
     assert multi_hot_labels(dataset, ("cat", second), {}).tolist() == [[True, True], [False, True], [False, False]]
 

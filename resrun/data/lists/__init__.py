@@ -2,6 +2,6 @@
 
 1. `table` parses a list into a rectangular table.
 2. `roles` gives each of its `columns` a role.
-3. `layouts` matches a folder against an ordered table of layouts.
+3. `layouts` finds which of a folder's subfolders and lists give each split.
 4. `checks` and `survey.refuse_unused` check the result, which is a `Dataset`.
 """

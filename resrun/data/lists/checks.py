@@ -21,8 +21,8 @@ _IMAGES_FOR_A_CONFLICT = 20  # more conflicts than one in this many images are m
 _MOST_EXAMPLES = 3
 
 
-def checked(dataset: Dataset, path_hashes: Sequence[int], missing: Set[str], has_boxes: bool) -> Dataset:
-    """A repeated row is kept, as it may be there for weight, unless the list has a row for each box."""
+def clean_rows(dataset: Dataset, path_hashes: Sequence[int], missing: Set[str], has_boxes: bool) -> Dataset:
+    """Without unlabelled rows and conflicts. A repeated row stays, for weight, unless each row is a box."""
     hashes = np.asarray(path_hashes)
     if missing:
         labelled = np.fromiter((label not in missing for label in dataset.labels), bool, len(dataset))
@@ -32,33 +32,31 @@ def checked(dataset: Dataset, path_hashes: Sequence[int], missing: Set[str], has
         log.warning("%s: left out %s with no label, such as %s", dataset.source, left_out, first)
         dataset, hashes = dataset.subset(np.flatnonzero(labelled)), hashes[labelled]
     # Sorting hashes takes a tenth of the memory of a set of paths.
-    if np.diff(np.sort(hashes)).all():
+    ordered = np.sort(hashes)
+    if (ordered[1:] != ordered[:-1]).all():
         return dataset
-    order = np.argsort(hashes, kind="stable")
-    is_first = np.append(True, np.diff(hashes[order]) != 0)
-    first_rows = np.empty(len(order), np.uint32)  # of each row's image
-    first_rows[order] = np.repeat(order[is_first], np.diff(np.append(np.flatnonzero(is_first), len(order))))
-    del order, is_first
+    distinct, firsts = np.unique(hashes, return_index=True)
+    first_rows = firsts.astype(np.uint32)[np.searchsorted(distinct, hashes)]  # of each row's image
+    del ordered, distinct, firsts
     if dataset.options.multi_label:
         return _with_rows_joined(dataset, first_rows)
     return _without_conflicts(dataset, first_rows, has_boxes)
 
 
 def _with_rows_joined(dataset: Dataset, first_rows: np.ndarray) -> Dataset:
+    """One row for each image, with the labels of all its rows."""
     cells: dict[int, list[str]] = {}
     for first, label in zip(map(int, first_rows), dataset.labels, strict=True):
         cells.setdefault(first, []).append(label)
-    labels = Coded()
-    for own in cells.values():
-        labels.append(JOINER.join(dict.fromkeys(filter(None, own))))
+    labels = Coded(JOINER.join(dict.fromkeys(filter(None, own))) for own in cells.values())
     return replace(dataset.subset(cells), labels=labels)
 
 
 def _without_conflicts(dataset: Dataset, first_rows: np.ndarray, has_boxes: bool) -> Dataset:
-    labels, classes, is_first = dataset.labels, Coded(), first_rows == np.arange(len(dataset))
-    for key in map(cache(spelling_key), labels):
-        classes.append(key)
-    rows = np.flatnonzero(np.asarray(classes.codes) != np.asarray(classes.codes)[first_rows])
+    """Leave out the few images whose rows disagree on the label, or refuse if there are many."""
+    labels, is_first = dataset.labels, first_rows == np.arange(len(dataset))
+    classes = np.asarray(Coded(map(cache(spelling_key), labels)).codes)
+    rows = np.flatnonzero(classes != classes[first_rows])
     conflicts = np.unique(first_rows[rows])
     examples = "; ".join(
         f"{quoted(dataset.paths[a])} is {quoted(labels[a])} on {dataset.where(a)} "

@@ -5,10 +5,11 @@ import unicodedata
 from collections import Counter
 from functools import lru_cache
 from itertools import islice
+from operator import itemgetter
 
 from resrun.data.lists import titles
 from resrun.data.lists.dataset import NUMBER, missing_among
-from resrun.data.lists.paths import has_suffix
+from resrun.data.lists.names import has_suffix
 from resrun.data.lists.problems import Problems, quoted, some
 from resrun.data.lists.table import DATE, Table
 
@@ -54,12 +55,12 @@ class Column:
         return f"--label-column {quoted(self.name)}: {found}"
 
     @property
-    def counts_rows(self) -> bool:
+    def is_row_numbers(self) -> bool:
         return self.rows > 2 and any(list(self.values) == [str(n + one) for n in range(self.rows)] for one in (0, 1))
 
     @property
     def can_be_classes(self) -> bool:
-        """Unless it is empty, or holds measurements or other files."""
+        """False if it is empty, or holds measurements or the names of other files."""
         if self.has_fractions:
             are_codes = titles.says_label(self.title) and "target" not in self.key  # as road signs have
             return len(self.values) <= self.rows / 2 and (are_codes or len(self.values) <= MOST_GRADES)
@@ -79,11 +80,11 @@ class Column:
 
 
 def columns_of(table: Table) -> list[Column]:
-    """Those beside the paths."""
+    """Every column but that of the paths, with its cells counted."""
     counts = {index: Counter[str]() for index in range(table.width) if index != table.path_column}
     rows = table.rows(Problems(table.name))
     while counts and (chunk := [cells for _, cells in islice(rows, 1000)]):
-        for index, cells in enumerate(zip(*chunk, strict=False)):
-            if index in counts and len(counts[index]) < _MOST_VALUES:
-                counts[index].update(cells)
+        for index, count in counts.items():
+            if len(count) < _MOST_VALUES:
+                count.update(map(itemgetter(index), chunk))
     return [Column(table, index, cells) for index, cells in counts.items()]

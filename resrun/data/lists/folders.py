@@ -11,10 +11,9 @@ from resrun.data import files
 from resrun.data.images.discovery import Skipped, find_images
 from resrun.data.lists.dataset import Dataset, plain_label
 from resrun.data.lists.masks import MASK_HINT, find_masks
-from resrun.data.lists.names import NO_LABEL, TRAIN, meaning, split_in, visible
+from resrun.data.lists.names import NO_LABEL, TRAIN, has_suffix, meaning, split_in, visible
 from resrun.data.lists.options import ListOptions
 from resrun.data.lists.packed import Coded, PackedPaths, Picked
-from resrun.data.lists.paths import has_suffix
 from resrun.data.lists.problems import quoted, some
 from resrun.errors import DataError
 from resrun.system.text import counted
@@ -33,11 +32,13 @@ def class_folders_in(parts: Sequence[str]) -> list[str]:
     for part in parts:
         in_date = bool(_DATE.fullmatch(part)) or (in_date and part.isdecimal() and len(part) == 2)
         is_plain = not meaning(part).is_structural or part.casefold() in _MAY_BE_CLASSES[:2]
-        found += [part] * (is_plain and not in_date and part not in ("", ".", ".."))
+        if is_plain and not in_date and part not in ("", ".", ".."):
+            found.append(part)
     return found
 
 
 def read_folder(folder: str, options: ListOptions) -> Dataset:
+    """The images below a folder, labelled by their subfolders. A place is a folder that holds images."""
     prefix, paths, places, skipped = os.path.join(folder, ""), PackedPaths(folder), Coded(), Skipped()
     suspects = array("I")
     for path in find_images([folder], skipped):
@@ -50,7 +51,7 @@ def read_folder(folder: str, options: ListOptions) -> Dataset:
     if summary := skipped.summary():
         log.info("%s: %s", folder, summary)
     parts = [place.split(os.sep) if place else [] for place in places.distinct]
-    causes = [_why_left_out(folder, own, options) for own in parts]
+    causes = [_reason_to_leave_out(folder, own, options) for own in parts]
     masks = find_masks(paths, places, suspects)
     left_out = Counter("of masks" if row in masks else causes[code] for row, code in enumerate(places.codes))
     for cause in filter(None, left_out):
@@ -85,7 +86,7 @@ def _without_splits(parts: list[str]) -> list[str]:
     return parts[:1] + [part for part in parts[1:] if not split_in([part], parts[0])]
 
 
-def _why_left_out(folder: str, parts: list[str], options: ListOptions) -> str:
+def _reason_to_leave_out(folder: str, parts: list[str], options: ListOptions) -> str:
     if not parts:
         return "in the top folder, outside every class"
     if NO_LABEL.fullmatch(parts[0]) or (parts[0] == _UNSURE and not options.class_level):
@@ -95,7 +96,7 @@ def _why_left_out(folder: str, parts: list[str], options: ListOptions) -> str:
 
 
 def _classes_of(folder: str, parts: dict[int, list[str]], level: int | None) -> dict[int, str]:
-    """Each place's class."""
+    """The class of each folder of images, from the parts of its path. Refuses if the level is in doubt."""
     if level:
         return {code: own[:level][-1] for code, own in parts.items()}
     tops = {own[0] for own in parts.values()}

@@ -30,10 +30,10 @@ def spelling_key(name: str) -> str:
     return key.casefold() if len(key.strip("_")) > 1 else name
 
 
-def new_classes(dataset: Dataset, several: bool = False) -> tuple[str, ...]:
+def new_classes(dataset: Dataset, multi_label: bool = False) -> tuple[str, ...]:
     """The classes of a new head, in their commonest spellings: integers in numeric order, else sorted."""
     counts = Counter(dataset.labels)
-    if several:
+    if multi_label:
         tags, labels, counts = tags_of(dataset), counts, Counter()
         for label, count in labels.items():
             counts.update(dict.fromkeys(tags[label], count))
@@ -45,12 +45,8 @@ def new_classes(dataset: Dataset, several: bool = False) -> tuple[str, ...]:
     if not counts:
         raise DataError(f"{dataset.source} gives no image a label")
     words = [name for name in counts if not INTEGER.fullmatch(name)]
-    if (
-        len(words) == 1 == counts[words[0]]
-        and 2 < len(counts) < len(dataset)
-        and dataset.lines is not None
-        and not several
-    ):
+    has_one_stray_word = len(words) == 1 == counts[words[0]] and 2 < len(counts) < len(dataset)
+    if has_one_stray_word and dataset.lines is not None and not multi_label:
         raise DataError(
             f"{dataset.source}: the labels are integers, but for {quoted(words[0])} on "
             f"{dataset.where(dataset.labels.index(words[0]))}. Correct that label, or leave it empty"
@@ -104,9 +100,9 @@ def multi_hot_labels(
     tags = tags_of(dataset, {*map(plain_label, classes), *aliases})
     rows = np.repeat(np.arange(len(dataset)), [len(tags[label]) for label in dataset.labels])
     each = replace(dataset.subset(rows.tolist()), labels=[tag for label in dataset.labels for tag in tags[label]])
-    marks = np.zeros((len(dataset), len(classes)), bool)
-    marks[rows, label_indices(each, classes, aliases, advice)] = True
-    return marks
+    multi_hot = np.zeros((len(dataset), len(classes)), bool)
+    multi_hot[rows, label_indices(each, classes, aliases, advice)] = True
+    return multi_hot
 
 
 def describe_classes(classes: Sequence[str], counts: NDArray[np.int64]) -> str:

@@ -10,8 +10,8 @@ from functools import cached_property
 from itertools import islice
 
 from resrun.data import files
-from resrun.data.images.discovery import find_images, is_image_name
-from resrun.data.lists.names import TEST, TRAIN, VAL, meaning, stem_of, suffix_of, visible
+from resrun.data.images.discovery import find_images
+from resrun.data.lists.names import TEST, TRAIN, VAL, each_visible, has_suffix, meaning, stem_of, suffix_of, visible
 from resrun.errors import DataError
 
 # What pandas makes of the id 101 in a column that has a gap.
@@ -33,25 +33,25 @@ class Locator:
 
     def matches(self, written: str) -> list[str]:
         """The files that a path can mean, relative to the base. Only an id with no suffix can have several."""
-        path = self.tidy(written)
+        path = self.normalized(written)
         if self._is_file(path):
             return [path]
         for spelling in dict.fromkeys((path, *self._respellings(written))):
             if spelling != path and self._is_file(spelling):
                 return [spelling]
-            if spelling and not is_image_name(spelling):
+            if spelling and not has_suffix(spelling):
                 completed = (spelling + suffix for suffix in self._suffixes_in(os.path.dirname(spelling)))
                 if found := [file for file in completed if self._is_file(file)]:
                     return found
         return []
 
-    def tidy(self, path: str) -> str:
+    def normalized(self, path: str) -> str:
         if self._is_zipped:  # A list in a zip cannot name files outside it.
             return os.path.splitdrive(path)[1].lstrip("/\\").removeprefix("./")
         return os.path.expanduser(path) if path.startswith("~/") else path.removeprefix("./")
 
     def _respellings(self, written: str) -> Iterator[str]:
-        path = self.tidy(written.replace("\\", "/"))
+        path = self.normalized(written.replace("\\", "/"))
         yield path
         if not path.isascii():
             # macOS and Linux spell accents in different ways, and `find` prints a name's bytes whatever they are.
@@ -67,12 +67,8 @@ class Locator:
     def _suffixes_in(self, folder: str) -> list[str]:
         """A folder's few image suffixes: trying those is quick, and takes no memory for each file."""
         if folder not in self._suffixes_by_folder:
-            try:
-                names = (name for name, _ in files.entries(os.path.join(self.base, folder) or "."))
-                suffixes = {os.path.splitext(name)[1] for name in names if is_image_name(name)}
-            except (OSError, ValueError):
-                return []
-            self._suffixes_by_folder[folder] = sorted(suffixes)
+            names = filter(has_suffix, each_visible(os.path.join(self.base, folder), files.FILE))
+            self._suffixes_by_folder[folder] = sorted({os.path.splitext(name)[1] for name in names})
         return self._suffixes_by_folder[folder]
 
 
@@ -89,7 +85,7 @@ class SearchingLocator(Locator):
     def matches(self, written: str) -> list[str]:
         *folders, name = written.replace("\\", "/").removeprefix("./").split("/")
         if not folders:
-            return next(filter(None, map(self._named, self._respellings(name))), [])
+            return next(filter(None, map(self._files_named, self._respellings(name))), [])
         for start, folder in enumerate(folders):
             if found := super().matches("/".join([*folders[start:], name])):
                 return found
@@ -97,8 +93,8 @@ class SearchingLocator(Locator):
                 break
         return []
 
-    def _named(self, name: str) -> list[str]:
-        if not is_image_name(name):
+    def _files_named(self, name: str) -> list[str]:
+        if not has_suffix(name):
             return self._by_stem.get(name, [])
         return [path for path in self._by_stem.get(os.path.splitext(name)[0], ()) if os.path.basename(path) == name]
 

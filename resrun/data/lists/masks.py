@@ -17,13 +17,13 @@ _ANY_CLASS = ""
 def find_masks(paths: Sequence[str], places: Coded, suspects: Sequence[int]) -> set[int]:
     """The rows of masks. `places` has each row's folder, and `suspects` the rows that `MASK_HINT` finds."""
     parts = [place.split(os.sep) for place in places.distinct]
-    owners = [_owner(own) for own in parts]
+    owners = [_class_of_masks(own) for own in parts]
     wanted = {}  # the class and the name of each possible mask's photo
     for row in suspects:
         code, stem = places.codes[row], stem_of(paths[row])
         if (owner := owners[code]) is not None:
-            wanted[row] = owner, _subject(stem) or stem
-        elif subject := _subject(stem):
+            wanted[row] = owner, _without_mask_word(stem) or stem
+        elif subject := _without_mask_word(stem):
             wanted[row] = parts[code][0], subject
     if not wanted:
         return set()
@@ -51,21 +51,21 @@ def find_masks(paths: Sequence[str], places: Coded, suspects: Sequence[int]) -> 
     return by_name | {row for row in wanted if places.codes[row] in folders}
 
 
-def _owner(folders: list[str]) -> str | None:
+def _class_of_masks(folders: list[str]) -> str | None:
     """The class whose masks this place would hold, if its name suggests masks."""
     top, *below = folders
     if _says_masks(top):
         return below[0] if below else _ANY_CLASS
-    if any(_says_masks(name) or _subject(name) for name in below):
+    if any(_says_masks(name) or _without_mask_word(name) for name in below):
         return top
-    return _subject(top)
+    return _without_mask_word(top)
 
 
 def _says_masks(name: str) -> bool:
     return meaning(name).says_masks
 
 
-def _subject(name: str) -> str | None:
+def _without_mask_word(name: str) -> str | None:
     """`cat` for `cat_mask`."""
     subject = (match := _MARKED.fullmatch(name)) and (match[1] or match[2])
     return subject if subject and subject.lower() not in _NO_SUBJECT else None

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from resrun.data import files
-from resrun.data.images.discovery import is_hidden_name
+from resrun.data.images.discovery import IMAGE_SUFFIXES, is_hidden_name
 
 TRAIN, VAL, TEST = SPLITS = "train", "val", "test"
 
@@ -28,6 +28,7 @@ UNREAD_FORMATS = {
     ".mat": "Load it with scipy.io.loadmat, and write its paths and labels as CSV",
 }
 
+_IMAGE_SUFFIXES = tuple(IMAGE_SUFFIXES)
 _FILLER = r"sets?|data|datasets?|splits?|images?|imgs?|photos?|pictures?|pics|jpe?g|png|files?|all|part|v"
 _LIST_WORD = re.compile(r"labels?|classes|annotations?|meta(data)?|lists?|ground|truth|gt")
 _SPLIT_WORD = re.compile(
@@ -76,7 +77,7 @@ def meaning(name: str) -> Meaning:
 
 
 def split_in(folders: Iterable[str], subject: str = "") -> str | None:
-    """The first split that one of these names plainly, or with the subject, as `cat_train` does for `cat`."""
+    """The first split that one of these folders names, as `train` does, or `cat_train` for the subject `cat`."""
     allowed = (), meaning(subject).rest
     return next((said.split for said in map(meaning, folders) if said.split and said.rest in allowed), None)
 
@@ -89,9 +90,13 @@ def suffix_of(path: str) -> str:
     return os.path.splitext(path)[1].lower()
 
 
+def has_suffix(text: str) -> bool:
+    return text.lower().endswith(_IMAGE_SUFFIXES)
+
+
 def each_visible(folder: str, kind: str) -> Iterator[str]:
-    """The names of its files or of its subfolders."""
-    with suppress(OSError):  # reading it will say why
+    """The names of a folder's files or of its subfolders, by `kind`, except the hidden ones."""
+    with suppress(OSError, ValueError):  # reading it will say why
         yield from (name for name, own in files.entries(folder or ".") if own == kind and not is_hidden_name(name))
 
 

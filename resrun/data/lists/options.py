@@ -47,12 +47,10 @@ class ListOptions:
         object.__setattr__(self, "root", self.root and os.fspath(self.root))
         for name in "label_column", "ignore":
             given = getattr(self, name)
-            several = given if isinstance(given, list | tuple) else [] if given is None else [given]
-            object.__setattr__(self, name, list(map(str, several)))
-        for flag, column in (
-            ("--path-column", self.path_column),
-            *(("--label-column", c) for c in self.label_column),
-        ):
+            values = given if isinstance(given, list | tuple) else [] if given is None else [given]
+            object.__setattr__(self, name, list(map(str, values)))
+        columns = [("--path-column", self.path_column), *(("--label-column", name) for name in self.label_column)]
+        for flag, column in columns:
             if column is not None and (not column.strip() or (column.lstrip("-").isdecimal() and int(column) < 1)):
                 raise UsageError(f"{flag} takes a header's name or a number from 1, not {column!r}")
         if self.class_level is not None:

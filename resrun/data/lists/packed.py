@@ -4,7 +4,7 @@ import os
 import re
 from abc import abstractmethod
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import overload
 
 
@@ -71,11 +71,13 @@ class Picked(_Strings):
 class Coded(Picked):
     """Strings that repeat, at four bytes a row."""
 
-    def __init__(self) -> None:
+    def __init__(self, texts: Iterable[str] = ()) -> None:
         self.distinct: list[str] = []
         self.codes = array("I")
         self._code_of: dict[str, int] = {}
         super().__init__(self.distinct, self.codes)
+        for text in texts:
+            self.append(text)
 
     def append(self, text: str) -> None:
         if (code := self._code_of.setdefault(text, len(self.distinct))) == len(self.distinct):

@@ -11,21 +11,15 @@ from itertools import product, takewhile
 from typing import NamedTuple
 
 from resrun.data import files
-from resrun.data.images.discovery import IMAGE_SUFFIXES
 from resrun.data.lists.locating import Locator, SearchingLocator, locators_for
-from resrun.data.lists.names import meaning, stem_of
+from resrun.data.lists.names import has_suffix, meaning, stem_of
 from resrun.data.lists.options import ListOptions
 from resrun.data.lists.problems import AmbiguityError
-from resrun.data.lists.text import ListText, split
+from resrun.data.lists.text import ListText, csv_rows
 from resrun.data.lists.titles import ID_TITLE, PATH_TITLE, title_key
 from resrun.errors import DataError
 
-_SUFFIXES = tuple(IMAGE_SUFFIXES)
 _MOST_COLUMNS_TRIED = 64  # for ids. A column of image names is tried wherever it is
-
-
-def has_suffix(cell: str) -> bool:
-    return cell.lower().endswith(_SUFFIXES)
 
 
 class SampledRow(NamedTuple):
@@ -72,34 +66,36 @@ class Reading:
         return [title_key(row.path) for row in takewhile(lambda row: not row.names_an_image, self.rows)]
 
     def evidence(self) -> tuple[bool, bool, bool, bool, int, int]:
+        """How well it reads the sample, as a sort key: files found, then titles and suffixes, then counts."""
         titles, found = self.titles, self.found
         said = any(map(PATH_TITLE.fullmatch, titles)), self.has_suffixes, any(map(ID_TITLE.fullmatch, titles))
         return bool(found), *said, len(found), sum(has_suffix(row.path) for row in self.rows)
 
 
 def find_paths(text: ListText, options: ListOptions) -> Reading:
-    """If no reading finds a file, the likeliest, so that the missing files can be reported."""
-    sample = text.sample
+    """The reading that finds the files. If none does, the likeliest, so that the missing files can be reported."""
     readings: list[Reading] = []
     for locators in locators_for(text.name, text.encoding, options.root):
-        tried = [each for each in _readings(sample, text.delimiters, locators) if _is_wanted(each, options.path_column)]
+        tried = list(_possible_readings(text, locators))
+        if wanted := options.path_column:
+            tried = [reading for reading in tried if _has_paths_in_column(reading, wanted)]
         readings = readings or tried
         if finding := [reading for reading in tried if _finds_files(reading, text.name)]:
             readings = finding
             break
     if not readings:
-        raise DataError(
-            f"{text.name} has no column {options.path_column!r} for --path-column; it begins {sample[0][1].strip()!r}"
-        )
+        start = text.sample[0][1].strip()
+        raise DataError(f"{text.name} has no column {options.path_column!r} for --path-column; it begins {start!r}")
     best = max(readings, key=Reading.evidence)
     for rival in readings:
         _refuse_rival(text.name, best, rival)
     return best
 
 
-def _readings(sample: list[tuple[int, str]], delimiters: str, locators: Sequence[Locator]) -> Iterator[Reading]:
-    for delimiter in (each for each in delimiters if each == "\t" or any(each in line for _, line in sample)):
-        table = [(number, line, fields) for number, line in sample if any(fields := split(line, delimiter))]
+def _possible_readings(text: ListText, locators: Sequence[Locator]) -> Iterator[Reading]:
+    """The sample as read with each delimiter, each column for the paths, and each base folder."""
+    for delimiter in (each for each in text.delimiters if each == "\t" or any(each in line for _, line in text.sample)):
+        table = [(at, line, fields) for at, line in text.sample if any(fields := next(csv_rows([line], delimiter)))]
         named = {index for *_, fields in table for index, field in enumerate(fields) if has_suffix(field)}
         widest = min(max((len(fields) for *_, fields in table), default=0), _MOST_COLUMNS_TRIED)
         for column, locator in product(sorted({*range(widest), *named}), locators):
@@ -113,9 +109,7 @@ def _readings(sample: list[tuple[int, str]], delimiters: str, locators: Sequence
                 yield reading
 
 
-def _is_wanted(reading: Reading, wanted: str | None) -> bool:
-    if wanted is None:
-        return True
+def _has_paths_in_column(reading: Reading, wanted: str) -> bool:
     return reading.column == int(wanted) - 1 if wanted.isdecimal() else title_key(wanted) in reading.titles
 
 
@@ -129,7 +123,7 @@ def _finds_files(reading: Reading, name: str) -> bool:
 
 
 def _refuse_rival(name: str, best: Reading, rival: Reading) -> None:
-    """Where another column, or the other base folder, finds other files about as well."""
+    """Refuse if another column, or the other base folder, finds other files about as well as the best reading."""
     if rival.delimiter != best.delimiter or rival.evidence()[:4] != best.evidence()[:4]:
         return
     pairs = [(ours, theirs) for ours, theirs in zip(best.rows, rival.rows, strict=True) if ours.file and theirs.file]

@@ -23,46 +23,49 @@ class Roles:
     classes: tuple[str, ...]  # if each of `labels` stands for a class, and holds 1 for its images
     split: int | None
     split_of: dict[str, str]  # for the cells of that column
-    holds: int | None  # 0 here says that the row's label is absent
+    presence: int | None  # 0 here says that the row's label is absent
     has_boxes: bool
     group: int | None
 
 
 def find_roles(table: Table, options: ListOptions) -> Roles:
+    """Each role takes its columns in turn, and leaves the others for the next."""
     every = columns_of(table)
-    chosen = _chosen(table, every, options)
-    group = next(iter(_named(every, options.group_column or "")), None)
+    chosen = _chosen_labels(table, every, options)
+    group = next(iter(_columns_called(every, options.group_column or "")), None)
     others = [each for each in every if each not in (*chosen, group) and not options.ignores(each.name)]
     split, split_of = _find_split(table, others, chosen)
     others = [column for column in others if column is not split]
     box = _find_box(table, others)
     others = [column for column in others if column not in box]
-    labels = chosen or _find_classes(table, others, options) or _find_labels(table, others, options)
+    labels = chosen or _find_class_columns(table, others, options) or _find_labels(table, others, options)
     classes = _class_names(table, labels, options)
-    holds = None if classes else _find_holds(table, [column for column in others if column not in labels], labels)
-    split_at, holds_at, group_at = (column.index if column else None for column in (split, holds, group))
-    return Roles(tuple(c.index for c in labels), classes, split_at, split_of, holds_at, len(box) > 1, group_at)
+    presence = None if classes else _find_presence(table, [column for column in others if column not in labels], labels)
+    split_at, presence_at, group_at = (column.index if column else None for column in (split, presence, group))
+    return Roles(tuple(c.index for c in labels), classes, split_at, split_of, presence_at, len(box) > 1, group_at)
 
 
-def _named(columns: list[Column], wanted: str) -> list[Column]:
+def _columns_called(columns: list[Column], wanted: str) -> list[Column]:
+    """The columns with this title, or else with a like title or this number."""
     exact = [column for column in columns if column.title == wanted != ""]
     return exact or [c for c in columns if titles.title_key(wanted) in (c.key or None, str(c.index + 1))]
 
 
-def _chosen(table: Table, columns: list[Column], options: ListOptions) -> list[Column]:
-    """By the user, or else by the model's training."""
+def _chosen_labels(table: Table, columns: list[Column], options: ListOptions) -> list[Column]:
+    """The label columns that the user named, or else those that the model was trained on."""
     for wanted in options.label_column:
-        if len(_named(columns, wanted)) != 1:
+        if len(_columns_called(columns, wanted)) != 1:
             header = f"its header is {', '.join(map(repr, table.header))}" if table.header else ""
             header = header or f"it has no header, and the paths are column {table.path_column + 1} of {table.width}"
             raise DataError(f"{table.name} has no single column {wanted!r} of labels for --label-column; {header}")
     if options.label_column:
-        return list(dict.fromkeys(_named(columns, wanted)[0] for wanted in options.label_column))
-    remembered = [c for name in options.remembered_columns for c in columns if c.name == name and not c.counts_rows]
+        return list(dict.fromkeys(_columns_called(columns, wanted)[0] for wanted in options.label_column))
+    remembered = [c for name in options.remembered_columns for c in columns if c.name == name and not c.is_row_numbers]
     return remembered if len(remembered) == len(options.remembered_columns) else []
 
 
 def _find_split(table: Table, columns: list[Column], chosen: list[Column]) -> tuple[Column | None, dict[str, str]]:
+    """The column that gives the splits, if any, and the split that each of its cells stands for."""
     found = {}
     for column in columns:
         others = [other for other in (*columns, *chosen) if other is not column]
@@ -81,7 +84,7 @@ def _flagged_splits(column: Column, others: list[Column]) -> dict[str, str] | No
         return None
     own, binary = meaning(title["split"]).split or TRAIN, [other for other in others if other.is_binary]
     # A bare `train` may be a class, and a bare `test` the label.
-    is_no_class = _titled(others) if len(binary) < 2 else own != TRAIN
+    is_no_class = _titled_as_labels(others) if len(binary) < 2 else own != TRAIN
     # fastai's `is_valid` marks the few validation images. On most of them, it says that they are sound.
     is_on_most = 2 * sum(count for cell, count in column.values.items() if is_on(cell)) > column.rows
     if not (title["is"] or is_no_class) or (title["split"] == "valid" and (is_on_most or not title["is"])):
@@ -103,7 +106,7 @@ def _named_splits(column: Column, others: list[Column]) -> dict[str, str] | None
 
 
 def _find_box(table: Table, columns: list[Column]) -> list[Column]:
-    """By their titles. With no header: four numbers of one kind in a row, where there is a column besides."""
+    """The columns of a bounding box: by their titles, or with no header four numbers of one kind in a row."""
     titled = [column for column in columns if titles.BOX_TITLE.fullmatch(column.key)]
     has_x = any(column.key == "x" for column in titled)  # without it, `y` is the label
     titled = [column for column in titled if has_x or column.key != "y"]
@@ -127,7 +130,7 @@ def _find_box(table: Table, columns: list[Column]) -> list[Column]:
     return next((each[0] for each in found if len(each) == 1), [])
 
 
-def _titled(columns: list[Column]) -> list[Column]:
+def _titled_as_labels(columns: list[Column]) -> list[Column]:
     """Those whose titles say most plainly that they hold labels."""
     return (
         [column for column in columns if re.fullmatch(r"labels?\d*", column.key)]
@@ -142,12 +145,12 @@ def _are_one_hot(table: Table, columns: list[Column]) -> bool:
     return len(columns) > 2 and ones.count(1) > 0.9 * len(ones)
 
 
-def _find_classes(table: Table, columns: list[Column], options: ListOptions) -> list[Column]:
+def _find_class_columns(table: Table, columns: list[Column], options: ListOptions) -> list[Column]:
     """A column of 0 and 1 for each class, if nothing else could be the label. A class may be called `label`."""
     if _is_roboflow(table):
         return [column for column in columns if column.is_binary]
-    titled = [column for column in _titled(columns) if column.values]
-    candidates = _untitled(table, columns)
+    titled = [column for column in _titled_as_labels(columns) if column.values]
+    candidates = _possible_labels(table, columns)
     binary = [column for column in candidates if column.is_nearly_binary]
     # Notes are filled in now and then.
     rivals = [column for column in candidates if column.varies and 2 * column.values.total() > column.rows]
@@ -159,27 +162,28 @@ def _find_classes(table: Table, columns: list[Column], options: ListOptions) -> 
 
 def _find_labels(table: Table, columns: list[Column], options: ListOptions) -> list[Column]:
     """One column; or with several labels, a run of like ones; or none, if the folders give the labels."""
-    titled, binary = _titled(columns), [column for column in columns if column.is_binary]
+    titled, binary = _titled_as_labels(columns), [column for column in columns if column.is_binary]
     if len(titled) > 1 and set(binary).issuperset(titled) and len({words_of(c.title)[0] for c in titled}) == 1:
         return titled  # as pandas' get_dummies names them
     if not titled or (set(binary).issuperset(titled) and _are_one_hot(table, binary)):
-        return _only_untitled(table, _untitled(table, columns), options)
+        return _choose_untitled(table, _possible_labels(table, columns), options)
     usable = [column for column in titled if column.can_be_classes]
     if not usable and any(column.values for column in titled):
-        raise _choice(table, titled + _untitled(table, columns), f"{quoted(titled[0].name)} seems to hold no classes")
+        doubt = f"{quoted(titled[0].name)} seems to hold no classes"
+        raise _ambiguity(table, titled + _possible_labels(table, columns), doubt)
     usable = [column for column in usable if column.varies or column.has_gaps] or usable or titled[:1]
     are_numbered = len({column.key.rstrip("0123456789") for column in usable}) == 1
     if len(usable) > 1 and not (options.multi_label and are_numbered):
-        raise _choice(table, usable, f"the labels could be in {len(usable)} columns")
+        raise _ambiguity(table, usable, f"the labels could be in {len(usable)} columns")
     return usable
 
 
-def _untitled(table: Table, columns: list[Column]) -> list[Column]:
+def _possible_labels(table: Table, columns: list[Column]) -> list[Column]:
     """Those that could hold labels, though no title says so."""
 
     def is_index(column: Column) -> bool:
         # Glow's `a.png,0`, `b.png,1`, `c.png,2` are labels, though they count up as row numbers do.
-        if column.counts_rows:
+        if column.is_row_numbers:
             return len(columns) > 1 or column.index != table.path_column + 1
         # pandas and MXNet put theirs first, with no title.
         is_first = column.index == 0 and not column.title and (bool(table.header) or table.width > 2)
@@ -188,7 +192,8 @@ def _untitled(table: Table, columns: list[Column]) -> list[Column]:
     return [c for c in columns if titles.LIKELY_LABEL_TITLE.fullmatch(c.key) or not (c.is_bookkeeping or is_index(c))]
 
 
-def _only_untitled(table: Table, columns: list[Column], options: ListOptions) -> list[Column]:
+def _choose_untitled(table: Table, columns: list[Column], options: ListOptions) -> list[Column]:
+    """The label among columns whose titles don't say: the only one that varies. Refuses if several do."""
     columns = [column for column in columns if not column.key.endswith("confidence")] or columns
     if options.multi_label and not table.header and len({column.is_numeric for column in columns}) < 2:
         return columns
@@ -196,14 +201,14 @@ def _only_untitled(table: Table, columns: list[Column], options: ListOptions) ->
     varying = [column for column in columns if column.varies or (column.has_gaps and not table.header)]
     columns = [c for c in columns if c in varying or not varying or titles.LIKELY_LABEL_TITLE.fullmatch(c.key)]
     if len(columns) > 1:
-        raise _choice(table, columns, f"the labels could be in {len(columns)} columns")
-    if columns and _may_be_no_labels(table, columns[0]):
+        raise _ambiguity(table, columns, f"the labels could be in {len(columns)} columns")
+    if columns and _may_be_ids(table, columns[0]):
         name = quoted(columns[0].name)
-        raise _choice(table, columns, f"the labels could be column {name}, or with --ignore {name} the folders")
+        raise _ambiguity(table, columns, f"the labels could be column {name}, or with --ignore {name} the folders")
     return columns
 
 
-def _may_be_no_labels(table: Table, column: Column) -> bool:
+def _may_be_ids(table: Table, column: Column) -> bool:
     """Whether it is like ids, while the images lie in folders that could be their classes."""
     is_glow = not table.header and column.index == table.path_column + 1
     is_like_ids = column.is_unique or column.key.endswith("id")
@@ -212,7 +217,7 @@ def _may_be_no_labels(table: Table, column: Column) -> bool:
     return is_like_ids and has_class_folders and not (is_glow or titles.LIKELY_LABEL_TITLE.fullmatch(column.key))
 
 
-def _choice(table: Table, columns: list[Column], doubt: str) -> AmbiguityError:
+def _ambiguity(table: Table, columns: list[Column], doubt: str) -> AmbiguityError:
     choices = "".join(f"\n  {column}" for column in list(dict.fromkeys(columns))[:_MOST_SHOWN])
     advice = (
         "\nRepeat the option to join columns into one label, or to choose columns of 0 and 1 that each are a class."
@@ -221,7 +226,7 @@ def _choice(table: Table, columns: list[Column], doubt: str) -> AmbiguityError:
 
 
 def _class_names(table: Table, labels: list[Column], options: ListOptions) -> tuple[str, ...]:
-    """If each of these columns stands for a class."""
+    """The classes' names, if each label column stands for a class and holds 0 or 1. Else nothing."""
     filled = [column for column in labels if column.values]
     is_lone_class = options.multi_label and table.header and not any(titles.says_label(c.title) for c in labels)
     are_binary = all(column.is_nearly_binary if len(labels) > 1 else column.is_binary for column in filled)
@@ -236,14 +241,14 @@ def _class_names(table: Table, labels: list[Column], options: ListOptions) -> tu
     return tuple(column.title or str(number) for number, column in enumerate(labels))
 
 
-def _find_holds(table: Table, columns: list[Column], labels: list[Column]) -> Column | None:
-    """The column that says whether a row's label holds."""
-    holds = None
+def _find_presence(table: Table, columns: list[Column], labels: list[Column]) -> Column | None:
+    """The column that says whether a row's label holds. Refuses one that only may say so."""
+    presence = None
     for column in columns:
         is_titled = titles.HOLDS_TITLE.fullmatch(column.key)
-        is_about_label = column.key.endswith("confidence") or _titled(labels)
-        if is_titled and is_about_label and column.is_binary and not (holds or column.has_gaps):
-            holds = column
+        is_about_label = column.key.endswith("confidence") or _titled_as_labels(labels)
+        if is_titled and is_about_label and column.is_binary and not (presence or column.has_gaps):
+            presence = column
             continue
         is_flag = len(column.values) + column.has_gaps > 1 and (column.is_binary or not column.varies)
         is_low = is_titled and column.is_numeric and min(map(number_in, column.values)) < 0.5
@@ -257,7 +262,7 @@ def _find_holds(table: Table, columns: list[Column], labels: list[Column]) -> Co
                 f"{table.name}: the column {quoted(column.name)} may give the splits. "
                 f"If so, title it is_{column.key}. Or use every row with --ignore {quoted(column.name)}"
             )
-    return holds
+    return presence
 
 
 def _is_roboflow(table: Table) -> bool:

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from resrun.data.images.discovery import is_image_name
-from resrun.data.lists.names import suffix_of
+from resrun.data.lists.names import has_suffix, suffix_of
 from resrun.data.lists.text import MAX_LIST_BYTES, PADDING, ListText, read_bytes
 from resrun.errors import DataError
 
@@ -18,7 +17,7 @@ _MOST_COLUMNS = 100_000
 
 
 def texts_of(source: str) -> list[ListText]:
-    """One for each sheet."""
+    """A list as the text of a table: one text for each sheet of a workbook, and one for any other file."""
     if suffix_of(source) in (".xlsx", ".xlsm"):
         return _sheets(source)
     text = ListText(source)
@@ -27,7 +26,7 @@ def texts_of(source: str) -> list[ListText]:
     titles = list(dict.fromkeys(title for record in _records(text) for title in record))
     if len(titles) > _MOST_COLUMNS:
         raise DataError(f"{text.name} has over {_MOST_COLUMNS:,} keys; a list has the same few in each record")
-    return [_converted(source, chain([titles], (map(record.get, titles) for record in _records(text))))]
+    return [_as_tab_separated(source, chain([titles], (map(record.get, titles) for record in _records(text))))]
 
 
 def _sheets(source: str) -> list[ListText]:
@@ -38,7 +37,7 @@ def _sheets(source: str) -> list[ListText]:
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which hold no cells
             for sheet in load_workbook(data, read_only=True, data_only=True).worksheets:
                 sheet.reset_dimensions()  # some writers state too few rows
-                texts.append(_converted(source, chain([()], sheet.iter_rows(values_only=True)), sheet.title))
+                texts.append(_as_tab_separated(source, chain([()], sheet.iter_rows(values_only=True)), sheet.title))
     except Exception as error:  # openpyxl lets through whatever zipfile and its XML parser raise
         raise DataError(f"cannot read the workbook {source}: {error}. Save it again, as .xlsx or CSV") from error
     return texts
@@ -49,37 +48,32 @@ def _json_lines(text: ListText) -> Iterator[str]:
 
 
 def _records(text: ListText) -> Iterator[dict[str, Any]]:
-    """Of JSON Lines; of a JSON list of objects; or of an object from path to label, or from label to paths."""
+    """The rows of JSON Lines, a JSON list of objects, or an object from path to label or from label to paths."""
     first, number = next(filter(None, _json_lines(text)), "{}"), 0
+    is_json_lines = first[0] == "{" and first.endswith(("}", "},"))
     try:
-        for line in (
-            _json_lines(text) if first[0] == "{" and first.endswith(("}", "},")) else ["".join(_json_lines(text))]
-        ):
+        for line in _json_lines(text) if is_json_lines else ["".join(_json_lines(text))]:
             number, value = number + 1, json.loads(line.removesuffix(",") or "{}")
             if isinstance(value, list):
-                yield from map(_flat, value)
-            elif len(value) > 1 and all(map(is_image_name, value)):
+                yield from map(_flattened, value)
+            elif len(value) > 1 and all(map(has_suffix, value)):
                 yield from ({"path": path, "label": label} for path, label in value.items())
-            elif value and all(isinstance(own, list) and all(map(_is_image, own)) for own in value.values()):
+            elif value and all(isinstance(own, list) and all(map(has_suffix, map(str, own))) for own in value.values()):
                 yield from ({"path": path, "label": label} for label, paths in value.items() for path in paths)
             else:
-                yield _flat(value)
+                yield _flattened(value)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise DataError(f"{text.name}: line {number + 1} is not a JSON object with a path and a label") from error
 
 
-def _is_image(value: object) -> bool:
-    return isinstance(value, str) and is_image_name(value)
-
-
-def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in record.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
 
 
-def _converted(source: str, rows: Iterable[Iterable[object]], sheet: str = "") -> ListText:
+def _as_tab_separated(source: str, rows: Iterable[Iterable[object]], sheet: str = "") -> ListText:
     text = io.TextIOWrapper(data := io.BytesIO(), "utf_8", "replace", newline="")
     writer = csv.writer(text, delimiter="\t")
     for row in rows:

@@ -15,9 +15,8 @@ from resrun.data.images.discovery import find_images, holds_images
 from resrun.data.lists import names
 from resrun.data.lists.dataset import Dataset
 from resrun.data.lists.locating import Locator, home_of
-from resrun.data.lists.names import TRAIN, TRAIN_AND_VAL, Meaning, each_visible, meaning, stem_of, suffix_of, visible
+from resrun.data.lists.names import TRAIN, Meaning, each_visible, has_suffix, meaning, stem_of, suffix_of, visible
 from resrun.data.lists.options import ListOptions
-from resrun.data.lists.paths import has_suffix
 from resrun.data.lists.problems import AmbiguityError
 from resrun.data.lists.reading import paths_in, read_list
 from resrun.data.lists.roles import Roles, find_roles
@@ -60,7 +59,7 @@ class Listing:
         return find_roles(self.table, self.options)
 
     def read(self) -> Dataset:
-        return read_list(self.table, self.options)
+        return read_list(self.table, self.roles, self.options)
 
     @cached_property
     def finds_images(self) -> bool:
@@ -85,7 +84,7 @@ class Listing:
         return self.said[:2] == (TRAIN, ()) and not self.finds_images
 
     def labels_and_splits(self) -> dict[str, tuple[str, str]]:
-        """By each image's absolute path. Either may be empty."""
+        """Each image's label and split, by its absolute path. Either may be empty."""
         if not self.has_labels:
             return dict.fromkeys(map(os.path.abspath, paths_in(self.table)), ("", ""))
         dataset = self.read()
@@ -99,7 +98,7 @@ class Listing:
         return bool(is_named or self.roles.classes) or any(says_label(self.table.title(c)) for c in self.roles.labels)
 
     def labelled_like(self, training: "Listing") -> "Listing | None":
-        """With the training list's column of labels. None if it is that list less its labels, as a competition's is."""
+        """This list, read with the training list's label column. None if it lacks that, as a competition's does."""
         own, theirs = set(self.table.header), set(training.table.header)
         if not (own and theirs):
             return self if self.said.split == names.VAL or self.table.width >= training.table.width else None
@@ -116,6 +115,8 @@ class Listing:
 
 
 class Folder:
+    """One folder of a data set, with its subfolders and lists. `outer` is the folder that holds it."""
+
     def __init__(self, path: str, options: ListOptions, outer: "Folder | None" = None) -> None:
         self.path, self.options = path, options
         self.wrappers: tuple[str, ...] = (*outer.wrappers, os.path.basename(path)) if outer else ()
@@ -124,10 +125,10 @@ class Folder:
         # What has been looked at, from the top folder down.
         self.seen_files: list[str] = outer.seen_files if outer else []
         self.seen_folders: list[str] = outer.seen_folders if outer else []
-        self.other_files = self._tables(path)
+        self.other_files = self._data_files(path)
 
     @cached_property
-    def loose(self) -> int:
+    def loose_images(self) -> int:
         return sum(map(has_suffix, each_visible(self.path, files.FILE)))
 
     def path_of(self, name: str) -> str:
@@ -137,7 +138,7 @@ class Folder:
         return Folder(self.path_of(name), self.options, self)
 
     @cached_property
-    def filled(self) -> list[str]:
+    def image_folders(self) -> list[str]:
         """The subfolders that hold images, but for masks beside a folder such as `images`."""
         found = [name for name in self._subfolders if holds_images(self.path_of(name))]
         photos = [name for name in found if not meaning(name).says_masks]
@@ -153,54 +154,49 @@ class Folder:
 
     @cached_property
     def lists(self) -> list[Listing]:
-        """Here, and in folders such as `meta`."""
+        """The files that may list its images: here, and in folders such as `meta`."""
         found = list(self.other_files)
-        for folder in map(self.path_of, sorted(set(self._subfolders) - set(self.filled))):
+        for folder in map(self.path_of, sorted(set(self._subfolders) - set(self.image_folders))):
             for each in folder, *(os.path.join(folder, name) for name in visible(folder, files.FOLDER)[:_MOST_FILES]):
-                found += self._tables(each)
+                found += self._data_files(each)
         self.seen_files += found
         here = os.path.normpath(self.path)
         own = (path for path in found if path in self.other_files or os.path.normpath(home_of(path)) == here)
         return [Listing(path, self.options) for path in own if suffix_of(path) in names.LIST_SUFFIXES]
 
-    def _tables(self, folder: str) -> list[str]:
+    def _data_files(self, folder: str) -> list[str]:
         """The files that may be about all the images, and not about one. Excel's lock files start with ~$."""
-        found = [
-            name
-            for name in each_visible(folder, files.FILE)
-            if name.lower().endswith(_SUFFIXES) or name in names.SPLITS
-        ]
+        found = [n for n in each_visible(folder, files.FILE) if n.lower().endswith(_SUFFIXES) or n in names.SPLITS]
         uses, images = Counter(map(suffix_of, found)), Locator(folder, "utf_8")
         found = [n for n in found if uses[suffix_of(n)] <= _MOST_FILES or _is_named_for_labels(meaning(stem_of(n)))]
         found = [n for n in sorted(found)[: 4 * _MOST_FILES] if n[:2] != "~$" and not _NO_LABELS.search(stem_of(n))]
-        paths = (
-            os.path.join(folder, name) for name in found if not any(map(has_suffix, images.matches(stem_of(name))))
-        )
+        paths = (os.path.join(folder, n) for n in found if not any(map(has_suffix, images.matches(stem_of(n)))))
         return [path for path in paths if not self.options.ignores(path)]
 
     def list_for(self, split: str | None, like: Listing | None = None, labelled: bool = False) -> Listing | None:
-        """The one that is named for this split. The rest of its name is nothing, or as in `like`."""
+        """The list that is named for this split. The rest of its name is nothing, or the same as in `like`."""
         rest = like.said.rest if like else ()
         named = [each for each in self.lists if each.said[:2] == (split, rest) and (split or each.said.says_labels)]
-        return self._only(named, labelled)
+        return self._single_list(named, labelled)
 
     def training_list(self, any_name: bool, even_if_lost: bool) -> Listing | None:
-        """`even_if_lost` takes a list whose images are not found, so that reading it can say so by line."""
+        """The list of training labels. `even_if_lost` takes one whose images are missing, to report them by line."""
         found = self.list_for(TRAIN, labelled=True) or self.list_for(None, labelled=True)
         if any_name and not found:
-            found = self._only([each for each in self.lists if each.said.split in (TRAIN, None)], labelled=True)
+            found = self._single_list([each for each in self.lists if each.said.split in (TRAIN, None)], labelled=True)
         named = (each for each in self.lists if each.is_lost or os.path.basename(each.path).lower() == "labels.csv")
         return found or next((each for each in named if even_if_lost and not each.finds_images), None)
 
-    def _only(self, lists: list[Listing], labelled: bool) -> Listing | None:
+    def _single_list(self, lists: list[Listing], labelled: bool) -> Listing | None:
+        """The best of the lists that find images, or None. Refuses if several are as good."""
         found = [each for each in lists if each.finds_images and (not labelled or each.has_labels)]
-        found = [each for each in found if not TRAIN_AND_VAL.search(stem_of(each.path))] or found
+        found = [each for each in found if not names.TRAIN_AND_VAL.search(stem_of(each.path))] or found
         found = [each for each in found if "label" in stem_of(each.path).lower()] or found
         if len({stem_of(each.path) for each in found}) > 1:  # one list in two formats is compared as an unused one
-            raise self.several([each.path for each in found])
+            raise self.ambiguity([each.path for each in found])
         return found[0] if found else None
 
-    def several(self, paths: list[str]) -> DataError:
+    def ambiguity(self, paths: list[str]) -> DataError:
         choices = " or ".join(paths[:5])
         return DataError(f"the images of {self.path} could be {choices}. Name one of them, or --ignore the others")
 
@@ -210,7 +206,7 @@ def _is_named_for_labels(said: Meaning) -> bool:
 
 
 def names_files_in(paths: Iterable[str], used: Collection[str]) -> tuple[str, ...]:
-    """Those that may name the classes."""
+    """The unused files whose own names suggest that they hold the classes' names."""
     unused = (path for path in paths if path not in used and not meaning(stem_of(path)).split)
     named = (path for path in unused if _NAMES_FILE.search(os.path.basename(path)))
     last_words = {path: "".join(names.words_of(stem_of(path))[-1:]) for path in named}
@@ -228,13 +224,13 @@ def refuse_unused(top: Folder, used: Collection[str], datasets: list[Dataset]) -
             is_in_doubt = _is_named_for_labels(listing.said) or bool(_SPLITS_FILE.fullmatch(stem))
         elif is_in_doubt := listing.is_lost:
             use = "Its images are not found: to see why, name it in place of the folder"
-        elif is_in_doubt := bool(_SPLITS_FILE.fullmatch(stem)) or _says_more(listing, datasets):
-            use = f"To use it, {_way_to_use(listing)}"
-        if is_in_doubt and not TRAIN_AND_VAL.search(stem):
+        elif is_in_doubt := bool(_SPLITS_FILE.fullmatch(stem)) or _adds_labels_or_splits(listing, datasets):
+            use = f"To use it, {_advice_on_using(listing)}"
+        if is_in_doubt and not names.TRAIN_AND_VAL.search(stem):
             raise DataError(f"{path} may label or split these images, and was not used. {use}. Or give --ignore {path}")
 
 
-def _way_to_use(listing: Listing) -> str:
+def _advice_on_using(listing: Listing) -> str:
     try:
         listing.read()
     except AmbiguityError:
@@ -244,7 +240,7 @@ def _way_to_use(listing: Listing) -> str:
     return "name it in place of the folder"
 
 
-def _says_more(listing: Listing, datasets: list[Dataset]) -> bool:
+def _adds_labels_or_splits(listing: Listing, datasets: list[Dataset]) -> bool:
     """Whether it names some of these images, and has other classes, or splits, or leaves images out."""
     if not suffix_of(listing.path).startswith(".xls"):  # a glance spares most files the search for their images
         with files.open_file(listing.path) as file:

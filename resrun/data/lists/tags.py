@@ -33,48 +33,48 @@ def names_in_cells(cells: Sequence[str], missing: Set[str], options: ListOptions
     """The cells, with printed lists, 0/1 vectors and boxes turned into bare labels; and whether they had boxes."""
     sample = [cell for cell in cells[:_CELLS_SAMPLED] if cell not in missing]
     has_boxes = 2 * sum(map(_is_boxed, sample)) > len(sample)  # five tags can look like a box
-    are_vectors = all(map(_VECTOR.fullmatch, sample)) and len({len(_items(cell)) for cell in sample}) == 1
+    are_vectors = all(map(_VECTOR.fullmatch, sample)) and len({len(_listed_items(cell)) for cell in sample}) == 1
     if options.tag_separator or not (has_boxes or are_vectors or any(map(_PRINTED.fullmatch, cells))):
         return cells, False
     before, between = (WHOLE, JOINER) if options.multi_label else ("", "|")
 
-    def bare(cell: str) -> str:
+    def bare_label(cell: str) -> str:
         if are_vectors and _VECTOR.fullmatch(cell):
-            names = [str(index) for index, item in enumerate(_items(cell)) if float(item)]
+            names = [str(index) for index, item in enumerate(_listed_items(cell)) if float(item)]
         elif has_boxes and _is_boxed(cell):
             names = ["".join(groups) for groups in _BOXED.findall(cell)]
         elif _PRINTED.fullmatch(cell):
-            names = _items(cell.removeprefix("set"))
+            names = _listed_items(cell.removeprefix("set"))
         else:
             return cell
         return between.join(before + name for name in dict.fromkeys(names) if name)
 
-    return list(map(bare, cells)), has_boxes
+    return list(map(bare_label, cells)), has_boxes
 
 
 def _is_boxed(cell: str) -> bool:
     return len(cell) < 10_000 and not _BOXED.sub("", cell)
 
 
-def _items(cell: str) -> list[str]:
+def _listed_items(cell: str) -> list[str]:
     return ["".join(groups) for groups in _LISTED.findall(cell.strip("[](){}"))]
 
 
 def tagged(labels: Set[str]) -> list[str]:
-    """Those that look like several tags. "golden retriever" beside "retriever" does not."""
+    """The labels that look like several tags. `golden retriever` beside `retriever` does not."""
     for separator in "[|;]", "[,/+&]", " ":
         tags = {label: [tag.strip() for tag in re.split(separator, label) if tag.strip()] for label in labels}
-        several = {label: parts for label, parts in tags.items() if len(parts) > 1}
-        if several and "|" in separator:  # which no name holds
-            return sorted(several)
+        compound = {label: parts for label, parts in tags.items() if len(parts) > 1}
+        if compound and "|" in separator:  # which no name holds
+            return sorted(compound)
         alone = {parts[0] for parts in tags.values() if len(parts) == 1}
-        orders = Counter(frozenset(parts) for parts in several.values())
+        orders = Counter(frozenset(parts) for parts in compound.values())
         # Tags combine freely, so there are more labels than words, and of many lengths.
         words = Counter(tag for parts in tags.values() for tag in parts)
-        combine = len(labels) > 1.5 * len(words) and len(set(map(len, several.values()))) > 2
+        combine = len(labels) > 1.5 * len(words) and len(set(map(len, compound.values()))) > 2
         found = [
             label
-            for label, parts in several.items()
+            for label, parts in compound.items()
             if combine
             or (separator != " " and "," in label and all(words[tag] > 1 for tag in parts))
             or orders[frozenset(parts)] > 1
@@ -86,14 +86,14 @@ def tagged(labels: Set[str]) -> list[str]:
 
 
 def shows_several(dataset: Dataset) -> bool:
-    """For a list that was read for several labels: whether it plainly does not have one for each image."""
+    """Whether a list that was read as multi-label plainly is: some image has no label, or more than one."""
     labels = set(dataset.labels)
     counts = {sum(bool(cell.strip(WHOLE)) for cell in label.split(JOINER)) for label in labels}
     return dataset.lines is not None and (counts != {1} or bool(tagged(labels)))
 
 
 def tags_of(dataset: Dataset, known: Collection[str] = ()) -> dict[str, tuple[str, ...]]:
-    """Each of its labels as the several that it stands for. A `known` class stays whole, as does a folder's name."""
+    """The tags in each of its labels. A `known` class stays whole, as does a folder's name."""
     cells = {label: label.split(JOINER) for label in set(dataset.labels)}
     loose = {cell for own in cells.values() for cell in own if cell not in known and not cell.startswith(WHOLE)}
     given = NO_SEPARATOR if dataset.lines is None else dataset.options.tag_separator
@@ -109,21 +109,19 @@ def tags_of(dataset: Dataset, known: Collection[str] = ()) -> dict[str, tuple[st
 
 
 def _separator_of(dataset: Dataset, cells: Set[str]) -> str:
-    """A separator that only a few rows use must not decide how the others are read."""
+    """The pattern that separates the tags. Refuses if a few stray rows would decide how the others are read."""
     counts = Counter(dataset.labels)
 
-    def users(mark: str) -> set[str]:
+    def labels_using(mark: str) -> set[str]:
         return {each for each in counts if (each in cells or JOINER in each) and re.search(mark, each.strip("|;,"))}
 
-    marks = [mark for mark in _SEPARATORS if users(mark) and not (mark == JOINER and tagged(cells))]
-    if len(marks) > 1 and sum(map(counts.__getitem__, odd := users(marks[0]))) <= 1 + len(dataset) // _ROWS_FOR_A_STRAY:
+    marks = [mark for mark in _SEPARATORS if labels_using(mark) and not (mark == JOINER and tagged(cells))]
+    odd = labels_using(marks[0]) if len(marks) > 1 else set()
+    if odd and sum(counts[label] for label in odd) <= 1 + len(dataset) // _ROWS_FOR_A_STRAY:
         names = {name.strip() for cell in cells for name in re.split(marks[0], cell)}
         uses = Counter(word.strip() for name in names for word in set(re.split(marks[1], name)))
-        if shared := [
-            name
-            for name in sorted(names)
-            if re.search(marks[1], name) and any(uses[w.strip()] > 1 for w in re.split(marks[1], name))
-        ]:
+        compound = (name for name in sorted(names) if re.search(marks[1], name))
+        if shared := [name for name in compound if any(uses[word.strip()] > 1 for word in re.split(marks[1], name))]:
             row = next(row for row, label in enumerate(dataset.labels) if label in odd)
             raise DataError(
                 f"{dataset.source}: by {dataset.where(row)}, {quoted(shared[0])} would be one tag, but it looks like "

@@ -5,12 +5,11 @@ import io
 import itertools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from resrun.data import files
-from resrun.data.images.discovery import is_image_name
-from resrun.data.lists.names import ARCHIVE, UNREAD_FORMATS, suffix_of
+from resrun.data.lists.names import ARCHIVE, UNREAD_FORMATS, has_suffix, suffix_of
 from resrun.errors import DataError
 
 # ImageNet-21k's 14 million lines take about half of this.
@@ -62,12 +61,12 @@ class ListText:
         """Each row's line number, text and fields. The fields are None where the quoting is broken."""
         consumed: list[str] = []
 
-        def record() -> Iterator[str]:
+        def recorded_lines() -> Iterator[str]:
             for line in self.lines():
                 consumed.append(line)
                 yield line
 
-        reader = csv.reader(record(), delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(recorded_lines(), delimiter=delimiter, skipinitialspace=True)
         number = self._start
         while True:
             try:
@@ -84,9 +83,9 @@ class ListText:
             consumed.clear()
 
 
-def split(line: str, delimiter: str) -> list[str]:
-    """The fields of one line."""
-    return [field.strip(PADDING) for field in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+def csv_rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    for fields in csv.reader(lines, delimiter=delimiter, skipinitialspace=True):
+        yield [field.strip(PADDING) for field in fields]
 
 
 def _quotes_are_closed(lines: list[str], delimiter: str) -> bool:
@@ -99,6 +98,7 @@ def _quotes_are_closed(lines: list[str], delimiter: str) -> bool:
 
 
 def read_bytes(source: str, name: str) -> bytes:
+    """A list's bytes. Refuses a folder, an archive, an image, an unread format, and a file that is too large."""
     too_large = DataError(f"{name} is over {MAX_LIST_BYTES / 1e9:g} GB, the limit for a list of images")
     try:
         if source == "-":
@@ -113,7 +113,7 @@ def read_bytes(source: str, name: str) -> bytes:
             raise too_large
         else:
             with files.open_file(source) as file:
-                if is_image_name(source):
+                if has_suffix(source):
                     raise DataError(f"{name} is an image, not a list of images")
                 data = file.read(files.stamp(source)[0] or MAX_LIST_BYTES + 1)  # A pipe has no size.
     except OSError as error:

@@ -172,7 +172,7 @@ def test_several_marks_in_a_row():
 def test_several_labels_for_an_image_are_refused(row):
     with pytest.raises(DataError, match="--multi-label"):
         labels("", row) and new_classes(read_dataset("list.txt"))
-    assert new_classes(read_dataset("list.txt", ListOptions(multi_label=True)), several=True)[-1] in "ab"
+    assert new_classes(read_dataset("list.txt", ListOptions(multi_label=True)), multi_label=True)[-1] in "ab"
 
 
 def test_labels_that_only_look_like_tags():
@@ -187,8 +187,8 @@ def test_one_row_does_not_choose_the_separator_of_tags(odd):
     labels("", "{path},{label}")
     Path("list.txt").write_text(f"0.png\t{odd}\n1.png\tcat dry\n2.png\tdog wet\n3.png\tdog dry;\n")
     with pytest.raises(DataError, match=r"line 1.*--tag-separator ' '"):
-        new_classes(read_dataset("list.txt", ListOptions(multi_label=True)), several=True)
-    found = new_classes(read_dataset("list.txt", ListOptions(multi_label=True, tag_separator=" ")), several=True)
+        new_classes(read_dataset("list.txt", ListOptions(multi_label=True)), multi_label=True)
+    found = new_classes(read_dataset("list.txt", ListOptions(multi_label=True, tag_separator=" ")), multi_label=True)
     assert found[-3:] == ("dog", "dry", "wet")
 
 

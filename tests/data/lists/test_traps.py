@@ -121,7 +121,7 @@ def test_indices_in_a_box_or_a_vector():
 def test_tags_that_never_come_alone():
     with pytest.raises(DataError, match="--multi-label"):
         new_classes(table("file,label", '"{pet},c{odd}"'))
-    assert len(new_classes(table("file,label", '"{pet},c{odd}"', multi_label=True), several=True)) == 5
+    assert len(new_classes(table("file,label", '"{pet},c{odd}"', multi_label=True), multi_label=True)) == 5
 
 
 @pytest.mark.parametrize(("title", "cell"), [("size", "10{n}"), ("Text", "x{n}"), ("alt", "a {pet} on mat {n}")])
