@@ -6,9 +6,8 @@ from resrun.api.model import Model, load
 from resrun.api.options import taking_options
 from resrun.data.lists.layouts import DataPath, read_dataset, read_for_training
 from resrun.data.lists.options import ListOptions
-from resrun.evaluation.samples import Samples, for_model
-from resrun.evaluation.scoring import score
-from resrun.evaluation.unseen import without_trained
+from resrun.evaluation.samples import for_model
+from resrun.evaluation.scoring import samples_for, score
 from resrun.jobs.audit import findings_in
 from resrun.models.families.table import DEFAULT_MODEL
 from resrun.models.formats.table import ModelSource
@@ -37,9 +36,7 @@ def evaluate(
     dataset = read_dataset(data, for_model(ListOptions(**options), session.network))
     session.network.require_scores()
     images = ImageOptions(preprocessing_for(session, dataset.paths).adjusted(image_size, fit))
-    samples = Samples.of(dataset, session.network)
-    if not include_trained:
-        samples = without_trained(samples, session.network, session.runtime.threads, Observer())
+    samples = samples_for(session, dataset, include_trained, Observer())
     return score(session, samples, images, Observer())
 
 

@@ -1,6 +1,7 @@
 """Paths that may lead into a zip, as `photos.zip/a/b.jpg` does. A call may raise DataError for an unusable zip."""
 
 import errno
+import hashlib
 import os
 import posixpath
 import re
@@ -67,6 +68,12 @@ def stamp(path: str) -> tuple[int, int]:
 def open_file(path: str) -> IO[bytes]:
     """Raises OSError."""
     return found.unpacked() if (found := member(path)) else open(path, "rb")
+
+
+def sha256_of(path: str) -> bytes:
+    """Raises OSError."""
+    with open_file(path) as file:
+        return hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload,no-any-return]
 
 
 def entries(folder: str) -> Iterator[tuple[str, str]]:

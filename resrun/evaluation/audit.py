@@ -94,15 +94,13 @@ class Auditor:
         self, samples: Samples, classes: Sequence[str], outcomes: Iterator[bytes | ImageError], task: str
     ) -> _ReadImages:
         hashes, readable, unreadable = bytearray(), np.ones(len(samples), bool), []
-        with self.observer.working(task, len(samples)) as advance:
-            for row, outcome in enumerate(outcomes):
-                if isinstance(outcome, ImageError):
-                    readable[row] = False
-                    unreadable.append(Finding(samples.paths[row], classes[samples.labels[row]], "unreadable", 1.0))
-                    log.warning("%s", printable(f"{samples.paths[row]}: {outcome.cause}"))
-                else:
-                    hashes += outcome
-                advance(1)
+        for row, outcome in enumerate(self.observer.over(task, outcomes, len(samples))):
+            if isinstance(outcome, ImageError):
+                readable[row] = False
+                unreadable.append(Finding(samples.paths[row], classes[samples.labels[row]], "unreadable", 1.0))
+                log.warning("%s", printable(f"{samples.paths[row]}: {outcome.cause}"))
+            else:
+                hashes += outcome
         if not hashes:
             raise DataError(f"none of the {len(samples):,} images can be read")
         return _ReadImages(samples.take(np.flatnonzero(readable)), np.frombuffer(hashes, HASH), unreadable)

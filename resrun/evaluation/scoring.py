@@ -22,12 +22,9 @@ Listener = Callable[[str, Any, Array], None]  # of a path, its label and its log
 
 
 def samples_for(session: Session, dataset: Dataset, include_trained: bool, observer: Observer) -> Samples:
-    """The samples to score, by default without those trained on. Reserves memory for multi-label scores."""
-    samples, network = Samples.of(dataset, session.network), session.network
-    if not include_trained:
-        samples = without_trained(samples, network, session.runtime.threads, observer)
-    reserve_scores(session, len(samples))
-    return samples
+    """The samples to score, by default without those trained on."""
+    samples = Samples.of(dataset, session.network)
+    return samples if include_trained else without_trained(samples, session.network, session.runtime.threads, observer)
 
 
 def reserve_scores(session: Session, images: int) -> None:
@@ -47,21 +44,20 @@ def score(
     network = session.network
     metrics, errors = metrics or network.task.metrics(network.classes, network.thresholds), list[Result]()
     outcomes = Predictor(session, options, network.scoring_graph.outputs[0]).map(samples.paths)
+    labelled = zip(outcomes, samples.truth, strict=True)
     readable = np.ones(len(samples), bool)
     pairs = Counter[tuple[int, int]]()  # of a label and a prediction
-    with observer.working("scoring", len(samples)) as advance:
-        for row, ((path, logits), label) in enumerate(zip(outcomes, samples.truth, strict=True)):
-            label = label if label.ndim else int(label)
-            advance(1)
-            if isinstance(logits, ImageError):
-                readable[row] = False
-                errors.append(Result(str(path), error=logits.cause))
-            else:
-                metrics.add(label, logits)
-                if samples.orders:
-                    pairs[int(label), int(logits.argmax())] += 1
-                for listener in listeners:
-                    listener(str(path), label, logits)
+    for row, ((path, logits), label) in enumerate(observer.over("scoring", labelled, len(samples))):
+        label = label if label.ndim else int(label)
+        if isinstance(logits, ImageError):
+            readable[row] = False
+            errors.append(Result(str(path), error=logits.cause))
+        else:
+            metrics.add(label, logits)
+            if samples.orders:
+                pairs[int(label), int(logits.argmax())] += 1
+            for listener in listeners:
+                listener(str(path), label, logits)
     if len(errors) == len(samples):
         raise DataError(f"none of the images can be read. The first is {errors[0].path}: {errors[0].error}")
     if samples.hashes is None:  # or else they have been checked

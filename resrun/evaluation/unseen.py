@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.data import files
 from resrun.data.lists.problems import quoted
-from resrun.errors import DataError, ImageError
+from resrun.errors import DataError
 from resrun.evaluation.samples import Samples
 from resrun.models.network import Network
 from resrun.models.trained_images import Digests, digest_of
@@ -22,19 +21,8 @@ MOST_UNREADABLE_SHARE = 0.1
 
 
 def digests_of(paths: Sequence[str], threads: int, observer: Observer) -> Digests:
-    def digest(path: str) -> int:
-        try:
-            with files.open_file(path) as file:
-                return digest_of(file)
-        except (OSError, DataError, ImageError):
-            return 0  # decoding names the cause
-
-    digests = np.zeros(len(paths), np.uint64)
-    with observer.working("reading images", len(paths)) as advance:
-        for row, own in enumerate(ordered_map(digest, paths, threads, 4 * threads)):
-            digests[row] = own
-            advance(1)
-    return digests
+    digests = ordered_map(digest_of, paths, threads, 4 * threads)
+    return np.fromiter(observer.over("reading images", digests, len(paths)), np.uint64)
 
 
 def without_trained(samples: Samples, network: Network, threads: int, observer: Observer) -> Samples:

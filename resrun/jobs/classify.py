@@ -69,12 +69,8 @@ def classify(request: Classify, observer: Observer) -> int:
         if sort_into:
             from resrun.jobs.sinks.sorting import sorting_into
 
-            sinks.insert(
-                0,
-                stack.enter_context(
-                    sorting_into(sort_into, network.classes, least, images.paths, ranking.uses_thresholds)
-                ),
-            )
+            sorting = sorting_into(sort_into, network.classes, least, images.paths, ranking.uses_thresholds)
+            sinks.insert(0, stack.enter_context(sorting))
         delivery = Delivery(sinks, count, observer)
         delivery.recall(earlier)
         outcomes = predictor.map(images.after(delivery.done))

@@ -54,9 +54,8 @@ def _checked_outputs(output: OutputFile, inputs: tuple[str, ...]) -> Path:
     names = output.path.with_suffix(".paths.txt")
     output.check(inputs)
     # A run that was killed as it began has its journal and its paths, and no array yet.
-    OutputFile(names, output.overwrite or (output.resume and os.path.exists(journal.journal_of(output.path)))).check(
-        inputs
-    )
+    is_resumed = output.resume and os.path.exists(journal.journal_of(output.path))
+    OutputFile(names, output.overwrite or is_resumed).check(inputs)
     for path in output.path, names:
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is a pipe or a device; the output must be a file")

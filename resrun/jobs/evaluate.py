@@ -8,7 +8,7 @@ from functools import cache, partial
 from resrun.data.lists.layouts import read_dataset
 from resrun.errors import UsageError
 from resrun.evaluation.samples import for_model
-from resrun.evaluation.scoring import Listener, samples_for, score
+from resrun.evaluation.scoring import Listener, reserve_scores, samples_for, score
 from resrun.jobs.opening import open_session
 from resrun.jobs.requests import Evaluate
 from resrun.jobs.sinks.lines import check_text_output, lines_to
@@ -42,10 +42,9 @@ def evaluate(request: Evaluate, observer: Observer) -> int:
     dataset, session = read_dataset(data, lists), opened()
     session.network.require_scores()
     options = ImageOptions(preprocessing_for(session, dataset.paths), **vars(request.decoding))
-    report, samples = (
-        Report(to.report, session, options, observer) if to.report else None,
-        samples_for(session, dataset, request.include_trained, observer),
-    )
+    report = Report(to.report, session, options, observer) if to.report else None
+    samples = samples_for(session, dataset, request.include_trained, observer)
+    reserve_scores(session, len(samples))
     with ExitStack() as stack:
         listeners: list[Listener] = [report.scored] if report else []
         if request.predictions:

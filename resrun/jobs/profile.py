@@ -45,9 +45,8 @@ def profile(request: ProfileLayers) -> tuple[Profile, int, int]:
     else:  # no picture has these channels
         x = np.random.default_rng(0).standard_normal((count, *preprocessing.shape), np.float32)
     if request.train:
-        result = _profile_training(
-            session, x, request.rounds, None if step.freeze == "none" else step.freeze, step.freeze_bn is not False
-        )
+        freeze = None if step.freeze == "none" else step.freeze
+        result = _profile_training(session, x, request.rounds, freeze, step.freeze_bn is not False)
     else:
         result = _profile_inference(session, x, request.rounds)
     return result, count, session.runtime.threads

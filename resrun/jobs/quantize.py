@@ -69,14 +69,13 @@ def quantize(request: QuantizeModel, observer: Observer) -> Quantized:
 def _distinct(session: Session, paths: list[str], observer: Observer) -> tuple[list[str], int]:
     """Those that can be read and are no copies of earlier ones, and how many cannot be read."""
     hashes, readable = bytearray(), []
-    with observer.working("looking for copies", len(paths)) as advance:
-        for path, pixels in zip(paths, Predictor(session).pixels(paths), strict=True):
-            if isinstance(pixels, ImageError):
-                log.error("%s", printable(str(pixels)))
-            else:
-                hashes += picture_hash(pixels)
-                readable.append(path)
-            advance(1)
+    decoded = zip(paths, Predictor(session).pixels(paths), strict=True)
+    for path, pixels in observer.over("looking for copies", decoded, len(paths)):
+        if isinstance(pixels, ImageError):
+            log.error("%s", printable(str(pixels)))
+        else:
+            hashes += picture_hash(pixels)
+            readable.append(path)
     if not readable:
         raise DataError("none of the images can be read")
     distinct = [readable[row] for row in np.unique(originals(np.frombuffer(hashes, HASH)))]

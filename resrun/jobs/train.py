@@ -1,22 +1,18 @@
 """`resrun train`, and `resrun.train`."""
 
 import logging
-import math
 import os
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from resrun.engine.budget import WEIGHTS
-from resrun.errors import checked_number
 from resrun.evaluation.samples import Unreadable
 from resrun.evaluation.scoring import score
-from resrun.jobs.opening import overrides_of, runtime_of
-from resrun.jobs.options import given
+from resrun.jobs.opening import runtime_of
+from resrun.jobs.prepare_run import prepare
 from resrun.jobs.requests import Train
-from resrun.models.families.table import DEFAULT_MODEL
 from resrun.models.sources import open_network
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
@@ -26,7 +22,6 @@ from resrun.system.signals import terminate_as_interrupt
 from resrun.training.history import Epoch, saved_epoch
 from resrun.training.outputs import claim
 from resrun.training.phases import publish, run_phases, with_statistics
-from resrun.training.prepare import Request, prepare
 from resrun.training.recipe import Recipe
 
 log = logging.getLogger("resrun")
@@ -52,12 +47,12 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
 
         inputs = request.inputs.data, request.val, request.model.class_names
         ranks.lead(lambda: check_report(page, to, inputs))
-    asked, runtime = _run_of(request), runtime_of(request.resources)
+    runtime = runtime_of(request.resources)
     with terminate_as_interrupt(), ExitStack() as held:
         outputs = ranks.lead(lambda: held.enter_context(claim(to.output, to.overwrite, to.resume)))
-        if isinstance(asked.model, str | os.PathLike) and not to.resume:
-            outputs.refuse_as_input(asked.model)
-        run = prepare(asked, runtime, observer, outputs, left_out)
+        if isinstance(request.model.model, str | os.PathLike) and not to.resume:
+            outputs.refuse_as_input(request.model.model)
+        run = prepare(request, runtime, observer, outputs, left_out)
         finished = run_phases(run)
         history, recipe, fitter, unseen = tuple(run.progress.history), run.recipe, run.fitter, run.split.validation
         result = Trained(run.session, history, outputs.model, *run.accuracy(), left_out.count, finished)
@@ -106,22 +101,3 @@ def _words_for_the_report(result: Trained, recipe: Recipe, shows_training_images
     notes = ["Too few images could be held out, so all that follows is of training images."] * shows_training_images
     notes += [] if result.finished else ["The run stopped at its time limit. --resume carries it on."]
     return {"facts": facts, "notes": notes}
-
-
-def _run_of(request: Train) -> Request:
-    model, inputs = request.model.model, request.inputs
-    name = model if model is None else os.fspath(model) if isinstance(model, str | os.PathLike) else "in memory"
-    of_model = {"model": name, "image_size": request.model.image_size, "fit": request.model.fit}
-    choices = given(request.recipe) | {option: value for option, value in of_model.items() if value is not None}
-    limit = math.inf if request.time_limit is None else checked_number("time_limit", request.time_limit)
-    start = DEFAULT_MODEL if model is None else model, overrides_of(request.model)
-    return Request(
-        inputs.data,
-        request.val,
-        inputs.lists,
-        *start,
-        choices,
-        request.replace_classes,
-        request.destination.resume,
-        time.monotonic() + limit,
-    )

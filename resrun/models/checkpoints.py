@@ -14,7 +14,6 @@ from resrun.data.class_names import names_in, parsed
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError
 from resrun.graph.ops import Dense, Shape
-from resrun.models.class_names import class_lists_in, names_from
 from resrun.models.families.family import Recognised, is_non_commercial
 from resrun.models.families.heads import THROUGH_ONNX
 from resrun.models.families.recognition import Hints, recognise
@@ -23,7 +22,15 @@ from resrun.models.formats.configs import Config
 from resrun.models.imagenet import default_classes, wordnet_ids
 from resrun.models.input_statistics import implied_normalisation, input_statistics
 from resrun.models.network import Doubt, Network, with_implied_task, with_sigmoids
-from resrun.models.notes import Notes, noted, pos_weights_in, says_multi_label, says_regression
+from resrun.models.notes import (
+    Notes,
+    class_lists_in,
+    names_from,
+    noted,
+    pos_weights_in,
+    says_multi_label,
+    says_regression,
+)
 from resrun.models.overrides import Overrides
 from resrun.models.script_settings import (
     architectures_in,

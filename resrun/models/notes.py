@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from resrun.data.class_names import CLASS_KEYS, names_in, parsed
+
 Notes = Mapping[str, object]  # by their keys, joined with dots
 
 _PLACES = (
@@ -42,6 +44,25 @@ def noted(notes: Notes, keys: Iterable[str]) -> dict[str, object]:
     paths = (place + key for key in keys for place in _PLACES)
     ordered = sorted(paths, key=lambda path: _PLACES.index(path[: path.rfind(".") + 1]))
     return {path: notes[path] for path in ordered if notes.get(path) is not None}
+
+
+def class_lists_in(notes: Notes) -> dict[str, object]:
+    """The values whose keys say that they name the classes."""
+    return {
+        path: value
+        for path, value in noted(notes, CLASS_KEYS).items()
+        if isinstance(value, list | tuple | Mapping) or (isinstance(value, str) and value and not value.isdigit())
+    }
+
+
+def names_from(value: object, count: int) -> tuple[str, ...] | None:
+    """The names of `count` classes, in order, or None if `value` does not name exactly those.
+
+    `value` is a list of names, a mapping from index to name or from name to index, or the JSON
+    or Python text of one of these.
+    """
+    found = names_in(parsed(value) if isinstance(value, str) else value)
+    return found.names if found and len(found.names) == count and found.numbers in ((), tuple(range(count))) else None
 
 
 def stem_pool_in(notes: Notes) -> frozenset[str]:

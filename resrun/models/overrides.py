@@ -19,7 +19,6 @@ from resrun.models.tasks.sigmoid import BINARY
 log = logging.getLogger("resrun")
 
 ClassNames = str | os.PathLike[str] | Iterable[str]
-Numbers = float | Iterable[float]
 
 SCORES = "logits", "probabilities"
 LARGEST_DEVIATION = 10  # pixels from 0 to 1 never have one near this, and those from 0 to 255 have about 58

@@ -16,7 +16,8 @@ from resrun.graph.head import Head
 from resrun.models.families.family import Recognised
 from resrun.models.families.heads import THROUGH_ONNX
 from resrun.models.families.variant import Variant
-from resrun.models.formats.configs import Json, timm_preprocessing
+from resrun.models.formats.configs import TIMM_CROP_PCT, Json, timm_preprocessing
+from resrun.models.formats.processor import resize_before_crop
 from resrun.models.formats.torch.pickles import Call
 from resrun.models.notes import Notes, noted, stem_pool_in
 from resrun.models.overrides import Overrides
@@ -149,20 +150,16 @@ def _with_geometry(
         stated = replace(stated, size=min(stated.size, side), resize=side)
     elif shares:
         resize = {(key := next(iter(shares))): 0}
-        stated = replace(stated, resize=timm_preprocessing(_as_timm(stated, crop_pct=shares[key])).resize)
+        stated = replace(stated, resize=resize_before_crop(stated.size, shares[key]))
     elif "args.crop_pct" in notes and size:  # timm rounds down from the share, not from the default's sizes
-        share = _timm_defaults(str(notes.get("args.model"))).get("crop_pct")
-        stated = replace(stated, resize=timm_preprocessing(_as_timm(stated, crop_pct=share)).resize)
+        share = _timm_defaults(str(notes.get("args.model"))).get("crop_pct", TIMM_CROP_PCT)
+        stated = replace(stated, resize=resize_before_crop(stated.size, share))
     keys += [*size, *resize]
     for key, mode in noted(notes, ["crop_mode"]).items():
         if isinstance(mode, str) and mode in ("squash", "border"):
             keys.append(key)
             return replace(stated, fit="squash-crop" if mode == "squash" else mode)
     return stated
-
-
-def _as_timm(stated: Preprocessing, **settings: object) -> Json:
-    return {"input_size": [3, stated.size, stated.size], **settings}
 
 
 def _interpolations(notes: Notes) -> dict[str, str]:

@@ -1,14 +1,13 @@
 """Which images a model was trained on, as short digests of their files. They reveal no path and no picture."""
 
 import base64
-import hashlib
 from dataclasses import dataclass
-from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.errors import ModelError
+from resrun.data.files import sha256_of
+from resrun.errors import DataError, ImageError, ModelError
 
 DIGEST_BYTES = 6  # of SHA-256. One image in a billion is then mistaken for one of the most that are kept
 MOST_DIGESTS = 250_000  # 2 MB in the model file
@@ -16,9 +15,12 @@ MOST_DIGESTS = 250_000  # 2 MB in the model file
 Digests = NDArray[np.uint64]
 
 
-def digest_of(file: IO[bytes]) -> int:
-    digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
-    return int.from_bytes(digest[:DIGEST_BYTES], "little")
+def digest_of(path: str) -> int:
+    """0 for a file that cannot be read. Decoding it names the cause."""
+    try:
+        return int.from_bytes(sha256_of(path)[:DIGEST_BYTES], "little")
+    except (OSError, DataError, ImageError):
+        return 0
 
 
 @dataclass(frozen=True)

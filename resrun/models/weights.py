@@ -111,7 +111,7 @@ class LazyTensors(Mapping[str, NDArray[Any]]):
         return len(self._names)
 
 
-class Weights(Mapping[str, NDArray[Any]]):
+class Weights(LazyTensors):
     """A graph's weights, read lazily. Shapes and dtypes are checked at once, and values on each look-up.
 
     `stored_names` maps our names to the checkpoint's, where they differ.
@@ -126,6 +126,7 @@ class Weights(Mapping[str, NDArray[Any]]):
         self._stored = {
             name: (stored_names or {}).get(name, name) for name in (*graph.parameters, *batch_counters(graph))
         }
+        super().__init__(self._stored, tensors.read)
         self._check_layouts(graph.parameters)
 
     def _check_layouts(self, parameters: Mapping[str, Shape]) -> None:
@@ -151,7 +152,7 @@ class Weights(Mapping[str, NDArray[Any]]):
         if stored not in self._tensors.layouts:  # a counter: older PyTorch wrote none
             return np.zeros((), np.int64)
         with np.errstate(over="ignore", invalid="ignore"):
-            tensor = self._tensors.read(stored)
+            tensor = self._read(stored)
             if name in self._counters:
                 return np.array(np.nan_to_num(float(tensor.item()), posinf=0, neginf=0)).astype(np.int64)
             if name in self._integers:
@@ -165,12 +166,3 @@ class Weights(Mapping[str, NDArray[Any]]):
         if least < 0 and name in self._variances:
             raise self._tensors.damaged(f"{stored} holds a negative variance")
         return tensor
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._stored  # Mapping's own would read the tensor
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
-
-    def __len__(self) -> int:
-        return len(self._stored)

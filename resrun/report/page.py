@@ -1,6 +1,6 @@
 """Writing the page."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from resrun.errors import writing
 from resrun.evaluation.samples import Unreadable
 from resrun.models.results import Evaluation
 from resrun.report import curves
-from resrun.report.pictures import Picture, Pictures
+from resrun.report.pictures import Pictures
 from resrun.report.policy import assets, in_base64
 from resrun.report.tables import tables
 from resrun.report.tally import BANDS, TalliedImage, Tally
@@ -59,19 +59,13 @@ def write_page(
             return evaluation.confusions.get((entry.label, entry.predicted), 0)
         return int(tally.predicted[int(entry.flagged), entry.predicted])
 
-    def counting(pictures: Pictures) -> Iterator[Picture]:
-        with observer.working("report", len(shown)) as advance:
-            for picture in pictures:
-                yield picture
-                advance(1)
-
     shown = tally.chosen(cell_size)
     pictures = Pictures(shown, session, options)
     epochs = curves.thinned(contents.history) if contents.history else []
     values = {
         "shown": len(shown),
         "notable": {entry.number: rank for rank, entry in enumerate(tally.notable())},
-        "pictures": counting(pictures),
+        "pictures": observer.over("report", pictures, len(shown)),
         "no_maps": pictures.no_maps,
         "tables": tables(tally, evaluation, shown, class_name),
         "epochs": epochs,

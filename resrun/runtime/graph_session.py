@@ -151,11 +151,8 @@ def _prepare(
     weights = LazyTensors(specialised.constants, lambda name: specialised.constants[name].read())
     backend = runtime.inference_backend(graph, weights, budget)
     chosen = backend.schedule_whole({name: given[name].shape for name in graph.inputs}, in_place)
-    kept.add(
-        planned := _Planned(
-            specialised, backend, chosen.schedule, chosen.held + allowance.spent, chosen.passing + copies
-        )
-    )
+    planned = _Planned(specialised, backend, chosen.schedule, chosen.held + allowance.spent, chosen.passing + copies)
+    kept.add(planned)
     return planned
 
 

@@ -1,14 +1,16 @@
 """What a long job tells whoever is watching. The commands draw progress bars from it."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from resrun.engine.partitions import MemoryPlan
 
 log = logging.getLogger("resrun")
+
+T = TypeVar("T")
 
 
 class ScoredEpoch(NamedTuple):
@@ -46,3 +48,13 @@ class Observer:
     def working(self, task: str, images: int, done: int = 0) -> Iterator[Callable[..., Any]]:
         """Yields `advance(images, loss=None)`. A job's only task needs no name."""
         yield lambda images, loss=None: None
+
+    def over(self, task: str, items: Iterable[T], images: int) -> Iterator[T]:
+        """Yield `items`, advancing the task's progress by one image for each.
+
+        Loop over the call itself: if a variable held it, a traceback would keep the progress bar open.
+        """
+        with self.working(task, images) as advance:
+            for item in items:
+                yield item
+                advance(1)

@@ -51,9 +51,8 @@ class Service:
     def _classifier(self) -> Predictor:
         self._network.require_scores()
         self._options.preprocessing.normalize([])  # raises for a network that takes no images
-        return Ranking(self._network, None, self._request.rejection.reject_unknown).predictor(
-            self.session, self._options
-        )
+        ranking = Ranking(self._network, None, self._request.rejection.reject_unknown)
+        return ranking.predictor(self.session, self._options)
 
     @cached_property
     def _embedder(self) -> tuple[Predictor, int]:
@@ -61,12 +60,10 @@ class Service:
         return embedder(self.session, self._options)
 
     def classifying(self, topk: object = None, min_probability: object = None) -> Query:
-        network, least = (
-            self._network,
-            self._request.rejection.min_probability if min_probability is None else min_probability,
-        )
+        network, rejection = self._network, self._request.rejection
+        least = rejection.min_probability if min_probability is None else min_probability
         count = (1 if network.thresholds else DEFAULT_TOPK) if topk is None else checked_count("topk", topk)
-        ranking = Ranking(network, None if count == 1 else count, self._request.rejection.reject_unknown)
+        ranking = Ranking(network, None if count == 1 else count, rejection.reject_unknown)
         least = None if least is None else checked_number("min_probability", least, most=1)
         formatter = Formatter("jsonl", min_probability=least)
 

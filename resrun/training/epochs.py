@@ -22,10 +22,9 @@ def train_epoch(run: Run) -> None:
     per_epoch = feed.steps * feed.batch_size
     done = progress.epoch * per_epoch + progress.step * feed.batch_size
     task = f"epoch {progress.epoch + 1}/{run.recipe.epochs}"
+    size = run.recipe.size_in(progress.epoch, feed.preprocessing.size)
     with (
-        closing(
-            feed.batches(progress.epoch, progress.step, run.recipe.size_in(progress.epoch, feed.preprocessing.size))
-        ) as batches,
+        closing(feed.batches(progress.epoch, progress.step, size)) as batches,
         run.observer.working(task, run.recipe.epochs * per_epoch, done) as advance,
     ):
         clock = time.monotonic()

@@ -83,18 +83,16 @@ def _tally(
     """Which images can be read, their hashes, and the one that takes the most bytes."""
     readable, unreadable, largest = np.ones(len(samples), bool), 0, (0, "")
     hashes = np.zeros(len(samples), HASH)
-    with observer.working("checking images", len(samples)) as advance:
-        for row, outcome in enumerate(outcomes):
-            if isinstance(outcome, ImageError):
-                readable[row], unreadable = False, unreadable + 1
-                left_out.add(outcome.name, outcome.cause)
-                if unreadable <= MOST_NAMED:
-                    log.warning("leaving out %s", outcome)
-            else:
-                size, hashes[row] = outcome[0], np.frombuffer(outcome[1], HASH)[0]
-                if size > largest[0]:
-                    largest = size, samples.paths[row]
-            advance(1)
+    for row, outcome in enumerate(observer.over("checking images", outcomes, len(samples))):
+        if isinstance(outcome, ImageError):
+            readable[row], unreadable = False, unreadable + 1
+            left_out.add(outcome.name, outcome.cause)
+            if unreadable <= MOST_NAMED:
+                log.warning("leaving out %s", outcome)
+        else:
+            size, hashes[row] = outcome[0], np.frombuffer(outcome[1], HASH)[0]
+            if size > largest[0]:
+                largest = size, samples.paths[row]
     if unreadable == len(samples):
         raise DataError(f"none of the {unreadable:,} images can be read. The last is {printable(str(outcome))}")
     if unreadable:

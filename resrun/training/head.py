@@ -145,13 +145,9 @@ class Fitter:
         predictor, width = embedder(session, ImageOptions(session.network.preprocessing))
         least, deadline = len(np.unique(self.samples.labels)), max(deadline, time.monotonic() + GRACE_SECONDS)
         with feature_file(self.folder, width, session.runtime.threads) as features:
-            with (
-                self.observer.working(task, len(order)) as advance,
-                closing(predictor.map_or_raise(self.samples.take(order).paths)) as rows,
-            ):
-                for _, row in rows:
+            with closing(predictor.map_or_raise(self.samples.take(order).paths)) as rows:
+                for _, row in self.observer.over(task, rows, len(order)):
                     features.append(row)
-                    advance(1)
                     if least <= len(features) < len(order) and time.monotonic() > deadline:
                         log.warning("The time is up, so the head is fitted to %s images only.", f"{len(features):,}")
                         break

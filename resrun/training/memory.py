@@ -104,7 +104,8 @@ def _plan_run(
         stepper.micro_batch = chosen.micro_batch
 
     # Scoring runs while the weights and the optimiser's state are in memory, but not the step's arena.
-    budget = stepper.budget.reserve("optimiser state", chosen.nbytes - chosen.plan.arena_bytes if chosen else 0)
+    state_bytes = chosen.nbytes - chosen.plan.arena_bytes if chosen else 0
+    budget = stepper.budget.reserve("optimiser state", state_bytes)
     scorer = Predictor(Session(network, session.runtime, budget))
     if scoring := scorer.memory_plan(images):
         budget.require(
@@ -114,11 +115,7 @@ def _plan_run(
         decode_bytes = stepper.budget.room - chosen.nbytes - held
     if scoring and not (recipe.keep_head or recipe.from_scratch):
         advice = "Fewer classes or a smaller model need less."
-        stepper.budget.require(
-            fitting_bytes(network.graph, threads) + (chosen.nbytes - chosen.plan.arena_bytes if chosen else 0),
-            "fitting the new head",
-            advice,
-        )
+        stepper.budget.require(fitting_bytes(network.graph, threads) + state_bytes, "fitting the new head", advice)
     if session.budget.is_trial:  # is there room to compile?
         if chosen:
             stepper.prepare(x)

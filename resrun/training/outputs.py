@@ -1,6 +1,5 @@
 """The files of a run, claimed before it starts so that it can neither clobber another's nor fail at its end."""
 
-import hashlib
 import logging
 import os
 import shutil
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from resrun.data.files import sha256_of
 from resrun.errors import OutputError, UsageError
 from resrun.system.atomic import remove_drafts
 from resrun.system.locking import TakenError
@@ -63,8 +63,7 @@ class Outputs:
             path.unlink(missing_ok=True)
 
     def start_digest(self) -> str:
-        with self.start.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return sha256_of(str(self.start)).hex()
 
     def advise_resuming(self) -> None:
         log.warning("Interrupted, and saved. To carry on, add --resume --output %s", self.model)

@@ -103,9 +103,8 @@ def average(run: Run) -> None:
             if run.ranks.leads and run.has_start_weights():
                 pretrained = open_network(run.outputs.start).weights
                 for name in run.session.network.graph.parameters:
-                    delta = np.require(
-                        pretrained[name], requirements="W"
-                    )  # in place: the budget has room for one tensor
+                    # In place: the budget has room for one tensor.
+                    delta = np.require(pretrained[name], requirements="W")
                     delta -= weights[name]
                     delta *= run.recipe.blend
                     weights[name] += delta

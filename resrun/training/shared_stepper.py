@@ -14,11 +14,10 @@ import numpy as np
 
 from resrun.engine.backend import Array
 from resrun.engine.plan import FLOAT_BYTES
-from resrun.engine.trace import Trace
 from resrun.graph.ops import Shape
 from resrun.graph.passes.backward import LOSS, SETTINGS, Learning, training_step
 from resrun.runtime.session import Session
-from resrun.training.stepper import Sgd, Stepper
+from resrun.training.stepper import Batch, Sgd, Stepper
 
 BUCKET_FLOATS = 1 << 20  # large enough to hide a network's latency, when cut into a piece for each of 64 ranks
 LAST_BUCKET_FLOATS = 1 << 17  # no work is left to hide this one behind
@@ -64,26 +63,19 @@ class SharedStepper(Stepper):
         return super()._tensors(state)
 
     def _step(
-        self,
-        x: Array,
-        targets: Array,
-        keys: Array,
-        sgd: Sgd,
-        apply: bool,
-        trace: Trace | None,
-        completed: Callable[[int], None] | None = None,
+        self, batch: Batch, sgd: Sgd, apply: bool, completed: Callable[[int], None] | None = None
     ) -> tuple[float, Array]:
         tensors = self._tensors(self._state_shapes)
         running = [tensors[name] for name in self._running]
         statistics = np.zeros(sum(map(len, running)))
         with self._ranks.all_reducing([*(self._buckets if apply else []), *([statistics] if running else [])]) as send:
             loss, logits = 0.0, np.zeros((0, len(self.session.network.classes)), np.float32)
-            if len(x):
-                loss, logits = super()._step(x, targets, keys, sgd, False, trace, send if apply else None)
+            if len(batch.x):
+                loss, logits = super()._step(batch, sgd, False, send if apply else None)
             if running:  # average the BatchNorm statistics that each rank has updated
-                statistics[:] = len(x) * np.concatenate(running, dtype=np.float64)
+                statistics[:] = len(batch.x) * np.concatenate(running, dtype=np.float64)
         # A rank that failed has sent its buckets all the same. This is where the others learn of it.
-        loss, images = map(sum, zip(*self._ranks.gather((loss, len(x))), strict=True))
+        loss, images = map(sum, zip(*self._ranks.gather((loss, len(batch.x))), strict=True))
         for vector in running:
             vector[:], statistics = statistics[: len(vector)] / images, statistics[len(vector) :]
         if apply:

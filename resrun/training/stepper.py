@@ -5,6 +5,7 @@ import math
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,13 @@ class Sgd:
 def dropout_keys(random: np.random.Generator, images: int) -> Array:
     """A dropout seed for each image, exact in float32, so that masks do not depend on how a batch is split."""
     return random.integers(1 << 24, size=images).astype(np.float32)
+
+
+class Batch(NamedTuple):
+    x: Array
+    targets: Array
+    keys: Array  # from `dropout_keys`
+    trace: Trace | None
 
 
 class Stepper:
@@ -97,21 +105,15 @@ class Stepper:
         """One SGD step; returns the loss and the logits. Without `apply`, it only accumulates the gradients."""
         self.prepare(x.shape)
         with self.session.turn.get():
-            result = self._step(x, targets, keys, sgd, apply, trace)
+            result = self._step(Batch(x, targets, keys, trace), sgd, apply)
             self._count_batch()
             return result
 
     def _step(
-        self,
-        x: Array,
-        targets: Array,
-        keys: Array,
-        sgd: Sgd,
-        apply: bool,
-        trace: Trace | None,
-        completed: Callable[[int], None] | None = None,
+        self, batch: Batch, sgd: Sgd, apply: bool, completed: Callable[[int], None] | None = None
     ) -> tuple[float, Array]:
         """Run each micro-batch. During the last, `completed` gets the number of finished gradient buckets."""
+        x, targets, keys, trace = batch
         chosen = self.plan(x.shape)
         size = chosen.micro_batch if chosen else len(x)
         loss, logits = 0.0, []

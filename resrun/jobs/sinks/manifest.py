@@ -1,6 +1,5 @@
 """Which files in a sorted folder are resrun's untouched copies, and which a user has put there or edited."""
 
-import hashlib
 import os
 import re
 import sqlite3
@@ -19,11 +18,7 @@ _LINE = re.compile(rb"([0-9a-f]{32}|-) ([\w.~%-]+/[\w.~%-]+)\n")
 
 
 def file_digest(path: str) -> str:
-    digest = hashlib.sha256()
-    with files.open_file(path) as file:
-        while chunk := file.read(1 << 16):
-            digest.update(chunk)
-    return digest.hexdigest()[:32]
+    return files.sha256_of(path).hex()[:32]
 
 
 class Elsewhere(NamedTuple):

@@ -73,10 +73,8 @@ class Report:
         """`more` are further fields of `Contents`."""
         for failed in evaluation.errors if evaluation else ():
             self.unreadable.add(str(failed.path), str(failed.error))
-        contents, seen = (
-            Contents(kind, subject, self.tally, self.unreadable, evaluation, **more),
-            self._options.preprocessing,
-        )
+        contents = Contents(kind, subject, self.tally, self.unreadable, evaluation, **more)
+        seen = self._options.preprocessing
         facts = {"Model": self._session.name, "Input": f"{seen.size} pixels, by {seen.fit}", **contents.facts}
         write_page(self._path, replace(contents, facts=facts), self._session, self._options, self._observer)
         log.info("Wrote the report %s.", self._path)

@@ -12,7 +12,7 @@ from resrun.graph.serialize import listed, number, typed
 from resrun.models.families.family import SUPPORTED, Recognised
 from resrun.models.families.table import FAMILIES, MODELS
 from resrun.models.families.variant import PLAIN, Variant
-from resrun.models.formats.processor import processor_preprocessing
+from resrun.models.formats.processor import processor_preprocessing, resize_before_crop
 from resrun.models.notes import STEM_POOL_KEYS, notes_in, says_multi_label, stem_pool_in
 
 Json = dict[str, Any]
@@ -23,6 +23,7 @@ _TIMM_FREE_SETTINGS = (  # they act in training only, or they show in the tensor
     *("act_layer", "avg_down", "base_width", "cardinality", "in_chans", "layers", "num_classes"),
     *("stem_type", "stem_width"),
 )
+TIMM_CROP_PCT = 0.875
 _TIMM_FITS = {"center": "crop", "squash": "squash-crop"}
 
 _TRANSFORMERS_SETTINGS = {"resnet": {"downsample_in_first_stage": False}, "regnet": {"downsample_in_first_stage": True}}
@@ -125,10 +126,6 @@ def _statistics(means: object, deviations: object, channels: int, prefix: str = 
     return {"mean": mean * (count // len(mean)), "std": std * (count // len(std))}
 
 
-def _resize_before_crop(size: int, crop_share: object) -> int:
-    return int(number(size, "the image size", 1) / number(crop_share, "crop_pct", 0.25, 1))
-
-
 def _with_activation(variant: Variant, activation: object) -> Variant:
     if activation not in (None, "relu", "silu", "swish"):
         raise ModelError(f"its config sets act_layer to {activation!r}, and resrun runs only 'relu' and 'silu'")
@@ -171,7 +168,9 @@ def timm_preprocessing(settings: Json) -> Preprocessing:
     mode = typed(settings.get("crop_mode") or "center", str, "crop_mode")
     preprocessing = Preprocessing(
         size=shape[1],
-        resize=_resize_before_crop(shape[1], settings.get("crop_pct") or 0.875),
+        resize=resize_before_crop(
+            int(number(shape[1], "the image size", 1)), settings.get("crop_pct") or TIMM_CROP_PCT
+        ),
         fit=_TIMM_FITS.get(mode, mode),
         interpolation=settings.get("interpolation") or "bicubic",
         **_statistics(

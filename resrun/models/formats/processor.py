@@ -43,6 +43,10 @@ def processor_preprocessing(processor: dict[str, Any], channels: int) -> Preproc
     )
 
 
+def resize_before_crop(size: int, crop_pct: object) -> int:
+    return int(size / number(crop_pct, "crop_pct", 0.25, 1))
+
+
 def _side(size: object, what: str) -> int:
     sides = list(size.values()) if isinstance(size, dict) else size if isinstance(size, list) else [size]
     sides = [side for side in sides if side is not None]
@@ -58,7 +62,7 @@ def _geometry(kind: str, settings: dict[str, Any]) -> tuple[int, int, str]:
     if kind == "ConvNext" and side >= _SQUASH_FROM:
         return side, side, "squash"
     has_share = kind in ("ConvNext", "Levit", "PoolFormer")
-    resize = int(side / number(settings["crop_pct"], "crop_pct", 0.25, 1)) if has_share else side
+    resize = resize_before_crop(side, settings["crop_pct"]) if has_share else side
     size = _side(settings.get("crop_size", 224), "crop_size") if settings.get("do_center_crop") else side
     return size, resize, "crop" if is_short_side else "squash-crop" if size < resize else "squash"
 

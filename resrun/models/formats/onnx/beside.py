@@ -10,12 +10,11 @@ from resrun.data.class_names import names_in, read_class_names
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import DataError, ModelError, UsageError
 from resrun.graph.serialize import typed
-from resrun.models.class_names import class_lists_in
 from resrun.models.formats.configs import Json, timm_classes, timm_preprocessing
 from resrun.models.formats.onnx.pixel_range import PixelRange
 from resrun.models.formats.onnx.stated import Stated, read_settings
 from resrun.models.formats.processor import processor_preprocessing
-from resrun.models.notes import notes_in, says_multi_label
+from resrun.models.notes import class_lists_in, notes_in, says_multi_label
 
 _CONFIG, _PROCESSOR = "config.json", "preprocessor_config.json"
 _MOST_BYTES = 16 << 20  # ImageNet-21k's names take under 2 MB

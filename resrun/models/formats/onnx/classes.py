@@ -4,9 +4,9 @@ import logging
 import re
 from dataclasses import replace
 
+from resrun.data.class_names import CLASS_KEYS
 from resrun.errors import ModelError
 from resrun.graph.head import Head
-from resrun.models.class_names import CLASS_KEYS, names_from
 from resrun.models.families.family import is_non_commercial
 from resrun.models.formats.onnx.beside import names_beside
 from resrun.models.formats.onnx.file import OnnxFile
@@ -15,6 +15,7 @@ from resrun.models.formats.onnx.scores import Scores
 from resrun.models.formats.onnx.stated import Stated
 from resrun.models.imagenet import default_classes, wordnet_ids
 from resrun.models.network import Doubt, Network, as_features, with_sigmoids
+from resrun.models.notes import names_from
 from resrun.models.overrides import Overrides
 from resrun.models.tasks.sigmoid import BINARY
 

@@ -1,10 +1,12 @@
 """From a request to a run that is ready for its phases. All that can fail early does so here."""
 
 import logging
+import math
 import os
 import shutil
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
 from typing import Any
@@ -16,12 +18,14 @@ from resrun.data import files
 from resrun.data.lists.dataset import plain_label
 from resrun.data.lists.labels import describe_classes
 from resrun.data.lists.layouts import read_for_training
-from resrun.data.lists.options import ListOptions
 from resrun.data.lists.tags import shows_several
-from resrun.errors import BudgetError, DataError, ModelError, ShapeError, UsageError
+from resrun.errors import BudgetError, DataError, ModelError, ShapeError, UsageError, checked_number
 from resrun.evaluation.samples import Samples, Unreadable, at_most, for_model
 from resrun.evaluation.scoring import reserve_scores, score
 from resrun.graph.int8_ops import parameter_bytes
+from resrun.jobs import options
+from resrun.jobs.opening import overrides_of
+from resrun.jobs.requests import Train
 from resrun.models.families.table import DEFAULT_MODEL
 from resrun.models.formats.table import ModelSource
 from resrun.models.initialize import looks_untrained
@@ -55,26 +59,13 @@ IMAGES_TO_SHOW_AN_ORDER = 200
 LEAST_FOR_STATISTICS = 4  # images on a rank
 
 
-@dataclass(frozen=True)
-class Request:
-    """What the user asked for. `choices` holds the recipe's settings that they gave."""
-
-    data: str | os.PathLike[str]
-    val: str | os.PathLike[str] | None
-    lists: ListOptions
-    model: Session | ModelSource
-    overrides: Overrides
-    choices: Mapping[str, Any]
-    replace_classes: bool
-    resume: bool
-    deadline: float  # on the monotonic clock
-
-
-def prepare(request: Request, runtime: Runtime, observer: Observer, outputs: Outputs, left_out: Unreadable) -> Run:
-    saved = _saved_run(request, runtime, outputs)
-    network, recipe, given = _start(request, runtime, saved)
+def prepare(request: Train, runtime: Runtime, observer: Observer, outputs: Outputs, left_out: Unreadable) -> Run:
+    limit = math.inf if request.time_limit is None else checked_number("time_limit", request.time_limit)
+    deadline, overrides = time.monotonic() + limit, overrides_of(request.model)
+    saved = _saved_run(request, overrides, runtime, outputs) if request.destination.resume else None
+    network, recipe, given = _start(request, overrides, runtime, saved)
     session, ranks = Session(network, runtime), runtime.ranks
-    if request.overrides.white_level is None:
+    if overrides.white_level is None:
         paths = chain.from_iterable(each.paths for each in given)
         preprocessing = ranks.lead(lambda: preprocessing_for(session, paths, for_new_model=not saved))
         network = session.network = replace(network, preprocessing=preprocessing)
@@ -123,23 +114,29 @@ def prepare(request: Request, runtime: Runtime, observer: Observer, outputs: Out
         observer=observer,
         fingerprint=fingerprint,
         micro_batches=ranks.gather(plan.micro_batch),
-        deadline=request.deadline,
+        deadline=deadline,
     )
     if saved:
         _resume(run, saved)
     return run
 
 
-def _saved_run(request: Request, runtime: Runtime, outputs: Outputs) -> Checkpoint | None:
-    if not request.resume:
-        return None
+def _choices(request: Train) -> dict[str, Any]:
+    """The recipe's settings that the user gave."""
+    model = request.model.model
+    name = model if model is None else os.fspath(model) if isinstance(model, str | os.PathLike) else "in memory"
+    of_model = {"model": name, "image_size": request.model.image_size, "fit": request.model.fit}
+    return options.given(request.recipe) | {option: value for option, value in of_model.items() if value is not None}
+
+
+def _saved_run(request: Train, overrides: Overrides, runtime: Runtime, outputs: Outputs) -> Checkpoint | None:
     if not (saved := read_on_the_leader(outputs.checkpoint, runtime.ranks)):
         log.info("There is no checkpoint for %s, so the run starts from the beginning.", outputs.model)
         return None
-    saved.recipe.require_same(request.choices)
+    saved.recipe.require_same(_choices(request))
     own = saved.network.preprocessing
-    own = replace(own, white_level=own.white_level or request.overrides.white_level)  # 0.1.0 stored none
-    if replace(request.overrides, image_size=None).preprocessing(own) != own:
+    own = replace(own, white_level=own.white_level or overrides.white_level)  # 0.1.0 stored none
+    if replace(overrides, image_size=None).preprocessing(own) != own:
         raise UsageError(
             f"a resumed run keeps its preprocessing: resize {own.resize}, mean {own.mean}, std {own.std}"
             + (f", white level {own.white_level:g}" if own.white_level else "")
@@ -147,18 +144,24 @@ def _saved_run(request: Request, runtime: Runtime, outputs: Outputs) -> Checkpoi
     return replace(saved, network=replace(saved.network, preprocessing=own))
 
 
-def _start(request: Request, runtime: Runtime, saved: Checkpoint | None) -> tuple[Network, Recipe, list[Samples]]:
+def _start(
+    request: Train, overrides: Overrides, runtime: Runtime, saved: Checkpoint | None
+) -> tuple[Network, Recipe, list[Samples]]:
     """The network, the recipe, and the data set with any validation images."""
-    ranks, choices, keeps_head = runtime.ranks, request.choices, bool(request.choices.get("keep_head"))
+    ranks, inputs, choices = runtime.ranks, request.inputs, _choices(request)
+    keeps_head, source = (
+        bool(choices.get("keep_head")),
+        DEFAULT_MODEL if request.model.model is None else request.model.model,
+    )
     holds_out = "val_split" in choices or bool(saved and saved.recipe.val_split != VAL_SPLIT)
     # For a new head, the class names are those of the labels.
-    overrides = request.overrides if keeps_head else replace(request.overrides, classes=None)
-    opened = cache(partial(_opened, replace(request, overrides=overrides), runtime))
-    lists = for_model(request.lists, saved.network if saved else unless_built_in(request.model, opened))
-    dataset, val = ranks.lead(lambda: read_for_training(request.data, request.val, lists, holds_out))
-    if lists.multi_label and not (saved or request.lists.multi_label or keeps_head or shows_several(dataset)):
+    of_model = overrides if keeps_head else replace(overrides, classes=None)
+    opened = cache(partial(_opened, source, of_model, bool(choices.get("from_scratch")), runtime))
+    lists = for_model(inputs.lists, saved.network if saved else unless_built_in(source, opened))
+    dataset, val = ranks.lead(lambda: read_for_training(inputs.data, request.val, lists, holds_out))
+    if lists.multi_label and not (saved or inputs.lists.multi_label or keeps_head or shows_several(dataset)):
         lists = replace(lists, multi_label=False)  # a new head need not be of the old one's kind
-        dataset, val = ranks.lead(lambda: read_for_training(request.data, request.val, lists, holds_out))
+        dataset, val = ranks.lead(lambda: read_for_training(inputs.data, request.val, lists, holds_out))
     files.read_indexes(each.paths[0] for each in (dataset, val) if each)  # on every rank
     if saved:
         network, recipe = replace(saved.network, ood=None), saved.recipe
@@ -166,7 +169,7 @@ def _start(request: Request, runtime: Runtime, saved: Checkpoint | None) -> tupl
         choices = {**choices, "keep_head": True} if not keeps_head and needs_old_head(dataset, opened) else choices
         task = MULTI_LABEL if lists.multi_label else SINGLE_LABEL
         recipe = Recipe.from_choices({"model": DEFAULT_MODEL, **choices}, len(dataset), task)
-        network = starting_network(opened(), recipe, dataset, request.overrides, request.replace_classes)
+        network = starting_network(opened(), recipe, dataset, overrides, request.replace_classes)
         if not recipe.from_scratch and (other := ranks.unlike_the_leader(lambda: checksums(network.weights))):
             raise ModelError(f"{OTHER_MODEL} ({other})")
     opened.cache_clear()
@@ -175,11 +178,9 @@ def _start(request: Request, runtime: Runtime, saved: Checkpoint | None) -> tupl
         "Classes, with their images: %s.", describe_classes(network.classes, given[0].counts(len(network.classes)))
     )
     _weights_by_name(recipe, network.classes)
-    return (
-        network,
-        recipe if saved else ranks.lead(lambda: _with_network_defaults(recipe, network, choices, len(dataset))),
-        given,
-    )
+    if not saved:
+        recipe = ranks.lead(lambda: _with_network_defaults(recipe, network, choices, len(dataset)))
+    return network, recipe, given
 
 
 def _first_plan(session: Session, recipe: Recipe, images: int, micro_batch: int | None) -> int | None:
@@ -195,12 +196,11 @@ def _first_plan(session: Session, recipe: Recipe, images: int, micro_batch: int 
     return micro_batch
 
 
-def _opened(request: Request, runtime: Runtime) -> Network:
-    source, overrides = request.model, request.overrides
+def _opened(source: Session | ModelSource, overrides: Overrides, from_scratch: bool, runtime: Runtime) -> Network:
     if isinstance(source, Session):
         overrides.refuse_variant()
         return overrides.applied_to(replace(source.network, weights=source.copied_weights()))
-    opener = unread_network if request.choices.get("from_scratch") else open_network
+    opener = unread_network if from_scratch else open_network
     return opener(source, progress=log.isEnabledFor(logging.INFO), overrides=overrides, budget=runtime.budget)
 
 

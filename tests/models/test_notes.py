@@ -1,6 +1,6 @@
 import pytest
 
-from resrun.models.class_names import names_from
+from resrun.models.notes import names_from
 
 
 @pytest.mark.parametrize(
