@@ -58,7 +58,8 @@ def test_ranks_with_different_jobs_are_refused(pictures, tiny_file):
 
 def test_a_command_that_does_not_share_acts_once(tiny_file):
     ending = mpiexec.run(2, "export", "--model", tiny_file, "--output=copy.safetensors")
-    assert (ending.status, ending.err) == (0, "Wrote copy.safetensors.\n")
+    named = f"Model: {tiny_file} (tiny), 3 classes, 32 pixels."
+    assert (ending.status, ending.err.splitlines()) == (0, [named, "Wrote copy.safetensors."])
 
 
 def test_python_programs_never_start_mpi(stripes, start_file):

@@ -117,7 +117,7 @@ def test_14_bits_and_negative_samples_are_left_to_the_user(start_file):
 
 
 def test_images_that_state_a_level_lend_it_to_those_that_do_not(start_file):
-    for name in "ab":
+    for name in "abcd":
         Path("set", name).mkdir(parents=True)
         Path("set", name, "0.tif").write_bytes(tiff(np.uint16([[[100], [300]]]), extra={281: 4095}))
     assert level_of(resrun.train("set", model=start_file, epochs=0).path) is None
