@@ -66,7 +66,7 @@ def stamp(path: str) -> tuple[int, int]:
 
 
 def open_file(path: str) -> IO[bytes]:
-    """Raises OSError."""
+    """Open a plain file or a zip member for binary reading. Raises OSError."""
     return found.unpacked() if (found := member(path)) else open(path, "rb")
 
 

@@ -14,7 +14,7 @@ log = logging.getLogger("resrun")
 
 
 def given_names(labels: Collection[str], given: NamesFile) -> dict[str, str]:
-    """Each label's name."""
+    """Map each integer label to its name in `given`. Raises UsageError if names are missing or ambiguous."""
     readings = _readings(labels, given)
     if not readings:
         least, most = min(map(int, labels)), max(map(int, labels))
@@ -29,7 +29,7 @@ def given_names(labels: Collection[str], given: NamesFile) -> dict[str, str]:
 
 
 def names_beside(dataset: Dataset, labels: Collection[str]) -> dict[str, str]:
-    """Each label's name, if the files beside the data set settle it. Integers are never wrong, so else they stay."""
+    """Map each integer label to its name, from a names file next to the data set. Empty unless that is unambiguous."""
     found = {}
     for path in dataset.names_files if are_integers(list(labels)) else ():
         with suppress(DataError):

@@ -84,9 +84,9 @@ class CpuBackend:
         self._block_weights = [large & {v for node in block for v in node.inputs.values()} for block in blocks(graph)]
 
     def plan(self, load: Workload, schedule: Schedule) -> Plan:
-        return self._plan(*self._key(load, schedule))
+        return self._plan(*self._plan_cache_key(load, schedule))
 
-    def _key(self, load: Workload, schedule: Schedule) -> tuple[object, ...]:
+    def _plan_cache_key(self, load: Workload, schedule: Schedule) -> tuple[object, ...]:
         return ((self._graph.inputs[0], (schedule.batch, *load.image)),), (load.output,), self._target(schedule)
 
     def _target(self, schedule: Schedule) -> Target:
@@ -94,11 +94,14 @@ class CpuBackend:
         return Target(self._isa, *how, cores=host_cores(), bfloat16=self._bfloat16, winograd_safe=self._winograd_safe)
 
     def best_batch(self, image: Shape) -> int:
+        """The fastest batch size for one worker on images of shape (C, H, W), memory allowing. Cached by shape."""
         return self._best_batch(image)
 
     def schedule(self, load: Workload) -> Schedule:
+        """The fastest workers, threads and batch size for `load` that fit in memory. Raises BudgetError."""
+
         def plan(schedule: Schedule) -> PlanSizes:
-            return self._sizes(*self._key(load, schedule))
+            return self._sizes(*self._plan_cache_key(load, schedule))
 
         batch = self.best_batch(load.image)
         if load.in_memory:
@@ -107,6 +110,8 @@ class CpuBackend:
         return self._fit(lambda budget: choose(budget, plan, self._block_weights))
 
     def schedule_whole(self, shapes: Mapping[str, Shape], in_place: frozenset[str]) -> Footprint:
+        """Schedule one run on inputs that cannot be split into batches. Inputs in `in_place` are not copied."""
+
         def plan(schedule: Schedule) -> Plan:
             return self._plan(tuple(shapes.items()), self._graph.outputs, self._target(schedule))
 
@@ -125,7 +130,7 @@ class CpuBackend:
         return self._budget.fit(plan)
 
     def lane(self, schedule: Schedule) -> Lane:
-        """If every thread is a worker, the helpers' pool is used, so a thread helps only once it has no batch."""
+        """The thread pool for the workers. With a worker per thread it is the intra-op pool, so idle ones help."""
         return self._helpers if schedule.workers == self._threads else Lane(schedule.workers)
 
     def run(
@@ -157,6 +162,7 @@ class CpuBackend:
             yield
 
     def prepare(self) -> None:
+        """Load or compile the kernels. On a CPU that is not yet tuned, first time the sparse kernel."""
         held = self._process.get().ledger.kept
         if self._may_tune:
             self._may_tune = False
@@ -177,12 +183,12 @@ class CpuBackend:
             else:
                 with process.setup:
                     libraries = self._budget.libraries(plan.kernel_sets, plan.isa, held=process.ledger.kept)
-                    self._keep(plan, process, libraries)
+                    self._load_and_pack_weights(plan, process, libraries)
                     workspace = Workspace(plan, self._kept, self._weights, libraries)
             yield workspace
             held.append(workspace)  # not after an interrupt, when a helper may still be writing to it
 
-    def _keep(self, plan: Plan, process: _Process, libraries: Sequence[Library]) -> None:
+    def _load_and_pack_weights(self, plan: Plan, process: _Process, libraries: Sequence[Library]) -> None:
         """Load the parameters and pack the constants that `plan` needs and that no earlier plan has made."""
         wanted = sum(buffer.nbytes for buffer in {*self._kept, *plan.kept})
         if wanted + max(plan.arena_bytes + plan.streamed_bytes, plan.read_bytes) > process.ledger.total:

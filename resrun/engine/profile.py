@@ -45,7 +45,7 @@ class _Stopwatch:
         self.seconds[name, str(details["kernel"])] += time.perf_counter() - start
 
 
-def _work(node: Node) -> str:
+def _kind_of_work(node: Node) -> str:
     if isinstance(node.op, InputGrad | WeightGrad):
         return "input gradient" if isinstance(node.op, InputGrad) else "weight gradient"
     return "backward" if ":back" in node.name else "forward"
@@ -70,7 +70,7 @@ def measure(
     kernels: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for name, kernel in watches[0].seconds:
         nanoseconds = round(1e9 * statistics.median(watch.seconds[name, kernel] for watch in watches))
-        kernels[name.partition(":")[0], _work(nodes[name])][kernel] += nanoseconds
+        kernels[name.partition(":")[0], _kind_of_work(nodes[name])][kernel] += nanoseconds
     layers = []
     for (name, work), times in kernels.items():
         node = nodes.get(name)

@@ -61,7 +61,7 @@ def choose(
         once = Schedule(1, threads, load.count, streamed=frozenset().union(*weights), once=True)
         if need(once) + REUSED_BYTES <= budget.room:
             return once
-    for schedule in _resident(load, threads, batch):
+    for schedule in _resident_schedules(load, threads, batch):
         if need(schedule) <= budget.room:
             return schedule
 
@@ -79,7 +79,7 @@ def choose(
     return streaming(smallest.batch, fewest)
 
 
-def _resident(load: Workload, threads: int, best: int) -> Iterator[Schedule]:
+def _resident_schedules(load: Workload, threads: int, best: int) -> Iterator[Schedule]:
     """Schedules that keep all weights in memory, fastest first. With few images, threads share each layer."""
     workers, batches = min(threads, load.most_workers or threads), ceil_div(load.count, load.batch or 1)
     if batches < workers:  # 9 images on 16 threads are done sooner by 3 workers of 5 than by 9 of 1

@@ -117,11 +117,11 @@ def explain_step(chosen: StepPlan, batch: int, fixed: int, limit: int) -> Memory
     summary = f"training at batch {batch}" + (f", {chosen.micro_batch} at a time" if chosen.micro_batch < batch else "")
     shapes = graph.shapes(chosen.step.inputs)
     cost = f"recomputing adds about {chosen.extra_work:.0%} more work" if chosen.extra_work else "nothing recomputed"
-    partitions = describe(graph, shapes, chosen.plan, _runs(chosen.partitions))
+    partitions = describe(graph, shapes, chosen.plan, _merged_partitions(chosen.partitions))
     return MemoryPlan(summary, partitions, fixed + chosen.nbytes, limit, cost)
 
 
-def _runs(partitions: Sequence[Partition]) -> list[tuple[Block, str]]:
+def _merged_partitions(partitions: Sequence[Partition]) -> list[tuple[Block, str]]:
     """The partitions' nodes and treatments, merging adjacent partitions that keep all their activations."""
     runs: list[tuple[Block, str]] = []
     for partition in partitions:

@@ -100,7 +100,7 @@ class CpuTraining:
         plan = chosen.plan
         if not (self.memory and self.memory[0].plan is plan):
             self.memory.clear()
-            stops = _stops(plan, micro_batch.buckets)
+            stops = _bucket_end_steps(plan, micro_batch.buckets)
             self.memory.append(Workspace.on_arrays(plan, tensors(chosen.step.state), self._libraries, stops))
         workspace = self.memory[0]
         for name, tensor in plan.inputs.items():
@@ -121,7 +121,7 @@ class CpuTraining:
         self._updater.run(self._helpers)
 
 
-def _stops(plan: Plan, buckets: Sequence[Collection[str]]) -> list[int]:
+def _bucket_end_steps(plan: Plan, buckets: Sequence[Collection[str]]) -> list[int]:
     """For each bucket, the number of steps after which that bucket and all earlier ones are complete."""
     done = {buffer.name: count for count, step in enumerate(plan.steps, 1) for buffer in step.buffers}
     return list(accumulate((max(map(done.__getitem__, bucket), default=0) for bucket in buckets), max))

@@ -55,7 +55,7 @@ def audit(request: Audit, observer: Observer) -> None:
 
 
 def findings_in(dataset: Dataset, val: Dataset | None, session: Session, observer: Observer) -> list[Finding]:
-    """Labels go by name alone, so the validation images may have others."""
+    """Audit the training and validation images with the model. Each set numbers its own classes."""
     classes, val_classes = new_classes(dataset), new_classes(val) if val else ()
     preprocessing = preprocessing_for(session, chain(dataset.paths, val.paths if val else ()))
     session.network = replace(session.network, preprocessing=preprocessing)

@@ -29,9 +29,9 @@ log = logging.getLogger("resrun")
 
 
 def classify(request: Classify, observer: Observer) -> int:
-    """Returns how many images failed."""
+    """Classify the images, and write the results to each requested output. Returns how many images failed."""
     to, glow, least, sort_into = request.destination, request.glow, request.rejection.min_probability, request.sort_into
-    resumable = _checked(request)
+    resumable = _validate_request(request)
     images = replace(Images.given("classify", request.inputs), most=glow.max_images, copies=sort_into)
     count, widest = images.survey()
     session = open_session(request.model, request.resources)
@@ -78,8 +78,8 @@ def classify(request: Classify, observer: Observer) -> int:
     return delivery.failed
 
 
-def _checked(request: Classify) -> OutputFile | None:
-    """Fail before the search. Returns the output, if it is one that a later run could carry on."""
+def _validate_request(request: Classify) -> OutputFile | None:
+    """Check the options and output paths up front. Returns the output file if it is resumable, else None."""
     to, trace_path = request.destination, request.glow.trace_path
     if request.glow.auto_instrument and not trace_path:
         log.warning("-auto-instrument does nothing without -trace-path")
@@ -106,7 +106,7 @@ def _checked(request: Classify) -> OutputFile | None:
 
 
 def _path_width(widest: int, min_probability: float | None) -> int | None:
-    """For the table on a terminal."""
+    """The width of the table's path column, cut to fit the terminal. None if the output is no terminal."""
     beside = AFTER_PATH + (0 if min_probability is None else len(UNSURE) + 2)
     return min(widest, width - beside) if (width := terminal_width()) else None
 

@@ -21,7 +21,7 @@ log = logging.getLogger("resrun")
 
 
 def embed(request: Embed, observer: Observer) -> int:
-    """Returns how many images failed."""
+    """Write each image's feature vector to a .npy file, and its path beside it. Returns how many images failed."""
     output = journal.journaled(request.output, request.overwrite, request.resume)
     names = _checked_outputs(output, (request.model.model, *request.inputs.named))
     images = Images.given("embed", request.inputs)
@@ -48,7 +48,7 @@ def embed(request: Embed, observer: Observer) -> int:
 
 
 def _checked_outputs(output: OutputFile, inputs: tuple[str, ...]) -> Path:
-    """Returns the file for the paths."""
+    """Check that the .npy output and its .paths.txt file can be written or resumed. Returns the latter's path."""
     if output.path.suffix.lower() != ".npy":
         raise UsageError(f"the output's name must end in .npy, unlike {output.path}")
     names = output.path.with_suffix(".paths.txt")

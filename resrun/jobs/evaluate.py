@@ -24,7 +24,7 @@ log = logging.getLogger("resrun")
 
 
 def evaluate(request: Evaluate, observer: Observer) -> int:
-    """Returns how many images failed."""
+    """Score the model on a labelled data set, and write the metrics. Returns how many images failed."""
     to, data = request.destination, request.inputs.data
     inputs = data, request.model.model, request.model.class_names
     if to.output:

@@ -25,7 +25,7 @@ class Survey(NamedTuple):
 
 @dataclass(frozen=True)
 class Images:
-    """They can be gone through more than once, in the same order, without holding a folder's worth of names."""
+    """The image paths that a command was given. Each iteration searches the folders again, in the same order."""
 
     verb: str  # what the command does to them
     paths: Sequence[str]
@@ -55,7 +55,7 @@ class Images:
         return cls(verb, paths)
 
     def after(self, done: int, skipped: Skipped | None = None) -> Iterator[str]:
-        """All but the first `done`."""
+        """The image paths, skipping the first `done`."""
         return islice(find_images(chain(self.paths, self.listed), skipped, self.copies), done, self.most)
 
     def __iter__(self) -> Iterator[str]:

@@ -36,7 +36,7 @@ def on_one_rank(command: Command, *arguments: Any) -> None:
 
 
 def on_every_rank(command: Command, request: Any, *display: Any) -> None:
-    """The command finds its ranks among the request's resources."""
+    """Run `command` on all ranks, after checking that their arguments agree. Sets `request.resources.ranks`."""
     if (launch := launched()).size == 1:
         command(request, *display)
         return

@@ -47,7 +47,7 @@ def log_model(choice: ModelChoice, network: Network) -> None:
 
 
 def open_session(choice: ModelChoice, resources: Resources, is_logged: bool = True) -> Session:
-    """Any other ranks must each be an `Assistant`."""
+    """Load the chosen model into a Session, and have any other ranks (each an `Assistant`) load it too."""
     overrides, runtime, progress = overrides_of(choice), runtime_of(resources), log.isEnabledFor(logging.INFO)
     network = open_network(choice.model, progress=progress, overrides=overrides, budget=runtime.budget)
     if is_logged:

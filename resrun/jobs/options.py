@@ -188,13 +188,13 @@ class RecipeChoices:
 
 
 def options_of(kind: Any) -> Iterator[Field[Any]]:
-    """The options of a request or group, with its groups opened. A field with no help is internal."""
+    """The fields of a request dataclass that are command-line options, with nested dataclasses flattened."""
     for each in fields(kind):
         yield from options_of(each.type) if is_dataclass(each.type) else [each] * hasattr(each.type, "__metadata__")
 
 
 def from_names(kind: type[T], values: Mapping[str, Any]) -> T:
-    """The request or group that holds those of `values` that are its fields."""
+    """Build the dataclass `kind`, and those nested in it, from a flat mapping of option names to values."""
     types: dict[str, Any] = {each.name: each.type for each in fields(kind)}  # type: ignore[arg-type]
     groups = {
         name: from_names(each, values) for name, each in types.items() if isinstance(each, type) and is_dataclass(each)

@@ -17,7 +17,7 @@ _PREPROCESSING = *_SIZE, *_COLOUR, "fit", "interpolation", "white_level"
 
 
 def open_with_original(choice: ModelChoice, resources: Resources) -> tuple[Session, Network]:
-    """For a command that saves the model. It says so if the options cost the out-of-distribution statistics."""
+    """The session, and the network without the preprocessing options. Warns if those drop its OOD statistics."""
     original = _original(choice, resources)  # first, so that the session's budget counts it
     session = open_session(choice, resources)
     if original and original.ood and not session.network.ood:
@@ -30,7 +30,7 @@ def open_with_original(choice: ModelChoice, resources: Resources) -> tuple[Sessi
 
 
 def _original(choice: ModelChoice, resources: Resources) -> Network | None:
-    """None if that is the choice itself. A file that does not open without some of the options keeps those."""
+    """The model opened with as few of the user's preprocessing options as it needs. None if none can be dropped."""
     for needed in (), _SIZE, _COLOUR, _SIZE + _COLOUR:
         plain = replace(choice, **{name: getattr(ModelChoice, name) for name in _PREPROCESSING if name not in needed})
         if plain == choice:

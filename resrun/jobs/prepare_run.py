@@ -60,9 +60,10 @@ LEAST_FOR_STATISTICS = 4  # images on a rank
 
 
 def prepare(request: Train, runtime: Runtime, observer: Observer, outputs: Outputs, left_out: Unreadable) -> Run:
+    """Set up a training run: load the model, check and split the images, plan memory, and restore any checkpoint."""
     limit = math.inf if request.time_limit is None else checked_number("time_limit", request.time_limit)
     deadline, overrides = time.monotonic() + limit, overrides_of(request.model)
-    saved = _saved_run(request, overrides, runtime, outputs) if request.destination.resume else None
+    saved = _checkpoint_to_resume(request, overrides, runtime, outputs) if request.destination.resume else None
     network, recipe, given = _start(request, overrides, runtime, saved)
     session, ranks = Session(network, runtime), runtime.ranks
     if overrides.white_level is None:
@@ -94,11 +95,11 @@ def prepare(request: Train, runtime: Runtime, observer: Observer, outputs: Outpu
         plan = plan_run(session, recipe, batch, len(training), costliest.decode_bytes, micro_batch)
     except BudgetError as error:
         raise with_largest_image(error, costliest.decode_bytes, costliest.largest) from None
-    _describe(network, recipe, sides, batch)
+    _log_training_summary(network, recipe, sides, batch)
     if plan.memory:
         observer.planned(plan.memory)
     if recipe.epochs:
-        _describe_sharing(recipe, batch, ranks.size, plan.stepper.learned_bytes)
+        _log_work_per_rank(recipe, batch, ranks.size, plan.stepper.learned_bytes)
         plan.stepper.prepare((len(ranks.share(batch)), *network.preprocessing.shape))
     session.backend.prepare()
 
@@ -129,7 +130,10 @@ def _choices(request: Train) -> dict[str, Any]:
     return options.given(request.recipe) | {option: value for option, value in of_model.items() if value is not None}
 
 
-def _saved_run(request: Train, overrides: Overrides, runtime: Runtime, outputs: Outputs) -> Checkpoint | None:
+def _checkpoint_to_resume(
+    request: Train, overrides: Overrides, runtime: Runtime, outputs: Outputs
+) -> Checkpoint | None:
+    """The checkpoint to resume from, or None. Raises if the request changes its recipe or preprocessing."""
     if not (saved := read_on_the_leader(outputs.checkpoint, runtime.ranks)):
         log.info("There is no checkpoint for %s, so the run starts from the beginning.", outputs.model)
         return None
@@ -156,7 +160,7 @@ def _start(
     holds_out = "val_split" in choices or bool(saved and saved.recipe.val_split != VAL_SPLIT)
     # For a new head, the class names are those of the labels.
     of_model = overrides if keeps_head else replace(overrides, classes=None)
-    opened = cache(partial(_opened, source, of_model, bool(choices.get("from_scratch")), runtime))
+    opened = cache(partial(_open_starting_network, source, of_model, bool(choices.get("from_scratch")), runtime))
     lists = for_model(inputs.lists, saved.network if saved else unless_built_in(source, opened))
     dataset, val = ranks.lead(lambda: read_for_training(inputs.data, request.val, lists, holds_out))
     if lists.multi_label and not (saved or inputs.lists.multi_label or keeps_head or shows_several(dataset)):
@@ -196,7 +200,9 @@ def _first_plan(session: Session, recipe: Recipe, images: int, micro_batch: int 
     return micro_batch
 
 
-def _opened(source: Session | ModelSource, overrides: Overrides, from_scratch: bool, runtime: Runtime) -> Network:
+def _open_starting_network(
+    source: Session | ModelSource, overrides: Overrides, from_scratch: bool, runtime: Runtime
+) -> Network:
     if isinstance(source, Session):
         overrides.refuse_variant()
         return overrides.applied_to(replace(source.network, weights=source.copied_weights()))
@@ -224,7 +230,7 @@ def _with_network_defaults(recipe: Recipe, network: Network, choices: Mapping[st
     return recipe
 
 
-def _describe(network: Network, recipe: Recipe, sides: Split, batch: int) -> None:
+def _log_training_summary(network: Network, recipe: Recipe, sides: Split, batch: int) -> None:
     task = f"{recipe.model} on {len(sides.training):,} images in {len(network.classes)} classes"
     if sides.validation:
         log.info("Training %s. Scoring on %s.", task, sides.scored_on)
@@ -237,7 +243,7 @@ def _describe(network: Network, recipe: Recipe, sides: Split, batch: int) -> Non
     log.debug("%s", recipe)
 
 
-def _describe_sharing(recipe: Recipe, batch: int, ranks: int, learned_bytes: int) -> None:
+def _log_work_per_rank(recipe: Recipe, batch: int, ranks: int, learned_bytes: int) -> None:
     if ranks == 1:
         return
     least, sent = batch // ranks, format_bytes(2 * learned_bytes * (ranks - 1) / ranks)

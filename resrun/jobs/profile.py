@@ -26,7 +26,7 @@ TRAINING_BATCH, MOST_IMAGES = 16, 4096
 
 
 def profile(request: ProfileLayers) -> tuple[Profile, int, int]:
-    """The times, and the images and threads that they are for."""
+    """Time each layer in inference or a training step. Returns the profile, the batch size and the thread count."""
     step = request.step
     if not request.train and (step.freeze, step.freeze_bn) != (None, None):
         raise UsageError("those options are for training: add --train")
@@ -53,7 +53,7 @@ def profile(request: ProfileLayers) -> tuple[Profile, int, int]:
 
 
 def _zeros(session: Session, x: Array) -> dict[str, float]:
-    """Of each layer's input. An image at a time, since all of its activations are then held at once."""
+    """The fraction of zeros in each convolution or linear layer's input. Runs one image at a time, to save memory."""
     graph, schedule = session.network.graph, Schedule(threads=session.runtime.threads)
     inputs = {node.name: node.inputs["x"] for node in for_inference(graph).nodes if isinstance(node.op, Product)}
     values = list(dict.fromkeys(inputs.values()))
@@ -63,7 +63,7 @@ def _zeros(session: Session, x: Array) -> dict[str, float]:
 
 
 def _profile_inference(session: Session, x: Array, rounds: int) -> Profile:
-    """The batch runs as one, with the threads sharing each layer."""
+    """Time each layer of a forward pass on the whole batch `x`, with all threads sharing each layer."""
     graph, schedule = for_inference(session.network.graph), Schedule(threads=session.runtime.threads, batch=len(x))
     inputs, backend = {graph.inputs[0]: x}, session.backend
     shapes = graph.shapes({graph.inputs[0]: x.shape})
@@ -73,7 +73,7 @@ def _profile_inference(session: Session, x: Array, rounds: int) -> Profile:
 
 
 def _profile_training(session: Session, x: Array, rounds: int, freeze: str | None, freeze_bn: bool) -> Profile:
-    """Steps at a rate of zero, which change only the running statistics."""
+    """Time each layer of a training step. The learning rate is 0, so only running statistics change."""
     zeros, classes = _zeros(session, x), len(session.network.classes)
     stepper = Stepper(session, what_learns(session.network, freeze, freeze_bn), micro_batch=len(x), shapes=1)
     targets = session.network.task.targets(np.arange(len(x)) % classes, classes, 0, 1 / len(x))

@@ -60,14 +60,14 @@ def quantize(request: QuantizeModel, observer: Observer) -> Quantized:
     with quantizing.room_for(session, keep_float):  # what more images would not mend is refused first
         distinct, failed = _distinct(session, sample, observer)
     calibrating, held_out = distinct[::3], [path for index, path in enumerate(distinct) if index % 3]
-    _write(session, calibrating, keep_float, request.output, observer)
+    _calibrate_and_save(session, calibrating, keep_float, request.output, observer)
     return Quantized(
         compare(session, original, open_network(request.output), held_out), failed, parameter_bytes(original.graph)
     )
 
 
 def _distinct(session: Session, paths: list[str], observer: Observer) -> tuple[list[str], int]:
-    """Those that can be read and are no copies of earlier ones, and how many cannot be read."""
+    """The paths of the readable images, without near-duplicates, and the number that cannot be read."""
     hashes, readable = bytearray(), []
     decoded = zip(paths, Predictor(session).pixels(paths), strict=True)
     for path, pixels in observer.over("looking for copies", decoded, len(paths)):
@@ -90,7 +90,9 @@ def _distinct(session: Session, paths: list[str], observer: Observer) -> tuple[l
     return distinct, len(paths) - len(readable)
 
 
-def _write(session: Session, paths: list[str], keep_float: list[str], output: Path, observer: Observer) -> None:
+def _calibrate_and_save(
+    session: Session, paths: list[str], keep_float: list[str], output: Path, observer: Observer
+) -> None:
     log.info("Calibrating on %s.", counted(len(paths), "image"))
     with observer.working("", len(paths)) as advance:
 

@@ -40,7 +40,7 @@ class Trained(NamedTuple):
 
 
 def train(request: Train, observer: Observer, saved: Callable[[Trained], None] = lambda _: None) -> Trained:
-    """`saved` is called on the leader, before the report is made. Only the leader's result has that model."""
+    """Train, save the best epoch's model, and write any report. Rank 0 calls `saved` before the report."""
     to, ranks, left_out = request.destination, request.resources.ranks, Unreadable()
     if page := to.report:
         from resrun.jobs.sinks.report import Report, check_report

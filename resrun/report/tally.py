@@ -54,7 +54,7 @@ class TalliedImage(NamedTuple):
 
 
 class Tally:
-    """Counts results, and picks the notable images: the most confident mistakes, or unlabelled, the least confident."""
+    """Counts a report's results, and samples images to show. Notable ones are confident mistakes, or least sure."""
 
     def __init__(self, classes: int) -> None:
         self.images = 0
@@ -131,7 +131,7 @@ class Tally:
         return self._notable.items()
 
     def chosen(self, size_of: Callable[[TalliedImage], int]) -> list[TalliedImage]:
-        """The notable images, and then an equal number from each cell, the largest first by `size_of`.
+        """The images to show: the notable ones, then equally from each confusion cell, largest `size_of` first.
 
         Flagged images and plain ones take turns, until one kind runs out.
         """

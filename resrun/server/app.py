@@ -29,6 +29,8 @@ CLIENT_LEFT = 499  # as in nginx's logs
 
 
 class Application:
+    """The ASGI application: the routes, with access checks, load accounting, metrics and JSON errors."""
+
     def __init__(self, routes: Routes, access: Access) -> None:
         self._load, self._metrics, self._access = routes.load, routes.metrics, access
         table = [Route(path, partial(self._respond, work), methods=[method]) for method, path, work in routes.table()]

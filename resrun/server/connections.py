@@ -17,7 +17,7 @@ _REFUSAL = (
 
 
 class BoundedConnection(H11Protocol):
-    """A timer runs whenever the server waits for the client to send headers, to end a refused body, or to read."""
+    """An HTTP connection that times out a slow client, and evicts the longest idle one when there are too many."""
 
     def __init__(self, limits: Limits, **arguments: Any) -> None:
         super().__init__(**arguments)

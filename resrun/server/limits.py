@@ -32,6 +32,7 @@ class Limits:
 
     @classmethod
     def within(cls, room: int, threads: int, request: Serve) -> "Limits":
+        """The limits for a server with `room` bytes of free memory, unless the command's options set them."""
         pool = _between(int(REQUESTS_SHARE * room), *REQUESTS_BYTES)
         body = min(BODY_BYTES, pool // 2) if request.max_body is None else _body_bytes(request.max_body)
         queue = request.max_queue or max(2 * MOST_IMAGES, 8 * threads)
@@ -79,6 +80,7 @@ class Load:
 
     @contextmanager
     def share(self) -> Iterator["Share"]:
+        """Yield one request's account, and release its bytes, images and slot when the request ends."""
         share = Share(self)
         try:
             yield share

@@ -83,14 +83,14 @@ class Routes:
 
     async def classify(self, request: Request) -> Response:
         options = _options(request, topk=int, min_probability=float)
-        return await self._answer(request, partial(self._service.classifying, **options))
+        return await self._answer_uploaded_images(request, partial(self._service.classifying, **options))
 
     async def embed(self, request: Request) -> Response:
         _options(request)
-        return await self._answer(request, self._service.embedding)
+        return await self._answer_uploaded_images(request, self._service.embedding)
 
-    async def _answer(self, request: Request, ask: Callable[[], Query]) -> Response:
-        share, query = self._admitted(request), _as_client_error(ask)
+    async def _answer_uploaded_images(self, request: Request, ask: Callable[[], Query]) -> Response:
+        share, query = self._admit_request(request), _as_client_error(ask)
         sent = await uploads(request, share)
         images = [FileBytes("", sent)] if isinstance(sent, bytes) else sent
         share.take(sum(query.answer_bytes + 20 * len(image.name) for image in images))
@@ -112,7 +112,7 @@ class Routes:
 
     async def infer(self, request: Request) -> Response:
         self._check_model(request)
-        share = self._admitted(request)
+        share = self._admit_request(request)
         text, binary = protocol.split(await whole_body(request, share), request.headers.get(protocol.HEADER_LENGTH))
         share.take(await self._off_loop(request, partial(protocol.parsing_bytes, text)))
         asked = await self._off_loop(request, partial(protocol.Inference.parse, text, binary))
@@ -140,7 +140,7 @@ class Routes:
                 404, f"there is no such model. This server has {self._name}, version {protocol.VERSION}"
             )
 
-    def _admitted(self, request: Request) -> Share:
+    def _admit_request(self, request: Request) -> Share:
         if not self.is_ready:
             raise unavailable("the server is still starting")
         share: Share = request.scope["share"]

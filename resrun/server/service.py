@@ -36,7 +36,7 @@ class Query:
 
 
 class Service:
-    """Each method raises an Error for what this model cannot do: a backbone has no classes, for one."""
+    """The served model's predictors. A method raises Error for what the model lacks, such as a backbone's classes."""
 
     def __init__(self, session: Session, request: Serve) -> None:
         self.session, self._request, self._network = session, request, session.network
@@ -60,6 +60,7 @@ class Service:
         return embedder(self.session, self._options)
 
     def classifying(self, topk: object = None, min_probability: object = None) -> Query:
+        """The query for a /classify request: its predictor, and a function that writes an image's result as JSON."""
         network, rejection = self._network, self._request.rejection
         least = rejection.min_probability if min_probability is None else min_probability
         count = (1 if network.thresholds else DEFAULT_TOPK) if topk is None else checked_count("topk", topk)

@@ -24,14 +24,14 @@ _NEAR_SRGB = 25
 
 
 def is_plain_rgb(image: Image.Image) -> bool:
-    return image.mode == "RGB" and not image.has_transparency_data and not _profile_of(image)
+    return image.mode == "RGB" and not image.has_transparency_data and not _icc_transform(image)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """A new RGB image, or `image` itself if it needs no change."""
     if is_plain_rgb(image):
         return image
-    convert, profile = _tile_converter(image), _profile_of(image)
+    convert, profile = _tile_converter(image), _icc_transform(image)
     rgb = Image.new("RGB", image.size, "white")
     for box in tiles(image.size):
         tile = convert(cut(image, box))
@@ -78,17 +78,17 @@ def _profile_converter(cmyk_profile: bytes) -> TileConverter:
         return partial(Image.Image.convert, mode="RGB")
 
 
-def _profile_of(image: Image.Image) -> "ImageCmsTransform | None":
+def _icc_transform(image: Image.Image) -> "ImageCmsTransform | None":
     """The transform from a gray or RGB image's ICC profile to sRGB, or None if the image needs none."""
     profile = image.info.get("icc_profile")
     space = b"GRAY" if image.mode in ("1", "L", "LA", "La") else b"RGB "
     if not isinstance(profile, bytes) or profile[16:20] != space:
         return None
-    return _if_far_from_srgb(profile, "L" if space == b"GRAY" else "RGB")
+    return _srgb_transform_if_needed(profile, "L" if space == b"GRAY" else "RGB")
 
 
 @lru_cache(16)
-def _if_far_from_srgb(profile: bytes, mode: str) -> "ImageCmsTransform | None":
+def _srgb_transform_if_needed(profile: bytes, mode: str) -> "ImageCmsTransform | None":
     from PIL import ImageCms
 
     try:

@@ -55,8 +55,8 @@ def open_picture(
     `working_bytes` says what the block itself will allocate for a picture of a given size, to be reserved as well.
     """
     name = source_name(source)
-    with _reserved(source, least_side, reserve, working_bytes) as header:
-        picture = _attempt(name, lambda: _upright_rgb(header, white_level), header.explain)
+    with _header_with_memory_reserved(source, least_side, reserve, working_bytes) as header:
+        picture = _run_or_raise_image_error(name, lambda: _upright_rgb(header, white_level), header.explain)
         try:
             yield picture
         except MemoryError:
@@ -71,12 +71,12 @@ def white_level_evidence(source: ImageSource, reserve: Reserve | None = None) ->
     def measure() -> Extent | None:
         return image.evidence() if header.is_deep and isinstance(image := header.decode()[0], DeepImage) else None
 
-    with _reserved(source, None, reserve, lambda size: 0) as header:
-        return _attempt(source_name(source), measure, header.explain)
+    with _header_with_memory_reserved(source, None, reserve, lambda size: 0) as header:
+        return _run_or_raise_image_error(source_name(source), measure, header.explain)
 
 
 @contextmanager
-def _reserved(
+def _header_with_memory_reserved(
     source: ImageSource,
     least_side: int | None,
     reserve: Reserve | None,
@@ -85,7 +85,7 @@ def _reserved(
     name, unpacked = source_name(source), unpacked_bytes(source)
 
     def header_in(scope: ExitStack) -> Header:
-        return _attempt(name, lambda: read_header(source, least_side, scope), str)
+        return _run_or_raise_image_error(name, lambda: read_header(source, least_side, scope), str)
 
     def needs(header: Header) -> tuple[int, str]:
         return unpacked + _peak_bytes(header, working_bytes), "decoding its {}x{} pixels".format(*header.full_size)
@@ -136,7 +136,7 @@ def _peak_bytes(header: Header, working_bytes: Callable[[tuple[int, int]], int])
     return FIXED_BYTES + max(decoding, converting) + max(working_bytes(header.size), working_bytes(header.size[::-1]))
 
 
-def _attempt(name: str, step: Callable[[], T], explain: Callable[[Exception], str]) -> T:
+def _run_or_raise_image_error(name: str, step: Callable[[], T], explain: Callable[[Exception], str]) -> T:
     failure: ImageError
     try:
         with quietly():

@@ -113,7 +113,7 @@ class DeepImage:
             for _, tile in self._tiles(self._colour)
         )
 
-    def _white(self, given: float | None) -> float:
+    def _choose_white_level(self, given: float | None) -> float:
         extent = self.extent()
         if stated := self._stated_white(extent):
             return stated
@@ -139,7 +139,7 @@ class DeepImage:
 
     def in_8_bits(self, white_level: float | None) -> Image.Image:
         """Gray or RGB, composited on white. `white_level` is for a file that states none."""
-        (height, width, channels), white = self.samples.shape, self._white(white_level)
+        (height, width, channels), white = self.samples.shape, self._choose_white_level(white_level)
         colours, key = self._colour.shape[2], self.info.get("transparency")
         opaque = self._opaque(white) if channels > colours else None
         image = Image.new("L" if colours == 1 else "RGB", (width, height))

@@ -26,10 +26,10 @@ def stored_bytes(mode: str, size: tuple[int, int]) -> int:
 def decoder_bytes(image: Image.Image, file_bytes: int) -> int:
     """The decoder's working memory, apart from the decoded image. Call it before `image.draft`."""
     rows = 32 * image.width  # a few rows of up to 8 bytes a pixel
-    return rows + math.ceil(_DECODERS.get(image.format or "", _streaming)(image, file_bytes))
+    return rows + math.ceil(_DECODERS.get(image.format or "", _streaming_decoder_bytes)(image, file_bytes))
 
 
-def _streaming(image: Any, file_bytes: int) -> float:
+def _streaming_decoder_bytes(image: Any, file_bytes: int) -> float:
     # Run-length BMP, and PPM in text or at odd depths, are decoded in Python: into a growing buffer, then a copy.
     if any(tile.codec_name in Image.DECODERS for tile in image.tile):
         return 2.25 * stored_bytes(image.mode, image.size) + BLOCK_BYTES
@@ -37,7 +37,7 @@ def _streaming(image: Any, file_bytes: int) -> float:
     return stored_bytes(image.mode, image.size) if getattr(image, "dispose", None) else 0
 
 
-def _jpeg(image: Any, file_bytes: int) -> float:
+def _jpeg_decoder_bytes(image: Any, file_bytes: int) -> float:
     total = 2 * image.decodermaxblock + 128 * image.width  # the input block, and a row of 16x16 blocks
     if image.info.get("progressive") or image.info.get("scan_per_channel"):
         # libjpeg holds every 16-bit coefficient at full size, even for a draft.
@@ -46,18 +46,18 @@ def _jpeg(image: Any, file_bytes: int) -> float:
     return float(total)
 
 
-def _webp(image: Any, file_bytes: int) -> float:
+def _webp_decoder_bytes(image: Any, file_bytes: int) -> float:
     # libwebp's two RGBA canvases, and Pillow's copy of one.
     return float(12.25 * image.width * image.height + 2 * file_bytes)
 
 
-def _avif(image: Any, file_bytes: int) -> float:
+def _avif_decoder_bytes(image: Any, file_bytes: int) -> float:
     # The planes, dav1d's own data on each block, and two copies in RGB.
     pixel = 1.5 * _plane_bytes(image) + 1 + len(image.mode)
     return float(pixel * (image.width + 128) * (image.height + 128) + 2 * file_bytes + _CODEC_BYTES)
 
 
-def _heic(image: Any, file_bytes: int) -> float:
+def _heic_decoder_bytes(image: Any, file_bytes: int) -> float:
     # The planes in libde265 and in libheif, and the steps from there to RGB.
     pixel = 2 * _plane_bytes(image) + len(image.mode)
     return float(pixel * (image.width + 64) * (image.height + 64) + 3 * file_bytes + _CODEC_BYTES)
@@ -69,7 +69,7 @@ def _plane_bytes(image: Image.Image) -> float:
     return samples * (1 if image.info.get("bit_depth") == 8 else 2)
 
 
-def _tiff(image: Any, file_bytes: int) -> float:
+def _tiff_decoder_bytes(image: Any, file_bytes: int) -> float:
     tags, tag = image.tag_v2, ExifTags.Base
     width, height = tags[tag.ImageWidth], tags[tag.ImageLength]
     columns = tags.get(tag.TileWidth, width)
@@ -85,10 +85,10 @@ def _tiff(image: Any, file_bytes: int) -> float:
 
 
 _DECODERS: dict[str, Callable[[Any, int], float]] = {
-    "JPEG": _jpeg,
-    "MPO": _jpeg,
-    "WEBP": _webp,
-    "AVIF": _avif,
-    "HEIF": _heic,
-    "TIFF": _tiff,
+    "JPEG": _jpeg_decoder_bytes,
+    "MPO": _jpeg_decoder_bytes,
+    "WEBP": _webp_decoder_bytes,
+    "AVIF": _avif_decoder_bytes,
+    "HEIF": _heic_decoder_bytes,
+    "TIFF": _tiff_decoder_bytes,
 }

@@ -127,7 +127,7 @@ def _file_header(file: IO[bytes], path: str, least_side: int | None) -> Header:
     def decode() -> tuple[Image.Image | DeepImage, int]:
         if is_16_bit_colour:
             return _16_bit_colour(pending.pop(), form, file), orientation
-        return _deep_if_so(_Loaded(pending.pop())), orientation
+        return _as_deep_image_if_over_8_bits(_Loaded(pending.pop())), orientation
 
     return Header(
         full_size=full_size,
@@ -165,7 +165,7 @@ def _image_header(image: Image.Image) -> Header:
             pixels = _Loaded(image)
             pixels.readonly = 1  # Pillow then copies before any write
             # The orientation is read only now: loading a TIFF applies it, and drops the tag.
-            return _deep_if_so(pixels), _orientation(image)
+            return _as_deep_image_if_over_8_bits(pixels), _orientation(image)
 
     file, pixel_bytes = getattr(image, "fp", None), stored_bytes(image.mode, image.size)
     copied = pixel_bytes * (image.mode in _DEEP_MODES)
@@ -210,7 +210,7 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _deep_if_so(image: Image.Image) -> Image.Image | DeepImage:
+def _as_deep_image_if_over_8_bits(image: Image.Image) -> Image.Image | DeepImage:
     if image.mode not in _DEEP_MODES:
         return image
     samples = np.empty((image.height, image.width, 1), ImageMode.getmode(image.mode).typestr)

@@ -181,7 +181,7 @@ class Layout:
         data, dtype = np.zeros(self._shape, np.uint8), self.dtype
         predictor = self.tags.get(Tag.Predictor, 1) if self.tags.get(Tag.Compression) in _PREDICTED_CODECS else 1
         for index, plane in enumerate(data):
-            image: Any = TiffImageFile(self._as_gray(file, index))
+            image: Any = TiffImageFile(self._plane_as_gray_tiff(file, index))
             # Pillow then decodes into the array, and does not count its bytes as pixels against its limit.
             image.im = Image.frombuffer("L", image.size, plane, "raw", "L", 0, 1).im
             image.load()
@@ -202,7 +202,7 @@ class Layout:
             significant = row.reshape(len(row), size, -1)[:, :: -1 if order == "<" else 1]
             row[...] = significant.transpose(0, 2, 1).reshape(row.shape)
 
-    def _as_gray(self, file: IO[bytes], plane: int) -> io.BytesIO:
+    def _plane_as_gray_tiff(self, file: IO[bytes], plane: int) -> io.BytesIO:
         tags, starts, lengths = self.tags, self.starts[self._tiles_of(plane)], self.lengths[self._tiles_of(plane)]
         offsets = tuple(accumulate(lengths[:-1], initial=8))
         entries: dict[int, Any] = {Tag.ImageWidth: (self._shape[2],), Tag.ImageLength: (self.size[1],)}

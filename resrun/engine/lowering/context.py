@@ -237,7 +237,7 @@ class Context:
         return self.tasks_for_all(TASKS_PER_THREAD)
 
     def tasks_for_all(self, each: int) -> int:
-        """A task count of `each` per thread, raised on CPUs with slow cores so that they do not delay a step."""
+        """The task count that gives every thread `each` tasks; more if some cores are slow, and 1 for one thread."""
         return round(self.threads * each / self.cores.slowest) if self.threads > 1 else 1
 
     def tasks(self, items: int, item_floats: int) -> int:

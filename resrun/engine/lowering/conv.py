@@ -37,14 +37,14 @@ def geometry(op: Weighted, x: Shape, y: Shape) -> tuple[Geometry, int]:
 @rule
 def layer(op: Weighted | GatedConv, c: Context) -> None:
     w, groups = geometry(op, c.shape("x"), c.shapes[c.node.output])
-    whole = _product(c, op, c.input("x"), w, groups, c.input("scale"), ABSENT, op.relu)
+    whole = _describe_convolution(c, op, c.input("x"), w, groups, c.input("scale"), ABSENT, op.relu)
     (_emit_adjoint if isinstance(op, ConvTranspose) else _emit)(c, whole)
 
 
 @rule
 def input_grad(op: InputGrad, c: Context) -> None:
     w, groups = geometry(op.forward, op.x, c.shape("dy"))
-    whole = _product(c, op.forward, c.input("dy"), w, groups, ABSENT, c.input("scale"), relu=False)
+    whole = _describe_convolution(c, op.forward, c.input("dy"), w, groups, ABSENT, c.input("scale"), relu=False)
     if not c.target.bfloat16:
         whole = replace(whole, mask=c.input("mask"))
     (_emit if isinstance(op.forward, ConvTranspose) else _emit_adjoint)(c, whole)
@@ -63,7 +63,7 @@ def int8_conv(op: Int8Conv, c: Context) -> None:
     choose_algorithm(INT8_ALGORITHMS, c, a).emit(c, a)
 
 
-def _product(
+def _describe_convolution(
     c: Context, op: Weighted, x: Floats, w: Geometry, groups: int, scale: Floats, input_scale: Floats, relu: bool
 ) -> Convolution:
     """Describe the current node as a convolution of x, with its weight and epilogue, and allocate its output."""

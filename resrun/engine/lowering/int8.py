@@ -35,6 +35,7 @@ def quantize(op: Quantize, c: Context) -> None:
 
 @rule
 def unfold(op: Unfold, c: Context) -> None:
+    """Emit a quantizing im2col: each window of the float input becomes the channels of one uint8 pixel."""
     w, length, panel = window_geometry(op.window, c.shape("x")), c.shapes[c.node.output][1], c.isa.panel
     row_floats = ceil_div((w.in_width + op.window.padding[1] + op.window.padding[3]) * w.channels, panel) * panel
     tasks = c.tasks(w.images * w.out_height, w.out_width * length)

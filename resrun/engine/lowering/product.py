@@ -130,7 +130,7 @@ def allocate_packed(c: Context, p: Convolution, points: int, pairs: bool = False
 
 
 def bands(c: Context, w: Geometry) -> int:
-    """2 if two threads should each keep to half of the pixels; 1 if reading the weights twice would cost more."""
+    """How many bands to split the output pixels into: 2 for two threads and many pixels, otherwise 1."""
     return 2 if c.threads == 2 and w.pixels >= MIN_BANDED_PIXELS else 1
 
 

@@ -16,7 +16,7 @@ TASKS_PER_THREAD = 2  # few, since each task builds its own masks and reads its 
 
 
 def suits(c: Context, p: Convolution) -> bool:
-    """For an ungrouped layer after a ReLU, whose inputs fill a bit mask and whose outputs fill a strip."""
+    """Whether the sparse kernel applies: an ungrouped layer after a ReLU, with enough input and output channels."""
     w, g = p.window, p.weights.grouping
     words = w.channels // 2 if p.compute_dtype == BFLOAT16 else w.channels
     fills_masks = words % MASK_BITS == 0 or words > 2 * MASK_BITS  # two full masks pay for a last, partial one

@@ -59,6 +59,7 @@ def batch_norm_grad(op: ops.BatchNormGrad, c: Context) -> None:
 
 @rule
 def fold_grad(op: ops.FoldGrad, c: Context) -> None:
+    """Emit the gradient of BatchNorm's weight from per-channel sums: (dot - mean * total) / sqrt(variance + eps)."""
     dot, total, variance, mean = map(c.input, ("dot", "total", "variance", "mean"))
     c.emit(kernel.FoldGradArgs(dot, total, variance, mean, c.output(), op.eps, c.shape("dot")[0]), 1)
 

@@ -40,6 +40,7 @@ class View:
 
     @property
     def repeats(self) -> bool:
+        """Whether the view is broadcast: some axis longer than 1 has stride 0."""
         return any(size > 1 and not stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     @property

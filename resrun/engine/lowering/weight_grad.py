@@ -69,7 +69,7 @@ def weight_grad(op: WeightGrad, c: Context) -> None:
 
 
 def _suits_winograd(isa: InstructionSet, g: _Gradient) -> bool:
-    w, run_groups = g.window, _run_groups(isa.panel, g)
+    w, run_groups = g.window, _groups_per_run(isa.panel, g)
     runs, left = divmod(g.groups, run_groups)
     fills_vectors = not left and w.channels // runs % isa.panel == g.outputs // runs % isa.lanes == 0
     wastes_little = run_groups <= 2 or run_groups * w.channels // g.groups == isa.panel  # on products across groups
@@ -88,7 +88,7 @@ def _emit_sparse_or(c: Context, g: _Gradient, dense: Callable[[], None], dense_c
     return c.branch_on_density(g.x, words, limit, partial(_emit_sparse, c, g), dense, dtype_of(g.x))
 
 
-def _partial_floats(c: Context) -> int:
+def _max_partial_floats(c: Context) -> int:
     return PARTIAL_FLOATS * max(1, c.threads // THREADS_PER_PARTIAL)
 
 
@@ -110,7 +110,7 @@ def _emit_sparse(c: Context, g: _Gradient) -> None:
     input_tasks, output_tasks = ceil_div(w.channels, SPARSE_SIDE), ceil_div(g.outputs, SPARSE_SIDE)
     floats, tasks = taps * w.channels * g.outputs, taps * input_tasks * output_tasks
     wanted = max(c.wanted_tasks, pixels * floats // (2 * TASK_PRODUCTS))
-    splits = max(1, min(ceil_div(wanted, tasks), pixels // (4 * MASK_BITS), _partial_floats(c) // floats))
+    splits = max(1, min(ceil_div(wanted, tasks), pixels // (4 * MASK_BITS), _max_partial_floats(c) // floats))
     most = w.channels // MASK_BITS, g.outputs // strip
     input_tasks, output_tasks = _refine_tasks((input_tasks, output_tasks), most, c.tasks_for_all(3) // (splits * taps))
     sums, tasks = c.temporary("sums", splits * floats), taps * input_tasks * output_tasks
@@ -122,14 +122,14 @@ def _emit_sparse(c: Context, g: _Gradient) -> None:
     c.emit(unpack, tasks, scratch=(taps * strip * CACHE_LINE,))
 
 
-def _run_groups(panel: int, g: _Gradient) -> int:
+def _groups_per_run(panel: int, g: _Gradient) -> int:
     """The fewest groups whose inputs fill whole panels."""
     return panel // math.gcd(panel, g.window.channels // g.groups)
 
 
 def _emit_winograd(c: Context, g: _Gradient) -> None:
     """Divide Winograd's weight gradient into tasks by pixels, groups, outputs and inputs, and emit it."""
-    isa, w, run_groups = c.isa, g.window, _run_groups(c.isa.panel, g)
+    isa, w, run_groups = c.isa, g.window, _groups_per_run(c.isa.panel, g)
     runs = g.groups // run_groups
     inputs, outputs = w.channels // runs, g.outputs // runs
     task_runs = max(1, WINOGRAD_SIDE // max(inputs, outputs))
@@ -137,7 +137,9 @@ def _emit_winograd(c: Context, g: _Gradient) -> None:
     tiles, total = ceil_div(outputs, isa.tile_rows), w.images * patches(w)
     floats = runs * tiles * isa.tile_rows * 9 * inputs
     wanted = max(2 * c.threads, total * 4 * floats // (2 * TASK_PRODUCTS))
-    splits = max(1, min(ceil_div(wanted, math.prod(tasks)), total // BLOCK_PATCHES, 2 * _partial_floats(c) // floats))
+    splits = max(
+        1, min(ceil_div(wanted, math.prod(tasks)), total // BLOCK_PATCHES, 2 * _max_partial_floats(c) // floats)
+    )
     most = max(tasks[1], outputs // MIN_SIDE), max(tasks[2], inputs // MIN_SIDE)
     if task_runs == 1 or runs == 1:
         tasks = tasks[0], *_refine_tasks(tasks[1:], most, c.tasks_for_all(1) // (splits * tasks[0]))
@@ -162,7 +164,7 @@ def _emit_stem(c: Context, g: _Gradient) -> None:
     tiles, panels, total = ceil_div(g.outputs, isa.tile_rows), ceil_div(length, isa.panel), w.images * patches(w)
     floats, column_tasks = tiles * isa.tile_rows * panels * isa.panel, ceil_div(g.outputs, MIN_SIDE)
     wanted = max(c.wanted_tasks, total * 4 * floats // TASK_PRODUCTS)
-    splits = max(1, min(wanted, total // BLOCK_PATCHES, _partial_floats(c) // floats))
+    splits = max(1, min(wanted, total // BLOCK_PATCHES, _max_partial_floats(c) // floats))
     layout = GradientLayout(1, length, g.outputs, 1, 1, 0, tiles, panels, splits)
     sums, zeros = c.temporary("sums", splits * floats), c.zeros(g.outputs)
     phases = kernel.WinogradWeightGradArgs(x, g.dy, sums, zeros, w, g.outputs, layout, STEM_PATCHES, 1, 1, column_tasks)
@@ -201,7 +203,7 @@ def _emit_direct(c: Context, g: _Gradient, dtype: DType) -> None:
 
     # Splitting by pixels packs nothing twice, so it is preferred while the partial sums stay small.
     wanted = max(c.wanted_tasks, pixels * floats // TASK_PRODUCTS)
-    splits = max(1, min(wanted, pixels // (2 * block), _partial_floats(c) // floats))
+    splits = max(1, min(wanted, pixels // (2 * block), _max_partial_floats(c) // floats))
     row_tasks, column_tasks = split(tiles, c.cores.fitted(TASK_TILES), panels, ceil_div(wanted, splits * runs))
 
     layout = GradientLayout(groups, inputs, outputs // groups, run_groups, runs, tap_vectors, tiles, panels, splits)
@@ -226,7 +228,7 @@ def _emit_amx(c: Context, g: _Gradient) -> None:
     side = max(1, min(SPARSE_SIDE, math.isqrt(c.cores.fitted(MATRIX_TASK_SUMS) // taps)) // SQUARE)
     tasks = ceil_div(rows, side), ceil_div(columns, side)
     wanted = max(c.tasks_for_all(2), grid.cells * floats // MATRIX_TASK_PRODUCTS)
-    max_splits = min(grid.cells // (2 * CHUNK_WORDS), _partial_floats(c) // floats)
+    max_splits = min(grid.cells // (2 * CHUNK_WORDS), _max_partial_floats(c) // floats)
     splits = max(1, min(ceil_div(wanted, runs * math.prod(tasks)), max_splits))
     row_tasks, column_tasks = _refine_tasks(tasks, (rows, columns), c.tasks_for_all(2) // (splits * runs))
 
@@ -243,6 +245,7 @@ def _emit_amx(c: Context, g: _Gradient) -> None:
 
 @rule
 def scale_grad(op: ScaleGrad, c: Context) -> None:
+    """For a layer that uses weight * scale, split that product's gradient into the weight's and the scale's."""
     filters, length = c.shape("weight")[0], math.prod(c.shape("weight")[1:])
     gradient, weight, scale = map(c.contiguous, ("gradient", "weight", "scale"))
     outputs = c.output(overwriting=("gradient",), order=row_major(c.shape("weight"))), c.output(1)

@@ -18,6 +18,7 @@ def quantize(op: Quantize, x: Exact, scale: Exact) -> Exact:
 
 
 def unfolded(op: Unfold, x: Exact) -> Exact:
+    """im2col: each window of x as the channels of one pixel, by a convolution with one-hot filters."""
     return conv(Conv(op.window), x, op.picks(x.shape[1]).astype(np.float64))
 
 

@@ -18,7 +18,7 @@ _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNOR
 
 
 def folder_names(classes: Sequence[str]) -> list[str]:
-    """Classes that would share a folder, with each other or with the unsure images, each add their index."""
+    """A safe folder name for each class. One that would clash with another, or with `unsure`, adds its index."""
     names = [_cleaned(name) or f"class-{index}" for index, name in enumerate(classes)]
     uses = Counter(map(folded, [UNSURE, *names]))
     for index, name in enumerate(names):
@@ -30,7 +30,7 @@ def folder_names(classes: Sequence[str]) -> list[str]:
 
 
 def folded(name: str) -> str:
-    """Equal for names that macOS or Windows takes for the same."""
+    """The name with case and Unicode form normalised, so names that macOS or Windows confuse are equal."""
     return unicodedata.normalize("NFD", name).upper().casefold()
 
 
@@ -55,7 +55,7 @@ def clipped(name: str, most_bytes: int) -> str:
 
 
 def file_name(name: str) -> str:
-    """For a file from a zip, whose name no file system has had to accept."""
+    """A zip member's name, made safe to use as a file name on any file system."""
     stem, suffix = os.path.splitext(name)
     return storable(f"{_cleaned(stem) or '_'}.{_cleaned(suffix)[:10]}".rstrip("."))
 

@@ -22,7 +22,7 @@ class Sink(Generic[R]):
     """Something that acts on results. An image's number is its place among the inputs, from 0."""
 
     def recall(self, number: int, result: Result) -> None:
-        """An image that was done before `--resume`. Only its best prediction is known. These calls come first."""
+        """Take the result of an image done before `--resume`, with only its best prediction. Precedes `take`."""
 
     def opened(self) -> AbstractContextManager[object]:
         """Entered once the first result has come, so that a run that cannot start replaces nothing."""
@@ -33,13 +33,14 @@ class Sink(Generic[R]):
 
 
 class Delivery(Generic[R]):
-    """`--resume` repeats no image that the output has taken, so one that cannot `recall` must come before that."""
+    """Hands each image's result to the sinks in turn. A sink that cannot `recall` must precede the output's."""
 
     def __init__(self, sinks: Sequence[Sink[R]], count: int, observer: Observer) -> None:
         self._sinks, self._count, self._observer = sinks, count, observer
         self.done = self.failed = 0
 
     def recall(self, earlier: Iterable[Result]) -> None:
+        """Replay the results from before `--resume` to the sinks, and count them as done."""
         for result in ProgressLog("checking what was done").over(earlier):
             for sink in self._sinks:
                 sink.recall(self.done, result)
@@ -48,7 +49,7 @@ class Delivery(Generic[R]):
             log.info("Resuming after %s.", counted(self.done, "image"))
 
     def deliver(self, results: Iterator[R], did: str, output: Path | None) -> None:
-        """`results` are of the images after those that are `done`. `did` opens the last line of the log."""
+        """Open the sinks, give them each remaining result, and log a summary that starts with the verb `did`."""
         start = time.perf_counter()
         first = list(islice(results, 1))
         try:

@@ -27,7 +27,7 @@ def is_unsure(result: Result, min_probability: float | None) -> bool:
 
 @dataclass(frozen=True)
 class Formatter:
-    """With `min_probability`, csv gains a last column and jsonl a field, and the others mark the unsure images."""
+    """Formats results as table, csv, jsonl or glow lines. With `min_probability`, it marks the unsure images."""
 
     name: str
     path_width: int | None = None  # given for a terminal, where the table is aligned
@@ -40,7 +40,7 @@ class Formatter:
         return [csv_line([*CSV_HEADER, *added])] if self.name == "csv" else []
 
     def lines(self, number: int, result: Result) -> Iterator[str]:
-        """A failed image has a line in csv and jsonl only. The log names it in every format."""
+        """One image's lines of output. A failed image has a line in csv and jsonl only."""
         path, unsure = printable(result.path or ""), is_unsure(result, self.min_probability)
         judged = self.min_probability is not None and result.error is None
         if self.name == "jsonl":
@@ -68,7 +68,7 @@ class Formatter:
 
 
 def csv_path(path: str) -> str:
-    """Still the same file, and no longer a formula."""
+    """The path, with ./ before it if a spreadsheet would take it for a formula."""
     return f"./{path}" if _FORMULA.match(path) else path
 
 

@@ -45,16 +45,17 @@ def journaled(output: Path, overwrite: bool, resume: bool) -> OutputFile:
 
 
 def can_keep_journal(output: Path) -> bool:
-    """Not for a pipe or a device, nor for a file in a folder that takes no others."""
+    """Whether the output is a regular or new file, in a folder where its resume journal can be written."""
     return (output.is_file() or not output.exists()) and os.access(journal_of(output).parent, os.W_OK)
 
 
 def claim(output: OutputFile) -> AbstractContextManager[bool]:
+    """Lock the output against other runs. The context yields whether an interrupted run is being resumed."""
     return output.claimed(Path(f"{journal_of(output.path)}.lock"))
 
 
 class JournaledText:
-    """`settings` are all that decides the text, by the names that a user knows them by."""
+    """A text output with a journal that lets it be resumed, provided that `settings` are unchanged."""
 
     def __init__(self, path: Path, header: str, settings: Mapping[str, Any], output: Path | None = None) -> None:
         self._path, self._header, self._output = path, header.encode(), output or path
@@ -63,7 +64,7 @@ class JournaledText:
         self._text_kept = self._journal_kept = 0  # the bytes that `earlier` found sound
 
     def earlier(self, images: Iterable[str], classes: Sequence[str]) -> Iterator[Result]:
-        """What the interrupted run finished. It changes no file, and raises UsageError if that run was another job."""
+        """Yield the results that the interrupted run wrote. Raises UsageError if settings, inputs or text differ."""
         images = iter(images)
         with self._journal.open("rb") as journal, self._path.open("rb") as text:
             self._check_settings(journal.readline(_LONGEST_SETTINGS))
@@ -102,7 +103,7 @@ class JournaledText:
     def _checked_image(self, path: str | None, number: int, entry: _Entry) -> str:
         if path is None:
             raise self.refusal(f"it has results for more images than the {number - 1:,} that are given now")
-        name, stamp = _identity(path)
+        name, stamp = _file_checksums(path)
         if name != entry.name:
             raise self.refusal(f"the inputs have changed: image {number:,} was not {printable(path)}")
         if stamp != entry.stamp:
@@ -111,7 +112,7 @@ class JournaledText:
 
     @contextmanager
     def appending(self) -> Iterator[Callable[[Result, str], None]]:
-        """A function that adds an image's text after all that `earlier` gave. A block that ends well ends the run."""
+        """Yield a function that appends an image's text and journal entry. A clean exit deletes the journal."""
         with writing(self._path), ExitStack() as opened:
             if not self._journal_kept:
                 remove_drafts(self._journal)
@@ -130,7 +131,7 @@ class JournaledText:
                     best, probability = result.predictions[0].index, result.predictions[0].probability
                     probability *= -1 if isinstance(result, JudgedResult) and result.unsure else 1
                 _put(text, data)
-                entry = _ENTRY.pack(*_identity(result.path or ""), zlib.crc32(data), len(data), best, probability)
+                entry = _ENTRY.pack(*_file_checksums(result.path or ""), zlib.crc32(data), len(data), best, probability)
                 _put(journal, entry + _checksum(entry))
 
             yield append
@@ -139,7 +140,7 @@ class JournaledText:
 
 
 def _entries(journal: IO[bytes]) -> Iterator[_Entry]:
-    """Up to the first that is torn or damaged."""
+    """The journal's entries, up to the first that is incomplete or fails its checksum."""
     while len(data := journal.read(_ENTRY.size)) == _ENTRY.size and journal.read(4) == _checksum(data):
         yield _Entry(*_ENTRY.unpack(data))
 
@@ -148,7 +149,7 @@ def _checksum(data: bytes) -> bytes:
     return zlib.crc32(data).to_bytes(4, "little")
 
 
-def _identity(path: str) -> tuple[int, int]:
+def _file_checksums(path: str) -> tuple[int, int]:
     try:
         stamp = zlib.crc32(b"%d %d" % files.stamp(path))
     except (OSError, ValueError, DataError):

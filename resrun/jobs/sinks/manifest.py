@@ -29,7 +29,7 @@ class Elsewhere(NamedTuple):
 
 
 class Manifest:
-    """Its tables describe the folder as the run found it. Paths in them are bytes, relative to that folder."""
+    """An index of a sorted folder: the copies that earlier runs recorded, and the files found there now."""
 
     def __init__(self, root: Path, tables: sqlite3.Connection) -> None:
         self._root, self._sql, self._separator = root, tables.execute, ""
@@ -57,7 +57,7 @@ class Manifest:
         """Note the files in these class folders, at any depth."""
         waiting = [os.fsencode(folder) for folder in folders if (self._root / folder).is_dir()]
         while waiting:
-            with os.scandir(self._whole(parent := waiting.pop())) as entries:
+            with os.scandir(self._full_path(parent := waiting.pop())) as entries:
                 for entry in (each for each in entries if not is_hidden_name(each.name)):
                     path = parent + b"/" + (name := os.fsencode(entry.name))
                     if entry.is_dir(follow_symlinks=False):
@@ -67,7 +67,7 @@ class Manifest:
                         self._sql("INSERT INTO found VALUES (?, ?, ?, ?, NULL)", row)
 
     def elsewhere(self, digest: str, size: int, folders: Collection[str]) -> Elsewhere:
-        """Of the image that has this digest and size, and belongs in these folders."""
+        """Find copies, outside `folders`, of the image with this digest and size, and whether a user touched any."""
         # A file is read only once an image of its size comes, and then never again.
         unread = "SELECT path FROM found WHERE size = ? AND digest IS NULL LIMIT 1"
         while row := self._sql(unread, [size]).fetchone():
@@ -89,17 +89,17 @@ class Manifest:
             AND recorded.path NOT IN (SELECT path FROM found) AND found.path NOT IN (SELECT path FROM recorded)""",
             [digest, *own],
         ).fetchone()
-        untouched = [self._whole(path) for path, is_ours in same if is_ours]
+        untouched = [self._full_path(path) for path, is_ours in same if is_ours]
         return Elsewhere(untouched, bool(edited or moved_and_edited) or len(untouched) < len(same))
 
     def add(self, copy: str, digest: str) -> None:
-        """Before the copy is made, so that a killed run leaves none that would pass for the user's."""
+        """Record a copy. Call it before making the copy, or a killed run's file would pass for the user's."""
         path = os.fsencode(Path(copy).relative_to(self._root).as_posix())
         if not self._sql("SELECT 1 FROM recorded WHERE path = ? AND digest = ?", [path, digest]).fetchone():
             self._append(digest, path)
 
     def forget(self, digest: str, but_in: Collection[str]) -> None:
-        """Once the image has left the other folders. If it comes back to one, the user has moved it there."""
+        """Record that an image's copies outside the folders `but_in` are gone, so any found later is the user's."""
         for path, folder in self._sql("SELECT path, folder FROM recorded WHERE digest = ?", [digest]).fetchall():
             if os.fsdecode(folder) not in but_in:
                 self._append(REMOVED, path)
@@ -111,11 +111,11 @@ class Manifest:
         for table in "recorded", "found":
             self._sql(f"DELETE FROM {table} WHERE path = ?", [path])
 
-    def _whole(self, path: bytes) -> str:
+    def _full_path(self, path: bytes) -> str:
         return os.path.join(self._root, *os.fsdecode(path).split("/"))
 
     def _digest_at(self, path: bytes) -> str:
         try:
-            return file_digest(self._whole(path))
+            return file_digest(self._full_path(path))
         except OSError:  # gone since the scan, or not ours to read
             return ""

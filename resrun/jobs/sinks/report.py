@@ -53,7 +53,7 @@ def _is_report(path: Path) -> bool:
 
 
 class Report:
-    """Make it before the model first runs, as it takes its memory out of the model's budget."""
+    """Gathers results for the HTML report. Make it before the model runs, as it reserves memory in the budget."""
 
     def __init__(self, path: Path, session: Session, options: ImageOptions, observer: Observer) -> None:
         self._path, self._session, self._observer = path, session, observer
@@ -62,6 +62,7 @@ class Report:
         session.reserve("report", self.tally.most_bytes)
 
     def scored(self, path: str, label: Any, logits: Array) -> None:
+        """Tally one evaluated image, from its true label and its logits."""
         network = self._session.network
         probabilities = network.task.probabilities(logits)
         if network.task.multi_label:
@@ -70,7 +71,7 @@ class Report:
             self.tally.add_scored(path, label, probabilities)
 
     def write(self, kind: str, subject: str, evaluation: Evaluation | None = None, **more: Any) -> None:
-        """`more` are further fields of `Contents`."""
+        """Write the HTML page, headed by `kind` and `subject`. `more` are further fields of `Contents`."""
         for failed in evaluation.errors if evaluation else ():
             self.unreadable.add(str(failed.path), str(failed.error))
         contents = Contents(kind, subject, self.tally, self.unreadable, evaluation, **more)
@@ -81,7 +82,7 @@ class Report:
 
 
 class ReportSink(Sink[Result]):
-    """Put it after the rows. It then writes before their journal goes, so `--resume` can still make a lost page."""
+    """Tallies results, and writes the report on closing. Put it after the rows, so their journal outlives it."""
 
     def __init__(self, report: Report, inputs: Sequence[str], min_probability: float | None) -> None:
         self._report, self._min_probability, self._recalled = report, min_probability, 0

@@ -64,7 +64,7 @@ def _as_table(result: Evaluation, width: int | None = None) -> Iterator[str]:
 
 
 def _confusions(result: Evaluation, width: int | None) -> str:
-    """The matrix if it fits, or else its largest cells."""
+    """The confusion matrix as text if it fits, or else a table of the commonest mistakes."""
     if len(result.classes) <= MOST_ROWS:
         header = ("true \\ predicted", *(str(score.index) for score in result.classes))
         counts = zip(result.classes, result.confusion_matrix(), strict=True)
@@ -85,7 +85,7 @@ def lines_of(result: Evaluation, format: str, width: int | None) -> Iterator[str
 
 @contextmanager
 def predictions_to(path: Path, network: Network) -> Iterator[Listener]:
-    """A row for each image. Several labels, and their probabilities, have a bar between them."""
+    """Yield a callback that writes a CSV row of an image's true and predicted labels. Several are joined by |."""
 
     def add(image: str, label: Any, logits: Array) -> None:
         probabilities = network.task.probabilities(logits)

@@ -43,7 +43,7 @@ def sorting_into(
     inputs: Iterable[str],
     multi_label: bool = False,
 ) -> Iterator["Sorter"]:
-    """With `multi_label`, an image goes into the folder of each of its predictions."""
+    """Lock and index `folder`, and yield the sink that copies each image into its class's subfolder, or classes'."""
     names = folder_names(classes)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -82,7 +82,7 @@ def _check_class_folders(folder: Path, names: Sequence[str], inputs: Iterable[st
 
 
 class Sorter(Sink[Result]):
-    """A copy keeps its name if it can. Otherwise its name says where it came from, so no search for a free one is long.
+    """Copies each image into its class's folder, under its own name or else one that says where it came from.
 
     A file that has one of those names and the image's bytes is its copy from an earlier run. `claims` holds the plain
     names that this run has given out, so that equal files from two folders still get a copy each.
@@ -121,6 +121,7 @@ class Sorter(Sink[Result]):
             raise OutputError(printable(f"cannot copy {result.path} into {self._folder}: {cause}")) from None
 
     def _place(self, image: "_Source", names: list[str], recalled: bool) -> None:
+        """Put a copy of the image in each folder of `names`, moving earlier copies, unless the user touched one."""
         # Comparing bytes would read all that was done before `--resume`, twice.
         if recalled and all(os.path.lexists(self._target(image, name, trust_times=True)) for name in names):
             return
@@ -133,7 +134,7 @@ class Sorter(Sink[Result]):
         emptied = {os.path.dirname(copy) for copy in stale}
         for name in names:
             while not os.path.isfile(target := self._target(image, name, trust_times=False)):
-                whole = stale[-1] if stale else self._drafted(image)
+                whole = stale[-1] if stale else self._copy_to_draft(image)
                 os.makedirs(os.path.dirname(target), exist_ok=True)
                 if not os.path.lexists(target):  # a hard link would need no look, but exFAT drives have none
                     self._manifest.add(target, image.digest)
@@ -172,7 +173,7 @@ class Sorter(Sink[Result]):
         # Past 1 only for an image that has been edited since it was last sorted.
         return next(filter(suits, (f"{marked}{f'-{n}' if n > 1 else ''}{suffix}" for n in count(1))))
 
-    def _drafted(self, image: "_Source") -> str:
+    def _copy_to_draft(self, image: "_Source") -> str:
         draft = self._folder / DRAFT
         if hasattr(os, "chflags") and draft.is_file() and not draft.is_symlink():
             os.chflags(draft, 0)  # an earlier release could leave one locked

@@ -25,7 +25,7 @@ class Embedding(Result):
 
 
 class Vectors(Sink[Embedding]):
-    """A row is written, then its path, and only then does the header count it. So the array always loads."""
+    """Appends embeddings to a .npy file. Its header counts a row only once that is written, so it always loads."""
 
     def __init__(self, output: Path, paths: Path, width: int, settings: Mapping[str, object]) -> None:
         self._output, self._width, self._rows = output, width, 0
@@ -44,8 +44,8 @@ class Vectors(Sink[Embedding]):
                 with replacing(self._output) as draft:
                     draft.write_bytes(self._header())
             with self._output.open("rb+") as self._file:
-                self._count_rows()
-                self._file.truncate(self._end())
+                self._rewrite_header()
+                self._file.truncate(self._expected_file_size())
                 self._file.seek(0, os.SEEK_END)
                 yield
                 os.fsync(self._file.fileno())
@@ -59,18 +59,18 @@ class Vectors(Sink[Embedding]):
             self._file.flush()
             self._append(result, f"{printable(result.path or '')}\n")
             self._rows += 1
-            self._count_rows()
+            self._rewrite_header()
 
     def _header(self) -> bytes:
-        """NumPy pads it so that its length does not change with the number of rows."""
+        """The .npy header for the rows so far. NumPy pads it, so its length does not change with their number."""
         header = BytesIO()
         npy.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (self._rows, self._width)})
         return header.getvalue()
 
-    def _end(self) -> int:
+    def _expected_file_size(self) -> int:
         return len(self._header()) + self._rows * self._width * FLOAT_BYTES
 
-    def _count_rows(self) -> None:
+    def _rewrite_header(self) -> None:
         self._file.seek(0)
         self._file.write(self._header())
         self._file.flush()
@@ -84,5 +84,5 @@ class Vectors(Sink[Embedding]):
                 is_ours = (shape[1:], fortran_order, dtype.str) == ((self._width,), False, "<f4")
             except ValueError:
                 is_ours = False
-            if not is_ours or file.seek(0, os.SEEK_END) < self._end():
+            if not is_ours or file.seek(0, os.SEEK_END) < self._expected_file_size():
                 raise self.paths.refusal(f"it no longer holds the {self._rows:,} rows that were written")
