@@ -24,8 +24,8 @@ class _Failure:
 
 class Channel:
     def __init__(self, comm: MPI.Intracomm, signals: NotedSignals, name: str) -> None:
-        self._mailbox, self.signals, self._name, self._leads = Mailbox(comm), signals, name, comm.rank == 0
-        self.peers = range(1, comm.size) if self._leads else range(1)
+        self._mailbox, self.signals, self._name, self._is_leader = Mailbox(comm), signals, name, comm.rank == 0
+        self.peers = range(1, comm.size) if self._is_leader else range(1)
         self._failed: dict[int, BaseException] = {}
 
     def send(self, rank: int, message: object) -> None:
@@ -39,19 +39,20 @@ class Channel:
     def flush(self) -> None:
         """Wait for all sends. Call it before long work: MPI moves a large message only while its sender polls."""
         with self.signals.raising(False):
-            wait(self._mailbox.is_sent)
+            wait(self._mailbox.all_sends_done)
 
     def poll(self) -> tuple[int, Any] | None:
         """(sender, message), or None if no message has arrived. Raises the error of a rank that has failed."""
-        received = None if self._failed else self._receive()
+        received = None if self._failed else self._poll_noting_failures()
         for error in self._failed.values():
             raise error
         return received
 
-    def next(self) -> tuple[int, Any]:
+    def receive(self) -> tuple[int, Any]:
+        """Wait for a message from any peer, and return (sender's rank, message)."""
         return wait(self.poll)
 
-    def _receive(self) -> tuple[int, Any] | None:
+    def _poll_noting_failures(self) -> tuple[int, Any] | None:
         with self.signals.raising(False):
             received = self._mailbox.receive()
             if received and isinstance(received[1], _Failure):
@@ -62,14 +63,14 @@ class Channel:
         """Fail together with the other ranks. Returns the error that the leader met first."""
         self.send_to_peers(_Failure(self._picklable(error)))
         while len(self._failed) < len(self.peers):
-            wait(self._receive)
-        if self._leads:  # no rank may speak again until the leader has stopped dropping messages
+            wait(self._poll_noting_failures)
+        if self._is_leader:  # no rank may speak again until the leader has stopped dropping messages
             self.send_to_peers(None)
         else:
-            wait(self._receive)
+            wait(self._poll_noting_failures)
         self.flush()
         failed, self._failed = self._failed, {}
-        return error if self._leads else failed[0]
+        return error if self._is_leader else failed[0]
 
     def _picklable(self, error: BaseException) -> BaseException:
         """A picklable copy of `error`, whose message names this rank."""

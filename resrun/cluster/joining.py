@@ -49,6 +49,7 @@ def joined(launch: Launch) -> Iterator[Ranks]:
 
 @contextmanager
 def _world(launch: Launch, seconds: int) -> Iterator["Intracomm"]:
+    """Initialise MPI within `seconds`, check that it matches the launcher, yield COMM_WORLD, then finalise."""
     started = f"this is one of {launch.size} ranks ({launch.evidence}), but"
     if _lacks_launcher_socket():
         raise UsageError(f"{started} the program that started it has closed its link to the launcher. {SEPARATE_JOBS}")

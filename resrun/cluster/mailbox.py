@@ -33,13 +33,13 @@ class Mailbox:
     def send(self, rank: int, message: object) -> None:
         self._sending.append(self._comm.isend(message, rank))
 
-    def is_sent(self) -> bool:
+    def all_sends_done(self) -> bool:
         self._sending = [request for request in self._sending if not request.Test()]
         return not self._sending
 
     def receive(self) -> tuple[int, Any] | None:
         """(sender, message), or None if no message has arrived."""
-        self.is_sent()
+        self.all_sends_done()
         status = MPI.Status()
         while message := self._comm.improbe(status=status):
             self._arriving.append((status.source, message.irecv()))

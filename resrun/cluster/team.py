@@ -1,4 +1,4 @@
-"""`Ranks` for several processes."""
+"""The collective operations of `Ranks` (all-gather, all-reduce, broadcast and a distributed map) over MPI."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from resrun.cluster import dealing
+from resrun.cluster import work_queue
 from resrun.cluster.channel import Channel
 from resrun.cluster.mailbox import wait
 from resrun.system.pool import Lane
@@ -38,7 +38,7 @@ class Team(Ranks):
         self._channel = Channel(comm, signals, self.names[self.rank])
         self._transfers = Lane(1)
         self._has_helpers = False
-        self._dealer: dealing.Dealer[Any] | None = None
+        self._dispatcher: work_queue.Dispatcher[Any] | None = None
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -61,11 +61,11 @@ class Team(Ranks):
     def _gather(self, value: T) -> list[T]:
         if not self.leads:
             self._channel.send(0, value)
-            return cast(list[T], self._channel.next()[1])
-        others = dict(self._channel.next() for _ in self._channel.peers)
-        return self._sent_to_peers([value, *(others[rank] for rank in self._channel.peers)])
+            return cast(list[T], self._channel.receive()[1])
+        others = dict(self._channel.receive() for _ in self._channel.peers)
+        return self._broadcast([value, *(others[rank] for rank in self._channel.peers)])
 
-    def _sent_to_peers(self, value: T) -> T:
+    def _broadcast(self, value: T) -> T:
         self._channel.send_to_peers(value)
         self._channel.flush()
         return value
@@ -75,32 +75,34 @@ class Team(Ranks):
         return next((name for name, each in zip(self.names, values, strict=True) if each != values[0]), None)
 
     def lead(self, task: Callable[[], T], work: Work[Any] | None = None) -> T:
+        """Run `task` on rank 0 and broadcast its result. Meanwhile the other ranks run `work` for its `map` calls."""
         self._signals.check()
         if not self.leads:
-            while isinstance(message := self._channel.next()[1], _Order):
+            while isinstance(message := self._channel.receive()[1], _Order):
                 assert work
-                dealing.serve(self._channel, partial(work, message.content))
+                work_queue.serve(self._channel, partial(work, message.content))
             return cast(T, message)
         self._has_helpers = work is not None
         try:
             with self._signals.raising(True):
                 result = task()
-            if self._dealer:
-                self._dealer.abandon()
+            if self._dispatcher:
+                self._dispatcher.abandon()
         finally:
-            self._has_helpers, self._dealer = False, None
-        return self._sent_to_peers(result)
+            self._has_helpers, self._dispatcher = False, None
+        return self._broadcast(result)
 
     def map(self, work: Work[R], order: object, files: Iterable[Any], threads: int) -> Iterator[R]:
-        if not self._has_helpers or (self._dealer and not self._dealer.is_done):
+        if not self._has_helpers or (self._dispatcher and not self._dispatcher.is_done):
             yield from work(order, files)
             return
         self._channel.send_to_peers(_Order(order))
-        self._dealer = dealing.Dealer(self._channel, files, threads)
-        yield from self._dealer.results(partial(work, order))
+        self._dispatcher = work_queue.Dispatcher(self._channel, files, threads)
+        yield from self._dispatcher.results(partial(work, order))
 
-    def most_waiting(self, threads: int) -> int:
-        return dealing.most_waiting(self.size, threads) if self.leads else 0
+    def max_buffered_results(self, threads: int) -> int:
+        """About how many images' results rank 0 may hold in `map`, so as to yield them in input order."""
+        return work_queue.max_buffered_results(self.size, threads) if self.leads else 0
 
     @contextmanager
     def all_reducing(self, buckets: Sequence[NDArray[Any]]) -> Iterator[Callable[[int], None]]:
@@ -121,6 +123,7 @@ class Team(Ranks):
                 each.result()
 
     def align(self, tensors: Mapping[str, NDArray[Any]]) -> int:
+        """Broadcast, in place, those of rank 0's tensors whose checksums differ on any rank. Returns their number."""
         own = checksums(tensors)
         leaders = self.lead(lambda: own)
         differing = sorted(set().union(*self.gather({name for name in own if own[name] != leaders[name]})))

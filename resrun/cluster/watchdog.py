@@ -43,7 +43,7 @@ def watching(comm: MPI.Intracomm, names: Sequence[str], seconds: float) -> Itera
                 abort(f"{watched} has not been heard from for {seconds:g} s")
         mailbox.send(following, True)
         deadline = time.monotonic() + seconds
-        wait(lambda: (listen() and mailbox.is_sent()) or time.monotonic() > deadline)
+        wait(lambda: (listen() and mailbox.all_sends_done()) or time.monotonic() > deadline)
         if not has_left:
             abort(f"{watched} did not end with the others")
 

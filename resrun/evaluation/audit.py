@@ -68,7 +68,7 @@ class Auditor:
             self.observer.planned(plan)
         with feature_file(None, width, threads) as features:
             seen = self._read_images(
-                samples, classes, self._embedded(predictor, samples, features), "looking at images"
+                samples, classes, self._embed_and_hash(predictor, samples, features), "looking at images"
             )
             pictures = (
                 each if isinstance(each, ImageError) else picture_hash(each)
@@ -77,12 +77,14 @@ class Auditor:
             held = self._read_images(val, val_classes, pictures, "looking at validation images") if val else None
             session.release()
             first = originals(seen.hashes)
-            wrong, strays = self._out_of_fold(features, seen.samples, classes, first)
+            wrong, strays = self._wrong_labels_and_outliers(features, seen.samples, classes, first)
         kinds = wrong, _duplicates(seen, classes, first), _leaks(seen, classes, held, val_classes), strays
         unreadable = seen.unreadable + (held.unreadable if held else [])
         return [each for kind in (*kinds, unreadable) for each in sorted(kind, key=lambda each: -each.score)]
 
-    def _embedded(self, predictor: Predictor, samples: Samples, features: FeatureFile) -> Iterator[bytes | ImageError]:
+    def _embed_and_hash(
+        self, predictor: Predictor, samples: Samples, features: FeatureFile
+    ) -> Iterator[bytes | ImageError]:
         for _, outcome in predictor.map_here(samples.paths, lambda pixels, row: (picture_hash(pixels), row)):
             if not isinstance(outcome, ImageError):
                 if not np.isfinite(outcome[1]).all():
@@ -105,7 +107,7 @@ class Auditor:
             raise DataError(f"none of the {len(samples):,} images can be read")
         return _ReadImages(samples.take(np.flatnonzero(readable)), np.frombuffer(hashes, HASH), unreadable)
 
-    def _out_of_fold(
+    def _wrong_labels_and_outliers(
         self, features: FeatureFile, samples: Samples, classes: Sequence[str], first: Rows
     ) -> tuple[list[Finding], list[Finding]]:
         """Wrong labels and outliers, by cross-validation. Copies share a fold, so no probe can memorise a label."""
@@ -178,8 +180,8 @@ def _margins(
         logits = x @ weight.T + bias
         return np.tanh((logits.max(1) - logits[np.arange(len(rows)), labels[rows]]) / 2), logits.argmax(1)
 
-    leads, predicted = zip(*features.map(of_chunk, judged, len(bias)), strict=True)
-    return np.concatenate(leads), np.concatenate(predicted)
+    margins, predicted = zip(*features.map(of_chunk, judged, len(bias)), strict=True)
+    return np.concatenate(margins), np.concatenate(predicted)
 
 
 def _robust_z_scores(distances: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -190,7 +192,7 @@ def _robust_z_scores(distances: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(logs / max(0.05, 1.4826 * np.median(np.abs(logs))))
 
 
-def _copy(
+def _copy_finding(
     kind: str,
     seen: _ReadImages,
     classes: Sequence[str],
@@ -214,16 +216,17 @@ def _copy(
 
 def _duplicates(seen: _ReadImages, classes: Sequence[str], first: Rows) -> list[Finding]:
     rows = np.flatnonzero(first != np.arange(len(first))).tolist()
-    return [_copy("duplicate", seen, classes, row, seen, classes, first[row]) for row in rows]
+    return [_copy_finding("duplicate", seen, classes, row, seen, classes, first[row]) for row in rows]
 
 
 def _leaks(
     seen: _ReadImages, classes: Sequence[str], held: _ReadImages | None, held_classes: Sequence[str]
 ) -> list[Finding]:
+    """A finding for each training image (`seen`) that is a near-duplicate of a validation image (`held`)."""
     if not held:
         return []
     first = originals(np.concatenate([held.hashes, seen.hashes]))[len(held.hashes) :]
     return [
-        _copy("leak", seen, classes, row, held, held_classes, first[row])
+        _copy_finding("leak", seen, classes, row, held, held_classes, first[row])
         for row in np.flatnonzero(first < len(held.hashes)).tolist()
     ]

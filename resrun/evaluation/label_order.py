@@ -20,6 +20,7 @@ Orders = dict[str, dict[str, int]]  # for each order, each label's class index
 
 
 def orders_of(labels: Collection[str], classes: int) -> Orders:
+    """The candidate maps from integer label to class index: as written, shifted by one, or sorted as text."""
     first = int("0" not in labels and str(classes) in labels)
     as_text = sorted(labels if len(labels) == classes else map(str, range(first, first + classes)))
     shifts = {AS_WRITTEN: 0, "minus-1": 1, "plus-1": -1}

@@ -110,6 +110,7 @@ def _dot(a: Array, b: Array) -> float:
 
 
 def _direction(gradient: Array, steps: deque[tuple[Array, Array, float]]) -> Array:
+    """The L-BFGS search direction, by the two-loop recursion over the recent `steps`."""
     direction, shares = -gradient, []
     for step, change, curvature in reversed(steps):
         shares.append(_dot(step, direction) / curvature)

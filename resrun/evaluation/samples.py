@@ -138,7 +138,7 @@ def _imagenet_aliases(classes: Sequence[str]) -> dict[str, int]:
     return {name: index for spelling in (names, imagenet.wordnet_ids()) for index, name in enumerate(spelling)}
 
 
-def _ranks(labels: Labels, random: np.random.Generator) -> tuple[Rows, Rows]:
+def _positions_within_class(labels: Labels, random: np.random.Generator) -> tuple[Rows, Rows]:
     """Each row's place in a shuffle of its own class, and that class's size."""
     counts, shuffled = np.bincount(labels), random.permutation(len(labels))
     order = shuffled[np.argsort(labels[shuffled], kind="stable")]
@@ -149,13 +149,13 @@ def _ranks(labels: Labels, random: np.random.Generator) -> tuple[Rows, Rows]:
 
 def stratified(labels: Labels, share: float, random: np.random.Generator) -> NDArray[np.bool_]:
     """A mask of about `share` of each class. It never takes a class's last row."""
-    ranks, sizes = _ranks(labels, random)
+    ranks, sizes = _positions_within_class(labels, random)
     return np.asarray(ranks < np.minimum(np.round(share * sizes), sizes - 1))
 
 
 def stratified_order(labels: Labels, random: np.random.Generator) -> Rows:
     """A shuffle of the rows that starts with one of each class, and whose every prefix is stratified."""
-    ranks, sizes = _ranks(labels, random)
+    ranks, sizes = _positions_within_class(labels, random)
     return np.argsort(ranks / sizes, kind="stable")
 
 

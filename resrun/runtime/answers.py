@@ -26,6 +26,7 @@ class Ranking:
 
     @property
     def judges(self) -> bool:
+        """Whether results carry an `unsure` flag, from out-of-distribution rejection or per-class thresholds."""
         return self.rejects_unknown or self.uses_thresholds
 
     @property
@@ -71,6 +72,7 @@ def embedder(session: Session, options: ImageOptions) -> tuple[Predictor, int]:
 
 
 def features_of(network: Network, options: ImageOptions) -> tuple[str, int]:
+    """The name of the graph value that holds an image's embedding, and its length."""
     graph = network.graph
     shapes = graph.shapes_for(options.preprocessing.shape)
     features = Head(graph).features(shapes) if network.classes else graph.outputs[0]

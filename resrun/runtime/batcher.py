@@ -104,7 +104,7 @@ class Batcher:
         else:
             self._dispatch(queue, len(batch), threads)  # first, so that callers' callbacks hold up no one else
             for (future, each), value in zip(batch.items(), values, strict=True):
-                settle(future, partial(_finished, each, value))
+                settle(future, partial(_apply_finish_callback, each, value))
         batch.clear()  # an error's traceback holds this frame, which must not hold the futures in turn
         del future
 
@@ -115,5 +115,5 @@ def _take_batch(queue: _Queue, predictor: Predictor, most: int) -> Batch:
     return {future: each for future, each in batch.items() if queue.start(future)}
 
 
-def _finished(submission: _Submission, value: Callable[[], Array]) -> Any:
+def _apply_finish_callback(submission: _Submission, value: Callable[[], Array]) -> Any:
     return submission.finish(submission.image, value())

@@ -84,7 +84,7 @@ class GraphSession:
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         require_inputs(inputs, self._file.inputs)
-        arrays = {name: _checked(name, inputs[name], entry) for name, entry in self._file.inputs.items()}
+        arrays = {name: _validated_input(name, inputs[name], entry) for name, entry in self._file.inputs.items()}
         with self._turn.get():
             planned = self._planned_for(
                 tuple(_InputKey.of(x, self._file.inputs[name], name in self._known) for name, x in arrays.items())
@@ -156,7 +156,7 @@ def _prepare(
     return planned
 
 
-def _checked(name: str, value: ArrayLike, entry: Input) -> NDArray[Any]:
+def _validated_input(name: str, value: ArrayLike, entry: Input) -> NDArray[Any]:
     try:
         x = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

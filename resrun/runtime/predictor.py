@@ -53,7 +53,7 @@ class PredictOrder:
     output: str
 
     def carry_out(self, session: Session, images: Iterable[ImageSource]) -> Iterator[Outcome]:
-        return Predictor(session, self.options, self.output).map_here(images, _value)
+        return Predictor(session, self.options, self.output).map_here(images, _keep_value_only)
 
 
 def with_helpers(session: Session, task: Callable[[], T]) -> T:
@@ -91,7 +91,7 @@ class Predictor:
         return self.session.backend.memory_plan(self.workload(count), self.schedule(count))
 
     def most_waiting_bytes(self) -> int:
-        """What `map` may reserve for the images in flight, however many there are."""
+        """An upper bound on the bytes that `map` reserves for queued and running images, for a job of any length."""
         best = self.session.backend.best_batch(self.options.preprocessing.shape)
         count = max(*STREAMING_BATCHES, self._threads * best)
         # Batches are halved until they fit, so a shorter job may stop at nearly twice a long one's.
@@ -102,7 +102,9 @@ class Predictor:
         """Yield (image, value or ImageError) in order, in constant memory. Under `with_helpers`, all ranks share it."""
         session, order = self.session, PredictOrder(replace(self.options, trace=None), self._output)
         backend, ranks = session.backend, session.runtime.ranks
-        for image, value in ranks.map(lambda _, own: self.map_here(own, _value), order, images, self._threads):
+        for image, value in ranks.map(
+            lambda _, own: self.map_here(own, _keep_value_only), order, images, self._threads
+        ):
             self._check(backend, value)
             yield image, value
 
@@ -118,7 +120,7 @@ class Predictor:
         backend = self.session.backend
         with backend.reserve(len(images) * self.workload(1).bytes_per_image) as room:
             batch = [(image, self._decode(backend, room, image)) for image in images]
-            outcomes = self._compute(backend, schedule, batch, _value)
+            outcomes = self._compute(backend, schedule, batch, _keep_value_only)
 
         def checked(value: Array | ImageError) -> Array:
             self._check(backend, value)
@@ -190,7 +192,7 @@ class Predictor:
             except ImageError as error:
                 return type(error)(error.name, error.cause)  # without the traceback, which holds the pixels
 
-    def _stacked(self, squares: list[Pixels]) -> Array:
+    def _input_batch(self, squares: list[Pixels]) -> Array:
         return self.options.preprocessing.normalize(squares)
 
     def _compute(
@@ -205,7 +207,7 @@ class Predictor:
         if good:
             trace = self.options.trace
             with span(trace, "infer", "batch", images=len(good)):
-                inputs = {self.session.network.graph.inputs[0]: self._stacked(good)}
+                inputs = {self.session.network.graph.inputs[0]: self._input_batch(good)}
                 outputs = [self._output, *filter(None, [self.options.also])]
                 first, *more = backend.run(inputs, outputs, schedule, trace if trace and trace.layers else None)
                 rows = iter(np.hstack([first, more[0].reshape(len(good), -1)]) if more else first)
@@ -227,9 +229,9 @@ class ArrayPredictor(Predictor):
     def _decode(self, backend: Backend, room: float, image: Any) -> Any:
         return image
 
-    def _stacked(self, squares: list[Any]) -> Array:
+    def _input_batch(self, squares: list[Any]) -> Array:
         return np.stack(squares)
 
 
-def _value(pixels: Pixels, value: Array) -> Array:
+def _keep_value_only(pixels: Pixels, value: Array) -> Array:
     return value

@@ -58,7 +58,7 @@ class Session:
             return _unpickled, (self.runtime, replace(self.network, weights=self.copied_weights()))
 
     def _measured_budget(self) -> Budget:
-        budget = self.runtime.budget().reserve("other ranks' results", self._waiting_bytes())
+        budget = self.runtime.budget().reserve("other ranks' results", self._buffered_results_bytes())
         plans = JOB_PLANS if self.runtime.whole_process else MOST_PLANS  # a command runs one job
         budget = budget.reserve(INFERENCE_PLANS, inference_plans_bytes(self.network.graph, plans))
         # Weights that are in memory were measured with the process. Under their own name they can be given back.
@@ -84,9 +84,9 @@ class Session:
         """Call `plan(self)`. If that raises BudgetError, the message names a limit that every stage of it fits in."""
         return self.budget.fit(lambda each: plan(Session(self.network, self.runtime, each) if each.is_trial else self))
 
-    def _waiting_bytes(self) -> int:
+    def _buffered_results_bytes(self) -> int:
         """The most memory that other ranks' results take while they wait here to be yielded in order."""
-        if not (waiting := self.runtime.ranks.most_waiting(self.runtime.threads)):
+        if not (waiting := self.runtime.ranks.max_buffered_results(self.runtime.threads)):
             return 0
         graph = self.network.graph
         shapes = graph.shapes_for(self.network.preprocessing.shape)

@@ -69,7 +69,7 @@ class Runtime:
 
             return Interpreter(graph, weights)
         if not is_int8(graph):
-            _advise(self._precision, self._isa)
+            _log_if_bfloat16_is_no_faster(self._precision, self._isa)
         isa = permitted(self._isa, int8=is_int8(graph), bfloat16=self.bfloat16)
         return CpuBackend(graph, weights, self.threads, budget, isa, self.bfloat16)
 
@@ -78,14 +78,14 @@ class Runtime:
 
         if self.backend == "Interpreter":
             return ReferenceTraining(graph, learning)
-        _advise(self._precision, self._isa)
+        _log_if_bfloat16_is_no_faster(self._precision, self._isa)
         isa = permitted(self._isa, int8=False, bfloat16=self.bfloat16)
         target = Target(tuned(isa)[0], self.threads, training=True, cores=host_cores(), bfloat16=self.bfloat16)
         return CpuTraining(graph, learning, target, memory)
 
 
 @cache
-def _advise(precision: str | None, isa: InstructionSet) -> None:
+def _log_if_bfloat16_is_no_faster(precision: str | None, isa: InstructionSet) -> None:
     """Log, once for each process, that bfloat16 was chosen on a CPU where it is no faster."""
     if precision == "bfloat16" and not gains_from_bfloat16(isa):
         log.info("This CPU multiplies bfloat16 no faster than float32, so that saves only memory.")

@@ -32,7 +32,7 @@ def preprocessing_for(session: Session, paths: Iterable[str], *, for_new_model: 
     preprocessing = session.network.preprocessing
     own = preprocessing.white_level
     path, widest, low, count, brights = "", Extent(0, -math.inf, 0, False), math.inf, 0, array("d")
-    for name, extent in () if own and not for_new_model else _extents(session, paths):
+    for name, extent in () if own and not for_new_model else _pixel_value_ranges(session, paths):
         low, count = min(low, extent.low), count + 1
         if extent.high > widest.high:
             path, widest = name, extent
@@ -62,7 +62,7 @@ def preprocessing_for(session: Session, paths: Iterable[str], *, for_new_model: 
     return replace(preprocessing, white_level=float(white))
 
 
-def _extents(session: Session, paths: Iterable[str]) -> Iterator[tuple[str, Extent]]:
+def _pixel_value_ranges(session: Session, paths: Iterable[str]) -> Iterator[tuple[str, Extent]]:
     budget, threads = session.budget, session.runtime.threads
     ledger = Ledger(budget.room, 1)
 

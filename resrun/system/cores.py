@@ -44,15 +44,15 @@ def host_cores() -> Cores:
         second = _sysctl(f"{level}.l2cachesize") // max(1, _sysctl(f"{level}.cpusperl2"))
         slowest = EFFICIENT_CORE if _sysctl("hw.nperflevels") > 1 else 1
         return Cores(_sysctl(f"{level}.l1dcachesize") or Cores.first_cache, second or Cores.second_cache, 1, slowest)
-    online = _listed(DEVICES / "system/cpu/online")  # cores of one kind are numbered together, so the ends show both
+    online = _cpu_list(DEVICES / "system/cpu/online")  # cores of one kind are numbered together, so the ends show both
     ends = [DEVICES / f"system/cpu/cpu{number}" for number in online[:1] + online[-1:]]
     capacities = [int(text) for cpu in ends if (text := text_of(cpu / "cpu_capacity"))] or [1]
     slowest = min(capacities) / max(capacities)
     return Cores(
         min((size for cpu in ends for size, _ in _caches(cpu, 1)), default=Cores.first_cache),
         min((size // users for cpu in ends for size, users in _caches(cpu, 2)), default=Cores.second_cache),
-        max([1, *(len(_listed(cpu / "topology/thread_siblings_list")) for cpu in ends)]),
-        EFFICIENT_CORE if slowest == 1 and _listed(DEVICES / "cpu_atom/cpus") else slowest,
+        max([1, *(len(_cpu_list(cpu / "topology/thread_siblings_list")) for cpu in ends)]),
+        EFFICIENT_CORE if slowest == 1 and _cpu_list(DEVICES / "cpu_atom/cpus") else slowest,
     )
 
 
@@ -61,10 +61,10 @@ def _caches(cpu: Path, level: int) -> Iterator[tuple[int, int]]:
     for index in cpu.glob("cache/index*"):
         is_wanted = text_of(index / "level").strip() == str(level) and "Instruction" not in text_of(index / "type")
         if is_wanted and (size := re.match(r"([1-9]\d*)K", text_of(index / "size"))):
-            yield int(size[1]) << 10, max(1, len(_listed(index / "shared_cpu_list")))
+            yield int(size[1]) << 10, max(1, len(_cpu_list(index / "shared_cpu_list")))
 
 
-def _listed(file: Path) -> list[int]:
+def _cpu_list(file: Path) -> list[int]:
     """The numbers in a list such as 0-3,8."""
     runs = re.findall(r"(\d+)(?:-(\d+))?", text_of(file))
     return [number for first, last in runs for number in range(int(first), int(last or first) + 1)]

@@ -39,7 +39,7 @@ def share_with(neighbours: Iterable[set[Claim]]) -> None:
         _neighbours.update(each)
 
 
-def _share(claim: Claim, amount: float = 1) -> float:
+def _own_share(claim: Claim, amount: float = 1) -> float:
     return amount / (1 + _neighbours[claim])
 
 
@@ -49,11 +49,11 @@ def _cores() -> Iterable[int]:
 
 def usable_threads() -> int:
     """The cores that CPU affinity and the cgroup quota allow."""
-    cores = sum(map(_share, _cores()))
+    cores = sum(map(_own_share, _cores()))
     for folder in _cgroups("cpu"):
-        quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        quota = _read_ints(folder / "cpu.max") or _read_ints(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0] > 0:
-            cores = min(cores, _share(folder, math.ceil(quota[0] / quota[1])))
+            cores = min(cores, _own_share(folder, math.ceil(quota[0] / quota[1])))
     return max(1, int(round(cores, 6)))
 
 
@@ -65,11 +65,11 @@ def usable_memory() -> int:
     """The bytes that this process could grow to: what it holds, and what is free on the host and in its cgroups."""
     import psutil
 
-    limits = [_share(_MEMORY, psutil.virtual_memory().available) + resident_memory()]
+    limits = [_own_share(_MEMORY, psutil.virtual_memory().available) + resident_memory()]
     for folder in _cgroups("memory"):
-        for limit in (size for name in _MEMORY_LIMITS for size in _numbers(folder / name)):
+        for limit in (size for name in _MEMORY_LIMITS for size in _read_ints(folder / name)):
             free = max(0, limit - _used_memory(folder))
-            limits += [_share(folder, limit), _share(folder, free) + _anonymous_memory()]
+            limits += [_own_share(folder, limit), _own_share(folder, free) + _anonymous_memory()]
     return int(min(limits))
 
 
@@ -78,7 +78,9 @@ def _used_memory(cgroup: Path) -> int:
     stat = dict(line.split()[:2] for line in text_of(cgroup / "memory.stat").splitlines())
     # In version 1, only the `total_` counters include the cgroups below.
     reclaimable = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in _RECLAIMABLE)
-    return max(0, sum(_numbers(cgroup / "memory.current") + _numbers(cgroup / "memory.usage_in_bytes")) - reclaimable)
+    return max(
+        0, sum(_read_ints(cgroup / "memory.current") + _read_ints(cgroup / "memory.usage_in_bytes")) - reclaimable
+    )
 
 
 def _anonymous_memory() -> int:
@@ -97,20 +99,20 @@ def resident_memory() -> int:
 
 def return_freed_memory() -> None:
     """Have glibc hand large freed blocks back at once. By default it keeps up to 64 MB of them for each thread."""
-    _keep_freed(1 << 19, at_top=1 << 17)
+    _set_malloc_thresholds(1 << 19, at_top=1 << 17)
 
 
 @contextmanager
 def reusing_freed_memory() -> Iterator[None]:
     """Have glibc keep freed blocks during this block: faulting in new pages costs more than reading a file."""
-    _keep_freed(REUSED_BYTES // 2, at_top=REUSED_BYTES)
+    _set_malloc_thresholds(REUSED_BYTES // 2, at_top=REUSED_BYTES)
     try:
         yield
     finally:
         return_freed_memory()
 
 
-def _keep_freed(largest_block: int, at_top: int) -> None:
+def _set_malloc_thresholds(largest_block: int, at_top: int) -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, largest_block)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, at_top)
@@ -143,7 +145,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
                 yield CGROUP_ROOT / controllers / level
 
 
-def _numbers(*files: Path) -> list[int]:
+def _read_ints(*files: Path) -> list[int]:
     """The integers in these files. Empty if a file is missing or says `max`."""
     words = [word for file in files for word in text_of(file).split() or ["max"]]
     return [] if "max" in words else [int(word) for word in words]

@@ -30,7 +30,7 @@ class PerProcess(Generic[T]):
 
 
 class _Pool:
-    """It starts a thread only when none is idle, and has no limit, since work in one lane waits on another's.
+    """A thread pool that grows when no thread is idle. It has no limit, since one task may wait for another.
 
     ThreadPoolExecutor would not do: Ctrl-C can make it count a thread that is not there, and it takes no work at exit.
     """
@@ -82,12 +82,12 @@ class Lane(Executor):
         with backlog.lock:
             backlog.calls.append((future, partial(function, *arguments, **keywords)))
             if len(backlog.workers) < self._width:
-                _POOL.get().start(partial(_work, backlog, worker := object()))
+                _POOL.get().start(partial(_drain_backlog, backlog, worker := object()))
                 backlog.workers.add(worker)  # last, so that Ctrl-C cannot leave a place taken by no thread
         return future
 
 
-def _work(backlog: _Backlog, worker: object) -> None:
+def _drain_backlog(backlog: _Backlog, worker: object) -> None:
     while True:
         with backlog.lock:
             if not backlog.calls:

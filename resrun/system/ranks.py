@@ -53,7 +53,7 @@ class Ranks:
         """`work(order, files)`, in order. Inside a `lead` that was given `work`, the ranks split the files."""
         return work(order, files)
 
-    def most_waiting(self, threads: int) -> int:
+    def max_buffered_results(self, threads: int) -> int:
         """About how many of the other ranks' results `map` may buffer to keep them in order."""
         return 0
 

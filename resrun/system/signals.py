@@ -9,7 +9,7 @@ from typing import Any
 
 
 @contextmanager
-def _handling(signals: Iterable[int], handler: Callable[[int, Any], object]) -> Iterator[None]:
+def _temporary_handler(signals: Iterable[int], handler: Callable[[int, Any], object]) -> Iterator[None]:
     ours = threading.current_thread() is threading.main_thread()  # no other thread receives signals
     before = {number: signal.getsignal(number) for number in signals if ours}
     before = {number: earlier for number, earlier in before.items() if earlier not in (None, signal.SIG_IGN)}
@@ -26,7 +26,7 @@ def _handling(signals: Iterable[int], handler: Callable[[int, Any], object]) -> 
 def uninterrupted() -> Iterator[None]:
     """Hold back Ctrl-C and SIGTERM until the block ends."""
     received: list[int] = []
-    with _handling((signal.SIGINT, signal.SIGTERM), lambda number, _: received.append(number)):
+    with _temporary_handler((signal.SIGINT, signal.SIGTERM), lambda number, _: received.append(number)):
         yield
     if received:
         signal.raise_signal(received[0])
@@ -35,12 +35,12 @@ def uninterrupted() -> Iterator[None]:
 def terminate_as_interrupt() -> AbstractContextManager[None]:
     """Let SIGTERM raise KeyboardInterrupt, so that one piece of code saves the work for both."""
     is_noted = isinstance(signal.getsignal(signal.SIGTERM), NotedSignals)
-    return _handling([] if is_noted else [signal.SIGTERM], signal.default_int_handler)
+    return _temporary_handler([] if is_noted else [signal.SIGTERM], signal.default_int_handler)
 
 
 def terminate_as_success() -> AbstractContextManager[None]:
     """Exit with status 0 on SIGTERM, which is how a service normally ends."""
-    return _handling([signal.SIGTERM], lambda *_: sys.exit(0))
+    return _temporary_handler([signal.SIGTERM], lambda *_: sys.exit(0))
 
 
 class NotedSignals:
@@ -60,10 +60,12 @@ class NotedSignals:
             raise KeyboardInterrupt
 
     def answered(self) -> None:
+        """Mark the interrupt as handled, so that `check` raises no KeyboardInterrupt from now on."""
         self._answered = True
 
     @contextmanager
     def raising(self, at_once: bool) -> Iterator[None]:
+        """Within the block, a signal raises KeyboardInterrupt immediately if `at_once`, or else waits for `check`."""
         before = self._at_once
         try:
             self._at_once = at_once
@@ -74,5 +76,5 @@ class NotedSignals:
 
 @contextmanager
 def noting_signals() -> Iterator[NotedSignals]:
-    with _handling((signal.SIGINT, signal.SIGTERM), noted := NotedSignals()):
+    with _temporary_handler((signal.SIGINT, signal.SIGTERM), noted := NotedSignals()):
         yield noted

@@ -41,12 +41,12 @@ def terminal_width() -> int | None:
 
 
 def wrapped(line: str) -> str:
-    """To the terminal's width, between words, so that no path or flag is cut in two."""
+    """Wrap `line` to the terminal's width, only between words, so that no path or flag is cut in two."""
     width = shutil.get_terminal_size().columns
     return textwrap.fill(line, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 
 
-def _fitted(cell: str, width: int) -> list[str]:
+def _wrap_cell(cell: str, width: int) -> list[str]:
     """A cell's lines. A word that is too long loses its middle, since paths and names differ at their ends."""
     lines = [cell] if len(cell) <= width else textwrap.wrap(cell, width, break_long_words=False, break_on_hyphens=False)
     start = (width - 3) // 2
@@ -61,7 +61,7 @@ def table(rows: list[tuple[str, ...]], right: tuple[int, ...] = (), to_file: boo
     for columns in prose, range(len(widths)):  # wrapping loses nothing, so it comes before cutting
         while most and sum(widths) + 2 * (len(widths) - 1) > most and any(widths[at] > _NARROWEST for at in columns):
             widths[max(columns, key=widths.__getitem__)] -= 1
-    rows = [line for row in rows for line in zip_longest(*map(_fitted, row, widths), fillvalue="")]
+    rows = [line for row in rows for line in zip_longest(*map(_wrap_cell, row, widths), fillvalue="")]
     pads = [str.rjust if index in right else str.ljust for index in range(len(widths))]
     lines = ("  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)) for row in rows)
     return "\n".join(line.rstrip() for line in lines)

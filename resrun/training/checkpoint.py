@@ -89,9 +89,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
             raise ModelError(
                 f"it has version {run['version']}, and this resrun reads up to {FORMAT_VERSION}. Upgrade resrun"
             )
-        network = network_from(run["model"], lambda graph: Weights(file, _with_state(graph, file)))
+        network = network_from(run["model"], lambda graph: Weights(file, _with_optimiser_state(graph, file)))
         progress = _read_progress(run["progress"])
-        tensors, names = network.weights, _state_shapes(network.graph)
+        tensors, names = network.weights, _optimiser_state_shapes(network.graph)
         state = LazyTensors((name for name in tensors if name in names), tensors.__getitem__)
         weights = LazyTensors((name for name in tensors if name not in names), tensors.__getitem__)
         rest = Recipe(**run["recipe"]), progress, run["data"], run["threads"], run["part"]
@@ -117,7 +117,7 @@ def read_on_the_leader(path: Path, ranks: Ranks) -> Checkpoint | None:
     def outline() -> Checkpoint | None:
         if not saved:
             return None
-        zeros = partial(_zeros, {**saved.network.graph.parameters, **_state_shapes(saved.network.graph)})
+        zeros = partial(_zeros, {**saved.network.graph.parameters, **_optimiser_state_shapes(saved.network.graph)})
         weights, state = LazyTensors(saved.network.weights, zeros), LazyTensors(saved.state, zeros)
         return replace(saved, network=replace(saved.network, weights=weights), state=state)
 
@@ -125,13 +125,13 @@ def read_on_the_leader(path: Path, ranks: Ranks) -> Checkpoint | None:
     return saved or blank
 
 
-def _state_shapes(graph: Graph) -> dict[str, Shape]:
+def _optimiser_state_shapes(graph: Graph) -> dict[str, Shape]:
     kinds = velocity_of, accumulated_grad_of
     return {kind(name): shape for name, shape in graph.parameters.items() for kind in kinds}
 
 
-def _with_state(graph: Graph, file: TensorFile) -> Graph:
-    shapes = {name: shape for name, shape in _state_shapes(graph).items() if name in file.layouts}
+def _with_optimiser_state(graph: Graph, file: TensorFile) -> Graph:
+    shapes = {name: shape for name, shape in _optimiser_state_shapes(graph).items() if name in file.layouts}
     return replace(graph, parameters={**graph.parameters, **shapes})
 
 

@@ -69,7 +69,7 @@ def check_images(samples: Samples, session: Session, observer: Observer, left_ou
         return ordered_map(check, paths, threads, 4 * threads)
 
     readable, hashes, largest = ranks.lead(
-        lambda: _tally(samples, ranks.map(work, None, samples.paths, threads), observer, left_out), work
+        lambda: _summarise_checks(samples, ranks.map(work, None, samples.paths, threads), observer, left_out), work
     )
     refuse_unreadable(samples, readable, session.network.classes, least)
     digests = ranks.lead(lambda: digests_of(samples.paths, threads, observer))
@@ -77,7 +77,7 @@ def check_images(samples: Samples, session: Session, observer: Observer, left_ou
     return Checked(samples if readable.all() else samples.take(np.flatnonzero(readable)), *largest)
 
 
-def _tally(
+def _summarise_checks(
     samples: Samples, outcomes: Iterable[_Outcome], observer: Observer, left_out: Unreadable
 ) -> tuple[NDArray[np.bool_], Hashes, tuple[int, str]]:
     """Which images can be read, their hashes, and the one that takes the most bytes."""

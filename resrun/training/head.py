@@ -105,16 +105,16 @@ class Fitter:
 
     def fitted_head(self, session: Session, deadline: float, folds: NDArray[np.int64] | None = None) -> FittedHead:
         network, head = session.network, _head_inputs(session.network.graph)
-        with self._features(session, "fitting the head", MOST_IMAGES, deadline) as (features, rows):
+        with self._cached_features(session, "fitting the head", MOST_IMAGES, deadline) as (features, rows):
             session.release()
             samples, deadline = self.samples.take(rows), max(deadline, time.monotonic() + GRACE_SECONDS)
-            solve = partial(self._solved, network, features, samples, deadline)
-            estimate = None if folds is None else _cross_validated(network, features, samples, folds[rows], solve)
+            solve = partial(self._fit_regression, network, features, samples, deadline)
+            estimate = None if folds is None else _k_fold_accuracy(network, features, samples, folds[rows], solve)
             solved = zip((head["weight"], head["bias"]), solve(np.ones(len(rows), bool)), strict=True)
             tensors = {name: tensor.reshape(network.graph.parameters[name]) for name, tensor in solved}
             return FittedHead(tensors, _ood_statistics(features, samples), estimate)
 
-    def _solved(
+    def _fit_regression(
         self, network: Network, features: FeatureFile, samples: Samples, deadline: float, used: NDArray[np.bool_]
     ) -> tuple[Array, Array]:
         """The weight and bias of a logistic regression on the `used` rows."""
@@ -135,11 +135,13 @@ class Fitter:
         except ModelError:  # it has no features
             return None
         most = max(MOST_OOD_IMAGES, 3 * len(session.network.classes))
-        with self._features(session, "out-of-distribution statistics", most, math.inf) as (features, rows):
+        with self._cached_features(session, "out-of-distribution statistics", most, math.inf) as (features, rows):
             return _ood_statistics(features, self.samples.take(rows))
 
     @contextmanager
-    def _features(self, session: Session, task: str, most: int, deadline: float) -> Iterator[tuple[FeatureFile, Rows]]:
+    def _cached_features(
+        self, session: Session, task: str, most: int, deadline: float
+    ) -> Iterator[tuple[FeatureFile, Rows]]:
         """Cache up to `most` images' features, in a stratified order, so that the deadline leaves a fair sample."""
         order = stratified_order(self.samples.labels, random_for(self.seed, Stream.SUBSET))[:most]
         predictor, width = embedder(session, ImageOptions(session.network.preprocessing))
@@ -154,7 +156,7 @@ class Fitter:
             yield features, order[: len(features)]
 
 
-def _cross_validated(
+def _k_fold_accuracy(
     network: Network,
     features: FeatureFile,
     samples: Samples,

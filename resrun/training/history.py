@@ -56,4 +56,5 @@ def epochs_since_best(history: Sequence[Epoch]) -> float:
 
 
 def saved_epoch(history: Sequence[Epoch]) -> Epoch:
+    """The last epoch whose weights were saved as the best so far."""
     return next(epoch for epoch in reversed(history) if epoch.kept)

@@ -23,32 +23,34 @@ SUFFIX = ".safetensors"
 
 @dataclass(frozen=True)
 class Outputs:
+    """The paths of a training run's files, which are all named after the final `model` file."""
+
     model: Path
 
-    def _beside(self, suffix: str) -> Path:
+    def _sibling(self, suffix: str) -> Path:
         return self.model.with_name(self.model.name.removesuffix(SUFFIX) + suffix)
 
     @property
     def checkpoint(self) -> Path:
-        return self._beside(f".checkpoint{SUFFIX}")
+        return self._sibling(f".checkpoint{SUFFIX}")
 
     @property
     def start(self) -> Path:
         """The weights that fine-tuning began with, for a run that averages them in at its end (WiSE-FT)."""
-        return self._beside(f".checkpoint-start{SUFFIX}")
+        return self._sibling(f".checkpoint-start{SUFFIX}")
 
     @property
     def best(self) -> Path:
         """The best epoch so far. `model` is written only when the run ends."""
-        return self._beside(f".checkpoint-best{SUFFIX}")
+        return self._sibling(f".checkpoint-best{SUFFIX}")
 
     @property
     def history(self) -> Path:
-        return self._beside(".history.csv")
+        return self._sibling(".history.csv")
 
     @property
     def lock(self) -> Path:
-        return self._beside(".lock")
+        return self._sibling(".lock")
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -81,7 +83,7 @@ class Outputs:
 @contextmanager
 def claim(output: str | os.PathLike[str] | None, overwrite: bool, resume: bool) -> Iterator[Outputs]:
     """Lock the named output or, with none, the first default name that is free."""
-    for outputs in _default_outputs(overwrite, resume) if output is None else [_checked(Path(output))]:
+    for outputs in _default_outputs(overwrite, resume) if output is None else [_named_outputs(Path(output))]:
         model = OutputFile(outputs.model, overwrite, resume, (outputs.checkpoint,))
         model.require_folder()
         with ExitStack() as held:
@@ -97,7 +99,7 @@ def claim(output: str | os.PathLike[str] | None, overwrite: bool, resume: bool) 
         return
 
 
-def _checked(model: Path) -> Outputs:
+def _named_outputs(model: Path) -> Outputs:
     if model.is_dir():
         raise UsageError(f"{model} is a folder; the output is a file, such as {model / 'model.safetensors'}")
     if model.suffix != SUFFIX:

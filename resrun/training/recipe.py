@@ -161,6 +161,7 @@ class Recipe:
 
     @property
     def frozen(self) -> str | None:
+        """The name of the last frozen stage, or None if every stage is trained."""
         return None if self.freeze == "none" else self.freeze
 
     def for_graph(self, graph: Graph, choices: Mapping[str, Any]) -> "Recipe":
@@ -200,6 +201,7 @@ class Recipe:
         return 1 + SCALE_PER_SMOOTHING * min(self.label_smoothing, 0.3) * (not self.from_scratch)
 
     def size_in(self, epoch: int, full: int) -> int:
+        """The side of the training images in `epoch`: `full`, or less early on with progressive resizing."""
         share = SIZES[ceil_div(len(SIZES) * (epoch + 1), self.epochs) - 1] if self.progressive else 1
         return full if share == 1 else min(full, max(LEAST_SIZE, SIZE_STEP * round(share * full / SIZE_STEP)))
 

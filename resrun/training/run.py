@@ -76,6 +76,7 @@ class Run:
 
     @cached_property
     def scored(self) -> Samples:
+        """The images that each epoch is evaluated on: the validation set, or else a sample of the training set."""
         random = random_for(self.recipe.seed, Stream.SUBSET)
         return self.split.validation or at_most(self.split.training, MOST_SCORED_TRAINING_IMAGES, random)
 
@@ -105,9 +106,9 @@ class Run:
 
     def align(self) -> int:
         """Give every rank the leader's weights and momentum. Returns how many tensors differed."""
-        return self.ranks.align(self.session.mutable_weights() | self._velocities())
+        return self.ranks.align(self.session.mutable_weights() | self._momentum_buffers())
 
-    def _velocities(self) -> dict[str, Array]:
+    def _momentum_buffers(self) -> dict[str, Array]:
         names = set(map(velocity_of, self.session.network.graph.parameters))
         return {name: tensor for name, tensor in self.stepper.state.items() if name in names}
 
@@ -133,8 +134,8 @@ class Run:
     def _calibrates(self) -> bool:
         return self.recipe.calibrate and bool(Head(self.session.network.graph).linear)
 
-    def _calibrated(self, metrics: Metrics, scale: float) -> Network:
-        """The model to save: with the temperature folded in, its thresholds, and its training images' digests."""
+    def _network_to_save(self, metrics: Metrics, scale: float) -> Network:
+        """The network with its logits times `scale`, plus OOD statistics, class thresholds and training digests."""
         network, recipe = replace(self.session.network, ood=self.ood), self.recipe
         if not network.thresholds or recipe.epochs or self._calibrates:
             network = replace(network, thresholds=metrics.thresholds(scale, self.unseen))
@@ -166,7 +167,7 @@ class Run:
         with uninterrupted():
             if self.ranks.leads:
                 if kept:
-                    save_network(self._calibrated(metrics, scale), self.outputs.best)
+                    save_network(self._network_to_save(metrics, scale), self.outputs.best)
                 if not progress.replaces:  # or else the history is that model's
                     write_history(self.outputs.history, [*progress.history, epoch])
             progress.scored, progress.history = True, [*progress.history, epoch]
@@ -185,7 +186,7 @@ class Run:
             if mid_update := self.progress.step % self.recipe.accumulate:
                 self.stepper.gather_accumulated_grads()
             if self.ranks.leads:
-                state = self.stepper.state if mid_update else self._velocities()
+                state = self.stepper.state if mid_update else self._momentum_buffers()
                 run = self.recipe, self.progress, self.fingerprint, self.session.runtime.threads
                 how = self.micro_batches[0], tuple(self.micro_batches[1:]), self.session.runtime.bfloat16
                 checkpoint = Checkpoint(replace(self.session.network, ood=self.ood), state, *run, *how)

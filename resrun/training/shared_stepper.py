@@ -55,17 +55,17 @@ class SharedStepper(Stepper):
     def _buckets(self) -> list[Array]:
         return [self._accumulated[first:end] for first, end in pairwise(self._borders)]
 
-    def _tensors(self, state: Mapping[str, Shape]) -> dict[str, Array]:
+    def _weights_and_state(self, state: Mapping[str, Shape]) -> dict[str, Array]:
         if not self.state:
             self.state = {
                 name: self._accumulated[at].reshape(self._state_shapes[name]) for name, at in self._places.items()
             }
-        return super()._tensors(state)
+        return super()._weights_and_state(state)
 
     def _step(
         self, batch: Batch, sgd: Sgd, apply: bool, completed: Callable[[int], None] | None = None
     ) -> tuple[float, Array]:
-        tensors = self._tensors(self._state_shapes)
+        tensors = self._weights_and_state(self._state_shapes)
         running = [tensors[name] for name in self._running]
         statistics = np.zeros(sum(map(len, running)))
         with self._ranks.all_reducing([*(self._buckets if apply else []), *([statistics] if running else [])]) as send:
@@ -84,7 +84,7 @@ class SharedStepper(Stepper):
 
     def restore(self, state: Mapping[str, Array]) -> None:
         if state:
-            self._tensors(self._state_shapes)
+            self._weights_and_state(self._state_shapes)
         for name in state.keys() & self.state.keys():
             self.state[name][...] = state[name]
 

@@ -45,37 +45,37 @@ def split(given: list[Samples], recipe: Recipe, trained_before: TrainedImages) -
     if len(given) == 2:
         validation = without_seen(given[1], seen[1], "that the model was trained on before")
         if not recipe.include_trained and samples.hashes is not None:
-            shared = _groups([samples, validation], recipe)[len(samples) :] < len(samples)
+            shared = _group_representatives([samples, validation], recipe)[len(samples) :] < len(samples)
             what = "picture" if samples.groups is None else "picture or group"
             validation = without_seen(validation, shared, f"whose {what} is among the training images")
         return Split(samples, validation, f"the {len(validation):,} validation images")
-    first = _groups(given, recipe)
+    first = _group_representatives(given, recipe)
     sizes, is_new = np.bincount(first, minlength=len(samples)), np.bincount(first, seen[0], len(samples)) == 0
     if recipe.val_split and seen[0].any():
         log.warning("Not scored: %s that the model was trained on before.", counted(int(seen[0].sum()), "image"))
-        if not _is_like_the_whole(samples, is_new[first]):
+        if not _has_same_class_mix(samples, is_new[first]):
             log.warning("The other images are not a fair sample of the classes, so they give no accuracy.")
             return Split(samples)
     held = _held_out(samples, sizes, is_new, recipe)
-    if held.sum() >= LEAST_HELD_OUT or (samples.groups is not None and _is_enough(samples, held[first])):
+    if held.sum() >= LEAST_HELD_OUT or (samples.groups is not None and _is_usable_validation_set(samples, held[first])):
         training, validation = (samples.take(np.flatnonzero(rows)) for rows in (~held[first], held[first]))
         return Split(training, validation, f"{len(validation):,} held-out images")
     return Split(samples, folds=_folds(samples, first, (sizes > 0) & is_new, recipe) if recipe.val_split else None)
 
 
-def _is_like_the_whole(samples: Samples, rows: NDArray[np.bool_]) -> bool:
+def _has_same_class_mix(samples: Samples, rows: NDArray[np.bool_]) -> bool:
     """Whether these rows have about the same mix of classes as all the images."""
     whole = np.bincount(samples.labels) / len(samples)
     part = np.bincount(samples.labels, rows, len(whole)) / max(1, rows.sum())
     return bool(np.maximum(whole - part, 0).sum() <= MOST_CLASS_SHIFT)
 
 
-def _is_enough(samples: Samples, held: NDArray[np.bool_]) -> bool:
+def _is_usable_validation_set(samples: Samples, held: NDArray[np.bool_]) -> bool:
     """Whether `held` is a large enough validation set, with every class in it."""
     return bool(held.sum() >= LEAST_HELD_OUT and len(np.unique(samples.labels[held])) == len(np.unique(samples.labels)))
 
 
-def _groups(given: list[Samples], recipe: Recipe) -> Rows:
+def _group_representatives(given: list[Samples], recipe: Recipe) -> Rows:
     """For each image, the first image that must stay on its side of the split, as a copy or in the same group."""
     first = np.arange(sum(map(len, given)))
     hashes, keys = [each.hashes for each in given if each.hashes is not None], []

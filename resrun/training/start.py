@@ -77,6 +77,7 @@ def _refuse_lost_classes(given: Network, new: Network, dataset: Dataset) -> None
 
 
 def _with_new_head(network: Network, dataset: Dataset, overrides: Overrides) -> Network:
+    """The network with a zeroed head for the data set's classes. Integer labels get names, if any are known."""
     labels = new_classes(dataset, dataset.options.multi_label)
     if overrides.classes and are_integers(labels):
         names = given_names(labels, NamesFile(overrides.classes, overrides.class_numbers))

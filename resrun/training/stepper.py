@@ -106,7 +106,7 @@ class Stepper:
         self.prepare(x.shape)
         with self.session.turn.get():
             result = self._step(Batch(x, targets, keys, trace), sgd, apply)
-            self._count_batch()
+            self._increment_batches_tracked()
             return result
 
     def _step(
@@ -126,7 +126,7 @@ class Stepper:
                 SETTINGS: sgd.settings(apply and is_last),
             }
             micro_batch = MicroBatch(x.shape, inputs, trace, self._bucket_names, completed if is_last else None)
-            micro_loss, micro_logits = self._backend.train_step(micro_batch, self._tensors)
+            micro_loss, micro_logits = self._backend.train_step(micro_batch, self._weights_and_state)
             if not np.isfinite(micro_loss[0]):
                 for name in self.state.keys() & map(accumulated_grad_of, self._learning.rates):
                     self.state[name].fill(0)
@@ -137,7 +137,7 @@ class Stepper:
             logits.append(micro_logits)
         return loss, np.concatenate(logits)[: len(x)]
 
-    def _count_batch(self) -> None:
+    def _increment_batches_tracked(self) -> None:
         network = self.session.network = replace(self.session.network, ood=None)
         for node in network.graph.nodes:
             if node.name in self._learning.batch_statistics:
@@ -145,12 +145,12 @@ class Stepper:
 
     def restore(self, state: Mapping[str, Array]) -> None:
         self.state = dict(state)
-        self._tensors({})
+        self._weights_and_state({})
 
     def gather_accumulated_grads(self) -> None:
         """Gather every rank's accumulated gradients into rank 0's `state`, so that they can be saved."""
 
-    def _tensors(self, state: Mapping[str, Shape]) -> dict[str, Array]:
+    def _weights_and_state(self, state: Mapping[str, Shape]) -> dict[str, Array]:
         weights = self.session.mutable_weights()
         self.state |= {name: np.zeros(shape, np.float32) for name, shape in state.items() if name not in self.state}
         self.session.reserve(self._state_name, sum(tensor.nbytes for tensor in self.state.values()))

@@ -97,7 +97,7 @@ def test_bad_requests_are_refused(tiny_file):
 )
 def test_the_log_says_once_what_this_cpu_gains(tiny_file, monkeypatch, caplog, precision, gains, told):
     monkeypatch.setattr(settings, "gains_from_bfloat16", lambda _: gains)
-    settings._advise.cache_clear()
+    settings._log_if_bfloat16_is_no_faster.cache_clear()
     with caplog.at_level(logging.INFO, "resrun"):
         for _ in range(2):
             resrun.load(tiny_file, precision=precision)(X[:1])

@@ -64,7 +64,7 @@ def check_a_slow_rank_or_reader_holds_back_an_endless_input(ranks):
     def read():
         for done, _ in enumerate(islice(ranks.map(work, 1, source, 1), 600)):
             time.sleep(0.0002)
-            assert len(taken) - done <= ranks.most_waiting(1)
+            assert len(taken) - done <= ranks.max_buffered_results(1)
 
     ranks.lead(read, work)
 

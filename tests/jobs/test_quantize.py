@@ -129,7 +129,7 @@ def test_it_says_when_an_option_costs_the_unknown_images(trained, stripes, comma
 
 def test_it_does_not_advise_a_flag_that_it_lacks(quantize, pictures, monkeypatch):
     monkeypatch.setattr(settings, "gains_from_bfloat16", lambda _: True)
-    settings._advise.cache_clear()
+    settings._log_if_bfloat16_is_no_faster.cache_clear()
     ending = quantize(pictures)
     assert (ending.status, "--precision" in ending.err) == (0, False)
 

@@ -22,7 +22,7 @@ CHUNKS_IN_FLIGHT = 4  # about how many chunks a rank's predictor has in flight
 _ASK = "ask"
 
 
-def most_waiting(ranks: int, threads: int) -> int:
+def max_buffered_results(ranks: int, threads: int) -> int:
     return ranks * threads * FILES_PER_THREAD * (CHUNKS_AHEAD + CHUNKS_WAITING + CHUNKS_IN_FLIGHT)
 
 
@@ -33,17 +33,17 @@ class _Chunk(Generic[R]):
     results: list[R] | None = None
 
 
-class Dealer(Generic[R]):
+class Dispatcher(Generic[R]):
     """Rank 0's side of the map: it assigns chunks to the ranks, and yields their results in input order."""
 
     def __init__(self, channel: Channel, files: Iterable[Any], threads: int) -> None:
         self._channel, self._files, self._chunk_size = channel, iter(files), FILES_PER_THREAD * threads
         ranks = [0, *channel.peers]
         self._asking = deque(ranks * CHUNKS_AHEAD)
-        self._chunks = deque[_Chunk[R]]()  # dealt and not yet yielded, in order
+        self._chunks = deque[_Chunk[R]]()  # assigned and not yet yielded, in order
         self._unfinished = {rank: deque[_Chunk[R]]() for rank in ranks}
         self._own = deque[_Chunk[R]]()  # not yet begun
-        self._waiting, self._most_waiting = 0, CHUNKS_WAITING * len(ranks)
+        self._buffered_chunks, self._max_buffered_chunks = 0, CHUNKS_WAITING * len(ranks)
         self._all_assigned = False
 
     def results(self, work: Callable[[Iterable[Any]], Iterable[R]]) -> Iterator[R]:
@@ -52,12 +52,12 @@ class Dealer(Generic[R]):
         while self._chunks or not self._all_assigned:
             if self._chunks and (results := self._chunks[0].results) is not None:
                 self._chunks.popleft()
-                self._waiting -= 1
+                self._buffered_chunks -= 1
                 yield from results
             elif self._unfinished[0] and self._may_take_more(0):
                 done.append(next(own))
                 if len(done) == len(self._unfinished[0][0].files):
-                    self._finish(0, done)
+                    self._store_results(0, done)
                     done = []
             else:
                 wait(self._serve)
@@ -67,7 +67,7 @@ class Dealer(Generic[R]):
     def abandon(self) -> None:
         """Assign no more chunks, and wait for those that the other ranks have in flight."""
         self._files = iter(())
-        self._assign(0)
+        self._assign_chunk(0)
         while any(self._unfinished[rank] for rank in self._channel.peers):
             wait(self._serve)
 
@@ -76,7 +76,7 @@ class Dealer(Generic[R]):
         return self._all_assigned and not self._chunks
 
     def _own_files(self) -> Iterator[Any]:
-        while self._own or self._assign(0):  # the work reads ahead by a bounded amount, and must never wait here
+        while self._own or self._assign_chunk(0):  # the work reads ahead by a bounded amount, and must never wait here
             if self._asking.count(0) < CHUNKS_AHEAD:
                 self._asking.append(0)
             yield from self._own.popleft().files
@@ -84,7 +84,8 @@ class Dealer(Generic[R]):
 
     def _may_take_more(self, rank: int) -> bool:
         """Whether `rank` may take more work. The oldest chunk's rank always may, as it may need files to finish it."""
-        return self._waiting < self._most_waiting or (self._chunks[0].rank == rank and self._chunks[0].results is None)
+        has_room = self._buffered_chunks < self._max_buffered_chunks
+        return has_room or (self._chunks[0].rank == rank and self._chunks[0].results is None)
 
     def _serve(self) -> bool:
         """Receive results and requests, and assign chunks to the ranks that ask. Returns whether anything happened."""
@@ -95,17 +96,18 @@ class Dealer(Generic[R]):
             if isinstance(message, str):
                 self._asking.append(rank)
             else:
-                self._finish(rank, message)
+                self._store_results(rank, message)
         for _ in range(len(self._asking)):
             rank = self._asking.popleft()
             if not self._may_take_more(rank):
                 self._asking.append(rank)
             elif not self._all_assigned and (rank or len(self._own) < CHUNKS_AHEAD):
-                self._assign(rank)
+                self._assign_chunk(rank)
                 happened = True
         return happened
 
-    def _assign(self, rank: int) -> bool:
+    def _assign_chunk(self, rank: int) -> bool:
+        """Give `rank` the next chunk of files. If none is left, tell the other ranks so, and return False."""
         if self._all_assigned:
             return False
         if not (files := list(islice(self._files, self._chunk_size))):
@@ -116,14 +118,14 @@ class Dealer(Generic[R]):
         self._chunks.append(chunk)
         self._unfinished[rank].append(chunk)
         if rank:
-            self._channel.send(rank, [(file, _size(file)) for file in files])
+            self._channel.send(rank, [(file, _file_size(file)) for file in files])
         else:
             self._own.append(chunk)
         return True
 
-    def _finish(self, rank: int, results: list[R]) -> None:
+    def _store_results(self, rank: int, results: list[R]) -> None:
         self._unfinished[rank].popleft().results = results
-        self._waiting += 1
+        self._buffered_chunks += 1
 
 
 def serve(channel: Channel, work: Callable[[Iterable[Any]], Iterable[object]]) -> None:
@@ -131,13 +133,13 @@ def serve(channel: Channel, work: Callable[[Iterable[Any]], Iterable[object]]) -
     lengths = deque[int]()
 
     def files() -> Iterator[Any]:
-        while chunk := channel.next()[1]:
+        while chunk := channel.receive()[1]:
             channel.signals.check()
             channel.send(0, _ASK)
             lengths.append(len(chunk))
             for file, size in chunk:
-                if (own := _size(file)) != size:
-                    seen = f"{_described(size)} for rank 0, but {_described(own)} here"
+                if (own := _file_size(file)) != size:
+                    seen = f"{_describe_size(size)} for rank 0, but {_describe_size(own)} here"
                     raise DataError(f"every rank must see the same files at the same paths. {file} is {seen}")
                 yield file
 
@@ -150,12 +152,12 @@ def serve(channel: Channel, work: Callable[[Iterable[Any]], Iterable[object]]) -
             done = []
 
 
-def _size(file: object) -> int | None:
+def _file_size(file: object) -> int | None:
     try:
         return stamp(os.fspath(file))[0] if isinstance(file, str | os.PathLike) else None
     except (OSError, ValueError, DataError):
         return None
 
 
-def _described(size: int | None) -> str:
+def _describe_size(size: int | None) -> str:
     return "missing" if size is None else f"{size:,} bytes"
