@@ -24,23 +24,23 @@ def squeeze_excite(
 
     y = net.add(within(name, "pixel"), ONE_PIXEL, x=net.add(within(name, "pool"), GlobalAvgPool(), x=x))
     y = net.add(within(name, "act"), activation, x=layer(parts[0], y, *widths))
-    return _gated(net, name, x, net.add(within(name, "flat"), FLATTEN, x=layer(parts[1], y, *widths[::-1])))
+    return _sigmoid_gate(net, name, x, net.add(within(name, "flat"), FLATTEN, x=layer(parts[1], y, *widths[::-1])))
 
 
 def channel_attention(net: Builder, name: str, x: str, taps: int) -> str:
-    """ECA, of Wang et al., arXiv:1910.03151."""
+    """Efficient Channel Attention (arXiv:1910.03151): gate `x` by a 1-D convolution over its pooled channels."""
     pooled, conv = net.add(within(name, "pool"), GlobalAvgPool(), x=x), within(name, "conv")
     weight = net.parameter(f"{conv}.weight", 1, 1, taps)
-    return _gated(net, name, x, net.add(conv, ChannelConv(), x=pooled, weight=weight))
+    return _sigmoid_gate(net, name, x, net.add(conv, ChannelConv(), x=pooled, weight=weight))
 
 
-def _gated(net: Builder, name: str, x: str, logits: str) -> str:
+def _sigmoid_gate(net: Builder, name: str, x: str, logits: str) -> str:
     scale = net.add(within(name, "sigmoid"), Unary("sigmoid"), x=logits)
     return net.add(within(name, "gate"), Gate(), x=x, scale=scale)
 
 
 def blur_pool(net: Builder, name: str, x: str, stride: int = 2) -> str:
-    """Zhang, arXiv:1904.11486, with reflected edges. The filter (1, 2, 1) is two averages of neighbours."""
+    """Anti-aliased downsampling (arXiv:1904.11486): reflect the edges, blur by (1, 2, 1) as two averages, stride."""
     for axis, side in (3, "columns"), (2, "rows"):
         before = net.add(within(name, f"{side}_before"), Slice(axis, 1, 2), x=x)
         after = net.add(within(name, f"{side}_after"), Slice(axis, -2, -1), x=x)

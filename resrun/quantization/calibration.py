@@ -49,16 +49,18 @@ class Calibration:
                 "with channels in multiples of 4"
             )
         self._stem = stem(graph, self._shapes)
-        self.layers = _without([self._stem, *possible] if self._stem else possible, keep_float, stages_of(graph))
+        self.layers = _drop_named([self._stem, *possible] if self._stem else possible, keep_float, stages_of(graph))
         if self.layers in ([], [self._stem]):
             raise UsageError("that keeps every layer in float32, and leaves none for int8")
         self._graph = with_int8(graph, self.layers, self._shapes)
         self._uint8 = uint8_results(graph, self.layers, self._shapes)
-        self._ranges = {x: Ranges(self._shapes[x][1]) for x, _ in map(_source, self.layers) if x not in graph.inputs}
+        self._ranges = {
+            x: Ranges(self._shapes[x][1]) for x, _ in map(_input_and_groups, self.layers) if x not in graph.inputs
+        }
         self._shortcuts = uint8_shortcuts(graph, self.layers, self._shapes)
         self._ranges |= {x: Ranges(self._shapes[x][1]) for x in sorted(self._shortcuts)}
         self._largest = np.zeros(image[0])  # of the image's values, whatever their sign
-        self._moments = {source: Moments(source[1]) for source in map(_source, self.layers)}
+        self._moments = {source: Moments(source[1]) for source in map(_input_and_groups, self.layers)}
         fused = for_inference(graph).nodes
         self._folds = {node.output: node for node in fused if isinstance(node.op, FoldBatchNorm | Standardise)}
 
@@ -106,13 +108,14 @@ class Calibration:
         return np.maximum(self._largest, min(widest, IMAGE_HEADROOM * seen) if seen > LEAST_RANGE else widest)
 
     def network(self) -> Network:
+        """Choose the activation scales from the observed images, round the weights, and return the int8 network."""
         if not self.images:
             raise UsageError("quantizing needs images to calibrate on: give a few dozen")
         if not self._has_detail:  # one photo is enough, but blank images give a model that errs on a fifth of photos
             raise UsageError("the images to calibrate on are blank: give some like those that the model will see")
         importance = {x: np.full(self._shapes[x][1], float(x in self._shortcuts)) for x in self._ranges}
         for layer in (layer for layer in self.layers if layer is not self._stem):
-            (x, groups), (weight, _) = _source(layer), self._folded(layer)
+            (x, groups), (weight, _) = _input_and_groups(layer), self._folded(layer)
             squares = np.einsum("oihw,oihw->oi", weight, weight, dtype=np.float64)
             importance[x] += squares.reshape(groups, -1, weight.shape[1]).sum(1).ravel()
         scales = {x: ranges.scales(importance[x]) for x, ranges in self._ranges.items()}
@@ -120,7 +123,7 @@ class Calibration:
         scales[self._network.graph.inputs[0]] = self._image_range() / (SIGNED_ZERO_POINT - 1)
         made: dict[str, NDArray[Any]] = {parameter(x, "code_scale"): 1 / scale for x, scale in scales.items()}
         for layer in ProgressLog("rounding weights", "layers", len(self.layers)).over(self.layers):
-            made |= {parameter(layer.name, role): value for role, value in self._values(layer, scales).items()}
+            made |= {parameter(layer.name, role): value for role, value in self._int8_tensors(layer, scales).items()}
         weights = {name: np.array(self._network.weights[name]) for name in batch_counters(self._graph)}
         for name in self._graph.parameters:
             value = made[name] if name in made else self._network.weights[name]
@@ -139,8 +142,9 @@ class Calibration:
             weight = weight * values[inputs["scale"]].astype(np.float32)[:, None, None, None]
         return weight, values[inputs["bias"]] if "bias" in inputs else np.zeros(len(weight))
 
-    def _values(self, layer: Node, scales: dict[str, Exact]) -> dict[str, NDArray[Any]]:
-        (x, groups), (weight, bias) = _source(layer), self._folded(layer)
+    def _int8_tensors(self, layer: Node, scales: dict[str, Exact]) -> dict[str, NDArray[Any]]:
+        """One convolution's int8 weight, and its scale, bias and residual scale in the units of its output."""
+        (x, groups), (weight, bias) = _input_and_groups(layer), self._folded(layer)
         x_scale = scales[x]
         if layer is self._stem:
             picks = self._unfold().picks(weight.shape[1])[:, :, 0]
@@ -165,12 +169,12 @@ class Calibration:
         return {"weight": integers, "scale": scale / unit, "bias": bias / unit, "residual_scale": residual / unit}
 
 
-def _source(layer: Node) -> tuple[str, int]:
+def _input_and_groups(layer: Node) -> tuple[str, int]:
     assert isinstance(layer.op, Conv)
     return layer.inputs["x"], layer.op.groups
 
 
-def _without(layers: list[Node], names: Iterable[str], stages: Mapping[str, int]) -> list[Node]:
+def _drop_named(layers: list[Node], names: Iterable[str], stages: Mapping[str, int]) -> list[Node]:
     kept: set[str] = set()
     for name in names:
         under = {layer.name for layer in layers if f"{layer.name}.".startswith(f"{name}.")}

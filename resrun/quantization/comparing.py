@@ -35,7 +35,7 @@ def compare(session: Session, original: Network, small: Network, paths: Sequence
     schedule = Predictor(both[1]).schedule(len(paths) + 1000)
     timed = list(islice(cycle(paths), schedule.workers * schedule.batch))
     both[1].release()
-    rates = [[_rate(each, timed) for each in both] for _ in range(ROUNDS)]
+    rates = [[_images_per_second(each, timed) for each in both] for _ in range(ROUNDS)]
     before, after = map(max, zip(*rates, strict=True))
     return Comparison(
         len(paths),
@@ -60,7 +60,7 @@ def _answers(session: Session, paths: Sequence[str]) -> tuple[list[set[int]], li
     return classes, unknown
 
 
-def _rate(session: Session, paths: Sequence[str]) -> float:
+def _images_per_second(session: Session, paths: Sequence[str]) -> float:
     x = Predictor(session).inputs(paths)
     session(x)  # packs the weights
     start, images = time.perf_counter(), 0

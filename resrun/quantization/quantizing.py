@@ -23,6 +23,7 @@ def room_for(session: Session, keep_float: Collection[str]) -> AbstractContextMa
 
 
 def from_array(session: Session, x: Array, keep_float: Collection[str]) -> Network:
+    """Calibrate on a batch of normalised images, (N, C, H, W), and return the int8 network."""
     widest = session.network.preprocessing.widest
     if 10 * widest < (largest := x.max(initial=0)) <= 255 and x.min() >= 0:
         raise UsageError(

@@ -163,6 +163,7 @@ class _BackwardWalk:
                 self._wanted.update(node.outputs)
 
     def through(self, node: Node) -> tuple[Node, ...]:
+        """The backward nodes of one forward node, with the SGD updates of parameters whose gradients it completes."""
         self._node, self._emitted = node, list[Node]()
         if node.output in self._gradients and node.output in self._wanted:
             self._differentiate(node.op, self._gradients.pop(node.output))
@@ -181,7 +182,7 @@ class _BackwardWalk:
         self._emitted.append(Node(name, op, given, tuple(f"{name}.{index}" for index in range(outputs))))
         return self._emitted[-1].outputs
 
-    def _add(self, value: str | None, gradient: str) -> None:
+    def _add_grad(self, value: str | None, gradient: str) -> None:
         if value is not None and value in self._wanted:
             if value in self._gradients:
                 op, role = (Affine(), "residual") if len(self._shapes[value]) in (2, 4) else (Binary("add"), "other")
@@ -194,26 +195,26 @@ class _BackwardWalk:
             derivatives = Derivatives(self._node, self._shapes, lambda op, **inputs: self._emit(op, 1, **inputs)[0])
             for role, value in self._node.inputs.items():
                 if value in self._wanted:
-                    self._add(value, derivatives.of(role, dy))
+                    self._add_grad(value, derivatives.of(role, dy))
         elif isinstance(op, Weighted):
-            self._product(op, dy)
+            self._weighted_backward(op, dy)
         elif isinstance(op, Affine):
-            self._affine(op, dy)
+            self._affine_backward(op, dy)
         elif isinstance(op, Gate):
-            self._gate(op, dy)
+            self._gate_backward(op, dy)
         elif isinstance(op, PooledSpread):
-            self._spread(dy)
+            self._variance_backward(dy)
         elif isinstance(op, GlobalAvgPool) and x in self._gradients:
             (self._gradients[x],) = self._emit(Gate(), x=self._gradients[x], bias=self._times(dy, 1 / self._pixels()))
         elif isinstance(op, Standardise):
             weight = self._node.inputs["weight"]
-            self._add(weight, *self._emit(ops.StandardiseGrad(op.eps), dy=dy, weight=weight))
+            self._add_grad(weight, *self._emit(ops.StandardiseGrad(op.eps), dy=dy, weight=weight))
         elif isinstance(op, Dropout):
-            self._add(x, *self._emit(op, x=dy, keys=KEYS))
+            self._add_grad(x, *self._emit(op, x=dy, keys=KEYS))
         elif isinstance(op, MaxPool):
-            self._add(x, *self._emit(ops.MaxPoolGrad(op), dy=dy, x=x, y=self._node.output))
+            self._add_grad(x, *self._emit(ops.MaxPoolGrad(op), dy=dy, x=x, y=self._node.output))
         elif isinstance(op, AvgPool | GlobalAvgPool):
-            self._add(x, *self._emit(ops.AvgPoolGrad(op, self._shapes[x]), dy=dy))
+            self._add_grad(x, *self._emit(ops.AvgPoolGrad(op, self._shapes[x]), dy=dy))
         else:
             raise ModelError(f"layer {self._node.name} ({type(op).__name__}) cannot be trained through")
 
@@ -230,18 +231,18 @@ class _BackwardWalk:
     def _times(self, x: str, factor: float) -> str:
         return self._emit(Unary("linear", factor), x=x)[0]
 
-    def _gate(self, op: Gate, dy: str) -> None:
+    def _gate_backward(self, op: Gate, dy: str) -> None:
         inputs, x = self._node.inputs, self._node.inputs["x"]
         g = self._emit(ops.EpilogueGrad(), 2, dy=dy, y=self._node.output)[0] if op.relu else dy
-        self._add(inputs.get("residual"), g)
+        self._add_grad(inputs.get("residual"), g)
         if inputs["scale"] in self._wanted:
-            self._add(inputs["scale"], self._times(self._emit(PooledProduct(), x=x, other=g)[0], self._pixels()))
+            self._add_grad(inputs["scale"], self._times(self._emit(PooledProduct(), x=x, other=g)[0], self._pixels()))
         if inputs.get("bias") in self._wanted:
-            self._add(inputs["bias"], self._times(self._emit(GlobalAvgPool(), x=g)[0], self._pixels()))
+            self._add_grad(inputs["bias"], self._times(self._emit(GlobalAvgPool(), x=g)[0], self._pixels()))
         if x in self._wanted:
             (self._gradients[x],) = self._emit(Gate(), x=g, scale=inputs["scale"], residual=self._gradients.get(x))
 
-    def _spread(self, dy: str) -> None:
+    def _variance_backward(self, dy: str) -> None:
         x, slope = self._node.inputs["x"], self._times(dy, 2 / self._pixels())
         shift = self._times(self._emit(Binary("multiply"), x=slope, other=self._node.inputs["centre"])[0], -1)
         (self._gradients[x],) = self._emit(Gate(), x=x, scale=slope, bias=shift, residual=self._gradients.get(x))
@@ -250,49 +251,50 @@ class _BackwardWalk:
         """The FoldBatchNorm node that gives the current node its scale and bias, if there is one."""
         return self._graph.producers[self._node.inputs["scale"]] if "scale" in self._node.inputs else None
 
-    def _epilogue(self, op: Fusable, dy: str, **centred: str) -> tuple[str, ...]:
+    def _epilogue_backward(self, op: Fusable, dy: str, **centred: str) -> tuple[str, ...]:
+        """Backward of bias, residual and ReLU. Returns the masked dy, its channel sums and, if given x, its dot."""
         inputs = self._node.inputs
         sums = self._emit(
             ops.EpilogueGrad(), 2 + bool(centred), dy=dy, y=self._node.output if op.relu else None, **centred
         )
-        self._add(inputs.get("residual"), sums[0])
+        self._add_grad(inputs.get("residual"), sums[0])
         fold = self._fold()
-        self._add(fold.inputs["bias"] if fold else inputs.get("bias"), sums[1])
+        self._add_grad(fold.inputs["bias"] if fold else inputs.get("bias"), sums[1])
         return sums
 
-    def _batch_norm_weight(self, fold: Node, dot: str, total: str, mean: str | None) -> None:
+    def _batch_norm_weight_grad(self, fold: Node, dot: str, total: str, mean: str | None) -> None:
         assert isinstance(fold.op, FoldBatchNorm)
         if fold.inputs["weight"] in self._wanted:
             inputs = {"dot": dot, "total": total, "variance": fold.inputs["variance"], "mean": mean}
-            self._add(fold.inputs["weight"], self._emit(ops.FoldGrad(fold.op.eps), 1, **inputs)[0])
+            self._add_grad(fold.inputs["weight"], self._emit(ops.FoldGrad(fold.op.eps), 1, **inputs)[0])
 
-    def _affine(self, op: Affine, dy: str) -> None:
+    def _affine_backward(self, op: Affine, dy: str) -> None:
         x, fold = self._node.inputs["x"], self._fold()
         if fold is None:
-            self._add(x, self._epilogue(op, dy)[0])
+            self._add_grad(x, self._epilogue_backward(op, dy)[0])
             return
         assert isinstance(fold.op, FoldBatchNorm)
         mean, variance, scale = fold.inputs["mean"], fold.inputs["variance"], fold.output
-        g, total, dot = self._epilogue(op, dy, x=x, mean=mean)
-        self._batch_norm_weight(fold, dot, total, mean=None)
+        g, total, dot = self._epilogue_backward(op, dy, x=x, mean=mean)
+        self._batch_norm_weight_grad(fold, dot, total, mean=None)
         if x in self._wanted and mean in self._graph.producers:  # the statistics depend on x too
             sums = {"mean": mean, "variance": variance, "scale": scale, "total": total, "dot": dot}
-            self._add(x, *self._emit(ops.BatchNormGrad(fold.op.eps), 1, dy=g, x=x, **sums))
+            self._add_grad(x, *self._emit(ops.BatchNormGrad(fold.op.eps), 1, dy=g, x=x, **sums))
         elif x in self._wanted:
-            self._add(x, *self._emit(Affine(), x=g, scale=scale))
+            self._add_grad(x, *self._emit(Affine(), x=g, scale=scale))
 
-    def _product(self, op: Weighted, dy: str) -> None:
+    def _weighted_backward(self, op: Weighted, dy: str) -> None:
         inputs, fold = self._node.inputs, self._fold()
         x, weight, scale = inputs["x"], inputs["weight"], inputs.get("scale")
         plain = replace(op, relu=False)
         has_epilogue = op.relu or len(inputs) > 2
-        g, total = self._epilogue(op, dy) if has_epilogue else (dy, "")
+        g, total = self._epilogue_backward(op, dy) if has_epilogue else (dy, "")
         if weight in self._wanted or scale in self._wanted:
             (gradient,) = self._emit(ops.WeightGrad(plain, self._shapes[weight]), dy=g, x=x)
             if fold:
                 gradient, dot = self._emit(ops.ScaleGrad(), 2, gradient=gradient, weight=weight, scale=scale)
-                self._batch_norm_weight(fold, dot, total, fold.inputs["mean"])
-            self._add(weight, gradient)
+                self._batch_norm_weight_grad(fold, dot, total, fold.inputs["mean"])
+            self._add_grad(weight, gradient)
         if x in self._wanted:
             gradient_op, earlier = ops.InputGrad(plain, self._shapes[x]), self._gradients.get(x)
             roles = {"residual": earlier, "mask": self._mask_for(x)}

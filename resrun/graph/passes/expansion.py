@@ -30,6 +30,7 @@ class _Expansion(Builder):
         return self.add(f"{self._node.name}:part{len(self.nodes)}", op, x=x, **others)
 
     def closed_with(self, op: Op, **inputs: str) -> list[Node]:
+        """The collected nodes, then a last one for `op` that takes the replaced node's name and outputs."""
         return [*self.nodes, replace(self._node, op=op, inputs=inputs)]
 
 

@@ -83,6 +83,7 @@ def _stages(node: Node) -> list[int]:
 
 
 def _can_absorb(producer: Node, node: Node) -> bool:
+    """Whether Affine `node` can join `producer`'s epilogue, keeping the order scale, bias, residual, ReLU."""
     if isinstance(producer.op, ConvTranspose) and "scale" in node.inputs:  # its filters are not rows of its weight
         return False
     return isinstance(producer.op, Fusable) and max(_stages(producer), default=-1) < min(_stages(node), default=4)

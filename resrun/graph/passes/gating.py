@@ -27,11 +27,16 @@ def with_gates_fused(graph: Graph) -> Graph:
         is_gated = pool.op == GlobalAvgPool() and isinstance(gate.op, Gate) and gate.inputs["x"] == conv.output
         weights = math.prod(graph.parameters.get(conv.inputs["weight"], (math.inf,)))
         if is_gated and "scale" in gate.inputs and "bias" not in gate.inputs and weights <= MOST_WEIGHTS:
-            replaced |= {conv.output: [], pool.output: _pooled_first(conv, pool), gate.output: [_gated(conv, gate)]}
+            replaced |= {
+                conv.output: [],
+                pool.output: _pooled_first(conv, pool),
+                gate.output: [_gated_conv(conv, gate)],
+            }
     return graph.rewritten(lambda node: replaced.get(node.output, [node]))
 
 
 def _pooled_first(conv: Node, pool: Node) -> list[Node]:
+    """Nodes that compute global_avg_pool(conv(x)) as conv(global_avg_pool(x)), for a 1x1 convolution."""
     mean, pixel, result = (f"{pool.output}:{part}" for part in ("of input", "pixel", "result"))
     return [
         replace(pool, inputs={"x": conv.inputs["x"]}, outputs=(mean,)),
@@ -41,7 +46,7 @@ def _pooled_first(conv: Node, pool: Node) -> list[Node]:
     ]
 
 
-def _gated(conv: Node, gate: Node) -> Node:
+def _gated_conv(conv: Node, gate: Node) -> Node:
     assert isinstance(gate.op, Gate)
     epilogue = {role: value for role, value in gate.inputs.items() if role == "residual"}
     inputs = {**conv.inputs, **epilogue, "gate": gate.inputs["scale"]}

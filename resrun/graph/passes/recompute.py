@@ -71,6 +71,7 @@ def backward_of(partitions: Sequence[Partition]) -> tuple[Node, ...]:
 
 
 def peak_of(partitions: Sequence[Partition]) -> int:
+    """The most floats alive in a step: the worst partition's own peak plus what the earlier ones store."""
     earlier = accumulate((partition.stored for partition in partitions), initial=0)
     return max(stored + partition.peak for stored, partition in zip(earlier, partitions, strict=False))
 
@@ -152,7 +153,8 @@ class Partitioner:
                 yield choice
 
     def _partition(self, runs: Sequence[Block], keep: Keep, dropped: Sequence[Node]) -> Partition:
-        make_backward, nodes = partial(_backward, self._step, runs, keep, dropped), tuple(chain(*runs))
+        """The blocks `runs` as a Partition that recomputes the nodes `dropped`, with its memory and its cost."""
+        make_backward, nodes = partial(_recomputing_backward, self._step, runs, keep, dropped), tuple(chain(*runs))
         backward, made = make_backward()
         sizes = {name: self._floats[value] for name, value in made.items()}
         forward_values = {value for node in nodes for value in (*node.inputs.values(), *node.outputs)}
@@ -184,7 +186,8 @@ class Partitioner:
         return multiply_adds(node, self._shapes) + 2 * FLOAT_COST * self._floats[node.output]
 
 
-def _backward(step: TrainingStep, runs: Sequence[Block], keep: Keep, dropped: Sequence[Node]) -> _Backward:
+def _recomputing_backward(step: TrainingStep, runs: Sequence[Block], keep: Keep, dropped: Sequence[Node]) -> _Backward:
+    """The blocks' backward nodes, with each `dropped` forward node run again just before its output is needed."""
     producers, again, backward = {node.output: node for node in dropped}, dict[str, str](), list[Node]()
     made = dict[str, str]()
 

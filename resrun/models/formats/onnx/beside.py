@@ -29,7 +29,7 @@ def _folders(path: Path) -> list[Path]:
     return [path.parent, folder.parent] if folder.name.lower() == "onnx" else [path.parent]
 
 
-def _read(path: Path | None) -> Json | None:
+def _read_json_object(path: Path | None) -> Json | None:
     with suppress(OSError, ValueError, RecursionError):
         if path and path.stat().st_size <= _MOST_BYTES and isinstance(contents := json.loads(path.read_bytes()), dict):
             return contents
@@ -42,14 +42,14 @@ def read_configs(path: Path) -> Stated:
         next((folder / name for folder in _folders(path) if (folder / name).is_file()), None)
         for name in (_CONFIG, _PROCESSOR)
     ]
-    config, processor = _read(paths[0]) or {}, _read(paths[1])
+    config, processor = _read_json_object(paths[0]) or {}, _read_json_object(paths[1])
     try:
         if paths[1] and processor is None:
             raise ModelError("it is not a JSON object")
-        stated = _of_preprocessing(config, processor)
+        stated = _stated_preprocessing(config, processor)
     except (ModelError, UsageError) as error:
         stated = Stated(fault=f"resrun cannot follow {paths[1] or paths[0]}: {error}")
-    classes, licence = _classes(config), _pretrained(config).get("license")
+    classes, licence = _class_names(config), _pretrained(config).get("license")
     count = len(classes) or config.get("num_classes") or config.get("num_labels")
     stated = replace(
         stated,
@@ -68,7 +68,7 @@ def _pretrained(config: Json) -> Json:
     return settings if isinstance(settings, dict) else {}
 
 
-def _of_preprocessing(config: Json, processor: Json | None) -> Stated:
+def _stated_preprocessing(config: Json, processor: Json | None) -> Stated:
     preprocessing: Preprocessing
     if processor and "data_config" in processor:  # timm's wrapper in transformers
         preprocessing = timm_preprocessing(typed(processor["data_config"], dict, "data_config"))
@@ -85,7 +85,7 @@ def _of_preprocessing(config: Json, processor: Json | None) -> Stated:
     )
 
 
-def _classes(config: Json) -> tuple[str, ...]:
+def _class_names(config: Json) -> tuple[str, ...]:
     with suppress(ModelError):
         if _pretrained(config) and (classes := timm_classes(_pretrained(config) | config)):
             return classes

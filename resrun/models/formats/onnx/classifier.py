@@ -75,7 +75,7 @@ def open_classifier(path: Path, output: str, overrides: Overrides, budget: Calla
     require_known_ops(file)
     file = replace(file, body=with_own_layers(file.body)) if METADATA_KEY in file.metadata else file
     try:
-        return _network(file, overrides, allowance)
+        return _import_network(file, overrides, allowance)
     except AmbiguousPixelRange as error:
         raise NoClassifierError(file, str(error), "unclear about its pixels") from None
     except NotAClassifier as unlike:
@@ -84,7 +84,7 @@ def open_classifier(path: Path, output: str, overrides: Overrides, budget: Calla
         if any(entry.dtype != FLOAT for entry in file.inputs.values()):  # `run` can compute with integers
             raise NoClassifierError(file, str(error)) from None
         is_choice = isinstance(error, ModelError) and len(file.body.outputs) > 1
-        if is_choice and (name := _usable_output(file, overrides, budget)):
+        if is_choice and (name := _first_importable_output(file, overrides, budget)):
             raise ModelError(f"{error}. Not every output needs it: choose one, as in {path}#{shown(name)}") from None
         raise
     if not known_inputs(file) and all(entry.is_fixed for entry in file.inputs.values()):
@@ -93,17 +93,18 @@ def open_classifier(path: Path, output: str, overrides: Overrides, budget: Calla
     raise NoClassifierError(file, reason)
 
 
-def _usable_output(file: OnnxFile, overrides: Overrides, budget: Callable[[], Budget]) -> str:
+def _first_importable_output(file: OnnxFile, overrides: Overrides, budget: Callable[[], Budget]) -> str:
     for name in file.body.outputs[:MOST_TRIED]:
         with suppress(ModelError, ShapeError, NotAClassifier):
             images = _image_input(file, overrides)
             image = images.channels, *(side or overrides.image_size or Preprocessing().size for side in images.sides)
-            _for_any_batch(replace(file, body=file.body.only([name])), images, image, Allowance(budget))
+            _translate_any_batch(replace(file, body=file.body.only([name])), images, image, Allowance(budget))
             return name
     return ""
 
 
-def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance, use_configs: bool = True) -> Network:
+def _import_network(file: OnnxFile, overrides: Overrides, allowance: Allowance, use_configs: bool = True) -> Network:
+    """Translate the file, and attach its weights, preprocessing and class names from its metadata and configs."""
     images = _image_input(file, overrides)
     description = description_in(file.metadata)
     configs = read_configs(file.path) if use_configs and not description else Stated()
@@ -112,17 +113,17 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance, use_con
     if description and not overrides.image_size:
         size = typed(typed(description.get("preprocessing"), dict, "the preprocessing").get("size"), int, "the size")
     image = images.channels, *(side or size for side in images.sides)
-    whole, constants, signature, outputs, scores, read_prologue = _for_any_batch(file, images, image, allowance)
+    whole, constants, signature, outputs, scores, read_prologue = _translate_any_batch(file, images, image, allowance)
     width, has_head = scores.logits.shape[1], not Head(whole).may_be_missing
     if cause := misfit(configs, images.channels, images.sides[0], width if has_head or scores.activation else None):
         log.info("%s is not used for %s: %s.", configs.source, file.path, cause)
-        return _network(file, overrides, allowance, use_configs=False)
+        return _import_network(file, overrides, allowance, use_configs=False)
     unpinned = whole.with_outputs(whole.outputs[:1])
     # `run` must work at every size that a file with an unusual layout or several outputs allows.
     is_rare = signature.answers_calls or len(file.body.outputs) > 1
     if signature.sizes == (-1,) and not images.batch:  # a Squeeze may take the axis of a lone image too
         signature = replace(
-            signature, sizes=_for_any_batch(file, images._replace(batch=1), image, allowance).signature.sizes
+            signature, sizes=_translate_any_batch(file, images._replace(batch=1), image, allowance).signature.sizes
         )
     if not all(images.sides) and not _suits_other_sizes(whole, file, images, image, is_rare, allowance):
         if is_rare and not overrides.image_size:
@@ -151,7 +152,7 @@ def _network(file: OnnxFile, overrides: Overrides, allowance: Allowance, use_con
     return replace(with_sigmoids(network) if signature.activation == "Sigmoid" else network, signature=signature)
 
 
-class _Images(NamedTuple):
+class _ImageInput(NamedTuple):
     """The file's image input. None stands for a dynamic size."""
 
     batch: int | None
@@ -161,7 +162,7 @@ class _Images(NamedTuple):
     scores: str | None  # the user's --scores
 
 
-def _image_input(file: OnnxFile, overrides: Overrides) -> _Images:
+def _image_input(file: OnnxFile, overrides: Overrides) -> _ImageInput:
     if len(file.inputs) != 1:
         raise NotAClassifier(f"it has {len(file.inputs)} inputs, not one")
     ((name, entry),) = file.inputs.items()
@@ -180,7 +181,7 @@ def _image_input(file: OnnxFile, overrides: Overrides) -> _Images:
         raise NotAClassifier(f"its input, {entry}, is over {MAX_SIZE} pixels across")
     if sides[0] != sides[1] and not overrides.image_size:
         raise NotAClassifier(f"its input, {entry}, is not square. If its layers take a square, give the image size")
-    return _Images(batch, channels or _first_channels(file), sides, is_last, overrides.scores)
+    return _ImageInput(batch, channels or _first_channels(file), sides, is_last, overrides.scores)
 
 
 def _first_channels(file: OnnxFile) -> int:
@@ -191,7 +192,7 @@ def _first_channels(file: OnnxFile) -> int:
 
 
 class _Translated(NamedTuple):
-    """The graph's first output is the logits. `outputs` is empty where the signature alone gives the file's."""
+    """A translated classifier. The graph's first output is the logits; `outputs` is empty if `signature` suffices."""
 
     graph: Graph
     constants: dict[str, Constant]
@@ -201,13 +202,13 @@ class _Translated(NamedTuple):
     read_prologue: Callable[[], Prologue]
 
 
-def _for_any_batch(file: OnnxFile, images: _Images, image: Shape, allowance: Allowance) -> _Translated:
+def _translate_any_batch(file: OnnxFile, images: _ImageInput, image: Shape, allowance: Allowance) -> _Translated:
     """Translate with a batch of 2, to tell the batch axis from axes of size 1. Retry with 1 if that fails."""
     try:
-        return _translated(file, (images.batch or 2, *image), images, allowance)
+        return _translate_classifier(file, (images.batch or 2, *image), images, allowance)
     except ShapeError as error:
         if not images.batch:
-            return _for_any_batch(file, images._replace(batch=1), image, allowance)
+            return _translate_any_batch(file, images._replace(batch=1), image, allowance)
         (entry,) = file.inputs.values()
         if entry.is_fixed:
             raise
@@ -216,7 +217,8 @@ def _for_any_batch(file: OnnxFile, images: _Images, image: Shape, allowance: All
         ) from None
 
 
-def _translated(file: OnnxFile, x: Shape, images: _Images, allowance: Allowance) -> _Translated:
+def _translate_classifier(file: OnnxFile, x: Shape, images: _ImageInput, allowance: Allowance) -> _Translated:
+    """Translate the file for input shape `x`, find its logits, and check that it is an image classifier."""
     ((source, entry),), channels_last = file.inputs.items(), images.channels_last
     translation = Translation(file, {source: x}, allowance, of_images=True, channels_last=channels_last)
     t, is_alone = translation.translator, len(translation.outputs) == 1
@@ -304,7 +306,7 @@ def _keeps_images_apart(node: Node, shapes: Mapping[str, Shape], graph: Graph) -
 
 
 def _suits_other_sizes(
-    graph: Graph, file: OnnxFile, images: _Images, image: Shape, odd_too: bool, allowance: Allowance
+    graph: Graph, file: OnnxFile, images: _ImageInput, image: Shape, odd_too: bool, allowance: Allowance
 ) -> bool:
     """Whether the file translates to the same graph at other image sizes, so that no size became a constant."""
     others = (
@@ -312,6 +314,6 @@ def _suits_other_sizes(
         for more in range(1 + odd_too)
     )
     try:
-        return all(_for_any_batch(file, images, other, allowance).graph == graph for other in others)
+        return all(_translate_any_batch(file, images, other, allowance).graph == graph for other in others)
     except (NotAClassifier, ModelError):
         return False

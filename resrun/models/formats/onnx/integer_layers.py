@@ -30,7 +30,7 @@ def with_integer_layers(graph: Graph, shapes: dict[str, Shape], parameters: dict
     """`graph` with Int8Conv and Requantize wherever they are exact. Their tensors are added to `parameters`."""
     if not any(constant.levels for constant in parameters.values()) or not graph.outputs:
         return graph
-    nodes = _Rewriting(graph, shapes, parameters, names).nodes
+    nodes = _Int8Rewriter(graph, shapes, parameters, names).nodes
     sizes = {name: constant.shape for name, constant in parameters.items()}
     return replace(graph, parameters=sizes, nodes=tuple(nodes)).with_outputs(graph.outputs)
 
@@ -50,8 +50,8 @@ def _grids(graph: Graph) -> dict[str, _Grid]:
     return grids
 
 
-class _Rewriting:
-    """Builds the new nodes. Every value stays available as floats too, and the caller drops unused nodes."""
+class _Int8Rewriter:
+    """Rewrites float nodes as int8 ones. Every value stays available as floats too; the caller drops unused nodes."""
 
     def __init__(self, graph: Graph, shapes: dict[str, Shape], parameters: dict[str, Constant], names: Names) -> None:
         self._shapes, self._parameters, self._names, self._grids = shapes, parameters, names, _grids(graph)
@@ -60,14 +60,15 @@ class _Rewriting:
         self._uint8: dict[str, str] = {}
         self.nodes: list[Node] = []
         for node in graph.nodes:
-            self.nodes.append(self._convolution(node) or self._sum(node) or self._dequantizing(node) or node)
+            self.nodes.append(self._int8_conv(node) or self._int8_add(node) or self._dequantizing(node) or node)
 
-    def _vectors(self, layer: str, count: int, **values: ArrayLike) -> dict[str, str]:
+    def _channel_params(self, layer: str, count: int, **values: ArrayLike) -> dict[str, str]:
         named = {role: self._names.new(parameter(layer, role)) for role in values}
         self._parameters.update({named[role]: Constant.of(np.float32(values[role]), (count,)) for role in values})  # type: ignore[arg-type]
         return named
 
     def _rounds_onto_its_grid(self, node: Node) -> bool:
+        """Whether `node` is a fake-quantize whose zero point is the one that its output has when stored as uint8."""
         return is_rounding(node.op) and self._grids[node.output].lowest == node.op.beta
 
     def _rounded(self, value: str) -> str | None:
@@ -83,7 +84,7 @@ class _Rewriting:
             (scale, lowest), producer = self._grids[value], self._graph.producers[value]
             name = self._uint8[value] = self._names.new(f"{value}.codes")
             x = producer.inputs["x"] if self._rounds_onto_its_grid(producer) else value
-            vectors = self._vectors(name, self._shapes[value][1], scale=1 / scale, bias=-lowest)
+            vectors = self._channel_params(name, self._shapes[value][1], scale=1 / scale, bias=-lowest)
             self.nodes.append(Node(name, Requantize("codes"), {"x": x, **vectors}, (name,)))
         return self._uint8[value]
 
@@ -92,10 +93,10 @@ class _Rewriting:
         if node.output not in self._uint8:
             return None
         scale, lowest = self._grids[node.output]
-        vectors = self._vectors(node.name, self._shapes[node.output][1], scale=scale, bias=lowest * scale)
+        vectors = self._channel_params(node.name, self._shapes[node.output][1], scale=scale, bias=lowest * scale)
         return replace(node, op=Requantize(), inputs={"x": self._uint8[node.output], **vectors})
 
-    def _sum(self, node: Node) -> Node | None:
+    def _int8_add(self, node: Node) -> Node | None:
         operands = list(node.inputs.values())
         is_quantized = all(x in self._grids for x in operands) and any(x in self._uint8 for x in operands)
         if not (isinstance(node.op, Add) and is_quantized and (result := self._rounded(node.output))):
@@ -103,13 +104,13 @@ class _Rewriting:
         a, b, y = (self._grids[value] for value in (*operands, result))
         bias = (a.lowest * a.scale + b.lowest * b.scale) / y.scale - y.lowest
         inputs = dict(zip(("x", "residual"), map(self._as_uint8, operands), strict=True))
-        inputs |= self._vectors(
+        inputs |= self._channel_params(
             node.name, self._shapes[result][1], scale=a.scale / y.scale, bias=bias, residual_scale=b.scale / y.scale
         )
         self._uint8[result] = node.output
         return replace(node, op=Requantize("codes"), inputs=inputs)
 
-    def _convolution(self, node: Node) -> Node | None:
+    def _int8_conv(self, node: Node) -> Node | None:
         op, x = node.op, node.inputs.get("x", "")
         if not isinstance(op, Conv) or x not in self._grids or x == self._features:
             return None
@@ -137,5 +138,5 @@ class _Rewriting:
             y, self._uint8[result] = self._grids[result], node.output
             scale, offset = scale / y.scale, offset / y.scale - y.lowest
         wide = bool(run_sums(integers).max() > MOST_RUN_SUM)
-        inputs |= self._vectors(node.name, count, scale=scale, bias=offset)
+        inputs |= self._channel_params(node.name, count, scale=scale, bias=offset)
         return replace(node, op=Int8Conv(op.window, op.groups, "codes" if result else "floats", wide), inputs=inputs)

@@ -22,17 +22,17 @@ def merged(graph: Graph, shapes: dict[str, Shape], parameters: dict[str, Constan
     for original in graph.nodes:
         node = original.rewired(moved)
         before = kept.get(node.inputs.get("x", ""))
-        vector = before and graph.sole_consumer(original.inputs["x"]) and _per_channel(node, shapes, parameters)
+        vector = before and graph.sole_consumer(original.inputs["x"]) and _per_channel_operand(node, shapes, parameters)
         if before and vector and (joined := _absorbing(before, node, vector, parameters, names)):
             kept[before.name], moved[node.name] = joined, before.name
         else:
-            kept[node.name] = _padded(node, before) if before else node
+            kept[node.name] = _with_pad_folded(node, before) if before else node
     sizes = {name: constant.shape for name, constant in parameters.items()}
     outputs = [moved.get(name, name) for name in graph.outputs]
     return replace(graph, parameters=sizes, nodes=tuple(kept.values())).with_outputs(outputs)
 
 
-def _per_channel(node: Node, shapes: dict[str, Shape], parameters: dict[str, Constant]) -> Constant | None:
+def _per_channel_operand(node: Node, shapes: dict[str, Shape], parameters: dict[str, Constant]) -> Constant | None:
     if not isinstance(node.op, Binary) or (other := parameters.get(node.inputs["other"])) is None:
         return None
     x = shapes[node.inputs["x"]]
@@ -53,7 +53,7 @@ def _absorbing(layer: Node, node: Node, vector: Constant, parameters: dict[str, 
     return None
 
 
-def _padded(node: Node, before: Node) -> Node:
+def _with_pad_folded(node: Node, before: Node) -> Node:
     conv, pad = node.op, before.op
     if not (isinstance(conv, Conv) and isinstance(pad, Pad)) or conv.window.same:
         return node

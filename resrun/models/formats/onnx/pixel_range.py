@@ -63,9 +63,9 @@ def implied_range(prologue: Prologue, channels: int, stated: PixelRange | None) 
     """The input range that the graph's first ops imply, or None if they imply none. Prefers `stated` if it fits."""
     usual = usual_ranges(channels)
     if maps := [each for each in prologue.maps if not each.is_identity]:
-        if stated and all(_suits(stated, each) for each in maps):
+        if stated and all(_is_plausible_input(stated, each) for each in maps):
             return stated
-        fitting = [_fitting(each, usual) for each in maps]
+        fitting = [_plausible_inputs(each, usual) for each in maps]
         choices = [choice for choice in usual if all(choice in each for each in fitting)]
         gain, offset = (", ".join(map("{:.3g}".format, numbers)) for numbers in maps[0][:2])
         cause = f"it multiplies its input by ({gain}) and adds ({offset}), which does not show what that input is"
@@ -73,7 +73,7 @@ def implied_range(prologue: Prologue, channels: int, stated: PixelRange | None) 
         choices, cause = [], "it rescales each image by that image's own statistics, which does not show what it takes"
     elif prologue.bounds:
         low, high = prologue.bounds
-        choices = [choice for choice in usual if _fills(choice, low, high, channels)]
+        choices = [choice for choice in usual if _spans_range(choice, low, high, channels)]
         if not choices and high < _WIDEST_NORMALISED:
             return None
         cause = f"it holds its input between {low:.3g} and {high:.3g}, which does not show what that input is"
@@ -105,7 +105,7 @@ def takes_blue_first(prologue: Prologue, pixels: PixelRange, channels: int) -> b
         return False
     is_open = False
     for each in prologue.maps:
-        mean, std = _statistics(pixels._replace(bgr=False), each)
+        mean, std = _combined_mean_std(pixels._replace(bgr=False), each)
         for bgr in (False, True) if pixels.mean != IMAGENET.mean and not each.is_identity else ():
             if np.allclose(mean, IMAGENET._replace(bgr=bgr).vectors(3)[0], atol=2 * _MEAN_TOLERANCE):
                 return bgr
@@ -115,10 +115,11 @@ def takes_blue_first(prologue: Prologue, pixels: PixelRange, channels: int) -> b
 
 
 def is_same(one: PixelRange, other: PixelRange, channels: int) -> bool:
+    """Whether two normalisations have nearly the same mean and std, in either channel order."""
     return _matches(*one._replace(bgr=False).vectors(channels), other)
 
 
-def _statistics(pixels: PixelRange, affine: ChannelMap) -> tuple[Vector, Vector]:
+def _combined_mean_std(pixels: PixelRange, affine: ChannelMap) -> tuple[Vector, Vector]:
     """The one mean and std, for pixels from 0 to 1, that equal `pixels` followed by the graph's `affine`."""
     mean, std = pixels.vectors(len(affine.gain))
     with np.errstate(all="ignore"):
@@ -139,28 +140,29 @@ def _matches(mean: Vector, std: Vector, pixels: PixelRange) -> bool:
 
 def _becomes_usual(pixels: PixelRange, affine: ChannelMap) -> bool:
     """Whether `affine` turns `pixels` into a different one of the usual ranges."""
-    channels, statistics = len(affine.gain), _statistics(pixels, affine)
+    channels, statistics = len(affine.gain), _combined_mean_std(pixels, affine)
     return any(_matches(*statistics, each) and not is_same(pixels, each, channels) for each in usual_ranges(channels))
 
 
 def _becomes_typical(pixels: PixelRange, affine: ChannelMap) -> bool:
     """Whether `affine` standardises `pixels` with a mean and std that are typical of photos."""
-    mean, std = _statistics(pixels, affine)
+    mean, std = _combined_mean_std(pixels, affine)
     return bool(0.3 < mean.mean() < 0.65 and 0.17 < std.mean() < 0.34)
 
 
 def _becomes_possible(pixels: PixelRange, affine: ChannelMap) -> bool:
     """Whether `affine` only centres `pixels`, or uses statistics that images can have: var <= mean * (1 - mean)."""
-    mean, std = _statistics(pixels, affine)
+    mean, std = _combined_mean_std(pixels, affine)
     is_centred = any(_is_near(std, each) for each in (1, 0.5, 1 / 255)) and (np.abs(mean - 0.5) < 0.3).all()
     return bool((is_centred and pixels in (UNIT, BYTES)) or ((std > 0.02) & (std**2 < 1.05 * mean * (1 - mean))).all())
 
 
-def _suits(pixels: PixelRange, affine: ChannelMap) -> bool:
+def _is_plausible_input(pixels: PixelRange, affine: ChannelMap) -> bool:
+    """Whether the graph's own normalisation, `affine`, makes sense on inputs normalised as `pixels`."""
     return _becomes_usual(pixels, affine) or (affine.is_measured and _becomes_possible(pixels, affine))
 
 
-def _fitting(affine: ChannelMap, usual: list[PixelRange]) -> list[PixelRange]:
+def _plausible_inputs(affine: ChannelMap, usual: list[PixelRange]) -> list[PixelRange]:
     """The input ranges that suit `affine`, by the strictest test that any of them passes.
 
     A data set's own mean and std imply raw pixels. A BatchNorm's statistics may be of any input range.
@@ -172,7 +174,7 @@ def _fitting(affine: ChannelMap, usual: list[PixelRange]) -> list[PixelRange]:
     return next(filter(None, passing), [])
 
 
-def _fills(pixels: PixelRange, low: float, high: float, channels: int) -> bool:
+def _spans_range(pixels: PixelRange, low: float, high: float, channels: int) -> bool:
     """Whether calibrating on such pixels gives these bounds, which a symmetric quantizer widens to -high."""
     mean, std = pixels.vectors(channels)
     least, most = min(-mean / std), max((1 - mean) / std)

@@ -49,17 +49,18 @@ def prologue_of(graph: Graph, constants: Mapping[str, Constant], image: Shape, a
             continue
         if reached == computed and _is_affine(node, constants):
             affine.add(node.output)
-            bounds = bounds or _bounds(node)
+            bounds = bounds or _clip_range(node)
         elif isinstance(node.op, BatchNorm) and constants[node.inputs["mean"]].size <= 3:
             ends[node.output] = True
         else:
             ends |= dict.fromkeys(reached, False)
             reduces |= isinstance(node.op, Reduce)
-    maps = (_measured(graph.with_outputs([end]), constants, image, is_norm, allowance) for end, is_norm in ends.items())
+    maps = (_fit_map(graph.with_outputs([end]), constants, image, is_norm, allowance) for end, is_norm in ends.items())
     return Prologue(list(filter(None, maps)), bounds, reduces, _stem_norm(graph, constants))
 
 
 def _stem_norm(graph: Graph, constants: Mapping[str, Constant]) -> float | None:
+    """The 90th percentile of the first convolution's filter norms. None unless its output reaches a ReLU unscaled."""
     stem = next((node for node in graph.nodes if isinstance(node.op, Conv)), None)
     if not stem or stem.inputs["weight"] not in constants:
         return None
@@ -69,13 +70,14 @@ def _stem_norm(graph: Graph, constants: Mapping[str, Constant]) -> float | None:
             if isinstance(node.op, Relu):
                 filters = constants[stem.inputs["weight"]].read()
                 return float(np.quantile(np.linalg.norm(filters.reshape(len(filters), -1), axis=1), 0.9))
-            if not (node.op == Binary("add") or isinstance(node.op, Transpose) or _bounds(node)):
+            if not (node.op == Binary("add") or isinstance(node.op, Transpose) or _clip_range(node)):
                 return None
             value = node.output
     return None
 
 
-def _bounds(node: Node) -> tuple[float, float] | None:
+def _clip_range(node: Node) -> tuple[float, float] | None:
+    """The (low, high) that a clip or 8-bit quantize node limits its output to. None if there is no finite range."""
     match node.op:
         case Unary("round", scale, lowest):
             return scale * lowest, scale * (lowest + UINT8_MAX)
@@ -89,7 +91,7 @@ def _is_affine(node: Node, constants: Mapping[str, Constant]) -> bool:
     stored = {role: constants[value] for role, value in node.inputs.items() if value in constants}
     match node.op:
         case Unary(function):
-            return function == "linear" or bool(_bounds(node))
+            return function == "linear" or bool(_clip_range(node))
         case Binary(function):
             return function in ("add", "subtract") or (function in ("multiply", "divide") and "other" in stored)
         case BatchNorm():  # some converters write a plain scale and shift as a BatchNorm
@@ -101,7 +103,7 @@ def _is_affine(node: Node, constants: Mapping[str, Constant]) -> bool:
     return isinstance(node.op, TensorOp | Add | Pool) and not isinstance(node.op, Reduce)
 
 
-def _measured(
+def _fit_map(
     graph: Graph, constants: Mapping[str, Constant], image: Shape, is_norm: bool, allowance: Allowance
 ) -> ChannelMap | None:
     """The graph's affine transform, found by running black and each pure colour. None if colour has no effect."""
@@ -118,7 +120,7 @@ def _measured(
     def result(colour: Vector) -> Vector:
         values = {**stored, graph.inputs[0]: np.broadcast_to(colour[:, None, None], (1, *image))}
         for node in graph.nodes:
-            values |= {node.output: values[node.inputs["x"]]} if _bounds(node) else compute(node, values)
+            values |= {node.output: values[node.inputs["x"]]} if _clip_range(node) else compute(node, values)
         return values[graph.outputs[0]].ravel()
 
     with np.errstate(all="ignore"):

@@ -82,7 +82,7 @@ def find_scores(
         )
     if likely[0].logits.shape[1] > MOST_CLASSES:
         raise NotAClassifier(f"its output has over {MOST_CLASSES:,} values for each image")
-    return finder.as_said(likely[0], outputs[likely[0].output], said) if said else likely[0]
+    return finder.with_stated_kind(likely[0], outputs[likely[0].output], said) if said else likely[0]
 
 
 def _is_row(y: Activation, batch: int) -> bool:
@@ -93,20 +93,22 @@ def _is_row(y: Activation, batch: int) -> bool:
 
 
 class _ScoreFinder:
+    """Traces a translated graph's outputs back through any softmax or sigmoid, to find the logits."""
+
     def __init__(self, t: Translator, batch: int, is_own: bool) -> None:
         self._t, self._batch, self._producers = t, batch, {node.output: node for node in t.nodes}
         self._is_own = is_own
         self._bounds: dict[str, Bounds] = {}
         self._origins: dict[str, set[str]] = {}
         for node in () if is_own else t.nodes:
-            self._origins[node.output] = self._origins_of(node)
+            self._origins[node.output] = self._upstream_activations(node)
             if bounds := self._bounds_of(node):
                 self._bounds[node.output] = bounds
 
     def of(self, output: str, y: Activation) -> Scores | None:
         """Trace an output back to its logits. None if it is only the top class's score."""
         value, is_altered = y.name, False
-        while (node := self._producers.get(value)) and (_rounds_or_clips(node.op) or self._keeps_order(node)):
+        while (node := self._producers.get(value)) and (_rounds_or_clips(node.op) or self._only_reshapes(node)):
             value, is_altered = node.inputs["x"], is_altered or _rounds_or_clips(node.op)
         if (
             node
@@ -118,7 +120,7 @@ class _ScoreFinder:
             return None
         activation, source = self._activation(value)
         logits: Value = self._t.activations[source] if activation else y
-        origins, logged = self._origins.get(y.name, set()), self._before(value, Unary("log"))
+        origins, logged = self._origins.get(y.name, set()), self._chain_input(value, Unary("log"))
         # The logarithms of a softmax's probabilities serve as logits. Those of sigmoids do not.
         are_logits = logged in self._bounds and origins == {"Softmax"} and math.prod(y.shape) > self._batch
         p = self._t.activations[logged] if logged and not are_logits else y
@@ -132,7 +134,8 @@ class _ScoreFinder:
         is_doubtful = bool(origins or is_bent) and not activation and not are_logits
         return Scores(output, y.shape, rows, activation, is_altered and bool(activation), is_derived, is_doubtful)
 
-    def as_said(self, scores: Scores, y: Value, said: str) -> Scores:
+    def with_stated_kind(self, scores: Scores, y: Value, said: str) -> Scores:
+        """Apply --scores: `said` is "logits" or "probabilities". Raises ModelError if the graph contradicts it."""
         if scores.activation:
             if said != ("logits" if scores.activation == "LogSoftmax" else "probabilities"):
                 kind = "made of probabilities" if scores.is_derived else f"a {scores.activation}'s"
@@ -144,7 +147,7 @@ class _ScoreFinder:
         assert isinstance(logits, Activation)
         return Scores(scores.output, scores.shape, logits, "Sigmoid", is_altered=True, is_derived=True)
 
-    def _origins_of(self, node: Node) -> set[str]:
+    def _upstream_activations(self, node: Node) -> set[str]:
         """The output activations that `node`'s result comes from, with no weighted layer in between."""
         if activation := "Softmax" if isinstance(node.op, Softmax) else self._activation(node.output)[0]:
             return {activation.removeprefix("Log")}
@@ -198,7 +201,7 @@ class _ScoreFinder:
         }
         return sources.pop() if len(sources) == 1 else ""
 
-    def _keeps_order(self, node: Node) -> bool:
+    def _only_reshapes(self, node: Node) -> bool:
         if isinstance(node.op, Transpose):
             return node.op.order[0] == 0 and _is_row(self._t.activations[node.output], self._batch)
         return isinstance(node.op, Reshape)
@@ -207,16 +210,16 @@ class _ScoreFinder:
         """The output activation that computed `value`, and its input. ("", value) if there is none."""
         if value in self._t.log_softmaxes:
             return "LogSoftmax", self._t.log_softmaxes[value]
-        if (logarithms := self._before(value, Unary("exp"))) in self._t.log_softmaxes:
+        if (logarithms := self._chain_input(value, Unary("exp"))) in self._t.log_softmaxes:
             return "Softmax", self._t.log_softmaxes[logarithms]
         for ops in _SIGMOIDS:
-            if source := self._before(value, *ops):
+            if source := self._chain_input(value, *ops):
                 return "Sigmoid", source
-        if (probabilities := self._before(value, Unary("log"))) and (source := self._softmax_input(probabilities)):
+        if (probabilities := self._chain_input(value, Unary("log"))) and (source := self._softmax_input(probabilities)):
             return "LogSoftmax", source
         return ("Softmax", source) if (source := self._softmax_input(value)) else ("", value)
 
-    def _before(self, value: str, *ops: Op) -> str:
+    def _chain_input(self, value: str, *ops: Op) -> str:
         """The input of the chain `ops`, listed last op first, that computes `value`. Empty if no such chain does."""
         for op in ops:
             node = self._producers.get(value)
@@ -225,17 +228,17 @@ class _ScoreFinder:
 
     def _softmax_input(self, value: str) -> str:
         """The logits, if `value` is a softmax over all of an image's values. Otherwise empty."""
-        if source := self._before(value, Softmax()):
+        if source := self._chain_input(value, Softmax()):
             return source if self._t.activations[value].shape[0] == self._batch else ""
-        shifted = self._before(self._normalised_from(value), Unary("exp"))
-        if source := self._before(shifted, Binary("subtract")):  # by the largest, which changes nothing
+        shifted = self._chain_input(self._normalised_from(value), Unary("exp"))
+        if source := self._chain_input(shifted, Binary("subtract")):  # by the largest, which changes nothing
             shift = self._t.activations.get(self._producers[shifted].inputs["other"])
             return source if shift and math.prod(shift.shape) == self._batch else shifted
         return shifted
 
     def _normalised_from(self, value: str) -> str:
         """`x`, if `value` is x / sum(x) over each image. Otherwise empty."""
-        if not (parts := self._before(value, Binary("divide"))):
+        if not (parts := self._chain_input(value, Binary("divide"))):
             return ""
         total = self._producers.get(self._producers[value].inputs["other"])
         while total and isinstance(total.op, Reshape):

@@ -99,25 +99,26 @@ class Translation:
             values[name] = x if file.inputs[name].dtype == FLOAT else as_integers(x, file.inputs[name].dtype)
         with np.errstate(all="ignore"):  # NaN flows on, as it does at run time
             self.outputs = dict(
-                zip(file.body.outputs, map(self._as_output, self._body(file.body, values)), strict=True)
+                zip(file.body.outputs, map(self._as_output, self._translate_body(file.body, values)), strict=True)
             )
 
     def _as_output(self, y: Value) -> Value:
+        """`y` as a graph output: a quantized activation becomes its stored integers, and the rest stay as they are."""
         return (
             as_integers(as_numbers(self.translator, y), y.dtype) if isinstance(y, Activation) and y.quantization else y
         )
 
-    def _body(self, body: Body, outer: MutableMapping[str, Value]) -> list[Value]:
+    def _translate_body(self, body: Body, outer: MutableMapping[str, Value]) -> list[Value]:
         values = ChainMap[str, Value](dict(body.constants), outer)
         for layer in body.layers:
-            results = self._layer(layer, values)
+            results = self._translate_layer(layer, values)
             values.update(zip(layer.outputs, results, strict=False))
             for index, name in enumerate(layer.outputs[len(results) :], len(results)):
                 if name and (name in body.outputs or any(name in later.reads for later in body.layers)):
                     raise ModelError(f"layer {layer.name} ({layer.op}): resrun does not compute its output {index + 1}")
         return [values[name] for name in body.outputs]
 
-    def _layer(self, layer: OnnxNode, values: MutableMapping[str, Value]) -> Sequence[Value]:
+    def _translate_layer(self, layer: OnnxNode, values: MutableMapping[str, Value]) -> Sequence[Value]:
         self.translator.layer, where = layer, f"layer {layer.name} ({layer.op})"
         inputs = [values[name] if name else None for name in layer.inputs]
         try:
@@ -134,7 +135,7 @@ class Translation:
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             # The rules trust the number of their inputs and the types of their attributes.
             raise ModelError(f"{where} has inputs or attributes that make no sense: {shown(error, 200)}") from None
-        return self._body(results, values) if isinstance(results, Body) else results
+        return self._translate_body(results, values) if isinstance(results, Body) else results
 
     def finish(self, outputs: Mapping[str, Value]) -> Specialised:
         """Prune to the nodes that compute `outputs`, merge what can be, and move quantized layers to int8."""

@@ -45,7 +45,7 @@ _PYTORCH_ROLES = {"mean": "running_mean", "variance": "running_var"}
 
 
 class Translator:
-    """Builds the graph. `fixed` means that the file fixes its image size, and `of_images` that it is a classifier."""
+    """Builds a graph from ONNX nodes. `fixed`: the file fixes its image size. `of_images`: it is a classifier."""
 
     layer: OnnxNode  # the one being translated
 
@@ -76,6 +76,7 @@ class Translator:
         return Constant.of(values)
 
     def emit(self, op: Op, **given: Value | None) -> Value:
+        """Add a node for `op` and return its output, or compute it now if its inputs are constants."""
         inputs = {role: value for role, value in given.items() if value is not None}
         is_last = any(isinstance(x, Activation) and x.channels_first for x in inputs.values())
         if is_last and (moved := _for_channels_first(op)) and all(len(x.shape) <= 4 for x in inputs.values()):
@@ -102,6 +103,7 @@ class Translator:
         return self.noted(Activation(name, shape))
 
     def noted(self, x: Activation) -> Activation:
+        """Register `x` under its name in `activations`, and return it."""
         self.activations[x.name] = x
         return x
 
@@ -114,7 +116,7 @@ class Translator:
         return name
 
     def reshape(self, x: Value, sizes: Sequence[int]) -> Value:
-        """Leading axes that stay are written as 0, so that the node also works for other batches and images."""
+        """Reshape `x`. Unchanged leading axes are written as 0, so that the node suits other batches and images."""
         shape = checked_shape(tuple(sizes))
         require(math.prod(shape) == math.prod(x.shape), f"the values of {x.shape} do not fill the shape {shape}")
         if shape == x.shape:
@@ -211,7 +213,7 @@ class Translator:
             x, other = other, x
         result = None
         if isinstance(x, Activation) and (number := self.scalar(other)) is not None:
-            result = self._with_number(function, x, number)
+            result = self._binary_with_scalar(function, x, number)
         elif isinstance(other, Activation) and (number := self.scalar(x)) is not None:
             if function == "subtract":
                 result = self.unary("linear", other, -1, number)
@@ -227,7 +229,7 @@ class Translator:
             return number
         return None
 
-    def _with_number(self, function: str, x: Value, number: float) -> Value | None:
+    def _binary_with_scalar(self, function: str, x: Value, number: float) -> Value | None:
         if function == "divide":
             return self.unary("linear", x, 1 / number) if 1e-30 < abs(number) < 1e30 else None
         name, alpha, beta = {
