@@ -25,9 +25,9 @@ CLIPPING_COST = 6  # a clipped peak misleads more than the same squared error sp
 
 class Ranges:
     def __init__(self, channels: int) -> None:
-        self._peaks = np.zeros((channels, PEAKS), np.float32)  # of the image that has the channel's largest value
-        self._runner_up = np.zeros(channels, np.float32)  # the largest in any other image
-        self._nonzero = np.zeros(channels, np.int64)
+        self._peaks = np.zeros((channels, PEAKS), np.float32)  # top-k values, from the image with the channel's maximum
+        self._runner_up = np.zeros(channels, np.float32)  # the channel's maximum over all other images
+        self._nonzero = np.zeros(channels, np.int64)  # the count of nonzero values, over all images
 
     def add(self, x: Array) -> None:
         """Add one image's activations, as (channels, pixels)."""

@@ -25,7 +25,7 @@ log = logging.getLogger("resrun")
 
 DataPath = str | os.PathLike[str]
 
-_MOST_PREVIEWS = 3  # loose images beside the classes, in a folder that is still no class itself
+_MAX_STRAY_IMAGES = 3  # with more loose images than this, a folder is itself a folder of images
 _MOST_NAMED = 5
 
 
@@ -188,12 +188,12 @@ def _split_lists(folder: Folder, parts: Sources) -> Sources | None:
 
 
 def _training_list(folder: Folder, by_folders: Sources) -> Sources | None:
-    """The splits as `train.csv`, `labels.csv` or another list gives them. None if the class folders should."""
+    """The splits from a list such as `train.csv`, if that list overrides the class folders. Otherwise None."""
     class_folder = own.path if (own := by_folders.get(TRAIN)) and own.read else None
     has_column_options = bool(folder.options.label_column or folder.options.path_column)
-    is_flat = folder.loose_images > _MOST_PREVIEWS
+    is_flat = folder.loose_images > _MAX_STRAY_IMAGES
     any_name = not class_folder or has_column_options or is_flat
-    if not (listing := folder.training_list(any_name, even_if_lost=not class_folder)):
+    if not (listing := folder.training_list(any_name, allow_missing=not class_folder)):
         return None
     parts = {TRAIN: Source(listing.path, listing.read)}
     for split in VAL, TEST:
@@ -202,25 +202,25 @@ def _training_list(folder: Folder, by_folders: Sources) -> Sources | None:
             parts[split] = Source(other.path, labelled.read if labelled else None)
     folders_only = {split: part for split, part in by_folders.items() if split not in parts}
     # Right beside class folders, a lone train.csv may be only a selection from them.
-    is_named_train = bool(listing.said.split) and (class_folder != folder.path or len(parts) > 1)
-    if not class_folder or (is_named_train and not any(part.read for part in folders_only.values())):
+    is_train_split = bool(listing.said.split) and (class_folder != folder.path or len(parts) > 1)
+    if not class_folder or (is_train_split and not any(part.read for part in folders_only.values())):
         return parts | folders_only
     try:
         dataset = parts[TRAIN].dataset
     except DataError:
-        if is_named_train or has_column_options:
+        if is_train_split or has_column_options:
             raise
-        return None  # it is then refused as unused
+        return None  # a later check refuses the data set for having an unused list
 
     pairs = _folders_and_labels(dataset, class_folder)
     mostly_agree = 2 * sum(count for (name, label), count in pairs.items() if name == label) > pairs.total()
-    if is_named_train and mostly_agree:
+    if is_train_split and mostly_agree:
         return parts | folders_only
-    if is_flat and all(has_suffix(name) for name, _ in pairs):  # it is of the images beside the subfolders
+    if is_flat and all(has_suffix(name) for name, _ in pairs):  # the list labels the loose images, not the subfolders
         return parts
     if not has_column_options and _are_the_folders_classes(pairs):
         return parts if dataset.splits else None
-    if is_named_train or ((has_column_options or listing.says_labels) and _lists_cover_folder(parts, class_folder)):
+    if is_train_split or ((has_column_options or listing.says_labels) and _lists_cover_folder(parts, class_folder)):
         return parts | {split: replace(part, read=None) for split, part in folders_only.items()}
     return None
 
@@ -255,7 +255,7 @@ def _split_folders(folder: Folder) -> Sources | None:
     if not (group := next((groups[rest] for rest in sorted(groups, key=len) if len(groups[rest]) > 1), None)):
         return None
     training = [name for name in group.get(TRAIN, ()) if not TRAIN_AND_VAL.fullmatch(name)]
-    if len(training) > 1 and not folder.training_list(any_name=False, even_if_lost=True):
+    if len(training) > 1 and not folder.training_list(any_name=False, allow_missing=True):
         raise folder.ambiguity([folder.path_of(name) for name in training])
     parts = {split: _split_folder(folder, split, group[split]) for split in SPLITS if split in group}
     # Beside other folders, `train` and `test` that hold bare images may be two classes of many.
@@ -288,7 +288,7 @@ def _wrapper(folder: Folder) -> Sources | None:
     if len(folder.image_folders) != 1:
         return None
     parts = _match(inner := folder.inside(folder.image_folders[0]))
-    is_class = inner.loose_images > (_MOST_PREVIEWS if len(inner.image_folders) > 1 else 0)
+    is_class = inner.loose_images > (_MAX_STRAY_IMAGES if len(inner.image_folders) > 1 else 0)
     stays = [part.path for part in parts.values()] == [inner.path]
     return parts if (len(parts) > 1 or any(part.read for part in parts.values())) and not (is_class and stays) else None
 
@@ -299,7 +299,7 @@ def _class_folders(folder: Folder) -> Sources:
     said = set(map(meaning, subfolders))
     are_numbered_parts = len(said) == 1 < len(subfolders) and meaning(subfolders[0]).says_images  # as `images_part_1`
     is_placeholder = [name.lower() for name in subfolders] == ["unknown"] or folder.wrappers[-1:] == tuple(subfolders)
-    is_no_class = len(subfolders) == 1 and (is_placeholder or folder.loose_images > _MOST_PREVIEWS)
+    is_no_class = len(subfolders) == 1 and (is_placeholder or folder.loose_images > _MAX_STRAY_IMAGES)
     has_classes = not (are_numbered_parts or is_no_class or all(each.is_structural for each in said))
     read = partial(read_folder, folder.path, folder.options)
     return {TRAIN: Source(folder.path, read if has_classes or folder.options.class_level else None, folder.wrappers)}

@@ -179,13 +179,13 @@ class Folder:
         named = [each for each in self.lists if each.said[:2] == (split, rest) and (split or each.said.says_labels)]
         return self._single_list(named, labelled)
 
-    def training_list(self, any_name: bool, even_if_lost: bool) -> Listing | None:
-        """The list of training labels. `even_if_lost` takes one whose images are missing, to report them by line."""
+    def training_list(self, any_name: bool, allow_missing: bool) -> Listing | None:
+        """The list of training labels. `allow_missing` takes one whose images are missing, to report them by line."""
         found = self.list_for(TRAIN, labelled=True) or self.list_for(None, labelled=True)
         if any_name and not found:
             found = self._single_list([each for each in self.lists if each.said.split in (TRAIN, None)], labelled=True)
         named = (each for each in self.lists if each.is_lost or os.path.basename(each.path).lower() == "labels.csv")
-        return found or next((each for each in named if even_if_lost and not each.finds_images), None)
+        return found or next((each for each in named if allow_missing and not each.finds_images), None)
 
     def _single_list(self, lists: list[Listing], labelled: bool) -> Listing | None:
         """The best of the lists that find images, or None. Refuses if several are as good."""
