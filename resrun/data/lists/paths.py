@@ -89,6 +89,8 @@ def find_paths(text: ListText, options: ListOptions) -> Reading:
     best = max(readings, key=Reading.evidence)
     for rival in readings:
         _refuse_rival(text.name, best, rival)
+    if not best.has_suffixes and not options.path_column:
+        _refuse_converted_images(text.name, best)
     return best
 
 
@@ -137,3 +139,15 @@ def _refuse_rival(name: str, best: Reading, rival: Reading) -> None:
     if rival.column != best.column and is_as_good and all(len(a.cells) == len(b.cells) for a, b in pairs):
         first, second = sorted((best.column + 1, rival.column + 1))
         raise AmbiguityError(f"{name}: columns {first} and {second} both name images; choose one with --path-column")
+
+
+def _refuse_converted_images(name: str, ids: Reading) -> None:
+    """Refuse to take row numbers as ids, if another column names other images that exist under another suffix."""
+    for row in ids.rows:
+        for cell in filter(has_suffix, row.cells):
+            converted = next(iter(ids.locator.matches(os.path.splitext(cell)[0])), None)
+            if row.file and converted and converted != row.file and not ids.locator.matches(cell):
+                raise AmbiguityError(
+                    f"{name}: line {row.line} could mean {row.file} or {converted}, as {cell!r} does not exist. "
+                    f"Correct the suffixes, or give --path-column {ids.column + 1} if that column names the images"
+                )

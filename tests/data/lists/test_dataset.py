@@ -190,6 +190,17 @@ def test_an_ambiguous_path_column_names_the_option():
     assert "no column 'middle'" in error_of(text, path_column="middle")
 
 
+def test_row_numbers_are_not_ids_beside_names_of_converted_images():
+    touch("0.png", "1.png", "0_mask.png", "1_mask.png")
+    text = "id,filename,label\n0,1.jpg,cat\n1,0.jpg,dog\n"
+    assert "could mean 0.png or 1.png, as '1.jpg' does not exist" in error_of(text)
+    assert rows(read(text.replace(".jpg", ".png"))) == [("1.png", "cat"), ("0.png", "dog")]
+    by_id = [("0.png", "cat"), ("1.png", "dog")]
+    assert rows(read(text, path_column="1")) == by_id
+    assert rows(read("id,filename,label\n0,0.jpg,cat\n1,1.jpg,dog\n")) == by_id
+    assert rows(read("image,mask,label\n0,0_mask.png,cat\n1,1_mask.png,dog\n")) == by_id
+
+
 @pytest.mark.parametrize(("header", "row"), [("", "{path}"), ("path\n", "{path}"), ("", "{n},{path}")])
 def test_with_no_labels_the_parent_folders_give_them(header, row, caplog):
     touch(*FILES)
