@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from resrun.engine.profile import _Stopwatch
 from resrun.kernels.isa import INSTRUCTION_SETS
 from resrun.models.formats.model_file import save_network
 from tests.models.tiny import tiny_network
@@ -78,6 +79,18 @@ def stripes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def other_stripes(tmp_path_factory):
     return write_images(tmp_path_factory.mktemp("other"), 10, seed=1)
+
+
+@pytest.fixture
+def slow_convolutions(monkeypatch):
+    """A profile names each layer's slowest kernel. In a tiny layer, noise would otherwise decide which that is."""
+    span = _Stopwatch.span
+
+    def slowed(watch, name, category, kernel):
+        watch.seconds[name, kernel] += 60 * ("Conv" in kernel)
+        return span(watch, name, category, kernel=kernel)
+
+    monkeypatch.setattr(_Stopwatch, "span", slowed)
 
 
 @pytest.fixture(autouse=True)

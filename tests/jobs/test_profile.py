@@ -23,6 +23,7 @@ def biased(tmp_path):
 
 
 @pytest.mark.parametrize(("zeros", "kernel"), [(0.75, "SparseConv"), (0.125, "Conv")])
+@pytest.mark.usefixtures("slow_convolutions")
 def test_it_shows_the_kernel_that_ran_and_the_zeros_that_chose_it(biased, pictures, zeros, kernel):
     ending = call("profile", pictures, "--model", biased(zeros), "--batch-size", 7, "--format", "json")
     layers = {layer["layer"]: layer for layer in json.loads(ending.out)["layers"]}

@@ -154,6 +154,7 @@ def test_a_large_folder_is_sampled_and_checked_on_other_images(quantize, tmp_pat
     assert "of 200 held-out images" in ending.out
 
 
+@pytest.mark.usefixtures("slow_convolutions")
 def test_every_command_loads_it_and_training_is_refused(quantize, tmp_path):
     data = write_images(tmp_path / "data", 8, 0)
     for old, new in zip(sorted(data.iterdir()), ("daisy", "rosé", "向日葵"), strict=True):
