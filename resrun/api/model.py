@@ -187,7 +187,7 @@ class Model:
         """
         from resrun.quantization import quantizing
 
-        def tell(error: ImageError | None) -> None:
+        def on_image(error: ImageError | None) -> None:
             if error and errors == "raise":
                 raise error
             if error:
@@ -199,7 +199,7 @@ class Model:
         if getattr(images, "ndim", 0) == 4 and "float" in str(getattr(images, "dtype", "")):
             network = quantizing.from_array(self._session, checked_images(images), names)  # type: ignore[arg-type]
         else:
-            network = quantizing.from_pictures(self._session, _each_image(images, errors == "skip"), names, tell)
+            network = quantizing.from_pictures(self._session, _each_image(images, errors == "skip"), names, on_image)
         held = sum(tensor.nbytes for tensor in network.weights.values())
         return Model(Session(network, self._session.runtime.another(held)))
 

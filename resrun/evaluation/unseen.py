@@ -28,7 +28,7 @@ def digests_of(paths: Sequence[str], threads: int, observer: Observer) -> Digest
 def without_trained(samples: Samples, network: Network, threads: int, observer: Observer) -> Samples:
     if not network.trained_images:
         if network.ood:  # as an ONNX export, or a model of 0.1.0
-            log.warning("This model file does not record its training images. Any that are scored flatter it.")
+            log.warning("This model file does not record its training images. Scoring any inflates the accuracy.")
         return samples
     digests = digests_of(samples.paths, threads, observer)
     return without_seen(samples, network.trained_images.may_include(digests), "that the model was trained on")
@@ -38,7 +38,7 @@ def without_seen(samples: Samples, seen: NDArray[np.bool_], cause: str) -> Sampl
     """The samples without the `seen` ones, with a warning. Raises DataError if none is left."""
     if seen.all():
         raise DataError(
-            f"every image to score on is one {cause}, so the score would flatter the model. "
+            f"every image to score on is one {cause}, so the accuracy would be inflated. "
             "Give other images, or score these anyway with --include-trained"
         )
     if count := int(seen.sum()):

@@ -196,7 +196,7 @@ def _first_plan(session: Session, recipe: Recipe, images: int, micro_batch: int 
         if micro_batch is None:
             raise
         micro_batch = plan_run(session, recipe, batch, images).micro_batch
-        log.warning("In this budget a batch is split otherwise than before, so the run ends the same only to rounding.")
+        log.warning("This budget changes the micro-batch size, so the result may differ by rounding.")
     return micro_batch
 
 
@@ -276,13 +276,15 @@ def _resume(run: Run, saved: Checkpoint) -> None:
     progress, outputs, runtime = saved.progress, run.outputs, run.session.runtime
     log.info("Resuming after %d epochs and %d steps.", progress.epoch, progress.step)
     if (ranks := 1 + len(saved.other_micro_batches)) != run.ranks.size:
-        effect = "it ends the same only to rounding" if saved.recipe.freeze_bn else "BatchNorm's statistics differ"
+        effect = "the result may differ by rounding" if saved.recipe.freeze_bn else "BatchNorm's statistics differ"
         log.warning("The run had %s. With %d, %s.", counted(ranks, "rank"), run.ranks.size, effect)
     elif saved.threads != runtime.threads:
-        log.warning("The run began with --threads %d. With others, it ends the same only to rounding.", saved.threads)
+        log.warning(
+            "The run began with --threads %d. With another count, the result may differ by rounding.", saved.threads
+        )
     if saved.bfloat16 != runtime.bfloat16:
         began = "bfloat16" if saved.bfloat16 else "float32"
-        log.warning("The run began with --precision %s. In the other, it ends the same only roughly.", began)
+        log.warning("The run began with --precision %s. In the other precision, the result will differ.", began)
     if run.ranks.leads and saved.version < 3 and outputs.model.exists():  # those versions kept the best epoch there
         with replacing(outputs.best) as draft:
             shutil.copyfile(outputs.model, draft)

@@ -96,10 +96,10 @@ def _calibrate_and_save(
     log.info("Calibrating on %s.", counted(len(paths), "image"))
     with observer.working("", len(paths)) as advance:
 
-        def tell(error: ImageError | None) -> None:
+        def on_image(error: ImageError | None) -> None:
             if error:
                 raise error
             advance(1)
 
-        network = quantizing.from_pictures(session, paths, keep_float, tell)
+        network = quantizing.from_pictures(session, paths, keep_float, on_image)
     save_network(network, output)

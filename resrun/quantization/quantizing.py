@@ -44,9 +44,9 @@ def from_pictures(
     session: Session,
     images: Iterable[ImageSource],
     keep_float: Collection[str],
-    tell: Callable[[ImageError | None], None],
+    on_image: Callable[[ImageError | None], None],
 ) -> Network:
-    """Calibrate on images, and return the int8 network. `tell` gets each image's ImageError, or None."""
+    """Calibrate on images, and return the int8 network. `on_image` gets each image's ImageError, or None."""
     preprocessing, backend = session.network.preprocessing, session.backend
     calibration = Calibration(session.network, preprocessing.shape, keep_float)
     with calibration.room_in(backend, session.runtime.threads) as schedule:
@@ -54,5 +54,5 @@ def from_pictures(
             for pixels in squares:
                 if not isinstance(pixels, ImageError):
                     calibration.observe(backend, schedule, preprocessing.normalize(pixels[None])[0])
-                tell(pixels if isinstance(pixels, ImageError) else None)
+                on_image(pixels if isinstance(pixels, ImageError) else None)
         return calibration.network()

@@ -22,7 +22,7 @@ KINDS = {
         "A classifier that never saw the image prefers another class. Hard images are here too.",
     ),
     "duplicate": ("Duplicates", "The same picture, perhaps shrunk or saved again. If the labels differ, one is wrong."),
-    "leak": ("Also in the validation set", "Each flatters the score. The second picture is the validation image."),
+    "leak": ("Also in the validation set", "Each inflates the accuracy. The second picture is the validation image."),
     "stray": ("Strays", "These are unlike the images of every class."),
     "unreadable": ("Unreadable", "Training leaves these out. The log gives each cause."),
 }

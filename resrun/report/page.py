@@ -38,7 +38,7 @@ class Contents:
     min_probability: float | None = None
     facts: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
-    headline: Mapping[str, float] | None = None  # shown in place of the evaluation's scores, if those would flatter
+    headline: Mapping[str, float] | None = None  # shown in place of the evaluation's scores, if those are inflated
 
 
 def write_page(

@@ -101,7 +101,9 @@ class Run:
         """Whether the file of starting weights, for WiSE-FT, is present and unchanged. Warns if not."""
         is_own = self.outputs.start.exists() and self.outputs.start_digest() == self.progress.start_digest
         if not is_own:
-            log.warning("%s is gone or changed. Without it, the first weights are not blended in.", self.outputs.start)
+            log.warning(
+                "%s is gone or changed. Without it, the starting weights are not blended in.", self.outputs.start
+            )
         return is_own
 
     def align(self) -> int:

@@ -8,7 +8,7 @@ from resrun.data.class_names import NamesFile
 from resrun.data.label_names import given_names, names_beside
 from resrun.data.lists.dataset import Dataset, plain_label
 from resrun.data.lists.labels import are_integers, new_classes, spelling_key
-from resrun.data.lists.problems import quoted, some
+from resrun.data.lists.problems import quoted, quoted_list
 from resrun.errors import DataError, UsageError
 from resrun.evaluation.samples import Samples
 from resrun.graph.int8_ops import require_trainable
@@ -70,8 +70,9 @@ def _refuse_lost_classes(given: Network, new: Network, dataset: Dataset) -> None
     if lost and (given.trained_images or given.ood or (is_same_task and not given.is_unnamed)):
         is_subset = new_keys.keys() <= old_keys.keys()
         raise DataError(
-            f"{dataset.source} has no images of the model's classes {some(lost)}. To keep those classes, add images "
-            f"of them{'; --keep-head keeps them too, but the model may forget them' * is_subset}. "
+            f"{dataset.source} has no images of the model's classes {quoted_list(lost)}. "
+            "To keep those classes, add images of them"
+            f"{'; --keep-head keeps them too, but the model may forget them' * is_subset}. "
             "To drop them, give --replace-classes"
         )
 

@@ -306,7 +306,7 @@ def test_a_run_resumes_in_a_budget_that_needs_its_batch_split(train, caplog):
     settings = {"image_size": 400, "batch_size": 30, "epochs": 1}
     assert not train(time_limit=0, **settings).finished
     assert train(resume=True, memory="220MB", **settings).finished
-    assert "split otherwise" in caplog.text
+    assert "changes the micro-batch size" in caplog.text
 
 
 def test_loaded_kernels_need_no_room_for_the_compiler(train, monkeypatch, tmp_path):

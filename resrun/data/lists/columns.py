@@ -10,7 +10,7 @@ from operator import itemgetter
 from resrun.data.lists import titles
 from resrun.data.lists.dataset import NUMBER, missing_among
 from resrun.data.lists.names import has_suffix
-from resrun.data.lists.problems import Problems, quoted, some
+from resrun.data.lists.problems import Problems, quoted, quoted_list
 from resrun.data.lists.table import DATE, Table
 
 MOST_GRADES = 20  # more fractions than this are measurements
@@ -51,7 +51,7 @@ class Column:
 
     def __str__(self) -> str:
         count = f"{'over ' * (len(self.values) >= _MOST_VALUES)}{len(self.values):,} class{'es' * self.varies}"
-        found = f"{count}, such as {some(list(self.values)[:3])}" if self.values else "empty"
+        found = f"{count}, such as {quoted_list(list(self.values)[:3])}" if self.values else "empty"
         return f"--label-column {quoted(self.name)}: {found}"
 
     @property

@@ -14,7 +14,7 @@ from resrun.data.lists.masks import MASK_HINT, find_masks
 from resrun.data.lists.names import NO_LABEL, TRAIN, has_suffix, meaning, split_in, visible
 from resrun.data.lists.options import ListOptions
 from resrun.data.lists.packed import Coded, PackedPaths, Picked
-from resrun.data.lists.problems import quoted, some
+from resrun.data.lists.problems import quoted, quoted_list
 from resrun.errors import DataError
 from resrun.system.text import counted
 
@@ -68,7 +68,7 @@ def read_folder(folder: str, options: ListOptions) -> Dataset:
     kept = (row for row, code in enumerate(places.codes) if code in used and row not in masks)
     filled = {own[0] for own in parts if own}
     if empty := [name for name in visible(folder, files.FOLDER) if name not in filled]:
-        log.warning("%s: left out %s with no images: %s", folder, counted(len(empty), "subfolder"), some(empty))
+        log.warning("%s: left out %s with no images: %s", folder, counted(len(empty), "subfolder"), quoted_list(empty))
     return dataset if left_out[""] == len(dataset) else dataset.subset(kept)
 
 
@@ -122,6 +122,6 @@ def _levels_message(folder: str, parts: list[list[str]], holder: str) -> str:
     lines = [f"the class folders of {folder} hold folders of their own. Choose the level of the classes:"]
     for level in range(1, min(4, max(map(len, parts))) + 1):
         names = list(dict.fromkeys(own[:level][-1] for own in parts))
-        lines.append(f"  --class-level {level}: {len(names):,} classes, such as {some(names[:3])}")
+        lines.append(f"  --class-level {level}: {len(names):,} classes, such as {quoted_list(names[:3])}")
     path = os.path.join(folder, holder)
     return "\n".join([*lines, f"If {path} is a data set of its own, name it instead, or leave it out with --ignore."])

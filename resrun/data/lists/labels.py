@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from resrun.data.lists.dataset import INTEGER, Dataset, plain_label
 from resrun.data.lists.options import NO_SEPARATOR
-from resrun.data.lists.problems import Problems, quoted, some
+from resrun.data.lists.problems import Problems, quoted, quoted_list
 from resrun.data.lists.tags import ONE_LABEL, tagged, tags_of
 from resrun.errors import DataError
 from resrun.system.text import counted
@@ -39,7 +39,7 @@ def new_classes(dataset: Dataset, multi_label: bool = False) -> tuple[str, ...]:
             counts.update(dict.fromkeys(tags[label], count))
     elif dataset.lines is not None and dataset.options.tag_separator != NO_SEPARATOR and (found := tagged(set(counts))):
         raise DataError(
-            f"{dataset.source}: labels such as {some(found[:3])} look like several tags. {ONE_LABEL} "
+            f"{dataset.source}: labels such as {quoted_list(found[:3])} look like several tags. {ONE_LABEL} "
             f"If each is one class, give --tag-separator {NO_SEPARATOR}"
         )
     if not counts:
@@ -87,7 +87,7 @@ def label_indices(
         problems.add(dataset.where(row), f"the label {quoted(label)} {fault}")
     if problems.count and not dataset.options.multi_label and tagged(set(found)):
         advice += f" {ONE_LABEL}"
-    problems.raise_if_any(f"The model's classes are {some(names)}.{advice}")
+    problems.raise_if_any(f"The model's classes are {quoted_list(names)}.{advice}")
     return indices
 
 

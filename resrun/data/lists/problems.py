@@ -45,6 +45,6 @@ def quoted(value: str) -> str:
     return repr(value if len(value) <= _LONGEST_VALUE else f"{value[:half]}...{value[-half:]}")
 
 
-def some(values: Sequence[str]) -> str:
+def quoted_list(values: Sequence[str]) -> str:
     more = len(values) - _MOST_VALUES
     return ", ".join(map(quoted, values[:_MOST_VALUES])) + (f" and {more:,} more" if more > 0 else "")

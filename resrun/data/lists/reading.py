@@ -16,7 +16,7 @@ from resrun.data.lists.locating import SearchingLocator
 from resrun.data.lists.names import OTHER_SPLIT_HINT, TRAIN, advice_on_unread, meaning, split_in, stem_of
 from resrun.data.lists.options import DEFAULT_OPTIONS, ListOptions
 from resrun.data.lists.packed import Coded, PackedPaths, Picked
-from resrun.data.lists.problems import Problems, quoted, some
+from resrun.data.lists.problems import Problems, quoted, quoted_list
 from resrun.data.lists.roles import Roles
 from resrun.data.lists.table import Table, parse_table
 from resrun.data.lists.tags import ONE_LABEL, names_in_cells
@@ -176,14 +176,14 @@ def _read_classes(classes: Sequence[str], multi_label: bool, *cells: str) -> tup
     if odd := [cell for cell in cells if cell and is_on(cell) is None]:
         if missing_among(cells) == set(cells):
             return _UNLABELLED, "", ""
-        return "", f"a value other than 0 or 1: {some(odd)}", "Write 0 or 1 in each class's cell."
+        return "", f"a value other than 0 or 1: {quoted_list(odd)}", "Write 0 or 1 in each class's cell."
     names = [name for name, cell in zip(classes, cells, strict=True) if is_on(cell)]
     if multi_label:
         return JOINER.join(WHOLE + name for name in names), "", ""
     if len(names) == 1:
         return names[0], "", ""
     advice = f"{ONE_LABEL} --label-column takes one column, for the classes 0 and 1."
-    return "", f"the labels {some(names)}" if names else "no label", advice
+    return "", f"the labels {quoted_list(names)}" if names else "no label", advice
 
 
 def _log_table(table: Table) -> None:
@@ -200,11 +200,11 @@ def _log_table(table: Table) -> None:
 
 def _log_roles(table: Table, roles: Roles) -> None:
     if roles.classes:
-        log.info("%s has a column for each class, with 1 for its images: %s", table.name, some(roles.classes))
+        log.info("%s has a column for each class, with 1 for its images: %s", table.name, quoted_list(roles.classes))
     elif not roles.labels:
         log.info("%s has no labels, so each image takes the name of its folder", table.name)
     elif table.width > 2:
-        columns = some([table.title(column) for column in roles.labels])
+        columns = quoted_list([table.title(column) for column in roles.labels])
         log.info("%s: the labels are in column %s (--label-column chooses another)", table.name, columns)
     for column, role in (roles.split, "gives the splits"), (roles.presence, "is 0 where a label is absent"):
         if column is not None:

@@ -21,9 +21,9 @@ class Derivatives:
         op, x, y = self._node.op, self._shapes[self._node.inputs[role]], self._shapes[self._node.output]
         match op:
             case ops.Unary():
-                return self._unary(op, dy)
+                return self._unary_grad(op, dy)
             case ops.Binary():
-                return self._summed_to(x, self._binary(op, role, dy))
+                return self._summed_to(x, self._binary_grad(op, role, dy))
             case ops.Reduce():
                 return self._reduce(op, dy)
             case ops.Reshape():
@@ -45,88 +45,88 @@ class Derivatives:
             dy = self._emit(ops.Slice(axis, op.before[axis], op.before[axis] + x[axis]), x=dy)
         return dy
 
-    def _of_one(self, function: str, x: str, alpha: float = 0, beta: float = 0) -> str:
+    def _unary(self, function: str, x: str, alpha: float = 0, beta: float = 0) -> str:
         return self._emit(ops.Unary(function, alpha, beta), x=x)
 
-    def _of_two(self, function: str, x: str, other: str) -> str:
+    def _binary(self, function: str, x: str, other: str) -> str:
         return self._emit(ops.Binary(function), x=x, other=other)
 
     def _is_nonzero(self, x: str) -> str:
-        return self._of_one("step", self._of_one("abs", x))
+        return self._unary("step", self._unary("abs", x))
 
     def _is_inside(self, x: str, low: float, high: float) -> str:
-        above, below = self._of_one("step", x, low), self._of_one("step", self._of_one("linear", x, -1), -high)
-        return self._of_two("multiply", above, below)
+        above, below = self._unary("step", x, low), self._unary("step", self._unary("linear", x, -1), -high)
+        return self._binary("multiply", above, below)
 
     def _silu_slope(self, x: str, y: str) -> str:
-        share = self._of_one("sigmoid", x)
-        return self._of_two("add", share, self._of_two("multiply", y, self._of_one("linear", share, -1, 1)))
+        share = self._unary("sigmoid", x)
+        return self._binary("add", share, self._binary("multiply", y, self._unary("linear", share, -1, 1)))
 
     def _gaussian(self, x: str, width: float, height: float) -> str:
         """height * exp(-x ** 2 / width)"""
-        return self._of_one("exp", self._of_one("linear", self._of_one("power", x, 2), -1 / width, math.log(height)))
+        return self._unary("exp", self._unary("linear", self._unary("power", x, 2), -1 / width, math.log(height)))
 
-    def _unary(self, op: ops.Unary, dy: str) -> str:
-        x, y, one, two = self._node.inputs["x"], self._node.output, self._of_one, self._of_two
+    def _unary_grad(self, op: ops.Unary, dy: str) -> str:
+        x, y, unary, binary = self._node.inputs["x"], self._node.output, self._unary, self._binary
         if op.function == "linear":
-            return one("linear", dy, op.alpha)
+            return unary("linear", dy, op.alpha)
         if op.function == "power" and op.alpha == 0:
-            return one("linear", dy, 0)
+            return unary("linear", dy, 0)
         slopes: dict[str, Callable[[], str]] = {
-            "power": lambda: one("linear", x if op.alpha == 2 else one("power", x, op.alpha - 1), op.alpha),
-            "abs": lambda: two("subtract", one("step", x), one("step", one("linear", x, -1))),
+            "power": lambda: unary("linear", x if op.alpha == 2 else unary("power", x, op.alpha - 1), op.alpha),
+            "abs": lambda: binary("subtract", unary("step", x), unary("step", unary("linear", x, -1))),
             "exp": lambda: y,
-            "log": lambda: one("power", x, -1),
-            "sigmoid": lambda: two("multiply", y, one("linear", y, -1, 1)),
-            "tanh": lambda: one("linear", one("power", y, 2), -1, 1),
-            "leaky_relu": lambda: one("linear", one("step", x), 1 - op.alpha, op.alpha),
+            "log": lambda: unary("power", x, -1),
+            "sigmoid": lambda: binary("multiply", y, unary("linear", y, -1, 1)),
+            "tanh": lambda: unary("linear", unary("power", y, 2), -1, 1),
+            "leaky_relu": lambda: unary("linear", unary("step", x), 1 - op.alpha, op.alpha),
             "clip": lambda: self._is_inside(x, op.alpha, op.beta),
             "erf": lambda: self._gaussian(x, 1, 2 / math.sqrt(math.pi)),
-            "gelu": lambda: two(
+            "gelu": lambda: binary(
                 "add",
-                one("linear", one("erf", one("linear", x, math.sqrt(0.5))), 0.5, 0.5),
-                two("multiply", x, self._gaussian(x, 2, 1 / math.sqrt(math.tau))),
+                unary("linear", unary("erf", unary("linear", x, math.sqrt(0.5))), 0.5, 0.5),
+                binary("multiply", x, self._gaussian(x, 2, 1 / math.sqrt(math.tau))),
             ),
             "silu": lambda: self._silu_slope(x, y),
-            "hardsigmoid": lambda: one("linear", self._is_inside(x, -3, 3), 1 / 6),
-            "hardswish": lambda: two(
-                "add", one("hardsigmoid", x), two("multiply", one("linear", x, 1 / 6), self._is_inside(x, -3, 3))
+            "hardsigmoid": lambda: unary("linear", self._is_inside(x, -3, 3), 1 / 6),
+            "hardswish": lambda: binary(
+                "add", unary("hardsigmoid", x), binary("multiply", unary("linear", x, 1 / 6), self._is_inside(x, -3, 3))
             ),
         }
-        return two("multiply", dy, slopes[op.function]())
+        return binary("multiply", dy, slopes[op.function]())
 
-    def _binary(self, op: ops.Binary, role: str, dy: str) -> str:
+    def _binary_grad(self, op: ops.Binary, role: str, dy: str) -> str:
         x, other, y = self._node.inputs["x"], self._node.inputs["other"], self._node.output
-        one, two, is_first = self._of_one, self._of_two, role == "x"
+        unary, binary, is_first = self._unary, self._binary, role == "x"
         match op.function:
             case "add":
                 return dy
             case "subtract":
-                return dy if is_first else one("linear", dy, -1)
+                return dy if is_first else unary("linear", dy, -1)
             case "multiply":
-                return two("multiply", dy, other if is_first else x)
+                return binary("multiply", dy, other if is_first else x)
             case "divide":
-                return two("divide", dy if is_first else one("linear", two("multiply", dy, y), -1), other)
+                return binary("divide", dy if is_first else unary("linear", binary("multiply", dy, y), -1), other)
             case "pow" if is_first:  # here and below, a term that 0 multiplies must stay finite
-                exponent = two("subtract", other, self._is_nonzero(other))
-                return two("multiply", two("multiply", dy, other), two("pow", x, exponent))
+                exponent = binary("subtract", other, self._is_nonzero(other))
+                return binary("multiply", binary("multiply", dy, other), binary("pow", x, exponent))
             case "pow":
-                return two(
+                return binary(
                     "multiply",
-                    two("multiply", dy, y),
-                    one("log", two("add", x, one("linear", self._is_nonzero(x), -1, 1))),
+                    binary("multiply", dy, y),
+                    unary("log", binary("add", x, unary("linear", self._is_nonzero(x), -1, 1))),
                 )
-        other_wins = one("step", two("subtract", *((other, x) if op.function == "maximum" else (x, other))))
-        return two("multiply", dy, one("linear", other_wins, -1, 1) if is_first else other_wins)
+        other_wins = unary("step", binary("subtract", *((other, x) if op.function == "maximum" else (x, other))))
+        return binary("multiply", dy, unary("linear", other_wins, -1, 1) if is_first else other_wins)
 
     def _reduce(self, op: ops.Reduce, dy: str) -> str:
-        x, y, one, two = self._node.inputs["x"], self._node.output, self._of_one, self._of_two
+        x, y, unary, binary = self._node.inputs["x"], self._node.output, self._unary, self._binary
         if op.function == "mean":
-            dy = one("linear", dy, math.prod(self._shapes[y]) / math.prod(self._shapes[x]))
+            dy = unary("linear", dy, math.prod(self._shapes[y]) / math.prod(self._shapes[x]))
         if op.function in ("sum", "mean"):
             return self._emit(ops.Expand(self._shapes[x]), x=dy)
-        winners = one("linear", self._is_nonzero(two("subtract", x, y)), -1, 1)  # ties share, as in amax
-        return two("multiply", winners, two("divide", dy, self._emit(ops.Reduce("sum", op.axes), x=winners)))
+        winners = unary("linear", self._is_nonzero(binary("subtract", x, y)), -1, 1)  # ties share, as in amax
+        return binary("multiply", winners, binary("divide", dy, self._emit(ops.Reduce("sum", op.axes), x=winners)))
 
     def _summed_to(self, shape: Shape, dy: str) -> str:
         """Undo broadcasting: sum `dy` down to `shape`."""
@@ -145,7 +145,7 @@ class Derivatives:
         padded = self._emit(ops.Pad((0,) * rank, tuple(int(axis == op.axis) for axis in range(rank))), x=dy)
         turns = zip_longest(*copies, fillvalue=count)
         parts = (self._emit(ops.Take(op.axis, count + 1, turn), x=padded) for turn in turns)
-        return reduce(partial(self._of_two, "add"), parts)
+        return reduce(partial(self._binary, "add"), parts)
 
     def _slice(self, op: ops.Slice, dy: str) -> str:
         x, y = self._shapes[self._node.inputs["x"]], self._shapes[self._node.output]
