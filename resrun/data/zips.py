@@ -29,7 +29,7 @@ _CHUNK_BYTES = {
     zipfile.ZIP_LZMA: 512,
 }
 _IS_ENCRYPTED, _IS_UTF_8 = 0x1, 0x800
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
+LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of the two fields before the data
 
 Tree: TypeAlias = dict[str, "Tree | zipfile.ZipInfo"]
 
@@ -64,7 +64,7 @@ class Member(NamedTuple):
 
     def _read_from(self, file: io.BufferedReader) -> io.BytesIO:
         file.seek(self.info.header_offset)
-        signature, *lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        signature, *lengths = LOCAL_HEADER.unpack(file.read(LOCAL_HEADER.size))
         file.seek(sum(lengths), os.SEEK_CUR)
         data, stream = io.BytesIO(), zipfile.ZipExtFile(file, "r", self.info)
         stream.MIN_READ_SIZE = _CHUNK_BYTES[self.info.compress_type]

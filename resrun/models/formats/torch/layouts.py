@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any
 
+from resrun.data.zips import LOCAL_HEADER
 from resrun.errors import ModelError
 from resrun.models.formats.open_file import Damaged, OpenFile
 from resrun.models.formats.torch.pickles import MAX_BYTES, Call, Global, PickleReader, Reference, TooLarge
@@ -21,7 +22,6 @@ _MAX_TAR_HEADERS = 1 << 17  # bytes; there are four members
 
 _MAGIC = 0x1950A86A20F9469CFC6C  # the first pickle of the format before 1.6
 _MAGIC_SPELLINGS = b"\x8a\x0a" + _MAGIC.to_bytes(10, "little"), b"L%dL" % _MAGIC
-_LOCAL_HEADER = struct.Struct("<4s22xHH")  # zip's signature, and the lengths of the two fields before the data
 
 _STORAGE_TYPES = {  # the class's name without "Storage": the type of its items, and their bytes
     "Float": ("float32", 4),
@@ -150,12 +150,12 @@ def _zip_folder(names: list[str]) -> str:
 def _zip_record(file: OpenFile, entry: zipfile.ZipInfo) -> Record:
     if entry.flag_bits & 1 or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ModelError("its archive is encrypted, or compressed with a method other than deflate. Zip it again")
-    signature, *lengths = _LOCAL_HEADER.unpack(file.read(entry.header_offset, _LOCAL_HEADER.size))
+    signature, *lengths = LOCAL_HEADER.unpack(file.read(entry.header_offset, LOCAL_HEADER.size))
     if signature != b"PK\x03\x04":
         raise Damaged(f"{entry.filename!r} is not where its zip directory says")
     return Record(
         file,
-        entry.header_offset + _LOCAL_HEADER.size + sum(lengths),
+        entry.header_offset + LOCAL_HEADER.size + sum(lengths),
         entry.file_size,
         entry.compress_size if entry.compress_type == zipfile.ZIP_DEFLATED else None,
         entry.CRC or None,  # torch.save can be told to compute none
