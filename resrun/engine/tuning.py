@@ -92,7 +92,7 @@ def _layer(isa: InstructionSet, width: int, density: float) -> Callable[[], None
     """A function that runs one 1x1 convolution of this input density: sparse at this strip width, or dense if 0."""
     isa = replace(isa, strip_vectors=width, max_density=1) if width else replace(isa, max_density=0)
     net = Builder()
-    x = net.add("relu", Affine(relu=True), x="x")
+    x = net.add("relu", Affine(activation="relu"), x="x")
     graph = net.finish(net.add("y", Conv(Window((1, 1))), x=x, weight=net.parameter("weight", *WEIGHT)))
     plan = lower(graph, {"x": X}, Target(isa, training=True, cores=host_cores()))
     libraries = [load_library(name, isa) for name in plan.kernel_sets]

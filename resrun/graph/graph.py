@@ -63,6 +63,14 @@ class Graph:
         readers = self.consumers.get(value, ())
         return readers[0] if len(readers) == 1 and value not in self.outputs else None
 
+    def depending_on(self, values: Iterable[str]) -> set[str]:
+        """`values`, and every value that is computed from them."""
+        found = set(values)
+        for node in self.nodes:
+            if found.intersection(node.inputs.values()):
+                found.update(node.outputs)
+        return found
+
     def rewritten(self, rule: Callable[[Node], Iterable[Node]]) -> "Graph":
         """The graph with each node replaced by the nodes that `rule` gives for it, called in running order."""
         return replace(self, nodes=tuple(new for node in self.nodes for new in rule(node)))

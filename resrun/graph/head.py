@@ -13,10 +13,7 @@ class Head:
     """The chain of last layers that leads to the scores. Each reads exactly one value that depends on the image."""
 
     def __init__(self, graph: Graph) -> None:
-        varying = set(graph.inputs)  # the values that depend on the image
-        for node in graph.nodes:
-            if varying.intersection(node.inputs.values()):
-                varying.update(node.outputs)
+        varying = graph.depending_on(graph.inputs)
         producers = {value: node for value, node in graph.producers.items() if value in varying}
         self._graph, self._line, value = graph, list[tuple[Node, str]](), graph.outputs[0]  # from the end back
         while value in producers and len(sources := varying.intersection(producers[value].inputs.values())) == 1:

@@ -1,9 +1,10 @@
-"""The ops of ResNet's relatives: gates, GroupNorm, standardised filters and dropout."""
+"""The ops of ResNet's relatives: gates, normalisation layers, standardised filters and dropout."""
 
+import math
 from dataclasses import dataclass
 
 from resrun.graph.graph import Graph
-from resrun.graph.ops import Conv, Fusable, GlobalAvgPool, Op, Shape, Shapes, require
+from resrun.graph.ops import Conv, Fusable, GlobalAvgPool, Op, Shape, Shapes, require, require_channels
 
 
 def _require_per_image(x: Shape, *vectors: Shape | None) -> None:
@@ -13,7 +14,7 @@ def _require_per_image(x: Shape, *vectors: Shape | None) -> None:
 
 @dataclass(frozen=True)
 class Gate(Fusable):
-    """relu(x * scale + bias + residual), where the scale and the bias are (N, C), as in squeeze-and-excitation."""
+    """An epilogue whose scale and bias are (N, C), as in squeeze-and-excitation."""
 
     def shapes(
         self, x: Shape, scale: Shape | None = None, bias: Shape | None = None, residual: Shape | None = None
@@ -49,6 +50,53 @@ class PooledSpread(Op):
     def shapes(self, x: Shape, centre: Shape) -> Shapes:
         _require_per_image(x, centre)
         return (centre,)
+
+
+@dataclass(frozen=True)
+class PooledSquares(Op):
+    """The sum of x ** 2 over each image's pixels."""
+
+    def shapes(self, x: Shape) -> Shapes:
+        return GlobalAvgPool().shapes(x)
+
+
+def _require_channel_values(x: Shape, *parameters: Shape) -> None:
+    are_vectors = all(math.prod(shape) == max(shape, default=1) == x[1] for shape in parameters)
+    require(are_vectors, f"each parameter must have {x[1]} values")
+
+
+@dataclass(frozen=True)
+class LayerNorm(Op):
+    """Normalises the channels of each pixel of (N, C, H, W), or of each row of (N, C)."""
+
+    eps: float = 1e-5
+
+    def shapes(self, x: Shape, weight: Shape, bias: Shape) -> Shapes:
+        require_channels(x)
+        require(weight == bias == x[1:2], f"each parameter must have {x[1]} values")
+        return (x,)
+
+
+@dataclass(frozen=True)
+class LayerScale(Op):
+    """Multiplies each channel by a learned value. The weight may have extra axes of size 1."""
+
+    def shapes(self, x: Shape, weight: Shape) -> Shapes:
+        require_channels(x)
+        _require_channel_values(x, weight)
+        return (x,)
+
+
+@dataclass(frozen=True)
+class GlobalResponseNorm(Op):
+    """ConvNeXt V2's x + bias + weight * x * n / (mean(n) + eps), where n is each channel's L2 norm in an image."""
+
+    eps: float = 1e-6
+
+    def shapes(self, x: Shape, weight: Shape, bias: Shape) -> Shapes:
+        _require_per_image(x)
+        _require_channel_values(x, weight, bias)
+        return (x,)
 
 
 @dataclass(frozen=True)

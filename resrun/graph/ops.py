@@ -4,6 +4,7 @@ Shapes are PyTorch's: (N, C, H, W) for images. An op's roles are the names of it
 its `shapes` method. Kernels check no bounds, so these rules are what keeps them safe.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -13,6 +14,7 @@ from resrun.errors import ShapeError
 Shape = tuple[int, ...]
 Shapes = tuple[Shape, ...]
 Pair = tuple[int, int]
+ActivationName = Literal["relu", "relu6", "hardswish", "silu", "gelu"]
 
 MAX_WINDOW = 1 << 16  # far above any real layer, and keeps offsets inside 64 bits
 MAX_PHASES = 4096  # of a transposed convolution's stride; each is planned as a convolution of its own
@@ -83,9 +85,9 @@ class Op:
 
 @dataclass(frozen=True, kw_only=True)
 class Fusable(Op):
-    """An op with an epilogue, `relu(result * scale + bias + residual)`, of which each term is optional."""
+    """An op with an epilogue, `activation(result * scale + bias + residual)`, of which each term is optional."""
 
-    relu: bool = False
+    activation: ActivationName | None = None
 
     @staticmethod
     def _finish(y: Shape, scale: Shape | None, bias: Shape | None, residual: Shape | None) -> Shapes:
@@ -101,6 +103,8 @@ class Product:
 
 @dataclass(frozen=True)
 class Conv(Fusable, Product):
+    """A 1x1 convolution's weight may be a matrix, as that of a linear layer on each pixel is."""
+
     window: Window
     groups: int = 1
 
@@ -115,7 +119,8 @@ class Conv(Fusable, Product):
         size = self.window.output_size(x)
         require(not self.window.ceil, "only pooling has a ceil mode")
         require(type(self.groups) is int and self.groups >= 1, "groups must be a positive integer")
-        require(weight[2:] == self.window.kernel, f"the weight must be (out, in / groups, *{self.window.kernel})")
+        kernel = (1, 1) if len(weight) == 2 and self.groups == 1 else weight[2:]
+        require(kernel == self.window.kernel, f"the weight must be (out, in / groups, *{self.window.kernel})")
         require(weight[0] % self.groups == 0, f"the {weight[0]} filters must divide into {self.groups} groups")
         require(x[1] == weight[1] * self.groups, f"the input must have {weight[1] * self.groups} channels")
         return self._finish((x[0], weight[0], *size), scale, bias, residual)
@@ -170,7 +175,7 @@ Weighted = Conv | ConvTranspose | Dense
 
 @dataclass(frozen=True)
 class Affine(Fusable):
-    """The epilogue alone. BatchNorm, Add and Relu all become this."""
+    """The epilogue alone. BatchNorm, LayerScale, Add and Relu all become this."""
 
     def shapes(
         self, x: Shape, scale: Shape | None = None, bias: Shape | None = None, residual: Shape | None = None
@@ -192,14 +197,17 @@ class BatchNorm(Op):
 
 @dataclass(frozen=True)
 class FoldBatchNorm(Op):
-    """BatchNorm's parameters as one (scale, bias) per channel. `offset` is a bias that the BatchNorm's input had."""
+    """BatchNorm's parameters as one (scale, bias) per channel. `offset` is a bias that the BatchNorm's input had.
+
+    With only a weight, it folds a LayerScale.
+    """
 
     eps: float
 
-    def shapes(self, weight: Shape, bias: Shape, mean: Shape, variance: Shape, offset: Shape | None = None) -> Shapes:
-        require(len(weight) == 1, "the parameters must be vectors")
-        require(weight == bias == mean == variance == (offset or weight), "the parameters must have one length")
-        return weight, weight
+    def shapes(self, weight: Shape, **others: Shape) -> Shapes:
+        vector = (math.prod(weight),)
+        require(all(shape == vector for shape in others.values()), "the parameters must be vectors of one length")
+        return vector, vector
 
 
 @dataclass(frozen=True)

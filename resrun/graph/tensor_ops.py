@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from resrun.graph.ops import Op, Shape, Shapes, require
+from resrun.graph.ops import ActivationName, Op, Shape, Shapes, require
 
 MAX_RANK = 6
 
@@ -52,6 +52,15 @@ class Unary(TensorOp):
     def shapes(self, x: Shape) -> Shapes:
         require(self.function in UNARY, f"the function must be one of {', '.join(UNARY)}")
         return _result(x)
+
+
+# The functions that an epilogue can apply, besides the ReLU.
+ACTIVATIONS: dict[ActivationName, Unary] = {
+    "relu6": Unary("clip", 0, 6),
+    "hardswish": Unary("hardswish"),
+    "silu": Unary("silu"),
+    "gelu": Unary("gelu"),
+}
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from resrun.graph.ops import (
+    ActivationName,
     AvgPool,
     GlobalAvgPool,
     MaxPool,
@@ -54,14 +55,29 @@ class CrossEntropy(Op):
 class EpilogueGrad(Op):
     """The backward of an epilogue. Its outputs are g, sum(g), and with `x` also sum(g * (x - mean)).
 
-    g is `dy` where the ReLU's result `y` is positive, and 0 elsewhere. The sums are per channel.
+    g is `dy` where the ReLU's result `y` is positive, and 0 elsewhere. With another `activation`, g is `dy` times its
+    derivative at x * scale + bias. The sums are per channel.
     """
 
-    def shapes(self, dy: Shape, y: Shape | None = None, x: Shape | None = None, mean: Shape | None = None) -> Shapes:
-        _require_per_channel(dy, mean)
+    activation: ActivationName | None = None
+
+    def shapes(self, dy: Shape, y: Shape | None = None, x: Shape | None = None, **vectors: Shape) -> Shapes:
+        _require_per_channel(dy, *vectors.values())
         require(y in (None, dy) and x in (None, dy), "y and x must have dy's shape")
-        require((x is None) == (mean is None), "x and mean go together")
+        require(x is not None or not (vectors or self.activation), "the mean and the activation need x")
         return (dy, dy[1:2], dy[1:2]) if x else (dy, dy[1:2])
+
+
+@dataclass(frozen=True)
+class LayerNormGrad(Op):
+    """The gradients of a LayerNorm's input, bias and weight."""
+
+    eps: float
+
+    def shapes(self, dy: Shape, x: Shape, weight: Shape) -> Shapes:
+        _require_per_channel(x, weight)
+        require(dy == x, "dy must have x's shape")
+        return x, weight, weight
 
 
 @dataclass(frozen=True)

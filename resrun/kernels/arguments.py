@@ -15,6 +15,21 @@ from resrun.kernels.pointer import ABSENT, Activations, AnyFloats, Floats
 Arguments = tuple[object, ...]
 
 
+class Activation(IntEnum):
+    """What an epilogue ends with."""
+
+    NONE = 0
+    RELU = 1
+    RELU6 = 2
+    HARDSWISH = 3
+    SILU = 4
+    GELU = 5
+
+    @classmethod
+    def named(cls, name: str | None) -> "Activation":
+        return cls[(name or "none").upper()]
+
+
 class Geometry(NamedTuple):
     """The input size, output size and window of a convolution or a pooling."""
 
@@ -77,7 +92,7 @@ class ConvArgs(NamedTuple):
     y_image_stride: int
     y_row_stride: int
     y_pixel_stride: int
-    relu: int
+    activation: int
     block_taps: int  # a cache block is this many taps ...
     block_depth: int  # ... of this many input channels
     row_tasks: int
@@ -165,7 +180,7 @@ class WinogradArgs(NamedTuple):
     zeros: Floats
     window: Geometry
     grouping: Grouping
-    relu: int
+    activation: int
     row_tasks: int
     column_tasks: int
 
@@ -234,7 +249,7 @@ class AvgPoolArgs(NamedTuple):
 
 
 class AffineArgs(NamedTuple):
-    """y = relu(x * scale + bias + residual), where the ReLU, the scale, the bias and the residual are optional."""
+    """y = activation(x * scale + bias + residual), where the scale, the bias and the residual are optional."""
 
     x: Activations
     scale: Floats
@@ -243,13 +258,13 @@ class AffineArgs(NamedTuple):
     y: Activations
     pixels: int
     channels: int
-    relu: int
+    activation: int
     tasks: int
     run_pixels: int  # pixels that share a scale and a bias: all of them, or one image's for a gate
 
 
 class GlobalPoolArgs(NamedTuple):
-    """y[image] = the mean over its pixels of x; of x * other; or of (x - centre[image]) ** 2."""
+    """y[image] = scale * the sum over its pixels of x; of x * other; or of (x - centre[image]) ** 2."""
 
     x: Activations
     other: Floats  # optional
@@ -258,6 +273,18 @@ class GlobalPoolArgs(NamedTuple):
     pixels: int  # of an image
     channels: int
     splits: int  # tasks for each image, each with its own range of channels
+    scale: float
+
+
+class LayerNormArgs(NamedTuple):
+    x: Activations
+    weight: Floats
+    bias: Floats
+    y: Activations
+    eps: float
+    pixels: int
+    channels: int
+    tasks: int
 
 
 class StandardiseArgs(NamedTuple):
@@ -274,7 +301,7 @@ class StandardiseArgs(NamedTuple):
 
 class FoldArgs(NamedTuple):
     weight: Floats
-    bias: Floats
+    bias: Floats  # optional, together with the mean and the variance
     mean: Floats
     variance: Floats
     offset: Floats  # optional

@@ -6,7 +6,7 @@ from resrun.kernels import layouts
 from resrun.kernels.arguments import FoldArgs
 from resrun.kernels.indexing import task_range
 from resrun.kernels.intrinsics.bfloat16 import activation_at, load_activations
-from resrun.kernels.intrinsics.primitive import carve, jit, present
+from resrun.kernels.intrinsics.primitive import carve, float32, jit, present
 from resrun.kernels.intrinsics.simd import LANES, fma, load, store
 from resrun.kernels.pointer import Floats
 from resrun.kernels.training_arguments import BatchNormGradArgs, FoldGradArgs, StatisticsUpdateArgs
@@ -16,9 +16,11 @@ from resrun.kernels.training_arguments import BatchNormGradArgs, FoldGradArgs, S
 def fold(a: FoldArgs, task: int, scratch: Floats) -> None:
     """Fold BatchNorm, and the bias `offset` of the layer before it, into one scale and bias for each channel."""
     for c in range(a.channels):
-        scale = a.weight[c] / math.sqrt(a.variance[c] + a.eps)
+        scale, bias, mean = a.weight[c], float32(0), float32(0)
+        if present(a.variance):
+            scale, bias, mean = scale / math.sqrt(a.variance[c] + a.eps), a.bias[c], a.mean[c]
         a.out_scale[c] = scale
-        a.out_bias[c] = a.bias[c] - (a.mean[c] - a.offset[c] if present(a.offset) else a.mean[c]) * scale
+        a.out_bias[c] = bias - (mean - a.offset[c] if present(a.offset) else mean) * scale
 
 
 @jit

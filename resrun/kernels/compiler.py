@@ -15,7 +15,7 @@ from resrun.kernels.intrinsics.threads import X86
 from resrun.kernels.library import RUNNER, symbol_name, target_machine
 from resrun.kernels.sets import KERNEL_SETS
 
-C_MATH = "erff", "erfc", "exp", "expf", "log", "logf", "powf", "sqrt", "sqrtf", "tanhf"  # every process has these
+C_MATH = "erff", "exp", "expf", "log", "logf", "powf", "sqrt", "sqrtf", "tanhf"  # every process has these
 
 
 def link_set(name: str) -> Any:

@@ -5,12 +5,13 @@ channels. A task takes a range of row tiles by a range of column panels. A linea
 """
 
 from resrun.kernels import layouts
-from resrun.kernels.arguments import ConvArgs
+from resrun.kernels.activations import activated
+from resrun.kernels.arguments import Activation, ConvArgs
 from resrun.kernels.indexing import ceil_div, first_input, next_pixel, panel_width, pixel_at, task_range
 from resrun.kernels.intrinsics import tile_ops
-from resrun.kernels.intrinsics.bfloat16 import PER_FLOAT, activation_at
+from resrun.kernels.intrinsics.bfloat16 import PER_FLOAT, activation_at, store_activations
 from resrun.kernels.intrinsics.primitive import carve, jit, prefetch, present
-from resrun.kernels.intrinsics.simd import LANES
+from resrun.kernels.intrinsics.simd import LANES, load, store
 from resrun.kernels.intrinsics.tile_ops import PANEL, ROWS, UNROLL, VECTORS, ColumnOffsets, Rows, Tile
 from resrun.kernels.pointer import Floats, Ints
 
@@ -52,9 +53,17 @@ def accumulate(
 ) -> Tile:
     """sums += x[rows, :depth] @ weights[:depth, :count]. Prefetches from `ahead`, `pace` floats per input channel."""
     k = 0
-    while VECTORS > 2 and count <= PANEL // 2 and k + UNROLL <= depth:  # a narrower half would be latency-bound
+    while count <= LANES and k + UNROLL <= depth:
         prefetch(ahead + k * pace)
-        sums = tile_ops.add_half_products(sums, x + k, rows, weights + k * PANEL)
+        sums = tile_ops.add_products_1(sums, x + k, rows, weights + k * PANEL)
+        k += UNROLL
+    while VECTORS > 2 and count <= 2 * LANES and k + UNROLL <= depth:
+        prefetch(ahead + k * pace)
+        sums = tile_ops.add_products_2(sums, x + k, rows, weights + k * PANEL)
+        k += UNROLL
+    while VECTORS > 3 and count <= 3 * LANES and k + UNROLL <= depth:
+        prefetch(ahead + k * pace)
+        sums = tile_ops.add_products_3(sums, x + k, rows, weights + k * PANEL)
         k += UNROLL
     while k + UNROLL <= depth:
         prefetch(ahead + k * pace)
@@ -90,6 +99,19 @@ def accumulate_grouped(sums: Tile, x: Floats, rows: Rows, columns: ColumnOffsets
     for k in range(whole, depth):
         sums = tile_ops.add_grouped_product(sums, x + k, rows, columns, weights + k * PANEL)
     return sums
+
+
+@jit
+def _store_activated(sums: Tile, activation: int, y: Floats, targets: Ints, count: int, rounds: bool) -> None:
+    """Apply the activation to `count` columns of a tile, and store them. With `rounds`, y is bfloat16."""
+    values = tile_ops.spilled(sums)
+    for column in range(0, count, LANES):
+        for row in range(ROWS):
+            value = activated(load(values + (row * PANEL + column), LANES), activation)
+            if rounds:
+                store_activations(activation_at(y, targets[row] + column), value, count - column)
+            else:
+                store(y + (targets[row] + column), value, count - column)
 
 
 @jit
@@ -159,7 +181,12 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
                     sums = sums + tile_ops.load_bfloat16_tile(residual, rows, count)
                 elif adds_residual or block > 0:
                     sums = sums + tile_ops.load_tile(a.residual + column if adds_residual else y, rows, count)
-                if a.relu and block == blocks - 1:
+                if a.activation > Activation.RELU and block == blocks - 1:
+                    _store_activated(
+                        sums, a.activation, y_bfloat16 if rounds else y, targets + tile * ROWS, count, rounds
+                    )
+                    continue
+                if a.activation and block == blocks - 1:
                     sums = tile_ops.relu_tile(sums)
                 if rounds:
                     tile_ops.store_bfloat16_tile(y_bfloat16, rows, sums, count)

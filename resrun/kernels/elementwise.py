@@ -1,10 +1,11 @@
 """Kernels that touch each value once."""
 
+from resrun.kernels.activations import activated
 from resrun.kernels.arguments import AffineArgs, CastArgs, PadArgs, PhasesArgs
 from resrun.kernels.indexing import ceil_div, task_range
 from resrun.kernels.intrinsics.bfloat16 import activation_at, load_activations, store_activations
 from resrun.kernels.intrinsics.primitive import float32, jit, present
-from resrun.kernels.intrinsics.simd import LANES, fma, load, relu, splat, store
+from resrun.kernels.intrinsics.simd import LANES, fma, load, splat, store
 from resrun.kernels.pointer import Floats
 
 
@@ -71,4 +72,4 @@ def affine(a: AffineArgs, task: int, scratch: Floats) -> None:
             y = fma(load_activations(activation_at(a.x, at), left), scale, bias)
             if present(a.residual):
                 y = y + load_activations(activation_at(a.residual, at), left)
-            store_activations(activation_at(a.y, at), relu(y) if a.relu else y, left)
+            store_activations(activation_at(a.y, at), activated(y, a.activation), left)

@@ -140,7 +140,7 @@ def int8_epilogue(a: Int8ConvArgs, totals: Floats, first: int, rows: int, column
             if a.uint8_y:
                 store_uint8(c.y, at, y, count)
             else:
-                row_ops.store_row(c.y + at, row_ops.relu_row(y) if c.relu else y, count)
+                row_ops.store_row(c.y + at, row_ops.relu_row(y) if c.activation else y, count)
 
 
 @jit

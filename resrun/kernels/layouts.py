@@ -15,6 +15,7 @@ VISITS_AHEAD = 4  # pixels that `sparse_conv` prefetches ahead; at most a tile's
 CELLS_AHEAD = 16  # cells that `matrix_weight_grad` prefetches ahead
 SPARSE_SIDE = 256  # the most inputs and outputs of a `sparse_weight_grad` task, whose sums then stay in L2
 SPARSE_PITCH = SPARSE_SIDE + CACHE_LINE  # between that kernel's copied rows, so that they use different cache sets
+NORMALISED_PIXELS = 16  # that LayerNorm takes at once, so that their chains of dependent instructions overlap
 POINTS = 36  # of a 6x6 Winograd patch
 WORK_FLOATS = 80 + POINTS * 16  # holds `patch_transform`
 
@@ -38,6 +39,11 @@ def two_rows(length: int) -> Layout:
 def moments(channels: int) -> Layout:
     """Sums, sums of squares, and the values that they are taken about."""
     return channels, channels, channels
+
+
+def layer_norm(summed_channels: int) -> Layout:
+    """Some pixels' means and inverse deviations; in the backward pass, recent sums for the bias and the weight."""
+    return NORMALISED_PIXELS, NORMALISED_PIXELS, summed_channels, summed_channels
 
 
 def pack(staged_rows: int, panel: int) -> Layout:

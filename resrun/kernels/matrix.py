@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from resrun.kernels import layouts
-from resrun.kernels.arguments import Blocking, ConvArgs, Grid, MatrixConvArgs
+from resrun.kernels.activations import activated_row
+from resrun.kernels.arguments import Activation, Blocking, ConvArgs, Grid, MatrixConvArgs
 from resrun.kernels.elementwise import copy, fill_zeros
 from resrun.kernels.grid import cell_at, input_at, is_pixel, next_cell, tap_at
 from resrun.kernels.indexing import ceil_div, first_input, panel_width, task_range
@@ -152,9 +153,9 @@ def _apply_epilogue(
 
 @jit
 def _float_epilogue(c: ConvArgs, totals: Floats, first: int, rows: int, column: int, count: int) -> None:
-    """Apply the bias, gates, residual and ReLU to `rows` rows of sums, and store them from element `first`."""
+    """Apply the bias, gates, residual and activation to `rows` rows of sums, and store them from element `first`."""
     bias, stride = load_row(c.bias + column, count), c.y_pixel_stride
-    is_usual = present(c.y_bfloat16) and c.relu and not present(c.gates)
+    is_usual = present(c.y_bfloat16) and c.activation == Activation.RELU and not present(c.gates)
     if is_usual and not present(c.residual):  # the two common epilogues get loops without branches
         for row in range(rows):
             y = load_row(totals + row * PANEL, PANEL) + bias
@@ -172,7 +173,7 @@ def _float_epilogue(c: ConvArgs, totals: Floats, first: int, rows: int, column: 
                 y = y + load_bfloat16(c.residual, at, count)
             elif present(c.residual):
                 y = y + load_row(c.residual + at, count)
-            y = relu_row(y) if c.relu else y
+            y = activated_row(y, c.activation)
             if present(c.y_bfloat16):
                 store_bfloat16(c.y_bfloat16, at, y, count)
             else:

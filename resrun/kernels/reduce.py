@@ -5,6 +5,7 @@ result does not depend on which thread ran which task.
 """
 
 from resrun.kernels import layouts
+from resrun.kernels.activations import derivative
 from resrun.kernels.arguments import GlobalPoolArgs
 from resrun.kernels.elementwise import fill_zeros
 from resrun.kernels.indexing import ceil_div, task_range
@@ -20,7 +21,7 @@ POOLED_ROWS = 4  # pixels summed in a register; more would be too many streams f
 
 
 @jit
-def _flush_sums(totals: Floats, recent: Floats, length: int) -> None:
+def flush_sums(totals: Floats, recent: Floats, length: int) -> None:
     """Add `recent` to `totals`, and reset `recent` to zero."""
     for at in range(0, length, LANES):
         left = length - at
@@ -54,9 +55,9 @@ def global_pool(a: GlobalPoolArgs, task: int, scratch: Floats) -> None:
                 total = total + _pooled_term(a, corner + row * a.channels + c, centre, left)
             store(scratch + c, load(scratch + c, left) + total, left)
         if (start + rows) % (POOLED_ROWS * SUM_BLOCK) == 0 or start + rows == a.pixels:
-            _flush_sums(a.y + own, scratch, count)
+            flush_sums(a.y + own, scratch, count)
     for c in range(0, count, LANES):
-        store(a.y + (own + c), load(a.y + (own + c), count - c) * splat(1 / a.pixels), count - c)
+        store(a.y + (own + c), load(a.y + (own + c), count - c) * splat(a.scale), count - c)
 
 
 @jit
@@ -72,13 +73,16 @@ def channel_sums(a: ChannelSumsArgs, task: int, scratch: Floats) -> None:
                 g = load(a.dy + at, left)
                 if present(a.y):
                     g = where_positive(load_activations(activation_at(a.y, at), left), g)
+                x = load_activations(activation_at(a.x, at), left) if present(a.x) else g
+                if a.activation:
+                    scale = load(a.scale + c, left) if present(a.scale) else splat(1)
+                    g = g * derivative(fma(x, scale, load(a.bias + c, left)), a.activation)
                 if present(a.g):
                     store(a.g + at, g, left)
                 store(totals + c, load(totals + c, left) + g, left)
                 if present(a.x):
-                    centred = load_activations(activation_at(a.x, at), left) - load(a.centre + c, left)
-                    store(dots + c, fma(g, centred, load(dots + c, left)), left)
-        _flush_sums(partials, scratch, 2 * a.channels)
+                    store(dots + c, fma(g, x - load(a.centre + c, left), load(dots + c, left)), left)
+        flush_sums(partials, scratch, 2 * a.channels)
 
 
 @jit
@@ -110,7 +114,7 @@ def moments(a: MomentsArgs, task: int, scratch: Floats) -> None:
                 centred = load_activations(activation_at(a.x, pixel * a.channels + c), left) - load(centre + c, left)
                 store(sums + c, load(sums + c, left) + centred, left)
                 store(squares + c, fma(centred, centred, load(squares + c, left)), left)
-        _flush_sums(partials, scratch, 2 * a.channels)
+        flush_sums(partials, scratch, 2 * a.channels)
     for c in range(a.channels):
         shift = partials[c] / (end - first)
         partials[a.channels + c] -= shift * partials[c]

@@ -10,6 +10,8 @@ from resrun.kernels.isa import InstructionSet
 Kernels = dict[type[forward.Arguments], str]
 
 _SPARSE: Kernels = {forward.SparseConvArgs: "sparse.sparse_conv", forward.CountZerosArgs: "sparse.count_zeros"}
+_DEPTHWISE: Kernels = {forward.LayerNormArgs: "layer_norm.layer_norm"}
+_DEPTHWISE_TRAINING: Kernels = {training.LayerNormGradArgs: "layer_norm.layer_norm_grad"}
 
 KERNEL_SETS: dict[str, Kernels] = {
     "inference": {
@@ -29,6 +31,8 @@ KERNEL_SETS: dict[str, Kernels] = {
         forward.PhasesArgs: "elementwise.split_phases",
     },
     "sparse": _SPARSE,
+    "depthwise": _DEPTHWISE,
+    "depthwise-training": _DEPTHWISE_TRAINING,
     "tensors": {
         forward.ElementwiseArgs: "strided.elementwise",
         forward.ReduceArgs: "strided.reduce",
@@ -80,6 +84,8 @@ KERNEL_SETS: dict[str, Kernels] = {
         forward.GlobalPoolArgs: "reduce.global_pool",
     },
     "bfloat16": {forward.ConvArgs: "conv.conv", forward.PackArgs: "pack.pack_pairs", **_SPARSE},
+    "bfloat16-depthwise": _DEPTHWISE,
+    "bfloat16-depthwise-training": _DEPTHWISE_TRAINING,
     "bfloat16-amx": {forward.MatrixConvArgs: "matrix.matrix_conv"},
     "bfloat16-training": {
         training.WeightGradArgs: "weight_grad.weight_grad",
@@ -92,7 +98,7 @@ KERNEL_SETS: dict[str, Kernels] = {
 }
 # These compile in seconds, usually beside a slower set, so they are not announced in the log.
 QUICK_SETS = {"winograd", "sparse", "tensors", "weight-gradients", "int8-winograd", "bfloat16-activations"}
-QUICK_SETS |= {name for name in KERNEL_SETS if name.endswith("amx")}
+QUICK_SETS |= {name for name in KERNEL_SETS if name.endswith("amx") or "depthwise" in name}
 
 _SET_OF = {(kernel, "bfloat16" in name): name for name, kernels in KERNEL_SETS.items() for kernel in kernels}
 

@@ -117,7 +117,7 @@ def sparse_conv(arguments: SparseConvArgs, task: int, scratch: Floats) -> None:
         span = first_tap, min(taps, first_tap + a.block_taps), first_k, min(w.channels, first_k + a.block_depth)
         words = _list_visits(sources, rows, taps, span, places)
         block_weights = a.weights + (first_tap * w.channels + first_k) * PANEL
-        adds, relu = block > 0 or present(a.residual), a.relu != 0 and block == blocks - 1
+        adds, relu = block > 0 or present(a.residual), a.activation != 0 and block == blocks - 1
         adds_bfloat16, rounds = is_bfloat16 and adds and block == 0, is_bfloat16 and block == blocks - 1
         for strip in range(first_strip, end_strip):
             own, start, stride = a.weights + strip * strip_size, a.zeros if block else a.bias + strip * STRIP, 0

@@ -2,7 +2,7 @@
 
 import math
 
-from resrun.kernels import layouts
+from resrun.kernels import activations, layouts
 from resrun.kernels.arguments import ELEMENTWISE_BLOCK, REDUCE_COLUMNS, Axis, ElementwiseArgs, Function, ReduceArgs
 from resrun.kernels.indexing import ceil_div, task_range
 from resrun.kernels.intrinsics import simd
@@ -38,8 +38,6 @@ def _apply_scalar(function: int, x: Vector, other: Vector, scratch: Floats) -> V
         value = values[lane]
         if function == Function.ERF:
             values[lane] = math.erf(value)
-        elif function == Function.GELU:
-            values[lane] = value * math.erfc(value * -math.sqrt(0.5)) / 2
         elif function == Function.LOG:
             values[lane] = math.log(value)
         elif function == Function.TANH:
@@ -78,12 +76,13 @@ def _apply(a: ElementwiseArgs, x: Vector, other: Vector, scratch: Floats) -> Vec
     if a.function == Function.EXP:
         return _exp(x)
     if a.function == Function.SIGMOID:
-        return splat(1) / (splat(1) + _exp(splat(0) - x))
+        return activations.sigmoid(x)
     if a.function == Function.SILU:
-        return x / (splat(1) + _exp(splat(0) - x))
+        return activations.silu(x)
+    if a.function == Function.GELU:
+        return activations.gelu(x)
     if a.function >= Function.HARDSIGMOID:
-        ramp = minimum(maximum((x + splat(3)) * splat(1 / 6), splat(0)), splat(1))
-        return x * ramp if a.function == Function.HARDSWISH else ramp
+        return x * activations.hardsigmoid(x) if a.function == Function.HARDSWISH else activations.hardsigmoid(x)
     if a.function == Function.ABS:
         return maximum(x, splat(0) - x)
     if a.function == Function.STEP:

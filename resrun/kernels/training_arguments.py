@@ -120,14 +120,34 @@ class ScaleGradArgs(NamedTuple):
 
 
 class ChannelSumsArgs(NamedTuple):
-    """partials[task] = sum(g), sum(g * (x - centre)) per channel, where g = dy * (y > 0). y, x and g are optional."""
+    """partials[task] = sum(g), sum(g * (x - centre)) per channel. y, x and g are optional.
+
+    g is dy * (y > 0), or with an `activation`, dy times its derivative at x * scale + bias.
+    """
 
     dy: Floats
     y: Activations
     x: Activations
     centre: Floats
+    scale: Floats  # optional
+    bias: Floats
     g: Floats
     partials: Floats
+    pixels: int
+    channels: int
+    activation: int
+    tasks: int
+
+
+class LayerNormGradArgs(NamedTuple):
+    """Writes dx, and partials[task] = the task's share of the gradients of the bias and the weight."""
+
+    dy: Floats
+    x: Activations
+    weight: Floats
+    dx: Floats
+    partials: Floats
+    eps: float
     pixels: int
     channels: int
     tasks: int

@@ -6,7 +6,8 @@ The same points serve F(3x3, 4x4). A 7x7 stem at stride 2 becomes such a 4x4 con
 """
 
 from resrun.kernels import layouts
-from resrun.kernels.arguments import Geometry, WinogradArgs, WinogradPackArgs
+from resrun.kernels.activations import activated
+from resrun.kernels.arguments import Activation, Geometry, WinogradArgs, WinogradPackArgs
 from resrun.kernels.conv import accumulate, accumulate_grouped
 from resrun.kernels.indexing import ceil_div, first_input, panel_width, task_range
 from resrun.kernels.intrinsics import tile_ops
@@ -165,7 +166,7 @@ def _finish(a: WinogradArgs, at: int, y: Vector, count: int, ahead: int) -> None
     prefetch(activation_at(a.residual if present(a.residual) else a.y, at + ahead))
     if present(a.residual):
         y = y + load_activations(activation_at(a.residual, at), count)
-    store_activations(activation_at(a.y, at), relu(y) if a.relu else y, count)
+    store_activations(activation_at(a.y, at), relu(y) if a.activation == Activation.RELU else y, count)
 
 
 @jit
@@ -192,6 +193,9 @@ def _transform_output(
                 _finish(a, at + 2 * outputs, pixels[2] + bias, count, side * outputs)
             if columns > 3 and side == 4:
                 _finish(a, at + 3 * outputs, pixels[3] + bias, count, side * outputs)
+            for j in range(min(side, columns) if a.activation > Activation.RELU else 0):
+                y = activation_at(a.y, at + j * outputs)
+                store_activations(y, activated(load_activations(y, count), a.activation), count)
 
 
 @jit

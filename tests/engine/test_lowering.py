@@ -16,7 +16,7 @@ SHAPES = {"x": (1, 128, 16, 16)}
 def after_relu(op, *weight):
     net = Builder()
     inputs = {"weight": net.parameter("weight", *weight)} if weight else {}
-    return net.finish(net.add("y", op, x=net.add("relu", Affine(relu=True), x="x"), **inputs))
+    return net.finish(net.add("y", op, x=net.add("relu", Affine(activation="relu"), x="x"), **inputs))
 
 
 def planned(graph, target):

@@ -88,7 +88,7 @@ def test_junk_anywhere_is_refused(junk):
             graph_from_json(changed(path, junk))
 
 
-@pytest.mark.parametrize("op", [ops.Dense(relu=True), ops.Affine()])
+@pytest.mark.parametrize("op", [ops.Dense(activation="relu"), ops.Affine()])
 def test_what_the_format_cannot_hold_is_not_dropped(op):
     net = Builder()
     with pytest.raises(ModelError, match="cannot hold"):

@@ -49,9 +49,9 @@ def assert_rounds(got, exact):
 def block(op, x, weight):
     """A ReLU, then a convolution with the whole epilogue."""
     b, (y,) = Builder(("x", "r")), op.shapes(x, weight)
-    inputs = {"x": b.add("a", Affine(relu=True), x="x"), "residual": b.add("s", Affine(), x="r")}
+    inputs = {"x": b.add("a", Affine(activation="relu"), x="x"), "residual": b.add("s", Affine(), x="r")}
     inputs |= {"weight": b.parameter("weight", *weight), "bias": b.parameter("bias", weight[0])}
-    return b.finish(b.add("y", replace(op, relu=True), **inputs)), {"x": x, "r": y}
+    return b.finish(b.add("y", replace(op, activation="relu"), **inputs)), {"x": x, "r": y}
 
 
 def run_block(isa, graph, shapes, threads=1, in_bfloat16="asy", **target):
@@ -122,7 +122,7 @@ def test_large_groups_give_the_same_bits_at_any_batch(isa, width, bf16):
 
 @pytest.mark.parametrize("in_bfloat16", ["asy", "as"])
 def test_a_gate_for_each_image(isa, in_bfloat16):
-    b, op = Builder(("x", "r", "gate")), GatedConv(Window.square(1), relu=True)
+    b, op = Builder(("x", "r", "gate")), GatedConv(Window.square(1), activation="relu")
     inputs = {"x": b.add("a", Affine(), x="x"), "residual": b.add("s", Affine(), x="r"), "gate": "gate"}
     inputs |= {"weight": b.parameter("weight", 80, 32, 1, 1), "bias": b.parameter("bias", 80)}
     graph = b.finish(b.add("y", op, **inputs))

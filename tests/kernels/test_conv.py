@@ -33,7 +33,7 @@ def test_sizes_around_every_block_boundary(isa, offset):
         (7, isa.block_depth, 2 * isa.panel),
         (2, 2 * isa.block_depth, 2),
     ]:
-        graph = single(Dense(relu=True), weight=(outputs + offset, inputs + offset), bias=(outputs + offset,))
+        graph = single(Dense(activation="relu"), weight=(outputs + offset, inputs + offset), bias=(outputs + offset,))
         assert_matches_reference(graph, isa, x=(pixels + offset, inputs + offset))
 
 
@@ -70,7 +70,7 @@ def test_bits_do_not_depend_on_threads_or_batch(isa):
 
 def test_nan_passes_through_relu(isa):
     x = np.array([[np.nan], [-1]], np.float32)
-    y = run_guarded(single(Dense(relu=True), weight=(1, 1)), {"x": x}, {"weight": np.ones((1, 1))}, isa)["y"]
+    y = run_guarded(single(Dense(activation="relu"), weight=(1, 1)), {"x": x}, {"weight": np.ones((1, 1))}, isa)["y"]
     np.testing.assert_array_equal(y, [[np.nan], [0]])
 
 
@@ -89,7 +89,15 @@ def test_transposed_at_any_shape_forward_and_backward(isa, seed):
     b = Builder(("x", "residual"))
     ending = {"bias": b.parameter("bias", y[1])} if seed % 3 else {}
     ending |= {"residual": "residual"} if seed % 2 else {}
-    graph = b.finish(b.add("y", replace(op, relu=seed % 5 < 2), x="x", weight=b.parameter("w", *weight), **ending))
+    graph = b.finish(
+        b.add(
+            "y",
+            replace(op, activation="relu" if seed % 5 < 2 else None),
+            x="x",
+            weight=b.parameter("w", *weight),
+            **ending,
+        )
+    )
     assert_matches_reference(graph, isa, threads, seed, x=x, residual=y)
     assert_op_matches_reference(InputGrad(op, x), isa, threads=threads, dy=y, weight=weight)
     assert_op_matches_reference(WeightGrad(op, weight), isa, threads=threads, dy=y, x=x)

@@ -27,7 +27,7 @@ def test_denormals_are_flushed_in_kernels_and_not_for_the_caller():
 
 
 def test_a_helper_that_never_joined_holds_no_memory():
-    plan = lower(single(Affine(relu=True)), {"x": (64, 4096)}, Target(current_isa(), threads=2))
+    plan = lower(single(Affine(activation="relu")), {"x": (64, 4096)}, Target(current_isa(), threads=2))
     x, busy = np.zeros(64 * 4096, np.float32), threading.Event()
     with ThreadPoolExecutor(1) as helpers:
         helpers.submit(busy.wait)
@@ -42,7 +42,7 @@ def test_a_helper_that_never_joined_holds_no_memory():
 
 @pytest.mark.parametrize(("threads", "tasks"), [(2, 2), (2, 9), (3, 50), (4, 7)])
 def test_threads_start_at_both_ends_and_take_each_task_once(threads, tasks):
-    plan = lower(single(Affine(relu=True)), {"x": (64, 4096)}, Target(current_isa(), threads=threads))
+    plan = lower(single(Affine(activation="relu")), {"x": (64, 4096)}, Target(current_isa(), threads=threads))
     x, scratch = np.zeros(64 * 4096, np.float32), [allocate(64) for _ in range(threads)]
     taken, all_joined = {area.ctypes.data: [] for area in scratch}, threading.Barrier(threads, timeout=60)
 

@@ -21,7 +21,12 @@ def random_layer(isa, seed):
     window = Window(kernel, stride, tuple(rng.randrange(size) for size in kernel * 2))
     inputs, outputs = rng.choice([128, 128, 384, 640]), rng.choice([128, 128, 384])
     x = rng.randint(1, 3), inputs, rng.randint(3, 14), rng.randint(3, 14)
-    return Conv(window, relu=seed % 2 == 0), x, (outputs, inputs, *kernel), rng.choice([0, 0.7, 0.8, 0.95, 1])
+    return (
+        Conv(window, activation="relu" if seed % 2 == 0 else None),
+        x,
+        (outputs, inputs, *kernel),
+        rng.choice([0, 0.7, 0.8, 0.95, 1]),
+    )
 
 
 def with_zeros(shape, share, seed=0):
@@ -43,7 +48,7 @@ def test_skipping_gives_the_bits_of_the_dense_kernel(isa, seed):
     for rectified in True, False:
         b = Builder(tuple(inputs))
         ending = {"bias": b.parameter("bias", weight[0]), "residual": "residual"} if seed % 4 < 2 else {}
-        source = b.add("relu", Affine(relu=rectified), x="x")
+        source = b.add("relu", Affine(activation="relu" if rectified else None), x="x")
         graph = b.finish(b.add("y", op, x=source, weight=b.parameter("weight", *weight), **ending))
         assert ("SparseConv" in kernels(graph, inputs, isa)) == rectified
         weights = seeded(graph.parameters, seed)
@@ -60,7 +65,9 @@ def test_gradients(isa, seed):
     b.add("g", EpilogueGrad(), dy="dy", y="y")
     b.nodes[-1] = type(b.nodes[-1])("g", EpilogueGrad(), b.nodes[-1].inputs, ("g", "total"))
     dx = b.add("dx", InputGrad(op, x), dy="g", weight=b.parameter("weight", *weight))
-    graph = b.finish(dx, b.add("dw", WeightGrad(op, weight), dy="dy", x=b.add("relu", Affine(relu=True), x="x")))
+    graph = b.finish(
+        dx, b.add("dw", WeightGrad(op, weight), dy="dy", x=b.add("relu", Affine(activation="relu"), x="x"))
+    )
     assert kernels(graph, inputs, isa) >= {"SparseConv", "SparseWeightGrad"}
     weights = seeded(graph.parameters, seed)
     got = run_guarded(graph, inputs, weights, isa, threads=1 + seed % 3, training=True)
@@ -72,7 +79,7 @@ def test_gradients(isa, seed):
 def test_the_zeros_decide_and_nan_is_not_a_zero(isa, zeros, skipped):
     """An infinite weight shows the choice: times a zero that is not skipped, it is NaN."""
     b, x, weight = Builder(), with_zeros((1, 64, 5, 5), zeros), np.ones((128, 64, 1, 1), np.float32)
-    source = b.add("relu", Affine(relu=True), x="x")
+    source = b.add("relu", Affine(activation="relu"), x="x")
     graph = b.finish(b.add("y", Conv(Window((1, 1))), x=source, weight=b.parameter("weight", *weight.shape)))
     x[0, 7], weight[0, 7], x[0, 63, 4, 4] = 0, np.inf, np.nan
     y = run_guarded(graph, {"x": x}, {"weight": weight}, isa)["y"]

@@ -44,7 +44,7 @@ def add_random_op(b, rng, x, shape):
         case 7:
             before, after = (tuple(rng.choice([0, 0, 1, 2]) for _ in axes) for _ in range(2))
             return b.add(name, ops.Pad(before, after, 1.5), x=x)
-    return b.add(name, Affine(relu=True) if len(shape) in (2, 4) else ops.Unary("linear", 2, 1), x=x)
+    return b.add(name, Affine(activation="relu") if len(shape) in (2, 4) else ops.Unary("linear", 2, 1), x=x)
 
 
 @pytest.mark.parametrize("seed", range(80))

@@ -21,7 +21,9 @@ def test_any_size_and_padding_with_the_fused_ending(isa, seed):
     b = Builder(("x", "residual"))
     shapes = {"weight": (outputs, inputs, 3, 3), "scale": (outputs,), "bias": (outputs,)}
     parameters = {role: b.parameter(role, *shape) for role, shape in shapes.items()}
-    graph = b.finish(b.add("y", Conv(window, relu=seed % 2 == 0), x="x", residual="residual", **parameters))
+    graph = b.finish(
+        b.add("y", Conv(window, activation="relu" if seed % 2 == 0 else None), x="x", residual="residual", **parameters)
+    )
     given = {"x": x, "residual": (x[0], outputs, *window.output_size(x))}
     assert [step.kernel for step in lower(graph, given, Target(isa)).steps] == ["Winograd"]
     assert_matches_reference(graph, isa, threads=1 + seed % 4, seed=seed, tolerance=WINOGRAD_TOLERANCE, **given)
@@ -65,11 +67,13 @@ def test_groups(isa, groups, width):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_stem_on_its_phases(isa, seed):
     rng = random.Random(seed)
-    op = Conv(Window((7, 7), (2, 2), tuple(rng.randint(0, 4) for _ in range(4))), relu=seed % 2 == 0)
+    op = Conv(
+        Window((7, 7), (2, 2), tuple(rng.randint(0, 4) for _ in range(4))), activation="relu" if seed % 2 == 0 else None
+    )
     weight = rng.choice([64, 128]), (3, 1, 4, 7, 2)[seed % 5], 7, 7
     x = rng.randint(1, 3), weight[1], rng.randint(23, 40), rng.randint(23, 40)
     graph = single(op, weight=weight, scale=weight[:1], bias=weight[:1])
     assert [step.kernel for step in lower(graph, {"x": x}, Target(isa)).steps] == ["Phases", "Winograd"]
     assert_matches_reference(graph, isa, threads=1 + seed % 3, seed=seed, tolerance=WINOGRAD_TOLERANCE, x=x)
-    gradient = WeightGrad(replace(op, relu=False), weight)
+    gradient = WeightGrad(replace(op, activation=None), weight)
     assert_op_matches_reference(gradient, isa, 1, 1 + seed % 3, WINOGRAD_TOLERANCE, x=x, dy=op.shapes(x, weight)[0])

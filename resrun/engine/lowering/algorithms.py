@@ -8,7 +8,7 @@ from resrun.engine.lowering import direct, int8, matrix, sparse, winograd
 from resrun.engine.lowering.context import Context, Target
 from resrun.graph.graph import Graph
 from resrun.graph.int8_ops import Int8Conv, is_int8
-from resrun.graph.layer_ops import Standardise
+from resrun.graph.layer_ops import LayerNorm, Standardise
 from resrun.graph.ops import Conv, ConvTranspose, Op
 from resrun.graph.passes.expansion import expanded
 from resrun.graph.tensor_ops import TensorOp
@@ -53,5 +53,6 @@ def kernel_sets(graph: Graph, target: Target) -> list[str]:
     wanted = {"inference", "bfloat16-activations", *(name for row in usable for name in row.kernel_sets)}
     wanted |= {"int8"} if is_int8(graph) else set()
     wanted |= {"tensors"} if any(isinstance(op, TensorOp | Standardise) for op in ops) else set()
+    wanted |= {"depthwise", "bfloat16-depthwise"} if any(isinstance(op, LayerNorm) for op in ops) else set()
     names = (name for name in KERNEL_SETS if name in wanted and (target.bfloat16 or "bfloat16" not in name))
     return sorted(names, key=lambda name: name in QUICK_SETS)

@@ -16,7 +16,7 @@ from resrun.graph.int8_ops import FLOAT, QUAD, UINT8, Int8Conv
 from resrun.graph.layer_ops import GatedConv
 from resrun.graph.ops import MAX_PHASES, Conv, ConvTranspose, Dense, Shape, Weighted, Window
 from resrun.graph.training_ops import InputGrad
-from resrun.kernels.arguments import ConvArgs, Geometry, PackArgs
+from resrun.kernels.arguments import Activation, ConvArgs, Geometry, PackArgs
 from resrun.kernels.int8_arguments import Int8ConvArgs
 from resrun.kernels.pointer import ABSENT, Floats
 from resrun.system.counting import ceil_div
@@ -37,14 +37,14 @@ def geometry(op: Weighted, x: Shape, y: Shape) -> tuple[Geometry, int]:
 @rule
 def layer(op: Weighted | GatedConv, c: Context) -> None:
     w, groups = geometry(op, c.shape("x"), c.shapes[c.node.output])
-    whole = _describe_convolution(c, op, c.input("x"), w, groups, c.input("scale"), ABSENT, op.relu)
+    whole = _describe_convolution(c, op, c.input("x"), w, groups, c.input("scale"), ABSENT)
     (_emit_adjoint if isinstance(op, ConvTranspose) else _emit)(c, whole)
 
 
 @rule
 def input_grad(op: InputGrad, c: Context) -> None:
     w, groups = geometry(op.forward, op.x, c.shape("dy"))
-    whole = _describe_convolution(c, op.forward, c.input("dy"), w, groups, ABSENT, c.input("scale"), relu=False)
+    whole = _describe_convolution(c, op.forward, c.input("dy"), w, groups, ABSENT, c.input("scale"))
     if not c.target.bfloat16:
         whole = replace(whole, mask=c.input("mask"))
     (_emit if isinstance(op.forward, ConvTranspose) else _emit_adjoint)(c, whole)
@@ -64,7 +64,7 @@ def int8_conv(op: Int8Conv, c: Context) -> None:
 
 
 def _describe_convolution(
-    c: Context, op: Weighted, x: Floats, w: Geometry, groups: int, scale: Floats, input_scale: Floats, relu: bool
+    c: Context, op: Weighted, x: Floats, w: Geometry, groups: int, scale: Floats, input_scale: Floats
 ) -> Convolution:
     """Describe the current node as a convolution of x, with its weight and epilogue, and allocate its output."""
     weight = c.view("weight")
@@ -76,7 +76,8 @@ def _describe_convolution(
     dtype = c.output_dtype if isinstance(op, Conv) and can_pair_channels(w, grouping) else FLOAT
     bias, residual = c.input("bias"), c.cast(c.input("residual"), dtype)
     y, y_strides = c.output(overwriting=("residual",), dtype=dtype), w.output_strides(outputs)
-    return Convolution(x, w, weights, y, y_strides, bias, residual, relu, bfloat16, gates=c.input("gate"))
+    activation = Activation.named(op.activation)
+    return Convolution(x, w, weights, y, y_strides, bias, residual, activation, bfloat16, gates=c.input("gate"))
 
 
 def _emit(c: Context, *products: Convolution) -> None:
@@ -128,7 +129,7 @@ def _emit_adjoint(c: Context, p: Convolution) -> None:
     row_stride, phases = w.in_width * w.channels, []
     rows = list(_phases(w.in_height, w.kernel_height, w.stride_y, w.dilation_y, w.pad_top))
     columns = list(_phases(w.in_width, w.kernel_width, w.stride_x, w.dilation_x, w.pad_left))
-    if p.residual == p.y and p.bias is ABSENT and not p.relu:  # then a phase with no taps has nothing to do
+    if p.residual == p.y and p.bias is ABSENT and not p.activation:  # then a phase with no taps has nothing to do
         rows, columns = ([phase for phase in axis if phase.taps] for axis in (rows, columns))
     if len(rows) * len(columns) > MAX_PHASES:
         raise ShapeError(f"layer {c.node.name}: for a gradient, the two strides' product must be at most {MAX_PHASES}")

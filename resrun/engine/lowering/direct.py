@@ -44,7 +44,7 @@ def prepare_operands(c: Context, p: Convolution, *, cache_blocks: bool = True) -
     block_taps = max(1, ceil_div(w.taps, max(1, round(w.taps * g.depth / isa.block_depth))))
     zeros = c.zeros(max(w.channels, g.depth, p.outputs, isa.strip))
     buffers = x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
-    a = ConvArgs(*buffers, w, g, *p.y_strides, p.relu, block_taps, block_depth, 0, 0, gates=p.gates)
+    a = ConvArgs(*buffers, w, g, *p.y_strides, p.activation, block_taps, block_depth, 0, 0, gates=p.gates)
     if dtype_of(p.y) != BFLOAT16:
         return a
     has_partial_sums = cache_blocks and (block_taps < w.taps or block_depth < g.depth)

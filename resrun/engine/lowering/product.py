@@ -6,7 +6,7 @@ from resrun.engine.lowering.context import Context
 from resrun.graph.int8_ops import FLOAT
 from resrun.graph.passes.bfloat16 import BFLOAT16, DType
 from resrun.kernels import layouts
-from resrun.kernels.arguments import Geometry, Grouping, PackArgs, PadArgs
+from resrun.kernels.arguments import Activation, Geometry, Grouping, PackArgs, PadArgs
 from resrun.kernels.isa import CACHE_LINE, InstructionSet
 from resrun.kernels.pointer import ABSENT, Floats
 from resrun.system.counting import ceil_div
@@ -19,7 +19,7 @@ MIN_BANDED_PIXELS = 128
 
 @dataclass(frozen=True)
 class Convolution:
-    """y = relu(conv(x, weights) + bias + residual). `weights` gives their strides before packing."""
+    """y = activation(conv(x, weights) + bias + residual). `weights` gives their strides before packing."""
 
     x: Floats
     window: Geometry
@@ -28,7 +28,7 @@ class Convolution:
     y_strides: tuple[int, int, int]  # between images, rows and pixels
     bias: Floats = ABSENT
     residual: Floats = ABSENT
-    relu: bool = False
+    activation: Activation = Activation.NONE
     bfloat16: bool = False  # whether it may multiply in bfloat16. The residual has y's dtype
     mask: Floats = ABSENT  # laid out as y. Where it is zero, the convolution may be left out
     gates: Floats = ABSENT  # a scale for each image and output, applied before the residual

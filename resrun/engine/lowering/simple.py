@@ -5,10 +5,11 @@ import math
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, window_geometry
 from resrun.engine.lowering.views import row_major
 from resrun.graph.int8_ops import QUAD, UINT8
-from resrun.graph.layer_ops import Dropout, Gate, PooledProduct, PooledSpread, Standardise
+from resrun.graph.layer_ops import Dropout, Gate, LayerNorm, PooledProduct, PooledSpread, PooledSquares, Standardise
 from resrun.graph.ops import Affine, AvgPool, FoldBatchNorm, GlobalAvgPool, MaxPool, Shape, Softmax, Window
 from resrun.graph.training_ops import StandardiseGrad
 from resrun.kernels import arguments as kernel
+from resrun.kernels import layouts
 from resrun.kernels.arguments import CountedPadding, Geometry
 from resrun.kernels.int8_arguments import Uint8MaxPoolArgs
 from resrun.kernels.isa import CACHE_LINE
@@ -22,15 +23,16 @@ def affine(op: Affine | Gate, c: Context) -> None:
     tasks, dtype, scales = c.tasks(pixels, channels), c.output_dtype, c.shape("x")[0] if isinstance(op, Gate) else 1
     y = c.output(overwriting=("x", "residual"), dtype=dtype)
     x, residual, scale, bias = map(c.input, ("x", "residual", "scale", "bias"))
-    arguments = kernel.AffineArgs(x, scale, bias, residual, y, pixels, channels, op.relu, tasks, pixels // scales)
+    activation = kernel.Activation.named(op.activation)
+    arguments = kernel.AffineArgs(x, scale, bias, residual, y, pixels, channels, activation, tasks, pixels // scales)
     c.emit(arguments, tasks, dtype=dtype)
 
 
 @rule
 def fold_batch_norm(op: FoldBatchNorm, c: Context) -> None:
     roles = "weight", "bias", "mean", "variance", "offset"
-    constant, channels = c.is_constant(*roles), c.shape("weight")[0]
-    weight, bias, mean, var, offset = map(c.input, roles)
+    constant, channels = c.is_constant(*roles), math.prod(c.shape("weight"))
+    weight, bias, mean, var, offset = map(c.contiguous, roles)
     outputs = c.output(0, constant=constant), c.output(1, constant=constant)
     c.emit(kernel.FoldArgs(weight, bias, mean, var, offset, *outputs, channels, op.eps), 1, constant=constant)
 
@@ -56,13 +58,25 @@ def avg_pool(op: AvgPool, c: Context) -> None:
 
 
 @rule
-def global_pool(op: GlobalAvgPool | PooledProduct | PooledSpread, c: Context) -> None:
+def global_pool(op: GlobalAvgPool | PooledProduct | PooledSpread | PooledSquares, c: Context) -> None:
     images, channels, height, width = c.shape("x")
     lines = ceil_div(channels, CACHE_LINE)
     splits = ceil_div(min(c.tasks(images * lines, height * width * CACHE_LINE), c.tasks_for_all(1)), images)
-    buffers = c.input("x"), c.input("other"), c.input("centre"), c.output()
-    arguments = kernel.GlobalPoolArgs(*buffers, height * width, channels, splits)
+    centre, scale = (
+        (c.zeros(images * channels), 1) if op == PooledSquares() else (c.input("centre"), 1 / (height * width))
+    )
+    buffers = c.input("x"), c.input("other"), centre, c.output()
+    arguments = kernel.GlobalPoolArgs(*buffers, height * width, channels, splits, scale)
     c.emit(arguments, images * splits, scratch=(channels,), dtype=c.dtype("x"))
+
+
+@rule
+def layer_norm(op: LayerNorm, c: Context) -> None:
+    pixels, channels = pixels_and_channels(c.shape("x"))
+    tasks, dtype = c.tasks(pixels, channels), c.output_dtype
+    buffers = c.input("x"), c.input("weight"), c.input("bias"), c.output(overwriting=("x",), dtype=dtype)
+    arguments = kernel.LayerNormArgs(*buffers, op.eps, pixels, channels, tasks)
+    c.emit(arguments, tasks, scratch=layouts.layer_norm(0), dtype=dtype)
 
 
 @rule

@@ -8,7 +8,7 @@ from resrun.engine.lowering.direct import emit_dense, plan_direct_tasks, prepare
 from resrun.engine.lowering.product import Convolution
 from resrun.graph.passes.bfloat16 import BFLOAT16, DType
 from resrun.kernels import layouts
-from resrun.kernels.arguments import ConvArgs, Geometry, SparseConvArgs
+from resrun.kernels.arguments import Activation, ConvArgs, Geometry, SparseConvArgs
 from resrun.kernels.isa import MASK_BITS, InstructionSet
 
 TASK_TILES = 33  # keeps a task's inputs in L2, beside their partial sums
@@ -21,7 +21,8 @@ def suits(c: Context, p: Convolution) -> bool:
     words = w.channels // 2 if p.compute_dtype == BFLOAT16 else w.channels
     fills_masks = words % MASK_BITS == 0 or words > 2 * MASK_BITS  # two full masks pay for a last, partial one
     is_ungrouped = g.groups == 1 and g.depth == w.channels
-    return w.taps > 0 and is_ungrouped and fills_masks and p.outputs >= c.isa.strip and c.follows_relu(p.x)
+    fits = w.taps > 0 and is_ungrouped and fills_masks and p.outputs >= c.isa.strip
+    return fits and p.activation <= Activation.RELU and c.follows_relu(p.x)
 
 
 def max_density(isa: InstructionSet, w: Geometry) -> float:

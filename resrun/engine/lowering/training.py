@@ -9,7 +9,7 @@ from resrun.graph.int8_ops import FLOAT
 from resrun.graph.passes.bfloat16 import BFLOAT16
 from resrun.kernels import layouts
 from resrun.kernels import training_arguments as kernel
-from resrun.kernels.arguments import CountedPadding, Geometry
+from resrun.kernels.arguments import Activation, CountedPadding, Geometry
 from resrun.kernels.isa import CACHE_LINE
 from resrun.kernels.pointer import ABSENT
 from resrun.system.counting import ceil_div
@@ -34,17 +34,31 @@ def _merging_tasks(c: Context, channels: int, splits: int) -> int:
 
 @rule
 def epilogue_grad(op: ops.EpilogueGrad, c: Context) -> None:
-    """Emit the ReLU's backward pass, with the per-channel sums that the bias and scale gradients need."""
+    """Emit the activation's backward pass, with the per-channel sums that the bias and scale gradients need."""
     pixels, channels = pixels_and_channels(c.shape("dy"))
     tasks = c.tasks(pixels, channels)
     dtype, merges = BFLOAT16 if BFLOAT16 in (c.dtype("y"), c.dtype("x")) else FLOAT, _merging_tasks(c, channels, tasks)
-    dy, y, x, mean = map(c.input, ("dy", "y", "x", "mean"))
+    dy, y, x, scale = map(c.input, ("dy", "y", "x", "scale"))
+    mean, bias = (c.input(role) if role in c.node.inputs else c.zeros(channels) for role in ("mean", "bias"))
     g, partials = c.output(overwriting=("dy", "y")), c.temporary("partials", 2 * tasks * channels)
-    written = ABSENT if y is ABSENT and g == dy else g
-    sums = kernel.ChannelSumsArgs(dy, y, x, mean, written, partials, pixels, channels, tasks)
+    written = ABSENT if y is ABSENT and not op.activation and g == dy else g
+    sums = kernel.ChannelSumsArgs(
+        dy, y, x, mean, scale, bias, written, partials, pixels, channels, Activation.named(op.activation), tasks
+    )
     c.emit(sums, tasks, scratch=layouts.two_rows(channels), dtype=dtype)
     totals = c.output(1), ABSENT if x is ABSENT else c.output(2)
     c.emit(kernel.AddPartialsArgs(partials, *totals, channels, tasks, merges), merges)
+
+
+@rule
+def layer_norm_grad(op: ops.LayerNormGrad, c: Context) -> None:
+    pixels, channels = pixels_and_channels(c.shape("x"))
+    tasks = c.tasks(pixels, channels)
+    partials, merges = c.temporary("partials", 2 * tasks * channels), _merging_tasks(c, channels, tasks)
+    buffers = c.input("dy"), c.input("x"), c.input("weight"), c.output(overwriting=("dy",)), partials
+    arguments = kernel.LayerNormGradArgs(*buffers, op.eps, pixels, channels, tasks)
+    c.emit(arguments, tasks, scratch=layouts.layer_norm(channels), dtype=c.dtype("x"))
+    c.emit(kernel.AddPartialsArgs(partials, c.output(1), c.output(2), channels, tasks, merges), merges)
 
 
 @rule

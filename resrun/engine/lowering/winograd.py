@@ -123,7 +123,7 @@ def emit(c: Context, p: Convolution) -> None:
 
     zeros = c.zeros(max(w.channels, p.outputs))
     buffers = x, weights.packed, zeros if p.bias is ABSENT else p.bias, p.residual, p.y, zeros
-    a, scratch = plan_winograd_tasks(c, WinogradArgs(*buffers, w, g, p.relu, 0, 0))
+    a, scratch = plan_winograd_tasks(c, WinogradArgs(*buffers, w, g, p.activation, 0, 0))
     c.emit(a, a.row_tasks * a.column_tasks, scratch=scratch, dtype=dtype_of(p.y))
 
 

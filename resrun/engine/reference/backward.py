@@ -1,11 +1,15 @@
 """The reference implementation of each training op."""
 
+import math
+
 import numpy as np
 
-from resrun.engine.reference.forward import conv, padded, per_channel, taps, window_count
+from resrun.engine.reference.forward import affine, conv, padded, per_channel, taps, window_count
 from resrun.engine.reference.interpreter import Exact, defines
+from resrun.engine.reference.tensors import unary
 from resrun.graph import training_ops as ops
-from resrun.graph.ops import Conv, ConvTranspose, Dense, GlobalAvgPool, Shape, Window
+from resrun.graph.ops import ActivationName, Affine, Conv, ConvTranspose, Dense, GlobalAvgPool, Shape, Window
+from resrun.graph.tensor_ops import Unary
 from resrun.kernels.training_arguments import NORM_EPSILON
 
 
@@ -35,14 +39,40 @@ def cross_entropy(op: ops.CrossEntropy, x: Exact, targets: Exact) -> tuple[Exact
     return np.array([-(targets * logs).sum()]), np.exp(logs) * targets.sum(1, keepdims=True) - targets
 
 
+def derivative(activation: ActivationName, x: Exact) -> Exact:
+    if activation == "silu":
+        share = unary(Unary("sigmoid"), x)
+        return share * (1 + x * (1 - share))
+    if activation == "gelu":
+        return (1 + unary(Unary("erf"), x / math.sqrt(2))) / 2 + x * np.exp(-x * x / 2) / math.sqrt(math.tau)
+    if activation == "hardswish":
+        return np.where(np.abs(x) < 3, x / 3 + 0.5, x > 0)
+    return np.asarray((x > 0) & (x < 6), np.float64)
+
+
 @defines
 def epilogue_grad(
-    op: ops.EpilogueGrad, dy: Exact, y: Exact | None = None, x: Exact | None = None, mean: Exact | None = None
+    op: ops.EpilogueGrad,
+    dy: Exact,
+    y: Exact | None = None,
+    x: Exact | None = None,
+    mean: Exact | None = None,
+    **epilogue: Exact,
 ) -> tuple[Exact, ...]:
     g = dy if y is None else np.where(y > 0, dy, 0)
-    if x is None or mean is None:
+    if x is None:
         return g, channel_sum(g)
-    return g, channel_sum(g), channel_sum(g * (x - per_channel(mean, x)))
+    if op.activation:
+        g = g * derivative(op.activation, affine(Affine(), x, **epilogue))
+    return g, channel_sum(g), channel_sum(g * (x if mean is None else x - per_channel(mean, x)))
+
+
+@defines
+def layer_norm_grad(op: ops.LayerNormGrad, dy: Exact, x: Exact, weight: Exact) -> tuple[Exact, Exact, Exact]:
+    deviation = np.sqrt(x.var(1, keepdims=True) + op.eps)
+    normalised, g = (x - x.mean(1, keepdims=True)) / deviation, dy * per_channel(weight, x)
+    dx = (g - g.mean(1, keepdims=True) - normalised * (g * normalised).mean(1, keepdims=True)) / deviation
+    return dx, channel_sum(dy), channel_sum(dy * normalised)
 
 
 @defines
@@ -74,7 +104,7 @@ def input_grad(
         dx = conv(Conv(op.forward.window, op.forward.groups), dy, weight)[:, :, : op.x[2], : op.x[3]]
     else:
         window, groups = op.forward.window, op.forward.groups
-        filters, dx = weight.reshape(groups, -1, *weight.shape[1:]), padded(window, np.zeros(op.x))
+        filters, dx = weight.reshape(groups, -1, weight.shape[1], *window.kernel), padded(window, np.zeros(op.x))
         for i, j, seen in taps(window, dx):
             transposed = np.ascontiguousarray(filters[..., i, j].swapaxes(1, 2))
             seen += (transposed @ dy.reshape(len(dy), groups, filters.shape[1], -1)).reshape(seen.shape)
@@ -88,12 +118,16 @@ def weight_grad(op: ops.WeightGrad, dy: Exact, x: Exact) -> Exact:
         return (dy.T @ x).reshape(op.weight)
     if isinstance(op.forward, ConvTranspose):
         dy, x = x, dy
-    window, groups, gradient = op.forward.window, op.forward.groups, np.zeros(op.weight)
+    window, groups, gradient = (
+        op.forward.window,
+        op.forward.groups,
+        np.zeros((*op.weight[:2], *op.forward.window.kernel)),
+    )
     grouped = dy.reshape(len(x), groups, op.weight[0] // groups, -1)
     for i, j, seen in taps(window, padded(window, x), dy.shape[2:]):
         products = grouped @ seen.reshape(len(x), groups, op.weight[1], -1).swapaxes(2, 3)
         gradient[..., i, j] = products.sum(0).reshape(op.weight[:2])
-    return gradient
+    return gradient.reshape(op.weight)
 
 
 @defines

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from resrun.engine.reference.interpreter import Exact, defines
+from resrun.engine.reference.tensors import unary
 from resrun.graph import ops
+from resrun.graph.tensor_ops import ACTIVATIONS
 
 
 def padded(window: ops.Window, x: Exact, fill: float = 0, beyond: float | None = None) -> Exact:
@@ -39,13 +41,15 @@ def apply_epilogue(
         y = y + per_channel(bias, y)
     if residual is not None:
         y = y + residual
-    return np.maximum(y, 0) if op.relu else y
+    if op.activation == "relu":
+        return np.maximum(y, 0)
+    return unary(ACTIVATIONS[op.activation], y) if op.activation else y
 
 
 @defines
 def conv(op: ops.Conv, x: Exact, weight: Exact, **epilogue: Exact) -> Exact:
     (shape,) = op.shapes(x.shape, weight.shape)
-    filters = weight.reshape(op.groups, -1, *weight.shape[1:])
+    filters = weight.reshape(op.groups, -1, weight.shape[1], *op.window.kernel)
     y = np.zeros((len(x), op.groups, filters.shape[1], shape[2] * shape[3]))
     for i, j, seen in taps(op.window, padded(op.window, x)):
         y += np.ascontiguousarray(filters[..., i, j]) @ seen.reshape(len(x), op.groups, weight.shape[1], -1)
@@ -82,9 +86,14 @@ def batch_norm(op: ops.BatchNorm, x: Exact, weight: Exact, bias: Exact, mean: Ex
 
 @defines
 def fold_batch_norm(
-    op: ops.FoldBatchNorm, weight: Exact, bias: Exact, mean: Exact, variance: Exact, offset: Exact | float = 0
+    op: ops.FoldBatchNorm,
+    weight: Exact,
+    bias: Exact | float = 0,
+    mean: Exact | float = 0,
+    variance: Exact | float = 1,
+    offset: Exact | float = 0,
 ) -> tuple[Exact, Exact]:
-    scale = weight / np.sqrt(variance + op.eps)
+    scale = weight.ravel() / np.sqrt(variance + op.eps)
     return scale, bias + (offset - mean) * scale
 
 

@@ -38,5 +38,5 @@ def requantize(op: Requantize, x: Exact, scale: Exact, bias: Exact, **rest: Exac
 def int8_conv(op: Int8Conv, x: Exact, weight: Exact, residual_scale: Exact | None = None, **epilogue: Exact) -> Exact:
     if residual_scale is not None:
         epilogue["residual"] = epilogue["residual"] * per_channel(residual_scale, x)
-    y = conv(Conv(op.window, op.groups, relu=op.result == "rectified"), x, weight, **epilogue)
+    y = conv(Conv(op.window, op.groups, activation="relu" if op.result == "rectified" else None), x, weight, **epilogue)
     return to_uint8(y) if op.result == "codes" else y

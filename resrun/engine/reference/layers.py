@@ -1,4 +1,4 @@
-"""The reference implementation of gates, GroupNorm, weight standardisation and dropout."""
+"""The reference implementation of gates, normalisation layers, weight standardisation and dropout."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,11 @@ def pooled_spread(op: ops.PooledSpread, x: Exact, centre: Exact) -> Exact:
     return np.asarray(np.square(x - centre[:, :, None, None]).mean((2, 3)))
 
 
+@defines
+def pooled_squares(op: ops.PooledSquares, x: Exact) -> Exact:
+    return np.asarray(np.square(x).sum((2, 3)))
+
+
 def _normalised(rows: Exact, eps: float) -> Exact:
     return np.asarray((rows - rows.mean(1, keepdims=True)) / np.sqrt(rows.var(1, keepdims=True) + eps))
 
@@ -38,6 +43,23 @@ def _normalised(rows: Exact, eps: float) -> Exact:
 def group_norm(op: ops.GroupNorm, x: Exact, weight: Exact, bias: Exact) -> Exact:
     normalised = _normalised(x.reshape(len(x) * op.groups, -1), op.eps).reshape(x.shape)
     return normalised * per_channel(weight, x) + per_channel(bias, x)
+
+
+@defines
+def layer_norm(op: ops.LayerNorm, x: Exact, weight: Exact, bias: Exact) -> Exact:
+    return _normalised(x, op.eps) * per_channel(weight, x) + per_channel(bias, x)
+
+
+@defines
+def layer_scale(op: ops.LayerScale, x: Exact, weight: Exact) -> Exact:
+    return x * per_channel(weight, x)
+
+
+@defines
+def global_response_norm(op: ops.GlobalResponseNorm, x: Exact, weight: Exact, bias: Exact) -> Exact:
+    norms = np.sqrt(np.square(x).sum((2, 3), keepdims=True))
+    relative = norms / (norms.mean(1, keepdims=True) + op.eps)
+    return np.asarray(x + per_channel(bias, x) + per_channel(weight, x) * x * relative)
 
 
 @defines

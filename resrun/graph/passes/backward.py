@@ -8,7 +8,16 @@ from dataclasses import dataclass, field, replace
 from resrun.errors import ModelError
 from resrun.graph import training_ops as ops
 from resrun.graph.graph import Builder, Graph, Node
-from resrun.graph.layer_ops import Dropout, Gate, PooledProduct, PooledSpread, Standardise
+from resrun.graph.layer_ops import (
+    Dropout,
+    Gate,
+    LayerNorm,
+    LayerScale,
+    PooledProduct,
+    PooledSpread,
+    PooledSquares,
+    Standardise,
+)
 from resrun.graph.ops import (
     Affine,
     AvgPool,
@@ -24,7 +33,7 @@ from resrun.graph.ops import (
 from resrun.graph.passes.derivatives import Derivatives
 from resrun.graph.passes.expansion import expanded
 from resrun.graph.passes.fusion import folded, fuse
-from resrun.graph.tensor_ops import Binary, Concat, Reduce, TensorOp, Unary
+from resrun.graph.tensor_ops import Binary, Concat, Reduce, Reshape, TensorOp, Unary
 
 TARGETS, SETTINGS, LOSS = ":targets", ":settings", ":loss"
 KEYS = ":keys"  # dropout's
@@ -85,7 +94,7 @@ def learnable(graph: Graph) -> list[str]:
 def training_step(graph: Graph, x: Shape, learning: Learning) -> TrainingStep:
     (image,), (logits,) = graph.inputs, graph.outputs
     shapes = graph.shapes({image: x})
-    forward = training_forward(graph, learning.batch_statistics)
+    forward = training_forward(graph, learning.batch_statistics, learning.rates)
     given = {image: x} | ({KEYS: x[:1]} if any(isinstance(node.op, Dropout) for node in graph.nodes) else {})
     variances = [f"{node.name}:variance" for node in graph.nodes if node.name in learning.batch_statistics]
     loss = _loss_nodes(learning.loss, logits, variances)
@@ -126,23 +135,27 @@ def gradient_nodes(forward: Graph, dy: str, wanted: Sequence[str]) -> tuple[list
     return nodes, [gradients[value] for value in wanted]
 
 
-def training_forward(graph: Graph, batch_statistics: frozenset[str]) -> Graph:
-    """The fused graph, with Dropout on, and the BatchNorms named in `batch_statistics` in training mode."""
+def training_forward(graph: Graph, batch_statistics: frozenset[str], wanted: Iterable[str]) -> Graph:
+    """The fused graph for the gradients of `wanted`, with Dropout on, and `batch_statistics` in training mode."""
 
     def in_training(node: Node) -> Iterator[Node]:
         if isinstance(node.op, Dropout):
             op = replace(node.op, salt=zlib.crc32(node.name.encode()))
             yield replace(node, op=op, inputs={**node.inputs, "keys": KEYS})
+        elif isinstance(node.op, LayerScale):
+            scale = f"{node.name}:vector"
+            yield Node(scale, Reshape((-1,)), {"x": node.inputs["weight"]}, (scale,))
+            yield replace(node, op=Affine(), inputs={"x": node.inputs["x"], "scale": scale})
         elif not isinstance(node.op, BatchNorm):
             yield node
         elif node.name in batch_statistics:
             statistics = f"{node.name}:mean", f"{node.name}:variance"
             yield Node(f"{node.name}:statistics", ops.BatchStatistics(), {"x": node.inputs["x"]}, statistics)
-            yield from folded(node, *statistics)
+            yield from folded(node, mean=statistics[0], variance=statistics[1])
         else:
-            yield from folded(node, node.inputs["mean"], node.inputs["variance"])
+            yield from folded(node)
 
-    return fuse(expanded(graph).rewritten(in_training))
+    return fuse(expanded(graph).rewritten(in_training), graph.depending_on(wanted))
 
 
 class _BackwardWalk:
@@ -157,10 +170,8 @@ class _BackwardWalk:
         gradients: dict[str, str],
     ) -> None:
         self._graph, self._shapes, self._learning, self._gradients = graph, shapes, learning, gradients
-        self._wanted = set(wanted)  # what needs a gradient. Frozen layers below these cost no backward work
-        for node in graph.nodes:
-            if self._wanted.intersection(node.inputs.values()):
-                self._wanted.update(node.outputs)
+        self._wanted = graph.depending_on(wanted)  # frozen layers below these cost no backward work
+        self._totals: dict[str, str] = {}  # the channel sums of gradients, where they are known
 
     def through(self, node: Node) -> tuple[Node, ...]:
         """The backward nodes of one forward node, with the SGD updates of parameters whose gradients it completes."""
@@ -204,6 +215,13 @@ class _BackwardWalk:
             self._gate_backward(op, dy)
         elif isinstance(op, PooledSpread):
             self._variance_backward(dy)
+        elif isinstance(op, PooledSquares):
+            (self._gradients[x],) = self._emit(Gate(), x=x, scale=self._times(dy, 2), residual=self._gradients.get(x))
+        elif isinstance(op, LayerNorm):
+            weight = self._node.inputs["weight"]
+            gradients = self._emit(ops.LayerNormGrad(op.eps), 3, dy=dy, x=x, weight=weight)
+            for value, gradient in zip((x, self._node.inputs["bias"], weight), gradients, strict=True):
+                self._add_grad(value, gradient)
         elif isinstance(op, GlobalAvgPool) and x in self._gradients:
             (self._gradients[x],) = self._emit(Gate(), x=self._gradients[x], bias=self._times(dy, 1 / self._pixels()))
         elif isinstance(op, Standardise):
@@ -223,7 +241,7 @@ class _BackwardWalk:
         if (source := self._graph.producers.get(value)) is None or not isinstance(source.op, Fusable):
             return None
         only_scales = isinstance(source.op, Gate) and source.inputs.keys() == {"x", "scale"}
-        return value if source.op.relu else self._mask_for(source.inputs["x"]) if only_scales else None
+        return value if source.op.activation == "relu" else self._mask_for(source.inputs["x"]) if only_scales else None
 
     def _pixels(self) -> int:
         return math.prod(self._shapes[self._node.inputs["x"]][2:])
@@ -233,7 +251,7 @@ class _BackwardWalk:
 
     def _gate_backward(self, op: Gate, dy: str) -> None:
         inputs, x = self._node.inputs, self._node.inputs["x"]
-        g = self._emit(ops.EpilogueGrad(), 2, dy=dy, y=self._node.output)[0] if op.relu else dy
+        g = self._emit(ops.EpilogueGrad(), 2, dy=dy, y=self._node.output)[0] if op.activation else dy
         self._add_grad(inputs.get("residual"), g)
         if inputs["scale"] in self._wanted:
             self._add_grad(inputs["scale"], self._times(self._emit(PooledProduct(), x=x, other=g)[0], self._pixels()))
@@ -249,18 +267,24 @@ class _BackwardWalk:
 
     def _fold(self) -> Node | None:
         """The FoldBatchNorm node that gives the current node its scale and bias, if there is one."""
-        return self._graph.producers[self._node.inputs["scale"]] if "scale" in self._node.inputs else None
+        source = self._graph.producers.get(self._node.inputs.get("scale", ""))
+        return source if source and isinstance(source.op, FoldBatchNorm) else None
 
     def _epilogue_backward(self, op: Fusable, dy: str, **centred: str) -> tuple[str, ...]:
-        """Backward of bias, residual and ReLU. Returns the masked dy, its channel sums and, if given x, its dot."""
-        inputs = self._node.inputs
-        sums = self._emit(
-            ops.EpilogueGrad(), 2 + bool(centred), dy=dy, y=self._node.output if op.relu else None, **centred
-        )
+        """Backward of bias, residual and activation. Returns the new dy, its channel sums and, if given x, its dot."""
+        inputs, outputs = self._node.inputs, 2 + bool(centred)
+        if op.activation not in (None, "relu"):
+            sums = self._emit(ops.EpilogueGrad(op.activation), 3, dy=dy, **{**inputs, **centred})
+        elif op.activation or centred or dy not in self._totals:
+            y = self._node.output if op.activation else None
+            sums = self._emit(ops.EpilogueGrad(), outputs, dy=dy, y=y, **centred)
+        else:
+            sums = dy, self._totals[dy]
+        self._totals[sums[0]] = sums[1]
         self._add_grad(inputs.get("residual"), sums[0])
         fold = self._fold()
         self._add_grad(fold.inputs["bias"] if fold else inputs.get("bias"), sums[1])
-        return sums
+        return sums[:outputs]
 
     def _batch_norm_weight_grad(self, fold: Node, dot: str, total: str, mean: str | None) -> None:
         assert isinstance(fold.op, FoldBatchNorm)
@@ -269,12 +293,17 @@ class _BackwardWalk:
             self._add_grad(fold.inputs["weight"], self._emit(ops.FoldGrad(fold.op.eps), 1, **inputs)[0])
 
     def _affine_backward(self, op: Affine, dy: str) -> None:
-        x, fold = self._node.inputs["x"], self._fold()
-        if fold is None:
+        x, scale, fold = self._node.inputs["x"], self._node.inputs.get("scale"), self._fold()
+        if scale is None:
             self._add_grad(x, self._epilogue_backward(op, dy)[0])
             return
+        if fold is None:
+            g, _, dot = self._epilogue_backward(op, dy, x=x)
+            self._add_grad(scale, dot)
+            self._add_grad(x, *self._emit(Affine(), x=g, scale=scale))
+            return
         assert isinstance(fold.op, FoldBatchNorm)
-        mean, variance, scale = fold.inputs["mean"], fold.inputs["variance"], fold.output
+        mean, variance = fold.inputs["mean"], fold.inputs["variance"]
         g, total, dot = self._epilogue_backward(op, dy, x=x, mean=mean)
         self._batch_norm_weight_grad(fold, dot, total, mean=None)
         if x in self._wanted and mean in self._graph.producers:  # the statistics depend on x too
@@ -286,14 +315,17 @@ class _BackwardWalk:
     def _weighted_backward(self, op: Weighted, dy: str) -> None:
         inputs, fold = self._node.inputs, self._fold()
         x, weight, scale = inputs["x"], inputs["weight"], inputs.get("scale")
-        plain = replace(op, relu=False)
-        has_epilogue = op.relu or len(inputs) > 2
+        plain = replace(op, activation=None)
+        has_epilogue = op.activation or len(inputs) > 2
         g, total = self._epilogue_backward(op, dy) if has_epilogue else (dy, "")
         if weight in self._wanted or scale in self._wanted:
             (gradient,) = self._emit(ops.WeightGrad(plain, self._shapes[weight]), dy=g, x=x)
-            if fold:
+            if scale:
                 gradient, dot = self._emit(ops.ScaleGrad(), 2, gradient=gradient, weight=weight, scale=scale)
-                self._batch_norm_weight_grad(fold, dot, total, fold.inputs["mean"])
+                if fold:
+                    self._batch_norm_weight_grad(fold, dot, total, fold.inputs["mean"])
+                else:
+                    self._add_grad(scale, dot)
             self._add_grad(weight, gradient)
         if x in self._wanted:
             gradient_op, earlier = ops.InputGrad(plain, self._shapes[x]), self._gradients.get(x)

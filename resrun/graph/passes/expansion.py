@@ -1,11 +1,14 @@
-"""Decomposing GroupNorm and ChannelConv, which have no kernel, into ops that have kernels and gradients."""
+"""Decomposing the ops that have no kernel into ops that have kernels and gradients."""
 
+import math
 from dataclasses import replace
 
 from resrun.graph.graph import Builder, Graph, Node
-from resrun.graph.layer_ops import ChannelConv, Gate, GroupNorm, PooledSpread
+from resrun.graph.layer_ops import ChannelConv, Gate, GlobalResponseNorm, GroupNorm, PooledSpread, PooledSquares
 from resrun.graph.ops import Conv, GlobalAvgPool, Op, Window
 from resrun.graph.tensor_ops import FLATTEN, Binary, Expand, Reduce, Reshape, Unary
+
+LEAST_SQUARES = 1e-30  # a channel of zeros then gets no gradient through its norm, as in PyTorch
 
 
 def expanded(graph: Graph) -> Graph:
@@ -14,6 +17,8 @@ def expanded(graph: Graph) -> Graph:
             return _group_norm(node, node.op, *graph.parameters[node.inputs["weight"]])
         if isinstance(node.op, ChannelConv):
             return _channel_conv(node, graph.parameters[node.inputs["weight"]][-1])
+        if isinstance(node.op, GlobalResponseNorm):
+            return _global_response_norm(node, node.op)
         return [node]
 
     return graph.rewritten(expand)
@@ -48,6 +53,18 @@ def _group_norm(node: Node, op: GroupNorm, channels: int) -> list[Node]:
     scale = net.emit(Binary("divide"), weight, other=net.emit(Unary("power", 0.5), variance))
     shift = net.emit(Binary("subtract"), bias, other=net.emit(Binary("multiply"), mean, other=scale))
     return net.closed_with(Gate(), x=x, scale=net.emit(FLATTEN, scale), bias=net.emit(FLATTEN, shift))
+
+
+def _global_response_norm(node: Node, op: GlobalResponseNorm) -> list[Node]:
+    """Global response normalisation as a pass for the norms, arithmetic on (N, C), and a Gate that applies it."""
+    net, x = _Expansion(node), node.inputs["x"]
+    weight, bias = (net.emit(Reshape((-1,)), node.inputs[role]) for role in ("weight", "bias"))
+    squares = net.emit(Unary("clip", LEAST_SQUARES, math.inf), net.emit(PooledSquares(), x))
+    norms = net.emit(Unary("power", 0.5), squares)
+    mean = net.emit(Unary("linear", 1, op.eps), net.emit(Reduce("mean", (1,)), norms))
+    weighted = net.emit(Binary("multiply"), net.emit(Binary("divide"), norms, other=mean), other=weight)
+    shift = net.emit(Binary("add"), net.emit(Unary("linear", 0), norms), other=bias)  # the bias, for each image
+    return net.closed_with(Gate(), x=x, scale=net.emit(Unary("linear", 1, 1), weighted), bias=shift)
 
 
 def _channel_conv(node: Node, taps: int) -> list[Node]:

@@ -50,4 +50,4 @@ def _gated_conv(conv: Node, gate: Node) -> Node:
     assert isinstance(gate.op, Gate)
     epilogue = {role: value for role, value in gate.inputs.items() if role == "residual"}
     inputs = {**conv.inputs, **epilogue, "gate": gate.inputs["scale"]}
-    return Node(conv.name, GatedConv(Window((1, 1)), relu=gate.op.relu), inputs, gate.outputs)
+    return Node(conv.name, GatedConv(Window((1, 1)), activation=gate.op.activation), inputs, gate.outputs)

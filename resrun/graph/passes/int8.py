@@ -15,9 +15,13 @@ from resrun.system.counting import ceil_div
 LEAST_UINT8_SHORTCUT = 1 << 18  # values. Fewer stay in cache as floats, so rounding them would only cost accuracy
 
 
+def _fused(graph: Graph) -> Graph:
+    return for_inference(graph, apart=graph.producers)
+
+
 def candidates(graph: Graph, shapes: Mapping[str, Shape]) -> list[Node]:
     """The fused convolutions that can run in int8: their input is non-negative. The classifier stays in float32."""
-    unsigned = rectified(for_inference(graph)) - {Head(graph).features(shapes)}
+    unsigned = rectified(_fused(graph)) - {Head(graph).features(shapes)}
     return [
         node
         for node, op in _convolutions(graph)
@@ -39,7 +43,7 @@ def _convolutions(graph: Graph) -> Iterator[tuple[Node, Conv]]:
     """The fused convolutions with constant weights, except those inside gates, which are too small to quantize."""
     computed = {node.output for node in graph.nodes if not isinstance(node.op, Standardise)}
     names = {node.name for node in graph.nodes} - inside_gates(graph)
-    for node in (node for node in for_inference(graph).nodes if node.name in names):
+    for node in (node for node in _fused(graph).nodes if node.name in names):
         if isinstance(node.op, Conv) and computed.isdisjoint([node.inputs["weight"], node.inputs.get("bias")]):
             yield node, node.op
 
@@ -57,9 +61,9 @@ def uint8_results(graph: Graph, layers: Collection[Node], shapes: Mapping[str, S
 
     Each maps to the value whose quantization scale it takes: itself, or the max pool's output.
     """
-    names, fused = {node.name for node in layers}, for_inference(graph)
+    names, fused = {node.name for node in layers}, _fused(graph)
     as_floats = {value for node in fused.nodes if node.name not in names for value in node.inputs.values()}
-    made = {node.output for node in layers if isinstance(node.op, Conv) and node.op.relu}
+    made = {node.output for node in layers if isinstance(node.op, Conv) and node.op.activation == "relu"}
     wanted = {node.inputs["x"] for node in layers} - as_floats - set(graph.outputs)
     stored = {value: value for value in made & wanted}
     for pool in (node for node in fused.nodes if isinstance(node.op, MaxPool) and node.output in wanted):
@@ -70,8 +74,8 @@ def uint8_results(graph: Graph, layers: Collection[Node], shapes: Mapping[str, S
 
 def uint8_shortcuts(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape]) -> set[str]:
     """The signed outputs of `layers` that are only another's residual. They are uint8 with SIGNED_ZERO_POINT."""
-    fused = for_inference(graph)
-    signed = {node.output for node in layers if isinstance(node.op, Conv) and not node.op.relu}
+    fused = _fused(graph)
+    signed = {node.output for node in layers if isinstance(node.op, Conv) and not node.op.activation}
     added = signed.intersection(node.inputs.get("residual") for node in layers)
     return {x for x in added if fused.sole_consumer(x) and math.prod(shapes[x]) >= LEAST_UINT8_SHORTCUT}
 
@@ -112,7 +116,7 @@ def with_int8(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape
         if residual := layer.inputs.get("residual"):
             inputs["residual"] = renamed.get(residual, residual)
             inputs |= declared(layer.name, "residual_scale", weight[:1])
-        result = "codes" if layer.output in stored else "rectified" if layer.op.relu else "floats"
+        result = "codes" if layer.output in stored else "rectified" if layer.op.activation else "floats"
         op = Int8Conv(window, layer.op.groups, result, wide=x in graph.inputs)  # a stem's few weights need all 8 bits
         nodes.append(Node(layer.name, op, inputs, (layer.name,)))
     outputs = [renamed.get(value, value) for value in graph.outputs]

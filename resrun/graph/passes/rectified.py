@@ -18,7 +18,7 @@ def rectified(graph: Graph) -> set[str]:
         op, inputs = node.op, node.inputs
         keeps = isinstance(op, Pool | Concat | Slice | Affine) or op == Binary("add")
         if (
-            (isinstance(op, Fusable) and op.relu)
+            (isinstance(op, Fusable) and op.activation in ("relu", "relu6"))
             or (isinstance(op, Int8Conv) and op.result == "rectified")
             or (isinstance(op, EpilogueGrad) and ("y" in inputs or inputs["dy"] in values))
             or (isinstance(op, Unary) and op.function == "clip" and op.alpha == 0 < op.beta)

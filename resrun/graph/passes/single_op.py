@@ -23,7 +23,7 @@ def _layer(name: str, op: Op, training: bool, shapes: Mapping[str, Shape]) -> Gr
     y = net.add(name, op, **inputs)
     graph = net.finish(net.add(f"{name}:out", Reshape(forms[1]), x=y) if forms else y)
     graph.shapes({})  # so that errors name the caller's op, not the fused ones
-    return training_forward(graph, frozenset([name] * training))
+    return training_forward(graph, frozenset([name] * training), shapes)
 
 
 def _reshapes(op: Op, x: Shape) -> tuple[Shape, Shape] | None:

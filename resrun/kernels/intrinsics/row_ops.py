@@ -147,6 +147,11 @@ def fma_row(b: Builder, x: TileRow, y: TileRow, addend: TileRow) -> TileRow:
 
 
 @primitive
+def spilled_row(b: Builder, row: TileRow) -> Floats:
+    return simd.emit_spill(b, row)
+
+
+@primitive
 def relu_row(b: Builder, row: TileRow) -> TileRow:
     return cast(TileRow, simd.emit_each(b, simd.emit_relu, row))
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import models, register_model
 
 from resrun.kernels.intrinsics.primitive import F32, I32, I64, NUMBA_TYPES, Builder, Value, advance, call, primitive
@@ -18,6 +19,7 @@ ISA = InstructionSet(**json.loads(os.environ[COMPILED_ISA])) if COMPILED_ISA in 
 LANES = ISA.lanes
 VECTOR = ir.VectorType(F32, LANES)
 ZEROS = ir.Constant(VECTOR, None)
+EXPONENT_SHIFT = 1.5 * 2**23 + 127  # adding it rounds a float, and leaves a biased exponent in the low bits
 
 
 class Vector:
@@ -60,6 +62,14 @@ def emit_each(b: Builder, emit: Callable[..., Value], *operands: Value) -> Any:
     """Apply `emit(b, *vectors)` at each position of some `Vectors` of one type."""
     indices = range(operands[0].type.count)
     return emit_array(b, [emit(b, *(b.extract_value(each, index) for each in operands)) for index in indices])
+
+
+def emit_spill(b: Builder, vectors: Value) -> Floats:
+    """Store some `Vectors` on the stack."""
+    place = cgutils.alloca_once(b, vectors.type)
+    for index in range(vectors.type.count):
+        b.store(b.extract_value(vectors, index), cgutils.gep_inbounds(b, place, 0, index))
+    return cast(Floats, b.bitcast(place, F32.as_pointer()))
 
 
 def emit_shuffle(b: Builder, first: Value, second: Value, lanes: Sequence[int]) -> Value:
@@ -164,6 +174,22 @@ def relu(b: Builder, x: Vector) -> Vector:
 
 
 @primitive
+def at_least(b: Builder, x: Vector, bound: Vector) -> Vector:
+    """As `maximum` in one instruction, for a bound that is not NaN."""
+    return cast(Vector, b.select(b.fcmp_ordered("<", x, bound), bound, x))
+
+
+@primitive
+def at_most(b: Builder, x: Vector, bound: Vector) -> Vector:
+    return cast(Vector, b.select(b.fcmp_ordered(">", x, bound), bound, x))
+
+
+@primitive
+def absolute(b: Builder, x: Vector) -> Vector:
+    return cast(Vector, call(b, f"llvm.fabs.v{LANES}f32", VECTOR, x))
+
+
+@primitive
 def maximum(b: Builder, best: Vector, x: Vector) -> Vector:
     """The larger of each pair, or NaN where either is."""
     larger, bits = b.select(b.fcmp_ordered(">", x, best), x, best), ir.VectorType(I32, LANES)
@@ -194,8 +220,8 @@ def nearest(b: Builder, x: Vector) -> Vector:
 
 @primitive
 def power_of_two(b: Builder, exponent: Vector) -> Vector:
-    """2 ** exponent, for integers from -126 to 127. Adding `shift` leaves the biased exponent in the low bits."""
-    integers, shift = ir.VectorType(I32, LANES), ir.Constant(VECTOR, [1.5 * 2**23 + 127] * LANES)
+    """2 ** the nearest integer, from -127, which gives 0, to 128, which gives inf."""
+    integers, shift = ir.VectorType(I32, LANES), ir.Constant(VECTOR, [EXPONENT_SHIFT] * LANES)
     bits = b.shl(b.bitcast(b.fadd(exponent, shift), integers), ir.Constant(integers, [23] * LANES))
     return cast(Vector, b.bitcast(bits, VECTOR))
 
@@ -209,6 +235,14 @@ def square_root(b: Builder, x: Vector) -> Vector:
 def where_positive(b: Builder, test: Vector, x: Vector) -> Vector:
     """x in the lanes where `test` is above zero, else zero."""
     return cast(Vector, b.select(b.fcmp_ordered(">", test, ZEROS), x, ZEROS))
+
+
+@primitive
+def first_of(b: Builder, x: Vector, count: int) -> Vector:
+    """x in its first `count` lanes, else zero."""
+    return cast(
+        Vector, full_or_masked(b, count, LANES, lambda n: x if n is None else b.select(first_lanes(b, n), x, ZEROS))
+    )
 
 
 @primitive

@@ -146,6 +146,12 @@ def prefetch_bfloat16_tile(b: Builder, base: Floats, rows: Rows) -> None:
 
 
 @primitive
+def spilled(b: Builder, vectors: Tile) -> Floats:
+    """The tile in stack memory, as [row, column], for an epilogue that is too long to repeat for each vector."""
+    return simd.emit_spill(b, vectors)
+
+
+@primitive
 def relu_tile(b: Builder, tile: Tile) -> Tile:
     return cast(Tile, simd.emit_each(b, simd.emit_relu, tile))
 
@@ -184,10 +190,16 @@ def add_products(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats)
     return _add_along_rows(b, sums, x, rows, weights, UNROLL)
 
 
-@primitive
-def add_half_products(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
-    """As `add_products`, for only the first half of the panel's columns."""
-    return _add_along_rows(b, sums, x, rows, weights, UNROLL, PANEL // 2)
+def _narrow_products(vectors: int) -> Callable[[Tile, Floats, Rows, Floats], Tile]:
+    """`add_products`, for only the panel's first few vectors."""
+
+    def add_narrow_products(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
+        return _add_along_rows(b, sums, x, rows, weights, UNROLL, min(PANEL, vectors * LANES))
+
+    return primitive(add_narrow_products)
+
+
+add_products_1, add_products_2, add_products_3 = map(_narrow_products, (1, 2, 3))
 
 
 @primitive
