@@ -79,6 +79,10 @@ class Grouping(NamedTuple):
     def outputs(self) -> int:
         return self.groups * self.group_outputs
 
+    @property
+    def is_depthwise(self) -> bool:
+        return self.span == self.depth == 1
+
 
 class ConvArgs(NamedTuple):
     x: Activations
@@ -99,6 +103,44 @@ class ConvArgs(NamedTuple):
     column_tasks: int
     y_bfloat16: Activations = ABSENT  # if given, the output; y then holds only partial sums between cache blocks
     gates: Floats = ABSENT  # optional [image, output] squeeze-and-excitation scales, applied before the residual
+
+
+class Bands(NamedTuple):
+    """How a depthwise kernel divides each image by rows, and stages a band's padded input."""
+
+    rows: int  # of output; an image's last band may have fewer
+    per_image: int
+    height: int  # of the staged input
+    width: int
+    pitch: int  # floats from one staged pixel to the next
+
+
+class PointwiseArgs(NamedTuple):
+    """A 1x1 convolution that runs inside another kernel. `depth` counts 32-bit words, as ConvArgs does."""
+
+    weights: Floats
+    bias: Floats
+    depth: int
+    activation: int
+
+
+class DepthwiseArgs(NamedTuple):
+    """As ConvArgs. If `expansion` has weights, x is that layer's input, and the window's input is its output."""
+
+    x: Activations
+    weights: Floats
+    bias: Floats
+    residual: Activations
+    y: Activations
+    band_sums: Floats  # optional [image, band, channel] sums of y, for a global pool
+    window: Geometry
+    bands: Bands
+    y_image_stride: int
+    y_row_stride: int
+    y_pixel_stride: int
+    activation: int
+    expansion: PointwiseArgs
+    column_tasks: int  # for each band
 
 
 class Grid(NamedTuple):

@@ -102,7 +102,7 @@ def accumulate_grouped(sums: Tile, x: Floats, rows: Rows, columns: ColumnOffsets
 
 
 @jit
-def _store_activated(sums: Tile, activation: int, y: Floats, targets: Ints, count: int, rounds: bool) -> None:
+def store_activated(sums: Tile, activation: int, y: Floats, targets: Ints, count: int, rounds: bool) -> None:
     """Apply the activation to `count` columns of a tile, and store them. With `rounds`, y is bfloat16."""
     values = tile_ops.spilled(sums)
     for column in range(0, count, LANES):
@@ -182,7 +182,7 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
                 elif adds_residual or block > 0:
                     sums = sums + tile_ops.load_tile(a.residual + column if adds_residual else y, rows, count)
                 if a.activation > Activation.RELU and block == blocks - 1:
-                    _store_activated(
+                    store_activated(
                         sums, a.activation, y_bfloat16 if rounds else y, targets + tile * ROWS, count, rounds
                     )
                     continue

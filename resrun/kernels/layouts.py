@@ -7,7 +7,7 @@ turns the result into pointers. So these functions run in Python and in Numba al
 
 from typing import Any, NamedTuple
 
-from resrun.kernels.arguments import Blocking, ConvArgs
+from resrun.kernels.arguments import Bands, Blocking, ConvArgs, Geometry
 from resrun.kernels.isa import CACHE_LINE, MASK_BITS, MATRIX, SQUARE
 from resrun.system.counting import ceil_div
 
@@ -70,6 +70,19 @@ def unfold(row_floats: int) -> Layout:
 def conv(rows: int, taps: int, vectors: int) -> Layout:
     """Each vector's first input channel; each pixel's offset in y, in the gates, and in x for each tap."""
     return Table(vectors), Table(rows), Table(rows), Table(rows * taps)
+
+
+def depthwise(w: Geometry, b: Bands, panel: int, tile_rows: int) -> Layout:
+    """The band; pooled sums; each input's offset in the band and in x; each output's in the band and in y; taps'."""
+    inputs, outputs = Table(b.height * b.width + tile_rows), Table(b.rows * w.out_width + tile_rows)
+    taps = Table(w.kernel_height * w.kernel_width + tile_rows)
+    return b.height * b.width * b.pitch, panel, inputs, inputs, outputs, outputs, taps
+
+
+def depthwise_weight_grad(w: Geometry, b: Bands, panel: int, tile_rows: int) -> Layout:
+    """As `depthwise`, with the band's dy for the pooled sums, and each tap's offset in the result for those in y."""
+    staged, _, cells, sources, windows, _, taps = depthwise(w, b, panel, tile_rows)
+    return staged, b.rows * w.out_width * panel, cells, sources, windows, taps, taps
 
 
 def sparse_conv(a: ConvArgs, rows: int, taps: int, strip: int) -> Layout:

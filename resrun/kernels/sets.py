@@ -10,8 +10,11 @@ from resrun.kernels.isa import InstructionSet
 Kernels = dict[type[forward.Arguments], str]
 
 _SPARSE: Kernels = {forward.SparseConvArgs: "sparse.sparse_conv", forward.CountZerosArgs: "sparse.count_zeros"}
-_DEPTHWISE: Kernels = {forward.LayerNormArgs: "layer_norm.layer_norm"}
-_DEPTHWISE_TRAINING: Kernels = {training.LayerNormGradArgs: "layer_norm.layer_norm_grad"}
+_DEPTHWISE: Kernels = {forward.DepthwiseArgs: "depthwise.depthwise", forward.LayerNormArgs: "layer_norm.layer_norm"}
+_DEPTHWISE_TRAINING: Kernels = {
+    training.DepthwiseWeightGradArgs: "depthwise.depthwise_weight_grad",
+    training.LayerNormGradArgs: "layer_norm.layer_norm_grad",
+}
 
 KERNEL_SETS: dict[str, Kernels] = {
     "inference": {

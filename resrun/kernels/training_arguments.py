@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from resrun.kernels.arguments import ConvArgs, CountedPadding, Geometry, Grid
+from resrun.kernels.arguments import Bands, ConvArgs, CountedPadding, Geometry, Grid
 from resrun.kernels.isa import MASK_BITS
 from resrun.kernels.pointer import Activations, Floats
 
@@ -34,6 +34,18 @@ class WeightGradArgs(NamedTuple):
     layout: GradientLayout
     block_pixels: int
     row_tasks: int
+    column_tasks: int
+
+
+class DepthwiseWeightGradArgs(NamedTuple):
+    """Writes sums[split, tap, channel]. A split is a range of bands."""
+
+    x: Activations
+    dy: Floats
+    sums: Floats
+    window: Geometry
+    bands: Bands
+    splits: int
     column_tasks: int
 
 

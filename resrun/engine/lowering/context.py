@@ -12,7 +12,7 @@ from resrun.engine.lowering.views import Order, View, channels_last, loops, row_
 from resrun.engine.plan import Buffer, Plan, Step, Storage, Tensor, buffers_in
 from resrun.graph.graph import Graph, Node
 from resrun.graph.int8_ops import FLOAT, value_types
-from resrun.graph.ops import Op, Shape, Window
+from resrun.graph.ops import GlobalAvgPool, Op, Shape, Window
 from resrun.graph.passes.bfloat16 import BFLOAT16, DType
 from resrun.graph.passes.rectified import rectified
 from resrun.kernels import arguments as kernel
@@ -50,6 +50,7 @@ class Context:
         self.target, self.isa, self.threads, self.cores = target, target.isa, target.threads, target.cores
         self.shapes, self._dtypes = graph.shapes(shapes), value_types(graph)
         self._dtypes.update(dtypes)
+        self._graph, self.partial_sums = graph, dict[str, tuple[Floats, int]]()  # see `partial_sums_for_pool`
         self.setup: list[Step] = []
         self.steps: list[Step] = []
         self._views: dict[str, View] = {}  # only float32 values can have strided views; the others are dense
@@ -173,6 +174,23 @@ class Context:
             and value not in self._outputs
             and list(self.node.inputs.values()).count(value) == 1
         )
+
+    def private_producer(self, role: str) -> Step | None:
+        """The last step, if it alone computes this input, and only the current node reads that. It may be fused."""
+        value, steps = self.node.inputs.get(role, ""), self.steps[-2:]
+        if not steps or not self._graph.sole_consumer(value) or self._buffer(value) in self._aliased:
+            return None
+        writers = [step for step in steps if self._buffer(value) in step.written]
+        is_own = steps[-1].layer == self._graph.producers.get(value, self.node).name and steps[-1].condition is ABSENT
+        return steps[-1] if is_own and writers == steps[-1:] else None
+
+    def partial_sums_for_pool(self, parts: int) -> Floats:
+        """If a global pool reads the output: a buffer for its sums [image, part, channel], which the pool then adds."""
+        value = self.node.output
+        if not any(node.op == GlobalAvgPool() for node in self._graph.consumers.get(value, ())):
+            return ABSENT
+        self.partial_sums[value] = self.temporary("pooled", parts * math.prod(self.shapes[value][:2])), parts
+        return self.partial_sums[value][0]
 
     def graph_input(self, value: str) -> Tensor:
         return Tensor(self._buffer(value), self.shapes[value], channels_last=len(self.shapes[value]) == 4)

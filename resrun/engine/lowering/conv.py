@@ -7,6 +7,7 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+from resrun.engine.lowering import depthwise
 from resrun.engine.lowering.algorithms import AMX, FLOAT_ALGORITHMS, INT8_ALGORITHMS, WINOGRAD, choose_algorithm
 from resrun.engine.lowering.context import Context, rule, window_geometry
 from resrun.engine.lowering.masked import emit_masked, max_mask_density, suits_mask
@@ -73,7 +74,8 @@ def _describe_convolution(
     strides = outputs // groups * output_stride, output_stride, input_stride, *(tap_strides or (0, 0))
     weights = PackArgs(weight.start, scale, input_scale, ABSENT, grouping, w.kernel_height, w.kernel_width, *strides)
     bfloat16 = c.target.bfloat16 and not isinstance(op, Dense)  # a classifier's rounding would show in every logit
-    dtype = c.output_dtype if isinstance(op, Conv) and can_pair_channels(w, grouping) else FLOAT
+    writes_bfloat16 = can_pair_channels(w, grouping) or (grouping.is_depthwise and depthwise.fits(c, w))
+    dtype = c.output_dtype if isinstance(op, Conv) and writes_bfloat16 else FLOAT
     bias, residual = c.input("bias"), c.cast(c.input("residual"), dtype)
     y, y_strides = c.output(overwriting=("residual",), dtype=dtype), w.output_strides(outputs)
     activation = Activation.named(op.activation)

@@ -4,6 +4,7 @@ import math
 
 from resrun.engine.lowering.context import Context, pixels_and_channels, rule, window_geometry
 from resrun.engine.lowering.views import row_major
+from resrun.engine.plan import dtype_of
 from resrun.graph.int8_ops import QUAD, UINT8
 from resrun.graph.layer_ops import Dropout, Gate, LayerNorm, PooledProduct, PooledSpread, PooledSquares, Standardise
 from resrun.graph.ops import Affine, AvgPool, FoldBatchNorm, GlobalAvgPool, MaxPool, Shape, Softmax, Window
@@ -60,14 +61,15 @@ def avg_pool(op: AvgPool, c: Context) -> None:
 @rule
 def global_pool(op: GlobalAvgPool | PooledProduct | PooledSpread | PooledSquares, c: Context) -> None:
     images, channels, height, width = c.shape("x")
+    x, pixels, centre, scale = c.input("x"), height * width, c.input("centre"), 1 / (height * width)
+    if op == GlobalAvgPool():
+        x, pixels = c.partial_sums.get(c.node.inputs["x"], (x, pixels))
+    elif op == PooledSquares():
+        centre, scale = c.zeros(images * channels), 1
     lines = ceil_div(channels, CACHE_LINE)
-    splits = ceil_div(min(c.tasks(images * lines, height * width * CACHE_LINE), c.tasks_for_all(1)), images)
-    centre, scale = (
-        (c.zeros(images * channels), 1) if op == PooledSquares() else (c.input("centre"), 1 / (height * width))
-    )
-    buffers = c.input("x"), c.input("other"), centre, c.output()
-    arguments = kernel.GlobalPoolArgs(*buffers, height * width, channels, splits, scale)
-    c.emit(arguments, images * splits, scratch=(channels,), dtype=c.dtype("x"))
+    splits = ceil_div(min(c.tasks(images * lines, pixels * CACHE_LINE), c.tasks_for_all(1)), images)
+    arguments = kernel.GlobalPoolArgs(x, c.input("other"), centre, c.output(), pixels, channels, splits, scale)
+    c.emit(arguments, images * splits, scratch=(channels,), dtype=dtype_of(x))
 
 
 @rule

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from resrun.engine.lowering import depthwise
 from resrun.engine.lowering.context import Context, rule
 from resrun.engine.lowering.conv import geometry
 from resrun.engine.lowering.matrix import MATRIX_TASK_PRODUCTS, fits_grid, grid_for
@@ -51,12 +52,14 @@ class _Gradient:
 
 @rule
 def weight_grad(op: WeightGrad, c: Context) -> None:
-    """Choose the algorithm: AMX, the stem's Winograd, Winograd or direct. The last two may also get a sparse branch."""
+    """Choose among depthwise, AMX, the stem's Winograd, Winograd and direct. The last two may get a sparse branch."""
     isa, (w, groups) = c.isa.plain, geometry(op.forward, c.shape("x"), c.shape("dy"))
     x, dy = map(c.input, ("dy", "x") if isinstance(op.forward, ConvTranspose) else ("x", "dy"))
     g = _Gradient(x, dy, w, groups, op.weight[0], c.output(order=row_major(op.weight)))
     bfloat16 = c.target.bfloat16 and not isinstance(op.forward, Dense)
-    if bfloat16 and c.isa.bfloat16_dot == "amx" and fits_grid(w):
+    if 1 < groups == w.channels == g.outputs and depthwise.fits(c, w):
+        depthwise.emit_weight_grad(c, x, dy, w, g.result)
+    elif bfloat16 and c.isa.bfloat16_dot == "amx" and fits_grid(w):
         _emit_amx(c, g)
     elif c.target.winograd and pays_on_phases(w, g.outputs, groups) and g.outputs % isa.panel == 0:
         _emit_stem(c, g)

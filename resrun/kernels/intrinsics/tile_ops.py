@@ -209,6 +209,25 @@ def add_outer_product(b: Builder, sums: Tile, x: Floats, weights: Floats) -> Til
     return _add_steps(b, sums, weights, 1, lambda row, _, part: factor(row, part))
 
 
+def _channelwise_products(vectors: int) -> Callable[[Tile, Floats, Rows, Floats], Tile]:
+    """sums[r, c] += x[rows[r] + c] * factors[c] in float32, for the panel's first few vectors."""
+
+    def add_channelwise_products(b: Builder, sums: Tile, x: Floats, rows: Rows, factors: Floats) -> Tile:
+        cells = {cell: emit_cell(b, sums, *cell) for cell in CELLS}
+        own = [simd.emit_load(b, advance(b, factors, column * LANES)) for column in range(min(vectors, VECTORS))]
+        for row, (column, factor) in product(range(ROWS), enumerate(own)):
+            value = simd.emit_load(b, advance(b, emit_row(b, x, rows, row), column * LANES))
+            cells[row, column] = simd.emit_fma(b, value, factor, cells[row, column])
+        return emit_tile(b, lambda row, column: cells[row, column])
+
+    return primitive(add_channelwise_products)
+
+
+add_channelwise_1, add_channelwise_2, add_channelwise_3, add_channelwise = map(
+    _channelwise_products, (1, 2, 3, VECTORS)
+)
+
+
 def _add_by_vector(
     b: Builder, sums: Tile, x: Floats, rows: Rows, columns: ColumnOffsets, weights: Floats, depth: int
 ) -> Tile:

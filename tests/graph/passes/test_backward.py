@@ -7,7 +7,9 @@ from resrun.engine.reference import compute, interpret
 from resrun.graph import tensor_ops as t
 from resrun.graph.blocks import blocks
 from resrun.graph.graph import Builder
-from resrun.graph.ops import Add, AvgPool, BatchNorm, Dense, GlobalAvgPool, MaxPool, Relu, Window
+from resrun.graph.layer_ops import GlobalResponseNorm, LayerNorm, LayerScale
+from resrun.graph.layers import squeeze_excite
+from resrun.graph.ops import Add, AvgPool, BatchNorm, Conv, Dense, GlobalAvgPool, MaxPool, Relu, Window
 from resrun.graph.passes.backward import LOSS, SETTINGS, TARGETS, Learning, gradient_nodes, learnable, training_step
 from resrun.graph.passes.recompute import Keep, Partitioner, backward_of, bfloat16_activations, peak_of
 from resrun.graph.training_ops import CrossEntropy, InputGrad, WeightGrad
@@ -34,7 +36,30 @@ def odd_graph():
     return graph, {name: value * np.float32(0.3) for name, value in seeded(graph.parameters).items()}
 
 
+def depthwise_graph():
+    """An inverted residual block with squeeze-and-excitation, then a ConvNeXt block with both kinds of scaling."""
+    b, pointwise = Builder(), Window.square(1)
+
+    def norm(name, op, x, *shape):
+        return b.add(name, op, x=x, **{role: b.parameter(f"{name}.{role}", *shape) for role in ("weight", "bias")})
+
+    y = add_batch_norm(b, "bn1", add_conv(b, "expand", "x", 3, 20, pointwise), 20)
+    y = add_conv(b, "filter", b.add("act1", t.Unary("hardswish"), x=y), 20, 20, Window.square(3, 2, 1), 20)
+    y = b.add("act2", t.Unary("silu"), x=add_batch_norm(b, "bn2", y, 20))
+    y = add_conv(b, "project", squeeze_excite(b, "se", y, (20, 4), t.Unary("silu")), 20, 6, pointwise)
+    x = b.add("act3", t.ACTIVATIONS["relu6"], x=b.add("scale1", LayerScale(), x=y, weight=b.parameter("gamma1", 6)))
+    y = norm("norm", LayerNorm(), add_conv(b, "wide", x, 6, 6, Window.square(7, 1, 3), 6, bias=True), 6)
+    y = b.add("fc1", Conv(pointwise), x=y, weight=b.parameter("fc1.weight", 24, 6), bias=b.parameter("fc1.bias", 24))
+    y = norm("grn", GlobalResponseNorm(), b.add("act4", t.Unary("gelu"), x=y), 1, 1, 1, 24)
+    y = add_conv(b, "fc2", y, 24, 6, pointwise, bias=True)
+    y = b.add("add", Add(), x=b.add("scale2", LayerScale(), x=y, weight=b.parameter("gamma2", 6, 1, 1)), other=x)
+    y = norm("last", LayerNorm(), b.add("pool", GlobalAvgPool(), x=y), 6)
+    graph = b.finish(b.add("fc", Dense(), x=y, weight=b.parameter("fc.weight", 3, 6)))
+    return graph, {name: value * np.float32(0.5) for name, value in seeded(graph.parameters).items()}
+
+
 NETWORKS = {
+    "depthwise": depthwise_graph,
     "tensors": tensor_graph,
     "basic": lambda: (BASIC.graph(3), seeded_state(BASIC)),
     "grouped": lambda: (GROUPED.graph(3), seeded_state(GROUPED)),

@@ -1,0 +1,83 @@
+"""Depthwise convolution, fused with the expansion before it and the pooling after it; and its weight gradient."""
+
+from resrun.engine.lowering.context import Context, window_geometry
+from resrun.engine.lowering.product import TASK_PRODUCTS, Convolution, allocate_packed
+from resrun.engine.lowering.views import View, row_major
+from resrun.engine.plan import dtype_of
+from resrun.graph.ops import Conv, Window
+from resrun.graph.passes.bfloat16 import DType
+from resrun.kernels import layouts
+from resrun.kernels.arguments import Bands, ConvArgs, DepthwiseArgs, Function, Geometry, PointwiseArgs, ReduceArgs
+from resrun.kernels.pointer import ABSENT, Floats
+from resrun.kernels.training_arguments import DepthwiseWeightGradArgs
+from resrun.system.counting import ceil_div
+
+BAND_FLOATS = 90_000  # keeps a staged band in L2
+MAX_BAND_FLOATS = 1 << 20  # for a single output row. Wider images and dilations take the direct kernel
+MIN_EXPANDED_PIXELS = 100  # a smaller map stays in cache anyway, and needs a batch to amortise reading the weights
+CHANNELWISE_COST = 16  # of one multiply-add, with its share of the staging, relative to one in a matrix product
+
+
+def _bands(c: Context, w: Geometry) -> Bands:
+    """Bands of equal height. They depend on the layer alone, so pooled sums do not vary with the batch or threads."""
+    pitch = min(c.isa.panel, ceil_div(w.channels, c.isa.lanes) * c.isa.lanes)
+    width = (w.out_width - 1) * w.stride_x + (w.kernel_width - 1) * w.dilation_x + 1
+    reach = (w.kernel_height - 1) * w.dilation_y + 1
+    most = max(1, (c.cores.fitted(BAND_FLOATS) // (width * pitch) - reach) // w.stride_y + 1)
+    rows = ceil_div(w.out_height, ceil_div(w.out_height, most))
+    return Bands(rows, ceil_div(w.out_height, rows), (rows - 1) * w.stride_y + reach, width, pitch)
+
+
+def fits(c: Context, w: Geometry) -> bool:
+    bands = _bands(c, w)
+    return w.taps > 0 and bands.height * bands.width * bands.pitch <= MAX_BAND_FLOATS
+
+
+def suits(c: Context, p: Convolution) -> bool:
+    return p.weights.grouping.is_depthwise and fits(c, p.window)
+
+
+def _column_tasks(c: Context, w: Geometry, row_tasks: int) -> int:
+    wanted = max(c.wanted_tasks, CHANNELWISE_COST * w.pixels * w.channels * w.taps // TASK_PRODUCTS)
+    return min(ceil_div(w.channels, c.isa.panel), ceil_div(wanted, row_tasks))
+
+
+def _take_expansion(c: Context, p: Convolution, dtype: DType) -> tuple[Floats, PointwiseArgs]:
+    """The input, and the 1x1 convolution that the kernel is to apply to it first, which leaves the plan. Or no such."""
+    w, step = p.window, c.private_producer("x") if isinstance(c.node.op, Conv) else None
+    if step and isinstance(a := step.arguments, ConvArgs) and step.dtype == dtype and not c.target.training:
+        own = a.window
+        is_pointwise = own == window_geometry(Window((1, 1)), (w.images, own.channels, w.in_height, w.in_width))
+        is_plain = a.grouping[:3] == (1, own.channels, w.channels) and a.residual == a.gates == ABSENT
+        is_large = w.in_height * w.in_width >= MIN_EXPANDED_PIXELS and own.channels <= min(w.channels, a.block_depth)
+        if is_pointwise and is_plain and is_large and p.x in (a.y, a.y_bfloat16) and a.x.buffer != p.y.buffer:
+            c.steps.pop()
+            return a.x, PointwiseArgs(a.weights, a.bias, own.channels, a.activation)
+    return p.x, PointwiseArgs(ABSENT, ABSENT, 0, 0)
+
+
+def emit(c: Context, p: Convolution) -> None:
+    w, bands, dtype = p.window, _bands(c, p.window), dtype_of(p.y)
+    x, expansion = _take_expansion(c, p, dtype)
+    weights, tasks, constant = allocate_packed(c, p, w.taps)
+    c.emit(weights, tasks, scratch=layouts.pack(0, c.isa.panel), constant=constant)
+    band_sums = c.partial_sums_for_pool(bands.per_image) if isinstance(c.node.op, Conv) else ABSENT
+    bias, row_tasks = c.zeros(w.channels) if p.bias is ABSENT else p.bias, w.images * bands.per_image
+    buffers = x, weights.packed, bias, p.residual, p.y, band_sums
+    a = DepthwiseArgs(*buffers, w, bands, *p.y_strides, p.activation, expansion, _column_tasks(c, w, row_tasks))
+    scratch = layouts.depthwise(w, bands, c.isa.panel, c.isa.tile_rows)
+    c.emit(a, row_tasks * a.column_tasks, scratch=scratch, dtype=dtype)
+
+
+def emit_weight_grad(c: Context, x: Floats, dy: Floats, w: Geometry, result: Floats) -> None:
+    """Sum each split of the bands as [tap, channel], add up the splits, and transpose to PyTorch's layout."""
+    bands, size = _bands(c, w), w.taps * w.channels
+    wanted = max(c.wanted_tasks, CHANNELWISE_COST * w.pixels * size // TASK_PRODUCTS)
+    splits = min(w.images * bands.per_image, wanted)
+    sums, total = c.temporary("sums", splits * size), c.temporary("total", size)
+    a = DepthwiseWeightGradArgs(x, dy, sums, w, bands, splits, _column_tasks(c, w, splits))
+    scratch = layouts.depthwise_weight_grad(w, bands, c.isa.panel, c.isa.tile_rows)
+    c.emit(a, splits * a.column_tasks, scratch=scratch, dtype=dtype_of(x))
+    c.emit(ReduceArgs(sums, total, Function.ADD, 1, 1, splits, size, 1), 1, scratch=(c.isa.lanes,))
+    shape = w.channels, w.taps
+    c.apply(Function.COPY, View.dense(result, shape, row_major(shape)), View.dense(total, shape, (1, 0)))
