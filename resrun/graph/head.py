@@ -2,11 +2,20 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from resrun.graph.graph import Graph, Node
-from resrun.graph.layer_ops import Dropout
+from resrun.graph.layer_ops import Dropout, LayerNorm
 from resrun.graph.ops import BatchNorm, Conv, Dense, GlobalAvgPool, Op, Product, Relu, Shape
 from resrun.graph.tensor_ops import Binary, Reduce, Reshape, Unary
+
+
+class Pooled(NamedTuple):
+    """How a classifier gets from its last feature map to its scores."""
+
+    feature_map: str  # the input of the global average pool
+    neck: tuple[Node, ...]  # the layers between that pool and the classifier, in running order
+    weight: str | None  # the classifier's, if there is one
 
 
 class Head:
@@ -59,10 +68,18 @@ class Head:
         return None
 
     @property
-    def pooled(self) -> tuple[str, str | None] | None:
-        """For class activation maps: the feature map that is average-pooled, and the classifier's weight, if any."""
-        layers = (node for node, _ in self._line if not isinstance(node.op, Reshape | Dropout))
-        node, weight = next(layers, None), None
-        if node and self._is_linear(node):
-            weight, node = node.inputs["weight"], next(layers, None)
-        return (node.inputs["x"], weight) if node and isinstance(node.op, GlobalAvgPool) else None
+    def pooled(self) -> Pooled | None:
+        """The average-pooled feature map and what follows it, if that is a chain of plain layers."""
+        layers = [node for node, _ in self._line if not isinstance(node.op, Reshape | Dropout)]
+        weight = layers.pop(0).inputs["weight"] if layers and self._is_linear(layers[0]) else None
+        for count, node in enumerate(layers):
+            if isinstance(node.op, GlobalAvgPool):
+                return Pooled(node.inputs["x"], tuple(reversed(layers[:count])), weight)
+            if not isinstance(node.op, Dense | Conv | BatchNorm | LayerNorm | Relu | Unary):
+                break
+        return None
+
+    @property
+    def ends_in_features(self) -> bool:
+        """Whether the output is pooled features, with no classifier after them."""
+        return bool((pooled := self.pooled) and not pooled.weight)

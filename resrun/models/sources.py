@@ -187,7 +187,7 @@ def _config_fits(path: Path, tensors: Tensors, load: Callable[[str], Json | None
         return False
     has_statistics = any(name.endswith("running_mean") for name in tensors.layouts)
     try:  # the tensors are the same in every variant that has this kind of norm
-        found = recognised(tensors, Hints(PLAIN if has_statistics else variant_of("groups=1")))[1]
+        found = recognised(tensors, Hints(settings=PLAIN if has_statistics else variant_of("groups=1")))[1]
         cause = misfit(load(beside.name) or {}, found)
     except ModelError as error:
         cause = str(error)

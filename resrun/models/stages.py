@@ -4,28 +4,72 @@ from collections.abc import Mapping
 from itertools import accumulate
 
 from resrun.errors import UsageError
-from resrun.graph.blocks import blocks
+from resrun.graph.blocks import Block, blocks
 from resrun.graph.graph import Graph, Node
-from resrun.graph.ops import Conv, Pool, Relu
+from resrun.graph.head import Head
+from resrun.graph.layer_ops import LayerNorm, inside_gates
+from resrun.graph.ops import BatchNorm, Conv, GlobalAvgPool, Pool, Relu
+from resrun.graph.tensor_ops import Unary
 from resrun.models.families.table import stage_of
 
 STAGES = "stem", "layer1", "layer2", "layer3", "layer4"
 
 
 def stages_of(graph: Graph) -> dict[str, int]:
-    """Each node's index in STAGES, or 0 in the head. Without known layer names, a stage starts at each stride."""
+    """Each node's index in STAGES, or 0 in the classifier. Layers between the two learn and freeze with the last."""
+    stages, pooled = _feature_map_stages(graph), Head(graph).pooled
+    last = max(stages.values(), default=0)
+    if pooled and pooled.weight and last:
+        names = list(stages)
+        end = max(index for index, name in enumerate(names) if stages[name])
+        stop = names.index(pooled.neck[-1].name) if pooled.neck else _index_of(graph, pooled.feature_map)
+        if any(value in graph.parameters for node in graph.nodes[end + 1 : stop + 1] for value in node.inputs.values()):
+            stages |= dict.fromkeys(names[end : stop + 1], last)
+    return stages
+
+
+def _index_of(graph: Graph, value: str) -> int:
+    return next((index for index, node in enumerate(graph.nodes) if value in node.outputs), -1)
+
+
+def _feature_map_stages(graph: Graph) -> dict[str, int]:
+    """Each node's stage, or 0 after the last one. Without known layer names, a stage starts at each stride."""
     runs = blocks(graph)
     stages = [max(stage_of(node.name) for node in run) for run in runs]
     if any(stages):  # an imported block's last ReLU may have lost its name
         end = max(index for index, stage in enumerate(stages) if stage)
         stages[:end] = accumulate(stages[:end], max)
     else:
-        end = max((i for i, run in enumerate(runs) if any(isinstance(node.op, Conv) for node in run)), default=-1)
-        stage = len(STAGES) - 1
-        for index in range(end, -1, -1):
-            stages[index] = stage
-            stage = max(0, stage - any(map(_shrinks, runs[index])))
+        pools = [index for index, run in enumerate(runs) if isinstance(run[0].op, GlobalAvgPool) and len(run) == 1]
+        body = runs[: pools[-1]] if pools else runs
+        end = max((i for i, run in enumerate(body) if any(isinstance(node.op, Conv) for node in run)), default=-1)
+        while 0 <= end < len(body) - 1 and all(isinstance(node.op, BatchNorm | Relu | Unary) for node in body[end + 1]):
+            end += 1
+        starts = [_start_of_block(graph, runs, i) for i, run in enumerate(runs[: end + 1]) if any(map(_shrinks, run))]
+        for index in range(end + 1):
+            stages[index] = max(0, len(STAGES) - 1 - sum(start > index for start in starts))
     return {node.name: stage for run, stage in zip(runs, stages, strict=True) for node in run}
+
+
+def _start_of_block(graph: Graph, runs: list[Block], strided: int) -> int:
+    """The run at which the stage of this strided run starts."""
+    if strided == 0:  # ConvNeXt's stem has all of the first stage's stride
+        return 2 if len(runs) > 2 and isinstance(runs[1][0].op, LayerNorm) else 0
+    if isinstance(runs[strided - 1][-1].op, LayerNorm):
+        return strided - 1
+    gates = inside_gates(graph)
+    convs = [(i, n) for i, run in enumerate(runs) for n in run if isinstance(n.op, Conv) and n.name not in gates]
+    shapes = [graph.parameters.get(node.inputs["weight"], (0, 0)) for _, node in convs]
+    at = next((at for at, (index, _) in enumerate(convs) if index == strided), 0)
+    if not 1 < at < len(convs) - 1:
+        return strided
+    earlier, expansion, depthwise, projection = shapes[at - 2 : at + 2]
+    if not (depthwise[1] == 1 and expansion[0] > expansion[1] and projection[0] < projection[1]):
+        return strided
+    # An inverted residual block. MobileNetV4's may start with another depthwise layer, which has no activation.
+    first, second = convs[at - 2][0], convs[at - 1][0]
+    is_linear = all(isinstance(node.op, Conv | BatchNorm) for run in runs[first:second] for node in run)
+    return first if earlier[1] == 1 and is_linear else second
 
 
 def _shrinks(node: Node) -> bool:
@@ -46,6 +90,6 @@ def nodes_through(stages: Mapping[str, int], stage: str | None) -> int:
 
 
 def stage_output(graph: Graph, stage: str) -> str:
-    count = nodes_through(stages_of(graph), str(stage))
+    count = nodes_through(_feature_map_stages(graph), str(stage))
     ends_in_relu = any(isinstance(node.op, Relu) for node in graph.nodes[count : count + 1])  # one that lost its name
     return graph.nodes[count - 1 + ends_in_relu].output

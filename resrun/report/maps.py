@@ -37,9 +37,9 @@ class MapSource:
 
 
 def map_source(graph: Graph, image: Shape) -> MapSource:
-    if not (found := Head(graph).pooled):
+    if not (found := Head(graph).pooled) or found.neck:
         raise NoMaps("this network does not end in global average pooling and one dense layer")
-    (features, weight), shapes = found, graph.shapes_for(image)
+    (features, _, weight), shapes = found, graph.shapes_for(image)
     pooled, read = shapes[features], shapes[weight or graph.outputs[0]][1]
     if pooled[:2] != (1, read):
         raise NoMaps("this network's classifier reads more than one pooled feature map")

@@ -19,12 +19,12 @@ LAYERS = {
 @pytest.mark.parametrize(
     ("layers", "linear", "features", "pooled"),
     [
-        ("conv pool dense", "dense", "pool", ("conv", "weight")),
-        ("conv pool flat dense", "dense", "flat", ("conv", "weight")),
-        ("conv pool dense flat", None, "pool", ("conv", "weight")),
-        ("conv pool relu dense", "dense", "relu", None),
-        ("conv pool dense relu", None, "pool", None),
-        ("relu conv pool", None, None, ("conv", None)),
+        ("conv pool dense", "dense", "pool", ("conv", [], "weight")),
+        ("conv pool flat dense", "dense", "flat", ("conv", [], "weight")),
+        ("conv pool dense flat", None, "pool", ("conv", [], "weight")),
+        ("conv pool relu dense", "dense", "relu", ("conv", ["relu"], "weight")),
+        ("conv pool dense relu", None, "pool", ("conv", ["dense", "relu"], None)),
+        ("relu conv pool", None, None, ("conv", [], None)),
         ("conv pool dense skip", None, None, None),
     ],
 )
@@ -33,5 +33,6 @@ def test_what_each_ending_offers(layers, linear, features, pooled):
     for name in layers.split():
         x = LAYERS[name](builder, x)
     head = Head(graph := builder.finish(x))
-    found = head.linear and head.linear.name, head.features(graph.shapes_for((4, 5, 5))), head.pooled
+    chain = head.pooled and head.pooled._replace(neck=[node.name for node in head.pooled.neck])
+    found = head.linear and head.linear.name, head.features(graph.shapes_for((4, 5, 5))), chain
     assert found == (linear, features, pooled)

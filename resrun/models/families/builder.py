@@ -7,7 +7,7 @@ from resrun.errors import ModelError
 from resrun.graph.graph import Builder
 from resrun.graph.layer_ops import GroupNorm, Standardise
 from resrun.graph.layers import squeeze_excite
-from resrun.graph.ops import AvgPool, BatchNorm, Conv, MaxPool, Op, Relu, Shape, Window
+from resrun.graph.ops import AvgPool, BatchNorm, Conv, Dense, MaxPool, Op, Relu, Shape, Window
 from resrun.graph.tensor_ops import Unary
 from resrun.models.families.heads import THROUGH_ONNX
 from resrun.models.families.variant import Variant, number_in
@@ -39,6 +39,10 @@ class BodyBuilder(Builder):
         """Add the layers from the input "x" up to the global pool, and return the last feature map's name."""
         raise NotImplementedError
 
+    def after_pool(self, x: str) -> str:
+        """Add any layers between the global pool and the classifier, and return the features' name."""
+        return x
+
     def has(self, layer: str) -> bool:
         return f"{layer}.weight" in self.shapes
 
@@ -65,16 +69,27 @@ class BodyBuilder(Builder):
         return self.add(name, self.activation, x=x)
 
     def conv(self, name: str, x: str, kernel: int, stride: int = 1, may_group: bool = False, filters: int = 0) -> str:
+        return self.conv_over(name, x, Window.square(kernel, stride, padding=kernel // 2), may_group, filters)
+
+    def conv_over(self, name: str, x: str, window: Window, may_group: bool = False, filters: int = 0) -> str:
         stored, per_group, _, _ = self.filters(name)
         filters, channels = filters or stored, self.channels.setdefault(x, per_group)
         groups = channels // per_group if may_group and not channels % per_group else 1
         groups = 1 if filters % groups else groups
-        inputs = {"weight": self.parameter(f"{name}.weight", filters, channels // groups, kernel, kernel)}
+        inputs = {"weight": self.parameter(f"{name}.weight", filters, channels // groups, *window.kernel)}
         if "bit" in self.variant:
             inputs["weight"] = self.add(f"{name}.standardised", Standardise(BIT_EPS), **inputs)
-        inputs |= {"bias": self.parameter(f"{name}.bias", filters)} if f"{name}.bias" in self.shapes else {}
         self.channels[name] = filters
-        return self.add(name, Conv(Window.square(kernel, stride, padding=kernel // 2), groups), x=x, **inputs)
+        return self.add(name, Conv(window, groups), x=x, **inputs, **self.bias(name, filters))
+
+    def dense(self, name: str, x: str, as_filters: bool = False) -> str:
+        op = Dense(as_filters)
+        self.channels[name] = outputs = shape_of(self.shapes, f"{name}.weight", 4 if as_filters else 2)[0]
+        weight = self.parameter(f"{name}.weight", *op.weight_shape(outputs, self.channels[x]))
+        return self.add(name, op, x=x, weight=weight, **self.bias(name, outputs))
+
+    def bias(self, name: str, size: int) -> dict[str, str]:
+        return {"bias": self.parameter(f"{name}.bias", size)} if f"{name}.bias" in self.shapes else {}
 
     def norm(self, name: str, x: str) -> str:
         channels, tensors = self.channels[x], {"weight": "weight", "bias": "bias"}

@@ -8,9 +8,13 @@ from typing import NamedTuple, Protocol
 from resrun.graph.graph import Graph
 from resrun.graph.ops import Dense, GlobalAvgPool, Shape
 from resrun.models.families.builder import BodyBuilder, Shapes
+from resrun.models.families.heads import THROUGH_ONNX
 from resrun.models.families.variant import PLAIN, Variant, variant_of
 
-SUPPORTED = "resrun runs ResNet, ResNeXt, SE-ResNet, RegNet, Res2Net, ResNeSt and ResNetV2, which `resrun info` lists"
+SUPPORTED = (
+    "resrun builds ResNet and its relatives, RegNet, ConvNeXt, MobileNet and EfficientNet, which `resrun info` lists. "
+    f"To run another network, {THROUGH_ONNX}"
+)
 APACHE, BSD, MIT, CC_BY_NC = "Apache-2.0", "BSD-3-Clause", "MIT", "CC-BY-NC-4.0"
 
 Bodies = dict[str, dict[str, str]]  # for each prefix, the body's tensors: the graph's name -> the checkpoint's
@@ -59,7 +63,7 @@ class Naming:
     stems: tuple[str, ...]  # what the first convolution may be called
     telltale: str  # a layer of the first block, which tells this family from those that are tried later
     modules: str  # a pattern for the first words of the body's names
-    stage: str  # a pattern for the start of a stage's names, with its number as a group
+    stage: str  # a pattern for the start of a stage's names, with its number as a group. Empty if only strides tell
     first_stage: int = 1
     classifier: str = "fc"
     dense: Dense = field(default_factory=Dense)
@@ -78,7 +82,7 @@ class Naming:
     def body(self, shapes: Shapes, variant: Variant) -> BodyBuilder:
         """The network without its classifier. The last node gives the pooled features."""
         net = self.builder(shapes, variant)
-        net.add("avgpool", GlobalAvgPool(), x=net.last_feature_map())
+        net.after_pool(net.add("avgpool", GlobalAvgPool(), x=net.last_feature_map()))
         return net
 
     def finished(self, net: BodyBuilder, classes: int, bias: bool = True) -> Graph:
@@ -91,7 +95,7 @@ class Naming:
 
     def graph(self, layers: Iterable[tuple[str, Shape]], variant: str, classes: int) -> Graph:
         """The whole network, from each convolution's name and weight shape."""
-        shapes = {name if name.endswith(".bias") else f"{name}.weight": shape for name, shape in layers}
+        shapes = {name if name.endswith((".bias", ".gamma")) else f"{name}.weight": shape for name, shape in layers}
         return self.finished(self.body(shapes, variant_of(variant)), classes)
 
 
@@ -105,6 +109,7 @@ class Family:
     words: tuple[str, ...] = ()  # the words that --variant may have for this family
     guess: Callable[[Shapes], Variant] = lambda _: PLAIN  # the variant, from the shapes alone
     real_weights: tuple[str, ...] = ()  # checked against PyTorch with pretrained weights; others with random
+    has_layer_norm: bool = False  # in place of BatchNorm
 
     def variant_named(self, architecture: str) -> Variant | None:
         found = (words for pattern, words in self.architectures.items() if re.fullmatch(pattern, architecture))

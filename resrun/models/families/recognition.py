@@ -96,9 +96,9 @@ def _trained(bodies: list[_Body], stored: Shapes) -> _Body:
     if not bodies:
         _refuse_foreign_layers(stored)
         raise ModelError(
-            f"it has no ResNet under torchvision's, timm's or transformers' names: "
-            f"it holds {some_of(stored) or 'no tensors'}. {SUPPORTED}. "
-            "For another network, export it as ONNX, or build it with resrun.nn and call load_state_dict"
+            f"it has no known network under torchvision's, timm's or transformers' names: "
+            f"it holds {some_of(stored) or 'no tensors'}. {SUPPORTED}, "
+            "or build it with resrun.nn and call load_state_dict"
         )
     trained = [body for body in bodies if not (AVERAGED.search(body.prefix) or MOMENTUM_COPY.search(body.prefix))]
     if len(trained := trained or bodies) > 1:
@@ -117,7 +117,7 @@ def _variant(family: Family, shapes: Shapes, hints: Hints) -> tuple[Variant, lis
     if variant is None:
         named = ((source, family.variant_within(name)) for source, name in hints.names)
         source, variant = next((each for each in named if each[1] is not None), ("its tensors", family.guess(shapes)))
-        variant = (variant or PLAIN) | hints.settings.intersection(family.words)
+        variant = (variant or PLAIN) | {word for word in hints.settings if kind_of(word) in family.words}
         if variant:
             source = f"{source} and its settings" if variant & hints.settings else source
             said.append(f"by {source}, it is the variant {in_words(variant)}. --variant takes {choices}.")
@@ -131,7 +131,7 @@ def _variant(family: Family, shapes: Shapes, hints: Hints) -> tuple[Variant, lis
     if not kinds.isdisjoint(("bit", *GROUP_NORM)):
         if has_statistics:
             raise ModelError(f"it has BatchNorm, so it is not the variant {in_words(variant)}. Try --variant plain")
-    elif norm and not has_statistics:
+    elif norm and not (has_statistics or family.has_layer_norm):
         advice = "If it is GroupNorm, say how many groups, as in --variant groups=32"
         raise ModelError(
             f"it has GroupNorm or another norm without running statistics ({norm}). "

@@ -10,7 +10,13 @@ Variant = frozenset[str]
 PLAIN: Variant = frozenset()
 GROUP_NORM = "groups=N", "group-width=N"
 STEM_POOLS = "max-pool", "no-max-pool"
-WORDS = "plain", "silu", "blur-pool", "avg-pool", "early-stride", "early-pool", "bit", *STEM_POOLS, *GROUP_NORM
+LARGER_EPS = "eps=1e-5"  # of LayerNorm
+TENSORFLOW = "tensorflow"  # its padding, and its BatchNorm's eps
+WORDS = (
+    *("plain", "silu", "blur-pool", "avg-pool", "early-stride", "early-pool", "bit", TENSORFLOW, LARGER_EPS),
+    *STEM_POOLS,
+    *GROUP_NORM,
+)
 _RIVALS = {"blur-pool", "avg-pool", "early-stride"}, set(STEM_POOLS), set(GROUP_NORM)
 
 

@@ -26,7 +26,13 @@ _TIMM_FREE_SETTINGS = (  # they act in training only, or they show in the tensor
 TIMM_CROP_PCT = 0.875
 _TIMM_FITS = {"center": "crop", "squash": "squash-crop"}
 
-_TRANSFORMERS_SETTINGS = {"resnet": {"downsample_in_first_stage": False}, "regnet": {"downsample_in_first_stage": True}}
+_CONVNEXT_SETTINGS = {"hidden_act": "gelu", "layer_norm_eps": 1e-12}
+_TRANSFORMERS_SETTINGS: dict[str, Json] = {  # only some of a ResNet's layers follow hidden_act
+    "resnet": {"downsample_in_first_stage": False, "hidden_act": "relu"},
+    "regnet": {"downsample_in_first_stage": True, "hidden_act": "relu"},
+    "convnext": _CONVNEXT_SETTINGS,
+    "convnextv2": _CONVNEXT_SETTINGS,
+}
 _DETECTORS = "detr", "conditional_detr", "deformable_detr", "table-transformer"
 _BLOCK = re.compile(r"layer\d+\.\d+|.*stages\.\d\.layers\.\d+")
 _PROCESSOR_SETTINGS = {"do_center_crop": False, "do_rescale": True, "do_resize": True, "rescale_factor": 1 / 255}
@@ -93,7 +99,7 @@ def misfit(config: Json, found: Recognised) -> str:
     else:
         blocks = {block[0] for name in parameters if (block := _BLOCK.match(name))}
         depths = listed(config.get("depths", []), int, "depths")
-        fits = kind == found.family and sum(depths) in (0, len(blocks))
+        fits = kind in (found.family, f"{found.family}v2") and sum(depths) in (0, len(blocks))
     if not fits:
         return f"it describes another network, {kind}" if kind else "it describes no network"
     if count and found.classes and count != found.classes and (count, found.classes) != (2, 1):
@@ -204,7 +210,7 @@ def _by_index(labels: object, what: str) -> tuple[str, ...]:
 def _transformers_variant(config: Json) -> Variant:
     if not isinstance(kind := config.get("model_type"), str) or kind not in _TRANSFORMERS_SETTINGS:
         raise ModelError(f"its model type is {kind}. {SUPPORTED}")
-    _require_settings(config, _TRANSFORMERS_SETTINGS[kind] | {"hidden_act": "relu"})  # which only some layers follow
+    _require_settings(config, _TRANSFORMERS_SETTINGS[kind])
     return frozenset(["early-stride"]) if config.get("downsample_in_bottleneck") else PLAIN
 
 
@@ -235,7 +241,7 @@ def _transformers_config(config: Json, load: Callable[[str], Json | None]) -> Co
 
 
 def _transformers_preprocessing(processor: Json, channels: int) -> Preprocessing:
-    """ConvNextImageProcessor, which transformers pairs with ResNet, with its defaults."""
+    """ConvNextImageProcessor, which transformers pairs with all of these families, with its defaults."""
     kind = str(processor.get("image_processor_type") or processor.get("feature_extractor_type") or "ConvNext")
     if not kind.startswith("ConvNext"):
         raise ModelError(f"its image processor is {kind}, and resrun follows only ConvNextImageProcessor")

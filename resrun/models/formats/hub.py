@@ -25,6 +25,7 @@ COMMITS = {
     "timm/resnest14d.gluon_in1k": "b4997ec7e30ee4b3ecfb21d2282ef477d73fc19c",
     "timm/regnety_002.pycls_in1k": "3c4d5882de76610654d238ecd8f265519505aa51",
     "timm/regnety_032.ra_in1k": "8159ad6dd3b3581844c63840b917557214da7295",
+    "timm/convnext_tiny.in12k_ft_in1k": "aa096f03029c7f0ec052013f64c819b34f8ad790",
 }
 _WORTH_PROGRESS = 1 << 20  # bytes; configs are far smaller
 

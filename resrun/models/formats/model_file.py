@@ -15,8 +15,8 @@ from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError, OutputError, UsageError
 from resrun.graph.flattened import logits_shape
 from resrun.graph.graph import Graph
+from resrun.graph.head import Head
 from resrun.graph.int8_ops import FLOAT, value_types
-from resrun.graph.ops import GlobalAvgPool
 from resrun.graph.serialize import graph_from_json, graph_to_json, listed, number, record, typed
 from resrun.models.formats.open_file import COPY_AGAIN
 from resrun.models.formats.tensor_file import TensorFile
@@ -184,7 +184,7 @@ def _check_classifier(network: Network) -> None:
     if value_types(graph)[graph.outputs[0]] != FLOAT:
         raise ModelError("its scores must be floats")
     logits = logits_shape(graph, (1, *network.preprocessing.shape))
-    is_backbone = not network.classes and len(logits) == 2 and isinstance(graph.nodes[-1].op, GlobalAvgPool)
+    is_backbone = not network.classes and len(logits) == 2 and Head(graph).ends_in_features
     fits = is_backbone or logits == (1, len(network.classes) and network.width)
     if not fits or (network.task == BINARY and len(network.classes) != 2):
         raise ModelError(f"it has {len(network.classes)} class names, but one image gives an output of shape {logits}")

@@ -80,7 +80,7 @@ def test_stages_and_the_map_behind_the_scores(name):
     model = loaded(name)
     assert [model.features(IMAGES, f"layer{stage}").shape[2] for stage in (1, 2, 3, 4)] == [16, 8, 4, 2]
     graph = model._session.network.graph
-    assert Head(graph).pooled == (graph.nodes[-2].inputs["x"], graph.nodes[-1].inputs["weight"])
+    assert Head(graph).pooled == (graph.nodes[-2].inputs["x"], (), graph.nodes[-1].inputs["weight"])
 
 
 @pytest.mark.parametrize("name", ["legacy_seresnet18", "bit", "regnety", "torchvision_regnety", "transformers_regnetx"])

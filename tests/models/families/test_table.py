@@ -57,6 +57,14 @@ PARAMETERS = {
     "regnety_032": 19.4,
     "regnety_040": 20.6,
     "regnety_080": 39.2,
+    "convnext_atto": 3.7,
+    "convnext_pico": 9.0,
+    "convnext_nano": 15.6,
+    "convnext_tiny": 28.6,
+    "convnext_small": 50.2,
+    "convnext_base": 88.6,
+    "convnextv2_nano": 15.6,
+    "convnextv2_tiny": 28.6,
 }
 
 
@@ -69,7 +77,7 @@ def test_each_row_is_the_published_network(name):
     flat = {key: shape[:2] if key == "head.fc.weight" else shape for key, shape in shapes.items()}
     assert recognise(flat, Hints(names=(("its name", name),)))[1][:2] == (entry.spec.graph(1000), 1000)
     assert entry.hub_id.startswith(f"timm/{name.removesuffix('_wsl')}.")
-    assert entry.non_commercial == ("wsl" in entry.hub_id)
+    assert entry.non_commercial == ("wsl" in entry.hub_id or "convnextv2" in name)
 
 
 @pytest.mark.parametrize(
