@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -16,13 +16,13 @@ from resrun.engine.reference import compute
 from resrun.engine.reference.int8 import unfolded
 from resrun.errors import ModelError, UsageError
 from resrun.graph.graph import Node
-from resrun.graph.int8_ops import SIGNED_ZERO_POINT, UINT8_MAX, Unfold, is_int8, parameter_bytes
+from resrun.graph.int8_ops import SIGNED_ZERO_POINT, UINT8_MAX, Unfold, parameter_bytes
 from resrun.graph.layer_ops import Standardise
 from resrun.graph.ops import Conv, FoldBatchNorm, Shape
 from resrun.graph.passes.fusion import for_inference
-from resrun.graph.passes.int8 import candidates, parameter, stem, uint8_results, uint8_shortcuts, with_int8
+from resrun.graph.passes.int8 import parameter, uint8_results, uint8_shortcuts, with_int8
 from resrun.models.network import Network, batch_counters
-from resrun.models.stages import stages_of
+from resrun.quantization.choosing import chosen_layers
 from resrun.quantization.ranges import LEAST_RANGE, PEAKS, Exact, Ranges
 from resrun.quantization.rounding import BLOCK, Moments, rounded
 from resrun.runtime.predictor import LEAST_DECODE_BYTES
@@ -38,20 +38,11 @@ class Calibration:
 
     def __init__(self, network: Network, image: Shape, keep_float: Collection[str] = ()) -> None:
         graph = network.graph
-        if is_int8(graph):
-            raise UsageError(f"{network.name} is already an int8 model")
         self._network, self._image, self.images = network, image, 0
         self._has_detail = False
         self._shapes = graph.shapes_for(image)
-        if not (possible := candidates(graph, self._shapes)):
-            raise ModelError(
-                f"{network.name} has no layer to put in int8: that takes a convolution which follows a ReLU, "
-                "with channels in multiples of 4"
-            )
-        self._stem = stem(graph, self._shapes)
-        self.layers = _drop_named([self._stem, *possible] if self._stem else possible, keep_float, stages_of(graph))
-        if self.layers in ([], [self._stem]):
-            raise UsageError("that keeps every layer in float32, and leaves none for int8")
+        self.layers = chosen_layers(network, self._shapes, keep_float)
+        self._stem = next((layer for layer in self.layers if layer.inputs["x"] in graph.inputs), None)
         self._graph = with_int8(graph, self.layers, self._shapes)
         self._uint8 = uint8_results(graph, self.layers, self._shapes)
         self._ranges = {
@@ -90,7 +81,7 @@ class Calibration:
             if not value.max() < 1e15:  # so that sums of squares stay finite too
                 raise ModelError(f"{name} is not finite, or is huge: the weights or the images' values are damaged")
             self._ranges[name].add(value)
-        if self._stem in self.layers:
+        if self._stem:
             self._largest = np.maximum(self._largest, np.abs(x).max((1, 2)))
             rows = unfolded(self._unfold(), x[None].astype(np.float64))[0]
             values[self._network.graph.inputs[0]] = rows.reshape(len(rows), -1).astype(np.float32)
@@ -172,14 +163,3 @@ class Calibration:
 def _input_and_groups(layer: Node) -> tuple[str, int]:
     assert isinstance(layer.op, Conv)
     return layer.inputs["x"], layer.op.groups
-
-
-def _drop_named(layers: list[Node], names: Iterable[str], stages: Mapping[str, int]) -> list[Node]:
-    kept: set[str] = set()
-    for name in names:
-        under = {layer.name for layer in layers if f"{layer.name}.".startswith(f"{name}.")}
-        under = under or {layer.name for layer in layers if name == f"layer{stages[layer.name]}"}
-        if not under:
-            raise UsageError(f"no layer that would be int8 has the name {name!r}; `resrun profile` lists the layers")
-        kept |= under
-    return [layer for layer in layers if layer.name not in kept]
