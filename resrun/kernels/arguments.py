@@ -106,13 +106,18 @@ class ConvArgs(NamedTuple):
 
 
 class Bands(NamedTuple):
-    """How a depthwise kernel divides each image by rows, and stages a band's padded input."""
+    """How a depthwise kernel divides each image by rows, and stages a band's padded input.
+
+    The layout is staged[plane, row, phase, column, lane]. A plane holds one vector of channels, and a phase those
+    columns that are a stride apart.
+    """
 
     rows: int  # of output; an image's last band may have fewer
     per_image: int
     height: int  # of the staged input
-    width: int
-    pitch: int  # floats from one staged pixel to the next
+    width: int  # of one phase
+    planes: int
+    plane: int  # floats from one plane to the next
 
 
 class PointwiseArgs(NamedTuple):

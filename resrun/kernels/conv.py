@@ -13,6 +13,7 @@ from resrun.kernels.intrinsics.bfloat16 import PER_FLOAT, activation_at, store_a
 from resrun.kernels.intrinsics.primitive import carve, jit, prefetch, present
 from resrun.kernels.intrinsics.simd import LANES, load, store
 from resrun.kernels.intrinsics.tile_ops import PANEL, ROWS, UNROLL, VECTORS, ColumnOffsets, Rows, Tile
+from resrun.kernels.isa import CACHE_LINE
 from resrun.kernels.pointer import Floats, Ints
 
 
@@ -102,16 +103,19 @@ def accumulate_grouped(sums: Tile, x: Floats, rows: Rows, columns: ColumnOffsets
 
 
 @jit
-def store_activated(sums: Tile, activation: int, y: Floats, targets: Ints, count: int, rounds: bool) -> None:
-    """Apply the activation to `count` columns of a tile, and store them. With `rounds`, y is bfloat16."""
-    values = tile_ops.spilled(sums)
+def store_activated(
+    sums: Tile, activation: int, y: Floats, targets: Ints, stride: int, count: int, rounds: bool
+) -> None:
+    """Apply the activation to `count` columns, and store their vectors `stride` apart. With `rounds`, y is bfloat16."""
+    values, at = tile_ops.spilled(sums), 0
     for column in range(0, count, LANES):
         for row in range(ROWS):
             value = activated(load(values + (row * PANEL + column), LANES), activation)
             if rounds:
-                store_activations(activation_at(y, targets[row] + column), value, count - column)
+                store_activations(activation_at(y, targets[row] + at), value, count - column)
             else:
-                store(y + (targets[row] + column), value, count - column)
+                store(y + (targets[row] + at), value, count - column)
+        at += stride
 
 
 @jit
@@ -130,6 +134,7 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
     depth_blocks = ceil_div(g.depth, a.block_depth)
     blocks = max(1, ceil_div(taps, a.block_taps) * depth_blocks)  # with no taps, y is still written
     panel_size, is_bfloat16 = layouts.packed_panel(taps * g.depth, PANEL), PER_FLOAT > 1 and present(a.y_bfloat16)
+    is_narrow = 2 * outputs <= PANEL  # then y is written in order, and the hardware prefetches it
     pace = ceil_div(PANEL, tiles)  # so that, between them, the tiles prefetch one block of weights
     for block in range(blocks):
         first_tap, first_k = block // depth_blocks * a.block_taps, block % depth_blocks * a.block_depth
@@ -154,7 +159,7 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
                 rows = tile_ops.read_rows(targets + tile * ROWS)
                 if adds_bfloat16 or rounds:
                     tile_ops.prefetch_bfloat16_tile(residual if adds_bfloat16 else y_bfloat16, rows)
-                if not is_bfloat16 or blocks > 1:
+                if (not is_bfloat16 or blocks > 1) and not is_narrow:
                     tile_ops.prefetch_tile(a.residual + column if adds_residual and not is_bfloat16 else y, rows)
                 sums = tile_ops.load_tile(a.bias + column if block == 0 else a.zeros, tile_ops.strided_rows(0), count)
                 weights = block_weights
@@ -164,8 +169,8 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
                         tile_ops.prefetch_tile(x + max(count, g.depth), rows)
                     elif panel == first_panel and taps == 1 and tile + 1 < tiles:  # x may be far out of cache
                         following = tile_ops.read_rows(sources + (tile + 1) * ROWS)
-                        for k in range(0, depth, PANEL):
-                            tile_ops.prefetch_tile(x + k, following)
+                        for k in range(0, depth, CACHE_LINE):
+                            tile_ops.prefetch_line(x + k, following)
                     if shares_inputs:
                         sums = accumulate(sums, x, rows, weights, depth, count, ahead, pace)
                     elif g.span == 1:
@@ -183,7 +188,7 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
                     sums = sums + tile_ops.load_tile(a.residual + column if adds_residual else y, rows, count)
                 if a.activation > Activation.RELU and block == blocks - 1:
                     store_activated(
-                        sums, a.activation, y_bfloat16 if rounds else y, targets + tile * ROWS, count, rounds
+                        sums, a.activation, y_bfloat16 if rounds else y, targets + tile * ROWS, LANES, count, rounds
                     )
                     continue
                 if a.activation and block == blocks - 1:

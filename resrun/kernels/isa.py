@@ -11,6 +11,7 @@ OVERRIDE, DOT_OVERRIDE, BFLOAT16_DOT_OVERRIDE = "RESRUN_ISA", "RESRUN_DOT", "RES
 COMPILED_ISA = "RESRUN_COMPILED_ISA"  # passes an `InstructionSet` to the compiler's process
 CACHE_LINE = 16  # floats in a cache line
 MASK_BITS = 64  # values that one bit mask covers; the sparse kernels call that many values a "word"
+SEGMENT = 7  # pixels in the depthwise tile. It divides ImageNet's feature maps, and needs 15 registers
 MATRIX = 16  # the rows of an AMX register, and the 32-bit words in each
 SQUARE = 2 * MATRIX  # the side of the block of sums that four AMX registers hold
 

@@ -72,17 +72,10 @@ def conv(rows: int, taps: int, vectors: int) -> Layout:
     return Table(vectors), Table(rows), Table(rows), Table(rows * taps)
 
 
-def depthwise(w: Geometry, b: Bands, panel: int, tile_rows: int) -> Layout:
-    """The band; pooled sums; each input's offset in the band and in x; each output's in the band and in y; taps'."""
-    inputs, outputs = Table(b.height * b.width + tile_rows), Table(b.rows * w.out_width + tile_rows)
-    taps = Table(w.kernel_height * w.kernel_width + tile_rows)
-    return b.height * b.width * b.pitch, panel, inputs, inputs, outputs, outputs, taps
-
-
-def depthwise_weight_grad(w: Geometry, b: Bands, panel: int, tile_rows: int) -> Layout:
-    """As `depthwise`, with the band's dy for the pooled sums, and each tap's offset in the result for those in y."""
-    staged, _, cells, sources, windows, _, taps = depthwise(w, b, panel, tile_rows)
-    return staged, b.rows * w.out_width * panel, cells, sources, windows, taps, taps
+def depthwise(w: Geometry, b: Bands, sums: int, tile_rows: int) -> Layout:
+    """The staged band; running sums; each input pixel's offset in a plane and in x; three numbers for each run of taps."""
+    inputs = Table(b.height * w.stride_x * b.width + tile_rows)
+    return b.planes * b.plane, sums, inputs, inputs, Table(3 * w.kernel_height * w.kernel_width)
 
 
 def sparse_conv(a: ConvArgs, rows: int, taps: int, strip: int) -> Layout:

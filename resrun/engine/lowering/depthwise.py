@@ -8,6 +8,7 @@ from resrun.graph.ops import Conv, Window
 from resrun.graph.passes.bfloat16 import DType
 from resrun.kernels import layouts
 from resrun.kernels.arguments import Bands, ConvArgs, DepthwiseArgs, Function, Geometry, PointwiseArgs, ReduceArgs
+from resrun.kernels.isa import CACHE_LINE, SEGMENT
 from resrun.kernels.pointer import ABSENT, Floats
 from resrun.kernels.training_arguments import DepthwiseWeightGradArgs
 from resrun.system.counting import ceil_div
@@ -20,17 +21,20 @@ CHANNELWISE_COST = 16  # of one multiply-add, with its share of the staging, rel
 
 def _bands(c: Context, w: Geometry) -> Bands:
     """Bands of equal height. They depend on the layer alone, so pooled sums do not vary with the batch or threads."""
-    pitch = min(c.isa.panel, ceil_div(w.channels, c.isa.lanes) * c.isa.lanes)
-    width = (w.out_width - 1) * w.stride_x + (w.kernel_width - 1) * w.dilation_x + 1
-    reach = (w.kernel_height - 1) * w.dilation_y + 1
-    most = max(1, (c.cores.fitted(BAND_FLOATS) // (width * pitch) - reach) // w.stride_y + 1)
+    lanes, reach = c.isa.lanes, (w.kernel_height - 1) * w.dilation_y + 1
+    planes = min(c.isa.tile_vectors, ceil_div(w.channels, lanes))
+    width = ceil_div(w.out_width, SEGMENT) * SEGMENT + max(0, w.kernel_width - 1) * w.dilation_x // w.stride_x
+    row_floats = w.stride_x * width * lanes
+    most = max(1, (c.cores.fitted(BAND_FLOATS) // (planes * row_floats) - reach) // w.stride_y + 1)
     rows = ceil_div(w.out_height, ceil_div(w.out_height, most))
-    return Bands(rows, ceil_div(w.out_height, rows), (rows - 1) * w.stride_y + reach, width, pitch)
+    height = (rows - 1) * w.stride_y + reach
+    plane = ceil_div(height * row_floats, CACHE_LINE) | 1  # an odd number of lines, so that planes share no cache sets
+    return Bands(rows, ceil_div(w.out_height, rows), height, width, planes, plane * CACHE_LINE)
 
 
 def fits(c: Context, w: Geometry) -> bool:
     bands = _bands(c, w)
-    return w.taps > 0 and bands.height * bands.width * bands.pitch <= MAX_BAND_FLOATS
+    return w.taps > 0 and bands.planes * bands.plane <= MAX_BAND_FLOATS
 
 
 def suits(c: Context, p: Convolution) -> bool:
@@ -76,7 +80,7 @@ def emit_weight_grad(c: Context, x: Floats, dy: Floats, w: Geometry, result: Flo
     splits = min(w.images * bands.per_image, wanted)
     sums, total = c.temporary("sums", splits * size), c.temporary("total", size)
     a = DepthwiseWeightGradArgs(x, dy, sums, w, bands, splits, _column_tasks(c, w, splits))
-    scratch = layouts.depthwise_weight_grad(w, bands, c.isa.panel, c.isa.tile_rows)
+    scratch = layouts.depthwise(w, bands, w.taps * c.isa.panel, c.isa.tile_rows)
     c.emit(a, splits * a.column_tasks, scratch=scratch, dtype=dtype_of(x))
     c.emit(ReduceArgs(sums, total, Function.ADD, 1, 1, splits, size, 1), 1, scratch=(c.isa.lanes,))
     shape = w.channels, w.taps

@@ -92,10 +92,20 @@ def _load(b: Builder, base: Floats, rows: Rows, count: int, is_bf16: bool) -> Ti
 
 
 def _store(b: Builder, base: Floats, rows: Rows, tile: Tile, count: int, is_bf16: bool) -> None:
-    def emit(limit: Value) -> None:
-        for cell in CELLS:
+    write = bfloat16.emit_store_activations if is_bf16 else simd.emit_store
+
+    def emit_cells(cells: list[tuple[int, int]], limit: Value) -> None:
+        for cell in cells:
             place, left = _place(b, base, rows, cell, limit, is_bf16)
-            (bfloat16.emit_store_activations if is_bf16 else simd.emit_store)(b, place, emit_cell(b, tile, *cell), left)
+            write(b, place, emit_cell(b, tile, *cell), left)
+
+    def emit(limit: Value) -> None:
+        if limit is None:
+            return emit_cells(CELLS, None)
+        for column in range(VECTORS):
+            with b.if_then(b.icmp_signed(">", limit, I64(column * LANES))):
+                emit_cells(CELLS[column::VECTORS], limit)
+        return None
 
     simd.full_or_masked(b, count, PANEL, emit)
 
@@ -207,25 +217,6 @@ def add_outer_product(b: Builder, sums: Tile, x: Floats, weights: Floats) -> Til
     """sums[r, :] += x[r] * weights[:PANEL]"""
     factor = bfloat16.emit_factors(b, x, ROWS)
     return _add_steps(b, sums, weights, 1, lambda row, _, part: factor(row, part))
-
-
-def _channelwise_products(vectors: int) -> Callable[[Tile, Floats, Rows, Floats], Tile]:
-    """sums[r, c] += x[rows[r] + c] * factors[c] in float32, for the panel's first few vectors."""
-
-    def add_channelwise_products(b: Builder, sums: Tile, x: Floats, rows: Rows, factors: Floats) -> Tile:
-        cells = {cell: emit_cell(b, sums, *cell) for cell in CELLS}
-        own = [simd.emit_load(b, advance(b, factors, column * LANES)) for column in range(min(vectors, VECTORS))]
-        for row, (column, factor) in product(range(ROWS), enumerate(own)):
-            value = simd.emit_load(b, advance(b, emit_row(b, x, rows, row), column * LANES))
-            cells[row, column] = simd.emit_fma(b, value, factor, cells[row, column])
-        return emit_tile(b, lambda row, column: cells[row, column])
-
-    return primitive(add_channelwise_products)
-
-
-add_channelwise_1, add_channelwise_2, add_channelwise_3, add_channelwise = map(
-    _channelwise_products, (1, 2, 3, VECTORS)
-)
 
 
 def _add_by_vector(
