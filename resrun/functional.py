@@ -3,6 +3,7 @@
 Each `*_backward` takes the gradient of the result, then its forward function's arguments. Results are float32.
 """
 
+import math
 from collections.abc import Mapping
 from functools import partial
 
@@ -36,6 +37,8 @@ __all__ = [
     "hardsigmoid_backward",
     "hardswish",
     "hardswish_backward",
+    "layer_norm",
+    "layer_norm_backward",
     "leaky_relu",
     "leaky_relu_backward",
     "linear",
@@ -353,6 +356,51 @@ def group_norm_backward(
     op = torch_arguments.group_norm(num_groups, eps)
     dx, dweight, dbias = _backward("group_norm", op, grad_output, **_group_norm_arrays(x, weight, bias))
     return dx, dweight, dbias
+
+
+def _layer_norm_arrays(
+    x: Array, shape: ops.Shape, weight: ArrayLike | None, bias: ArrayLike | None
+) -> dict[str, Array]:
+    """x as rows of the values that are normalised together, and the weight and bias as vectors."""
+    if x.shape[-len(shape) :] != shape:
+        raise ShapeError(f"layer_norm got x {x.shape}: its last axes must be normalized_shape, {shape}")
+    arrays: dict[str, Array] = {"x": x.reshape(-1, math.prod(shape))}
+    for role, given, neutral in ("weight", weight, 1), ("bias", bias, 0):
+        values = _floats(role, np.full(shape, neutral) if given is None else given)
+        if values.shape != shape:
+            raise ShapeError(f"layer_norm got {role} {values.shape}: its shape must be normalized_shape, {shape}")
+        arrays[role] = values.ravel()
+    return arrays
+
+
+def layer_norm(
+    x: ArrayLike,
+    normalized_shape: Size,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+) -> Array:
+    """Normalises over the last axes of x, which `normalized_shape` lists."""
+    x, shape = _floats("x", x), torch_arguments.normalized_shape(normalized_shape)
+    arrays = _layer_norm_arrays(x, shape, weight, bias)
+    return _forward("layer_norm", torch_arguments.layer_norm(eps), **arrays).reshape(x.shape)
+
+
+def layer_norm_backward(
+    grad_output: ArrayLike,
+    x: ArrayLike,
+    normalized_shape: Size,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+) -> _Gradients:
+    """The gradients of x, weight and bias."""
+    x, dy, shape = _floats("x", x), _floats(GRADIENT, grad_output), torch_arguments.normalized_shape(normalized_shape)
+    arrays, op = _layer_norm_arrays(x, shape, weight, bias), torch_arguments.layer_norm(eps)
+    if dy.shape != x.shape:
+        raise ShapeError(f"layer_norm_backward got {GRADIENT} {dy.shape}: it must have the result's shape, {x.shape}")
+    dx, dweight, dbias = _backward("layer_norm", op, dy.reshape(arrays["x"].shape), **arrays)
+    return dx.reshape(x.shape), dweight.reshape(shape), dbias.reshape(shape)
 
 
 def _batch_norm_arrays(x: ArrayLike, training: bool, **vectors: ArrayLike | None) -> dict[str, Array]:

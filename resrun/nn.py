@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from resrun.errors import ShapeError, UsageError, checked_count, checked_number
 from resrun.graph import layer_ops, layers, ops, torch_arguments
+from resrun.graph.flattened import is_flat
 from resrun.graph.graph import Builder
 from resrun.graph.layers import ONE_PIXEL, within
 from resrun.graph.tensor_ops import FLATTEN, Unary
@@ -26,11 +27,15 @@ __all__ = [
     "ConvTranspose2d",
     "Dropout",
     "Flatten",
+    "GlobalResponseNorm",
     "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
     "Identity",
     "Layer",
+    "LayerNorm",
+    "LayerNorm2d",
+    "LayerScale2d",
     "LeakyReLU",
     "Linear",
     "MaxPool2d",
@@ -66,8 +71,11 @@ class _Checked(Layer):
     """Subclasses are dataclasses of PyTorch's arguments, which are checked when the layer is made."""
 
     def __post_init__(self) -> None:
+        self._check(Builder(), "x")
+
+    def _check(self, net: Builder, x: str) -> None:
         try:
-            self._add_to(Builder(), "", "x")
+            self._add_to(net, "", x)
         except UsageError as error:
             raise type(error)(f"{self!r}: {error}") from None
 
@@ -198,6 +206,81 @@ class GroupNorm(_OneOp):
     def _parameters(self) -> dict[str, tuple[str, ops.Shape]]:
         channels = checked_count("num_channels", self.num_channels)
         ops.require(channels % self._op().groups == 0, f"the channels must divide into {self.num_groups} groups")
+        return _weight_and_bias((channels,), channels, True)
+
+
+@dataclass(frozen=True)
+class LayerNorm2d(_OneOp):
+    """Normalises the channels of each pixel of (N, C, H, W), as ConvNeXt does."""
+
+    num_channels: int
+    eps: float = 1e-6
+
+    def _op(self) -> ops.Op:
+        return torch_arguments.layer_norm(self.eps)
+
+    def _parameters(self) -> dict[str, tuple[str, ops.Shape]]:
+        channels = checked_count("num_channels", self.num_channels)
+        return _weight_and_bias((channels,), channels, True)
+
+
+@dataclass(frozen=True)
+class LayerNorm(_OneOp):
+    """Normalises the last axis of (N, features). For the channels of (N, C, H, W), use LayerNorm2d."""
+
+    normalized_shape: Size
+    eps: float = 1e-5
+    elementwise_affine: bool = True
+    bias: bool = True
+
+    def __post_init__(self) -> None:
+        net = Builder()
+        self._check(net, net.add("flat", FLATTEN, x="x"))
+
+    def _op(self) -> ops.Op:
+        if not (self.elementwise_affine and self.bias):
+            raise UsageError("it always has a weight and a bias, so elementwise_affine and bias must be True")
+        return torch_arguments.layer_norm(self.eps)
+
+    def _parameters(self) -> dict[str, tuple[str, ops.Shape]]:
+        shape = torch_arguments.normalized_shape(self.normalized_shape)
+        ops.require(len(shape) == 1, "it normalises one axis only. For all of (C, H, W), use nn.GroupNorm(1, C)")
+        return _weight_and_bias(shape, shape[0], True)
+
+    def _add_to(self, net: Builder, name: str, x: str) -> str:
+        if not is_flat(x, net.finish().producers):
+            raise ShapeError(
+                f"layer {name} is an nn.LayerNorm, which takes (N, features), but it gets (N, C, H, W). "
+                "To normalise each pixel's channels, use nn.LayerNorm2d. Otherwise put nn.Flatten() before it"
+            )
+        return super()._add_to(net, name, x)
+
+
+@dataclass(frozen=True)
+class LayerScale2d(_OneOp):
+    """Multiplies each channel by a learned `gamma`."""
+
+    dim: int
+
+    def _op(self) -> ops.Op:
+        return layer_ops.LayerScale()
+
+    def _parameters(self) -> dict[str, tuple[str, ops.Shape]]:
+        return {"weight": ("gamma", (checked_count("dim", self.dim),))}
+
+
+@dataclass(frozen=True)
+class GlobalResponseNorm(_OneOp):
+    """ConvNeXt V2's GRN, for (N, C, H, W)."""
+
+    dim: int
+    eps: float = 1e-6
+
+    def _op(self) -> ops.Op:
+        return layer_ops.GlobalResponseNorm(torch_arguments.checked_eps(self.eps))
+
+    def _parameters(self) -> dict[str, tuple[str, ops.Shape]]:
+        channels = checked_count("dim", self.dim)
         return _weight_and_bias((channels,), channels, True)
 
 

@@ -31,6 +31,16 @@ def every_layer(nn=resrun.nn, residual=resrun.nn.Residual):
     )
 
 
+def convnext_layers(nn=resrun.nn, residual=resrun.nn.Residual, own=resrun.nn):
+    """A ConvNeXt block with V1's layer scale and V2's GRN, for 4 classes. `own` has the layers that torch.nn lacks."""
+    block = nn.Sequential(
+        *(nn.Conv2d(8, 8, 7, padding=3, groups=8), own.LayerNorm2d(8), nn.Conv2d(8, 32, 1), nn.GELU()),
+        *(own.GlobalResponseNorm(32), nn.Conv2d(32, 8, 1), own.LayerScale2d(8)),
+    )
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(8), nn.Linear(8, 4)
+    return nn.Sequential(nn.Conv2d(3, 8, 4, 4), own.LayerNorm2d(8), residual(block), *head)
+
+
 def wide_dense(nn=resrun.nn):
     """One convolution into 188 million dense weights."""
     return nn.Sequential(

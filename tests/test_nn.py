@@ -4,7 +4,7 @@ import pytest
 import resrun
 from resrun import nn
 from tests.graphs import assert_close, seeded
-from tests.nets import every_layer
+from tests.nets import convnext_layers, every_layer
 
 X = seeded({"x": (5, 3, 20, 20)})["x"]
 LABELS = [0, 1, 2, 3, 1]
@@ -87,6 +87,10 @@ def test_a_network_for_rectangles_of_five_channels_runs_and_is_saved(tmp_path, p
         (lambda: resrun.create(small(3, 10**13)), "weights take"),
         (lambda: resrun.create([nn.ReLU()]), "not builtins.list"),
         (lambda: nn.Conv2d(3, 8, 3, groups=2), r"Conv2d\(in_channels=3.*divide into 2 groups"),
+        (lambda: nn.LayerNorm((8, 4, 4)), r"one axis only.*nn\.GroupNorm\(1, C\)"),
+        (lambda: nn.LayerNorm(8, bias=False), "must be True"),
+        (lambda: nn.LayerNorm(8, eps=0), "eps must be"),
+        (lambda: nn.LayerNorm2d(0), "num_channels must be"),
         (lambda: nn.Linear(0, 3), "in_features must be"),
         (lambda: nn.MaxPool2d(2, padding=2), "at most half"),
         (lambda: nn.AdaptiveAvgPool2d(7), "must be 1"),
@@ -105,6 +109,26 @@ def test_a_layer_may_have_a_wrappers_name(name):
     source, model = (resrun.create(nn.Sequential({name: every_layer()}), seed=seed) for seed in (1, 2))
     model.load_state_dict(source.state_dict())
     np.testing.assert_array_equal(model(X), source(X))
+
+
+def test_layer_norm_never_takes_the_channels_for_the_last_axis():
+    def create(*layers):
+        return resrun.create(nn.Sequential(nn.Conv2d(3, 4, 5, 5), *layers, nn.Flatten()), image_size=20)
+
+    with pytest.raises(resrun.ShapeError, match=r"layer 1 .*nn\.LayerNorm2d.*nn\.Flatten"):
+        create(nn.LayerNorm(4))
+    np.testing.assert_allclose(create(nn.LayerNorm2d(4))(X).reshape(5, 4, 16).std(1), 1, 1e-3)
+    assert_close(create(nn.Flatten(), nn.LayerNorm(64))(X), create(nn.GroupNorm(1, 4))(X))
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".onnx"])
+def test_a_convnext_block_is_saved_with_its_ops_and_names(tmp_path, suffix):
+    model = resrun.create(convnext_layers())
+    model.load_state_dict(state := seeded({name: value.shape for name, value in model.state_dict().items()}))
+    model.save(tmp_path / f"net{suffix}")
+    loaded = resrun.load(tmp_path / f"net{suffix}")
+    np.testing.assert_array_equal(loaded(X), model(X))
+    np.testing.assert_equal(dict(loaded.state_dict()), state)
 
 
 def test_a_single_value_leaves_the_running_statistics_alone():

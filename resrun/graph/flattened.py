@@ -1,10 +1,22 @@
 """Shape checks for a classifier whose flatten and linear layer may be sized for another image size."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from resrun.graph.graph import Graph
-from resrun.graph.ops import Dense, Shape
-from resrun.graph.tensor_ops import FLATTEN
+from resrun.graph.graph import Graph, Node
+from resrun.graph.ops import Dense, GlobalAvgPool, Shape
+from resrun.graph.tensor_ops import FLATTEN, Reshape
+
+
+def is_flat(value: str, producers: Mapping[str, Node]) -> bool:
+    """Whether a value of a classifier is (N, features). It needs no image size."""
+    while node := producers.get(value):
+        if isinstance(node.op, Reshape):
+            return len(node.op.sizes) == 2
+        if isinstance(node.op, Dense | GlobalAvgPool):
+            return True
+        value = next((source for source in node.inputs.values() if source in producers), "")
+    return False
 
 
 def logits_shape(graph: Graph, x: Shape) -> Shape:

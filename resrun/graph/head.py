@@ -40,7 +40,8 @@ class Head:
         """Whether the output could be features: it is normalised, or follows an activation, as SqueezeNet's does."""
         after, last = self._tail[:-1], next(reversed(self._tail), None)
         if isinstance(last, Dense):
-            return any(op == Binary("divide") or isinstance(op, Relu | BatchNorm) for op in after)
+            unlike_scores = Binary("divide"), Unary("gelu"), Unary("hardswish"), Unary("clip", 0, 6)
+            return any(op in unlike_scores or isinstance(op, Relu | BatchNorm | LayerNorm) for op in after)
         return not isinstance(last, Conv) or not all(
             isinstance(op, GlobalAvgPool | Reduce) or (isinstance(op, Unary) and op.function == "linear")
             for op in after

@@ -5,8 +5,8 @@ from numbers import Integral
 from typing import Any
 
 from resrun.errors import ShapeError, checked_count, checked_number
-from resrun.graph.layer_ops import GroupNorm
-from resrun.graph.ops import AvgPool, BatchNorm, Conv, ConvTranspose, MaxPool, Pair, Window, require
+from resrun.graph.layer_ops import GroupNorm, LayerNorm
+from resrun.graph.ops import AvgPool, BatchNorm, Conv, ConvTranspose, MaxPool, Pair, Shape, Window, require
 from resrun.graph.tensor_ops import Unary
 
 Size = int | Sequence[int]  # one number for both axes, or (height, width)
@@ -81,6 +81,16 @@ def batch_norm(eps: float, momentum: float) -> BatchNorm:
 
 def group_norm(num_groups: int, eps: float) -> GroupNorm:
     return GroupNorm(checked_count("num_groups", num_groups), checked_eps(eps))
+
+
+def layer_norm(eps: float) -> LayerNorm:
+    return LayerNorm(checked_eps(eps))
+
+
+def normalized_shape(sizes: object) -> Shape:
+    listed = list(sizes) if isinstance(sizes, Sequence) else [sizes]
+    require(bool(listed), "normalized_shape must have at least one size")
+    return tuple(checked_count("normalized_shape", size) for size in listed)
 
 
 def leaky_relu(negative_slope: float) -> Unary:

@@ -105,3 +105,17 @@ def test_group_norm(torch, shape, groups):
     expected = torch.autograd.grad(y, tensors, torch.tensor(dy.astype(float)))
     for ours, theirs in zip(F.group_norm_backward(dy, x, groups, weight, bias), expected, strict=True):
         assert_close(ours, theirs.numpy(), 1e-4)
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((3, 5, 7, 12), 1), ((2, 70, 9), 2), ((24,), 1), ((2, 6, 30, 50), 3)])
+def test_layer_norm(torch, shape, axes):
+    last = shape[-axes:]
+    x, weight, bias, dy = values(0, shape, last, last, shape)
+    assert_same_as_torch(torch, "layer_norm", [x], last, eps=0.1)
+    x += 30  # far from zero, where a careless variance would cancel
+    tensors = [torch.tensor(array.astype(float), requires_grad=True) for array in (x, weight, bias)]
+    y = torch.nn.functional.layer_norm(tensors[0], last, *tensors[1:])
+    assert_close(F.layer_norm(x, last, weight, bias), y.detach().numpy(), 1e-4)
+    expected = torch.autograd.grad(y, tensors, torch.tensor(dy.astype(float)))
+    for ours, theirs in zip(F.layer_norm_backward(dy, x, last, weight, bias), expected, strict=True):
+        assert_close(ours, theirs.numpy(), 1e-4)

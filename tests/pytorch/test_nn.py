@@ -4,19 +4,13 @@ import pytest
 import resrun
 from resrun.kernels import library
 from tests.graphs import assert_close, seeded
-from tests.nets import every_layer, wide_dense
+from tests.nets import convnext_layers, every_layer, wide_dense
 
 pytestmark = pytest.mark.pytorch
 
 
 def torch_every_layer(torch):
-    class Residual(torch.nn.Module):
-        def __init__(self, body, shortcut=None):
-            super().__init__()
-            self.body, self.shortcut = body, shortcut or torch.nn.Identity()
-
-        def forward(self, x):
-            return self.body(x) + self.shortcut(x)
+    from tests.pytorch.layers import Residual
 
     return every_layer(torch.nn, Residual)
 
@@ -75,6 +69,19 @@ def test_group_norm_and_the_activations_take_pytorchs_step(torch, tmp_path):
         assert_close(resrun.load(tmp_path / name)(x), wanted, 1e-5)
     loss = torch_step(torch, net.double(), torch.tensor(x).double(), labels, 10)
     assert resrun.Trainer(model, lr=10).step(x, labels) == pytest.approx(loss, 1e-5)
+    for name, tensor in model.state_dict().items():
+        np.testing.assert_allclose(tensor, net.state_dict()[name].numpy(), 1e-4, 1e-5, err_msg=name)
+
+
+def test_a_convnext_block_takes_pytorchs_step(torch):
+    from tests.pytorch import layers
+
+    torch.manual_seed(0)
+    net, x, labels = convnext_layers(torch.nn, layers.Residual, layers), seeded({"x": (3, 3, 20, 28)})["x"], [0, 1, 3]
+    model = resrun.create(convnext_layers())
+    model.load_state_dict(net.state_dict())
+    loss = torch_step(torch, net.double(), torch.tensor(x).double(), labels, 1)
+    assert resrun.Trainer(model, lr=1).step(x, labels) == pytest.approx(loss, 1e-5)
     for name, tensor in model.state_dict().items():
         np.testing.assert_allclose(tensor, net.state_dict()[name].numpy(), 1e-4, 1e-5, err_msg=name)
 

@@ -11,6 +11,7 @@ from resrun.models.sources import unread_network
 from tests.graphs import assert_close
 from tests.models.formats.onnx.building import ZOO, model_of, node, noise, saved, zoo_with_weights
 from tests.models.formats.onnx.test_zoo import fused_ops
+from tests.nets import convnext_layers
 
 pytestmark = pytest.mark.pytorch
 
@@ -70,6 +71,25 @@ def test_a_resnext_keeps_its_names_and_learns(torch, twin, export, answer, monke
     } <= model.state_dict().keys()
     trainer = resrun.Trainer(model, lr=0.01, freeze="layer2")
     assert trainer.step(x, [1, 2, 3]) > trainer.step(x, [1, 2, 3])
+
+
+@pytest.mark.parametrize(("dynamo", "opset"), [(False, 13), (False, 20), (True, 18), (True, 20)])
+def test_a_convnext_block_fuses_and_learns_as_one_of_resruns_own(torch, export, answer, dynamo, opset):
+    from tests.pytorch import layers
+
+    net, x, labels = convnext_layers(torch.nn, layers.Residual, layers), noise(3, 3, 20, 28), [0, 1, 3]
+    net[2].body[2], net[2].body[5] = layers.PixelLinear(8, 32), layers.PixelLinear(32, 8)
+    model, own = (
+        export(net, {"x": noise(2, 3, 32, 32)}, dynamo, [0], opset_version=opset),
+        resrun.create(convnext_layers()),
+    )
+    assert_close(model(x), answer(net, x), 1e-4)
+    own.load_state_dict({k: v.numpy().reshape(own.state_dict()[k].shape) for k, v in net.state_dict().items()})
+    ours, theirs = ([op for op in fused_ops(m._session.network.graph) if op != "Reshape"] for m in (model, own))
+    assert ours == theirs
+    for each in model, own:
+        resrun.Trainer(each, lr=0.1).step(x, labels)
+    assert_close(model(x), own(x), 1e-4)
 
 
 @pytest.mark.parametrize("dynamo", [False, True])

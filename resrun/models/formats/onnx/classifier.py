@@ -31,6 +31,7 @@ from resrun.models.formats.onnx.pixel_range import AmbiguousPixelRange
 from resrun.models.formats.onnx.preprocessing import preprocessing_of, stem_statistics
 from resrun.models.formats.onnx.prologue import Prologue, prologue_of
 from resrun.models.formats.onnx.rules.own_int8 import with_own_layers
+from resrun.models.formats.onnx.same_padding import is_same_at, pads_unevenly, with_same_padding
 from resrun.models.formats.onnx.scores import NotAClassifier, Scores, find_scores
 from resrun.models.formats.onnx.specialise import Translation, known_inputs, require_known_ops, specialise
 from resrun.models.formats.onnx.stated import Stated, read_metadata
@@ -125,12 +126,20 @@ def _import_network(file: OnnxFile, overrides: Overrides, allowance: Allowance, 
         signature = replace(
             signature, sizes=_translate_any_batch(file, images._replace(batch=1), image, allowance).signature.sizes
         )
-    if not all(images.sides) and not _suits_other_sizes(whole, file, images, image, is_rare, allowance):
+    # A file of one size keeps only the pixel counts of TensorFlow's padding. One of any size may compute them, or
+    # have constant ones, and only an odd size tells which.
+    readings = [whole] if description else [with_same_padding(whole, image), whole]
+    odd_too = is_rare or pads_unevenly(whole)
+    if all(images.sides):
+        whole = readings[0]
+        if may_hold_its_size(whole, image, is_own=bool(description)):
+            whole = pinned(whole, image, "its constants are for that size: export it again for another")
+    elif general := _suiting_other_sizes(readings, file, images, image, odd_too, allowance):
+        whole = general
+    else:
         if is_rare and not overrides.image_size:
             raise NotAClassifier("its layers depend on the size of the images. Give the image size")
         whole = pinned(whole, image, "load with image_size for another")
-    elif all(images.sides) and may_hold_its_size(whole, image, is_own=bool(description)):
-        whole = pinned(whole, image, "its constants are for that size: export it again for another")
     if scores.is_derived and len(file.body.outputs) == 1:  # the file has no logits to give
         signature = replace(signature, answers_calls=True)
     graph = whole.with_outputs(whole.outputs[:1])
@@ -305,15 +314,15 @@ def _keeps_images_apart(node: Node, shapes: Mapping[str, Shape], graph: Graph) -
     return True
 
 
-def _suits_other_sizes(
-    graph: Graph, file: OnnxFile, images: _ImageInput, image: Shape, odd_too: bool, allowance: Allowance
-) -> bool:
-    """Whether the file translates to the same graph at other image sizes, so that no size became a constant."""
-    others = (
-        (image[0], *(side or 2 * now + more for side, now in zip(images.sides, image[1:], strict=True)))
-        for more in range(1 + odd_too)
-    )
+def _suiting_other_sizes(
+    graphs: list[Graph], file: OnnxFile, images: _ImageInput, image: Shape, odd_too: bool, allowance: Allowance
+) -> Graph | None:
+    """The first of `graphs` that the file translates to at other image sizes too. None if a size became a constant."""
     try:
-        return all(_translate_any_batch(file, images, other, allowance).graph == graph for other in others)
+        for more in range(1 + odd_too):
+            other = image[0], *(side or 2 * now + more for side, now in zip(images.sides, image[1:], strict=True))
+            translated = _translate_any_batch(file, images, other, allowance).graph
+            graphs = [graph for graph in graphs if is_same_at(other, graph, translated)]
     except (NotAClassifier, ModelError):
-        return False
+        return None
+    return next(iter(graphs), None)

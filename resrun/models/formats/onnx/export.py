@@ -15,9 +15,11 @@ from onnx import helper, numpy_helper
 
 from resrun.errors import ModelError
 from resrun.graph import layer_ops, ops, tensor_ops
-from resrun.graph.graph import Node
+from resrun.graph.flattened import is_flat
+from resrun.graph.graph import Graph, Node
 from resrun.graph.int8_ops import SIGNED_ZERO_POINT, Int8Conv, Quantize, Requantize, Unfold, parameter_bytes
 from resrun.models.formats.model_file import METADATA_KEY, describe, model_draft
+from resrun.models.formats.onnx.translator import TO_FIRST, TO_LAST
 from resrun.models.network import Network
 from resrun.models.trained_images import TrainedImages
 
@@ -63,7 +65,7 @@ def _structure(network: Network) -> onnx.ModelProto:
     graph, description = network.graph, describe(replace(network, trained_images=TrainedImages()))
     del description["graph"]
     dilates = any(isinstance(node.op, ops.AvgPool) and node.op.window.dilation != (1, 1) for node in graph.nodes)
-    writer = _Writer(DILATED_AVERAGE_OPSET if dilates else OPSET, graph.parameters)
+    writer = _Writer(DILATED_AVERAGE_OPSET if dilates else OPSET, graph)
     for node in graph.nodes:
         writer.write(node)
     image = helper.make_tensor_value_info(graph.inputs[0], onnx.TensorProto.FLOAT, _input_shape(network))
@@ -91,8 +93,8 @@ def _window(window: ops.Window) -> dict[str, Any]:
 
 
 class _Writer:
-    def __init__(self, opset: int, parameters: Mapping[str, ops.Shape]) -> None:
-        self.opset, self._parameters = opset, parameters
+    def __init__(self, opset: int, graph: Graph) -> None:
+        self.opset, self._parameters, self._layers = opset, graph.parameters, graph.producers
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
 
@@ -118,6 +120,8 @@ class _Writer:
         inputs = [node.inputs[role] for role in roles if role in node.inputs]
         match op := node.op:
             case ops.Conv():
+                if len(self._parameters.get(inputs[1], ())) == 2:
+                    inputs[1] = self._reshaped(inputs[1], *self._parameters[inputs[1]], 1, 1)
                 self._add("Conv", *inputs, group=op.groups, **_window(op.window))
             case ops.ConvTranspose():
                 self._add(
@@ -138,6 +142,19 @@ class _Writer:
                 self._add("Mul", *inputs, self._reshaped(node.inputs["scale"], 0, 0, 1, 1))
             case layer_ops.GroupNorm():
                 self._group_norm(op, *inputs)
+            case layer_ops.LayerNorm() if not is_flat(inputs[0], self._layers):
+                pixels = self._add("Transpose", inputs[0], perm=TO_LAST)
+                y = self._add("LayerNormalization", pixels, *inputs[1:], epsilon=op.eps)
+                self._add("Transpose", y, perm=TO_FIRST)
+            case layer_ops.LayerNorm():
+                self._add("LayerNormalization", *inputs, epsilon=op.eps)
+            case layer_ops.LayerScale():
+                x, weight = inputs
+                self._add(
+                    "Mul", x, self._reshaped(weight, -1) if is_flat(x, self._layers) else self._per_channel(weight)
+                )
+            case layer_ops.GlobalResponseNorm():
+                self._response_norm(op, *inputs)
             case layer_ops.ChannelConv():
                 reach = self._parameters[inputs[1]][-1] // 2
                 self._add(
@@ -184,6 +201,12 @@ class _Writer:
         groups = self._add("InstanceNormalization", self._reshaped(x, 0, op.groups, -1), ones, zeros, epsilon=op.eps)
         y = self._add("Mul", self._add("Reshape", groups, self._add("Shape", x)), self._per_channel(weight))
         self._add("Add", y, self._per_channel(bias))
+
+    def _response_norm(self, op: layer_ops.GlobalResponseNorm, x: str, weight: str, bias: str) -> None:
+        norms = self._reduced("L2", x, (2, 3))
+        shares = self._add("Div", norms, self._add("Add", self._reduced("mean", norms, (1,)), self._real(op.eps)))
+        y = self._add("Mul", self._add("Mul", x, shares), self._per_channel(weight))
+        self._add("Add", x, self._add("Add", y, self._per_channel(bias)))
 
     def _quantize(self, x: str, zero: int = 0) -> None:
         self._add("QuantizeLinear", x, self._real(1), self._constant(zero, np.uint8))

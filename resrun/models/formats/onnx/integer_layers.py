@@ -117,7 +117,9 @@ class _Int8Rewriter:
         weight, (x_scale, lowest) = self._parameters.get(node.inputs["weight"]), self._grids[x]
         bias = self._parameters.get(node.inputs["bias"]) if "bias" in node.inputs else Constant.of(0.0)
         pads_with_zero = not lowest or (not any(op.window.sides(self._shapes[x])) and not op.window.same)
-        if not (weight and weight.levels and bias and pads_with_zero and fits_int8(weight.shape, op.groups, wide=True)):
+        if not (weight and weight.levels and bias and pads_with_zero and len(weight.shape) == 4):
+            return None
+        if not fits_int8(weight.shape, op.groups, wide=True):
             return None
         levels, count = weight.levels, weight.shape[0]
         if levels.scale.shape not in ((), (count, 1, 1, 1)) or levels.integers.dtype.itemsize > 1:

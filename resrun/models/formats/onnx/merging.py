@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from resrun.graph.graph import Graph, Node
-from resrun.graph.layer_ops import GroupNorm
-from resrun.graph.ops import MAX_WINDOW, BatchNorm, Conv, Shape, Weighted
+from resrun.graph.layer_ops import GroupNorm, LayerScale
+from resrun.graph.ops import MAX_WINDOW, Add, BatchNorm, Conv, Shape, Weighted
 from resrun.graph.tensor_ops import Binary, Pad
 from resrun.models.formats.onnx.names import Names
 from resrun.models.formats.onnx.values import Constant
@@ -15,6 +15,7 @@ from resrun.models.formats.onnx.values import Constant
 def merged(graph: Graph, shapes: dict[str, Shape], parameters: dict[str, Constant], names: Names) -> Graph:
     """Fold zero padding into the convolution after it, and a per-channel add or multiply into the layer before it.
 
+    A per-channel multiply that ends a residual branch is a LayerScale. Any other stays a constant, and is not trained.
     `parameters` is changed to match. The outputs keep their order, but may get other names.
     """
     kept: dict[str, Node] = {}
@@ -25,11 +26,22 @@ def merged(graph: Graph, shapes: dict[str, Shape], parameters: dict[str, Constan
         vector = before and graph.sole_consumer(original.inputs["x"]) and _per_channel_operand(node, shapes, parameters)
         if before and vector and (joined := _absorbing(before, node, vector, parameters, names)):
             kept[before.name], moved[node.name] = joined, before.name
+        elif vector and node.op == Binary("multiply") and _ends_a_branch(graph, original):
+            weight = names.new(vector.stored.name if vector.stored else f"{node.name}.weight")
+            parameters[weight] = vector.as_stored()
+            kept[node.name] = replace(node, op=LayerScale(), inputs={"x": node.inputs["x"], "weight": weight})
         else:
             kept[node.name] = _with_pad_folded(node, before) if before else node
     sizes = {name: constant.shape for name, constant in parameters.items()}
     outputs = [moved.get(name, name) for name in graph.outputs]
     return replace(graph, parameters=sizes, nodes=tuple(kept.values())).with_outputs(outputs)
+
+
+def _ends_a_branch(graph: Graph, node: Node) -> bool:
+    before, after = graph.producers[node.inputs["x"]], graph.sole_consumer(node.output)
+    if before.op == Binary("add"):  # a bias
+        before = graph.producers.get(before.inputs["x"], before)
+    return isinstance(before.op, Weighted) and after is not None and after.op == Add()
 
 
 def _per_channel_operand(node: Node, shapes: dict[str, Shape], parameters: dict[str, Constant]) -> Constant | None:

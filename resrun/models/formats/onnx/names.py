@@ -8,7 +8,7 @@ from onnx import NodeProto
 
 LONGEST_NAME = 100
 WEIGHTED = (
-    *("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization"),
+    *("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "LayerNormalization"),
     *("QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger"),
 )
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from resrun.engine.reference import compute
 from resrun.graph.graph import Graph, Node
 from resrun.graph.int8_ops import UINT8_MAX
+from resrun.graph.layer_ops import LayerNorm
 from resrun.graph.ops import Add, BatchNorm, Conv, Pool, Relu, Shape
 from resrun.graph.tensor_ops import Binary, Reduce, TensorOp, Transpose, Unary
 from resrun.models.formats.onnx.allowance import Allowance
@@ -54,7 +55,7 @@ def prologue_of(graph: Graph, constants: Mapping[str, Constant], image: Shape, a
             ends[node.output] = True
         else:
             ends |= dict.fromkeys(reached, False)
-            reduces |= isinstance(node.op, Reduce)
+            reduces |= isinstance(node.op, Reduce | LayerNorm)
     maps = (_fit_map(graph.with_outputs([end]), constants, image, is_norm, allowance) for end, is_norm in ends.items())
     return Prologue(list(filter(None, maps)), bounds, reduces, _stem_norm(graph, constants))
 

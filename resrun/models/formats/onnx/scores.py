@@ -164,7 +164,7 @@ class _ScoreFinder:
     def _bounds_of(self, node: Node) -> Bounds | None:
         """The range of a value computed from probabilities, such as an ensemble's mean or percentages. Else None."""
         op, given = node.op, [self._bounds.get(value) for value in node.inputs.values()]
-        is_hard_sigmoid = op == Unary("clip", 0, 1)
+        is_hard_sigmoid = op in (Unary("clip", 0, 1), Unary("hardsigmoid"))
         if isinstance(op, Softmax) or is_hard_sigmoid or self._activation(node.output)[0] in ("Softmax", "Sigmoid"):
             return 0, 1
         if given[0] and given[0][0] >= 0 and self._normalised_from(node.output):

@@ -12,6 +12,7 @@ from resrun.graph.int8_ops import FLOAT
 from resrun.graph.ops import Shape
 from resrun.models.formats.onnx.allowance import Allowance
 from resrun.models.formats.onnx.file import Body, OnnxFile, OnnxNode
+from resrun.models.formats.onnx.idioms import LAST_OPS, recognised
 from resrun.models.formats.onnx.integer_layers import with_integer_layers
 from resrun.models.formats.onnx.integer_values import as_integers, as_numbers, translated
 from resrun.models.formats.onnx.merging import merged
@@ -84,9 +85,7 @@ class Translation:
     ) -> None:
         sizes = [entry.sizes or ("?",) * 3 for entry in file.inputs.values()]
         fixed = all(isinstance(size, int) for shape in sizes for size in shape[2:])
-        self.translator = Translator(
-            file.opset, allowance, fixed=fixed, of_images=of_images, channels_last=channels_last
-        )
+        self.translator = Translator(file.opset, allowance, fixed=fixed, of_images=of_images)
         values: dict[str, Value] = {
             name: given if isinstance(given, Constant) else Activation(self.translator.names.new(name), given)
             for name, given in inputs.items()
@@ -120,7 +119,8 @@ class Translation:
 
     def _translate_layer(self, layer: OnnxNode, values: MutableMapping[str, Value]) -> Sequence[Value]:
         self.translator.layer, where = layer, f"layer {layer.name} ({layer.op})"
-        inputs = [values[name] if name else None for name in layer.inputs]
+        given = ((name, values[name] if name else None) for name in layer.inputs)
+        inputs = [value.named(name) if isinstance(value, Constant) else value for name, value in given]
         try:
             rule, t = RULES[layer.op], self.translator
             if rule.takes_integers:
@@ -130,6 +130,8 @@ class Translation:
             results = [result] if isinstance(result, Activation | Constant) else result
             if not isinstance(results, Body) and not all(isinstance(r, Activation | Constant) for r in results):
                 raise TypeError("a result is not a tensor")
+            if layer.op in LAST_OPS and not isinstance(results, Body):
+                results = [recognised(t, y) for y in results]
         except (ModelError, ShapeError) as error:
             raise type(error)(f"{where}: {shown(error, 1000)}") from None
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

@@ -11,8 +11,20 @@ from numpy.typing import NDArray
 from resrun.errors import ModelError, ShapeError
 from resrun.graph.graph import Node
 from resrun.graph.int8_ops import FLOAT
-from resrun.graph.layer_ops import Gate
-from resrun.graph.ops import MAX_WINDOW, Add, BatchNorm, Conv, ConvTranspose, Dense, Op, Pool, Relu, Shape, require
+from resrun.graph.layer_ops import Gate, GlobalResponseNorm, LayerNorm
+from resrun.graph.ops import (
+    MAX_WINDOW,
+    Add,
+    BatchNorm,
+    Conv,
+    ConvTranspose,
+    Op,
+    Pool,
+    Relu,
+    Shape,
+    Weighted,
+    require,
+)
 from resrun.graph.tensor_ops import (
     Binary,
     Concat,
@@ -42,6 +54,7 @@ TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)  # the orders that move an image'
 Integers = Value | Sequence[int]  # an input in new opsets is often an attribute in old ones
 
 _PYTORCH_ROLES = {"mean": "running_mean", "variance": "running_var"}
+_FUSED_ACTIVATIONS = Unary("clip", 0, math.inf), Unary("clip", 0, 6), Unary("gelu"), Unary("silu"), Unary("hardswish")
 
 
 class Translator:
@@ -49,11 +62,11 @@ class Translator:
 
     layer: OnnxNode  # the one being translated
 
-    def __init__(self, opset: int, allowance: Allowance, *, fixed: bool, of_images: bool, channels_last: bool) -> None:
+    def __init__(self, opset: int, allowance: Allowance, *, fixed: bool, of_images: bool) -> None:
         self.opset, self.allowance, self.fixed, self.of_images = opset, allowance, fixed, of_images
-        self._channels_last = channels_last
         self.names = Names()
         self.nodes: list[Node] = []
+        self.producers: dict[str, Node] = {}
         self.parameters: dict[str, Constant] = {}
         self.activations: dict[str, Activation] = {}
         self.log_softmaxes: dict[str, str] = {}  # the input of each, by its result
@@ -78,11 +91,8 @@ class Translator:
     def emit(self, op: Op, **given: Value | None) -> Value:
         """Add a node for `op` and return its output, or compute it now if its inputs are constants."""
         inputs = {role: value for role, value in given.items() if value is not None}
-        is_last = any(isinstance(x, Activation) and x.channels_first for x in inputs.values())
-        if is_last and (moved := _for_channels_first(op)) and all(len(x.shape) <= 4 for x in inputs.values()):
-            padded = {role: self.reshape(x, (1,) * (4 - len(x.shape)) + x.shape) for role, x in inputs.items()}
-            y = self.emit(moved, **{role: self.transpose(x, TO_FIRST) for role, x in padded.items()})
-            return self.transpose(y, TO_LAST)
+        if _are_channels_last(*inputs.values()) and (moved := _for_channels_first(op)):
+            return self.transpose(self.emit(moved, **{role: self._as_nchw(x) for role, x in inputs.items()}), TO_LAST)
         constants = {role: value for role, value in inputs.items() if isinstance(value, Constant)}
         sizes = [math.prod(value.shape) for value in inputs.values()]
         # Windows are left to the kernels, which are faster and keep to the budget.
@@ -96,22 +106,28 @@ class Translator:
             return self.constant(fold(op, {role: value.read() for role, value in constants.items()}))
         if len(self.nodes) >= MOST_NODES:
             raise ModelError(f"the network has over {MOST_NODES:,} layers")
-        assists = self.layer.op in WEIGHTED and not isinstance(op, Conv | ConvTranspose | Dense | BatchNorm)
+        is_norm = isinstance(op, LayerNorm | GlobalResponseNorm)
+        assists = self.layer.op in WEIGHTED and not (is_norm or isinstance(op, Weighted | BatchNorm))
         name = self.names.new(f"{self.layer.name}.{type(op).__name__.lower()}" if assists else self.layer.name)
-        sources = {role: self._source(value, name, role) for role, value in inputs.items()}
+        sources = {role: self._source(value, name, role, is_norm) for role, value in inputs.items()}
         self.nodes.append(Node(name, op, sources, (name,)))
+        self.producers[name] = self.nodes[-1]
         return self.noted(Activation(name, shape))
+
+    def _as_nchw(self, x: Value) -> Value:
+        return self.transpose(self.reshape(x, (1,) * (4 - len(x.shape)) + x.shape), TO_FIRST)
 
     def noted(self, x: Activation) -> Activation:
         """Register `x` under its name in `activations`, and return it."""
         self.activations[x.name] = x
         return x
 
-    def _source(self, value: Value, layer: str, role: str) -> str:
+    def _source(self, value: Value, layer: str, role: str, keeps_name: bool) -> str:
         """The name of a node's input. A constant becomes the layer's own parameter, as exporters merge equal ones."""
         if isinstance(value, Activation):
             return value.name
-        name = self.names.new(f"{layer}.{_PYTORCH_ROLES.get(role, role)}")
+        usual = f"{layer}.{_PYTORCH_ROLES.get(role, role)}"
+        name = self.names.new(value.stored.name if keeps_name and value.stored else usual)
         self.parameters[name] = replace(value, dtype=FLOAT)
         return name
 
@@ -122,7 +138,8 @@ class Translator:
         if shape == x.shape:
             return x
         if isinstance(x, Constant):
-            return Constant.of(x.read().reshape(shape)) if x.size <= MOST_INTEGERS else x.reshaped(shape)
+            is_small = x.size <= MOST_INTEGERS
+            return replace(Constant.of(x.read().reshape(shape)), stored=x.stored) if is_small else x.reshaped(shape)
         x = x.unshaped or (x.channels_first if x.shape[3:] == (1,) else None) or x
         if shape == x.shape:
             return x
@@ -141,12 +158,11 @@ class Translator:
             return x.transposed(tuple(order))
         if x.channels_first:
             return self.transpose(x.channels_first, [TO_LAST[axis] for axis in order])
-        is_row = x.unshaped and x.unshaped.shape == (x.shape[0], max(x.shape[1:])) and order[0] == 0
-        if self._channels_last and is_row:
+        if x.is_row and order[0] == 0:
             return self.reshape(x, [x.shape[axis] for axis in order])
         y = self.emit(Transpose(tuple(order)), x=x)
         assert isinstance(y, Activation)
-        return replace(y, channels_first=x) if self._channels_last and tuple(order) == TO_LAST else y
+        return replace(y, channels_first=x) if tuple(order) == TO_LAST else y
 
     def expand(self, x: Value, sizes: Shape) -> Value:
         shape = checked_shape(broadcast(x.shape, sizes))
@@ -182,6 +198,8 @@ class Translator:
             self.allowance.spend(0, FOLDING_BYTES * (x.size + math.prod(shape)))
             return self.constant(x.read().take(indices, axis))
         indices = indices.astype(np.int64) % size
+        if len(x.shape) == 1 and np.array_equal(indices, np.arange(size)):  # how PyTorch's as_strided copies
+            return x
         breaks = np.flatnonzero(np.diff(indices) != 1) + 1
         if len(breaks) >= MOST_PIECES and len(indices) <= MAX_WINDOW:
             return self.emit(Take(axis, size, tuple(indices.tolist())), x=x)
@@ -192,20 +210,24 @@ class Translator:
     def unary(self, function: str, x: Value, alpha: float = 0.0, beta: float = 0.0) -> Value:
         if (function, alpha, beta) in (("linear", 1, 0), ("power", 1, 0), ("clip", -math.inf, math.inf)):
             return x
-        if function == "round" and isinstance(x, Activation) and x.unshaped:  # so that reshapes still cancel
+        op = Unary(function, float(alpha), float(beta))
+        # Before the reshape, a rounding lets reshapes still cancel, and an activation fuses with a dense layer.
+        if (
+            isinstance(x, Activation)
+            and x.unshaped
+            and (function == "round" or (x.is_row and op in _FUSED_ACTIVATIONS))
+        ):
             return self.reshape(self.unary(function, x.unshaped, alpha, beta), x.shape)
-        if (function, alpha, beta) == ("clip", 0, math.inf) and isinstance(x, Activation):
-            if x.unshaped and x.shape == (*x.unshaped.shape, 1, 1):  # so that it fuses with a dense layer
-                return self.reshape(self.unary(function, x.unshaped, alpha, beta), x.shape)
-            if len(x.shape) in (2, 4):
-                return self.emit(Relu(), x=x)
-        return self.emit(Unary(function, float(alpha), float(beta)), x=x)
+        is_relu = op == Unary("clip", 0, math.inf) and isinstance(x, Activation) and len(x.shape) in (2, 4)
+        return self.emit(Relu() if is_relu else op, x=x)
 
     def binary(self, function: str, x: Value, other: Value) -> Value:
         if isinstance(x, Activation) and isinstance(other, Activation):
+            if _are_channels_last(x, other):
+                return self.transpose(self.binary(function, self._as_nchw(x), self._as_nchw(other)), TO_LAST)
             pixel, whole = sorted((x, other), key=lambda value: math.prod(value.shape))
             is_gate = len(whole.shape) == 4 and pixel.shape == (*whole.shape[:2], 1, 1) != whole.shape
-            if function == "multiply" and is_gate and not whole.channels_first:  # it fuses with a residual and a ReLU
+            if function == "multiply" and is_gate:  # it fuses with a residual and a ReLU
                 return self.emit(Gate(), x=whole, scale=self.reshape(pixel, pixel.shape[:2]))
             is_residual = function == "add" and x.shape == other.shape and len(x.shape) in (2, 4)
             return self.emit(Add() if is_residual else Binary(function), x=x, other=other)
@@ -246,6 +268,11 @@ class Translator:
         return self.emit(Reduce(function, tuple(sorted(set(axes)))), x=x) if axes else x
 
 
+def _are_channels_last(*operands: Value) -> bool:
+    is_moved = any(isinstance(x, Activation) and x.channels_first for x in operands)
+    return is_moved and all(len(x.shape) <= 4 for x in operands)
+
+
 def _for_channels_first(op: Op) -> Op | None:
     """The NCHW equivalent of an op on NHWC, or None. Moving ops before the Transpose lets the layers fuse."""
     match op:
@@ -253,6 +280,8 @@ def _for_channels_first(op: Op) -> Op | None:
             return op
         case Pad(before, after, value):
             return Pad(tuple(before[axis] for axis in TO_FIRST), tuple(after[axis] for axis in TO_FIRST), value)
+        case Reduce(function, axes):
+            return Reduce(function, tuple(sorted(TO_LAST[axis] for axis in axes)))
         case Concat(axis) | Slice(axis) | Take(axis):
             return replace(op, axis=TO_LAST[axis])
     return None

@@ -1,9 +1,10 @@
 """What a name in an ONNX graph stands for while the graph is translated."""
 
 import math
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,6 +15,8 @@ from resrun.graph.ops import Shape
 
 MOST_VALUES = 1 << 34  # in one tensor: 69 GB of floats
 MOST_AXES = 32
+
+_PYTORCH_NAME = re.compile(r"(\w{1,50}\.){1,12}[A-Za-z]\w{0,50}")
 
 
 def checked_shape(shape: Shape) -> Shape:
@@ -48,6 +51,11 @@ class Activation:
     def dtype(self) -> np.dtype[Any]:
         return self.quantization.dtype if self.quantization else FLOAT
 
+    @property
+    def is_row(self) -> bool:
+        """Whether it is (N, features) with more axes of size 1."""
+        return bool(self.unshaped and self.unshaped.shape == (*self.shape[:1], max(self.shape[1:], default=0)))
+
 
 @dataclass(frozen=True, eq=False)
 class Levels:
@@ -58,6 +66,13 @@ class Levels:
     scale: NDArray[Any]
 
 
+class Stored(NamedTuple):
+    """A PyTorch tensor's name and shape in the file."""
+
+    name: str
+    shape: Shape
+
+
 @dataclass(frozen=True, eq=False)
 class Constant:
     """A value that is known at import. It need not be in memory: `fill` writes it into an array of any strides."""
@@ -66,6 +81,7 @@ class Constant:
     dtype: np.dtype[Any]
     fill: Callable[[NDArray[Any]], None] = field(repr=False)
     levels: Levels | None = None
+    stored: Stored | None = None  # the tensor that has these values in this order
 
     def __post_init__(self) -> None:
         checked_shape(self.shape)
@@ -103,12 +119,22 @@ class Constant:
             if not np.may_share_memory(view, out):
                 out[...] = view.reshape(shape)
 
-        return Constant(shape, self.dtype, fill)
+        return Constant(shape, self.dtype, fill, stored=self.stored)
+
+    def as_stored(self) -> "Constant":
+        """A value for each channel, in the shape that the file stores it in, or else as a vector."""
+        is_vector = self.stored and max(self.stored.shape, default=0) == self.size
+        return self.reshaped(self.stored.shape if self.stored and is_vector else (self.size,))
+
+    def named(self, name: str) -> "Constant":
+        """This constant, noting `name` if it is one of PyTorch's, such as blocks.0.gamma."""
+        return replace(self, stored=Stored(name, self.shape)) if _PYTORCH_NAME.fullmatch(name) else self
 
     def transposed(self, order: tuple[int, ...]) -> "Constant":
         """A lazy transpose, which is filled in place, so that a large dense layer is never in memory twice."""
         shape = tuple(self.shape[axis] for axis in order)
-        return Constant(shape, self.dtype, lambda out: self.fill(out.transpose(np.argsort(order).tolist())))
+        stored, back = self.stored if self.size in shape else None, np.argsort(order).tolist()
+        return Constant(shape, self.dtype, lambda out: self.fill(out.transpose(back)), stored=stored)
 
 
 Value = Activation | Constant

@@ -18,6 +18,7 @@ _UNARY: dict[str, tuple[str, float, float]] = {
     "Abs": ("abs", 0, 0),
     "Erf": ("erf", 0, 0),
     "Exp": ("exp", 0, 0),
+    "HardSwish": ("hardswish", 0, 0),
     "Log": ("log", 0, 0),
     "Neg": ("linear", -1, 0),
     "Reciprocal": ("power", -1, 0),
@@ -81,12 +82,21 @@ def clip(t: Translator, x: Value, min: Value | float | None = None, max: Value |
 
 @rule("HardSigmoid")
 def hard_sigmoid(t: Translator, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    if math.isclose(alpha, 1 / 6, rel_tol=1e-6) and beta == 0.5:  # PyTorch's
+        return t.unary("hardsigmoid", x)
     return t.unary("clip", t.unary("linear", x, alpha, beta), 0, 1)
 
 
-@rule("HardSwish")
-def hard_swish(t: Translator, x: Value) -> Value:
-    return t.binary("multiply", x, hard_sigmoid(t, x, alpha=1 / 6))
+@rule("Gelu")
+def gelu(t: Translator, x: Value, *, approximate: str = "none") -> Value:
+    if approximate == "none":
+        return t.unary("gelu", x)
+    if approximate != "tanh":
+        raise ModelError(f"there is no approximation {approximate!r}")
+    # (1 + tanh(z)) / 2 is sigmoid(2 z).
+    gain = 2 * math.sqrt(2 / math.pi)
+    slope = t.unary("linear", t.unary("power", x, 2), 0.044715 * gain, gain)
+    return t.binary("multiply", x, t.unary("sigmoid", t.binary("multiply", x, slope)))
 
 
 @rule("Identity")

@@ -5,8 +5,8 @@ import math
 from resrun.graph.ops import BatchNorm, Conv, Dense, Window, require
 from resrun.graph.tensor_ops import broadcast
 from resrun.models.formats.onnx.rules.table import rule
-from resrun.models.formats.onnx.translator import Translator
-from resrun.models.formats.onnx.values import Constant, Value
+from resrun.models.formats.onnx.translator import TO_LAST, Translator
+from resrun.models.formats.onnx.values import Activation, Constant, Value
 
 STACKED_GEMM = 29  # the opset from which a Gemm's first operand may have any rank
 LEAST_EPSILON = 1e-30  # that a model file holds
@@ -45,6 +45,8 @@ def _dense(t: Translator, x: Value, weight: Value, bias: Value | None = None) ->
     shape = *x.shape[:-1], weight.shape[0]
     if not all(x.shape + weight.shape):
         return t.expand(bias, shape) if bias and all(shape) else Constant.of(0.0, shape)
+    if isinstance(x, Activation) and x.channels_first and isinstance(weight, Constant):  # on each pixel
+        return t.transpose(t.emit(Conv(Window((1, 1))), x=x.channels_first, weight=weight, bias=bias), TO_LAST)
     rows = t.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
     return t.reshape(t.emit(Dense(), x=rows, weight=weight, bias=bias), shape)
 

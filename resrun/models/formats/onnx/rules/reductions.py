@@ -94,7 +94,7 @@ def softmax(t: Translator, x: Value, *, axis: int | None = None) -> Value:
             y = t.binary("subtract", shifted, _log_of_sum(t, shifted, powers, axes))
     is_whole = math.prod(rows.shape[axis] for axis in axes) == math.prod(x.shape[1:]) and 0 not in axes
     if is_whole and t.layer.op == "LogSoftmax" and isinstance(y, Activation) and isinstance(rows, Activation):
-        t.log_softmaxes[y.name] = rows.name
+        t.log_softmaxes[(y.channels_first or y).name] = rows.name
     return t.reshape(y, x.shape)
 
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from resrun.errors import ModelError
-from resrun.graph.ops import AvgPool, Conv, ConvTranspose, Dense, MaxPool, Window, require
+from resrun.graph.ops import AvgPool, Conv, ConvTranspose, Dense, MaxPool, Shape, Window, require
 from resrun.models.formats.onnx.rules.reductions import reduced
 from resrun.models.formats.onnx.rules.table import rule
 from resrun.models.formats.onnx.translator import Translator
-from resrun.models.formats.onnx.values import Activation, Value
+from resrun.models.formats.onnx.values import Activation, Constant, Value
 
 Sizes = Sequence[int] | None
 
@@ -64,6 +64,8 @@ def conv(
     if features and features.shape == x.shape[:2] and (group, window.kernel) == (1, (1, 1)) and not any(window.padding):
         y = t.emit(Dense(), x=features, weight=t.reshape(weight, weight.shape[:2]), bias=bias)  # a head, after pooling
         return t.reshape(y, (*y.shape, 1, 1))
+    if isinstance(weight, Constant) and weight.stored and (*weight.stored.shape, 1, 1) == weight.shape and group == 1:
+        weight = weight.reshaped(weight.stored.shape)  # a linear layer's matrix, as `export` writes it
     return t.emit(Conv(window, group), x=x, weight=weight, bias=bias)
 
 
@@ -97,6 +99,12 @@ def conv_transpose(
     return t.emit(ConvTranspose(window, group, (rows, columns)), x=x, weight=weight, bias=bias)
 
 
+def _covers(window: Window, x: Shape) -> bool:
+    """Whether one window holds the whole image. In ceil mode it may hang over the edges."""
+    is_larger = all(reach >= size for reach, size in zip(window.kernel, x[2:], strict=True))
+    return is_larger and window.dilation == (1, 1) and window.output_size(x) == (1, 1)
+
+
 @rule("MaxPool", "AveragePool")
 def pool(
     t: Translator,
@@ -124,8 +132,8 @@ def pool(
     is_average, is_bare = t.layer.op == "AveragePool", not any(window.sides(x.shape))
     if is_bare and window.kernel == window.stride == (1, 1):
         y = x
-    elif is_average and is_bare and t.fixed and window.kernel == x.shape[2:] and window.dilation == (1, 1):
-        y = reduced(t, "mean", x, (2, 3))  # how old exporters write a global pool
+    elif is_average and is_bare and t.fixed and _covers(window, x.shape):
+        y = reduced(t, "mean", x, (2, 3))  # how old exporters, and transformers' EfficientNet, write a global pool
     else:
         y = t.emit(AvgPool(window, bool(count_include_pad)) if is_average else MaxPool(window), x=x)
     return y if rank == 2 else t.reshape(y, (*y.shape[:3], *others))
