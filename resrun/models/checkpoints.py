@@ -17,7 +17,7 @@ from resrun.graph.ops import Dense, Shape
 from resrun.models.families.family import Recognised, is_non_commercial
 from resrun.models.families.heads import THROUGH_ONNX
 from resrun.models.families.recognition import Hints, recognise
-from resrun.models.families.variant import STEM_POOLS
+from resrun.models.families.variant import STEM_POOLS, TENSORFLOW, Variant, in_words, variant_of
 from resrun.models.formats.configs import Config
 from resrun.models.imagenet import default_classes, wordnet_ids
 from resrun.models.input_statistics import implied_normalisation, input_statistics
@@ -32,9 +32,11 @@ from resrun.models.notes import (
     says_regression,
 )
 from resrun.models.overrides import Overrides
+from resrun.models.padding import padding_shown
 from resrun.models.script_settings import (
     architectures_in,
     preprocessing_in,
+    require_stated_layers,
     require_usual_layers,
     variant_in,
     with_byte_statistics,
@@ -47,6 +49,12 @@ from resrun.system.text import printable, some_of
 log = logging.getLogger("resrun")
 
 _STATISTICS = "data_preprocessor.mean", "data_preprocessor.std"  # OpenMMLab's, of pixels from 0 to 255
+_READINGS = {
+    "plain": "the usual one",
+    TENSORFLOW: "TensorFlow's padding (timm's tf_ names)",
+    "avg-pool": "timm's aa names",
+    "blur-pool": "its blur names",
+}
 _MOST_COLOURS = 4  # a convolution with so few inputs reads the picture
 _CLASSIFIER_WEIGHT = re.compile(r"(.*\.)?(fc|classifier|last_linear)(\.\d)?\.weight")
 
@@ -87,6 +95,11 @@ def from_checkpoint(
     hints = Hints(variant, (*architectures_in(notes), ("its name", file_name)), variant_in(notes))
     name, found, used = recognised(tensors, hints)
     weights = Weights(used, found.graph, found.stored_names)
+    if found.readings and (shown := _reading(found, weights, label)):
+        name, found, used = recognised(tensors, Hints(shown))
+        weights = Weights(used, found.graph, found.stored_names)
+    if overrides.variant is None:
+        require_stated_layers(notes, found)
     for choice in found.choices:
         log.info("%s: %s", label, printable(choice))
     if left_out := tensors.layouts.keys() - used.layouts.keys() - set(_STATISTICS):
@@ -110,6 +123,23 @@ def from_checkpoint(
     if config.multi_label or says_multi_label(notes):
         return with_sigmoids(network)
     return replace(with_implied_task(network), doubt=_doubt(found, notes, config, label))
+
+
+def _reading(found: Recognised, weights: Weights, label: str) -> Variant | None:
+    """Choose among variants with the same tensors. None if the one that was built stands. Raises if it is unclear."""
+    shown = padding_shown(found.graph, weights)
+    choices = " or ".join(f"--variant {word} for {_READINGS[word]}" for word in found.readings)
+    if found.named is not None:
+        if shown in found.readings and (shown == TENSORFLOW) != (TENSORFLOW in found.named):
+            raise ModelError(
+                f"by its name it is the variant {in_words(found.named)}, but its BatchNorm statistics are those of "
+                f"{shown}. Give {choices}"
+            )
+        return None
+    if shown not in found.readings:
+        raise ModelError(f"several networks have these tensors, and nothing says which this is. Give {choices}")
+    log.info("%s: by its BatchNorm statistics, it is the variant %s.", label, shown)
+    return variant_of(shown) if shown == TENSORFLOW else None
 
 
 def _doubt(found: Recognised, notes: Notes, config: Config, label: str) -> Doubt | None:
@@ -153,7 +183,9 @@ def _preprocessing(
     if config.preprocessing:
         return _over_channels(config.preprocessing, found.channels, label)
     usual = Preprocessing.for_channels(found.channels)
-    usual = replace(usual, size=found.image_size, resize=found.image_size) if found.image_size else usual
+    if found.geometry:
+        size, resize, interpolation = found.geometry
+        usual = replace(usual, size=size, resize=resize, interpolation=interpolation)
     stated, keys, is_normalised = preprocessing_in(notes, usual, found, given)
     stated = _over_channels(stated, found.channels, label)
     if tensors.layouts.keys() & set(_STATISTICS):

@@ -1,7 +1,7 @@
 """What the arguments that a training script saved in a checkpoint say of its network and its preprocessing."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
@@ -13,8 +13,11 @@ from resrun.data.class_names import parsed
 from resrun.data.images.preprocessing import INTERPOLATIONS, Preprocessing
 from resrun.errors import ModelError
 from resrun.graph.head import Head
+from resrun.graph.layer_ops import GroupNorm, LayerNorm
+from resrun.graph.ops import BatchNorm, Conv
 from resrun.models.families.family import Recognised
 from resrun.models.families.heads import THROUGH_ONNX
+from resrun.models.families.table import FAMILIES
 from resrun.models.families.variant import Variant
 from resrun.models.formats.configs import TIMM_CROP_PCT, Json, timm_preprocessing
 from resrun.models.formats.processor import resize_before_crop
@@ -27,7 +30,6 @@ _USUAL_LAYERS: dict[str, tuple[object, ...]] = {
     "gp": ("avg", "fast", "fastavg"),
     "global_pool": ("avg", "fast", "fastavg", True),
     "output_stride": (32,),
-    "act_layer": ("relu", "silu", "swish"),
     "aa_layer": ("avg", "blur"),
 }
 _VARIANT_WORDS = {"act_layer": {"silu": "silu", "swish": "silu"}, "aa_layer": {"avg": "avg-pool", "blur": "blur-pool"}}
@@ -56,6 +58,21 @@ def variant_in(notes: Notes) -> Variant:
     texts = noted(notes, ("cfg", "config")).values()
     is_caffes = any(isinstance(text, str) and _CAFFE_STYLE.search(text) for text in texts)
     return stem_pool_in(notes) | words | ({"early-stride"} if is_caffes else set())
+
+
+def require_stated_layers(notes: Notes, found: Recognised) -> None:
+    """Raise if the notes state an activation, an eps or a padding that the graph does not have."""
+    ops = [node.op for node in found.graph.nodes]
+    built: dict[str, Collection[object]] = {
+        "act_layer": next(family.activations for family in FAMILIES if family.name == found.family),
+        "bn_eps": {op.eps for op in ops if isinstance(op, BatchNorm)},
+        "norm_eps": {op.eps for op in ops if isinstance(op, BatchNorm | LayerNorm | GroupNorm)},
+        "pad_type": ["same"] * any(isinstance(op, Conv) and op.window.same is not None for op in ops),
+    }
+    for name, values in built.items():
+        for key, value in noted(notes, [name]).items():
+            if value and isinstance(value, str | int | float) and value not in values:
+                raise ModelError(f"its {key} is {value!r}, which resrun does not build. To run it, {THROUGH_ONNX}")
 
 
 def require_usual_layers(notes: Notes) -> None:

@@ -7,9 +7,9 @@ from resrun.errors import UsageError
 from resrun.graph.blocks import Block, blocks
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
-from resrun.graph.layer_ops import LayerNorm, inside_gates
-from resrun.graph.ops import BatchNorm, Conv, GlobalAvgPool, Pool, Relu
-from resrun.graph.tensor_ops import Unary
+from resrun.graph.layer_ops import LayerNorm
+from resrun.graph.ops import Add, BatchNorm, Conv, GlobalAvgPool, Pool, Relu
+from resrun.graph.tensor_ops import Slice, Unary
 from resrun.models.families.table import stage_of
 
 STAGES = "stem", "layer1", "layer2", "layer3", "layer4"
@@ -45,31 +45,25 @@ def _feature_map_stages(graph: Graph) -> dict[str, int]:
         end = max((i for i, run in enumerate(body) if any(isinstance(node.op, Conv) for node in run)), default=-1)
         while 0 <= end < len(body) - 1 and all(isinstance(node.op, BatchNorm | Relu | Unary) for node in body[end + 1]):
             end += 1
-        starts = [_start_of_block(graph, runs, i) for i, run in enumerate(runs[: end + 1]) if any(map(_shrinks, run))]
+        starts = [_start_of_block(runs, i) for i, run in enumerate(runs[: end + 1]) if any(map(_shrinks, run))]
         for index in range(end + 1):
             stages[index] = max(0, len(STAGES) - 1 - sum(start > index for start in starts))
     return {node.name: stage for run, stage in zip(runs, stages, strict=True) for node in run}
 
 
-def _start_of_block(graph: Graph, runs: list[Block], strided: int) -> int:
-    """The run at which the stage of this strided run starts."""
+def _start_of_block(runs: list[Block], strided: int) -> int:
+    """The run that starts the block of this strided run. An expansion or a norm may come before the stride."""
     if strided == 0:  # ConvNeXt's stem has all of the first stage's stride
         return 2 if len(runs) > 2 and isinstance(runs[1][0].op, LayerNorm) else 0
-    if isinstance(runs[strided - 1][-1].op, LayerNorm):
-        return strided - 1
-    gates = inside_gates(graph)
-    convs = [(i, n) for i, run in enumerate(runs) for n in run if isinstance(n.op, Conv) and n.name not in gates]
-    shapes = [graph.parameters.get(node.inputs["weight"], (0, 0)) for _, node in convs]
-    at = next((at for at, (index, _) in enumerate(convs) if index == strided), 0)
-    if not 1 < at < len(convs) - 1:
-        return strided
-    earlier, expansion, depthwise, projection = shapes[at - 2 : at + 2]
-    if not (depthwise[1] == 1 and expansion[0] > expansion[1] and projection[0] < projection[1]):
-        return strided
-    # An inverted residual block. MobileNetV4's may start with another depthwise layer, which has no activation.
-    first, second = convs[at - 2][0], convs[at - 1][0]
-    is_linear = all(isinstance(node.op, Conv | BatchNorm) for run in runs[first:second] for node in run)
-    return first if earlier[1] == 1 and is_linear else second
+    for start in range(strided, 0, -1):
+        if any(isinstance(node.op, Add) or (start < strided and _shrinks(node)) for node in runs[start]):
+            break
+        last = runs[start - 1][-1].op  # the block before ends without an activation, in a sum or a projection
+        if isinstance(last, Add | Conv | BatchNorm) and isinstance(runs[start][0].op, Conv | Slice | LayerNorm):
+            before = start - 1 - isinstance(last, BatchNorm)
+            conv = runs[before][0].op  # if it is depthwise, it is the first layer of MobileNetV4's block
+            return before if isinstance(conv, Conv) and conv.groups > 1 and not isinstance(last, Add) else start
+    return strided
 
 
 def _shrinks(node: Node) -> bool:

@@ -2,10 +2,13 @@
 
 Where the classifier reads an average over the last feature map, a class's logit is the average of that map weighted by
 the class's row, plus a bias. Leaving out the average shows what each place adds to the logit.
+
+If layers come between the average and the classifier, the row is their gradient too, as in Grad-CAM (Selvaraju et al.,
+2017). A LayerNorm's deviation counts as a constant: its gradient would subtract the very features that gave the class.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +17,14 @@ from PIL import Image
 
 from resrun.engine.backend import Array
 from resrun.engine.plan import FLOAT_BYTES
-from resrun.graph.graph import Graph
+from resrun.engine.reference import compute
+from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
-from resrun.graph.ops import Shape
+from resrun.graph.layer_ops import LayerNorm
+from resrun.graph.ops import Product, Shape
 
 LONGEST_SIDE = 16  # a larger map is averaged down to this
+_STEP = np.float32(1e-2)  # of a central difference
 
 
 class NoMaps(Exception):
@@ -30,6 +36,8 @@ class MapSource:
     features: str  # the value that is pooled ...
     shape: Shape  # ... and its (C, H, W)
     weight: str | None  # None where the pooled channels are themselves the logits, as in SqueezeNet
+    neck: tuple[Node, ...]  # the layers between the pool and the classifier
+    width: int  # of the classifier's rows
 
     @property
     def feature_bytes(self) -> int:
@@ -37,15 +45,18 @@ class MapSource:
 
 
 def map_source(graph: Graph, image: Shape) -> MapSource:
-    if not (found := Head(graph).pooled) or found.neck:
-        raise NoMaps("this network does not end in global average pooling and one dense layer")
-    (features, _, weight), shapes = found, graph.shapes_for(image)
+    if not (found := Head(graph).pooled) or (found.neck and not found.weight):
+        raise NoMaps("this network does not end in global average pooling and a dense layer")
+    (features, neck, weight), shapes = found, graph.shapes_for(image)
     pooled, read = shapes[features], shapes[weight or graph.outputs[0]][1]
-    if pooled[:2] != (1, read):
+    widths = [pooled[1], *(math.prod(shapes[node.output]) for node in neck)]
+    sizes = (math.prod(shapes[node.inputs["weight"]]) if isinstance(node.op, Product) else 0 for node in neck)
+    are_matrices = all(size in (0, a * b) for size, a, b in zip(sizes, widths, widths[1:], strict=False))
+    if (pooled[0], widths[-1]) != (1, read) or not are_matrices:
         raise NoMaps("this network's classifier reads more than one pooled feature map")
     if pooled[2:] == (1, 1):
         raise NoMaps("at this image size, the network's last feature map is a single pixel")
-    return MapSource(features, pooled[1:], weight)
+    return MapSource(features, pooled[1:], weight, neck, read)
 
 
 def class_rows(weight: Array | None, channels: int, classes: Collection[int], binary: bool = False) -> dict[int, Array]:
@@ -53,6 +64,32 @@ def class_rows(weight: Array | None, channels: int, classes: Collection[int], bi
     if binary:
         return {k: (2 * k - 1) * class_rows(weight, channels, [0])[0] for k in classes}
     return {k: np.eye(1, channels, k, np.float32)[0] if weight is None else weight[k].flatten() for k in classes}
+
+
+def before_neck(rows: Array, neck: Sequence[Node], weights: Mapping[str, Array], features: Array) -> Array:
+    """The classifier's rows, (K, width), as weights for the channels of one image's features, (C, H, W)."""
+    if not neck:
+        return rows
+    *earlier, node = neck
+    x = features.mean((1, 2))[None]
+    for layer in earlier:
+        x = _output(layer, weights, x)
+    if isinstance(node.op, Product):
+        rows = rows @ weights[node.inputs["weight"]].reshape(rows.shape[1], -1)
+    elif isinstance(node.op, LayerNorm):
+        rows = rows * weights[node.inputs["weight"]] / np.sqrt(x.var() + node.op.eps)
+        rows = rows - rows.mean(1, keepdims=True)
+    else:  # BatchNorm or an activation, which acts on each channel alone
+        above, below = (_output(node, weights, x + step) for step in (_STEP, -_STEP))
+        rows = rows * (above - below) / (2 * _STEP)
+    return before_neck(rows, earlier, weights, features)
+
+
+def _output(node: Node, weights: Mapping[str, Array], x: Array) -> Array:
+    if not isinstance(node.op, Product):
+        return compute(node, {**weights, node.inputs["x"]: x})[node.output].astype(np.float32)
+    weight, bias = weights[node.inputs["weight"]], weights[node.inputs["bias"]] if "bias" in node.inputs else 0
+    return x @ weight.reshape(len(weight), -1).T + bias
 
 
 def activation_maps(features: Array, rows: Sequence[Array]) -> NDArray[np.uint8]:

@@ -13,7 +13,7 @@ from resrun.engine.backend import Array
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.errors import BudgetError, ImageError
 from resrun.models.tasks.sigmoid import BINARY
-from resrun.report.maps import MapSource, NoMaps, activation_maps, class_rows, map_source
+from resrun.report.maps import MapSource, NoMaps, activation_maps, before_neck, class_rows, map_source
 from resrun.report.tally import TalliedImage
 from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
@@ -35,6 +35,7 @@ class Picture:
 class _Mapper:
     source: MapSource
     rows: dict[int, Array]
+    neck_weights: dict[str, Array]
     predictor: Predictor
 
 
@@ -57,14 +58,18 @@ class Pictures:
         network, budget = self._session.network, self._session.budget
         source = map_source(network.graph, self._options.preprocessing.shape)
         classes = {index for entry in self._entries for index in _mapped_classes(entry)}
-        budget = budget.reserve("class rows", FLOAT_BYTES * len(classes) * source.shape[0])
+        parameters = network.graph.parameters
+        neck = {name: parameters[name] for node in source.neck for name in node.inputs.values() if name in parameters}
+        values = len(classes) * source.width + 3 * sum(map(math.prod, neck.values()))
+        budget = budget.reserve("class rows", FLOAT_BYTES * values)
         if source.weight:  # it may be stored in another type, and so be there twice while it is read
-            budget.require(3 * FLOAT_BYTES * math.prod(network.graph.parameters[source.weight]), "the classifier", "")
+            budget.require(3 * FLOAT_BYTES * math.prod(parameters[source.weight]), "the classifier", "")
         options = replace(self._options, result_bytes=source.feature_bytes + 3 * self._options.preprocessing.size**2)
         predictor = Predictor(Session(network, self._session.runtime, budget), options, source.features)
         predictor.schedule(len(self._entries))
         weight = network.weights[source.weight] if source.weight else None
-        return _Mapper(source, class_rows(weight, source.shape[0], classes, network.task == BINARY), predictor)
+        rows = class_rows(weight, source.width, classes, network.task == BINARY)
+        return _Mapper(source, rows, {name: network.weights[name] for name in neck}, predictor)
 
     def __iter__(self) -> Iterator[Picture]:
         paths, mapper = (entry.path for entry in self._entries), self._mapper
@@ -78,7 +83,10 @@ class Pictures:
                 yield self._picture(entry, seen)
             else:
                 pixels, features = seen
-                maps = activation_maps(features, [mapper.rows[index] for index in _mapped_classes(entry)])
+                rows = np.stack([mapper.rows[index] for index in _mapped_classes(entry)])
+                maps = activation_maps(
+                    features, [*before_neck(rows, mapper.source.neck, mapper.neck_weights, features)]
+                )
                 yield self._picture(entry, pixels, *maps)
 
     def _picture(

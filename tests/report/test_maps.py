@@ -68,7 +68,7 @@ def test_maps_and_thumbnails_against_float64(tmp_path, head, file, fit, backend)
     ("ending", "size", "reason"),
     [
         ([nn.Flatten(), nn.Linear(384, 4)], 32, "does not end in global average pooling"),
-        ([*POOLED, nn.Linear(6, 5), nn.ReLU(), nn.Linear(5, 4)], 32, "does not end in global average pooling"),
+        ([nn.AdaptiveAvgPool2d(1), nn.Conv2d(6, 6, 1, groups=2), nn.Flatten(), nn.Linear(6, 4)], 32, "more than one"),
         ([*POOLED, nn.Linear(6, 4)], 4, "is a single pixel"),
     ],
 )

@@ -13,6 +13,7 @@ from resrun.models.families.heads import THROUGH_ONNX
 from resrun.models.families.variant import Variant, number_in
 
 Shapes = Mapping[str, Shape]
+Geometry = tuple[int, int, str]  # the crop, the resize before it, and the interpolation
 
 STEM_POOL = MaxPool(Window.square(3, stride=2, padding=1))
 SHORTCUT_POOL = AvgPool(Window((2, 2), (2, 2), ceil=True), count_padding=False)
@@ -29,6 +30,13 @@ def shape_of(shapes: Shapes, name: str, axes: int) -> Shape:
 
 class BodyBuilder(Builder):
     """Builds a network's body. It takes only filter shapes from the checkpoint; `Weights` then checks the rest."""
+
+    # What the shapes may tell, beyond the family.
+    kind = ""  # a closer name
+    architectures = ".*"  # a pattern for those of timm's that it can be
+    readings: tuple[str, ...] = ()  # variants with the same tensors, if several are common
+    geometry: Geometry | None = None  # where it is not ImageNet's
+    batch_norm = BatchNorm()
 
     def __init__(self, shapes: Shapes, variant: Variant) -> None:
         super().__init__()
@@ -100,7 +108,7 @@ class BodyBuilder(Builder):
         groups = channels // width if width else groups
         tensors |= {} if groups else {"mean": "running_mean", "variance": "running_var"}
         inputs = {role: self.parameter(f"{name}.{tensor}", channels) for role, tensor in tensors.items()}
-        return self.add(name, GroupNorm(groups) if groups else BatchNorm(), x=x, **inputs)
+        return self.add(name, GroupNorm(groups) if groups else self.batch_norm, x=x, **inputs)
 
     def norm_act(self, name: str, x: str) -> str:
         return self.act(f"{name}.act", self.norm(name, x))

@@ -233,4 +233,5 @@ CONVNEXT = Family(
     _guess,
     real_weights=("convnext_tiny",),
     has_layer_norm=True,
+    activation="gelu",
 )

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from resrun.graph.graph import Graph
 from resrun.graph.ops import Dense, GlobalAvgPool, Shape
-from resrun.models.families.builder import BodyBuilder, Shapes
+from resrun.models.families.builder import BodyBuilder, Geometry, Shapes
 from resrun.models.families.heads import THROUGH_ONNX
 from resrun.models.families.variant import PLAIN, Variant, variant_of
 
@@ -49,10 +49,13 @@ class Recognised(NamedTuple):
     classes: int  # 0 for a graph that ends in the pooled features
     stored_names: Mapping[str, str]  # the graph's name for each tensor -> the checkpoint's. Others are left out
     channels: int = 3
-    image_size: int | None = None  # where it is not ImageNet's
+    geometry: Geometry | None = None  # where it is not ImageNet's
     refusal: str = ""  # why there are no classes
     choices: tuple[str, ...] = ()  # log lines on what was assumed, since the tensors do not show it
     family: str = ""
+    architectures: str = ".*"  # a pattern for those of timm's that it can be
+    readings: tuple[str, ...] = ()  # the variants that fit its tensors, if several do and none was given
+    named: Variant | None = None  # the variant, if a name of its architecture gave it
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Naming:
     stems: tuple[str, ...]  # what the first convolution may be called
     telltale: str  # a layer of the first block, which tells this family from those that are tried later
     modules: str  # a pattern for the first words of the body's names
-    stage: str  # a pattern for the start of a stage's names, with its number as a group. Empty if only strides tell
+    stage: str = ""  # a pattern for the start of a stage's names, with its number as a group, if names show it
     first_stage: int = 1
     classifier: str = "fc"
     dense: Dense = field(default_factory=Dense)
@@ -110,6 +113,12 @@ class Family:
     guess: Callable[[Shapes], Variant] = lambda _: PLAIN  # the variant, from the shapes alone
     real_weights: tuple[str, ...] = ()  # checked against PyTorch with pretrained weights; others with random
     has_layer_norm: bool = False  # in place of BatchNorm
+    activation: str = "relu"  # of its plain variant. Empty if that differs among its layers
+
+    @property
+    def activations(self) -> tuple[str, ...]:
+        """What a setting such as timm's act_layer may be."""
+        return tuple(filter(None, (self.activation, *(("silu", "swish") if "silu" in self.words else ()))))
 
     def variant_named(self, architecture: str) -> Variant | None:
         found = (words for pattern, words in self.architectures.items() if re.fullmatch(pattern, architecture))

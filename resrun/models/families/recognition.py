@@ -21,14 +21,14 @@ from resrun.models.families.table import FAMILIES
 from resrun.models.families.variant import GROUP_NORM, PLAIN, Variant, in_words, kind_of
 from resrun.system.text import some_of
 
-SMALL_IMAGE = 32
-
 # These only make a refusal readable. Any tensor in the body that the network does not use refuses a checkpoint.
 _FOREIGN_LAYERS = {
     "transformer layers": r"cls_token|pos_embed|position_embeddings|(^|\.)(attn|attention|self_attn|attnpool)\.(?!\d)",
-    "squeeze-and-excitation of another form than timm's": r"\.(se|se_module|eca)\.(fc\.|conv_)|\.eca\.conv",
+    "squeeze-and-excitation of another form": r"\.(se|se_module|eca)\.(fc\.|conv_(?!red|exp))|\.eca\.conv",
     "blur pooling with stored filters": r"\.filt$",
-    "EvoNorm": r"norm\d?\.v$",
+    "conditional convolutions": r"\.routing_fn\.",
+    "space-to-depth convolutions": r"\.conv_s2d\.",
+    "EvoNorm": r"(norm|bn)\d?\.v$",
     "filter response normalisation": r"norm\d?\.tau$",
     "BiT under transformers' names, where timm's are needed": r"^bit\.encoder\.",
     "quantized layers": r"zero_point$|_packed_params",
@@ -57,7 +57,9 @@ def recognise(stored: Shapes, hints: Hints) -> tuple[str, Recognised]:
     family, naming, start, names = _trained(bodies, stored)
     shapes, inside = {name: stored[source] for name, source in names.items()}, set(names.values())
     _refuse_foreign_layers(inside)
-    variant, choices = _variant(family, shapes, hints)
+    possible = re.compile(naming.builder(shapes, PLAIN).architectures, re.IGNORECASE)  # a name may be a teacher's
+    hints = hints._replace(names=tuple((source, text) for source, text in hints.names if possible.search(text)))
+    variant, is_named, choices = _variant(family, shapes, hints)
     net = naming.body(shapes, variant)
     steps = zip(*(name.split(".") for name in inside), strict=False)
     prefix = "".join(f"{step[0]}." for step in takewhile(lambda step: len(set(step)) == 1, steps))
@@ -72,14 +74,21 @@ def recognise(stored: Shapes, hints: Hints) -> tuple[str, Recognised]:
     head = {name.rpartition(".")[2]: name for name in others if name.rpartition(".")[0] == classifier}
     classes = shape_of(stored, head["weight"], 2)[0] if head else 0
     graph = naming.finished(net, classes, "bias" in head)
+    if unused := {name for name in shapes.keys() - graph.parameters.keys() if not name.endswith("batches_tracked")}:
+        _refuse_unexplained([names[name] for name in unused], "")
     names = {**names, **{f"{naming.classifier}.{role}": name for role, name in head.items()}}
     choices += [remark] if head and remark else []
-    if is_small := has_small_stem(shapes):
+    if has_small_stem(shapes):
         pool = "a max pool" if "max-pool" in variant else "no max pool. --variant max-pool adds one"
         choices.append(f"its 3x3 stem is CIFAR's, with stride 1 and {pool}.")
-    name = next((model.name for model in family.models if model.spec.graph(classes) == graph), family.name)
-    size, refusal = SMALL_IMAGE if is_small else None, "" if classes else remark
-    return name, Recognised(graph, classes, names, net.channels["x"], size, refusal, tuple(choices), family.name)
+    name = next((model.name for model in family.models if model.spec.graph(classes) == graph), net.kind or family.name)
+    found = Recognised(
+        graph, classes, names, net.channels["x"], net.geometry, "" if classes else remark, tuple(choices)
+    )
+    readings = net.readings if len(net.readings) > 1 and hints.variant is None else ()
+    return name, found._replace(
+        family=family.name, architectures=net.architectures, readings=readings, named=variant if is_named else None
+    )
 
 
 def _bodies(stored: Shapes) -> list[_Body]:
@@ -105,15 +114,16 @@ def _trained(bodies: list[_Body], stored: Shapes) -> _Body:
         prefixes = [body.prefix for body in trained]
         part = next(filter(None, prefixes), "")[:-1]
         raise ModelError(
-            f"it has several ResNets, under {some_of([each or 'no prefix' for each in prefixes])}. "
+            f"it has several networks, under {some_of([each or 'no prefix' for each in prefixes])}. "
             f"To use one alone, add #{part} to a file's name. To run all, {THROUGH_ONNX}"
         )
     return trained[0]
 
 
-def _variant(family: Family, shapes: Shapes, hints: Hints) -> tuple[Variant, list[str]]:
-    """The network's variant, and log lines that say how it was chosen."""
+def _variant(family: Family, shapes: Shapes, hints: Hints) -> tuple[Variant, bool, list[str]]:
+    """The network's variant, whether a name gave it, and log lines that say how it was chosen."""
     variant, said, choices = hints.variant, [], ", ".join(("plain", *family.words))
+    source = ""
     if variant is None:
         named = ((source, family.variant_within(name)) for source, name in hints.names)
         source, variant = next((each for each in named if each[1] is not None), ("its tensors", family.guess(shapes)))
@@ -121,11 +131,13 @@ def _variant(family: Family, shapes: Shapes, hints: Hints) -> tuple[Variant, lis
         if variant:
             source = f"{source} and its settings" if variant & hints.settings else source
             said.append(f"by {source}, it is the variant {in_words(variant)}. --variant takes {choices}.")
-        elif family.words:
+        elif family.words and family.activation:
             said.append(f"it is taken to have the usual activation, strides and pools. --variant takes {choices}.")
     kinds = set(map(kind_of, variant))
     if lacking := kinds - set(family.words):
-        raise ModelError(f"it is a {family.name}, which has no variant {in_words(lacking)}. --variant takes {choices}")
+        raise ModelError(
+            f"it is of the {family.name} family, which has no variant {in_words(lacking)}. --variant takes {choices}"
+        )
     has_statistics = any(name.endswith(".running_mean") for name in shapes)
     norm = next((name for name, shape in shapes.items() if name.endswith(".weight") and len(shape) == 1), None)
     if not kinds.isdisjoint(("bit", *GROUP_NORM)):
@@ -137,7 +149,7 @@ def _variant(family: Family, shapes: Shapes, hints: Hints) -> tuple[Variant, lis
             f"it has GroupNorm or another norm without running statistics ({norm}). "
             + (advice if GROUP_NORM[0] in family.words else f"To run it, {THROUGH_ONNX}")
         )
-    return variant, said
+    return variant, source not in ("", "its tensors"), said
 
 
 def _average_of(name: str) -> str:
@@ -156,8 +168,8 @@ def _refuse_unexplained(names: Collection[str], prefix: str) -> None:
         return
     if prefix and not any(name.startswith(prefix) for name in names):
         raise ModelError(
-            f"it has a ResNet under the prefix {prefix!r}, but also {some_of(names)}, which may change the result. "
-            f"To run it whole, {THROUGH_ONNX}. To use the ResNet alone, add #{prefix[:-1]} to a file's name"
+            f"it has a network under the prefix {prefix!r}, but also {some_of(names)}, which may change the result. "
+            f"To run it whole, {THROUGH_ONNX}. To use that network alone, add #{prefix[:-1]} to a file's name"
         )
     _refuse_foreign_layers(names)
     raise ModelError(

@@ -16,6 +16,7 @@ from resrun.models.families.heads import THROUGH_ONNX
 from resrun.models.families.variant import GROUP_NORM, STEM_POOLS
 from resrun.system.text import some_of
 
+SMALL_IMAGE = 32
 EXPANSION = 4  # a bottleneck block has this many times the output channels of a basic one
 
 _TRANSFORMERS_LAYER = re.compile(
@@ -36,6 +37,7 @@ class ResNetBuilder(BodyBuilder):
 
     def last_feature_map(self) -> str:
         x = self.stem()
+        self.geometry = (SMALL_IMAGE, SMALL_IMAGE, "bilinear") if has_small_stem(self.shapes) else None
         for name, stage, is_first in self.blocks("layer{STAGE}.{block}", "conv1"):
             x = self._block(name, x, 2 if stage and is_first else 1)
         return x

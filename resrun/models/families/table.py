@@ -7,6 +7,7 @@ from resrun.errors import ModelError
 from resrun.graph.graph import Graph
 from resrun.graph.ops import Dense
 from resrun.models.families.convnext import CONVNEXT
+from resrun.models.families.efficientnet import EFFICIENTNET
 from resrun.models.families.family import NamedModel
 from resrun.models.families.regnet import REGNET
 from resrun.models.families.res2net import RES2NET
@@ -15,7 +16,8 @@ from resrun.models.families.resnet import RESNET
 from resrun.models.families.resnetv2 import RESNETV2
 from resrun.models.families.senet import SENET
 
-FAMILIES = RESNET, SENET, RES2NET, RESNEST, RESNETV2, REGNET, CONVNEXT  # if two fit a checkpoint, the later one wins
+# If two fit a checkpoint, the later one wins.
+FAMILIES = RESNET, SENET, RES2NET, RESNEST, RESNETV2, REGNET, CONVNEXT, EFFICIENTNET
 MODELS = {model.name: model for family in FAMILIES for model in family.models}
 DEFAULT_MODEL = "resnet50"
 

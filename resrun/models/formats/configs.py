@@ -9,7 +9,8 @@ from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import ModelError
 from resrun.graph.ops import Shape
 from resrun.graph.serialize import listed, number, typed
-from resrun.models.families.family import SUPPORTED, Recognised
+from resrun.models.families.family import SUPPORTED, Family, Recognised
+from resrun.models.families.heads import THROUGH_ONNX
 from resrun.models.families.table import FAMILIES, MODELS
 from resrun.models.families.variant import PLAIN, Variant
 from resrun.models.formats.processor import processor_preprocessing, resize_before_crop
@@ -92,6 +93,7 @@ def misfit(config: Json, found: Recognised) -> str:
     if _is_timms(config):
         kind = str(config["architecture"])
         fits = any(family.name == found.family and family.variant_named(kind) is not None for family in FAMILIES)
+        fits = fits and bool(re.fullmatch(found.architectures, kind))
         if fits and kind in MODELS and not config.get("model_args"):
             fits = _filters(MODELS[kind].spec.graph(0).parameters) == _filters(parameters)
     elif kind in _DETECTORS:
@@ -115,7 +117,9 @@ def _filters(parameters: Mapping[str, Shape]) -> list[int]:
 def _require_settings(given: Mapping[str, Any], needed: Mapping[str, Any]) -> None:
     for key, value in needed.items():
         if given.get(key) not in (None, value):
-            raise ModelError(f"its config sets {key} to {given[key]!r}, and resrun runs only {value!r}")
+            raise ModelError(
+                f"its config sets {key} to {given[key]!r}, and resrun runs only {value!r}. To run it, {THROUGH_ONNX}"
+            )
 
 
 def _colour(value: object, what: str, channels: int) -> tuple[float, ...]:
@@ -132,29 +136,33 @@ def _statistics(means: object, deviations: object, channels: int, prefix: str = 
     return {"mean": mean * (count // len(mean)), "std": std * (count // len(std))}
 
 
-def _with_activation(variant: Variant, activation: object) -> Variant:
-    if activation not in (None, "relu", "silu", "swish"):
-        raise ModelError(f"its config sets act_layer to {activation!r}, and resrun runs only 'relu' and 'silu'")
-    return variant if activation is None else variant - {"silu"} if activation == "relu" else variant | {"silu"}
+def _with_activation(family: Family, variant: Variant, activation: object) -> Variant:
+    if activation is None:
+        return variant
+    if activation not in family.activations:
+        raise ModelError(
+            f"its config sets act_layer to {activation!r}, which resrun does not build. To run it, {THROUGH_ONNX}"
+        )
+    return variant - {"silu"} if activation == family.activation else variant | {"silu"}
 
 
-def _timm_variant(architecture: object) -> Variant:
+def _timm_network(architecture: object) -> tuple[Family, Variant]:
     for family in FAMILIES:
         if (variant := family.variant_named(typed(architecture, str, "architecture"))) is not None:
-            return variant
+            return family, variant
     raise ModelError(f"its architecture is {architecture}. {SUPPORTED}")
 
 
 def _timm_config(config: Json) -> Config:
-    variant = _timm_variant(config["architecture"])
+    family, variant = _timm_network(config["architecture"])
     arguments = typed(config.get("model_args") or {}, dict, "model_args")
-    _require_settings(config, _TIMM_SETTINGS | {"act_layer": "relu"})
+    _require_settings(config, _TIMM_SETTINGS | {"act_layer": family.activation or None})
     _require_settings(arguments, _TIMM_SETTINGS)
     hidden = [key for key in ("avg_down", "stem_type") if key in arguments]
     if hidden and config["architecture"].startswith("resnetv2"):  # whose tensors do not show these
-        raise ModelError(f"its config sets {hidden[0]}, and resrun runs a ResNetV2 only with its usual one")
+        raise ModelError(f"its config sets {hidden[0]}, which a ResNetV2 does not show. To run it, {THROUGH_ONNX}")
     for key, value in arguments.items():
-        if value and key not in (*_TIMM_SETTINGS, *_TIMM_FREE_SETTINGS, *STEM_POOL_KEYS):
+        if (value or key == "pad_type") and key not in (*_TIMM_SETTINGS, *_TIMM_FREE_SETTINGS, *STEM_POOL_KEYS):
             raise ModelError(f"its config sets {key} to {value!r}. {SUPPORTED}")
     pretrained = typed(config.get("pretrained_cfg", config), dict, "pretrained_cfg")  # early configs are flat
     licence = pretrained.get("license")
@@ -162,7 +170,7 @@ def _timm_config(config: Json) -> Config:
         timm_preprocessing(pretrained) if config.keys() & {"pretrained_cfg", "input_size", "mean"} else None,
         timm_classes(pretrained | config),
         licence if isinstance(licence, str) else None,
-        variant=_with_activation(variant, arguments.get("act_layer")),
+        variant=_with_activation(family, variant, arguments.get("act_layer")),
     )
 
 
@@ -221,7 +229,7 @@ def _detector_config(config: Json, load: Callable[[str], Json | None]) -> Config
         _require_settings(settings, {"dilation": False, "output_stride": 32})
     if backbone.get("model_type", "timm_backbone") == "timm_backbone":
         name = typed(backbone.get("backbone") or config.get("backbone") or "resnet50", str, "backbone")
-        variant = _timm_variant(name.removeprefix("timm/").partition(".")[0])
+        variant = _timm_network(name.removeprefix("timm/").partition(".")[0])[1]
     else:
         variant = _transformers_variant(backbone)
     processor = load("preprocessor_config.json") or {}

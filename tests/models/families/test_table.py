@@ -65,6 +65,11 @@ PARAMETERS = {
     "convnext_base": 88.6,
     "convnextv2_nano": 15.6,
     "convnextv2_tiny": 28.6,
+    "efficientnet_b0": 5.3,
+    "efficientnet_lite0": 4.7,
+    "mobilenetv2_100": 3.5,
+    "mobilenetv3_small_100": 2.5,
+    "mobilenetv3_large_100": 5.5,
 }
 
 
