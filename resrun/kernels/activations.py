@@ -1,24 +1,24 @@
 """The activations and their derivatives, on vectors. NaN stays NaN.
 
-The polynomials are minimax fits. Sigmoid is within 2e-7 of the exact value, and GELU within 4e-7.
+Sigmoid is within 2e-7 of the exact value, and GELU within 4e-7.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from resrun.kernels.arguments import Activation
 from resrun.kernels.intrinsics import row_ops
 from resrun.kernels.intrinsics.primitive import jit
 from resrun.kernels.intrinsics.row_ops import TileRow
 from resrun.kernels.intrinsics.simd import (
-    EXPONENT_SHIFT,
     LANES,
     Vector,
     absolute,
-    at_least,
     at_most,
+    exp2,
     fma,
     load,
-    power_of_two,
     relu,
     splat,
     store,
@@ -26,22 +26,16 @@ from resrun.kernels.intrinsics.simd import (
 )
 from resrun.kernels.intrinsics.tile_ops import PANEL
 
+R = TypeVar("R")
+Function = Callable[[Vector], Vector]
+
 LOG2_E = math.log2(math.e)
-TAIL_END = 12.98  # where `_normal_tail` reaches 2 ** -127, which `_exp2` takes as 0
-
-
-@jit
-def _exp2(x: Vector) -> Vector:
-    """2 ** x, for x from -127 to 128."""
-    rest = x - ((x + splat(EXPONENT_SHIFT)) - splat(EXPONENT_SHIFT))
-    series = fma(rest, splat(0.001326473895), splat(0.009671516716))
-    series = fma(rest, fma(rest, series, splat(0.05550733581)), splat(0.2402224243))
-    return fma(rest, fma(rest, series, splat(0.6931470037)), splat(1)) * power_of_two(x)
+TAIL_END = 12.98  # where `_normal_tail` reaches 2 ** -127, which is flushed to 0
 
 
 @jit
 def _inverse_sigmoid(x: Vector) -> Vector:
-    return splat(1) + _exp2(at_most(at_least(x * splat(-LOG2_E), splat(-127)), splat(128)))
+    return splat(1) + exp2(x * splat(-LOG2_E))
 
 
 @jit
@@ -56,16 +50,16 @@ def silu(x: Vector) -> Vector:
 
 @jit
 def _normal_tail(size: Vector) -> Vector:
-    """The chance that a standard normal value exceeds `size`, from 0 to TAIL_END. The polynomial is its logarithm."""
+    """The chance that a standard normal value exceeds `size`, from 0 to TAIL_END. A minimax fit gives its logarithm."""
     series = fma(size, fma(size, splat(2.38614349e-5), splat(-0.00068933976)), splat(0.00782349881))
     series = fma(size, fma(size, series, splat(-0.0530276573)), splat(-0.459041522))
-    return _exp2(fma(size, fma(size, series, splat(-1.15112184)), splat(-1)))
+    return exp2(fma(size, fma(size, series, splat(-1.15112184)), splat(-1)))
 
 
 @jit
 def gelu(x: Vector) -> Vector:
     size = at_most(absolute(x), splat(TAIL_END))
-    return relu(x) - size * _normal_tail(size)
+    return fma(size * splat(-1), _normal_tail(size), relu(x))
 
 
 @jit
@@ -74,14 +68,47 @@ def hardsigmoid(x: Vector) -> Vector:
 
 
 @jit
-def activated(x: Vector, activation: int) -> Vector:
-    if activation <= Activation.RELU:
-        return relu(x) if activation else x
+def _hardswish(x: Vector) -> Vector:
+    return x * hardsigmoid(x)
+
+
+@jit
+def _relu6(x: Vector) -> Vector:
+    return at_most(relu(x), splat(6))
+
+
+@jit
+def _relu(x: Vector) -> Vector:
+    return relu(x)
+
+
+@jit
+def _identity(x: Vector) -> Vector:
+    return x
+
+
+@jit
+def with_activation(activation: int, loop: Callable[..., R], *arguments: Any) -> R:
+    """Call `loop(function, *arguments)`. Each activation gets its own copy, which keeps its constants in registers."""
+    if activation == Activation.NONE:
+        return loop(_identity, *arguments)
+    if activation == Activation.RELU:
+        return loop(_relu, *arguments)
     if activation == Activation.SILU:
-        return silu(x)
+        return loop(silu, *arguments)
     if activation == Activation.GELU:
-        return gelu(x)
-    return x * hardsigmoid(x) if activation == Activation.HARDSWISH else at_most(relu(x), splat(6))
+        return loop(gelu, *arguments)
+    return loop(_hardswish, *arguments) if activation == Activation.HARDSWISH else loop(_relu6, *arguments)
+
+
+@jit
+def _call(function: Function, x: Vector) -> Vector:
+    return function(x)
+
+
+@jit
+def activated(x: Vector, activation: int) -> Vector:
+    return with_activation(activation, _call, x)
 
 
 @jit
@@ -102,7 +129,7 @@ def derivative(x: Vector, activation: int) -> Vector:
         return fma(x * share, splat(1) - share, share)
     if activation == Activation.GELU:
         size = at_most(absolute(x), splat(TAIL_END))
-        density = _exp2(size * size * splat(-LOG2_E / 2)) * splat(1 / math.sqrt(math.tau))
+        density = exp2(size * size * splat(-LOG2_E / 2)) * splat(1 / math.sqrt(math.tau))
         at_minus_size = _normal_tail(size) - size * density
         return at_minus_size + where_positive(x, fma(at_minus_size, splat(-2), splat(1)))
     if activation == Activation.HARDSWISH:

@@ -5,7 +5,7 @@ channels. A task takes a range of row tiles by a range of column panels. A linea
 """
 
 from resrun.kernels import layouts
-from resrun.kernels.activations import activated
+from resrun.kernels.activations import Function, with_activation
 from resrun.kernels.arguments import Activation, ConvArgs
 from resrun.kernels.indexing import ceil_div, first_input, next_pixel, panel_width, pixel_at, task_range
 from resrun.kernels.intrinsics import tile_ops
@@ -18,12 +18,43 @@ from resrun.kernels.pointer import Floats, Ints
 
 
 @jit
+def _fill_evenly(table: Ints, value: int, step: int) -> None:
+    for row in range(ROWS):
+        table[row], value = value, value + step
+
+
+@jit
+def _fill_within_line(a: ConvArgs, image: int, line: int, column: int, targets: Ints, sources: Ints) -> bool:
+    """Fill one tile's tables quickly, if its windows are clear of the padding. Returns whether they are."""
+    w = a.window
+    top, left = line * w.stride_y - w.pad_top, column * w.stride_x - w.pad_left
+    bottom = top + (w.kernel_height - 1) * w.dilation_y
+    right = left + (ROWS - 1) * w.stride_x + (w.kernel_width - 1) * w.dilation_x
+    if (top < 0) | (left < 0) | (bottom >= w.in_height) | (right >= w.in_width):
+        return False
+    _fill_evenly(
+        targets, image * a.y_image_stride + line * a.y_row_stride + column * a.y_pixel_stride, a.y_pixel_stride
+    )
+    for tap_y in range(w.kernel_height):
+        for tap_x in range(w.kernel_width):
+            first = (image * w.in_height + top + tap_y * w.dilation_y) * w.in_width + left + tap_x * w.dilation_x
+            _fill_evenly(sources, first * w.channels, w.stride_x * w.channels)
+            sources = sources + ROWS
+    return True
+
+
+@jit
 def fill_tables(a: ConvArgs, first_tile: int, tiles: int, targets: Ints, sources: Ints) -> None:
     """Set targets[tile, row] to each pixel's offset in y, and sources[tile, tap, row] to the offset it reads in x."""
     w = a.window
     taps, last = w.kernel_height * w.kernel_width, w.images * w.out_height * w.out_width - 1
     image, line, column = pixel_at(w, first_tile * ROWS)
     for tile in range(tiles):
+        if column + ROWS < w.out_width and _fill_within_line(
+            a, image, line, column, targets + tile * ROWS, sources + tile * taps * ROWS
+        ):
+            column += ROWS
+            continue
         for row in range(ROWS):
             targets[tile * ROWS + row] = image * a.y_image_stride + line * a.y_row_stride + column * a.y_pixel_stride
             at = tile * taps * ROWS + row
@@ -70,6 +101,9 @@ def accumulate(
         prefetch(ahead + k * pace)
         sums = tile_ops.add_products(sums, x + k, rows, weights + k * PANEL)
         k += UNROLL
+    while count <= PANEL // 2 and k < depth:
+        sums = tile_ops.add_half_product(sums, x + k, rows, weights + k * PANEL)
+        k += 1
     while k < depth:
         sums = tile_ops.add_product(sums, x + k, rows, weights + k * PANEL)
         k += 1
@@ -104,18 +138,16 @@ def accumulate_grouped(sums: Tile, x: Floats, rows: Rows, columns: ColumnOffsets
 
 @jit
 def store_activated(
-    sums: Tile, activation: int, y: Floats, targets: Ints, stride: int, count: int, rounds: bool
+    activate: Function, values: Floats, y: Floats, targets: Ints, stride: int, count: int, rounds: bool
 ) -> None:
-    """Apply the activation to `count` columns, and store their vectors `stride` apart. With `rounds`, y is bfloat16."""
-    values, at = tile_ops.spilled(sums), 0
+    """Activate `count` columns of a spilled tile, and store their vectors `stride` apart. `rounds`: y is bfloat16."""
     for column in range(0, count, LANES):
         for row in range(ROWS):
-            value = activated(load(values + (row * PANEL + column), LANES), activation)
+            value, at = activate(load(values + (row * PANEL + column), LANES)), targets[row] + column // LANES * stride
             if rounds:
-                store_activations(activation_at(y, targets[row] + at), value, count - column)
+                store_activations(activation_at(y, at), value, count - column)
             else:
-                store(y + (targets[row] + at), value, count - column)
-        at += stride
+                store(y + at, value, count - column)
 
 
 @jit
@@ -187,9 +219,8 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
                 elif adds_residual or block > 0:
                     sums = sums + tile_ops.load_tile(a.residual + column if adds_residual else y, rows, count)
                 if a.activation > Activation.RELU and block == blocks - 1:
-                    store_activated(
-                        sums, a.activation, y_bfloat16 if rounds else y, targets + tile * ROWS, LANES, count, rounds
-                    )
+                    values, out, own = tile_ops.spilled(sums), y_bfloat16 if rounds else y, targets + tile * ROWS
+                    with_activation(a.activation, store_activated, values, out, own, LANES, count, rounds)
                     continue
                 if a.activation and block == blocks - 1:
                     sums = tile_ops.relu_tile(sums)

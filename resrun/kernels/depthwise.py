@@ -6,7 +6,7 @@ leaves the cache.
 """
 
 from resrun.kernels import layouts
-from resrun.kernels.activations import activated
+from resrun.kernels.activations import Function, with_activation
 from resrun.kernels.arguments import Bands, DepthwiseArgs, Geometry, PointwiseArgs
 from resrun.kernels.conv import accumulate, store_activated
 from resrun.kernels.elementwise import copy, fill_zeros
@@ -14,8 +14,7 @@ from resrun.kernels.indexing import ceil_div, task_range
 from resrun.kernels.intrinsics import segment_ops, tile_ops
 from resrun.kernels.intrinsics.bfloat16 import activation_at, load_activations, store_activations
 from resrun.kernels.intrinsics.primitive import carve, jit, prefetch, present
-from resrun.kernels.intrinsics.segment_ops import Segment
-from resrun.kernels.intrinsics.simd import LANES, Vector, load, splat, store
+from resrun.kernels.intrinsics.simd import LANES, load, splat, store
 from resrun.kernels.intrinsics.tile_ops import PANEL, ROWS
 from resrun.kernels.isa import SEGMENT
 from resrun.kernels.pointer import Floats, Ints
@@ -37,15 +36,17 @@ def _locate_inputs(w: Geometry, b: Bands, band: int, stride: int, staged: Floats
         y = top * w.stride_y + line - w.pad_top
         width, source = w.in_width if 0 <= y < w.in_height else 0, (image * w.in_height + y) * w.in_width
         for phase in range(w.stride_x):
-            for column in range(b.width):
-                x = column * w.stride_x + phase - w.pad_left
-                if 0 <= x < width:
-                    cells[pixels], sources[pixels] = cell, (source + x) * stride
-                    pixels += 1
-                else:
-                    for plane in range(b.planes):
-                        store(staged + (plane * b.plane + cell), splat(0), LANES)
-                cell += LANES
+            left = phase - w.pad_left  # the column of x that this phase starts at
+            first = min(b.width, max(0, ceil_div(-left, w.stride_x)))
+            end = min(b.width, max(first, ceil_div(width - left, w.stride_x)))
+            at, step = (source + left + first * w.stride_x) * stride, w.stride_x * stride
+            for column in range(first, end):
+                cells[pixels], sources[pixels] = cell + column * LANES, at
+                pixels, at = pixels + 1, at + step
+            for plane in range(b.planes):
+                fill_zeros(staged + (plane * b.plane + cell), first * LANES)
+                fill_zeros(staged + (plane * b.plane + cell + end * LANES), (b.width - end) * LANES)
+            cell += b.width * LANES
     for extra in range(pixels, pixels + ROWS if pixels else 0):  # so that every tile is whole
         cells[extra], sources[extra] = cells[pixels - 1], sources[pixels - 1]
     return pixels
@@ -71,13 +72,14 @@ def _locate_runs(w: Geometry, b: Bands, runs: Ints) -> tuple[int, int]:
 
 @jit
 def _copy_band(b: Bands, x: Floats, sources: Ints, pixels: int, count: int, staged: Floats, cells: Ints) -> None:
-    for pixel in range(pixels):
-        source, ahead = activation_at(x, sources[pixel]), activation_at(x, sources[pixel + ROWS])
-        target = staged + cells[pixel]
+    for first in range(0, pixels, ROWS):  # the tables end in copies, so this needs no remainder
+        rows = tile_ops.read_rows(sources + min(first + 2 * ROWS, pixels))
         for c in range(0, count, LANES):
-            prefetch(activation_at(ahead, c))
-            store(target, load_activations(activation_at(source, c), count - c), LANES)
-            target = target + b.plane
+            source, target = activation_at(x, c), staged + c // LANES * b.plane
+            tile_ops.prefetch_activations(source, rows)
+            for row in range(ROWS):
+                values = load_activations(activation_at(source, sources[first + row]), count - c)
+                store(target + cells[first + row], values, LANES)
 
 
 @jit
@@ -92,22 +94,24 @@ def _expand_band(
         sums = tile_ops.load_tile(p.bias + panel * PANEL, tile_ops.strided_rows(0), count)
         rows, ahead = tile_ops.read_rows(sources + tile * ROWS), weights + (size + tile * p.depth * pace)
         sums = accumulate(sums, a.x, rows, weights, p.depth, count, ahead, pace)
-        store_activated(sums, p.activation, staged, cells + tile * ROWS, a.bands.plane, whole, False)
+        values, own = tile_ops.spilled(sums), cells + tile * ROWS
+        with_activation(p.activation, store_activated, values, staged, own, a.bands.plane, whole, False)
 
 
 @jit
-def _finish(a: DepthwiseArgs, sums: Segment, at: int, pixels: int, count: int) -> Vector:
-    """Apply the epilogue, and store `pixels` pixels from offset `at`. Returns their sum."""
-    values, total = segment_ops.spilled_segment(sums), splat(0)
-    for pixel in range(pixels):
-        y = load(values + pixel * LANES, LANES)
-        if present(a.residual):
-            y = y + load_activations(activation_at(a.residual, at), count)
-        y = activated(y, a.activation)
-        prefetch(activation_at(a.y, at + SEGMENT * a.y_pixel_stride))
-        store_activations(activation_at(a.y, at), y, count)
-        at, total = at + a.y_pixel_stride, total + y
-    return total
+def _finish(activate: Function, a: DepthwiseArgs, row: Floats, start: int, count: int, totals: Floats) -> None:
+    """Apply the epilogue to a row of sums, store it from offset `start`, and add it to `totals`."""
+    for c in range(0, count, LANES):
+        at, total = start + c, load(totals + c, LANES)
+        for column in range(a.window.out_width):
+            y = load(row + (c * a.bands.width + column * LANES), LANES)
+            if present(a.residual):
+                y = y + load_activations(activation_at(a.residual, at), count - c)
+            y = activate(y)
+            prefetch(activation_at(a.y, at + a.y_row_stride))
+            store_activations(activation_at(a.y, at), y, count - c)
+            at, total = at + a.y_pixel_stride, total + y
+        store(totals + c, total, LANES)
 
 
 @jit
@@ -115,7 +119,7 @@ def depthwise(a: DepthwiseArgs, task: int, scratch: Floats) -> None:
     w, b, expands = a.window, a.bands, present(a.expansion.weights)
     band, column_task = divmod(task, a.column_tasks)
     first_panel, end_panel = task_range(ceil_div(w.channels, PANEL), column_task, a.column_tasks)
-    staged, totals, cells, sources, runs = carve(scratch, layouts.depthwise(w, b, PANEL, ROWS))
+    staged, row, totals, cells, sources, runs = carve(scratch, layouts.depthwise(w, b, PANEL, PANEL, ROWS))
     inputs = _locate_inputs(w, b, band, a.expansion.depth if expands else w.channels, staged, cells, sources)
     (image, top, lines), (run_count, spacing) = _band_at(w, b, band), _locate_runs(w, b, runs)
     for panel in range(first_panel, end_panel):
@@ -125,20 +129,25 @@ def depthwise(a: DepthwiseArgs, task: int, scratch: Floats) -> None:
         else:
             _copy_band(b, activation_at(a.x, first), sources, inputs, count, staged, cells)
         weights = a.weights + panel * layouts.packed_panel(w.kernel_height * w.kernel_width, PANEL)
+        planes = ceil_div(count, LANES)
         fill_zeros(totals, PANEL)
         for line in range(lines):
-            for column in range(0, w.out_width, SEGMENT):
-                x = staged + (line * w.stride_y * w.stride_x * b.width + column) * LANES
-                at = image * a.y_image_stride + (top + line) * a.y_row_stride + column * a.y_pixel_stride + first
-                for c in range(0, count, LANES):
-                    sums = segment_ops.splat_segment(load(a.bias + (first + c), count - c))
+            for plane in range(planes):
+                x, own = (
+                    staged + (plane * b.plane + line * w.stride_y * w.stride_x * b.width * LANES),
+                    weights + plane * LANES,
+                )
+                bias = segment_ops.splat_segment(load(a.bias + (first + plane * LANES), count - plane * LANES))
+                for at in range(0, w.out_width * LANES, SEGMENT * LANES):
+                    sums = bias
                     for run in range(0, 3 * run_count, 3):
                         sums = segment_ops.add_taps(
-                            sums, x + runs[run], weights + (runs[run + 1] + c), spacing, runs[run + 2]
+                            sums, x + (at + runs[run]), own + runs[run + 1], spacing, runs[run + 2]
                         )
-                    total = _finish(a, sums, at + c, min(SEGMENT, w.out_width - column), count - c)
-                    store(totals + c, load(totals + c, LANES) + total, LANES)
-                    x = x + b.plane
+                    segment_ops.store_segment(row + (plane * b.width * LANES + at), sums)
+            # The activations run apart from the sums, since behind those chains of additions they would not overlap.
+            at = image * a.y_image_stride + (top + line) * a.y_row_stride + first
+            with_activation(a.activation, _finish, a, row, at, count, totals)
         if present(a.band_sums):
             copy(totals, a.band_sums + (band * w.channels + first), count)
 
@@ -150,7 +159,7 @@ def depthwise_weight_grad(a: DepthwiseWeightGradArgs, task: int, scratch: Floats
     split, column_task = divmod(task, a.column_tasks)
     first_panel, end_panel = task_range(ceil_div(w.channels, PANEL), column_task, a.column_tasks)
     first_band, end_band = task_range(w.images * b.per_image, split, a.splits)
-    staged, totals, cells, sources, runs = carve(scratch, layouts.depthwise(w, b, taps * PANEL, ROWS))
+    staged, _, totals, cells, sources, runs = carve(scratch, layouts.depthwise(w, b, PANEL, taps * PANEL, ROWS))
     run_count, spacing = _locate_runs(w, b, runs)
     for band in range(first_band, end_band):
         inputs, (image, top, lines) = (

@@ -1,6 +1,6 @@
 """Kernels that touch each value once."""
 
-from resrun.kernels.activations import activated
+from resrun.kernels.activations import Function, with_activation
 from resrun.kernels.arguments import AffineArgs, CastArgs, PadArgs, PhasesArgs
 from resrun.kernels.indexing import ceil_div, task_range
 from resrun.kernels.intrinsics.bfloat16 import activation_at, load_activations, store_activations
@@ -60,6 +60,11 @@ def cast(a: CastArgs, task: int, scratch: Floats) -> None:
 
 @jit
 def affine(a: AffineArgs, task: int, scratch: Floats) -> None:
+    with_activation(a.activation, _affine, a, task)
+
+
+@jit
+def _affine(activate: Function, a: AffineArgs, task: int) -> None:
     first, end = task_range(a.pixels, task, a.tasks)
     run, place = divmod(first, a.run_pixels)
     for pixel in range(first, end):
@@ -72,4 +77,4 @@ def affine(a: AffineArgs, task: int, scratch: Floats) -> None:
             y = fma(load_activations(activation_at(a.x, at), left), scale, bias)
             if present(a.residual):
                 y = y + load_activations(activation_at(a.residual, at), left)
-            store_activations(activation_at(a.y, at), activated(y, a.activation), left)
+            store_activations(activation_at(a.y, at), activate(y), left)

@@ -72,10 +72,10 @@ def conv(rows: int, taps: int, vectors: int) -> Layout:
     return Table(vectors), Table(rows), Table(rows), Table(rows * taps)
 
 
-def depthwise(w: Geometry, b: Bands, sums: int, tile_rows: int) -> Layout:
-    """The staged band; running sums; each input pixel's offset in a plane and in x; three numbers for each run of taps."""
+def depthwise(w: Geometry, b: Bands, panel: int, totals: int, tile_rows: int) -> Layout:
+    """The band; a row of sums; running totals; each input pixel's offset in a plane and in x; the runs of taps."""
     inputs = Table(b.height * w.stride_x * b.width + tile_rows)
-    return b.planes * b.plane, sums, inputs, inputs, Table(3 * w.kernel_height * w.kernel_width)
+    return b.planes * b.plane, b.width * panel, totals, inputs, inputs, Table(3 * w.kernel_height * w.kernel_width)
 
 
 def sparse_conv(a: ConvArgs, rows: int, taps: int, strip: int) -> Layout:

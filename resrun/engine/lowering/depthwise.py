@@ -69,7 +69,7 @@ def emit(c: Context, p: Convolution) -> None:
     bias, row_tasks = c.zeros(w.channels) if p.bias is ABSENT else p.bias, w.images * bands.per_image
     buffers = x, weights.packed, bias, p.residual, p.y, band_sums
     a = DepthwiseArgs(*buffers, w, bands, *p.y_strides, p.activation, expansion, _column_tasks(c, w, row_tasks))
-    scratch = layouts.depthwise(w, bands, c.isa.panel, c.isa.tile_rows)
+    scratch = layouts.depthwise(w, bands, c.isa.panel, c.isa.panel, c.isa.tile_rows)
     c.emit(a, row_tasks * a.column_tasks, scratch=scratch, dtype=dtype)
 
 
@@ -80,7 +80,7 @@ def emit_weight_grad(c: Context, x: Floats, dy: Floats, w: Geometry, result: Flo
     splits = min(w.images * bands.per_image, wanted)
     sums, total = c.temporary("sums", splits * size), c.temporary("total", size)
     a = DepthwiseWeightGradArgs(x, dy, sums, w, bands, splits, _column_tasks(c, w, splits))
-    scratch = layouts.depthwise(w, bands, w.taps * c.isa.panel, c.isa.tile_rows)
+    scratch = layouts.depthwise(w, bands, c.isa.panel, w.taps * c.isa.panel, c.isa.tile_rows)
     c.emit(a, splits * a.column_tasks, scratch=scratch, dtype=dtype_of(x))
     c.emit(ReduceArgs(sums, total, Function.ADD, 1, 1, splits, size, 1), 1, scratch=(c.isa.lanes,))
     shape = w.channels, w.taps

@@ -89,5 +89,6 @@ def load_segment(b: Builder, x: Floats, stride: int, pixels: int, count: int) ->
 
 
 @primitive
-def spilled_segment(b: Builder, segment: Segment) -> Floats:
-    return simd.emit_spill(b, segment)
+def store_segment(b: Builder, y: Floats, segment: Segment) -> None:
+    for pixel in range(SEGMENT):
+        simd.emit_store(b, advance(b, y, pixel * LANES), b.extract_value(segment, pixel))

@@ -4,6 +4,7 @@ import json
 import operator
 import os
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from llvmlite import ir
@@ -12,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 from resrun.kernels.intrinsics.primitive import F32, I32, I64, NUMBA_TYPES, Builder, Value, advance, call, primitive
-from resrun.kernels.isa import COMPILED_ISA, InstructionSet, current_isa
+from resrun.kernels.isa import COMPILED_ISA, InstructionSet, current_isa, host_features
 from resrun.kernels.pointer import Floats
 
 ISA = InstructionSet(**json.loads(os.environ[COMPILED_ISA])) if COMPILED_ISA in os.environ else current_isa()
@@ -20,6 +21,9 @@ LANES = ISA.lanes
 VECTOR = ir.VectorType(F32, LANES)
 ZEROS = ir.Constant(VECTOR, None)
 EXPONENT_SHIFT = 1.5 * 2**23 + 127  # adding it rounds a float, and leaves a biased exponent in the low bits
+EXP2_SERIES = 0.001326473895, 0.009671516716, 0.05550733581, 0.2402224243, 0.6931470037, 1  # minimax from -0.5 to 0.5
+HAS_AVX512 = ISA.name == "avx512" and "+avx512dq" in host_features()
+ALL_LANES, CURRENT_ROUNDING = ir.IntType(16)(-1), I32(4)
 
 
 class Vector:
@@ -49,6 +53,10 @@ def declare_value_type(annotation: type, llvm_type: Any) -> None:
 
 
 declare_value_type(Vector, VECTOR)
+
+
+def _constant(value: float) -> Value:
+    return ir.Constant(VECTOR, [float(value)] * LANES)
 
 
 def emit_array(b: Builder, values: list[Value]) -> Any:
@@ -174,13 +182,8 @@ def relu(b: Builder, x: Vector) -> Vector:
 
 
 @primitive
-def at_least(b: Builder, x: Vector, bound: Vector) -> Vector:
-    """As `maximum` in one instruction, for a bound that is not NaN."""
-    return cast(Vector, b.select(b.fcmp_ordered("<", x, bound), bound, x))
-
-
-@primitive
 def at_most(b: Builder, x: Vector, bound: Vector) -> Vector:
+    """As `minimum` in one instruction, for a bound that is not NaN."""
     return cast(Vector, b.select(b.fcmp_ordered(">", x, bound), bound, x))
 
 
@@ -214,16 +217,36 @@ def add_lanes(b: Builder, x: Vector) -> float:
 @primitive
 def nearest(b: Builder, x: Vector) -> Vector:
     """Round to nearest, ties to even, for |x| < 2 ** 22. Before SSE4, `rint` would call the C library."""
-    shift = ir.Constant(VECTOR, [1.5 * 2**23] * LANES)
+    shift = _constant(1.5 * 2**23)
     return cast(Vector, b.fsub(b.fadd(x, shift), shift))
+
+
+def _emit_power_of_two(b: Builder, exponent: Value) -> Value:
+    integers = ir.VectorType(I32, LANES)
+    bits = b.bitcast(b.fadd(exponent, _constant(EXPONENT_SHIFT)), integers)
+    return b.bitcast(b.shl(bits, ir.Constant(integers, [23] * LANES)), VECTOR)
 
 
 @primitive
 def power_of_two(b: Builder, exponent: Vector) -> Vector:
-    """2 ** the nearest integer, from -127, which gives 0, to 128, which gives inf."""
-    integers, shift = ir.VectorType(I32, LANES), ir.Constant(VECTOR, [EXPONENT_SHIFT] * LANES)
-    bits = b.shl(b.bitcast(b.fadd(exponent, shift), integers), ir.Constant(integers, [23] * LANES))
-    return cast(Vector, b.bitcast(bits, VECTOR))
+    """2 ** exponent, for integers from -126 to 127."""
+    return cast(Vector, _emit_power_of_two(b, exponent))
+
+
+@primitive
+def exp2(b: Builder, x: Vector) -> Vector:
+    """2 ** x within 2e-7, as a power of two times a polynomial of the rest. It may be 0 or inf beyond 2 ** +-126."""
+    if HAS_AVX512:
+        rest = call(b, "llvm.x86.avx512.mask.reduce.ps.512", VECTOR, x, I32(8), ZEROS, ALL_LANES, CURRENT_ROUNDING)
+    else:
+        for test, bound in ("<", _constant(-127)), (">", _constant(128)):  # whose powers come out as 0 and inf
+            x = b.select(b.fcmp_ordered(test, x, bound), bound, x)
+        rest = b.fsub(x, b.fsub(b.fadd(x, _constant(EXPONENT_SHIFT)), _constant(EXPONENT_SHIFT)))
+    series = reduce(lambda total, term: emit_fma(b, total, rest, term), map(_constant, EXP2_SERIES))
+    if HAS_AVX512:
+        operands = series, b.fsub(x, rest), ZEROS, ALL_LANES, CURRENT_ROUNDING
+        return cast(Vector, call(b, "llvm.x86.avx512.mask.scalef.ps.512", VECTOR, *operands))
+    return cast(Vector, b.fmul(series, _emit_power_of_two(b, x)))
 
 
 @primitive

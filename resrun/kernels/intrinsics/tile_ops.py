@@ -58,8 +58,12 @@ def emit_column(b: Builder, base: Floats, columns: ColumnOffsets, column: int) -
 def _place(b: Builder, base: Floats, rows: Rows, cell: tuple[int, int], count: Value, is_bf16: bool) -> list[Value]:
     """The address of one vector of the tile, and how many of the row's `count` values remain from there."""
     move, start = bfloat16.emit_activation_at if is_bf16 else advance, cell[1] * LANES
-    place = move(b, move(b, base, b.extract_value(rows, cell[0])), start)
-    return [place, None if count is None else b.sub(count, I64(start))]
+    row = move(b, base, b.extract_value(rows, cell[0]))
+    if count is None:
+        return [move(b, row, start), None]
+    # Even with an empty mask, an address in an unmapped page would cost hundreds of cycles.
+    left = b.sub(count, I64(start))
+    return [move(b, row, b.select(b.icmp_signed(">", left, I64(0)), I64(start), I64(0))), left]
 
 
 @primitive
@@ -141,6 +145,13 @@ def prefetch_line(b: Builder, base: Floats, rows: Rows) -> None:
 
 
 @primitive
+def prefetch_activations(b: Builder, base: Floats, rows: Rows) -> None:
+    """As `prefetch_line`, where `rows` counts activations of this build's dtype."""
+    for row in range(ROWS):
+        emit_prefetch(b, bfloat16.emit_activation_at(b, base, b.extract_value(rows, row)), locality=3)
+
+
+@primitive
 def load_bfloat16_tile(b: Builder, base: Floats, rows: Rows, count: int) -> Tile:
     return _load(b, base, rows, count, is_bf16=True)
 
@@ -181,35 +192,20 @@ def _add_steps(
     return emit_tile(b, lambda row, column: cells[row, column])
 
 
-def _add_along_rows(
-    b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats, depth: int, width: int = PANEL
-) -> Tile:
-    factors = [bfloat16.emit_factors(b, emit_row(b, x, rows, row), depth) for row in range(ROWS)]
-    return _add_steps(b, sums, weights, depth, lambda row, k, part: factors[row](k, part), width)
+def _products(depth: int, vectors: int) -> Callable[[Tile, Floats, Rows, Floats], Tile]:
+    """sums[r, :] += x[rows[r] + k] * weights[k, :] for k below `depth`, in the panel's first few vectors."""
+
+    def add(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
+        factors = [bfloat16.emit_factors(b, emit_row(b, x, rows, row), depth) for row in range(ROWS)]
+        return _add_steps(
+            b, sums, weights, depth, lambda row, k, part: factors[row](k, part), min(PANEL, vectors * LANES)
+        )
+
+    return primitive(add)
 
 
-@primitive
-def add_product(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
-    """sums[r, :] += x[rows[r]] * weights[:PANEL]"""
-    return _add_along_rows(b, sums, x, rows, weights, 1)
-
-
-@primitive
-def add_products(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
-    """UNROLL steps of `add_product`."""
-    return _add_along_rows(b, sums, x, rows, weights, UNROLL)
-
-
-def _narrow_products(vectors: int) -> Callable[[Tile, Floats, Rows, Floats], Tile]:
-    """`add_products`, for only the panel's first few vectors."""
-
-    def add_narrow_products(b: Builder, sums: Tile, x: Floats, rows: Rows, weights: Floats) -> Tile:
-        return _add_along_rows(b, sums, x, rows, weights, UNROLL, min(PANEL, vectors * LANES))
-
-    return primitive(add_narrow_products)
-
-
-add_products_1, add_products_2, add_products_3 = map(_narrow_products, (1, 2, 3))
+add_product, add_half_product = _products(1, VECTORS), _products(1, VECTORS // 2)
+add_products_1, add_products_2, add_products_3, add_products = (_products(UNROLL, n) for n in (1, 2, 3, VECTORS))
 
 
 @primitive
