@@ -148,6 +148,13 @@ class DepthwiseArgs(NamedTuple):
     column_tasks: int  # for each band
 
 
+class ProjectionArgs(NamedTuple):
+    """A plain 1x1 convolution with one column task. Its input is conv.x after `expansion`."""
+
+    conv: ConvArgs
+    expansion: PointwiseArgs
+
+
 class Grid(NamedTuple):
     """A padded numbering of the output pixels ("cells"), in which each tap reads at a constant offset, as AMX needs.
 

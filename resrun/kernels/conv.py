@@ -152,7 +152,15 @@ def store_activated(
 
 @jit
 def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
-    """One task: for each cache block, panel and tile, accumulate in registers, then apply the epilogue and store."""
+    convolve(a, a.x, task, scratch)
+
+
+@jit
+def convolve(a: ConvArgs, source: Floats, task: int, scratch: Floats) -> None:
+    """For each cache block, panel and tile, accumulate in registers, then apply the epilogue and store.
+
+    `source` is a.x or, for a window without padding, any memory with its layout.
+    """
     w, g = a.window, a.grouping
     taps, outputs = w.kernel_height * w.kernel_width, g.groups * g.group_outputs
     row_task, column_task = divmod(task, a.column_tasks)
@@ -177,7 +185,7 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
             y, count = a.y + column, min(panel_width(g), outputs - column)
             for vector in range(VECTORS):
                 inputs[vector] = first_k + (first_input(g, column + vector * LANES) if g.groups > 1 else 0)
-            columns, x = tile_ops.read_columns(inputs), a.x + inputs[0]
+            columns, x = tile_ops.read_columns(inputs), source + inputs[0]
             shares_inputs = g.span > LANES or (g.span > 1 and inputs[0] == inputs[VECTORS - 1])
             block_weights = a.weights + (panel * panel_size + block_start)
             # Late layers stream their weights from memory, so fetch the next block during this one.
@@ -208,7 +216,7 @@ def conv(a: ConvArgs, task: int, scratch: Floats) -> None:
                     elif g.span == 1:
                         sums = tile_ops.add_lanewise_products(sums, x, rows, weights, depth, count)
                     else:
-                        sums = accumulate_grouped(sums, a.x, rows, columns, weights, depth)
+                        sums = accumulate_grouped(sums, source, rows, columns, weights, depth)
                     weights = weights + g.depth * PANEL
                     ahead = ahead + depth * pace
                 if present(a.gates):

@@ -7,8 +7,7 @@ leaves the cache.
 
 from resrun.kernels import layouts
 from resrun.kernels.activations import Function, with_activation
-from resrun.kernels.arguments import Bands, DepthwiseArgs, Geometry, PointwiseArgs
-from resrun.kernels.conv import accumulate, store_activated
+from resrun.kernels.arguments import Bands, DepthwiseArgs, Geometry
 from resrun.kernels.elementwise import copy, fill_zeros
 from resrun.kernels.indexing import ceil_div, task_range
 from resrun.kernels.intrinsics import segment_ops, tile_ops
@@ -18,6 +17,7 @@ from resrun.kernels.intrinsics.simd import LANES, load, splat, store
 from resrun.kernels.intrinsics.tile_ops import PANEL, ROWS
 from resrun.kernels.isa import SEGMENT
 from resrun.kernels.pointer import Floats, Ints
+from resrun.kernels.projection import expand
 from resrun.kernels.training_arguments import DepthwiseWeightGradArgs
 
 
@@ -83,22 +83,6 @@ def _copy_band(b: Bands, x: Floats, sources: Ints, pixels: int, count: int, stag
 
 
 @jit
-def _expand_band(
-    a: DepthwiseArgs, panel: int, sources: Ints, pixels: int, count: int, staged: Floats, cells: Ints
-) -> None:
-    """Compute one panel of the 1x1 convolution into the band."""
-    p: PointwiseArgs = a.expansion
-    size, tiles = layouts.packed_panel(p.depth, PANEL), ceil_div(pixels, ROWS)
-    weights, pace, whole = p.weights + panel * size, ceil_div(PANEL, max(1, tiles)), ceil_div(count, LANES) * LANES
-    for tile in range(tiles):
-        sums = tile_ops.load_tile(p.bias + panel * PANEL, tile_ops.strided_rows(0), count)
-        rows, ahead = tile_ops.read_rows(sources + tile * ROWS), weights + (size + tile * p.depth * pace)
-        sums = accumulate(sums, a.x, rows, weights, p.depth, count, ahead, pace)
-        values, own = tile_ops.spilled(sums), cells + tile * ROWS
-        with_activation(p.activation, store_activated, values, staged, own, a.bands.plane, whole, False)
-
-
-@jit
 def _finish(activate: Function, a: DepthwiseArgs, row: Floats, start: int, count: int, totals: Floats) -> None:
     """Apply the epilogue to a row of sums, store it from offset `start`, and add it to `totals`."""
     for c in range(0, count, LANES):
@@ -125,7 +109,7 @@ def depthwise(a: DepthwiseArgs, task: int, scratch: Floats) -> None:
     for panel in range(first_panel, end_panel):
         first, count = panel * PANEL, min(PANEL, w.channels - panel * PANEL)
         if expands:
-            _expand_band(a, panel, sources, inputs, count, staged, cells)
+            expand(a.expansion, a.x, sources, inputs, panel, count, staged, cells, b.plane, False)
         else:
             _copy_band(b, activation_at(a.x, first), sources, inputs, count, staged, cells)
         weights = a.weights + panel * layouts.packed_panel(w.kernel_height * w.kernel_width, PANEL)

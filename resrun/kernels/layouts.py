@@ -78,6 +78,11 @@ def depthwise(w: Geometry, b: Bands, panel: int, totals: int, tile_rows: int) ->
     return b.planes * b.plane, b.width * panel, totals, inputs, inputs, Table(3 * w.kernel_height * w.kernel_width)
 
 
+def projection(rows: int, words: int) -> Layout:
+    """The staged input; each pixel's offset in x and in that; and the start of `conv`'s regions."""
+    return ceil_div(rows * words, CACHE_LINE) * CACHE_LINE, Table(rows), Table(rows), 0
+
+
 def sparse_conv(a: ConvArgs, rows: int, taps: int, strip: int) -> Layout:
     """Partial sums; each pixel's offset in y, in x for each tap, and in the gates; a block's mask offsets and masks."""
     visits = a.block_taps * a.block_depth // MASK_BITS * rows + VISITS_AHEAD

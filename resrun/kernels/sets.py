@@ -10,7 +10,11 @@ from resrun.kernels.isa import InstructionSet
 Kernels = dict[type[forward.Arguments], str]
 
 _SPARSE: Kernels = {forward.SparseConvArgs: "sparse.sparse_conv", forward.CountZerosArgs: "sparse.count_zeros"}
-_DEPTHWISE: Kernels = {forward.DepthwiseArgs: "depthwise.depthwise", forward.LayerNormArgs: "layer_norm.layer_norm"}
+_DEPTHWISE: Kernels = {
+    forward.DepthwiseArgs: "depthwise.depthwise",
+    forward.ProjectionArgs: "projection.projection",
+    forward.LayerNormArgs: "layer_norm.layer_norm",
+}
 _DEPTHWISE_TRAINING: Kernels = {
     training.DepthwiseWeightGradArgs: "depthwise.depthwise_weight_grad",
     training.LayerNormGradArgs: "layer_norm.layer_norm_grad",

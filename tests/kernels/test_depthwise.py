@@ -9,7 +9,7 @@ from resrun.engine.backend import Schedule
 from resrun.engine.lowering import Target, depthwise, lower
 from resrun.engine.reference import Interpreter
 from resrun.graph.graph import Builder
-from resrun.graph.ops import Conv, ConvTranspose, GlobalAvgPool, Window
+from resrun.graph.ops import Add, Conv, ConvTranspose, GlobalAvgPool, Window
 from resrun.graph.passes.bfloat16 import bfloat16_dtypes
 from resrun.graph.passes.fusion import for_inference
 from resrun.graph.tensor_ops import ACTIVATIONS
@@ -106,3 +106,18 @@ def test_a_huge_dilation_takes_the_direct_kernel():
     graph = single(Conv(Window.square(3, 1, 200, 200), 32), weight=(32, 1, 3, 3))
     assert kernels(graph, (1, 32, 4, 4)) == ["Conv"]
     assert_matches_reference(graph, current_isa(), x=(1, 32, 4, 4))
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_a_fused_mlp_has_the_bits_of_the_separate_kernels(isa, bfloat16):
+    b, x = Builder(), {"x": (2, 20, 17, 15)}
+    y = add_conv(b, "filter", "x", 20, 20, Window.square(7, 1, 3), 20)
+    y = b.add("act", ACTIVATIONS["gelu"], x=add_conv(b, "fc1", y, 20, 74, Window.square(1), bias=True))
+    graph = for_inference(b.finish(b.add("y", Add(), x=add_conv(b, "fc2", y, 74, 20, Window.square(1)), other="x")))
+    assert kernels(graph, x["x"]) == ["Depthwise", "Projection"]
+    settings = {"bfloat16": True, "in_bfloat16": bfloat16_dtypes(graph, x, ())} if bfloat16 else {}
+    fused, separate = (
+        run_guarded(each, seeded(x), seeded(graph.parameters), isa, 2, **settings)["y"]
+        for each in (graph, graph.with_outputs(["y", "act"]))
+    )
+    np.testing.assert_array_equal(fused, separate)

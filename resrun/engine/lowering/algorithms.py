@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from resrun.engine.lowering import depthwise, direct, int8, matrix, sparse, winograd
+from resrun.engine.lowering import depthwise, direct, int8, matrix, projection, sparse, winograd
 from resrun.engine.lowering.context import Context, Target
 from resrun.graph.graph import Graph, Node
 from resrun.graph.int8_ops import Int8Conv, is_int8
@@ -33,7 +33,8 @@ WINOGRAD = Algorithm(
 SPARSE = Algorithm(sparse.emit, ("sparse", "bfloat16"), sparse.suits)
 DIRECT = Algorithm(direct.emit, ("inference", "bfloat16"))
 DEPTHWISE = Algorithm(depthwise.emit, (), depthwise.suits)
-FLOAT_ALGORITHMS = DEPTHWISE, AMX, WINOGRAD, SPARSE, DIRECT
+PROJECTION = Algorithm(projection.emit, (), projection.suits, lambda t: not t.training)
+FLOAT_ALGORITHMS = DEPTHWISE, AMX, WINOGRAD, SPARSE, PROJECTION, DIRECT
 
 INT8_ALGORITHMS = (
     Algorithm(int8.emit_amx, ("int8-amx",), int8.suits_amx, lambda t: t.isa.dot == "amx", (Int8Conv,)),

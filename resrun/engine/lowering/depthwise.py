@@ -17,6 +17,7 @@ BAND_FLOATS = 90_000  # keeps a staged band in L2
 MAX_BAND_FLOATS = 1 << 20  # for a single output row. Wider images and dilations take the direct kernel
 MIN_EXPANDED_PIXELS = 100  # a smaller map stays in cache anyway, and needs a batch to amortise reading the weights
 CHANNELWISE_COST = 16  # of one multiply-add, with its share of the staging, relative to one in a matrix product
+NO_EXPANSION = PointwiseArgs(ABSENT, ABSENT, 0, 0)
 
 
 def _bands(c: Context, w: Geometry) -> Bands:
@@ -46,23 +47,27 @@ def _column_tasks(c: Context, w: Geometry, row_tasks: int) -> int:
     return min(ceil_div(w.channels, c.isa.panel), ceil_div(wanted, row_tasks))
 
 
-def _take_expansion(c: Context, p: Convolution, dtype: DType) -> tuple[Floats, PointwiseArgs]:
-    """The input, and the 1x1 convolution that the kernel is to apply to it first, which leaves the plan. Or no such."""
-    w, step = p.window, c.private_producer("x") if isinstance(c.node.op, Conv) else None
-    if step and isinstance(a := step.arguments, ConvArgs) and step.dtype == dtype and not c.target.training:
-        own = a.window
-        is_pointwise = own == window_geometry(Window((1, 1)), (w.images, own.channels, w.in_height, w.in_width))
-        is_plain = a.grouping[:3] == (1, own.channels, w.channels) and a.residual == a.gates == ABSENT
-        is_large = w.in_height * w.in_width >= MIN_EXPANDED_PIXELS and own.channels <= min(w.channels, a.block_depth)
-        if is_pointwise and is_plain and is_large and p.x in (a.y, a.y_bfloat16) and a.x.buffer != p.y.buffer:
-            c.steps.pop()
-            return a.x, PointwiseArgs(a.weights, a.bias, own.channels, a.activation)
-    return p.x, PointwiseArgs(ABSENT, ABSENT, 0, 0)
+def is_pointwise(w: Geometry) -> bool:
+    return w == window_geometry(Window((1, 1)), w[:4])
+
+
+def expansion_of(c: Context, p: Convolution, dtype: DType) -> tuple[Floats, PointwiseArgs] | None:
+    """If the last step is a 1x1 convolution that widens its input for `p` alone: that input, and the convolution."""
+    step = c.private_producer("x") if isinstance(c.node.op, Conv) and not c.target.training else None
+    if not (step and isinstance(a := step.arguments, ConvArgs) and step.dtype == dtype and is_pointwise(a.window)):
+        return None
+    depth, outputs = a.window.channels, p.window.channels
+    is_plain = a.grouping[:3] == (1, depth, outputs) and a.residual == a.gates == ABSENT
+    is_apart = p.x in (a.y, a.y_bfloat16) and dtype_of(p.x) == dtype and a.x.buffer != p.y.buffer
+    fuses = is_plain and is_apart and depth <= min(outputs, a.block_depth)
+    return (a.x, PointwiseArgs(a.weights, a.bias, depth, a.activation)) if fuses else None
 
 
 def emit(c: Context, p: Convolution) -> None:
-    w, bands, dtype = p.window, _bands(c, p.window), dtype_of(p.y)
-    x, expansion = _take_expansion(c, p, dtype)
+    w, bands, dtype, x, expansion = p.window, _bands(c, p.window), dtype_of(p.y), p.x, NO_EXPANSION
+    if w.in_height * w.in_width >= MIN_EXPANDED_PIXELS and (fused := expansion_of(c, p, dtype)):
+        x, expansion = fused
+        c.steps.pop()
     weights, tasks, constant = allocate_packed(c, p, w.taps)
     c.emit(weights, tasks, scratch=layouts.pack(0, c.isa.panel), constant=constant)
     band_sums = c.partial_sums_for_pool(bands.per_image) if isinstance(c.node.op, Conv) else ABSENT
