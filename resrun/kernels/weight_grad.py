@@ -4,6 +4,8 @@ It uses the forward pass's register tile, with pixels as the depth. Both operand
 block of pixels is first packed. In bfloat16, two pixels make one unit of depth.
 """
 
+from collections.abc import Callable
+
 from resrun.kernels import layouts
 from resrun.kernels.arguments import Geometry
 from resrun.kernels.conv import outer_products
@@ -12,7 +14,7 @@ from resrun.kernels.intrinsics import tile_ops
 from resrun.kernels.intrinsics.bfloat16 import PER_FLOAT, activation_at, load_activations, paired
 from resrun.kernels.intrinsics.primitive import carve, jit, prefetch
 from resrun.kernels.intrinsics.simd import LANES, Vector, fma, load, splat, store
-from resrun.kernels.intrinsics.tile_ops import PANEL, ROWS, VECTORS
+from resrun.kernels.intrinsics.tile_ops import PANEL, ROWS, VECTORS, Tile
 from resrun.kernels.pointer import Floats, Ints
 from resrun.kernels.training_arguments import ScaleGradArgs, UnpackArgs, WeightGradArgs
 
@@ -76,6 +78,26 @@ def _copy_inputs(a: WeightGradArgs, run: int, vector: int, pixels: int, corners:
 
 
 @jit
+def _sum_with(add: Callable[[Tile, Floats, Floats], Tile], factors: Floats, inputs: Floats, depth: int) -> Tile:
+    sums = tile_ops.zero_tile()
+    for k in range(depth):
+        sums = add(sums, factors + k * ROWS, inputs + k * PANEL)
+    return sums
+
+
+@jit
+def _products(factors: Floats, inputs: Floats, depth: int, vectors: int) -> Tile:
+    """The tile factors[:depth].T @ inputs[:depth], in its first `vectors` vectors."""
+    if vectors == VECTORS:
+        return outer_products(factors, ROWS, inputs, depth, factors, 0)
+    if VECTORS > 3 and vectors == 3:
+        return _sum_with(tile_ops.add_outer_product_3, factors, inputs, depth)
+    if VECTORS > 2 and vectors == 2:
+        return _sum_with(tile_ops.add_outer_product_2, factors, inputs, depth)
+    return _sum_with(tile_ops.add_outer_product_1, factors, inputs, depth)
+
+
+@jit
 def weight_grad(a: WeightGradArgs, task: int, scratch: Floats) -> None:
     """One task: for each block of pixels, pack dy and x, then add their product to each tile of the gradient."""
     w, c = a.window, a.layout
@@ -98,12 +120,13 @@ def weight_grad(a: WeightGradArgs, task: int, scratch: Floats) -> None:
         dy = a.dy + (start * outputs + output)
         _copy_gradients(dy, outputs, outputs - output, pixels, tiles, gradients, tile_size)
         for panel in range(first_panel, end_panel):
-            for vector in range(VECTORS):
+            vectors = min(VECTORS, w.kernel_height * w.kernel_width * c.tap_vectors - panel * VECTORS)
+            for vector in range(vectors):
                 _copy_inputs(a, run, panel * VECTORS + vector, pixels, corners, inputs + vector * LANES)
             for tile in range(tiles):
                 target, factors = sums + (tile * ROWS * width + panel * PANEL), gradients + tile * tile_size
                 tile_ops.prefetch_tile(target, rows)
-                block = outer_products(factors, ROWS, inputs, ceil_div(pixels, PER_FLOAT), factors, 0)
+                block = _products(factors, inputs, ceil_div(pixels, PER_FLOAT), vectors)
                 block = block if start == first else block + tile_ops.load_tile(target, rows, PANEL)
                 tile_ops.store_tile(target, rows, block, PANEL)
         start += pixels

@@ -208,11 +208,19 @@ add_product, add_half_product = _products(1, VECTORS), _products(1, VECTORS // 2
 add_products_1, add_products_2, add_products_3, add_products = (_products(UNROLL, n) for n in (1, 2, 3, VECTORS))
 
 
-@primitive
-def add_outer_product(b: Builder, sums: Tile, x: Floats, weights: Floats) -> Tile:
-    """sums[r, :] += x[r] * weights[:PANEL]"""
-    factor = bfloat16.emit_factors(b, x, ROWS)
-    return _add_steps(b, sums, weights, 1, lambda row, _, part: factor(row, part))
+def _outer_product(vectors: int) -> Callable[[Tile, Floats, Floats], Tile]:
+    """sums[r, :] += x[r] * weights[:PANEL], in the panel's first few vectors."""
+
+    def add(b: Builder, sums: Tile, x: Floats, weights: Floats) -> Tile:
+        factor = bfloat16.emit_factors(b, x, ROWS)
+        return _add_steps(b, sums, weights, 1, lambda row, _, part: factor(row, part), min(PANEL, vectors * LANES))
+
+    return primitive(add)
+
+
+add_outer_product_1, add_outer_product_2, add_outer_product_3, add_outer_product = map(
+    _outer_product, (1, 2, 3, VECTORS)
+)
 
 
 def _add_by_vector(
