@@ -39,6 +39,7 @@ _CAFFE_STYLE = re.compile(r"""style['"]?\s*[=:]\s*['"]caffe""")  # OpenMMLab sav
 _CROPS = ("val_crop_size", "test_crop_size", "eval_crop_size"), ("crop_size",)
 _SIZES = "input_size", "img_size", "image_size", "im_size", "imgsz", "resolution"
 _RESIZES = ("val_resize_size", "test_resize_size", "eval_resize_size"), ("resize_size", "resize")
+_FITS = {"center": "crop", "squash": "squash-crop", "border": "border"}
 _IMAGE_SIDES = range(16, 1025)
 _STATISTICS = "{}", "img_{}", "image_{}", "norm_{}", "normalize_{}", "pixel_{}", "data_{}"
 _IMAGENET_BYTES = 123.675, 116.28, 103.53
@@ -109,10 +110,15 @@ def _timm_defaults(model: str) -> Json:
     rows = [line.split("\t") for line in Path(__file__).with_name("timm_defaults.tsv").read_text().splitlines()]
     name = model.rpartition("/")[2]
     for each in name, name.partition(".")[0]:
-        for size, share, interpolation, mean, std, names in rows:
+        for size, share, mode, interpolation, mean, std, names in rows:
             if each in names.split():
                 statistics = {"mean": parsed(f"[{mean}]"), "std": parsed(f"[{std}]"), "interpolation": interpolation}
-                return {"input_size": [3, int(size), int(size)], "crop_pct": float(share), **statistics}
+                return {
+                    "input_size": [3, int(size), int(size)],
+                    "crop_pct": float(share),
+                    "crop_mode": mode,
+                    **statistics,
+                }
     return {}
 
 
@@ -173,10 +179,10 @@ def _with_geometry(
         stated = replace(stated, resize=resize_before_crop(stated.size, share))
     keys += [*size, *resize]
     for key, mode in noted(notes, ["crop_mode"]).items():
-        if isinstance(mode, str) and mode in ("squash", "border"):
+        if isinstance(mode, str) and (fit := _FITS.get(mode, stated.fit)) != stated.fit:
             keys.append(key)
-            return replace(stated, fit="squash-crop" if mode == "squash" else mode)
-    return stated
+            return replace(stated, fit=fit)
+    return replace(stated, fit="squash-crop") if stated.fit == "squash" and stated.resize > stated.size else stated
 
 
 def _interpolations(notes: Notes) -> dict[str, str]:

@@ -17,14 +17,14 @@ from PIL import Image
 
 from resrun.engine.backend import Array
 from resrun.engine.plan import FLOAT_BYTES
-from resrun.engine.reference import compute
+from resrun.engine.reference.interpreter import Exact, compute
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
 from resrun.graph.layer_ops import LayerNorm
 from resrun.graph.ops import Product, Shape
 
 LONGEST_SIDE = 16  # a larger map is averaged down to this
-_STEP = np.float32(1e-2)  # of a central difference
+_STEP = 1e-6  # of a central difference
 
 
 class NoMaps(Exception):
@@ -71,23 +71,23 @@ def before_neck(rows: Array, neck: Sequence[Node], weights: Mapping[str, Array],
     if not neck:
         return rows
     *earlier, node = neck
-    x = features.mean((1, 2))[None]
+    x: Exact = features.mean((1, 2), np.float64)[None]
     for layer in earlier:
         x = _output(layer, weights, x)
     if isinstance(node.op, Product):
         rows = rows @ weights[node.inputs["weight"]].reshape(rows.shape[1], -1)
     elif isinstance(node.op, LayerNorm):
-        rows = rows * weights[node.inputs["weight"]] / np.sqrt(x.var() + node.op.eps)
+        rows = rows * weights[node.inputs["weight"]] / np.float32(math.sqrt(x.var() + node.op.eps))
         rows = rows - rows.mean(1, keepdims=True)
     else:  # BatchNorm or an activation, which acts on each channel alone
         above, below = (_output(node, weights, x + step) for step in (_STEP, -_STEP))
-        rows = rows * (above - below) / (2 * _STEP)
+        rows = rows * ((above - below) / (2 * _STEP)).astype(np.float32)
     return before_neck(rows, earlier, weights, features)
 
 
-def _output(node: Node, weights: Mapping[str, Array], x: Array) -> Array:
+def _output(node: Node, weights: Mapping[str, Array], x: Exact) -> Exact:
     if not isinstance(node.op, Product):
-        return compute(node, {**weights, node.inputs["x"]: x})[node.output].astype(np.float32)
+        return compute(node, {**weights, node.inputs["x"]: x})[node.output]
     weight, bias = weights[node.inputs["weight"]], weights[node.inputs["bias"]] if "bias" in node.inputs else 0
     return x @ weight.reshape(len(weight), -1).T + bias
 

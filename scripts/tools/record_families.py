@@ -4,6 +4,7 @@ Run it from the project's top folder, with those three installed: python -m scri
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -12,12 +13,15 @@ import timm
 import torch
 import torchvision
 import transformers
-from timm.models import regnet
+from timm.models import efficientnet, mobilenetv3, regnet
 
 from tests.models.families.recorded import CLASSES, IMAGES, LABELS, RECORD, seeded, summary
 
 SMALL = {"layers": (1, 2, 1, 1), "channels": (8, 16, 16, 32)}
 WIDE = {"layers": (1, 2, 1, 1), "channels": (32, 32, 64, 64)}
+NARROW = {"depths": (1, 2, 1, 1), "dims": (8, 16, 24, 40)}
+SHALLOW = {"channel_multiplier": 0.25, "depth_multiplier": 0.4}
+TENSORFLOW = {"bn_eps": 1e-3, "pad_type": "same"}
 
 
 def from_timm(name: str, **arguments: object) -> torch.nn.Module:
@@ -50,6 +54,32 @@ def from_transformers(kind: str, **settings: object) -> torch.nn.Module:
     sizes = {"hidden_sizes": [16, 32, 48, 64], "depths": [1, 2, 1, 1], "num_labels": CLASSES}
     config = transformers.AutoConfig.for_model(kind, **sizes, **settings)
     return transformers.AutoModelForImageClassification.from_config(config)
+
+
+def timm_mobile(generate: Callable[..., torch.nn.Module], name: str, **arguments: object) -> torch.nn.Module:
+    return generate(name, num_classes=CLASSES, **arguments)
+
+
+def torchvision_convnext() -> torch.nn.Module:
+    stages = (8, 16, 1), (16, 24, 2), (24, 40, 1), (40, None, 1)
+    blocks = [torchvision.models.convnext.CNBlockConfig(*stage) for stage in stages]
+    return torchvision.models.ConvNeXt(blocks, num_classes=CLASSES)
+
+
+def torchvision_efficientnet(name: str) -> torch.nn.Module:
+    """The named network's kinds of stage and its norm, with few blocks and channels."""
+    stages, _ = torchvision.models.efficientnet._efficientnet_conf(name, width_mult=1, depth_mult=1)
+    for number, stage in enumerate(stages):
+        stage.input_channels, stage.out_channels = max(8, 8 * number), 8 * number + 8
+        stage.num_layers = 1 + (number == 4)
+    with torch.device("meta"):
+        own = torchvision.models.get_model(name).features[0][1]
+    norm = partial(torch.nn.BatchNorm2d, eps=own.eps, momentum=own.momentum)
+    return torchvision.models.EfficientNet(stages, 0, 0, CLASSES, norm, last_channel=32)
+
+
+def torchvision_mobilenet(name: str) -> torch.nn.Module:
+    return torchvision.models.get_model(name, width_mult=0.25, dropout=0, num_classes=CLASSES)
 
 
 # Each with the variant that resrun is told, if it needs one.
@@ -89,6 +119,40 @@ CASES = {
         partial(from_transformers, "resnet", downsample_in_bottleneck=True),
         "early-stride",
     ),
+    "convnext": (partial(from_timm, "convnext_tiny", **NARROW), None),
+    "convnext_ols": (
+        partial(from_timm, "convnext_nano_ols", stem_type="overlap_act", head_hidden_size=16, **NARROW),
+        None,
+    ),
+    "convnextv2": (partial(from_timm, "convnextv2_atto", head_norm_first=True, **NARROW), None),
+    "torchvision_convnext": (torchvision_convnext, None),
+    "transformers_convnext": (partial(from_transformers, "convnext"), None),
+    "transformers_convnextv2": (partial(from_transformers, "convnextv2"), None),
+    "efficientnet": (partial(timm_mobile, efficientnet._gen_efficientnet, "efficientnet_b0", **SHALLOW), "plain"),
+    "tf_efficientnet_lite": (
+        partial(timm_mobile, efficientnet._gen_efficientnet_lite, "tf_efficientnet_lite0", **SHALLOW, **TENSORFLOW),
+        "tensorflow",
+    ),
+    "tf_efficientnetv2": (
+        partial(
+            timm_mobile,
+            efficientnet._gen_efficientnetv2_base,
+            "tf_efficientnetv2_b0",
+            **SHALLOW | {"depth_multiplier": 0.2},
+            **TENSORFLOW,
+        ),
+        "tensorflow",
+    ),
+    "mixnet": (partial(timm_mobile, efficientnet._gen_mixnet_m, "mixnet_m", **SHALLOW), "plain"),
+    "mobilenetv3": (partial(timm_mobile, mobilenetv3._gen_mobilenet_v3, "mobilenetv3_small_050", **SHALLOW), "plain"),
+    "mobilenetv4": (
+        partial(timm_mobile, mobilenetv3._gen_mobilenet_v4, "mobilenetv4_conv_small", channel_multiplier=0.125),
+        None,
+    ),
+    "torchvision_efficientnet": (partial(torchvision_efficientnet, "efficientnet_b0"), None),
+    "torchvision_efficientnetv2": (partial(torchvision_efficientnet, "efficientnet_v2_s"), None),
+    "torchvision_mobilenetv2": (partial(torchvision_mobilenet, "mobilenet_v2"), None),
+    "torchvision_mobilenetv3": (partial(torchvision_mobilenet, "mobilenet_v3_small"), None),
 }
 
 

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from resrun.errors import ModelError, UsageError
+from resrun.models.families.convnext import ConvNeXtSpec
+from resrun.models.families.table import MODELS
 from resrun.models.initialize import fresh_weights
 from resrun.models.sources import fresh_network
 from tests.models.tiny import GROUPED, assert_same_weights
@@ -44,3 +46,17 @@ def test_a_wrong_name_or_seed_is_refused():
         fresh_network("resnet_18")
     with pytest.raises(UsageError, match="seed"):
         fresh_network("resnet18", seed=-1)
+
+
+def test_convnext_starts_as_its_paper_says():
+    weights = fresh_weights(ConvNeXtSpec((1, 1), 96).graph(2), 0)
+    block = "stages.1.blocks.0"
+    for layer in "conv_dw", "mlp.fc1", "mlp.fc2":
+        assert abs(weights[f"{block}.{layer}.weight"].std() - 0.02) < 0.001
+    assert (weights[f"{block}.gamma"] == np.float32(1e-6)).all()
+    assert (weights[f"{block}.norm.weight"] == 1).all()
+
+
+def test_a_depthwise_filters_fan_out_is_its_own_taps():
+    weights = fresh_weights(MODELS["mobilenetv3_small_100"].spec.graph(2), 0)
+    assert abs(weights["blocks.4.1.conv_dw.weight"].std() - (2 / 25) ** 0.5) < 0.01

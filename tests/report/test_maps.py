@@ -6,8 +6,11 @@ from PIL import Image
 
 import resrun
 from resrun import nn
-from resrun.report.maps import activation_maps
+from resrun.engine.reference import compute
+from resrun.report.maps import activation_maps, before_neck, map_source
 from tests.commands import call
+from tests.graphs import assert_close
+from tests.models.families.recorded import IMAGES, cases, state_of
 from tests.report.pages import Page, write_blotches, write_list
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
@@ -87,3 +90,29 @@ def test_a_large_map_is_averaged_down_and_a_flat_one_is_dark():
     (small,) = activation_maps(features, [np.float32([0, 1, 0])])
     np.testing.assert_allclose(small, 255 * (means - means.min()) / np.ptp(means), atol=0.51)
     assert not activation_maps(features, [np.zeros(3, np.float32)]).any()
+
+
+@pytest.mark.parametrize("name", ["convnext", "convnext_ols", "mobilenetv3", "mobilenetv4"])
+def test_rows_pass_through_the_layers_after_the_pool(name, pictures):
+    case = cases()[name]
+    model = resrun.load(state := state_of(case), variant=case["variant"], image_size=64)
+    graph = model._session.network.graph
+    source, features = map_source(graph, (3, 64, 64)), model.features(IMAGES[:1], "layer4")[0]
+    rows = before_neck(state[source.weight], source.neck, state, features)
+
+    def logits(pooled):
+        values = state | {"avgpool": pooled[None]}
+        for node in (*source.neck, graph.nodes[-1]):
+            values |= compute(node, values)
+        return values[graph.outputs[0]][0]
+
+    pooled = features.mean((1, 2), np.float64)
+    steps = np.random.default_rng(0).standard_normal((5, len(pooled)))
+    if name.startswith("convnext"):  # steps that keep the LayerNorm's deviation
+        centred = pooled - pooled.mean()
+        steps -= np.outer(steps @ centred / (centred @ centred), centred)
+    slopes = [(logits(pooled + 1e-5 * step) - logits(pooled - 1e-5 * step)) / 2e-5 for step in steps]
+    assert_close(steps @ rows.T, np.array(slopes), 1e-4)
+    model.save("m.safetensors")
+    assert call("classify", pictures, "--model=m.safetensors", "--report=r.html").status == 0
+    assert all(np.ptp(card.maps[0]) == 255 for card in Page(Path("r.html")).cards)

@@ -24,7 +24,9 @@ def seeded(shapes):
         random = np.random.RandomState(zlib.crc32(name.encode()))
         if len(shape) > 1:
             return random.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
-        return random.uniform(*((0.5, 1.5) if name.endswith(("weight", "var")) else (-0.3, 0.3)), shape)
+        return random.uniform(
+            *((0.5, 1.5) if name.endswith(("weight", "var", "gamma", "parameter")) else (-0.3, 0.3)), shape
+        )
 
     return {name: tensor(name, shape).astype(np.float32) for name, shape in shapes.items()}
 

@@ -6,6 +6,7 @@ import pytest
 from resrun.errors import ModelError
 from resrun.models.families.resnet import torchvision_names
 from resrun.models.sources import open_network
+from tests.models.families.recorded import cases, state_of
 from tests.models.tiny import BASIC, DEEP, GROUPED, assert_same_weights, seeded_state
 
 
@@ -85,3 +86,29 @@ def test_absent_parts_are_named(dropped, message):
 def test_odd_shapes_are_refused(name, shape, message):
     with pytest.raises(ModelError, match=message):
         open_network(seeded_state() | {name: np.zeros(shape, np.float32)})
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped", "added", "message"),
+    [
+        ("efficientnet", "blocks.6.", "", "its strides are unknown"),
+        ("torchvision_mobilenetv2", "features.17.", "", "its strides are unknown"),
+        ("efficientnet", "blocks.3.1.conv_dw", "", "no block of a known"),
+        ("efficientnet", "", "blocks.4.0.routing_fn.weight", "conditional convolutions"),
+        ("convnext", "stem.1.bias", "", "RMSNorm"),
+        ("convnext", "", "stages.1.blocks.0.gamma_xca", "no layer uses"),
+    ],
+)
+def test_an_unknown_architecture_is_sent_to_onnx(name, dropped, added, message):
+    state = {key: tensor for key, tensor in state_of(cases()[name]).items() if not (dropped and dropped in key)}
+    with pytest.raises(ModelError, match=rf"{message}.*torch\.onnx\.export"):
+        open_network(state | ({added: np.zeros(4, np.float32)} if added else {}))
+
+
+@pytest.mark.parametrize("name", ["torchvision_convnext", "torchvision_mobilenetv3", "torchvision_efficientnet"])
+def test_a_users_own_head_is_not_taken_for_torchvisions(name):
+    body = {key: tensor for key, tensor in state_of(cases()[name]).items() if key.startswith("features")}
+    width = open_network(body).width
+    hidden = {"classifier.0.weight": np.ones((7, width), np.float32)}
+    assert len(open_network(body | hidden).classes) == 7
+    assert not open_network(body | hidden | {"classifier.3.weight": np.ones((2, 7), np.float32)}).classes

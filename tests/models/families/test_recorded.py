@@ -26,6 +26,7 @@ ONE_OF_EACH = (
     "regnetv",
     "transformers_regnety",
 )
+DEPTHWISE = "convnext", "transformers_convnextv2", "tf_efficientnetv2", "mobilenetv3"
 
 
 def loaded(name, **options):
@@ -47,7 +48,7 @@ def test_logits_and_a_training_step(name):
         assert summary(after[key] - before[key]) == pytest.approx((length, product), abs=0.02 * length + 1e-5), key
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("name", ONE_OF_EACH + DEPTHWISE)
 def test_a_saved_model_and_an_export_give_the_same(name, tmp_path):
     model, wanted = loaded(name), np.array(CASES[name]["logits"])
     model.save(tmp_path / "m.safetensors")
@@ -59,7 +60,7 @@ def test_a_saved_model_and_an_export_give_the_same(name, tmp_path):
     assert_close(evaluator.run(None, {evaluator.input_names[0]: IMAGES[:1]})[0], wanted[:1], 1e-4)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("name", ONE_OF_EACH + DEPTHWISE)
 def test_the_reference_and_bfloat16_agree(name):
     wanted = np.array(CASES[name]["logits"])
     assert_close(loaded(name, backend="Interpreter")(IMAGES[:1]), wanted[:1], 1e-5)
@@ -83,17 +84,26 @@ def test_stages_and_the_map_behind_the_scores(name):
     assert Head(graph).pooled == (graph.nodes[-2].inputs["x"], (), graph.nodes[-1].inputs["weight"])
 
 
-@pytest.mark.parametrize("name", ["legacy_seresnet18", "bit", "regnety", "torchvision_regnety", "transformers_regnetx"])
-def test_a_backbone_gets_its_own_librarys_classifier(name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("legacy_seresnet18", "bit", "regnety", "torchvision_regnety", "transformers_regnetx"),
+        *("convnext", "torchvision_convnext", "transformers_convnextv2", "mobilenetv4"),
+        *("torchvision_efficientnet", "torchvision_mobilenetv2", "torchvision_mobilenetv3"),
+    ],
+)
+def test_a_backbone_gets_its_own_librarys_classifier(name, tmp_path):
     state = state_of(CASES[name])
     *body, _, _ = state
     backbone = resrun.load({f"module.encoder.{key}": state[key] for key in body})
+    backbone.save(tmp_path / "m.safetensors")
     assert not backbone.classes
+    assert not resrun.load(tmp_path / "m.safetensors").classes
     graph = with_classes(backbone._session.network, ("a", "b", "c")).graph
     assert graph.parameters == {key: tensor.shape for key, tensor in state.items()}
 
 
-@pytest.mark.parametrize("name", ["resnetblur", "bit", "regnetv"])
+@pytest.mark.parametrize("name", ["resnetblur", "bit", "regnetv", "convnext", "tf_efficientnet_lite"])
 def test_weights_load_from_under_a_prefix(name):
     model = loaded(name)
     halved = {key: tensor / 2 for key, tensor in state_of(CASES[name]).items()}
@@ -101,7 +111,7 @@ def test_weights_load_from_under_a_prefix(name):
     assert all(np.array_equal(model.state_dict()[key], tensor) for key, tensor in halved.items())
 
 
-@pytest.mark.parametrize("name", ["regnety", "resnest", "bit"])
+@pytest.mark.parametrize("name", ["regnety", "resnest", "bit", "convnextv2", "mobilenetv3"])
 def test_recomputing_gives_the_same_bits(name):
     network = loaded(name)._session.network
     step = training_step(network.graph, IMAGES.shape, what_learns(network, None, False))

@@ -91,6 +91,8 @@ def test_each_row_is_the_published_network(name):
         ("ResNet-50", "Did you mean resnet50 or"),
         ("resnext50", "resnext50_32x4d"),
         ("resnet50.tv2_in1k", r"Did you mean timm/resnet50.tv2_in1k\?"),
+        ("efficientnet_b3", r"timm/efficientnet_b3.TAG,"),
+        ("mobilenet_v3_small", "Did you mean mobilenetv3_small_100"),
         ("vgg", "The names are resnet18, "),
     ],
 )

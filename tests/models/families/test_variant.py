@@ -25,6 +25,10 @@ def assert_is(model, name):
         ("resnet_gn", TIMM_CONFIG | {"architecture": "resnet50_gn"}),
         ("regnety_sgn", TIMM_CONFIG | {"architecture": "regnety_040_sgn"}),
         ("seresnet_silu", TIMM_CONFIG | {"model_args": {"act_layer": "silu"}}),
+        ("convnext", TIMM_CONFIG | {"architecture": "convnext_tiny", "model_args": {"act_layer": "gelu"}}),
+        ("efficientnet", TIMM_CONFIG | {"architecture": "tinynet_e"}),
+        ("tf_efficientnet_lite", TIMM_CONFIG | {"architecture": "tf_efficientnet_lite2"}),
+        ("transformers_convnextv2", {"model_type": "convnextv2", "hidden_act": "gelu", "layer_norm_eps": 1e-12}),
         ("transformers_resnet", {"model_type": "resnet", "downsample_in_bottleneck": True}),
         ("transformers_regnety", {"model_type": "regnet", "downsample_in_first_stage": True}),
     ],
@@ -84,6 +88,8 @@ def test_a_variant_that_cannot_be_is_refused(name, variant, message):
         ("seresnet_silu", {"args": Namespace(model="seresnet50", model_kwargs={"act_layer": "silu"})}),
         ("transformers_resnet", {"meta": {"cfg": "backbone=dict(type='ResNet', style='caffe')"}}),
         ("ecaresnet", {"arch": "my_network"}),
+        ("tf_efficientnetv2", {"args": Namespace(model="tf_efficientnetv2_s.in21k", bn_eps=1e-3)}),
+        ("torchvision_mobilenetv2", {"arch": "student_of_tf_efficientnet_b0"}),
     ],
 )
 def test_a_checkpoints_arguments_give_it(name, beside):
@@ -101,6 +107,30 @@ def test_a_max_pool_may_be_missing_or_extra(kernel, word, side, tmp_path):
         resrun.load(write_folder(tmp_path / "m", state, config=TIMM_CONFIG | {"model_args": setting})),
     ):
         assert model.features(x, "layer1").shape[2] == side
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "setting"),
+    [
+        ("efficientnet", "efficientnet_b0", {"act_layer": "relu"}),
+        ("efficientnet", "efficientnet_b0", {"bn_eps": 1e-3}),
+        ("efficientnet", "efficientnet_b0", {"pad_type": "same"}),
+        ("convnext", "convnext_tiny", {"act_layer": "relu"}),
+        ("convnext", "convnext_tiny", {"norm_eps": 1e-5}),
+    ],
+)
+def test_a_setting_that_is_not_built_is_refused(name, architecture, setting, tmp_path):
+    state, config = state_of(CASES[name]), TIMM_CONFIG | {"architecture": architecture, "model_args": setting}
+    for source in write_folder(tmp_path / "m", state, config=config), {"model": state, "arch": architecture} | setting:
+        with pytest.raises(resrun.Error, match=rf"{next(iter(setting))}.*torch\.onnx\.export"):
+            resrun.load(source)
+
+
+def test_a_config_beside_another_design_is_not_used(tmp_path):
+    config = TIMM_CONFIG | {"architecture": "tf_efficientnet_b0", "num_classes": 3}
+    folder = write_folder(tmp_path / "m", state_of(CASES["efficientnet"]), config=config)
+    save_file(state_of(CASES["mobilenetv4"]), folder / "other.safetensors")
+    assert_is(resrun.load(folder / "other.safetensors"), "mobilenetv4")
 
 
 def test_a_saved_model_takes_none(tmp_path):
