@@ -11,7 +11,7 @@ from resrun.models.network import Network
 from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
 from tests.graphs import add_conv, assert_close, seeded
-from tests.nets import every_layer, tensor_graph
+from tests.nets import convnext_layers, every_layer, tensor_graph
 
 pytestmark = pytest.mark.pytorch
 
@@ -36,6 +36,12 @@ def test_every_layer(torch, tmp_path):
     model, x = resrun.create(every_layer(), image_size=20), seeded({"x": (4, 3, 20, 20)})["x"]
     resrun.Trainer(model).step(x, [0, 1, 2, 3])
     assert_onnx_runtime_agrees(model, x, tmp_path / "m.onnx")
+
+
+def test_a_convnext_block(torch, tmp_path):
+    model = resrun.create(convnext_layers())
+    model.load_state_dict(seeded({name: value.shape for name, value in model.state_dict().items()}))
+    assert_onnx_runtime_agrees(model, seeded({"x": (2, 3, 20, 28)})["x"], tmp_path / "m.onnx")
 
 
 def rare_windows():

@@ -276,7 +276,7 @@ def _translate_classifier(file: OnnxFile, x: Shape, images: _ImageInput, allowan
     )
     signature = replace(signature, sides=tuple(images.sides))
     # Before any nodes are merged, which hides some of the arithmetic.
-    written = Graph(graph.inputs, {name: c.shape for name, c in t.parameters.items()}, tuple(t.nodes), ())
+    written = Graph(graph.inputs, {name: c.shape for name, c in t.parameters.items()}, t.nodes, ())
     read_prologue = partial(prologue_of, written.with_outputs([scores.logits.name]), t.parameters, x[1:], allowance)
     return _Translated(graph, constants, signature, outputs, scores, read_prologue)
 

@@ -63,7 +63,7 @@ def find_scores(
         given = ", ".join(f"{y.shape}{'' if y.dtype == FLOAT else f' of {y.dtype}'}" for y in outputs.values())
         raise NotAClassifier(f"its output for a batch of {batch} is {given}, not a row of scores for each image")
     # Features depend on a subset of the scores' weighted layers, and logits on the same ones as their probabilities.
-    graph = Graph((), {}, tuple(t.nodes), ())
+    graph = Graph((), {}, t.nodes, ())
     layers = [
         {node.name for node in graph.with_outputs([row.logits.name]).nodes if isinstance(node.op, Product)}
         for row in rows
@@ -96,7 +96,7 @@ class _ScoreFinder:
     """Traces a translated graph's outputs back through any softmax or sigmoid, to find the logits."""
 
     def __init__(self, t: Translator, batch: int, is_own: bool) -> None:
-        self._t, self._batch, self._producers = t, batch, {node.output: node for node in t.nodes}
+        self._t, self._batch, self._producers = t, batch, t.producers
         self._is_own = is_own
         self._bounds: dict[str, Bounds] = {}
         self._origins: dict[str, set[str]] = {}

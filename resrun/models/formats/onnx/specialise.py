@@ -145,7 +145,7 @@ class Translation:
         wanted = {value.name: None for value in outputs.values() if isinstance(value, Activation)}
         computed = tuple(name for name in wanted if name not in sources)
         sizes = {name: constant.shape for name, constant in t.parameters.items()}
-        graph = Graph(tuple(sources), sizes, tuple(t.nodes), ()).with_outputs(computed)
+        graph = Graph(tuple(sources), sizes, t.nodes, ()).with_outputs(computed)
         constants = dict(t.parameters)
         graph = merged(graph, graph.shapes(sources), constants, t.names)
         graph = with_integer_layers(graph, graph.shapes(sources), constants, t.names)

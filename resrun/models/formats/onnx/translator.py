@@ -65,11 +65,14 @@ class Translator:
     def __init__(self, opset: int, allowance: Allowance, *, fixed: bool, of_images: bool) -> None:
         self.opset, self.allowance, self.fixed, self.of_images = opset, allowance, fixed, of_images
         self.names = Names()
-        self.nodes: list[Node] = []
-        self.producers: dict[str, Node] = {}
+        self.producers: dict[str, Node] = {}  # in running order
         self.parameters: dict[str, Constant] = {}
         self.activations: dict[str, Activation] = {}
         self.log_softmaxes: dict[str, str] = {}  # the input of each, by its result
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(self.producers.values())
 
     def array(self, value: Value) -> NDArray[Any]:
         if not isinstance(value, Constant):
@@ -104,14 +107,13 @@ class Translator:
         if folds:
             self.allowance.spend(0, FOLDING_BYTES * (sum(sizes) + math.prod(shape)))
             return self.constant(fold(op, {role: value.read() for role, value in constants.items()}))
-        if len(self.nodes) >= MOST_NODES:
+        if len(self.producers) >= MOST_NODES:
             raise ModelError(f"the network has over {MOST_NODES:,} layers")
         is_norm = isinstance(op, LayerNorm | GlobalResponseNorm)
         assists = self.layer.op in WEIGHTED and not (is_norm or isinstance(op, Weighted | BatchNorm))
         name = self.names.new(f"{self.layer.name}.{type(op).__name__.lower()}" if assists else self.layer.name)
         sources = {role: self._source(value, name, role, is_norm) for role, value in inputs.items()}
-        self.nodes.append(Node(name, op, sources, (name,)))
-        self.producers[name] = self.nodes[-1]
+        self.producers[name] = Node(name, op, sources, (name,))
         return self.noted(Activation(name, shape))
 
     def _as_nchw(self, x: Value) -> Value:

@@ -7,6 +7,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import resrun
+from resrun.models.families.convnext import ConvNeXtSpec
 from resrun.models.formats.onnx import export
 from tests.commands import call
 from tests.graphs import assert_close, seeded
@@ -26,6 +27,17 @@ def test_the_command_writes_a_valid_file_that_describes_itself(tiny_file, tmp_pa
     assert (description["classes"], description["preprocessing"]["fit"]) == (list(model.classes), "pad")
     assert sizes(file.graph.input[0]) == ["batch", 3, "height", "width"]
     assert_close(ReferenceEvaluator(file).run(None, {"x": x})[0], model(x), 1e-4)
+
+
+@pytest.mark.parametrize("v2", [False, True])
+def test_a_convnext_reads_back_with_its_ops_and_tensors(tmp_path, v2):
+    state = seeded(ConvNeXtSpec((1, 1), 96, v2).graph(3).parameters)
+    assert state["stages.0.blocks.0.mlp.fc1.weight"].ndim == 2
+    (model := resrun.load(state)).save(tmp_path / "m.onnx")
+    loaded = resrun.load(tmp_path / "m.onnx")
+    np.testing.assert_equal(dict(loaded.state_dict()), state)
+    before, after = ([node.op for node in each._session.network.graph.nodes] for each in (model, loaded))
+    assert after == before
 
 
 def test_a_size_that_the_layers_fix_is_declared(tmp_path):

@@ -138,5 +138,5 @@ def own_layer(
         raise ModelError("its weights are not those that resrun wrote")
     name = t.names.new(t.layer.outputs[0])
     name = name.removesuffix("_codes") + _QUANTIZE_SUFFIX if t.layer.outputs[0].endswith(_QUANTIZE_SUFFIX) else name
-    t.nodes.append(Node(name, op, inputs, (name,)))
+    t.producers[name] = Node(name, op, inputs, (name,))
     return t.noted(Activation(name, shape))
