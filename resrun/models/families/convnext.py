@@ -15,6 +15,7 @@ from resrun.graph.tensor_ops import Unary
 from resrun.models.families.builder import BodyBuilder, Shapes, shape_of
 from resrun.models.families.family import APACHE, CC_BY_NC, Family, NamedModel, Naming
 from resrun.models.families.heads import THROUGH_ONNX
+from resrun.models.families.sequential import sequential_names
 from resrun.models.families.variant import LARGER_EPS, PLAIN, Variant
 
 EPS = 1e-6
@@ -72,6 +73,9 @@ class ConvNeXtBuilder(BodyBuilder):
         super().__init__(shapes, variant)
         self._parts, self._eps = parts, 1e-5 if LARGER_EPS in variant else EPS
         self.activation = Unary("silu" if "silu" in variant else "gelu")
+        # Every block has these or none does, so a tensor that is lost gets a refusal.
+        self._has_grn = any(name.endswith(f".{parts.layers[3]}.weight") for name in shapes)
+        self._has_scales = any(name.endswith(f".{parts.scale}") for name in shapes)
 
     def last_feature_map(self) -> str:
         parts, x = self._parts, self._stem()
@@ -111,11 +115,12 @@ class ConvNeXtBuilder(BodyBuilder):
         depthwise, norm, expansion, grn, projection = (f"{name}.{layer}" for layer in self._parts.layers)
         y = self.conv(depthwise, x, self.filters(depthwise)[2] | 1, may_group=True)
         y = self.act(f"{expansion}.act", self._pointwise(expansion, self._layer_norm(norm, y)))
-        if self.has(grn):
+        if self._has_grn:
             inputs = {role: self._per_channel(f"{grn}.{role}", y) for role in ("weight", "bias")}
             y = self.add(grn, GlobalResponseNorm(EPS), x=y, **inputs)
         y = self._pointwise(projection, y, self.channels[x])
-        if (scale := f"{name}.{self._parts.scale}") in self.shapes:
+        if self._has_scales:
+            scale = f"{name}.{self._parts.scale}"
             y = self.add(f"{name}.scale", LayerScale(), x=y, weight=self._per_channel(scale, y))
         return self.add(f"{name}.add", Add(), x=y, other=x)
 
@@ -139,13 +144,6 @@ class ConvNeXtBuilder(BodyBuilder):
         return self.add(name, LayerNorm(eps or self._eps), x=x, **inputs)
 
 
-def _torchvision_names(stored: Shapes) -> dict[str, str]:
-    """A user's own head may start with a linear layer, where torchvision's has its norm."""
-    linear = (name.removesuffix("weight") for name, shape in stored.items() if len(shape) > 1)
-    foreign = tuple(layer for layer in linear if layer.endswith("classifier.0."))
-    return {name: name for name in stored if not name.startswith(foreign)}
-
-
 def _transformers_names(model: str, stored: Shapes) -> dict[str, str]:
     """A model without a head is saved without the model's name before its tensors'."""
     own = re.compile(r"(?<![^.])(convnext(v2)?\.)?(?=embeddings\.|encoder\.stages\.|layernorm\.)")
@@ -157,6 +155,7 @@ def _naming(parts: _Parts, telltale: int, modules: str, stage: str, classifier: 
     return Naming(partial(ConvNeXtBuilder, parts), parts.stem[:1], layer, modules, stage, 0, classifier, **more)
 
 
+_torchvision_names = partial(sequential_names, "features.1.0.block.0", lambda norm: len(norm) == 1)
 _NAMINGS = (
     _naming(_TIMM, 0, r"stem|stages|norm_pre|head\.norm|head\.pre_logits", r"stages\.([0-3])\.downsample", "head.fc"),
     _naming(_TORCHVISION, 0, r"features|classifier\.0", "", "classifier.2", renamed=_torchvision_names),

@@ -26,8 +26,8 @@ class Design(NamedTuple):
     outer: str  # the activation of the stem and the head
     activations: str = ""  # of each stage, if any differs from that
     readings: tuple[str, ...] = ()  # timm's variants that have these same tensors
-    plain_stages: tuple[int, ...] = ()  # their blocks have no shortcuts
-    plain_block: str = ""  # nor has this one
+    no_shortcuts: tuple[int, ...] = ()  # stages whose blocks have none, even if they keep the shape
+    no_shortcut: str = ""  # one such block
     separable: bool = False  # as in MobileNetV1: no shortcuts, and an activation after every layer
     relu_in_gates: bool = False  # in place of the stage's activation
     eps: float = 1e-5
@@ -47,17 +47,25 @@ DESIGNS = (
         readings=_EITHER,
     ),
     Design("efficientnet_lite", r"efficientnet_lite\d", "D3 I3 I5 I3 I5 I5 I3", "1222121", "6", readings=_EITHER),
-    Design("efficientnet_edge", "efficientnet_e[sml](_pruned)?", "F3 F3 F3 I5 I5 I5", "122212", "r", "", _EITHER, (0,)),
+    Design(
+        "efficientnet_edge",
+        "efficientnet_e[sml](_pruned)?",
+        "F3 F3 F3 I5 I5 I5",
+        "122212",
+        "r",
+        readings=_EITHER,
+        no_shortcuts=(0,),
+    ),
     Design("efficientnetv2", _V2, "C3 F3 F3 I3g I3g I3g( I3g)?", "1222121", "s", readings=_EITHER),
     Design("efficientnetv2", _V2, "F3 F3 F3 I3g I3g I3g", "122212", "s"),
     Design("efficientnetv2", "test_efficientnet(_gn)?", "C3 F3 F3 I3g I3g", "12222", "s"),
-    Design("mixnet", "mixnet_(s|m|x*l)", r"D3 M\d M\dg M\dg [IM]\dg M\d+g", "122212", "r", "rrssss", _EITHER),
+    Design("mixnet", "mixnet_(s|m|x*l)", r"D3 M\d M\dg M\dg [IM]\dg M\d+g", "122212", "r", "rrssss", readings=_EITHER),
     Design("mobilenetv1", r"mobilenetv1_\d+h?", "D3 D3 D3 D3 D3", "12222", "6", separable=True),
     Design("mobilenetv2", r"mobilenetv2_\d+d?", "D3 I3 I3 I3 I3 I3 I3", "1222121", "6"),
-    Design("mnasnet", r"mnasnet_\d+", "D3 I3 I5 I5 I3 I5 I3", "1222121", "r", plain_stages=(0,)),
-    Design("mnasnet", r"semnasnet_\d+", "D3 I3 I5g I3 I3g I5g I3", "1222121", "r", plain_stages=(0,)),
+    Design("mnasnet", r"mnasnet_\d+", "D3 I3 I5 I5 I3 I5 I3", "1222121", "r", no_shortcuts=(0,)),
+    Design("mnasnet", r"semnasnet_\d+", "D3 I3 I5g I3 I3g I5g I3", "1222121", "r", no_shortcuts=(0,)),
     Design("mnasnet", "mnasnet_small", "D3 I3 I3 I5g I3g I5g I3", "1222121", "r"),
-    Design("spnasnet", r"spnasnet_\d+", "D3 I3 I5 I5 I5 I5 I3", "1222121", "r", plain_stages=(0,)),
+    Design("spnasnet", r"spnasnet_\d+", "D3 I3 I5 I5 I5 I5 I3", "1222121", "r", no_shortcuts=(0,)),
     Design("fbnetc", r"fbnetc_\d+", "I3 I3 I5 I5 I5 I5 I3", "1222121", "r"),
     Design(
         "mobilenet_edgetpu",
@@ -65,8 +73,8 @@ DESIGNS = (
         "C1 F3 F3 I3 I3 I5 I3",
         "1222121",
         "r",
-        plain_stages=(0,),
-        plain_block="blocks.4.0",
+        no_shortcuts=(0,),
+        no_shortcut="blocks.4.0",
     ),
     Design(
         "mobilenet_edgetpu",
@@ -74,7 +82,7 @@ DESIGNS = (
         "C1 F3 F3 F3 I3 I3 I3",
         "1222121",
         "r",
-        plain_stages=(0,),
+        no_shortcuts=(0,),
     ),
     Design(
         "mobilenetv3",
@@ -83,12 +91,20 @@ DESIGNS = (
         "1222121",
         "h",
         "rrrhhhh",
-        _EITHER,
-        (6,),
+        readings=_EITHER,
+        no_shortcuts=(6,),
         relu_in_gates=True,
     ),
     Design(
-        "mobilenetv3", _V3_SMALL, "D3g I3 I5g I5g I5g C1", "222121", "h", "rrhhhh", _EITHER, (5,), relu_in_gates=True
+        "mobilenetv3",
+        _V3_SMALL,
+        "D3g I3 I5g I5g I5g C1",
+        "222121",
+        "h",
+        "rrhhhh",
+        readings=_EITHER,
+        no_shortcuts=(5,),
+        relu_in_gates=True,
     ),
     Design(
         "mobilenetv3",
@@ -97,13 +113,28 @@ DESIGNS = (
         "1222121",
         "h",
         "rrrhhhh",
-        (),
-        (0, 6),
+        no_shortcuts=(0, 6),
         eps=1e-3,
     ),
-    Design("mobilenetv3", r"mobilenetv3_large_minimal_\d+", "D3( I3){5} C1", "1222121", "r", "", (TENSORFLOW,), (6,)),
-    Design("mobilenetv3", r"mobilenetv3_small_minimal_\d+", "D3( I3){4} C1", "222121", "r", "", (TENSORFLOW,), (5,)),
-    Design("fbnetv3", "fbnetv3_[bdg]", r"D3 I\d I5g I\d I\dg I\dg C1 unbiased", "1222121", "h", plain_stages=(6,)),
+    Design(
+        "mobilenetv3",
+        r"mobilenetv3_large_minimal_\d+",
+        "D3( I3){5} C1",
+        "1222121",
+        "r",
+        readings=(TENSORFLOW,),
+        no_shortcuts=(6,),
+    ),
+    Design(
+        "mobilenetv3",
+        r"mobilenetv3_small_minimal_\d+",
+        "D3( I3){4} C1",
+        "222121",
+        "r",
+        readings=(TENSORFLOW,),
+        no_shortcuts=(5,),
+    ),
+    Design("fbnetv3", "fbnetv3_[bdg]", r"D3 I\d I5g I\d I\dg I\dg C1 unbiased", "1222121", "h", no_shortcuts=(6,)),
     Design("lcnet", r"lcnet_\d+", "D3 D3 D3 D3 D5 D5g", "122212", "h", separable=True, relu_in_gates=True),
     Design(
         "mobilenetv4",
@@ -111,7 +142,7 @@ DESIGNS = (
         r"C3 C3 U\d U\d C1( unbiased)?",
         "22221",
         "r",
-        plain_stages=(0, 1, 4),
+        no_shortcuts=(0, 1, 4),
     ),
     Design(
         "mobilenetv4",
@@ -120,7 +151,7 @@ DESIGNS = (
         "22221",
         "r",
         readings=("plain", "avg-pool", "blur-pool"),
-        plain_stages=(4,),
+        no_shortcuts=(4,),
     ),
 )
 

@@ -16,6 +16,7 @@ from resrun.models.families.builder import Shapes, shape_of
 from resrun.models.families.designs import DESIGNS
 from resrun.models.families.family import APACHE, SUPPORTED, Family, NamedModel, Naming
 from resrun.models.families.inverted_residual import TENSORFLOW_EPS, Block, InvertedResidualBuilder, Layout, Unit
+from resrun.models.families.sequential import sequential_names
 from resrun.models.families.variant import GROUP_NORM, TENSORFLOW
 
 _TIMM_CONVS = (
@@ -120,43 +121,34 @@ def _torchvision_mobilenet(shapes: Shapes) -> Layout:
     return Layout(_TORCHVISION_STEM, stages, _TORCHVISION_GATE, None, neck, _SLOW_NORM)
 
 
-def _mobilenet_v3_names(stored: Shapes) -> dict[str, str]:
-    """classifier.0 is MobileNetV3's hidden layer only if it has that layer's proportions. Any other is a user's."""
-
-    def is_hidden(shape: Shape) -> bool:
-        return len(shape) == 2 and (9 * shape[0] == 16 * shape[1] or 3 * shape[0] == 4 * shape[1])
-
-    firsts = (name for name in stored if name.endswith("classifier.0.weight"))
-    foreign = tuple(name.removesuffix("weight") for name in firsts if not is_hidden(stored[name]))
-    return {name: name for name in stored if not name.startswith(foreign)}
+def _is_hidden_layer(shape: Shape) -> bool:
+    """Whether this weight has the proportions of MobileNetV3's layer after the pool, small or large."""
+    return len(shape) == 2 and (9 * shape[0] == 16 * shape[1] or 3 * shape[0] == 4 * shape[1])
 
 
-def _builder(read: Callable[[Shapes], Layout]) -> Callable[..., InvertedResidualBuilder]:
-    return partial(InvertedResidualBuilder, read)
+def _torchvision(read: Callable[[Shapes], Layout], telltale: str, has_hidden_layer: bool = False) -> Naming:
+    return Naming(
+        partial(InvertedResidualBuilder, read),
+        (_TORCHVISION_STEM.conv,),
+        telltale,
+        r"features|classifier\.0" if has_hidden_layer else "features",
+        classifier="classifier.3" if has_hidden_layer else "classifier.1",
+        renamed=partial(sequential_names, telltale, _is_hidden_layer),
+    )
 
 
 _TIMM = Naming(
-    _builder(_timm_layout),
+    partial(InvertedResidualBuilder, _timm_layout),
     ("conv_stem",),
     "blocks.0.0.bn1",
     "conv_stem|bn1|blocks|conv_head|bn2|norm_head",
     classifier="classifier",
 )
-_STEMS = (_TORCHVISION_STEM.conv,)
 _NAMINGS = (
     _TIMM,
-    Naming(
-        _builder(_torchvision_efficientnet), _STEMS, "features.1.0.block.0.0", "features", classifier="classifier.1"
-    ),
-    Naming(_builder(_torchvision_mobilenet), _STEMS, "features.1.conv.0.0", "features", classifier="classifier.1"),
-    Naming(
-        _builder(_torchvision_mobilenet),
-        _STEMS,
-        "features.1.block.0.0",
-        r"features|classifier\.0",
-        classifier="classifier.3",
-        renamed=_mobilenet_v3_names,
-    ),
+    _torchvision(_torchvision_efficientnet, "features.1.0.block.0.0"),
+    _torchvision(_torchvision_mobilenet, "features.1.conv.0.0"),
+    _torchvision(_torchvision_mobilenet, "features.1.block.0.0", has_hidden_layer=True),
 )
 
 

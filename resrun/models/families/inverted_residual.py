@@ -99,7 +99,7 @@ class InvertedResidualBuilder(BodyBuilder):
             y = self._unit(unit, y, 1 if pools else step, bool(is_linear))
             y = self._antialiased(f"{unit.conv}.aa", y) if pools else y
         has_shortcut = stride == 1 and self.channels[x] == self.channels[y] and not design.separable
-        if has_shortcut and stage not in design.plain_stages and block.name != design.plain_block:
+        if has_shortcut and stage not in design.no_shortcuts and block.name != design.no_shortcut:
             return self.add(f"{block.name}.add", Add(), x=y, other=x)
         return y
 

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from resrun.errors import ModelError
 from resrun.models.families.resnet import torchvision_names
@@ -105,6 +106,13 @@ def test_an_unknown_architecture_is_sent_to_onnx(name, dropped, added, message):
         open_network(state | ({added: np.zeros(4, np.float32)} if added else {}))
 
 
+@pytest.mark.parametrize(("name", "lost"), [("convnext", "gamma"), ("convnextv2", "mlp.grn")])
+def test_a_layer_that_one_block_lacks_is_missed(name, lost):
+    state = {key: tensor for key, tensor in state_of(cases()[name]).items() if f"1.blocks.1.{lost}" not in key}
+    with pytest.raises(ModelError, match=f"it lacks stages.1.blocks.1.{lost}"):
+        open_network(state)
+
+
 @pytest.mark.parametrize("name", ["torchvision_convnext", "torchvision_mobilenetv3", "torchvision_efficientnet"])
 def test_a_users_own_head_is_not_taken_for_torchvisions(name):
     body = {key: tensor for key, tensor in state_of(cases()[name]).items() if key.startswith("features")}
@@ -112,3 +120,15 @@ def test_a_users_own_head_is_not_taken_for_torchvisions(name):
     hidden = {"classifier.0.weight": np.ones((7, width), np.float32)}
     assert len(open_network(body | hidden).classes) == 7
     assert not open_network(body | hidden | {"classifier.3.weight": np.ones((2, 7), np.float32)}).classes
+
+
+@pytest.mark.parametrize("name", ["convnext", "efficientnet", "mobilenetv2", "mobilenetv3"])
+def test_torchvisions_features_open_under_any_name(name, tmp_path):
+    state = state_of(cases()[f"torchvision_{name}"])
+    body = {key: tensor for key, tensor in state.items() if key.startswith("features")}
+    graph = open_network(body).graph
+    assert open_network({key.replace("features", "trunk"): tensor for key, tensor in body.items()}).graph == graph
+    save_file(state | {"pool.p": np.ones(1, np.float32)}, path := tmp_path / "gem.safetensors")
+    with pytest.raises(ModelError, match=r"pool\.p"):
+        open_network(path)
+    assert open_network(f"{path}#features").graph == graph
