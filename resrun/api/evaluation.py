@@ -42,11 +42,20 @@ def evaluate(
 
 @taking_options(ListOptions, without="group_column label_order")
 def audit(
-    data: DataPath, model: Model | ModelSource = DEFAULT_MODEL, *, val: DataPath | None = None, **options: Any
+    data: DataPath,
+    model: Model | ModelSource = DEFAULT_MODEL,
+    *,
+    val: DataPath | None = None,
+    precision: str | None = None,
+    **options: Any,
 ) -> list[Finding]:
-    """Likely wrong labels, duplicates, images that are in `val` too, strays and unreadable files."""
+    """Likely wrong labels, duplicates, images that are in `val` too, strays and unreadable files.
+
+    `precision` defaults to any that `model` was loaded with, or else to "auto".
+    """
     dataset, validation = read_for_training(data, val, ListOptions(**options), holds_out=False)
     own = (model if isinstance(model, Model) else load(model))._session
+    runtime = own.runtime.in_precision(precision or own.runtime.precision or "auto")
     with own.turn.get():
         own.release()
-        return findings_in(dataset, validation, Session(own.network, own.runtime, own.budget), Observer())
+        return findings_in(dataset, validation, Session(own.network, runtime, own.budget), Observer())

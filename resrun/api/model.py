@@ -238,7 +238,7 @@ def load(
     """Open a model by its name, Hugging Face id, file or folder, or from a state dict.
 
     `memory` bounds what the model adds to this process: bytes, or text such as "2GB". `precision` is how convolutions
-    multiply: "float32" or "bfloat16".
+    multiply: "float32", "bfloat16", or "auto" for the faster on this CPU.
 
     The options say what a file does not. `class_names` may be a list, and `mean` and `std` numbers.
     """

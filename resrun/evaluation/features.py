@@ -2,9 +2,9 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,15 +20,36 @@ T = TypeVar("T")
 
 
 class FeatureFile:
-    def __init__(self, file: IO[bytes], width: int, threads: int) -> None:
-        self._file, self.width, self.threads, self._rows = file, width, min(threads, MOST_THREADS), 0
+    def __init__(self, folder: Path | None, width: int, threads: int) -> None:
+        self._folder, self.width, self.threads, self._rows = folder, width, min(threads, MOST_THREADS), 0
+        with self._naming_the_folder():
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+
+    @contextmanager
+    def _naming_the_folder(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            folder = self._folder or tempfile.gettempdir()
+            raise OutputError(f"cannot cache features in {folder}: {error.strerror}") from None
+
+    def close(self) -> None:
+        with suppress(OSError):  # from writing what nobody will read
+            self._file.close()
 
     def __len__(self) -> int:
         return self._rows
 
     def append(self, rows: Array) -> None:
-        self._file.write(rows.tobytes())
+        with self._naming_the_folder():
+            self._file.seek(4 * self._rows * self.width)
+            self._file.write(rows.tobytes())
         self._rows += rows.size // self.width
+
+    def read(self, start: int, count: int) -> Array:
+        with self._naming_the_folder():
+            self._file.seek(4 * start * self.width)
+            return np.frombuffer(self._file.read(4 * count * self.width), np.float32).reshape(count, -1)
 
     def map(
         self,
@@ -46,17 +67,11 @@ class FeatureFile:
             for start in range(0, self._rows, size):
                 rows = np.arange(start, min(start + size, self._rows))
                 if (own := np.ones(len(rows), bool) if wanted is None else wanted[rows]).any():
-                    self._file.seek(4 * start * self.width)
-                    x = np.frombuffer(self._file.read(4 * len(rows) * self.width), np.float32).reshape(len(rows), -1)
+                    x = self.read(start, len(rows))
                     yield rows[own], x if own.all() else x[own]
 
         return ordered_map(lambda chunk: function(*chunk), chunks(), self.threads, self.threads)
 
 
-@contextmanager
-def feature_file(folder: Path | None, width: int, threads: int) -> Iterator[FeatureFile]:
-    try:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            yield FeatureFile(file, width, threads)
-    except OSError as error:
-        raise OutputError(f"cannot cache features in {folder or tempfile.gettempdir()}: {error.strerror}") from None
+def feature_file(folder: Path | None, width: int, threads: int) -> AbstractContextManager[FeatureFile]:
+    return closing(FeatureFile(folder, width, threads))

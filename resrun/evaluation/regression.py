@@ -83,11 +83,17 @@ class Regression:
             gradient += own_gradient
         return loss, gradient
 
-    def passes(self) -> Iterator[None]:
-        """L-BFGS. It yields after each pass over the features, and the solution only ever improves."""
+    def passes(self, start: tuple[Array, Array] | None = None) -> Iterator[None]:
+        """L-BFGS. It yields after each pass over the features, and the solution only ever improves.
+
+        `start` is the `weight_and_bias` of a similar problem, from which fewer passes are needed.
+        """
         loss, gradient = self._loss_and_gradient(self._solution)
         steps = deque[tuple[Array, Array, float]](maxlen=HISTORY)
         enough = CONVERGED**2 * _dot(gradient, gradient)
+        if start and self._scale:
+            self._solution[:, :-1], self._solution[:, -1] = start[0] / self._scale, start[1] + start[0] @ self._mean
+            loss, gradient = self._loss_and_gradient(self._solution)
         while _dot(gradient, gradient) > enough:
             step = _direction(gradient, steps)
             for _ in range(12):

@@ -47,6 +47,7 @@ class Samples:
     multi_hot: NDArray[np.bool_] | None = None
     digests: Digests | None = None  # of their files
     groups: NDArray[np.int64] | None = None  # a number above 0 for each --group-column value
+    ids: Rows | None = None  # each image's number among all the images of a training run
 
     @classmethod
     def of(cls, dataset: Dataset, network: Network) -> "Samples":

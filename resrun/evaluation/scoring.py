@@ -1,7 +1,7 @@
 """Scoring a model on labelled images."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -40,10 +40,13 @@ def score(
     observer: Observer,
     *listeners: Listener,
     metrics: Metrics | None = None,
+    all_logits: Iterable[Array] | None = None,
 ) -> Evaluation:
+    """Score the model on `samples`. It runs them, unless it is given `all_logits`."""
     network = session.network
     metrics, errors = metrics or network.task.metrics(network.classes, network.thresholds), list[Result]()
-    outcomes = Predictor(session, options, network.scoring_graph.outputs[0]).map(samples.paths)
+    predictor = Predictor(session, options, network.scoring_graph.outputs[0])
+    outcomes = predictor.map(samples.paths) if all_logits is None else zip(samples.paths, all_logits, strict=True)
     labelled = zip(outcomes, samples.truth, strict=True)
     readable = np.ones(len(samples), bool)
     pairs = Counter[tuple[int, int]]()  # of a label and a prediction

@@ -10,7 +10,7 @@ from resrun.data.lists.labels import label_indices, new_classes
 from resrun.data.lists.layouts import read_for_training
 from resrun.evaluation.audit import Auditor
 from resrun.evaluation.samples import Samples
-from resrun.jobs.opening import open_session
+from resrun.jobs.opening import auto_by_default, open_session
 from resrun.jobs.requests import Audit
 from resrun.jobs.sinks.formats import csv_line, csv_path
 from resrun.jobs.sinks.lines import check_text_output, lines_to
@@ -36,7 +36,7 @@ def audit(request: Audit, observer: Observer) -> None:
 
         check_report(to.report, to, inputs, to.output)
     dataset, val = read_for_training(request.inputs.data, request.val, request.inputs.lists, holds_out=False)
-    session = open_session(request.model, request.resources)
+    session = open_session(request.model, auto_by_default(request.resources))
     found = findings_in(dataset, val, session, observer)
     counts = ", ".join(f"{kind} {count:,}" for kind, count in Counter(each.finding for each in found).items())
     log.info("Findings among %s: %s.", counted(len(dataset), "image"), counts or "none")

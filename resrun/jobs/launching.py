@@ -54,9 +54,13 @@ def on_every_rank(command: Command, request: Any, *display: Any) -> None:
 def sharing_images(command: Command, *arguments: Any) -> None:
     """The leader runs the command. The other ranks run images for the model that it opens."""
     from resrun.data.files import read_indexes
-    from resrun.jobs.opening import Assistant
+    from resrun.jobs.opening import Assistant, auto_precision
 
     def lead(request: Any, *display: Any) -> None:
+        if request.resources.precision == "auto" and request.resources.ranks.size > 1:
+            request = replace(
+                request, resources=replace(request.resources, precision=auto_precision(request.resources))
+            )
         if not request.resources.ranks.leads:
             read_indexes(getattr(request.inputs, "named", None) or [getattr(request.inputs, "data", "")])
         request.resources.ranks.lead(lambda: command(request, *display), Assistant(request.resources))

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from resrun.data.images.loader import ImageSource
 from resrun.errors import ModelError, UsageError
@@ -12,7 +13,7 @@ from resrun.models.overrides import Overrides
 from resrun.models.sources import open_network
 from resrun.runtime.predictor import PredictOrder
 from resrun.runtime.session import Session
-from resrun.runtime.settings import Runtime
+from resrun.runtime.settings import Runtime, is_faster_in_bfloat16
 from resrun.system.ranks import OTHER_MODEL, checksums
 
 log = logging.getLogger("resrun")
@@ -27,6 +28,16 @@ def memory_limit(resources: Resources) -> int | str | None:
 def runtime_of(resources: Resources) -> Runtime:
     settings = resources.threads, memory_limit(resources), resources.backend or "CPU", resources.precision
     return Runtime(*settings, whole_process=resources.whole_process, ranks=resources.ranks)
+
+
+def auto_precision(resources: Resources) -> Literal["float32", "bfloat16"]:
+    """What `auto` means for a job: bfloat16 if it is faster on every rank. All the ranks must call this."""
+    gains = resources.ranks.gather(is_faster_in_bfloat16(resources.backend or "CPU"))
+    return "bfloat16" if all(gains) else "float32"
+
+
+def auto_by_default(resources: Resources) -> Resources:
+    return replace(resources, precision=resources.precision or "auto")
 
 
 def overrides_of(choice: ModelChoice) -> Overrides:

@@ -49,7 +49,8 @@ class Resources:
         default=None, compare=False
     )
     precision: Annotated[
-        Literal["float32", "bfloat16"] | None, resource(help="Of convolutions: float32 (the default) or bfloat16.")
+        Literal["float32", "bfloat16", "auto"] | None,
+        resource(help="float32, bfloat16, or auto for the faster. Default: auto to train or audit, else float32."),
     ] = None
     cpu_memory: Annotated[int | None, glow(min=0, metavar="KIB", help="--memory, in KiB.")] = field(
         default=None, compare=False
@@ -144,7 +145,7 @@ class StepChoices:
         recipe(help="The last frozen stage: none, stem, or layer1 (the default) to layer4."),
     ] = None
     freeze_bn: Annotated[
-        bool | None, recipe("--freeze-bn/--no-freeze-bn", help="Keep BatchNorm's statistics. Default: on.")
+        bool | None, recipe("--freeze-bn/--no-freeze-bn", help="Keep BatchNorm's statistics, if any. Default: on.")
     ] = None
     from_scratch: Annotated[bool | None, recipe("--from-scratch", help="Start from random weights.")] = None
 
@@ -158,6 +159,13 @@ class RecipeChoices:
     patience: Annotated[int | None, validation(help="Stop after this many epochs with no better accuracy.")] = None
     include_trained: Annotated[
         bool | None, validation("--include-trained", help="Also score images that the model has seen.")
+    ] = None
+    refit_held_out: Annotated[
+        bool | None,
+        validation(
+            "--refit-held-out/--no-refit-held-out",
+            help="Add the held-out images to the last fit of the head. Default: on.",
+        ),
     ] = None
     keep_head: Annotated[bool | None, recipe("--keep-head", help="Keep the model's classes and classifier.")] = None
     step: StepChoices

@@ -4,7 +4,7 @@ import logging
 
 from resrun.engine.partitions import MemoryPlan
 from resrun.errors import UsageError, checked_count
-from resrun.jobs.opening import log_model, overrides_of, runtime_of
+from resrun.jobs.opening import auto_by_default, log_model, overrides_of, runtime_of
 from resrun.jobs.options import given
 from resrun.jobs.requests import PlanMemory
 from resrun.models.families.table import MODELS
@@ -22,7 +22,8 @@ def plan(request: PlanMemory) -> MemoryPlan:
     if not request.train and (request.classes or choices.keys() - {"batch_size"}):
         raise UsageError("those options are for training: add --train")
     checked_count("batch_size", choices.get("batch_size", 1))
-    runtime, progress = runtime_of(request.resources), log.isEnabledFor(logging.INFO)
+    resources = auto_by_default(request.resources) if request.train else request.resources
+    runtime, progress = runtime_of(resources), log.isEnabledFor(logging.INFO)
     if model in MODELS and not request.step.from_scratch:
         hub.cached(MODELS[model].hub_id, WEIGHTS_FILE)  # for its imports, since the plan measures this process
     network = unread_network(model, progress=progress, overrides=overrides_of(request.model), budget=runtime.budget)

@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
@@ -24,7 +25,7 @@ from resrun.evaluation.samples import Samples, Unreadable, at_most, for_model
 from resrun.evaluation.scoring import reserve_scores, score
 from resrun.graph.int8_ops import parameter_bytes
 from resrun.jobs import options
-from resrun.jobs.opening import overrides_of
+from resrun.jobs.opening import auto_precision, overrides_of
 from resrun.jobs.requests import Train
 from resrun.models.families.table import DEFAULT_MODEL
 from resrun.models.formats.table import ModelSource
@@ -45,13 +46,16 @@ from resrun.system.ranks import OTHER_MODEL, checksums
 from resrun.system.text import counted
 from resrun.training import head
 from resrun.training.checkpoint import REMEDY, Checkpoint, Phase, read_on_the_leader
+from resrun.training.feature_cache import FeatureCache
 from resrun.training.feed import Feed, check_images, even_batch_size
+from resrun.training.freezing import has_batch_norm
 from resrun.training.memory import plan_run, refusing_whole_run, with_largest_image
 from resrun.training.outputs import Outputs
 from resrun.training.recipe import UNTRAINED_RATE, VAL_SPLIT, Recipe
 from resrun.training.run import Run
 from resrun.training.splitting import Split, split
 from resrun.training.start import needs_old_head, starting_network
+from resrun.training.stepper import Stepper
 
 log = logging.getLogger("resrun")
 
@@ -59,11 +63,17 @@ IMAGES_TO_SHOW_AN_ORDER = 200
 LEAST_FOR_STATISTICS = 4  # images on a rank
 
 
-def prepare(request: Train, runtime: Runtime, observer: Observer, outputs: Outputs, left_out: Unreadable) -> Run:
-    """Set up a training run: load the model, check and split the images, plan memory, and restore any checkpoint."""
+def prepare(
+    request: Train, runtime: Runtime, observer: Observer, outputs: Outputs, left_out: Unreadable, held: ExitStack
+) -> Run:
+    """Set up a training run: load the model, check and split the images, plan memory, and restore any checkpoint.
+
+    The run's temporary files last as long as `held`.
+    """
     limit = math.inf if request.time_limit is None else checked_number("time_limit", request.time_limit)
     deadline, overrides = time.monotonic() + limit, overrides_of(request.model)
     saved = _checkpoint_to_resume(request, overrides, runtime, outputs) if request.destination.resume else None
+    runtime = runtime.in_precision(_precision(request.resources, saved))
     network, recipe, given = _start(request, overrides, runtime, saved)
     session, ranks = Session(network, runtime), runtime.ranks
     if overrides.white_level is None:
@@ -72,15 +82,21 @@ def prepare(request: Train, runtime: Runtime, observer: Observer, outputs: Outpu
         network = session.network = replace(network, preprocessing=preprocessing)
     reserve_scores(session, sum(map(len, given)))
     if ranks.leads:
-        fits_head = not (saved or recipe.keep_head or recipe.from_scratch)
-        outputs.require_space(
-            parameter_bytes(network.graph), fits_head * head.cache_bytes(network.graph, len(given[0]))
-        )
+        features = head.cache_bytes(network.graph, len(given[0]), sum(map(len, given[1:]))) if recipe.fits_head else 0
+        outputs.require_space(parameter_bytes(network.graph), features)
+    cached = FeatureCache(outputs.model.parent, sum(map(len, given)))
+    held.callback(cached.clear)
+    # With no epochs, decoding the images twice would be much of the run. So the check computes their features too,
+    # unless only some of those may be wanted.
+    wants_all = len(given[0]) <= head.MOST_IMAGES and limit == math.inf
+    filled = cached if recipe.fits_head and wants_all and not (recipe.epochs or saved) else None
     micro_batches = [saved.micro_batch, *saved.other_micro_batches] if saved else []
     micro_batch = micro_batches[ranks.rank] if len(micro_batches) == ranks.size else None
     with refusing_whole_run(session, recipe, len(given[0]), chain.from_iterable(each.paths for each in given)):
         micro_batch = _first_plan(session, recipe, len(split(given, recipe, TrainedImages()).training), micro_batch)
-        checked = [check_images(each, session, observer, left_out, least) for least, each in enumerate(given, 1)]
+        checked = [
+            check_images(each, session, observer, left_out, least, filled) for least, each in enumerate(given, 1)
+        ]
     for each in checked if not (saved or recipe.from_scratch) else ():
         if each.samples.orders:  # with the old head kept, scoring detects a wrong label order
             score(session, at_most(each.samples, IMAGES_TO_SHOW_AN_ORDER, np.random.default_rng(0)), None, observer)
@@ -95,11 +111,11 @@ def prepare(request: Train, runtime: Runtime, observer: Observer, outputs: Outpu
         plan = plan_run(session, recipe, batch, len(training), costliest.decode_bytes, micro_batch)
     except BudgetError as error:
         raise with_largest_image(error, costliest.decode_bytes, costliest.largest) from None
-    _log_training_summary(network, recipe, sides, batch)
+    _log_training_summary(network, recipe, sides, batch, runtime.bfloat16)
     if plan.memory:
         observer.planned(plan.memory)
     if recipe.epochs:
-        _log_work_per_rank(recipe, batch, ranks.size, plan.stepper.learned_bytes)
+        _log_work_per_rank(batch, ranks.size, plan.stepper)
         plan.stepper.prepare((len(ranks.share(batch)), *network.preprocessing.shape))
     session.backend.prepare()
 
@@ -110,7 +126,7 @@ def prepare(request: Train, runtime: Runtime, observer: Observer, outputs: Outpu
         recipe=recipe,
         feed=Feed(training, network.preprocessing, *how),
         split=sides,
-        fitter=head.Fitter(training, weights, recipe.label_smoothing, recipe.seed, outputs.model.parent, observer),
+        fitter=head.Fitter(training, weights, recipe.label_smoothing, recipe.seed, cached, observer),
         outputs=outputs,
         observer=observer,
         fingerprint=fingerprint,
@@ -120,6 +136,21 @@ def prepare(request: Train, runtime: Runtime, observer: Observer, outputs: Outpu
     if saved:
         _resume(run, saved)
     return run
+
+
+def _precision(resources: options.Resources, saved: Checkpoint | None) -> str:
+    """The precision that was asked for by name, or else a resumed run's own, or else the faster."""
+    if resources.precision and resources.precision != "auto":
+        return resources.precision
+    return ("bfloat16" if saved.bfloat16 else "float32") if saved else auto_precision(resources)
+
+
+def _applicable(choices: Mapping[str, Any], network: Network) -> dict[str, Any]:
+    """`choices` without `freeze_bn`, if the network has no BatchNorm. Other defaults would change with it."""
+    if "freeze_bn" not in choices or has_batch_norm(network.graph):
+        return dict(choices)
+    log.info("%s has no BatchNorm, so --freeze-bn and --no-freeze-bn change nothing.", network.name)
+    return {name: value for name, value in choices.items() if name != "freeze_bn"}
 
 
 def _choices(request: Train) -> dict[str, Any]:
@@ -137,7 +168,7 @@ def _checkpoint_to_resume(
     if not (saved := read_on_the_leader(outputs.checkpoint, runtime.ranks)):
         log.info("There is no checkpoint for %s, so the run starts from the beginning.", outputs.model)
         return None
-    saved.recipe.require_same(_choices(request))
+    saved.recipe.require_same(_applicable(_choices(request), saved.network))
     own = saved.network.preprocessing
     own = replace(own, white_level=own.white_level or overrides.white_level)  # 0.1.0 stored none
     if replace(overrides, image_size=None).preprocessing(own) != own:
@@ -171,13 +202,18 @@ def _start(
         network, recipe = replace(saved.network, ood=None), saved.recipe
     else:
         choices = {**choices, "keep_head": True} if not keeps_head and needs_old_head(dataset, opened) else choices
+        choices = _applicable(choices, opened())
         task = MULTI_LABEL if lists.multi_label else SINGLE_LABEL
         recipe = Recipe.from_choices({"model": DEFAULT_MODEL, **choices}, len(dataset), task)
         network = starting_network(opened(), recipe, dataset, overrides, request.replace_classes)
         if not recipe.from_scratch and (other := ranks.unlike_the_leader(lambda: checksums(network.weights))):
             raise ModelError(f"{OTHER_MODEL} ({other})")
     opened.cache_clear()
-    given = [Samples.of(each, network) for each in (dataset, val) if each is not None]
+    given = [
+        replace(Samples.of(each, network), ids=np.arange(first, first + len(each)))
+        for each, first in ((dataset, 0), (val, len(dataset)))
+        if each is not None
+    ]
     log.info(
         "Classes, with their images: %s.", describe_classes(network.classes, given[0].counts(len(network.classes)))
     )
@@ -216,7 +252,7 @@ def _with_network_defaults(recipe: Recipe, network: Network, choices: Mapping[st
     if is_untrained and "relative_lr" not in choices:
         log.warning("The model looks untrained, but the defaults are for fine-tuning. Try --from-scratch.")
         recipe = replace(recipe, relative_lr=UNTRAINED_RATE, freeze=recipe.freeze or "none")
-    if (recipe := recipe.for_graph(network.graph, choices)).relative_lr is not None:
+    if (recipe := recipe.for_graph(network.graph, choices)).relative_lr is not None and recipe.epochs:
         recipe = recipe.with_relative_rates(network)
     if not (is_untrained or "blend" in choices):
         recipe = recipe.with_blend(images, len(network.classes))
@@ -230,7 +266,7 @@ def _with_network_defaults(recipe: Recipe, network: Network, choices: Mapping[st
     return recipe
 
 
-def _log_training_summary(network: Network, recipe: Recipe, sides: Split, batch: int) -> None:
+def _log_training_summary(network: Network, recipe: Recipe, sides: Split, batch: int, bfloat16: bool) -> None:
     task = f"{recipe.model} on {len(sides.training):,} images in {len(network.classes)} classes"
     if sides.validation:
         log.info("Training %s. Scoring on %s.", task, sides.scored_on)
@@ -240,18 +276,20 @@ def _log_training_summary(network: Network, recipe: Recipe, sides: Split, batch:
         log.info("Training %s, with none held out.", task)
     if recipe.epochs:
         log.info("Epochs: %d, at batch %d and %s %g.", recipe.epochs, batch, recipe.rate_flag, recipe.lr)
+    if bfloat16:
+        log.info("Convolutions multiply in bfloat16. The saved model is float32.")
     log.debug("%s", recipe)
 
 
-def _log_work_per_rank(recipe: Recipe, batch: int, ranks: int, learned_bytes: int) -> None:
+def _log_work_per_rank(batch: int, ranks: int, stepper: Stepper) -> None:
     if ranks == 1:
         return
-    least, sent = batch // ranks, format_bytes(2 * learned_bytes * (ranks - 1) / ranks)
+    least, sent = batch // ranks, format_bytes(2 * stepper.learned_bytes * (ranks - 1) / ranks)
     share = f"{least} or {counted(least + 1, 'image')}" if batch % ranks else counted(least, "image")
     log.info("Each of %d ranks takes %s of a batch, and sends about %s for each update.", ranks, share, sent)
     if not least:
         log.warning("A batch of %d leaves %s with no image. Raise --batch-size.", batch, counted(ranks - batch, "rank"))
-    elif least < LEAST_FOR_STATISTICS and not recipe.freeze_bn:
+    elif least < LEAST_FOR_STATISTICS and stepper.uses_batch_statistics:
         log.warning("BatchNorm's statistics are those of a rank's %s, which is few. Raise --batch-size.", share)
 
 
@@ -276,7 +314,11 @@ def _resume(run: Run, saved: Checkpoint) -> None:
     progress, outputs, runtime = saved.progress, run.outputs, run.session.runtime
     log.info("Resuming after %d epochs and %d steps.", progress.epoch, progress.step)
     if (ranks := 1 + len(saved.other_micro_batches)) != run.ranks.size:
-        effect = "the result may differ by rounding" if saved.recipe.freeze_bn else "BatchNorm's statistics differ"
+        effect = (
+            "BatchNorm's statistics differ"
+            if run.stepper.uses_batch_statistics
+            else "the result may differ by rounding"
+        )
         log.warning("The run had %s. With %d, %s.", counted(ranks, "rank"), run.ranks.size, effect)
     elif saved.threads != runtime.threads:
         log.warning(

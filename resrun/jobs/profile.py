@@ -14,15 +14,16 @@ from resrun.errors import UsageError, checked_count
 from resrun.graph.ops import Product
 from resrun.graph.passes.fusion import for_inference
 from resrun.graph.passes.recompute import backward_of
-from resrun.jobs.opening import open_session
+from resrun.jobs.opening import auto_by_default, open_session
+from resrun.jobs.options import given
 from resrun.jobs.requests import ProfileLayers
 from resrun.runtime.session import Session
-from resrun.training.freezing import what_learns
+from resrun.training.recipe import BATCH, Recipe
 from resrun.training.stepper import Sgd, Stepper
 
 log = logging.getLogger("resrun")
 
-TRAINING_BATCH, MOST_IMAGES = 16, 4096
+MOST_IMAGES = 4096
 
 
 def profile(request: ProfileLayers) -> tuple[Profile, int, int]:
@@ -31,8 +32,8 @@ def profile(request: ProfileLayers) -> tuple[Profile, int, int]:
     if not request.train and (step.freeze, step.freeze_bn) != (None, None):
         raise UsageError("those options are for training: add --train")
     checked_count("batch_size", 1 if step.batch_size is None else step.batch_size, most=MOST_IMAGES)
-    session = open_session(request.model, request.resources)
-    preprocessing, count = session.network.preprocessing, step.batch_size or (TRAINING_BATCH if request.train else 1)
+    session = open_session(request.model, auto_by_default(request.resources) if request.train else request.resources)
+    preprocessing, count = session.network.preprocessing, step.batch_size or (BATCH if request.train else 1)
     if request.paths:
         pixels = np.stack(
             [load_pixels(path, preprocessing) for path in islice(cycle(find_images(request.paths)), count)]
@@ -45,8 +46,8 @@ def profile(request: ProfileLayers) -> tuple[Profile, int, int]:
     else:  # no picture has these channels
         x = np.random.default_rng(0).standard_normal((count, *preprocessing.shape), np.float32)
     if request.train:
-        freeze = None if step.freeze == "none" else step.freeze
-        result = _profile_training(session, x, request.rounds, freeze, step.freeze_bn is not False)
+        recipe = Recipe.from_choices({"model": request.model.model, **given(step)}, count)
+        result = _profile_training(session, x, request.rounds, recipe.for_graph(session.network.graph, given(step)))
     else:
         result = _profile_inference(session, x, request.rounds)
     return result, count, session.runtime.threads
@@ -72,10 +73,10 @@ def _profile_inference(session: Session, x: Array, rounds: int) -> Profile:
     )
 
 
-def _profile_training(session: Session, x: Array, rounds: int, freeze: str | None, freeze_bn: bool) -> Profile:
+def _profile_training(session: Session, x: Array, rounds: int, recipe: Recipe) -> Profile:
     """Time each layer of a training step. The learning rate is 0, so only running statistics change."""
     zeros, classes = _zeros(session, x), len(session.network.classes)
-    stepper = Stepper(session, what_learns(session.network, freeze, freeze_bn), micro_batch=len(x), shapes=1)
+    stepper = Stepper(session, recipe.learning(session.network), micro_batch=len(x), shapes=1)
     targets = session.network.task.targets(np.arange(len(x)) % classes, classes, 0, 1 / len(x))
 
     def run(trace: Trace | None) -> None:

@@ -1,6 +1,7 @@
 """`resrun train`, and `resrun.train`."""
 
 import logging
+import math
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from resrun.evaluation.scoring import score
 from resrun.jobs.opening import runtime_of
 from resrun.jobs.prepare_run import prepare
 from resrun.jobs.requests import Train
+from resrun.models.families.table import DEFAULT_MODEL
 from resrun.models.sources import open_network
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
@@ -21,7 +23,7 @@ from resrun.system.atomic import remove_drafts
 from resrun.system.signals import terminate_as_interrupt
 from resrun.training.history import Epoch, saved_epoch
 from resrun.training.outputs import claim
-from resrun.training.phases import publish, run_phases, with_statistics
+from resrun.training.phases import publish, run_phases, with_held_out, with_statistics
 from resrun.training.recipe import Recipe
 
 log = logging.getLogger("resrun")
@@ -52,43 +54,56 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
         outputs = ranks.lead(lambda: held.enter_context(claim(to.output, to.overwrite, to.resume)))
         if isinstance(request.model.model, str | os.PathLike) and not to.resume:
             outputs.refuse_as_input(request.model.model)
-        run = prepare(request, runtime, observer, outputs, left_out)
+        run = prepare(request, runtime, observer, outputs, left_out, held)
         finished = run_phases(run)
         history, recipe, fitter, unseen = tuple(run.progress.history), run.recipe, run.fitter, run.split.validation
         result = Trained(run.session, history, outputs.model, *run.accuracy(), left_out.count, finished)
         if not ranks.leads:
             return result
-        scored, estimate, replaces = run.scored, run.progress.estimate, run.progress.replaces
+        scored, progress, estimate = run.scored, run.progress, run.progress.estimate
         # With none held out, the page shows the training images, but not their accuracy.
         headline = None if unseen or not recipe.val_split else {} if estimate is None else {"Cross-validated": estimate}
-        del run  # The rest runs on the best epoch's file, in the memory that training took.
-        budget = result.session.budget.reserve(WEIGHTS, 0)
-        result = result._replace(session=Session(open_network(outputs.best), runtime, budget))
+        held_out, saves_progress = run.to_refit_with if finished else None, run.saves_progress
+        deadline = math.inf if recipe.epochs else run.deadline
+        if not history[-1].kept:
+            fitter.forget()
+        # The rest runs on the best epoch, in the memory that training took.
+        budget = run.session.budget.reserve(WEIGHTS, 0)
+        best_budget = run.session.budget if run.best else budget
+        best = Session(run.best or open_network(outputs.best), run.session.runtime, best_budget)
+        result = result._replace(session=best)
+        del run
         try:
-            if replaces and not finished:
+            if progress.replaces and not finished:
                 log.warning("%s keeps the old model until the run finishes.", outputs.model)
                 result = result._replace(path=outputs.best)
             else:
-                publish(
-                    with_statistics(result.session, fitter, unseen) if finished else result.session.network,
-                    history,
-                    outputs,
-                )
-                result.session.network = open_network(outputs.model)
+                best.network = with_statistics(best, fitter, unseen) if finished else best.network
+                final = with_held_out(best, fitter, held_out, progress, deadline) if held_out else best.network
+                publish(final, history, outputs)
+                del final
+            scored_on = result.scored_on + ", before the head was refitted with them" * bool(held_out)
+            result = result._replace(session=Session(open_network(result.path), runtime, budget), scored_on=scored_on)
             saved(result)
             if page:
-                report = Report(page, result.session, ImageOptions(result.session.network.preprocessing), observer)
+                report = Report(page, best, ImageOptions(best.network.preprocessing), observer)
                 report.unreadable = left_out
                 remove_drafts(page)  # of a run that was killed here
-                # Scored once more: the saved epoch need not be the last, nor even of this process.
-                evaluation = score(result.session, scored, None, observer, report.scored)
+                # Scored once more, since the best epoch need not be the last, nor even of this process. Unlike the
+                # saved model, it has not seen the held-out images.
+                evaluation = score(best, scored, None, observer, report.scored)
                 words = _words_for_the_report(result, recipe, headline is not None)
                 report.write("Trained on", request.inputs.data, evaluation, history=history, headline=headline, **words)
         except KeyboardInterrupt:
-            outputs.advise_resuming()
+            if saves_progress:
+                outputs.advise_resuming()
             raise
+        best.release()
+        best.network = result.session.network  # which closes the best epoch's file, as Windows needs to remove it
         if finished:
             outputs.remove_progress()
+            if recipe.model == DEFAULT_MODEL and recipe.fits_head:
+                log.info("If accuracy matters more than the speed of classifying, train with --model convnext_tiny.")
     return result
 
 

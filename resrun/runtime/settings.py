@@ -40,23 +40,33 @@ class Runtime:
     ) -> None:
         self.threads, self.backend, self.ranks = machine.checked_threads(threads), backend_name(backend), ranks
         self._isa, self._memory = current_isa(), None if memory is None else machine.parse_bytes(memory)
-        if precision not in (None, *PRECISIONS):
-            raise UsageError(f"precision must be {' or '.join(PRECISIONS)}, not {precision!r}")
-        self._precision, self.bfloat16 = precision, precision == "bfloat16"
-        if self.bfloat16 and self.backend == "Interpreter":
-            raise UsageError("the Interpreter backend is an exact reference: for bfloat16, use the CPU backend")
+        self._set_precision(precision)
         self.whole_process = whole_process
         self.baseline = 0 if whole_process else machine.resident_memory()  # bytes that are not the model's
         if memory is not None and self.backend == "Interpreter":
             log.warning("The Interpreter backend is a plain reference, and does not keep to a memory budget.")
 
+    def _set_precision(self, precision: str | None) -> None:
+        if precision not in (None, "auto", *PRECISIONS):
+            raise UsageError(f"precision must be auto, {' or '.join(PRECISIONS)}, not {precision!r}")
+        if precision == "bfloat16" and self.backend == "Interpreter":
+            raise UsageError("the Interpreter backend is an exact reference: for bfloat16, use the CPU backend")
+        self.precision = precision  # as it was asked for
+        self.bfloat16 = is_faster_in_bfloat16(self.backend) if precision == "auto" else precision == "bfloat16"
+
+    def in_precision(self, precision: str) -> "Runtime":
+        runtime = object.__new__(Runtime)  # `copy` would go through `__reduce__`, and measure the memory again
+        vars(runtime).update(vars(self))
+        runtime._set_precision(precision)
+        return runtime
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the settings. The CPU and the memory are measured again on loading."""
-        return Runtime, (self.threads, self._memory, self.backend, self._precision)
+        return Runtime, (self.threads, self._memory, self.backend, self.precision)
 
     def another(self, held: int) -> "Runtime":
         """The same settings for a second model, whose `held` bytes are already in memory."""
-        runtime = Runtime(self.threads, self._memory, self.backend, self._precision)
+        runtime = Runtime(self.threads, self._memory, self.backend, self.precision)
         runtime.baseline -= held
         return runtime
 
@@ -69,7 +79,7 @@ class Runtime:
 
             return Interpreter(graph, weights)
         if not is_int8(graph):
-            _log_if_bfloat16_is_no_faster(self._precision, self._isa)
+            _log_if_bfloat16_is_no_faster(self.precision, self._isa)
         isa = permitted(self._isa, int8=is_int8(graph), bfloat16=self.bfloat16)
         return CpuBackend(graph, weights, self.threads, budget, isa, self.bfloat16)
 
@@ -78,10 +88,15 @@ class Runtime:
 
         if self.backend == "Interpreter":
             return ReferenceTraining(graph, learning)
-        _log_if_bfloat16_is_no_faster(self._precision, self._isa)
+        _log_if_bfloat16_is_no_faster(self.precision, self._isa)
         isa = permitted(self._isa, int8=False, bfloat16=self.bfloat16)
         target = Target(tuned(isa)[0], self.threads, training=True, cores=host_cores(), bfloat16=self.bfloat16)
         return CpuTraining(graph, learning, target, memory)
+
+
+def is_faster_in_bfloat16(backend: str) -> bool:
+    """What `auto` decides by. An Intel CPU is faster only if Linux permits AMX."""
+    return backend_name(backend) == "CPU" and gains_from_bfloat16(permitted(current_isa(), int8=False, bfloat16=True))
 
 
 @cache

@@ -23,8 +23,8 @@ from resrun.system.ranks import Ranks
 from resrun.training.history import Epoch
 from resrun.training.recipe import Recipe
 
-# Version 2 adds settings to the recipe, whose defaults are what version 1 did. Version 3 names the phase, and keeps
-# the best epoch beside the output and not at it.
+# Version 2 adds settings to the recipe, whose defaults are what version 1 did. Version 3 adds more in that way, names
+# the phase, and keeps the best epoch beside the output and not at it.
 FORMAT_VERSION = 3
 REMEDY = "To start the run anew, give --overwrite in place of --resume"
 
@@ -55,6 +55,7 @@ class Progress:
     start_digest: str = ""  # of the file that holds the weights that fine-tuning began with
     replaces: bool = False  # whether another run's model is at the output, until this run finishes
     estimate: float | None = None  # the first head's cross-validated accuracy
+    scale: float = 1.0  # by which calibration multiplied the best epoch's logits
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ def _step(run: Run, pixels: list[NDArray[np.uint8]], rows: Rows) -> None:
     sharing = min(recipe.accumulate, steps - update * recipe.accumulate)
     updates = ceil_div(steps, recipe.accumulate)
     sgd = recipe.sgd(progress.epoch * updates + update, recipe.epochs * updates)
-    labels, run.ood = run.feed.samples.truth[rows], None
+    run.forget_features()
+    labels = run.feed.samples.truth[rows]
     weights = run.fitter.class_weights[run.feed.samples.labels[rows]] / (sharing * images)
     network = run.session.network
     targets = network.task.targets(labels, len(network.classes), recipe.label_smoothing, weights)

@@ -13,15 +13,19 @@ from resrun.data.images.augment import Augmentation, augmented_pixels
 from resrun.data.images.copies import HASH, Hashes, picture_hash
 from resrun.data.images.decode import ImageTooLargeError
 from resrun.data.images.preprocessing import Preprocessing
+from resrun.engine.backend import Array
 from resrun.engine.ledger import Ledger
 from resrun.errors import BudgetError, DataError, ImageError
 from resrun.evaluation.samples import Rows, Samples, Unreadable
 from resrun.evaluation.unseen import digests_of, refuse_unreadable
+from resrun.runtime.answers import embedder
 from resrun.runtime.observer import Observer
+from resrun.runtime.predictor import ImageOptions, NotFiniteError
 from resrun.runtime.session import Session
 from resrun.system.counting import ceil_div
 from resrun.system.pool import ordered_map
 from resrun.system.text import printable
+from resrun.training.feature_cache import FeatureCache
 from resrun.training.recipe import Stream, random_for
 
 log = logging.getLogger("resrun")
@@ -30,7 +34,7 @@ MOST_NAMED = 50
 # Each value is held as a byte in up to three batches (prefetched, current and previous), and once as a float.
 BYTES_PER_VALUE = 3 + 4
 
-_Outcome = tuple[int, bytes] | ImageError  # the bytes that decoding takes, and the picture's hash
+_Outcome = tuple[int, bytes, Array | None] | ImageError  # the bytes that decoding takes, a hash, and any features
 
 
 @dataclass(frozen=True)
@@ -40,11 +44,15 @@ class Checked:
     largest: str  # that image
 
 
-def check_images(samples: Samples, session: Session, observer: Observer, left_out: Unreadable, least: int) -> Checked:
+def check_images(
+    samples: Samples, session: Session, observer: Observer, left_out: Unreadable, least: int, cache: FeatureCache | None
+) -> Checked:
     """Decode every image once, so that a bad one is named now and not hours into training.
 
     Raises if an image does not fit in the budget, since memory must never change the data set. Also raises if a class
     of at least `least` images has none that can be read.
+
+    With a `cache`, it also runs the decoded images and keeps their features. They need no room to be decoded again.
     """
     budget, threads, ranks = session.budget, session.runtime.threads, session.runtime.ranks
     ledger, plain = Ledger(budget.room, 1), Augmentation(None, False)
@@ -59,17 +67,19 @@ def check_images(samples: Samples, session: Session, observer: Observer, left_ou
 
         try:
             pixels = augmented_pixels(path, session.network.preprocessing, plain, np.random.default_rng(0), reserve)
-        except ImageTooLargeError as error:
-            raise BudgetError(str(error)) from None
         except ImageError as error:
-            return ImageError(error.name, error.cause)
-        return max(sizes), picture_hash(pixels)
+            return type(error)(error.name, error.cause)
+        return max(sizes), picture_hash(pixels), None
 
     def work(_: object, paths: Iterable[str]) -> Iterable[_Outcome]:
-        return ordered_map(check, paths, threads, 4 * threads)
+        if not cache:
+            return ordered_map(check, paths, threads, 4 * threads)
+        predictor = embedder(session, ImageOptions(session.network.preprocessing))[0]
+        return (each for _, each in predictor.map_here(paths, lambda pixels, row: (0, picture_hash(pixels), row)))
 
     readable, hashes, largest = ranks.lead(
-        lambda: _summarise_checks(samples, ranks.map(work, None, samples.paths, threads), observer, left_out), work
+        lambda: _summarise_checks(samples, ranks.map(work, None, samples.paths, threads), observer, left_out, cache),
+        work,
     )
     refuse_unreadable(samples, readable, session.network.classes, least)
     digests = ranks.lead(lambda: digests_of(samples.paths, threads, observer))
@@ -78,12 +88,15 @@ def check_images(samples: Samples, session: Session, observer: Observer, left_ou
 
 
 def _summarise_checks(
-    samples: Samples, outcomes: Iterable[_Outcome], observer: Observer, left_out: Unreadable
+    samples: Samples, outcomes: Iterable[_Outcome], observer: Observer, left_out: Unreadable, cache: FeatureCache | None
 ) -> tuple[NDArray[np.bool_], Hashes, tuple[int, str]]:
     """Which images can be read, their hashes, and the one that takes the most bytes."""
     readable, unreadable, largest = np.ones(len(samples), bool), 0, (0, "")
     hashes = np.zeros(len(samples), HASH)
-    for row, outcome in enumerate(observer.over("checking images", outcomes, len(samples))):
+    task = "computing features" if cache else "checking images"
+    for row, outcome in enumerate(observer.over(task, outcomes, len(samples))):
+        if isinstance(outcome, ImageTooLargeError):
+            raise BudgetError(str(outcome))
         if isinstance(outcome, ImageError):
             readable[row], unreadable = False, unreadable + 1
             left_out.add(outcome.name, outcome.cause)
@@ -93,6 +106,10 @@ def _summarise_checks(
             size, hashes[row] = outcome[0], np.frombuffer(outcome[1], HASH)[0]
             if size > largest[0]:
                 largest = size, samples.paths[row]
+            if cache and samples.ids is not None and (features := outcome[2]) is not None:
+                if not np.isfinite(features).all():
+                    raise NotFiniteError("the model gives features that are not finite: its weights are damaged")
+                cache.add(samples.ids[row], features)
     if unreadable == len(samples):
         raise DataError(f"none of the {unreadable:,} images can be read. The last is {printable(str(outcome))}")
     if unreadable:

@@ -7,12 +7,10 @@ import logging
 import math
 import time
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -32,13 +30,14 @@ from resrun.models.families.table import classifier_for
 from resrun.models.network import Network
 from resrun.models.ood import OodStatistics
 from resrun.models.tasks.single_label import SINGLE_LABEL
-from resrun.models.tasks.task import Task
-from resrun.runtime.answers import embedder, features_of
+from resrun.models.tasks.task import Labels, Task
+from resrun.runtime.answers import features_of
 from resrun.runtime.observer import Observer
-from resrun.runtime.predictor import ImageOptions
+from resrun.runtime.predictor import ImageOptions, NotFiniteError
 from resrun.runtime.session import Session
+from resrun.training.feature_cache import FeatureCache
 from resrun.training.recipe import Stream, random_for
-from resrun.training.splitting import NEVER_SCORED
+from resrun.training.splitting import MOST_HELD_OUT, NEVER_SCORED
 
 log = logging.getLogger("resrun")
 
@@ -79,11 +78,23 @@ def with_classes(network: Network, classes: tuple[str, ...], task: Task = SINGLE
 
 def fitting_bytes(graph: Graph, threads: int) -> int:
     classes, features = graph.parameters[_head_inputs(graph)["weight"]][:2]
-    return regression_bytes(classes, features, threads)
+    return regression_bytes(classes, features, threads) + 4 * classes * features  # the fit without held-out images
 
 
-def cache_bytes(graph: Graph, images: int) -> int:
-    return 4 * min(images, MOST_IMAGES) * graph.parameters[_head_inputs(graph)["weight"]][1]
+def cache_bytes(graph: Graph, images: int, validation_images: int) -> int:
+    """The disk that features take. A head's images are there twice: cached, and in the solver's order."""
+    rows = 2 * min(images, MOST_IMAGES + MOST_HELD_OUT) + validation_images
+    return 4 * rows * graph.parameters[_head_inputs(graph)["weight"]][1]
+
+
+def _weight_and_bias(network: Network) -> tuple[Array, Array]:
+    weight, bias = (network.weights[_head_inputs(network.graph)[role]] for role in ("weight", "bias"))
+    return weight.reshape(len(bias), -1), bias
+
+
+def _as_tensors(graph: Graph, weight: Array, bias: Array) -> dict[str, Array]:
+    head = _head_inputs(graph)
+    return {head["weight"]: weight.reshape(graph.parameters[head["weight"]]), head["bias"]: bias}
 
 
 class FittedHead(NamedTuple):
@@ -92,38 +103,86 @@ class FittedHead(NamedTuple):
     estimate: float | None  # its cross-validated accuracy
 
 
-@dataclass(frozen=True)
+@dataclass
 class Fitter:
-    """Fits a linear head and OOD statistics to the training images' features, which are cached in `folder`."""
+    """Fits a linear head and OOD statistics to the training images' features. Call `forget` when those change."""
 
     samples: Samples
     class_weights: NDArray[np.float64]
     smoothing: float
     seed: int
-    folder: Path
+    cache: FeatureCache
     observer: Observer
+    _last_fit: tuple[Rows, tuple[Array, Array]] | None = field(default=None, init=False)  # its rows, weight and bias
+
+    def forget(self) -> None:
+        self.cache.clear()
+        self._last_fit = None
+
+    def logits(self, session: Session, samples: Samples) -> Generator[Array, None, None]:
+        """The network's logits, by way of the cache, so that the features are there for a later fit."""
+        weight, bias = _weight_and_bias(session.network)
+        with closing(self.cache.features(session, samples)) as rows:
+            for row in rows:
+                with np.errstate(over="ignore", invalid="ignore"):
+                    logits = weight @ row + bias
+                if not np.isfinite(logits).all():
+                    raise NotFiniteError(f"{session.name} gives logits that are not finite")
+                yield logits
 
     def fitted_head(self, session: Session, deadline: float, folds: NDArray[np.int64] | None = None) -> FittedHead:
-        network, head = session.network, _head_inputs(session.network.graph)
-        with self._cached_features(session, "fitting the head", MOST_IMAGES, deadline) as (features, rows):
+        network = session.network
+        with self._ordered_features(session, "fitting the head", MOST_IMAGES, deadline) as (features, rows):
             session.release()
             samples, deadline = self.samples.take(rows), max(deadline, time.monotonic() + GRACE_SECONDS)
-            solve = partial(self._fit_regression, network, features, samples, deadline)
-            estimate = None if folds is None else _k_fold_accuracy(network, features, samples, folds[rows], solve)
-            solved = zip((head["weight"], head["bias"]), solve(np.ones(len(rows), bool)), strict=True)
-            tensors = {name: tensor.reshape(network.graph.parameters[name]) for name, tensor in solved}
-            return FittedHead(tensors, _ood_statistics(features, samples), estimate)
 
-    def _fit_regression(
-        self, network: Network, features: FeatureFile, samples: Samples, deadline: float, used: NDArray[np.bool_]
+            def solve(used: NDArray[np.bool_]) -> tuple[Array, Array]:
+                return self._solve(
+                    network, features, samples.truth, self.class_weights[samples.labels] * used, deadline
+                )
+
+            estimate = None if folds is None else _k_fold_accuracy(network, features, samples, folds[rows], solve)
+            self._last_fit = rows, (solved := solve(np.ones(len(rows), bool)))
+            return FittedHead(_as_tensors(network.graph, *solved), _ood_statistics(features, samples), estimate)
+
+    def head_with(self, held_out: Samples, session: Session, scale: float, deadline: float) -> dict[str, Array]:
+        """The session's head, plus `scale` times the change in a fitted head when `held_out` joins its images.
+
+        A linear probe thus becomes the fit to all the images, and a fine-tuned head keeps what it has learned.
+        """
+        if not self._last_fit:
+            self.fitted_head(session, deadline)
+        assert self._last_fit
+        (rows, before), network = self._last_fit, session.network
+        parts = self.samples.take(rows), held_out
+        with feature_file(self.cache.folder, before[0].shape[1], session.runtime.threads) as features:
+            for part in parts:
+                with closing(self.cache.features(session, part)) as own:
+                    for row in self.observer.over("adding the held-out images", own, len(part)):
+                        features.append(row)
+            session.release()
+            labels, truth = (np.concatenate([getattr(part, name) for part in parts]) for name in ("labels", "truth"))
+            deadline = max(deadline, time.monotonic() + GRACE_SECONDS)
+            after = self._solve(network, features, truth, self.class_weights[labels], deadline, before)
+        each = zip(_weight_and_bias(network), after, before, strict=True)
+        return _as_tensors(network.graph, *(own + np.float32(scale) * (new - old) for own, new, old in each))
+
+    def _solve(
+        self,
+        network: Network,
+        features: FeatureFile,
+        truth: Labels,
+        weights: NDArray[np.float64],
+        deadline: float,
+        start: tuple[Array, Array] | None = None,
     ) -> tuple[Array, Array]:
-        """The weight and bias of a logistic regression on the `used` rows."""
-        classes, weights = len(network.classes), self.class_weights[samples.labels] * used
+        """The weight and bias of a logistic regression on the rows whose `weights` are not zero."""
+        classes = len(network.classes)
         most = affordable_passes(network.graph, network.preprocessing.shape, classes, features.width)
-        problem = Regression(features, samples.truth, weights, classes, self.smoothing, network.task)
-        with self.observer.working("solving for the head", most * len(samples)) as advance:
-            for _ in islice(problem.passes(), most):
-                advance(len(samples))
+        problem = Regression(features, truth, weights, classes, self.smoothing, network.task)
+        with self.observer.working("solving for the head", most * len(features)) as advance:
+            for _ in islice(problem.passes(start), most):
+                advance(len(features))
                 if time.monotonic() > deadline:
                     log.warning("The time is up, so the head is only roughly fitted.")
                     break
@@ -135,20 +194,20 @@ class Fitter:
         except ModelError:  # it has no features
             return None
         most = max(MOST_OOD_IMAGES, 3 * len(session.network.classes))
-        with self._cached_features(session, "out-of-distribution statistics", most, math.inf) as (features, rows):
+        with self._ordered_features(session, "out-of-distribution statistics", most, math.inf) as (features, rows):
             return _ood_statistics(features, self.samples.take(rows))
 
     @contextmanager
-    def _cached_features(
+    def _ordered_features(
         self, session: Session, task: str, most: int, deadline: float
     ) -> Iterator[tuple[FeatureFile, Rows]]:
-        """Cache up to `most` images' features, in a stratified order, so that the deadline leaves a fair sample."""
+        """Up to `most` images' features, in a stratified order, so that the deadline leaves a fair sample."""
         order = stratified_order(self.samples.labels, random_for(self.seed, Stream.SUBSET))[:most]
-        predictor, width = embedder(session, ImageOptions(session.network.preprocessing))
+        width = features_of(session.network, ImageOptions(session.network.preprocessing))[1]
         least, deadline = len(np.unique(self.samples.labels)), max(deadline, time.monotonic() + GRACE_SECONDS)
-        with feature_file(self.folder, width, session.runtime.threads) as features:
-            with closing(predictor.map_or_raise(self.samples.take(order).paths)) as rows:
-                for _, row in self.observer.over(task, rows, len(order)):
+        with feature_file(self.cache.folder, width, session.runtime.threads) as features:
+            with closing(self.cache.features(session, self.samples.take(order))) as rows:
+                for row in self.observer.over(task, rows, len(order)):
                     features.append(row)
                     if least <= len(features) < len(order) and time.monotonic() > deadline:
                         log.warning("The time is up, so the head is fitted to %s images only.", f"{len(features):,}")

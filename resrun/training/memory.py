@@ -17,13 +17,12 @@ from resrun.runtime.session import Session
 from resrun.system.pool import ordered_map
 from resrun.system.progress import ProgressLog
 from resrun.training.feed import BYTES_PER_VALUE
-from resrun.training.freezing import what_learns
 from resrun.training.head import fitting_bytes
 from resrun.training.recipe import Recipe
 from resrun.training.shared_stepper import SharedStepper
 from resrun.training.stepper import Stepper
 
-ROW_BYTES = 200  # for each image: its label, its hash, and places in the split and the shuffle
+ROW_BYTES = 220  # for each image: its label, its hash, and places in the split and the shuffle
 
 
 @dataclass(frozen=True)
@@ -92,12 +91,9 @@ def _plan_run(
     x = batch, *network.preprocessing.shape
     decode_bytes = max(largest_decode, LEAST_DECODE_BYTES)
     held = BYTES_PER_VALUE * x[0] * 3 * x[2] * x[3] + ROW_BYTES * images
-    learning = what_learns(network, recipe.frozen, recipe.freeze_bn, recipe.layer_decay, recipe.accumulate > 1)
-    rates = {name: rate * recipe.weight_rates.get(name, 1) for name, rate in learning.rates.items()}
     kind = SharedStepper if ranks.size > 1 else Stepper
-    learning = replace(learning, rates=rates, normalised=recipe.relative_lr is not None)
     sizes = {recipe.size_in(epoch, x[2]) for epoch in range(recipe.epochs)}
-    stepper = kind(session, learning, held + decode_bytes, micro_batch, len(sizes))
+    stepper = kind(session, recipe.learning(network), held + decode_bytes, micro_batch, len(sizes))
     held += stepper.transfer_bytes
     chosen = stepper.plan(x) if recipe.epochs else None
     if chosen:  # smaller images are split in the same way, as they are when the run is resumed
@@ -113,7 +109,7 @@ def _plan_run(
         )
     if chosen:  # what the step leaves over lets several large images be decoded at once
         decode_bytes = stepper.budget.room - chosen.nbytes - held
-    if scoring and not (recipe.keep_head or recipe.from_scratch):
+    if scoring and recipe.fits_head:
         advice = "Fewer classes or a smaller model need less."
         stepper.budget.require(fitting_bytes(network.graph, threads) + state_bytes, "fitting the new head", advice)
     if session.budget.is_trial:  # is there room to compile?

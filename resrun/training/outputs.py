@@ -71,9 +71,9 @@ class Outputs:
         log.warning("Interrupted, and saved. To carry on, add --resume --output %s", self.model)
 
     def require_space(self, weight_bytes: int, feature_bytes: int) -> None:
-        """Raise unless the disk has room for the run: its model files, two checkpoints, or the feature cache."""
+        """Raise unless the disk has room for the run: its model files, two checkpoints, and the feature cache."""
         present = sum(path.stat().st_size for path in (self.checkpoint, self.start, self.best) if path.exists())
-        needed = max(6 * weight_bytes - present, feature_bytes)
+        needed = 6 * weight_bytes - present + feature_bytes
         if (free := shutil.disk_usage(self.model.parent).free) < needed:
             raise OutputError(
                 f"the run needs {format_bytes(needed)} in {self.model.parent}, which has {format_bytes(free)} free"

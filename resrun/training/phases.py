@@ -1,10 +1,12 @@
 """A run's phases, in order. The checkpoint names the one to resume, and repeating a phase from its start is harmless.
 
-Every rank runs `PHASES`. The leader then finishes with `with_statistics` and `publish`, from the best epoch's file.
+Every rank runs `PHASES`. The leader then finishes from the best epoch's file, with `with_statistics`, `with_held_out`
+and `publish`.
 """
 
 import logging
 import math
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -16,14 +18,13 @@ from resrun.evaluation.samples import Samples, at_most
 from resrun.models.formats.model_file import save_network
 from resrun.models.network import Network
 from resrun.models.sources import open_network
-from resrun.runtime.answers import embedder
-from resrun.runtime.predictor import ImageOptions, NotFiniteError, with_helpers
+from resrun.runtime.predictor import NotFiniteError, with_helpers
 from resrun.runtime.session import Session
 from resrun.system.signals import uninterrupted
-from resrun.training.checkpoint import Phase
+from resrun.training.checkpoint import Phase, Progress
 from resrun.training.epochs import train_epoch
 from resrun.training.head import MOST_OOD_IMAGES, Fitter
-from resrun.training.history import Epoch, epochs_since_best, write_history
+from resrun.training.history import Epoch, epochs_since_best, saved_epoch, write_history
 from resrun.training.outputs import Outputs
 from resrun.training.run import Run, TimeIsUp
 
@@ -46,12 +47,12 @@ def run_phases(run: Run) -> bool:
                 return False
             return True
     except KeyboardInterrupt:
-        if run.progress.phase != Phase.PROBE:
+        if run.progress.phase != Phase.PROBE and run.saves_progress:
             run.save()
             outputs.advise_resuming()
         raise
     except (TrainingError, NotFiniteError):
-        if run.progress.phase == Phase.PROBE:
+        if run.progress.phase == Phase.PROBE or not run.recipe.epochs:
             raise
         raise TrainingError(
             f"the loss is no longer finite. The learning rate, {run.recipe.lr:g}, is probably too high: "
@@ -67,13 +68,13 @@ def run_phases(run: Run) -> bool:
 
 def probe(run: Run) -> None:
     """Fit a new head to the pretrained features."""
-    if not (run.recipe.keep_head or run.recipe.from_scratch):
+    if run.recipe.fits_head:
         fitted = with_helpers(run.session, lambda: run.fitter.fitted_head(run.session, run.deadline, run.split.folds))
         run.move_head(fitted, 1)
         run.progress.estimate = fitted.estimate
     run.session.mutable_weights()
     run.align()
-    if run.recipe.blend and run.ranks.leads:
+    if run.recipe.blend and run.recipe.epochs and run.ranks.leads:
         save_network(run.session.network, run.outputs.start)
         run.progress.start_digest = run.outputs.start_digest()
     run.progress.phase, run.progress.replaces = Phase.FINE_TUNE, run.outputs.model.exists()
@@ -109,6 +110,7 @@ def average(run: Run) -> None:
                     delta *= run.recipe.blend
                     weights[name] += delta
             run.ranks.align(weights)
+            run.forget_features()
             run.progress.scored = False
         run.progress.phase = Phase.REFIT
 
@@ -146,11 +148,22 @@ def with_statistics(best: Session, fitter: Fitter, unseen: Samples | None) -> Ne
     """The best network with OOD statistics for `--reject-unknown`, with a threshold from `unseen` images if any."""
     ood = best.network.ood or fitter.ood_statistics(best)
     if ood and unseen:
-        paths = at_most(unseen, MOST_OOD_IMAGES, np.random.default_rng(0)).paths
-        rows = embedder(best, ImageOptions(best.network.preprocessing))[0].map_or_raise(paths)
-        ood = with_threshold(ood, np.array([ood.distances(row.ravel()) for _, row in rows]))
+        rows = fitter.cache.features(best, at_most(unseen, MOST_OOD_IMAGES, np.random.default_rng(0)))
+        ood = with_threshold(ood, np.array([ood.distances(row) for row in rows]))
     best.release()
     return replace(best.network, ood=ood)
+
+
+def with_held_out(best: Session, fitter: Fitter, held_out: Samples, progress: Progress, deadline: float) -> Network:
+    """The best network, with a head that has learned from the `held_out` images too, and a record of them.
+
+    No other layer changes, so the OOD threshold that those images gave still holds.
+    """
+    share = REFIT_SHARE if saved_epoch(progress.history).epoch else 1  # how much of the head is a regression's
+    network, head = best.network, fitter.head_with(held_out, best, share * progress.scale, deadline)
+    assert held_out.digests is not None
+    trained_images = network.trained_images.with_more(held_out.digests)
+    return replace(network, weights=ChainMap(head, network.weights), trained_images=trained_images)  # type: ignore[arg-type]
 
 
 def publish(network: Network, history: Sequence[Epoch], outputs: Outputs) -> None:

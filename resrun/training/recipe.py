@@ -13,11 +13,14 @@ from resrun.data.images.preprocessing import MAX_SIZE
 from resrun.errors import UsageError, checked_count, checked_number
 from resrun.graph.graph import Graph
 from resrun.graph.layer_ops import inside_gates, stored_filters
+from resrun.graph.ops import Conv
+from resrun.graph.passes.backward import Learning
 from resrun.models.network import Network
 from resrun.models.stages import stages_of
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.models.tasks.task import Task
 from resrun.system.counting import ceil_div
+from resrun.training.freezing import Gain, what_learns
 from resrun.training.stepper import Sgd
 
 AUGMENTS = "full", "crop", "none"
@@ -30,6 +33,7 @@ SCRATCH_RATE = 0.01  # at that batch size
 RELATIVE_RATE, UNTRAINED_RATE = 8e-4, 5e-3
 FULL_RATE_CONVOLUTIONS = 20  # ResNet-18's depth. A deeper network gets a proportionally lower rate
 LEAST_WEIGHT_SIZE = 1e-4  # so that a layer of zeros can learn
+UNTRAINED_GAIN_SIZE = 0.1  # for a gain below that. It starts at 0 or 1e-6, which is no guide to how far it must move
 SIZES = 5 / 7, 5 / 7, 5 / 7, 6 / 7, 1  # progressive resizing: the image size in each fifth of the epochs
 LEAST_REFITTED = 200  # images. With fewer, fine-tuning memorises them, and their features mislead a new head
 BLEND, BLEND_CLASSES, BLEND_IMAGES = 0.25, 10, 1000  # WiSE-FT's weight, lower for more classes or images
@@ -86,6 +90,7 @@ class Recipe:
     holds_out_copies: bool = False  # near-duplicates stay on one side of the split
     include_trained: bool = True  # whether images that the model has seen may be scored
     blend: float = 0  # how much of the pretrained weights to average into the fine-tuned ones (WiSE-FT)
+    refit_held_out: bool = False  # whether the head learns from the held-out images at the end
 
     def __post_init__(self) -> None:
         counts = {"epochs": (0, 10**6), "batch_size": (1, 10**5), "accumulate": (1, 10**5), "seed": (0, None)}
@@ -115,6 +120,8 @@ class Recipe:
             raise UsageError(f"class weights are 'balanced', or a weight for each name; not {self.class_weights!r}")
         if self.from_scratch and (self.frozen or self.freeze_bn or not self.epochs):
             raise UsageError("from scratch, every layer has to learn: it needs some epochs, and nothing frozen")
+        if self.refit_held_out and not self.fits_head:
+            raise UsageError("--keep-head and --from-scratch fit no new head, so leave out --refit-held-out")
         if self.from_scratch and self.blend:
             raise UsageError("from scratch, the first weights are random, so leave out --blend")
 
@@ -156,6 +163,7 @@ class Recipe:
             "holds_out_copies": True,
             "include_trained": False,
             "blend": 0,
+            "refit_held_out": not (scratch or keeps_head),
         }
         return cls(**(defaults | dict(choices)))
 
@@ -164,12 +172,22 @@ class Recipe:
         """The name of the last frozen stage, or None if every stage is trained."""
         return None if self.freeze == "none" else self.freeze
 
+    @property
+    def fits_head(self) -> bool:
+        """Whether the run begins by fitting a new head to the pretrained features."""
+        return not (self.keep_head or self.from_scratch)
+
+    def learning(self, network: Network) -> Learning:
+        """What this recipe's steps update, and at which multiples of the learning rate."""
+        learning = what_learns(network, self.frozen, self.freeze_bn, self.layer_decay, self.accumulate > 1)
+        rates = {name: rate * self.weight_rates.get(name, 1) for name, rate in learning.rates.items()}
+        return replace(learning, rates=rates, normalised=self.relative_lr is not None)
+
     def for_graph(self, graph: Graph, choices: Mapping[str, Any]) -> "Recipe":
         """The default relative learning rate and frozen stages for this graph, unless the user chose plain SGD."""
         if self.from_scratch or "lr" in choices:
             return self
-        depth = len(stored_filters(graph).keys() - inside_gates(graph))
-        lr = RELATIVE_RATE * FULL_RATE_CONVOLUTIONS / max(FULL_RATE_CONVOLUTIONS, depth)
+        lr = RELATIVE_RATE * FULL_RATE_CONVOLUTIONS / max(FULL_RATE_CONVOLUTIONS, _depth(graph))
         lr *= math.sqrt(min(4, self.batch_size * self.accumulate / BATCH))
         lr = float(f"{lr:.2g}") if self.relative_lr is None else self.relative_lr
         has_stages = {1, 2, 3, 4} <= set(stages_of(graph).values())
@@ -187,7 +205,9 @@ class Recipe:
         filters = stored_filters(graph)
         for node in graph.nodes:
             if (weight := filters.get(node.name, node.inputs.get("weight", ""))) in graph.parameters:
-                size = max(LEAST_WEIGHT_SIZE, math.sqrt(np.square(network.weights[weight]).mean(dtype=np.float64)))
+                size = math.sqrt(np.square(network.weights[weight]).mean(dtype=np.float64))
+                if size < LEAST_WEIGHT_SIZE:
+                    size = UNTRAINED_GAIN_SIZE if isinstance(node.op, Gain) else LEAST_WEIGHT_SIZE
                 rates |= dict.fromkeys({weight, node.inputs.get("bias", weight)}, size)
         return replace(self, weight_rates=rates)
 
@@ -224,3 +244,13 @@ class Recipe:
         else:
             share = (1 + math.cos(math.pi * (update - warm_up) / (updates - warm_up))) / 2
         return Sgd(self.lr * share, self.momentum, self.weight_decay, self.nesterov)
+
+
+def _depth(graph: Graph) -> int:
+    """The convolutions outside gates. A depthwise one is only half of a separable convolution, so it does not count."""
+    filters, gated = stored_filters(graph), inside_gates(graph)
+    return sum(
+        node.op.groups == 1 or graph.parameters.get(filters[node.name], ())[1:2] != (1,)
+        for node in graph.nodes
+        if isinstance(node.op, Conv) and node.name not in gated
+    )

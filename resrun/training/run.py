@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -59,6 +60,7 @@ class Run:
     deadline: float  # on the monotonic clock
     progress: Progress = field(default_factory=Progress)
     ood: OodStatistics | None = None  # of the weights as they are now
+    best: Network | None = None  # in place of `outputs.best`, in a run that does not save its progress
     _saved_at: float = 0.0
 
     @property
@@ -73,6 +75,16 @@ class Run:
     def unseen(self) -> bool:
         """Whether the `scored` images are kept out of training, so that their score can choose an epoch."""
         return self.split.validation is not None
+
+    @property
+    def saves_progress(self) -> bool:
+        """With no epochs, nearly all the work is the features, which a resumed run would have to compute again."""
+        return self.recipe.epochs > 0
+
+    @property
+    def to_refit_with(self) -> Samples | None:
+        """The held-out images, if the head is to learn from them once they have chosen the epoch and temperature."""
+        return self.split.validation if self.split.is_held_out and self.recipe.refit_held_out else None
 
     @cached_property
     def scored(self) -> Samples:
@@ -96,6 +108,11 @@ class Run:
         for name, tensor in fitted.tensors.items():
             weights[name] += share * (tensor - weights[name])
         self.progress.scored = False
+
+    def forget_features(self) -> None:
+        """Call this when the layers below the head change."""
+        self.ood = None
+        self.fitter.forget()
 
     def has_start_weights(self) -> bool:
         """Whether the file of starting weights, for WiSE-FT, is present and unchanged. Warns if not."""
@@ -129,7 +146,11 @@ class Run:
         """The validation images' scores, the logits' scale that calibrates them, and their loss at that scale."""
         scale = self.recipe.expected_scale if self._calibrates else 1
         temperature = Temperature(self.session.network.task, scale, self._calibrates and self.unseen)
-        result = score(self.session, self.scored, None, self.observer, temperature, metrics=metrics)
+        with closing(self.fitter.logits(self.session, self.scored)) as cached:
+            logits = cached if self.recipe.fits_head else None
+            result = score(
+                self.session, self.scored, None, self.observer, temperature, metrics=metrics, all_logits=logits
+            )
         return result, *temperature.best()
 
     @property
@@ -167,12 +188,15 @@ class Run:
         )
         # The model goes first: after a kill between the two, the resumed run makes and writes it again.
         with uninterrupted():
-            if self.ranks.leads:
+            if not self.saves_progress:
+                self.best = self._network_to_save(metrics, scale)
+            elif self.ranks.leads:
                 if kept:
                     save_network(self._network_to_save(metrics, scale), self.outputs.best)
                 if not progress.replaces:  # or else the history is that model's
                     write_history(self.outputs.history, [*progress.history, epoch])
             progress.scored, progress.history = True, [*progress.history, epoch]
+            progress.scale = scale if kept else progress.scale
             self.save()
         full = self.feed.preprocessing.size
         size = self.recipe.size_in(math.ceil(number) - 1, full) if number else full
@@ -183,6 +207,8 @@ class Run:
         )
 
     def save(self) -> None:
+        if not self.saves_progress:
+            return
         with uninterrupted():
             # Between updates no gradient is accumulated, so only the momentum needs saving.
             if mid_update := self.progress.step % self.recipe.accumulate:

@@ -31,6 +31,7 @@ class Split:
     validation: Samples | None = None
     scored_on: str = ""  # words for the validation images
     folds: NDArray[np.int64] | None = None  # with no validation images: the fold that scores each training image
+    is_held_out: bool = False  # whether the validation images were taken from the training data, and not given
 
 
 def split(given: list[Samples], recipe: Recipe, trained_before: TrainedImages) -> Split:
@@ -59,7 +60,7 @@ def split(given: list[Samples], recipe: Recipe, trained_before: TrainedImages) -
     held = _held_out(samples, sizes, is_new, recipe)
     if held.sum() >= LEAST_HELD_OUT or (samples.groups is not None and _is_usable_validation_set(samples, held[first])):
         training, validation = (samples.take(np.flatnonzero(rows)) for rows in (~held[first], held[first]))
-        return Split(training, validation, f"{len(validation):,} held-out images")
+        return Split(training, validation, f"{len(validation):,} held-out images", is_held_out=True)
     return Split(samples, folds=_folds(samples, first, (sizes > 0) & is_new, recipe) if recipe.val_split else None)
 
 

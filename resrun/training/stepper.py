@@ -80,6 +80,10 @@ class Stepper:
         return FLOAT_BYTES * sum(math.prod(shapes[name]) for name in self._learning.rates)
 
     @property
+    def uses_batch_statistics(self) -> bool:
+        return bool(self._learning.batch_statistics)
+
+    @property
     def budget(self) -> Budget:
         """The session's budget, with the weights in memory but not this optimiser's state, which a plan counts."""
         weights = parameter_bytes(self.session.network.graph)

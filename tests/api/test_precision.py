@@ -79,7 +79,7 @@ def test_activations_take_at_most_60_percent(name):
 
 
 def test_bad_requests_are_refused(tiny_file):
-    with pytest.raises(resrun.UsageError, match="float32 or bfloat16"):
+    with pytest.raises(resrun.UsageError, match="auto, float32 or bfloat16"):
         resrun.load(tiny_file, precision="float16")
     with pytest.raises(resrun.UsageError, match="use the CPU backend"):
         resrun.load(tiny_file, precision="bfloat16", backend="Interpreter")

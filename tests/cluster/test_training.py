@@ -22,7 +22,7 @@ ROUNDING = 1e-5
 
 @pytest.fixture
 def job(stripes, start_file):
-    return "train", stripes, "--model", start_file
+    return "train", stripes, "--model", start_file, "--precision=float32"  # bfloat16 amplifies the ranks' rounding
 
 
 def history(name):
@@ -46,7 +46,7 @@ def assert_same_run(tolerance=ROUNDING):
     ],
 )
 def test_with_frozen_batch_norm_ranks_match_one_process(job, ranks, options):
-    job = *job, *options.split(), "--lr=0.003"
+    job = *job, *options.split(), "--lr=0.003", "--no-refit-held-out"
     alone, shared = call(*job, "--output=alone.safetensors"), mpiexec.run(ranks, *job)
     assert (shared.status, shared.out) == (0, alone.out.replace("alone", "model"))
     assert (shared.err.count("Classes, with"), "round differently" in shared.err) == (1, False)
@@ -54,6 +54,20 @@ def test_with_frozen_batch_norm_ranks_match_one_process(job, ranks, options):
     assert sorted(os.listdir()) == [
         f"{run}.{end}" for run in ("alone", "model") for end in ("history.csv", "safetensors")
     ]
+    assert_same_run()
+
+
+def test_ranks_refit_the_head_with_the_held_out_images(job):
+    job = *job, "--epochs=1", "--val-split=0.35", "--no-freeze-bn", "--freeze=layer2"  # so only the head learns
+    assert call(*job, "--output=alone.safetensors").status == mpiexec.run(2, *job).status == 0
+    assert_same_run()
+
+
+def test_ranks_with_different_cpus_give_the_probe_of_one_process(stripes, start_file):
+    job = "train", stripes, "--model", start_file, "--epochs=0", "--val-split=0.4"
+    alone = call(*job, "--precision=float32", "--output=alone.safetensors")
+    shared = finish(mpiexec.launch(command(*job), ["env", "RESRUN_BFLOAT16=portable", *command(*job)]))
+    assert (shared.status, shared.out) == (0, alone.out.replace("alone", "model"))
     assert_same_run()
 
 

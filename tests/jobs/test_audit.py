@@ -24,7 +24,7 @@ def flawed(stripes):
 
 
 def test_each_kind_is_found(flawed, start_file):
-    found = resrun.audit(flawed, start_file, val="val")
+    found = resrun.audit(flawed, start_file, val="val", precision="float32")  # random weights barely see the stray
     rows = {(Path(each.path).name, each.finding): (each.suggested, Path(each.other).name) for each in found}
     assert rows["=<b>wrong.png", "label"] == ("down", "")
     assert rows["copy.png", "duplicate"] == ("", "across1.png")

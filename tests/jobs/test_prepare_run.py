@@ -27,13 +27,13 @@ def test_a_zip_of_splits_with_copies(train, stripes, other_stripes, caplog):
     assert "Not scored: 2 images whose picture" in caplog.text
     assert resrun.evaluate("d.zip", result.model).top1 == result.accuracy
     caplog.clear()
-    assert train("d.zip", val_split=0.4).scored_on == "24 held-out images"
+    assert train("d.zip", val_split=0.4).scored_on == "24 held-out images, before the head was refitted with them"
     assert "Not scored" not in caplog.text
 
 
 def test_copies_stay_on_one_side_of_the_hold_out(train, stripes, caplog):
     Path("list.txt").write_text("".join(f"{path},{path.parent.name}\n" for path in sorted(stripes.glob("*/*"))) * 4)
-    assert train("list.txt", val_split=0.5).scored_on == "120 held-out images"
+    assert train("list.txt", val_split=0.5).scored_on == "120 held-out images, before the head was refitted with them"
 
 
 def test_thousands_of_classes_take_a_few_lines():

@@ -59,7 +59,7 @@ def test_no_epochs_fits_only_the_head(train, start_file):
 
 
 def test_a_stratified_share_is_held_out_when_there_is_enough(train):
-    assert train(val_split=0.4, epochs=0).scored_on == "24 held-out images"
+    assert train(val_split=0.4, epochs=0).scored_on == "24 held-out images, before the head was refitted with them"
 
 
 def test_the_best_epoch_is_kept_and_patience_ends_the_run(train, other_stripes):
@@ -293,6 +293,15 @@ def test_wrong_settings_leave_no_files(train, settings):
     with pytest.raises(resrun.UsageError):
         train(**settings)
     assert not os.listdir()
+
+
+def test_only_a_run_from_the_default_model_suggests_convnext(train, stripes, start_file, caplog):
+    with caplog.at_level("INFO", "resrun"):
+        train(epochs=0)
+        assert "convnext_tiny" not in caplog.text
+        with mock.patch("resrun.jobs.train.DEFAULT_MODEL", str(start_file)):
+            train(epochs=0)
+    assert "--model convnext_tiny" in caplog.messages[-1]
 
 
 def test_resume_never_points_at_a_finished_runs_model(train):

@@ -56,7 +56,7 @@ def test_a_fixed_cameras_frames_are_not_copies(train):
     for n in range(60):
         scene[0, 0] = n
         Image.fromarray(scene).save(f"{n}.png")
-    assert train(data, val_split=0.4).scored_on == "24 held-out images"
+    assert train(data, val_split=0.4).scored_on == "24 held-out images, before the head was refitted with them"
 
 
 def test_one_image_for_each_class_trains_and_has_no_estimate(train):
@@ -126,7 +126,7 @@ def test_a_later_run_scores_only_what_no_earlier_run_was_trained_on(train, strip
         dirs_exist_ok=True,
         copy_function=lambda a, b: shutil.copy(a, f"{b}.png"),
     )
-    second = train("all", first, val_split=0.25)
+    second = train("all", first, val_split=0.25, refit_held_out=False)
     assert second.scored_on == "30 held-out images"
     assert resrun.evaluate("all", second.model).images == resrun.evaluate("new", second.model).images == 30
     with pytest.raises(resrun.DataError, match="trained on before"):

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import resrun
 from resrun import UsageError, nn
+from resrun.graph.layer_ops import GlobalResponseNorm, LayerNorm, LayerScale
 from resrun.models.families.resnet import ResNetSpec
 from resrun.training.freezing import what_learns
 from resrun.training.recipe import Recipe
@@ -31,6 +34,39 @@ def test_rates_fall_by_stage():
     rates = what_learns(tiny_network(), None, True, layer_decay=0.5).rates
     names = "layer2.0.conv1.weight", "layer2.0.bn1.bias", "layer1.1.conv3.weight", "conv1.weight", "fc.weight"
     assert [rates[name] for name in names] == [1, 0.5, 0.5, 0.25, 0.25]
+
+
+@pytest.mark.parametrize("op", [LayerNorm(), LayerScale(), GlobalResponseNorm()])
+def test_a_gain_learns_as_batch_norm_does_and_can_leave_its_first_value(op):
+    network, layer = tiny_network(), "layer2.0.bn1"
+    roles = ("x", "weight") if op == LayerScale() else ("x", "weight", "bias")
+    nodes = tuple(
+        replace(node, op=op, inputs={role: node.inputs[role] for role in roles}) if node.name == layer else node
+        for node in network.graph.nodes
+    )
+    recipe, weight = Recipe.from_choices({"model": "m"}, 100), f"{layer}.weight"
+    for value, size in (0, 0.1), (1e-6, 0.1), (0.02, 0.02):
+        weights = {**network.weights, weight: np.full_like(network.weights[weight], value)}
+        changed = replace(network, graph=replace(network.graph, nodes=nodes), weights=weights)
+        assert recipe.with_relative_rates(changed).learning(changed).rates[weight] == pytest.approx(0.5 * size)
+
+
+def test_a_separable_convolution_counts_once():
+    def rate(*block):
+        layers = [nn.Conv2d(4, 4, 1, groups=groups) for _ in range(40) for groups in block]
+        net = nn.Sequential(nn.Conv2d(3, 4, 1), *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2))
+        return Recipe.from_choices({"model": "m"}, 100).for_graph(resrun.create(net)._session.network.graph, {}).lr
+
+    assert rate(4, 1) == rate(1) > rate(2, 1) == rate(1, 1)
+
+
+def test_without_batch_norm_its_flag_changes_nothing(stripes):
+    net = nn.Sequential(nn.Conv2d(3, 12, 5, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(12, 2))
+    job = {"data": stripes, "model": resrun.create(net, image_size=32), "epochs": 1}
+    resrun.train(**job, freeze_bn=False, time_limit=0)
+    resumed = resrun.train(**job, freeze_bn=False, resume=True)
+    assert resumed.path.read_bytes() == resrun.train(**job).path.read_bytes()
+    assert resrun.train(**job, from_scratch=True, freeze_bn=True).finished
 
 
 def suited(depths, **choices):

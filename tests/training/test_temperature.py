@@ -27,7 +27,8 @@ def test_a_small_perfect_set_moves_it_little():
 
 def test_the_scale_is_folded_into_the_saved_head(stripes, other_stripes, start_file):
     plain, calibrated = (
-        resrun.train(stripes, start_file, val=other_stripes, epochs=1, calibrate=on) for on in (False, True)
+        resrun.train(stripes, start_file, val=other_stripes, epochs=1, calibrate=on, precision="float32")
+        for on in (False, True)
     )
     ratios = calibrated.model.state_dict()["fc.weight"] / plain.model.state_dict()["fc.weight"]
     assert ratios.min() == pytest.approx(ratios.max(), rel=1e-5)
