@@ -120,13 +120,21 @@ class Bands(NamedTuple):
     plane: int  # floats from one plane to the next
 
 
-class PointwiseArgs(NamedTuple):
-    """A 1x1 convolution that runs inside another kernel. `depth` counts 32-bit words, as ConvArgs does."""
+class ExpansionArgs(NamedTuple):
+    """A convolution that runs inside another kernel. Its window is one column, unpadded. Sizes count 32-bit words."""
 
     weights: Floats
     bias: Floats
     depth: int
+    taps: int
+    tap_stride: int
     activation: int
+
+
+class Strides(NamedTuple):
+    image: int
+    row: int
+    pixel: int
 
 
 class DepthwiseArgs(NamedTuple):
@@ -140,11 +148,10 @@ class DepthwiseArgs(NamedTuple):
     band_sums: Floats  # optional [image, band, channel] sums of y, for a global pool
     window: Geometry
     bands: Bands
-    y_image_stride: int
-    y_row_stride: int
-    y_pixel_stride: int
+    x_strides: Strides  # of the window's input pixels or, with an expansion, of the windows that make them
+    y_strides: Strides
     activation: int
-    expansion: PointwiseArgs
+    expansion: ExpansionArgs
     column_tasks: int  # for each band
 
 
@@ -152,7 +159,7 @@ class ProjectionArgs(NamedTuple):
     """A plain 1x1 convolution with one column task. Its input is conv.x after `expansion`."""
 
     conv: ConvArgs
-    expansion: PointwiseArgs
+    expansion: ExpansionArgs
 
 
 class Grid(NamedTuple):
@@ -257,11 +264,14 @@ class PhasesArgs(NamedTuple):
 
 
 class PadArgs(NamedTuple):
-    """Copies rows of floats, with zeros before and after each."""
+    """Copies images whose rows have `length` floats, with zeros on every side."""
 
     x: Floats
     y: Floats
-    rows: int
+    images: int
+    top: int
+    height: int
+    bottom: int
     before: int
     length: int
     after: int

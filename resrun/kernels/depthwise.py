@@ -7,7 +7,7 @@ leaves the cache.
 
 from resrun.kernels import layouts
 from resrun.kernels.activations import Function, with_activation
-from resrun.kernels.arguments import Bands, DepthwiseArgs, Geometry
+from resrun.kernels.arguments import Bands, DepthwiseArgs, Geometry, Strides
 from resrun.kernels.elementwise import copy, fill_zeros
 from resrun.kernels.indexing import ceil_div, task_range
 from resrun.kernels.intrinsics import segment_ops, tile_ops
@@ -29,17 +29,19 @@ def _band_at(w: Geometry, b: Bands, band: int) -> tuple[int, int, int]:
 
 
 @jit
-def _locate_inputs(w: Geometry, b: Bands, band: int, stride: int, staged: Floats, cells: Ints, sources: Ints) -> int:
+def _locate_inputs(
+    w: Geometry, b: Bands, band: int, strides: Strides, staged: Floats, cells: Ints, sources: Ints
+) -> int:
     """Zero the band's padding. List the other pixels' offsets in a plane and in x, and return their number."""
     (image, top, lines), pixels, cell = _band_at(w, b, band), 0, 0
     for line in range(b.height - (b.rows - lines) * w.stride_y):
         y = top * w.stride_y + line - w.pad_top
-        width, source = w.in_width if 0 <= y < w.in_height else 0, (image * w.in_height + y) * w.in_width
+        width, source = w.in_width if 0 <= y < w.in_height else 0, image * strides.image + y * strides.row
         for phase in range(w.stride_x):
             left = phase - w.pad_left  # the column of x that this phase starts at
             first = min(b.width, max(0, ceil_div(-left, w.stride_x)))
             end = min(b.width, max(first, ceil_div(width - left, w.stride_x)))
-            at, step = (source + left + first * w.stride_x) * stride, w.stride_x * stride
+            at, step = source + (left + first * w.stride_x) * strides.pixel, w.stride_x * strides.pixel
             for column in range(first, end):
                 cells[pixels], sources[pixels] = cell + column * LANES, at
                 pixels, at = pixels + 1, at + step
@@ -92,9 +94,9 @@ def _finish(activate: Function, a: DepthwiseArgs, row: Floats, start: int, count
             if present(a.residual):
                 y = y + load_activations(activation_at(a.residual, at), count - c)
             y = activate(y)
-            prefetch(activation_at(a.y, at + a.y_row_stride))
+            prefetch(activation_at(a.y, at + a.y_strides.row))
             store_activations(activation_at(a.y, at), y, count - c)
-            at, total = at + a.y_pixel_stride, total + y
+            at, total = at + a.y_strides.pixel, total + y
         store(totals + c, total, LANES)
 
 
@@ -104,7 +106,7 @@ def depthwise(a: DepthwiseArgs, task: int, scratch: Floats) -> None:
     band, column_task = divmod(task, a.column_tasks)
     first_panel, end_panel = task_range(ceil_div(w.channels, PANEL), column_task, a.column_tasks)
     staged, row, totals, cells, sources, runs = carve(scratch, layouts.depthwise(w, b, PANEL, PANEL, ROWS))
-    inputs = _locate_inputs(w, b, band, a.expansion.depth if expands else w.channels, staged, cells, sources)
+    inputs = _locate_inputs(w, b, band, a.x_strides, staged, cells, sources)
     (image, top, lines), (run_count, spacing) = _band_at(w, b, band), _locate_runs(w, b, runs)
     for panel in range(first_panel, end_panel):
         first, count = panel * PANEL, min(PANEL, w.channels - panel * PANEL)
@@ -130,7 +132,7 @@ def depthwise(a: DepthwiseArgs, task: int, scratch: Floats) -> None:
                         )
                     segment_ops.store_segment(row + (plane * b.width * LANES + at), sums)
             # The activations run apart from the sums, since behind those chains of additions they would not overlap.
-            at = image * a.y_image_stride + (top + line) * a.y_row_stride + first
+            at = image * a.y_strides.image + (top + line) * a.y_strides.row + first
             with_activation(a.activation, _finish, a, row, at, count, totals)
         if present(a.band_sums):
             copy(totals, a.band_sums + (band * w.channels + first), count)
@@ -138,7 +140,7 @@ def depthwise(a: DepthwiseArgs, task: int, scratch: Floats) -> None:
 
 @jit
 def depthwise_weight_grad(a: DepthwiseWeightGradArgs, task: int, scratch: Floats) -> None:
-    """One task: for each band and panel, sum dy * x for every tap in scratch memory, and add that to the split's sums."""
+    """For each band and panel, sum dy * x for every tap in scratch memory, and add that to the split's sums."""
     w, b, taps = a.window, a.bands, a.window.kernel_height * a.window.kernel_width
     split, column_task = divmod(task, a.column_tasks)
     first_panel, end_panel = task_range(ceil_div(w.channels, PANEL), column_task, a.column_tasks)
@@ -147,7 +149,7 @@ def depthwise_weight_grad(a: DepthwiseWeightGradArgs, task: int, scratch: Floats
     run_count, spacing = _locate_runs(w, b, runs)
     for band in range(first_band, end_band):
         inputs, (image, top, lines) = (
-            _locate_inputs(w, b, band, w.channels, staged, cells, sources),
+            _locate_inputs(w, b, band, a.x_strides, staged, cells, sources),
             _band_at(w, b, band),
         )
         for first in range(first_panel * PANEL, end_panel * PANEL, PANEL):

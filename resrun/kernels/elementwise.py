@@ -23,12 +23,14 @@ def copy(x: Floats, y: Floats, length: int) -> None:
 
 @jit
 def pad(a: PadArgs, task: int, scratch: Floats) -> None:
-    first, end = task_range(a.rows, task, a.tasks)
+    height, width = a.top + a.height + a.bottom, a.before + a.length + a.after
+    first, end = task_range(a.images * height, task, a.tasks)
     for row in range(first, end):
-        y = a.y + row * (a.before + a.length + a.after)
+        y, (image, line) = a.y + row * width, divmod(row, height)
+        length = a.length if 0 <= line - a.top < a.height else 0
         fill_zeros(y, a.before)
-        copy(a.x + row * a.length, y + a.before, a.length)
-        fill_zeros(y + (a.before + a.length), a.after)
+        copy(a.x + (image * a.height + line - a.top) * a.length, y + a.before, length)
+        fill_zeros(y + (a.before + length), width - a.before - length)
 
 
 @jit

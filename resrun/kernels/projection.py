@@ -2,7 +2,7 @@
 
 from resrun.kernels import layouts
 from resrun.kernels.activations import with_activation
-from resrun.kernels.arguments import PointwiseArgs, ProjectionArgs
+from resrun.kernels.arguments import ExpansionArgs, ProjectionArgs
 from resrun.kernels.conv import accumulate, convolve, store_activated
 from resrun.kernels.indexing import ceil_div, task_range
 from resrun.kernels.intrinsics import tile_ops
@@ -15,7 +15,7 @@ from resrun.kernels.pointer import Floats, Ints
 
 @jit
 def expand(
-    p: PointwiseArgs,
+    p: ExpansionArgs,
     x: Floats,
     sources: Ints,
     pixels: int,
@@ -27,12 +27,15 @@ def expand(
     rounds: bool,
 ) -> None:
     """Compute `count` outputs of one panel of `p`, and store them as `store_activated` does."""
-    size, tiles = layouts.packed_panel(p.depth, PANEL), ceil_div(pixels, ROWS)
+    size, tiles = layouts.packed_panel(p.taps * p.depth, PANEL), ceil_div(pixels, ROWS)
     weights, pace = p.weights + panel * size, ceil_div(PANEL, max(1, tiles))
     for tile in range(tiles):
         sums = tile_ops.load_tile(p.bias + panel * PANEL, tile_ops.strided_rows(0), count)
         rows, ahead = tile_ops.read_rows(sources + tile * ROWS), weights + (size + tile * p.depth * pace)
-        values = tile_ops.spilled(accumulate(sums, x, rows, weights, p.depth, count, ahead, pace))
+        for tap in range(p.taps):
+            own = weights + tap * p.depth * PANEL
+            sums = accumulate(sums, x + tap * p.tap_stride, rows, own, p.depth, count, ahead, pace)
+        values = tile_ops.spilled(sums)
         with_activation(p.activation, store_activated, values, y, targets + tile * ROWS, stride, count, rounds)
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from resrun.kernels.arguments import Bands, ConvArgs, CountedPadding, Geometry, Grid
+from resrun.kernels.arguments import Bands, ConvArgs, CountedPadding, Geometry, Grid, Strides
 from resrun.kernels.isa import MASK_BITS
 from resrun.kernels.pointer import Activations, Floats
 
@@ -45,6 +45,7 @@ class DepthwiseWeightGradArgs(NamedTuple):
     sums: Floats
     window: Geometry
     bands: Bands
+    x_strides: Strides
     splits: int
     column_tasks: int
 

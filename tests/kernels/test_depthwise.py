@@ -26,6 +26,8 @@ from tests.graphs import (
     single,
 )
 
+POINTWISE = Window.square(1)
+
 
 @pytest.fixture(params=[depthwise.BAND_FLOATS, 3000], autouse=True)
 def _band_size(request, monkeypatch):
@@ -51,9 +53,9 @@ def test_a_layer_its_transpose_and_its_gradients(isa, seed):
     assert_matches_reference(single(ConvTranspose(op.window, op.groups), weight=weight), isa, threads, x=y)
 
 
-def inverted_residual(inputs, channels, window, activation):
+def inverted_residual(inputs, channels, window, activation, first=POINTWISE):
     b = Builder()
-    y = add_batch_norm(b, "bn1", add_conv(b, "expand", "x", inputs, channels, Window.square(1)), channels)
+    y = add_batch_norm(b, "bn1", add_conv(b, "expand", "x", inputs, channels, first), channels)
     y = add_conv(b, "filter", b.add("act1", ACTIVATIONS[activation], x=y), channels, channels, window, channels)
     y = b.add("act2", ACTIVATIONS[activation], x=add_batch_norm(b, "bn2", y, channels))
     return b.finish(y, b.add("pool", GlobalAvgPool(), x=y))
@@ -78,6 +80,22 @@ def test_the_expansion_and_the_pool_fuse(isa, inputs, channels, window, activati
     assert_matches_reference(graph, isa, 2, x=x)
 
 
+@pytest.mark.parametrize(
+    ("first", "fuses"),
+    [
+        (Window.square(3, 2, 1), True),
+        (Window((3, 3), (2, 2), same="upper"), True),
+        (Window((3, 1), (2, 2), dilation=(2, 1)), True),
+        (Window.square(3, 2, 4), False),
+        (Window((1, 1), padding=(0, 0, 0, 1)), False),
+    ],
+)
+def test_a_stem_fuses_too_unless_its_padding_is_not_in_memory(isa, first, fuses):
+    graph, x = inverted_residual(3, 32, Window.square(3, 1, 1), "silu", first), (2, 3, 28, 31)
+    assert ("Conv" not in kernels(for_inference(graph), x)) == fuses
+    assert_matches_reference(graph, isa, 2, x=x)
+
+
 def test_an_expansion_that_is_also_read_elsewhere_is_stored(isa):
     graph = inverted_residual(8, 32, Window.square(3, 1, 1), "silu").with_outputs(["act1", "pool"])
     assert kernels(for_inference(graph), (1, 8, 12, 12)) == ["Conv", "Depthwise", "GlobalPool"]
@@ -91,9 +109,9 @@ def test_an_image_has_the_same_bits_in_any_batch_and_on_any_threads():
     np.testing.assert_array_equal(together["pool"][2:], alone["pool"])
 
 
-@pytest.mark.parametrize("inputs", [16, 7])
-def test_in_bfloat16(isa, inputs):
-    graph, x = inverted_residual(inputs, 80, Window.square(3, 2, 1), "silu"), {"x": (2, inputs, 14, 11)}
+@pytest.mark.parametrize(("inputs", "first"), [(16, POINTWISE), (7, POINTWISE), (3, Window.square(3, 2, 1))])
+def test_in_bfloat16(isa, inputs, first):
+    graph, x = inverted_residual(inputs, 80, Window.square(3, 2, 1), "silu", first), {"x": (2, inputs, 24, 21)}
     fused, values, weights = for_inference(graph), seeded(x), seeded(graph.parameters)
     got = run_guarded(fused, values, weights, isa, in_bfloat16=bfloat16_dtypes(fused, x, ()), bfloat16=True)
     for name, expected in zip(

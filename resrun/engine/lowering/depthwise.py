@@ -1,13 +1,22 @@
 """Depthwise convolution, fused with the expansion before it and the pooling after it; and its weight gradient."""
 
-from resrun.engine.lowering.context import Context, window_geometry
+from resrun.engine.lowering.context import Context
 from resrun.engine.lowering.product import TASK_PRODUCTS, Convolution, allocate_packed
 from resrun.engine.lowering.views import View, row_major
 from resrun.engine.plan import dtype_of
-from resrun.graph.ops import Conv, Window
+from resrun.graph.ops import Conv
 from resrun.graph.passes.bfloat16 import DType
 from resrun.kernels import layouts
-from resrun.kernels.arguments import Bands, ConvArgs, DepthwiseArgs, Function, Geometry, PointwiseArgs, ReduceArgs
+from resrun.kernels.arguments import (
+    Bands,
+    ConvArgs,
+    DepthwiseArgs,
+    ExpansionArgs,
+    Function,
+    Geometry,
+    ReduceArgs,
+    Strides,
+)
 from resrun.kernels.isa import CACHE_LINE, SEGMENT
 from resrun.kernels.pointer import ABSENT, Floats
 from resrun.kernels.training_arguments import DepthwiseWeightGradArgs
@@ -17,7 +26,6 @@ BAND_FLOATS = 90_000  # keeps a staged band in L2
 MAX_BAND_FLOATS = 1 << 20  # for a single output row. Wider images and dilations take the direct kernel
 MIN_EXPANDED_PIXELS = 100  # a smaller map stays in cache anyway, and needs a batch to amortise reading the weights
 CHANNELWISE_COST = 16  # of one multiply-add, with its share of the staging, relative to one in a matrix product
-NO_EXPANSION = PointwiseArgs(ABSENT, ABSENT, 0, 0)
 
 
 def _bands(c: Context, w: Geometry) -> Bands:
@@ -47,33 +55,42 @@ def _column_tasks(c: Context, w: Geometry, row_tasks: int) -> int:
     return min(ceil_div(w.channels, c.isa.panel), ceil_div(wanted, row_tasks))
 
 
-def is_pointwise(w: Geometry) -> bool:
-    return w == window_geometry(Window((1, 1)), w[:4])
+def _input_strides(w: Geometry, stride_y: int = 1, stride_x: int = 1) -> Strides:
+    row = w.in_width * w.channels
+    return Strides(w.in_height * row, stride_y * row, stride_x * w.channels)
 
 
-def expansion_of(c: Context, p: Convolution, dtype: DType) -> tuple[Floats, PointwiseArgs] | None:
-    """If the last step is a 1x1 convolution that widens its input for `p` alone: that input, and the convolution."""
+def expansion_of(c: Context, p: Convolution, dtype: DType) -> tuple[ConvArgs, ExpansionArgs] | None:
+    """The last step, if it is a 1x1 convolution or a stem that widens its input for `p` alone; and its fused form."""
     step = c.private_producer("x") if isinstance(c.node.op, Conv) and not c.target.training else None
-    if not (step and isinstance(a := step.arguments, ConvArgs) and step.dtype == dtype and is_pointwise(a.window)):
+    if not (step and isinstance(a := step.arguments, ConvArgs) and step.dtype == dtype):
         return None
-    depth, outputs = a.window.channels, p.window.channels
-    is_plain = a.grouping[:3] == (1, depth, outputs) and a.residual == a.gates == ABSENT
+    w, g = a.window, a.grouping
+    bottom = (w.out_height - 1) * w.stride_y + (w.kernel_height - 1) * w.dilation_y
+    is_unpadded = w.pad_top == w.pad_left == 0 and bottom < w.in_height and (w.out_width - 1) * w.stride_x < w.in_width
+    is_column = w.kernel_width == 1 and is_unpadded and (w.out_height, w.out_width) == p.window[2:4]
+    is_plain = g.groups == 1 and g.outputs == p.window.channels and a.residual == a.gates == ABSENT
     is_apart = p.x in (a.y, a.y_bfloat16) and dtype_of(p.x) == dtype and a.x.buffer != p.y.buffer
-    fuses = is_plain and is_apart and depth <= min(outputs, a.block_depth)
-    return (a.x, PointwiseArgs(a.weights, a.bias, depth, a.activation)) if fuses else None
+    is_shallow = w.taps <= a.block_taps and g.depth <= min(g.outputs, a.block_depth)
+    expansion = ExpansionArgs(a.weights, a.bias, g.depth, w.taps, w.dilation_y * _input_strides(w).row, a.activation)
+    return (a, expansion) if is_column and is_plain and is_apart and is_shallow else None
 
 
 def emit(c: Context, p: Convolution) -> None:
-    w, bands, dtype, x, expansion = p.window, _bands(c, p.window), dtype_of(p.y), p.x, NO_EXPANSION
+    w, bands, dtype = p.window, _bands(c, p.window), dtype_of(p.y)
+    x, x_strides, expansion = p.x, _input_strides(w), ExpansionArgs(ABSENT, ABSENT, 0, 0, 0, 0)
     if w.in_height * w.in_width >= MIN_EXPANDED_PIXELS and (fused := expansion_of(c, p, dtype)):
-        x, expansion = fused
+        first, expansion = fused
+        x, x_strides = first.x, _input_strides(first.window, first.window.stride_y, first.window.stride_x)
         c.steps.pop()
     weights, tasks, constant = allocate_packed(c, p, w.taps)
     c.emit(weights, tasks, scratch=layouts.pack(0, c.isa.panel), constant=constant)
     band_sums = c.partial_sums_for_pool(bands.per_image) if isinstance(c.node.op, Conv) else ABSENT
     bias, row_tasks = c.zeros(w.channels) if p.bias is ABSENT else p.bias, w.images * bands.per_image
     buffers = x, weights.packed, bias, p.residual, p.y, band_sums
-    a = DepthwiseArgs(*buffers, w, bands, *p.y_strides, p.activation, expansion, _column_tasks(c, w, row_tasks))
+    a = DepthwiseArgs(
+        *buffers, w, bands, x_strides, Strides(*p.y_strides), p.activation, expansion, _column_tasks(c, w, row_tasks)
+    )
     scratch = layouts.depthwise(w, bands, c.isa.panel, c.isa.panel, c.isa.tile_rows)
     c.emit(a, row_tasks * a.column_tasks, scratch=scratch, dtype=dtype)
 
@@ -84,7 +101,7 @@ def emit_weight_grad(c: Context, x: Floats, dy: Floats, w: Geometry, result: Flo
     wanted = max(c.wanted_tasks, CHANNELWISE_COST * w.pixels * size // TASK_PRODUCTS)
     splits = min(w.images * bands.per_image, wanted)
     sums, total = c.temporary("sums", splits * size), c.temporary("total", size)
-    a = DepthwiseWeightGradArgs(x, dy, sums, w, bands, splits, _column_tasks(c, w, splits))
+    a = DepthwiseWeightGradArgs(x, dy, sums, w, bands, _input_strides(w), splits, _column_tasks(c, w, splits))
     scratch = layouts.depthwise(w, bands, c.isa.panel, w.taps * c.isa.panel, c.isa.tile_rows)
     c.emit(a, splits * a.column_tasks, scratch=scratch, dtype=dtype_of(x))
     c.emit(ReduceArgs(sums, total, Function.ADD, 1, 1, splits, size, 1), 1, scratch=(c.isa.lanes,))

@@ -93,12 +93,14 @@ def merge_window_rows(c: Context, x: Floats, w: Geometry, pairs: bool = False) -
     width = max(w.pad_left + w.in_width, reach)
     width += pairs * width * w.channels % 2  # an even row length leaves room for a window's last pair
     if width > w.in_width:
-        rows, after = w.images * w.in_height, width - w.pad_left - w.in_width
+        bottom = (w.out_height - 1) * w.stride_y + (w.kernel_height - 1) * w.dilation_y + 1 - w.pad_top - w.in_height
+        top, bottom = (side if 0 < side < w.kernel_height else 0 for side in (w.pad_top, bottom))
+        rows, after = w.images * (top + w.in_height + bottom), width - w.pad_left - w.in_width
         padded = c.temporary("padded", rows * width * w.channels)
         tasks = c.tasks(rows, width * w.channels)
         lengths = w.pad_left * w.channels, w.in_width * w.channels, after * w.channels
-        c.emit(PadArgs(x, padded, rows, *lengths, tasks), tasks)
-        x = padded
+        c.emit(PadArgs(x, padded, w.images, top, w.in_height, bottom, *lengths, tasks), tasks)
+        x, w = padded, w._replace(in_height=rows // w.images, pad_top=w.pad_top - top)
     return x, w._replace(in_width=width, kernel_width=1, pad_left=0)
 
 

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from resrun.engine.lowering.context import Context
-from resrun.engine.lowering.depthwise import expansion_of, is_pointwise
+from resrun.engine.lowering.context import Context, window_geometry
+from resrun.engine.lowering.depthwise import expansion_of
 from resrun.engine.lowering.direct import TASK_TILES, prepare_operands
 from resrun.engine.lowering.product import Convolution
-from resrun.graph.ops import Conv
+from resrun.graph.ops import Window
 from resrun.kernels import layouts
-from resrun.kernels.arguments import DepthwiseArgs, ProjectionArgs
+from resrun.kernels.arguments import DepthwiseArgs, Geometry, ProjectionArgs
 from resrun.system.counting import ceil_div
 
 STAGED_FLOATS = 60_000  # stays in L2 beside the weights
@@ -24,22 +24,22 @@ def _row_tasks(c: Context, p: Convolution) -> tuple[int, int]:
     return tasks, ceil_div(tiles, tasks)
 
 
+def _is_pointwise(w: Geometry) -> bool:
+    return w == window_geometry(Window((1, 1)), w[:4])
+
+
 def suits(c: Context, p: Convolution) -> bool:
     follows_depthwise = any(isinstance(step.arguments, DepthwiseArgs) for step in c.steps[-BLOCK_STEPS:])
-    is_plain = isinstance(c.node.op, Conv) and c.node.op.groups == 1 and is_pointwise(p.window)
-    return (
-        follows_depthwise
-        and is_plain
-        and _row_tasks(c, p)[1] >= MIN_TILES
-        and bool(expansion_of(c, p, p.compute_dtype))
-    )
+    if not (follows_depthwise and p.weights.grouping.groups == 1 and (fused := expansion_of(c, p, p.compute_dtype))):
+        return False
+    return _is_pointwise(p.window) and _is_pointwise(fused[0].window) and _row_tasks(c, p)[1] >= MIN_TILES
 
 
 def emit(c: Context, p: Convolution) -> None:
-    source, (tasks, tiles) = expansion_of(c, p, p.compute_dtype), _row_tasks(c, p)
-    assert source
+    fused, (tasks, tiles) = expansion_of(c, p, p.compute_dtype), _row_tasks(c, p)
+    assert fused
     c.steps.pop()
-    conv = prepare_operands(c, replace(p, x=source[0]))._replace(row_tasks=tasks, column_tasks=1)
+    conv = prepare_operands(c, replace(p, x=fused[0].x))._replace(row_tasks=tasks, column_tasks=1)
     rows = tiles * c.isa.tile_rows
     scratch = layouts.projection(rows, conv.window.channels) + layouts.conv(rows, 1, c.isa.tile_vectors)
-    c.emit(ProjectionArgs(conv, source[1]), tasks, scratch=scratch, dtype=p.compute_dtype)
+    c.emit(ProjectionArgs(conv, fused[1]), tasks, scratch=scratch, dtype=p.compute_dtype)
