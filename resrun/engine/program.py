@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import cache
-from itertools import product
+from itertools import accumulate, product
 from typing import Any, cast, get_type_hints
 
 import numpy as np
@@ -63,6 +63,7 @@ class Program:
         for index, (step, words, after) in enumerate(zip(steps, self._words, afters, strict=True)):
             kernel, condition = kernels[step.kernel_set][type(step.arguments)], _address(step.condition, addresses)
             self._table[index] = kernel, words.ctypes.data, step.tasks, after, condition
+        self._tasks_before = list(accumulate((step.tasks for step in steps), initial=0))
         self._runner = _Runner(libraries[0].runner)
 
     def run(self, helpers: Executor, trace: Trace | None = None) -> None:
@@ -89,7 +90,7 @@ class Program:
 
         joined = []
         try:
-            for thread in range(1, min(len(self._scratch), sum(step.tasks for step in self._steps[first:end]))):
+            for thread in range(1, min(len(self._scratch), self._tasks_before[end] - self._tasks_before[first])):
                 joined.append(helpers.submit(work, thread, ALL_TASKS))
             work(0, TASKS_BETWEEN_SIGNALS if threading.current_thread() is threading.main_thread() else ALL_TASKS)
         finally:
