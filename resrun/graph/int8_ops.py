@@ -1,6 +1,7 @@
 """The ops of an int8 model, and the limits that keep its integer sums from overflowing.
 
 Activations are uint8, which stored files call "codes". A convolution pads with 0, the zero point after a ReLU.
+One with no padding may read any zero point, which is folded into its bias.
 """
 
 import math
@@ -102,6 +103,20 @@ class Int8Conv(Op, Product):
         require(fits_int8(weight, self.groups, self.wide), "the int8 kernels do not take filters of this shape")
         require(residual_scale == (residual and scale), "a residual must come with a scale for each channel")
         return y
+
+
+@dataclass(frozen=True)
+class Int8GeluConv(Int8Conv):
+    """gelu(conv(uint8, int8 weights) * scale + bias) * output_scale + output_bias. The last two terms are optional."""
+
+    def shapes(  # type: ignore[override]
+        self, output_scale: Shape | None = None, output_bias: Shape | None = None, **others: Shape
+    ) -> Shapes:
+        require(
+            output_scale == output_bias in (None, others["scale"]), "the output needs a scale and a bias per channel"
+        )
+        require("residual" not in others, "a GELU cannot follow a residual")
+        return super().shapes(**others)
 
 
 RESULTS = "floats", "rectified", "codes"

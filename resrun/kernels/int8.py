@@ -4,7 +4,8 @@ The weights are small enough for a task's panels to stay in cache together, so t
 """
 
 from resrun.kernels import int8_arguments, layouts
-from resrun.kernels.arguments import Grouping
+from resrun.kernels.activations import activated_row
+from resrun.kernels.arguments import Activation, Grouping
 from resrun.kernels.conv import fill_tables
 from resrun.kernels.elementwise import copy, fill_zeros
 from resrun.kernels.indexing import ceil_div, first_input, task_range
@@ -120,7 +121,16 @@ def int8_epilogue(a: Int8ConvArgs, totals: Floats, first: int, rows: int, column
     """Scale `rows` rows of int32 sums, add the bias and the residual, and store them in y from element `first`."""
     c, stride = a.conv, a.conv.y_pixel_stride
     scale, bias = load_row(a.scale + column, count), load_row(c.bias + column, count)
-    if a.uint8_y and not present(c.residual):  # the two common epilogues get loops without branches
+    if c.activation == Activation.GELU:
+        for row in range(rows):
+            y = fma_row(row_ops.from_integers(load_row(totals + row * PANEL, PANEL)), scale, bias)
+            y = activated_row(y, c.activation)
+            if a.uint8_y:
+                y = fma_row(y, load_row(a.output_scale + column, count), load_row(a.output_bias + column, count))
+                store_uint8(c.y, first + row * stride, y, count)
+            else:
+                row_ops.store_row(c.y + (first + row * stride), y, count)
+    elif a.uint8_y and not present(c.residual):  # the two common epilogues get loops without branches
         for row in range(rows):
             y = fma_row(row_ops.from_integers(load_row(totals + row * PANEL, PANEL)), scale, bias)
             store_uint8(c.y, first + row * stride, y, count)

@@ -15,6 +15,8 @@ class Int8ConvArgs(NamedTuple):
     conv: ConvArgs
     scale: Floats
     residual_scale: Floats
+    output_scale: Floats  # with the output bias, quantizes the result of a GELU
+    output_bias: Floats
     uint8_residual: int
     uint8_y: int
     wide: int

@@ -20,10 +20,10 @@ from resrun.graph.int8_ops import SIGNED_ZERO_POINT, UINT8_MAX, Unfold, paramete
 from resrun.graph.layer_ops import Standardise
 from resrun.graph.ops import Conv, FoldBatchNorm, Shape
 from resrun.graph.passes.fusion import for_inference
-from resrun.graph.passes.int8 import parameter, uint8_results, uint8_shortcuts, with_int8
+from resrun.graph.passes.int8 import parameter, signed_values, uint8_results, uint8_shortcuts, weight_shape, with_int8
 from resrun.models.network import Network, batch_counters
 from resrun.quantization.choosing import chosen_layers
-from resrun.quantization.ranges import LEAST_RANGE, PEAKS, Exact, Ranges
+from resrun.quantization.ranges import LEAST_RANGE, PEAKS, Exact, Ranges, SignedRanges
 from resrun.quantization.rounding import BLOCK, Moments, rounded
 from resrun.runtime.predictor import LEAST_DECODE_BYTES
 from resrun.system.progress import ProgressLog
@@ -45,9 +45,8 @@ class Calibration:
         self._stem = next((layer for layer in self.layers if layer.inputs["x"] in graph.inputs), None)
         self._graph = with_int8(graph, self.layers, self._shapes)
         self._uint8 = uint8_results(graph, self.layers, self._shapes)
-        self._ranges = {
-            x: Ranges(self._shapes[x][1]) for x, _ in map(_input_and_groups, self.layers) if x not in graph.inputs
-        }
+        inputs, signed = (layer.inputs["x"] for layer in self.layers if layer is not self._stem), signed_values(graph)
+        self._ranges = {x: (SignedRanges if x in signed else Ranges)(self._shapes[x][1]) for x in inputs}
         self._shortcuts = uint8_shortcuts(graph, self.layers, self._shapes)
         self._ranges |= {x: Ranges(self._shapes[x][1]) for x in sorted(self._shortcuts)}
         self._largest = np.zeros(image[0])  # of the image's values, whatever their sign
@@ -61,7 +60,7 @@ class Calibration:
         observed = [math.prod(self._shapes[x]) for x in self._ranges]
         unfolds = (math.prod(shape) for shape in self._graph.shapes_for(self._image).values() if len(shape) == 4)
         largest = max(*unfolds, *(math.prod(self._shapes[layer.inputs["weight"]]) for layer in self.layers))
-        statistics = sum(self._shapes[x][1] * (min(BLOCK, self._shapes[x][1]) + PEAKS) for x, _ in self._moments)
+        statistics = sum(self._shapes[x][1] * (min(BLOCK, self._shapes[x][1]) + 2 * PEAKS) for x, _ in self._moments)
         held = FLOAT_BYTES * (statistics + sum(observed) + WORKING_COPIES * largest) + BLAS_BYTES
         held += parameter_bytes(self._graph)
         spare = held + FLOAT_BYTES * sum(observed) + LEAST_DECODE_BYTES  # the arena holds the observed values too
@@ -78,7 +77,7 @@ class Calibration:
         values = {name: y.reshape(y.shape[1], -1) for name, y in zip(self._ranges, results, strict=True)}
         for name, value in values.items():
             value = np.abs(value) if name in self._shortcuts else value
-            if not value.max() < 1e15:  # so that sums of squares stay finite too
+            if not -1e15 < value.min() <= value.max() < 1e15:  # so that sums of squares stay finite too
                 raise ModelError(f"{name} is not finite, or is huge: the weights or the images' values are damaged")
             self._ranges[name].add(value)
         if self._stem:
@@ -113,8 +112,14 @@ class Calibration:
         scales |= {x: scales[x] * UINT8_MAX / (SIGNED_ZERO_POINT - 1) for x in self._shortcuts}
         scales[self._network.graph.inputs[0]] = self._image_range() / (SIGNED_ZERO_POINT - 1)
         made: dict[str, NDArray[Any]] = {parameter(x, "code_scale"): 1 / scale for x, scale in scales.items()}
+        zeros = {
+            x: each.zero_points(importance[x]) for x, each in self._ranges.items() if isinstance(each, SignedRanges)
+        }
+        made |= {parameter(x, "zero_point"): zero for x, zero in zeros.items()}
         for layer in ProgressLog("rounding weights", "layers", len(self.layers)).over(self.layers):
-            made |= {parameter(layer.name, role): value for role, value in self._int8_tensors(layer, scales).items()}
+            zero = SIGNED_ZERO_POINT if layer is self._stem else zeros.get(layer.inputs["x"], 0)
+            tensors = self._int8_tensors(layer, scales, zero)
+            made |= {parameter(layer.name, role): value for role, value in tensors.items()}
         weights = {name: np.array(self._network.weights[name]) for name in batch_counters(self._graph)}
         for name in self._graph.parameters:
             value = made[name] if name in made else self._network.weights[name]
@@ -122,18 +127,18 @@ class Calibration:
         return replace(self._network, name=f"{self._network.name}-int8", graph=self._graph, weights=weights)
 
     def _folded(self, layer: Node) -> tuple[Array, Exact]:
-        """The layer's weight and bias, with its BatchNorm folded in."""
+        """The layer's weight and bias, with its BatchNorm or LayerScale folded in."""
         inputs, stored = layer.inputs, self._network.weights
         fold = self._folds.get(inputs.get("scale", ""))
         values: ChainMap[str, Any] = ChainMap(compute(fold, stored) if fold else {}, stored)  # type: ignore[arg-type]
         if standardise := self._folds.get(inputs["weight"]):
             values[standardise.output] = compute(standardise, stored)[standardise.output].astype(np.float32)
-        weight = values[inputs["weight"]]
+        weight = values[inputs["weight"]].reshape(weight_shape(layer, self._shapes))
         if fold:
             weight = weight * values[inputs["scale"]].astype(np.float32)[:, None, None, None]
         return weight, values[inputs["bias"]] if "bias" in inputs else np.zeros(len(weight))
 
-    def _int8_tensors(self, layer: Node, scales: dict[str, Exact]) -> dict[str, NDArray[Any]]:
+    def _int8_tensors(self, layer: Node, scales: dict[str, Exact], zero_point: Exact | int) -> dict[str, NDArray[Any]]:
         """One convolution's int8 weight, and its scale, bias and residual scale in the units of its output."""
         (x, groups), (weight, bias) = _input_and_groups(layer), self._folded(layer)
         x_scale = scales[x]
@@ -148,8 +153,8 @@ class Calibration:
         # Bias correction: cancel the mean error that rounding the weights leaves.
         lost = weight.sum((2, 3)) - integers.sum((2, 3), np.float32) * scale[:, None]
         bias = bias + (lost.reshape(grouped[:3]) @ (moments.mean / x_scale).reshape(groups, -1, 1)).ravel()
-        if layer is self._stem:
-            bias -= SIGNED_ZERO_POINT * integers.sum((1, 2, 3), np.float64) * scale
+        zero_points = np.broadcast_to(zero_point, x_scale.shape).reshape(groups, -1, 1)
+        bias -= (integers.sum((2, 3), np.float64).reshape(grouped[:3]) @ zero_points).ravel() * scale
 
         def scale_of(value: str | None) -> Exact:
             return scales[self._uint8[value]] if value in self._uint8 else np.ones(len(weight))

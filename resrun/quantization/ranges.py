@@ -54,3 +54,26 @@ class Ranges:
             return float(importance @ (CLIPPING_COST * (clipped**2).sum(1) + rounding))
 
         return widened(largest, *min(product(OWN_SHARES, HEADROOMS), key=cost)) / UINT8_MAX
+
+
+class SignedRanges:
+    """For an activation that can be negative. Each channel has a range above its first image's mean, and one below."""
+
+    def __init__(self, channels: int) -> None:
+        self._above, self._below = Ranges(channels), Ranges(channels)
+        self._centre: Array | None = None
+
+    def add(self, x: Array) -> None:
+        if self._centre is None:
+            self._centre = x.mean(1)
+        x = x - self._centre[:, None]
+        self._above.add(np.maximum(x, 0))
+        self._below.add(np.maximum(-x, 0))
+
+    def scales(self, importance: Exact) -> Exact:
+        return self._above.scales(importance) + self._below.scales(importance)
+
+    def zero_points(self, importance: Exact) -> Exact:
+        """Each is an integer, so that a GELU's many zeros are exact. It may lie outside 0 to 255."""
+        assert self._centre is not None
+        return np.rint((UINT8_MAX * self._below.scales(importance) - self._centre) / self.scales(importance))

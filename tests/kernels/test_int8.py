@@ -19,6 +19,7 @@ from resrun.graph.int8_ops import (
     RESULTS,
     RUN,
     Int8Conv,
+    Int8GeluConv,
     Quantize,
     Requantize,
     Unfold,
@@ -52,6 +53,8 @@ def run_layer(isa, op, x, weight, residual=None, threads=1, ending=None, kernel=
     inputs = {"x": b.add("codes", Quantize(), x="x", scale=b.parameter("x scale", x.shape[1]))}
     inputs |= {"weight": b.parameter("weight", *weight.shape)}
     inputs |= {role: b.parameter(role, outputs) for role in ("scale", "bias", *["residual_scale"] * bool(residual))}
+    if isinstance(op, Int8GeluConv) and op.result == "codes":
+        inputs |= {role: b.parameter(role, outputs) for role in ("output_scale", "output_bias")}
     if residual == "codes":
         inputs["residual"] = b.add("r codes", Quantize(), x="r", scale=b.parameter("r scale", outputs))
     elif residual:
@@ -103,6 +106,21 @@ def test_amx_with_many_blocks_bands_and_tasks(isa, op, x, weight, on_matrices):
     op, kernel = Int8Conv(op.window, op.groups, "codes", wide=True), "Int8MatrixConv" if on_matrices else "Int8Conv"
     ending = {"scale": np.full(len(weight), 0.01 / weight[0].size ** 0.5, np.float32)}
     assert layer_error(*run_layer(isa, op, x, weight, "codes", 3, ending, kernel)) < 1e-6
+
+
+@pytest.mark.parametrize("result", ["floats", "codes"])
+@pytest.mark.parametrize(("inputs", "outputs", "size"), [(96, 384, 1), (20, 76, 1), (12, 4, 2), (32, 64, 3)])
+def test_gelu_in_the_epilogue(isa, inputs, outputs, size, result):
+    """The last shape takes Winograd's algorithm, where the path has it."""
+    rng = np.random.default_rng(0)
+    x, weight = rng.integers(0, 256, (2, inputs, 14, 13)), rng.integers(-8, 9, (outputs, inputs, size, size), np.int8)
+    ending = {
+        "scale": np.full(outputs, 0.003 / weight[0].size ** 0.5, np.float32),
+        "output_scale": rng.uniform(20, 200, outputs).astype(np.float32),
+        "output_bias": rng.integers(0, 40, outputs).astype(np.float32),
+    }
+    op = Int8GeluConv(Window.square(size), result=result)
+    assert layer_error(*run_layer(isa, op, x, weight, threads=2, ending=ending)) < 1e-6
 
 
 def at_the_bound(rng, shape, sign):

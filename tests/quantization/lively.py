@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from resrun.graph.int8_ops import Int8Conv
 from tests.models.tiny import seeded_state
 
 _RANDOM = np.random.RandomState(0)
@@ -14,6 +15,10 @@ def lively_state(spec):
         if tensor.ndim == 1 and name.endswith(".weight"):
             tensor += 1
     return state
+
+
+def in_int8(model):
+    return [node.name for node in model._session.network.graph.nodes if isinstance(node.op, Int8Conv)]
 
 
 def error_beside_spread(got, expected):

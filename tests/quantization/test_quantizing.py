@@ -15,7 +15,7 @@ from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.backend import Schedule
 from resrun.engine.verify import compare, relative_error
 from resrun.graph.graph import Builder
-from resrun.graph.int8_ops import UINT8, Int8Conv, value_types
+from resrun.graph.int8_ops import UINT8, value_types
 from resrun.graph.ops import AvgPool, Relu, Window
 from resrun.graph.tensor_ops import FLATTEN, Concat, Unary
 from resrun.models.formats.model_file import save_network
@@ -25,13 +25,9 @@ from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
 from tests.graphs import add_conv, seeded
 from tests.models.tiny import BASIC, DEEP, GROUPED
-from tests.quantization.lively import X, error_beside_spread, lively_state
+from tests.quantization.lively import X, error_beside_spread, in_int8, lively_state
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-
-
-def in_int8(model):
-    return [node.name for node in model._session.network.graph.nodes if isinstance(node.op, Int8Conv)]
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from resrun.engine.lowering.context import Context, rule, window_geometry
 from resrun.engine.lowering.masked import emit_masked, max_mask_density, suits_mask
 from resrun.engine.lowering.product import Convolution, can_pair_channels, choose_grouping, float_grouping, one_group
 from resrun.errors import ShapeError
-from resrun.graph.int8_ops import FLOAT, QUAD, UINT8, Int8Conv
+from resrun.graph.int8_ops import FLOAT, QUAD, UINT8, Int8Conv, Int8GeluConv
 from resrun.graph.layer_ops import GatedConv
 from resrun.graph.ops import MAX_PHASES, Conv, ConvTranspose, Dense, Shape, Weighted, Window
 from resrun.graph.training_ops import InputGrad
@@ -52,15 +52,17 @@ def input_grad(op: InputGrad, c: Context) -> None:
 
 
 @rule
-def int8_conv(op: Int8Conv, c: Context) -> None:
+def int8_conv(op: Int8Conv | Int8GeluConv, c: Context) -> None:
     (outputs, group_inputs, *_), w = c.shape("weight"), window_geometry(op.window, c.shape("x"))
     w = w._replace(channels=w.channels // QUAD)
     g = choose_grouping(c.isa, op.groups, group_inputs // QUAD, outputs // op.groups)
     x, scale, bias, residual, residual_scale = map(c.input, ("x", "scale", "bias", "residual", "residual_scale"))
     y = c.output(overwriting=("residual",), dtype=c.output_dtype)
     buffers = x, ABSENT, bias, c.cast(residual, FLOAT), y, c.zeros(w.channels)
-    conv = ConvArgs(*buffers, w, g, *w.output_strides(outputs), op.result == "rectified", w.taps, g.depth, 0, 0)
-    a = Int8ConvArgs(conv, scale, residual_scale, c.dtype("residual") == UINT8, c.output_dtype == UINT8, op.wide)
+    activation = Activation.GELU if isinstance(op, Int8GeluConv) else op.result == "rectified"
+    conv = ConvArgs(*buffers, w, g, *w.output_strides(outputs), activation, w.taps, g.depth, 0, 0)
+    vectors = scale, residual_scale, c.input("output_scale"), c.input("output_bias")
+    a = Int8ConvArgs(conv, *vectors, c.dtype("residual") == UINT8, c.output_dtype == UINT8, op.wide)
     choose_algorithm(INT8_ALGORITHMS, c, a).emit(c, a)
 
 

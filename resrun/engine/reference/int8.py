@@ -4,7 +4,7 @@ import numpy as np
 
 from resrun.engine.reference.forward import conv, per_channel
 from resrun.engine.reference.interpreter import Exact, defines
-from resrun.graph.int8_ops import SIGNED_ZERO_POINT, UINT8_MAX, Int8Conv, Quantize, Requantize, Unfold
+from resrun.graph.int8_ops import SIGNED_ZERO_POINT, UINT8_MAX, Int8Conv, Int8GeluConv, Quantize, Requantize, Unfold
 from resrun.graph.ops import Conv
 
 
@@ -40,3 +40,9 @@ def int8_conv(op: Int8Conv, x: Exact, weight: Exact, residual_scale: Exact | Non
         epilogue["residual"] = epilogue["residual"] * per_channel(residual_scale, x)
     y = conv(Conv(op.window, op.groups, activation="relu" if op.result == "rectified" else None), x, weight, **epilogue)
     return to_uint8(y) if op.result == "codes" else y
+
+
+@defines
+def int8_gelu_conv(op: Int8GeluConv, x: Exact, weight: Exact, scale: Exact, bias: Exact, **output: Exact) -> Exact:
+    y = conv(Conv(op.window, op.groups, activation="gelu"), x, weight, scale=scale, bias=bias)
+    return requantize(Requantize(op.result), y, output["output_scale"], output["output_bias"]) if output else y

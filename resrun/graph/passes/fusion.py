@@ -19,6 +19,7 @@ from resrun.graph.ops import (
     Relu,
 )
 from resrun.graph.passes.expansion import expanded
+from resrun.graph.passes.int8_gelu import with_int8_gelu_fused
 from resrun.graph.tensor_ops import ACTIVATIONS
 
 _ACTIVATION_NAMES: dict[Op, ActivationName] = {op: name for name, op in ACTIVATIONS.items()}
@@ -26,7 +27,7 @@ _ACTIVATION_NAMES: dict[Op, ActivationName] = {op: name for name, op in ACTIVATI
 
 def for_inference(graph: Graph, apart: Collection[str] = ()) -> Graph:
     """The same function in fewer nodes, with no BatchNorm, LayerScale, Add or Relu left. See `fuse` for `apart`."""
-    return fuse(_with_batch_norms_folded(expanded(graph)), apart)
+    return fuse(_with_batch_norms_folded(expanded(with_int8_gelu_fused(graph))), apart)
 
 
 def _with_batch_norms_folded(graph: Graph) -> Graph:

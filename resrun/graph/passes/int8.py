@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator, Mapping
 
 from resrun.graph.graph import Graph, Node
 from resrun.graph.head import Head
-from resrun.graph.int8_ops import MOST_UNFOLDED, QUAD, Int8Conv, Quantize, Unfold, fits_int8
-from resrun.graph.layer_ops import Standardise, inside_gates
+from resrun.graph.int8_ops import MOST_UNFOLDED, QUAD, Int8Conv, Quantize, Requantize, Unfold, fits_int8
+from resrun.graph.layer_ops import LayerNorm, Standardise, inside_gates
 from resrun.graph.ops import Conv, MaxPool, Shape, Window
 from resrun.graph.passes.fusion import for_inference
 from resrun.graph.passes.rectified import rectified
+from resrun.graph.tensor_ops import ACTIVATIONS
 from resrun.system.counting import ceil_div
 
 LEAST_UINT8_SHORTCUT = 1 << 18  # values. Fewer stay in cache as floats, so rounding them would only cost accuracy
@@ -20,22 +21,46 @@ def _fused(graph: Graph) -> Graph:
 
 
 def candidates(graph: Graph, shapes: Mapping[str, Shape]) -> list[Node]:
-    """The fused convolutions that can run in int8: their input is non-negative. The classifier stays in float32."""
-    unsigned = rectified(_fused(graph)) - {Head(graph).features(shapes)}
+    """The fused convolutions that can run in int8. The classifier stays in float32.
+
+    The kernels pad with 0, so a layer's input must be non-negative, or else the layer must have no padding.
+    """
+    unsigned, signed, features = rectified(_fused(graph)), signed_values(graph), Head(graph).features(shapes)
     return [
         node
         for node, op in _convolutions(graph)
-        if node.inputs["x"] in unsigned and fits_int8(shapes[node.inputs["weight"]], op.groups)
+        if (x := node.inputs["x"]) != features
+        and (x in unsigned or (x in signed and not _may_pad(op.window)))
+        and fits_int8(weight_shape(node, shapes), op.groups)
     ]
 
 
+def signed_values(graph: Graph) -> set[str]:
+    """The values that may be quantized with a zero point for each channel: those of a LayerNorm or a GELU."""
+    return {node.output for node in graph.nodes if isinstance(node.op, LayerNorm) or node.op == ACTIVATIONS["gelu"]}
+
+
+def _may_pad(window: Window) -> bool:
+    return window.kernel != (1, 1) if window.same else any(window.padding)
+
+
+def weight_shape(layer: Node, shapes: Mapping[str, Shape]) -> Shape:
+    """A convolution's weight as (out, in / groups, height, width), even if it is stored as a matrix."""
+    assert isinstance(layer.op, Conv)
+    return *shapes[layer.inputs["weight"]][:2], *layer.op.window.kernel
+
+
 def stem(graph: Graph, shapes: Mapping[str, Shape]) -> Node | None:
-    """The fused convolution that reads the image, if `unfolding` can make it an int8 one."""
+    """The fused convolution that reads the image, if `unfolding` can make it an int8 one.
+
+    Before a LayerNorm it stays in float32: the norm would magnify its rounding errors in the image's flat areas.
+    """
+    normalised = {node.inputs["x"] for node in graph.nodes if isinstance(node.op, LayerNorm)}
     for node, op in _convolutions(graph):
-        outputs, channels, _, width = shapes[node.inputs["weight"]]
+        outputs, channels, _, width = weight_shape(node, shapes)
         is_plain = op.groups == op.window.dilation[1] == 1 and not op.window.same
         if node.inputs["x"] in graph.inputs and is_plain and outputs % QUAD == 0 and channels <= QUAD:
-            return node if channels * width + QUAD < MOST_UNFOLDED else None
+            return node if channels * width + QUAD < MOST_UNFOLDED and node.output not in normalised else None
     return None
 
 
@@ -89,7 +114,7 @@ def with_int8(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape
     by_output, stored = {node.output: node for node in layers}, uint8_results(graph, layers, shapes)
     renamed = {node.output: node.name for node in layers}  # a saved node has its output's name
     quantized = {value: renamed.get(value, value) for value in stored}
-    replaced, nodes, parameters = set(renamed.values()), [], dict(graph.parameters)
+    replaced, nodes, parameters, signed = set(renamed.values()), [], dict(graph.parameters), signed_values(graph)
 
     def declared(layer: str, role: str, shape: Shape) -> dict[str, str]:
         parameters[parameter(layer, role)] = shape
@@ -101,16 +126,18 @@ def with_int8(graph: Graph, layers: Collection[Node], shapes: Mapping[str, Shape
                 nodes.append(node.rewired(renamed))
             continue
         assert isinstance(layer.op, Conv)
-        x, weight = layer.inputs["x"], shapes[layer.inputs["weight"]]
-        quantize: Quantize | Unfold = Quantize()
+        x, weight = layer.inputs["x"], weight_shape(layer, shapes)
+        quantize: Quantize | Requantize | Unfold = Requantize("codes") if x in signed else Quantize()
         window = layer.op.window
         if x in graph.inputs:
             quantize, window = unfolding(window, weight[1])
             weight = weight[0], quantize.shapes(shapes[x], weight[1:2])[0][1], *window.kernel
         if x not in quantized:
             quantized[x] = f"{layer.name}:codes"
-            (scale,) = declared(x, "code_scale", shapes[x][1:2]).values()
-            nodes.append(Node(quantized[x], quantize, {"x": renamed.get(x, x), "scale": scale}, (quantized[x],)))
+            operands = {"x": renamed.get(x, x), "scale": declared(x, "code_scale", shapes[x][1:2])["code_scale"]}
+            if x in signed:
+                operands["bias"] = declared(x, "zero_point", shapes[x][1:2])["zero_point"]
+            nodes.append(Node(quantized[x], quantize, operands, (quantized[x],)))
         inputs = {"x": quantized[x]} | declared(layer.name, "weight", weight)
         inputs |= declared(layer.name, "scale", weight[:1]) | declared(layer.name, "bias", weight[:1])
         if residual := layer.inputs.get("residual"):
