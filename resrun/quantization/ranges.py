@@ -19,12 +19,14 @@ PEAKS = 32
 OWN_SHARES = 0, 0.2, 0.4, 0.6, 0.8, 1
 HEADROOMS = 1, 1.15, 1.3, 1.5, 1.75, 2, 2.5
 SHARED_QUANTILE = 0.9  # of the channels' ranges, so that one wild channel does not coarsen the rest
+SIGNED_QUANTILE = 0.99  # after a GELU, most channels may not have fired yet, and unlike a ReLU's they are not 0
 LEAST_RANGE = 1e-10  # below it a layer is dead, and the squares of its values would vanish in float32
 CLIPPING_COST = 6  # a clipped peak misleads more than the same squared error spread as noise
 
 
 class Ranges:
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, quantile: float = SHARED_QUANTILE) -> None:
+        self._quantile = quantile
         self._peaks = np.zeros((channels, PEAKS), np.float32)  # top-k values, from the image with the channel's maximum
         self._runner_up = np.zeros(channels, np.float32)  # the channel's maximum over all other images
         self._nonzero = np.zeros(channels, np.int64)  # the count of nonzero values, over all images
@@ -41,7 +43,7 @@ class Ranges:
         """Each channel's scale. `importance` weights its squared error by the cost to the layers that read it."""
         peaks = self._peaks.astype(np.float64)
         largest = peaks.max(1)
-        shared = np.quantile(largest[largest > 0], SHARED_QUANTILE) if largest.any() else 1.0
+        shared = np.quantile(largest[largest > 0], self._quantile) if largest.any() else 1.0
         shared = max(shared, LEAST_RANGE)
 
         def widened(own: Exact, share: float, headroom: float) -> Exact:
@@ -60,7 +62,7 @@ class SignedRanges:
     """For an activation that can be negative. Each channel has a range above its first image's mean, and one below."""
 
     def __init__(self, channels: int) -> None:
-        self._above, self._below = Ranges(channels), Ranges(channels)
+        self._above, self._below = Ranges(channels, SIGNED_QUANTILE), Ranges(channels)
         self._centre: Array | None = None
 
     def add(self, x: Array) -> None:

@@ -125,3 +125,13 @@ def test_signed_ranges_hold_what_was_seen_and_waste_little():
     assert (zero_points % 1 == 0).all()
     assert -0.5 <= codes.min() < codes.max() <= 255.5
     assert np.ptp(codes, (0, 2)).min() > 160
+
+
+def test_a_channel_that_has_not_fired_gets_the_range_of_those_that_have():
+    rng, ranges = np.random.default_rng(0), SignedRanges(400)
+    for image in range(4):
+        x = rng.uniform(-0.01, 0, (400, 49)).astype(np.float32)
+        x[5 * image : 5 * image + 5, 0] = 4
+        ranges.add(x)
+    importance = np.ones(400)
+    assert ((255 - ranges.zero_points(importance)) * ranges.scales(importance)).min() > 3
