@@ -75,6 +75,9 @@ def measure(
     for (name, work), times in kernels.items():
         node = nodes.get(name)
         flops = 2 * multiply_adds(node, shapes) if node and work != "backward" else 0
+        source = graph.producers.get(node.inputs.get("x", "")) if node else None
+        if source and (source.name, work) not in kernels and work == "forward":  # it runs inside this layer's kernel
+            flops += 2 * multiply_adds(source, shapes)
         output = shapes[node.output] if node else ()
         sparsity = zeros.get(name) if node and isinstance(node.op, Product) and work != "backward" else None
         slowest = times.most_common(1)[0][0]
