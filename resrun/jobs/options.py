@@ -142,7 +142,7 @@ class StepChoices:
     lr: Annotated[float | None, recipe(help="Use plain SGD with this peak rate, and freeze no stage.")] = None
     freeze: Annotated[
         Literal["none", "stem", "layer1", "layer2", "layer3", "layer4"] | None,
-        recipe(help="The last frozen stage: none, stem, or layer1 (the default) to layer4."),
+        recipe(help="The last frozen stage: none, stem, or layer1 to layer4. Default: layer1; ConvNeXt, layer2."),
     ] = None
     freeze_bn: Annotated[
         bool | None, recipe("--freeze-bn/--no-freeze-bn", help="Keep BatchNorm's statistics, if any. Default: on.")
@@ -154,7 +154,7 @@ class StepChoices:
 class RecipeChoices:
     """None leaves the choice to `Recipe`, whose defaults depend on the data set and the network."""
 
-    epochs: Annotated[int | None, Option(help="Passes of fine-tuning; 0 fits only a head. Default: 5 to 20.")] = None
+    epochs: Annotated[int | None, Option(help="Passes of fine-tuning; 0 fits only a head. Default: 3 to 20.")] = None
     val_split: Annotated[float | None, validation(help="The share to hold out without --val. Default: 0.1.")] = None
     patience: Annotated[int | None, validation(help="Stop after this many epochs with no better accuracy.")] = None
     include_trained: Annotated[

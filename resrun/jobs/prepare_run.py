@@ -254,6 +254,8 @@ def _with_network_defaults(recipe: Recipe, network: Network, choices: Mapping[st
         recipe = replace(recipe, relative_lr=UNTRAINED_RATE, freeze=recipe.freeze or "none")
     if (recipe := recipe.for_graph(network.graph, choices)).relative_lr is not None and recipe.epochs:
         recipe = recipe.with_relative_rates(network)
+    if not (is_untrained or "epochs" in choices):
+        recipe = recipe.with_epochs(network.graph, images)
     if not (is_untrained or "blend" in choices):
         recipe = recipe.with_blend(images, len(network.classes))
     try:

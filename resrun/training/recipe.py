@@ -12,7 +12,7 @@ from resrun.data.images.augment import Augmentation
 from resrun.data.images.preprocessing import MAX_SIZE
 from resrun.errors import UsageError, checked_count, checked_number
 from resrun.graph.graph import Graph
-from resrun.graph.layer_ops import inside_gates, stored_filters
+from resrun.graph.layer_ops import LayerNorm, inside_gates, stored_filters
 from resrun.graph.ops import Conv
 from resrun.graph.passes.backward import Learning
 from resrun.models.network import Network
@@ -27,6 +27,7 @@ AUGMENTS = "full", "crop", "none"
 WARM_UP_SHARE = 0.2
 VAL_SPLIT = 0.1
 PASSES = 5000  # the most images that a default run trains on, within the limits on epochs
+LEAST_EPOCHS, MOST_EPOCHS = 5, 20
 LEAST_CROP = 0.25
 BATCH = 16
 SCRATCH_RATE = 0.01  # at that batch size
@@ -37,6 +38,8 @@ UNTRAINED_GAIN_SIZE = 0.1  # for a gain below that. It starts at 0 or 1e-6, whic
 SIZES = 5 / 7, 5 / 7, 5 / 7, 6 / 7, 1  # progressive resizing: the image size in each fifth of the epochs
 LEAST_REFITTED = 200  # images. With fewer, fine-tuning memorises them, and their features mislead a new head
 BLEND, BLEND_CLASSES, BLEND_IMAGES = 0.25, 10, 1000  # WiSE-FT's weight, lower for more classes or images
+# A pretrained ConvNeXt's features are good already, so a short run on its last two stages is enough.
+LAYER_NORM_PASSES, LAYER_NORM_LEAST_EPOCHS, LAYER_NORM_FROZEN = 2000, 3, "layer2"
 FROZEN = "layer1"  # learning in the first layers takes a quarter of the time, and gains nothing
 SIZE_STEP, LEAST_SIZE = 32, 96
 SCALE_PER_SMOOTHING = 6  # smoothed labels shrink the logits, and about this undoes it
@@ -137,7 +140,7 @@ class Recipe:
         update_size = batch_size * checked_count("accumulate", choices.get("accumulate", 1))
         defaults: dict[str, Any] = dict.fromkeys(setting.name for setting in fields(cls))
         defaults |= {
-            "epochs": 30 if scratch else min(20, max(5, PASSES // images)),
+            "epochs": 30 if scratch else min(MOST_EPOCHS, max(LEAST_EPOCHS, PASSES // images)),
             "batch_size": batch_size,
             "accumulate": 1,
             "lr": checked_number(
@@ -191,7 +194,14 @@ class Recipe:
         lr *= math.sqrt(min(4, self.batch_size * self.accumulate / BATCH))
         lr = float(f"{lr:.2g}") if self.relative_lr is None else self.relative_lr
         has_stages = {1, 2, 3, 4} <= set(stages_of(graph).values())
-        return replace(self, lr=lr, relative_lr=lr, freeze=self.freeze or (FROZEN if has_stages else None))
+        frozen = LAYER_NORM_FROZEN if _has_layer_norm(graph) else FROZEN
+        return replace(self, lr=lr, relative_lr=lr, freeze=self.freeze or (frozen if has_stages else None))
+
+    def with_epochs(self, graph: Graph, images: int) -> "Recipe":
+        """Set the default `epochs` for fine-tuning this pretrained graph."""
+        if self.relative_lr is None or not _has_layer_norm(graph):
+            return self
+        return replace(self, epochs=min(MOST_EPOCHS, max(LAYER_NORM_LEAST_EPOCHS, LAYER_NORM_PASSES // images)))
 
     def with_blend(self, images: int, classes: int) -> "Recipe":
         """Set `blend`. Fine-tuning on few classes forgets general features, and WiSE-FT averaging restores them."""
@@ -244,6 +254,12 @@ class Recipe:
         else:
             share = (1 + math.cos(math.pi * (update - warm_up) / (updates - warm_up))) / 2
         return Sgd(self.lr * share, self.momentum, self.weight_decay, self.nesterov)
+
+
+def _has_layer_norm(graph: Graph) -> bool:
+    """Whether the body is normalised by LayerNorm, as ConvNeXt's is. One in the head does not count."""
+    stages = stages_of(graph)
+    return any(isinstance(node.op, LayerNorm) and 0 < stages[node.name] < 4 for node in graph.nodes)
 
 
 def _depth(graph: Graph) -> int:
