@@ -68,6 +68,7 @@ def test_large_photos_take_turns_and_one_too_large_is_named(resnet50, data):
 
 def test_training_in_the_smallest_budget_recomputes_and_gives_the_same_file(resnet50, data):
     job = "train", data, "--model", resnet50, "--epochs=1", "--keep-head", "--no-freeze-bn", "--lr=1e-4", "--threads=2"
+    job += ("--precision=float32",)  # bfloat16 leaves fewer activations to save
     for folder, label in zip(sorted(data.iterdir()), "012", strict=True):
         folder.rename(data / label)
     free, tight = measure(*job), run_within(smallest(*job), *job)
