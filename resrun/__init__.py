@@ -1,4 +1,4 @@
-"""Classify images and train ResNet and its relatives on ordinary CPUs.
+"""Classify images and train ResNet, ConvNeXt and their relatives on ordinary CPUs.
 
 The names in `__all__` are the public interface. Every other submodule is private.
 """

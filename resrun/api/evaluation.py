@@ -9,7 +9,7 @@ from resrun.data.lists.options import ListOptions
 from resrun.evaluation.samples import for_model
 from resrun.evaluation.scoring import samples_for, score
 from resrun.jobs.audit import findings_in
-from resrun.models.families.table import DEFAULT_MODEL
+from resrun.models.families.table import AUDIT_MODEL, DEFAULT_MODEL
 from resrun.models.formats.table import ModelSource
 from resrun.models.results import Evaluation, Finding
 from resrun.runtime.observer import Observer
@@ -43,7 +43,7 @@ def evaluate(
 @taking_options(ListOptions, without="group_column label_order")
 def audit(
     data: DataPath,
-    model: Model | ModelSource = DEFAULT_MODEL,
+    model: Model | ModelSource = AUDIT_MODEL,
     *,
     val: DataPath | None = None,
     precision: str | None = None,

@@ -26,6 +26,7 @@ from resrun.jobs.options import (
     resource,
     validation,
 )
+from resrun.models.families.table import AUDIT_MODEL
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
@@ -123,11 +124,18 @@ class Train:
     resources: Resources
 
 
+@dataclass(frozen=True)
+class AuditModel(ModelChoice):
+    model: Annotated[
+        str, Option("--model", metavar="MODEL", help="A pretrained model, whose features are compared.")
+    ] = AUDIT_MODEL
+
+
 @dataclass(frozen=True, kw_only=True)
 class Audit:
     inputs: LabelledInputs
     val: Annotated[str | None, Option(metavar="DATA", help="Validation images, to look for in DATA.")] = None
-    model: ModelChoice
+    model: AuditModel
     destination: Destination
     resources: Resources
 

@@ -1,5 +1,7 @@
 """Any float model that resrun loads, as a PyTorch module with the same weights. The benchmark's peers run this."""
 
+from collections.abc import Callable
+
 import torch
 from torch.nn import functional
 
@@ -65,6 +67,16 @@ class TorchGraph(torch.nn.Module):
     def _layer(self, node: Node, x: Tensor | None = None, **more: Tensor) -> Tensor:
         weight, bias, in_place = more.get("weight"), more.get("bias"), node.inputs.get("x") in self.spare
         match op := node.op:
+            case ops.Conv() if weight.ndim == 2:
+                return _on_pixels(functional.linear, x, weight, bias)
+            case layer_ops.LayerNorm():
+                return _on_pixels(functional.layer_norm, x, weight.shape, weight, bias, op.eps)
+            case layer_ops.LayerScale():
+                return x * weight.reshape(-1, *[1] * (x.ndim - 2))
+            case layer_ops.GlobalResponseNorm():
+                norms = torch.linalg.vector_norm(x, dim=(2, 3), keepdim=True)
+                relative = norms / (norms.mean(1, keepdim=True) + op.eps)
+                return x + bias.reshape(-1, 1, 1) + weight.reshape(-1, 1, 1) * (x * relative)
             case ops.Conv(window):
                 x, padding = _padded(x, window, 0)
                 return functional.conv2d(x, weight, bias, window.stride, padding, window.dilation, op.groups)
@@ -111,6 +123,13 @@ class TorchGraph(torch.nn.Module):
                 sides = [side for pair in zip(op.before[::-1], op.after[::-1], strict=True) for side in pair]
                 return functional.pad(x, sides, value=op.value)
         raise SystemExit(f"layer {node.name} is a {op}, which the benchmark cannot give to PyTorch")
+
+
+def _on_pixels(function: Callable[..., Tensor], x: Tensor, *arguments: object) -> Tensor:
+    """Apply a function of the last axis to the channels."""
+    if x.ndim == 2:
+        return function(x, *arguments)
+    return function(x.permute(0, 2, 3, 1), *arguments).permute(0, 3, 1, 2)
 
 
 def _padded(x: Tensor, window: ops.Window, value: float) -> tuple[Tensor, tuple[int, int]]:

@@ -9,10 +9,17 @@ import typer
 from tests.release.interface import breaks, commands, current, parameters
 from tests.release.stored import RELEASES
 
+# Changed on purpose. CHANGELOG.md has the upgrade step of each.
+NEW_DEFAULTS = [("resrun.audit()", "model", "'convnext_tiny'"), ("$ resrun audit", "--model", "convnext_tiny")]
+
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 def test_all_that_was_released_is_still_there(release):
-    assert breaks(json.loads((release / "interface.json").read_text()), current()) == []
+    pinned = json.loads((release / "interface.json").read_text())
+    for owner, name, default in NEW_DEFAULTS:
+        if owner in pinned:
+            pinned[owner][name]["default"] = default
+    assert breaks(pinned, current()) == []
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import resrun
 from resrun import UsageError, nn
 from resrun.graph.layer_ops import GlobalResponseNorm, LayerNorm, LayerScale
 from resrun.models.families.resnet import ResNetSpec
+from resrun.models.families.table import MODELS
 from resrun.training.freezing import what_learns
 from resrun.training.recipe import Recipe
 from tests.models.tiny import tiny_network
@@ -125,3 +126,12 @@ def test_random_weights_are_not_blended_in():
 @pytest.mark.parametrize(("images", "epochs"), [(50, 20), (500, 10), (660, 7), (10**6, 5)])
 def test_a_default_run_is_at_most_5000_images_long_within_the_limits_on_epochs(images, epochs):
     assert Recipe.from_choices({"model": "m"}, images).epochs == epochs
+
+
+@pytest.mark.parametrize(
+    ("name", "frozen", "epochs"), [("convnext_atto", "layer2", [20, 4, 3]), ("efficientnet_b0", "layer1", [20, 10, 5])]
+)
+def test_a_convnext_gets_a_shorter_run_on_fewer_stages(name, frozen, epochs):
+    graph, counts = MODELS[name].spec.graph(3), (50, 500, 50_000)
+    recipes = [Recipe.from_choices({"model": name}, n).for_graph(graph, {}).with_epochs(graph, n) for n in counts]
+    assert [(recipe.frozen, recipe.epochs) for recipe in recipes] == [(frozen, each) for each in epochs]
