@@ -53,7 +53,7 @@ _READINGS = {
     "plain": "the usual one",
     TENSORFLOW: "TensorFlow's padding (timm's tf_ names)",
     "avg-pool": "timm's aa names",
-    "blur-pool": "its blur names",
+    "blur-pool": "timm's blur names",
 }
 _MOST_COLOURS = 4  # a convolution with so few inputs reads the picture
 _CLASSIFIER_WEIGHT = re.compile(r"(.*\.)?(fc|classifier|last_linear)(\.\d)?\.weight")

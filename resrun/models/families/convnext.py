@@ -90,8 +90,8 @@ class ConvNeXtBuilder(BodyBuilder):
     def after_pool(self, x: str) -> str:
         if self.has(self._parts.last_norm):
             x = self._layer_norm(self._parts.last_norm, x, self._parts.last_eps)
-        if self.has("head.pre_logits.fc"):
-            x = self.act("head.pre_logits.act", self.dense("head.pre_logits.fc", x))
+        if self.has("head.pre_logits.fc"):  # its GELU stays in every variant
+            x = self.add("head.pre_logits.act", Unary("gelu"), x=self.dense("head.pre_logits.fc", x))
         return x
 
     def _has_block(self, stage: int, block: int) -> bool:
@@ -155,7 +155,11 @@ def _naming(parts: _Parts, telltale: int, modules: str, stage: str, classifier: 
     return Naming(partial(ConvNeXtBuilder, parts), parts.stem[:1], layer, modules, stage, 0, classifier, **more)
 
 
-_torchvision_names = partial(sequential_names, "features.1.0.block.0", lambda norm: len(norm) == 1)
+def _starts_with_norm(stored: Shapes, head: str) -> bool:
+    return len(stored[f"{head}.0.weight"]) == 1
+
+
+_torchvision_names = partial(sequential_names, "features.1.0.block.0", _starts_with_norm)
 _NAMINGS = (
     _naming(_TIMM, 0, r"stem|stages|norm_pre|head\.norm|head\.pre_logits", r"stages\.([0-3])\.downsample", "head.fc"),
     _naming(_TORCHVISION, 0, r"features|classifier\.0", "", "classifier.2", renamed=_torchvision_names),

@@ -44,7 +44,7 @@ DESIGNS = (
         "[DF]3g I3g I5g I3g I5g I5g I3g",
         "1222121",
         "s",
-        readings=_EITHER,
+        readings=(*_EITHER, "blur-pool"),
     ),
     Design("efficientnet_lite", r"efficientnet_lite\d", "D3 I3 I5 I3 I5 I5 I3", "1222121", "6", readings=_EITHER),
     Design(

@@ -121,9 +121,12 @@ def _torchvision_mobilenet(shapes: Shapes) -> Layout:
     return Layout(_TORCHVISION_STEM, stages, _TORCHVISION_GATE, None, neck, _SLOW_NORM)
 
 
-def _is_hidden_layer(shape: Shape) -> bool:
-    """Whether this weight has the proportions of MobileNetV3's layer after the pool, small or large."""
-    return len(shape) == 2 and (9 * shape[0] == 16 * shape[1] or 3 * shape[0] == 4 * shape[1])
+def _starts_with_hidden_layer(stored: Shapes, head: str) -> bool:
+    """Whether the head has MobileNetV3's proportions and numbering. A user's own may have any activation."""
+    shape, is_large = stored[f"{head}.0.weight"], any(".15.block." in f".{name}" for name in stored)
+    inputs, outputs = (3, 4) if is_large else (9, 16)
+    numbers = {name.removeprefix(f"{head}.").partition(".")[0] for name in stored if name.startswith(f"{head}.")}
+    return len(shape) == 2 and inputs * shape[0] == outputs * shape[1] and numbers <= {"0", "3"}
 
 
 def _torchvision(read: Callable[[Shapes], Layout], telltale: str, has_hidden_layer: bool = False) -> Naming:
@@ -133,7 +136,7 @@ def _torchvision(read: Callable[[Shapes], Layout], telltale: str, has_hidden_lay
         telltale,
         r"features|classifier\.0" if has_hidden_layer else "features",
         classifier="classifier.3" if has_hidden_layer else "classifier.1",
-        renamed=partial(sequential_names, telltale, _is_hidden_layer),
+        renamed=partial(sequential_names, telltale, _starts_with_hidden_layer),
     )
 
 

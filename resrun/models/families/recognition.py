@@ -58,7 +58,8 @@ def recognise(stored: Shapes, hints: Hints) -> tuple[str, Recognised]:
     shapes, inside = {name: stored[source] for name, source in names.items()}, set(names.values())
     _refuse_foreign_layers(inside)
     possible = re.compile(naming.builder(shapes, PLAIN).architectures, re.IGNORECASE)  # a name may be a teacher's
-    hints = hints._replace(names=tuple((source, text) for source, text in hints.names if possible.search(text)))
+    fitting = ((source, possible.search(text)) for source, text in hints.names)
+    hints = hints._replace(names=tuple((source, at.string[at.start() :]) for source, at in fitting if at))
     variant, is_named, choices = _variant(family, shapes, hints)
     net = naming.body(shapes, variant)
     steps = zip(*(name.split(".") for name in inside), strict=False)

@@ -3,17 +3,16 @@
 import re
 from collections.abc import Callable
 
-from resrun.graph.ops import Shape
 from resrun.models.families.builder import Shapes
 
 
-def sequential_names(telltale: str, is_own: Callable[[Shape], bool], stored: Shapes) -> dict[str, str]:
+def sequential_names(telltale: str, is_own: Callable[[Shapes, str], bool], stored: Shapes) -> dict[str, str]:
     """torchvision's name, after any prefix -> the stored name. Users often keep `features` under another name.
 
-    `is_own` tells, by its weight's shape, whether classifier.0 is the network's layer. If not, it is a user's.
+    `is_own` tells whether layer 0 of the named `classifier` is the network's. If not, it is a user's.
     """
-    ending = "classifier.0.weight"
-    foreign = tuple(n.removesuffix("weight") for n, shape in stored.items() if n.endswith(ending) and not is_own(shape))
+    heads = (name.removesuffix(".0.weight") for name in stored if name.endswith("classifier.0.weight"))
+    foreign = tuple(f"{head}.0." for head in heads if not is_own(stored, head))
     names = {name: name for name in stored if not name.startswith(foreign)}
     first_block = re.compile(rf"(.*\.|){re.escape(telltale.removeprefix('features.'))}\.weight")
     for prefix in [found[1] for found in map(first_block.fullmatch, names) if found]:

@@ -23,6 +23,7 @@ _TIMM_FREE_SETTINGS = (  # they act in training only, or they show in the tensor
     *("drop_block_rate", "drop_path_rate", "drop_rate", "zero_init_last"),
     *("act_layer", "avg_down", "base_width", "cardinality", "in_chans", "layers", "num_classes"),
     *("stem_type", "stem_width"),
+    *("depths", "dims", "head_hidden_size", "head_init_scale", "kernel_sizes", "ls_init_value"),
 )
 TIMM_CROP_PCT = 0.875
 _TIMM_FITS = {"center": "crop", "squash": "squash-crop"}
@@ -217,7 +218,10 @@ def _by_index(labels: object, what: str) -> tuple[str, ...]:
 
 def _transformers_variant(config: Json) -> Variant:
     if not isinstance(kind := config.get("model_type"), str) or kind not in _TRANSFORMERS_SETTINGS:
-        raise ModelError(f"its model type is {kind}. {SUPPORTED}")
+        raise ModelError(
+            f"its model type is {kind}. Of transformers' classifiers, resrun builds "
+            f"{', '.join(_TRANSFORMERS_SETTINGS)}. To run another, {THROUGH_ONNX}"
+        )
     _require_settings(config, _TRANSFORMERS_SETTINGS[kind])
     return frozenset(["early-stride"]) if config.get("downsample_in_bottleneck") else PLAIN
 

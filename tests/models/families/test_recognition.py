@@ -122,6 +122,14 @@ def test_a_users_own_head_is_not_taken_for_torchvisions(name):
     assert not open_network(body | hidden | {"classifier.3.weight": np.ones((2, 7), np.float32)}).classes
 
 
+@pytest.mark.parametrize(("hidden", "last"), [(256, 1), (256, 2), (256, 4), (192, 3)])
+def test_a_head_that_only_resembles_mobilenetv3s_gets_no_hardswish(hidden, last):
+    body = {key: tensor for key, tensor in state_of(cases()["torchvision_mobilenetv3"]).items() if "features" in key}
+    head = {"classifier.0.weight": (hidden, 144), f"classifier.{last}.weight": (3, hidden)}
+    network = open_network(body | {name: np.ones(shape, np.float32) for name, shape in head.items()})
+    assert (network.classes, network.graph) == ((), open_network(body).graph)
+
+
 @pytest.mark.parametrize("name", ["convnext", "efficientnet", "mobilenetv2", "mobilenetv3"])
 def test_torchvisions_features_open_under_any_name(name, tmp_path):
     state = state_of(cases()[f"torchvision_{name}"])

@@ -1,5 +1,6 @@
 import logging
 from argparse import Namespace
+from statistics import NormalDist
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ def assert_is(model, name):
         ("regnety_sgn", TIMM_CONFIG | {"architecture": "regnety_040_sgn"}),
         ("seresnet_silu", TIMM_CONFIG | {"model_args": {"act_layer": "silu"}}),
         ("convnext", TIMM_CONFIG | {"architecture": "convnext_tiny", "model_args": {"act_layer": "gelu"}}),
+        ("convnext", TIMM_CONFIG | {"architecture": "convnext_tiny", "model_args": {"head_init_scale": 0.001}}),
         ("efficientnet", TIMM_CONFIG | {"architecture": "tinynet_e"}),
         ("tf_efficientnet_lite", TIMM_CONFIG | {"architecture": "tf_efficientnet_lite2"}),
         ("transformers_convnextv2", {"model_type": "convnextv2", "hidden_act": "gelu", "layer_norm_eps": 1e-12}),
@@ -90,6 +92,7 @@ def test_a_variant_that_cannot_be_is_refused(name, variant, message):
         ("ecaresnet", {"arch": "my_network"}),
         ("tf_efficientnetv2", {"args": Namespace(model="tf_efficientnetv2_s.in21k", bn_eps=1e-3)}),
         ("torchvision_mobilenetv2", {"arch": "student_of_tf_efficientnet_b0"}),
+        ("mobilenetv4", {"arch": "tf_efficientnet_b4_to_mobilenetv4_conv_small"}),
     ],
 )
 def test_a_checkpoints_arguments_give_it(name, beside):
@@ -124,6 +127,21 @@ def test_a_setting_that_is_not_built_is_refused(name, architecture, setting, tmp
     for source in write_folder(tmp_path / "m", state, config=config), {"model": state, "arch": architecture} | setting:
         with pytest.raises(resrun.Error, match=rf"{next(iter(setting))}.*torch\.onnx\.export"):
             resrun.load(source)
+
+
+def test_a_convnexts_hidden_layer_keeps_its_gelu():
+    state = {key: tensor for key, tensor in state_of(CASES["convnext"]).items() if not key.startswith("head.fc")}
+    features = resrun.load(state, variant="silu").features(IMAGES).mean((2, 3), np.float64)
+    normal = (features - features.mean(1, keepdims=True)) / np.sqrt(features.var(1, keepdims=True) + 1e-6)
+    hidden = normal * state["head.norm.weight"] + state["head.norm.bias"]
+    state |= {f"head.{name}.weight": np.eye(hidden.shape[1], dtype=np.float32) for name in ("pre_logits.fc", "fc")}
+    assert_close(resrun.load(state, variant="silu")(IMAGES), hidden * np.vectorize(NormalDist().cdf)(hidden), 1e-4)
+
+
+def test_an_unclear_efficientnet_is_offered_every_reading():
+    with pytest.raises(resrun.Error, match=r"--variant plain .* --variant tensorflow .* --variant blur-pool"):
+        resrun.load(state_of(CASES["efficientnet"]))
+    assert resrun.load(state_of(CASES["efficientnet"]), variant="blur-pool")(IMAGES).shape == (4, 3)
 
 
 def test_a_config_beside_another_design_is_not_used(tmp_path):
