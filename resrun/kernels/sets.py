@@ -1,6 +1,7 @@
 """Every kernel, as "module.function". Kernels compile in sets, in parallel, and each set serves every model."""
 
 from dataclasses import replace
+from functools import cache
 
 from resrun.kernels import arguments as forward
 from resrun.kernels import int8_arguments as int8
@@ -114,6 +115,7 @@ def set_of(kernel: type[forward.Arguments], bfloat16: bool) -> str:
     return _SET_OF[kernel, bfloat16]
 
 
+@cache
 def isa_for(kernel_set: str, isa: InstructionSet) -> InstructionSet:
     """The settings that a set is compiled with. Those it does not depend on are reset, so that builds are shared."""
     build = isa.for_int8 if "int8" in kernel_set else isa.plain
