@@ -139,3 +139,10 @@ def test_a_fused_mlp_has_the_bits_of_the_separate_kernels(isa, bfloat16):
         for each in (graph, graph.with_outputs(["y", "act"]))
     )
     np.testing.assert_array_equal(fused, separate)
+
+
+def test_a_grouped_projection_that_runs_a_group_at_a_time_reads_a_stored_input():
+    b, x = Builder(), (1, 8, 11, 11)
+    y = add_conv(b, "fc1", add_conv(b, "filter", "x", 8, 8, Window.square(3, 1, 1), 8), 8, 256, POINTWISE)
+    graph = b.finish(add_conv(b, "fc2", y, 256, 1024, POINTWISE, 2))
+    assert kernels(graph, x, streamed=frozenset(["fc2.weight"])) == ["Depthwise", "Conv", *["Pack", "Conv"] * 2]

@@ -30,7 +30,8 @@ def _is_pointwise(w: Geometry) -> bool:
 
 def suits(c: Context, p: Convolution) -> bool:
     follows_depthwise = any(isinstance(step.arguments, DepthwiseArgs) for step in c.steps[-BLOCK_STEPS:])
-    if not (follows_depthwise and p.weights.grouping.groups == 1 and (fused := expansion_of(c, p, p.compute_dtype))):
+    reads_all = p.weights.grouping.group_inputs == p.window.channels  # unlike `one_group`, whose other groups need x
+    if not (follows_depthwise and reads_all and (fused := expansion_of(c, p, p.compute_dtype))):
         return False
     return _is_pointwise(p.window) and _is_pointwise(fused[0].window) and _row_tasks(c, p)[1] >= MIN_TILES
 
