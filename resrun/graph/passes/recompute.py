@@ -172,7 +172,7 @@ class Partitioner:
             values = {*node.inputs.values(), *node.outputs}
             for value in values:
                 if value not in alive:
-                    alive[value] = sizes.get(value) or self._floats[value]
+                    alive[value] = sizes[value] if value in sizes else self._floats[value]
                     total += alive[value]
             spent = [value for value in values if last_read.get(value, 0) <= index]
             in_place = isinstance(node.op, IN_PLACE) and any(

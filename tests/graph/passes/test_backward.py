@@ -194,3 +194,12 @@ def test_a_layer_that_does_not_reach_the_output_is_left_alone():
         b.add(name, Dense(), x="x", weight=b.parameter(f"{name}.weight", 2, 2))
     step = training_step(b.finish("fc"), (1, 2), Learning(dict.fromkeys(b.parameters, 1.0), frozenset()))
     assert [node.inputs["parameter"] for node in step.graph().nodes if "parameter" in node.inputs] == ["fc.weight"]
+
+
+def test_a_gate_of_one_bfloat16_value_can_be_recomputed():
+    b = Builder()
+    y = squeeze_excite(b, "se", add_conv(b, "conv", "x", 3, 4, Window.square(1)), (4, 1), t.Unary("silu"))
+    graph = b.finish(b.add("pool", GlobalAvgPool(), x=y))
+    step = training_step(graph, (1, 3, 5, 5), Learning(dict.fromkeys(learnable(graph), 1.0), frozenset()))
+    partitioner = Partitioner(step, bfloat16_activations(step))
+    assert peak_of(partitioner.smallest()) <= peak_of(partitioner.keeping_all())
