@@ -156,6 +156,7 @@ def compiler_environment(kernel_set: str, isa: InstructionSet) -> dict[str, str]
     return {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")} | {
         COMPILED_ISA: json.dumps(asdict(isa_for(kernel_set, isa))),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "PYTHONWARNINGS": "ignore",  # the caller's `error` would make Numba's warnings fatal
         "NUMBA_OPT": "0",  # Numba would optimise a helper again in each of its callers. `compiler` does it once
     }
 

@@ -44,6 +44,12 @@ def test_damaged_code_is_compiled_again(compilations, damage):
     assert library.is_compiled("inference", ISA)
 
 
+def test_the_compilers_warnings_are_not_errors_even_if_the_callers_are(compilations, monkeypatch):
+    monkeypatch.setenv("PYTHONWARNINGS", "error")
+    monkeypatch.setattr(library, "COMPILER", (sys.executable, "-c", "import warnings; warnings.warn('new'); print(1)"))
+    assert object_code().strip() == b"1"
+
+
 def test_unwritable_cache_only_warns(compilations, tmp_path, caplog):
     (tmp_path / "cache").touch()
     assert object_code() == b"object code"
