@@ -201,7 +201,8 @@ def verify(request: requests.Verify, console: Console) -> None:
     ]
     print(table([("layer", "op", "output", "error", ""), *rows]))
     failed = sum(not check.passed for check in checks)
-    print(f"{len(checks) - failed} of {len(checks)} are within {checks[0].tolerance:.0e} of the largest value.")
+    limits = " or ".join(sorted({f"{check.tolerance:.0e}" for check in checks}))
+    print(f"{len(checks) - failed} of {len(checks)} are within {limits} of the largest value.")
     _end(failed)
 
 

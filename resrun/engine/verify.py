@@ -12,9 +12,9 @@ from resrun.engine.backend import Array, Backend, NamedTensors, Schedule
 from resrun.engine.reference import Interpreter, compute
 from resrun.engine.reference.int8 import unfolded
 from resrun.graph import int8_ops
-from resrun.graph.graph import Graph, Node
+from resrun.graph.graph import Graph, Node, is_depthwise
 from resrun.graph.int8_ops import SIGNED_ZERO_POINT, UINT8_MAX
-from resrun.graph.ops import Affine, FoldBatchNorm, Shape
+from resrun.graph.ops import Affine, Conv, FoldBatchNorm, Shape
 from resrun.graph.passes.fusion import for_inference
 
 TOLERANCE = 1e-4
@@ -46,16 +46,18 @@ def compare(
     Finally the network's output is compared with the unfused graph's, or in int8 and bfloat16 with the checked layers'.
     """
     inputs, schedule = {graph.inputs[0]: x}, Schedule(threads=threads)
-    nodes, tolerance = for_inference(graph).nodes, BFLOAT16_TOLERANCE if bfloat16 else TOLERANCE
-    layers = [node.output for node in nodes if not isinstance(node.op, FoldBatchNorm)]
+    fused, tolerance = for_inference(graph), BFLOAT16_TOLERANCE if bfloat16 else TOLERANCE
+    unstored = _expansions(fused) if bfloat16 else set()
+    layers = [n.output for n in fused.nodes if not (isinstance(n.op, FoldBatchNorm) or n.output in unstored)]
     values: dict[str, NDArray[Any]] = inputs | dict(zip(layers, fast.run(inputs, layers, schedule), strict=True))
-    for node in nodes:
+    for node in fused.nodes:
         known = ChainMap(values, weights)  # type: ignore[arg-type]
-        if isinstance(node.op, FoldBatchNorm):
+        if node.output not in values:
             values |= compute(node, known)
         else:
-            got = values[node.output]
-            yield LayerCheck(node.name, type(node.op).__name__, got.shape, layer_error(node, known, got), tolerance)
+            got, spanned = values[node.output], 1 + len(unstored.intersection(node.inputs.values()))
+            error = layer_error(node, known, got)
+            yield LayerCheck(node.name, type(node.op).__name__, got.shape, error, spanned * tolerance)
     (got,) = fast.run(inputs, graph.outputs, schedule)
     # One value that rounds differently changes every later layer, so no independent run would match.
     if int8_ops.is_int8(graph) or bfloat16:
@@ -63,6 +65,18 @@ def compare(
     else:
         (whole,) = Interpreter(graph, weights).run(inputs, graph.outputs, schedule)
     yield LayerCheck("whole network", "", got.shape, relative_error(got, whole), tolerance)
+
+
+def _expansions(graph: Graph) -> set[str]:
+    """The convolutions' outputs that a depthwise kernel may compute for itself.
+
+    Storing one would round it to bfloat16, and change every later layer. So it is checked through that kernel's output.
+    """
+    return {
+        node.output
+        for node in graph.nodes
+        if isinstance(node.op, Conv) and (reader := graph.sole_consumer(node.output)) and is_depthwise(graph, reader)
+    }
 
 
 def layer_error(node: Node, values: Mapping[str, NDArray[Any]], got: NDArray[Any]) -> float:

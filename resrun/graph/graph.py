@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from resrun.errors import ShapeError
-from resrun.graph.ops import ConvTranspose, Op, Product, Shape
+from resrun.graph.ops import Conv, ConvTranspose, Op, Product, Shape
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,12 @@ class Graph:
                 needed.update(node.inputs.values())
         parameters = {name: shape for name, shape in self.parameters.items() if name in needed}
         return replace(self, parameters=parameters, nodes=tuple(reversed(kept)), outputs=outputs)
+
+
+def is_depthwise(graph: Graph, node: Node) -> bool:
+    """Whether the node is a grouped convolution with one input in each group. A computed weight counts as such."""
+    is_grouped = isinstance(node.op, Conv | ConvTranspose) and node.op.groups > 1
+    return is_grouped and graph.parameters.get(node.inputs["weight"], (0, 1))[1] == 1
 
 
 @dataclass

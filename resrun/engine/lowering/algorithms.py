@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from resrun.engine.lowering import depthwise, direct, int8, matrix, projection, sparse, winograd
 from resrun.engine.lowering.context import Context, Target
-from resrun.graph.graph import Graph, Node
+from resrun.graph.graph import Graph, is_depthwise
 from resrun.graph.int8_ops import Int8Conv, is_int8
 from resrun.graph.layer_ops import LayerNorm, Standardise
 from resrun.graph.ops import Conv, ConvTranspose, Op
@@ -47,12 +47,6 @@ def choose_algorithm(table: Sequence[Algorithm[Problem]], c: Context, problem: P
     return next(row for row in table if row.available(c.target) and row.suits(c, problem))
 
 
-def _needs_depthwise_set(graph: Graph, node: Node) -> bool:
-    if isinstance(node.op, Conv | ConvTranspose) and node.op.groups > 1:
-        return graph.parameters.get(node.inputs["weight"], (0, 1))[1] == 1
-    return isinstance(node.op, LayerNorm)
-
-
 def kernel_sets(graph: Graph, target: Target) -> list[str]:
     """The kernel sets that inference on `graph` may need, at any image size. The slowest to compile come first."""
     ops = [node.op for node in expanded(graph).nodes]
@@ -61,6 +55,7 @@ def kernel_sets(graph: Graph, target: Target) -> list[str]:
     wanted = {"inference", "bfloat16-activations", *(name for row in usable for name in row.kernel_sets)}
     wanted |= {"int8"} if is_int8(graph) else set()
     wanted |= {"tensors"} if any(isinstance(op, TensorOp | Standardise) for op in ops) else set()
-    wanted |= {"depthwise", "bfloat16-depthwise"} if any(_needs_depthwise_set(graph, n) for n in graph.nodes) else set()
+    if any(is_depthwise(graph, node) or isinstance(node.op, LayerNorm) for node in graph.nodes):
+        wanted |= {"depthwise", "bfloat16-depthwise"}
     names = (name for name in KERNEL_SETS if name in wanted and (target.bfloat16 or "bfloat16" not in name))
     return sorted(names, key=lambda name: name in QUICK_SETS)
