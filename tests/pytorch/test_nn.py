@@ -10,7 +10,7 @@ pytestmark = pytest.mark.pytorch
 
 
 def torch_every_layer(torch):
-    from tests.pytorch.layers import Residual
+    from tests.pytorch.modules import Residual
 
     return every_layer(torch.nn, Residual)
 
@@ -74,10 +74,10 @@ def test_group_norm_and_the_activations_take_pytorchs_step(torch, tmp_path):
 
 
 def test_a_convnext_block_takes_pytorchs_step(torch):
-    from tests.pytorch import layers
+    from tests.pytorch import modules
 
     torch.manual_seed(0)
-    net, x, labels = convnext_layers(torch.nn, layers.Residual, layers), seeded({"x": (3, 3, 20, 28)})["x"], [0, 1, 3]
+    net, x, labels = convnext_layers(torch.nn, modules.Residual, modules), seeded({"x": (3, 3, 20, 28)})["x"], [0, 1, 3]
     model = resrun.create(convnext_layers())
     model.load_state_dict(net.state_dict())
     loss = torch_step(torch, net.double(), torch.tensor(x).double(), labels, 1)

@@ -75,10 +75,10 @@ def test_a_resnext_keeps_its_names_and_learns(torch, twin, export, answer, monke
 
 @pytest.mark.parametrize(("dynamo", "opset"), [(False, 13), (False, 20), (True, 18), (True, 20)])
 def test_a_convnext_block_fuses_and_learns_as_one_of_resruns_own(torch, export, answer, dynamo, opset):
-    from tests.pytorch import layers
+    from tests.pytorch import modules
 
-    net, x, labels = convnext_layers(torch.nn, layers.Residual, layers), noise(3, 3, 20, 28), [0, 1, 3]
-    net[2].body[2], net[2].body[5] = layers.PixelLinear(8, 32), layers.PixelLinear(32, 8)
+    net, x, labels = convnext_layers(torch.nn, modules.Residual, modules), noise(3, 3, 20, 28), [0, 1, 3]
+    net[2].body[2], net[2].body[5] = modules.PixelLinear(8, 32), modules.PixelLinear(32, 8)
     model, own = (
         export(net, {"x": noise(2, 3, 32, 32)}, dynamo, [0], opset_version=opset),
         resrun.create(convnext_layers()),
