@@ -106,7 +106,7 @@ KERNEL_SETS: dict[str, Kernels] = {
 }
 # These compile in seconds, usually beside a slower set, so they are not announced in the log.
 QUICK_SETS = {"winograd", "sparse", "tensors", "weight-gradients", "int8-winograd", "bfloat16-activations"}
-QUICK_SETS |= {name for name in KERNEL_SETS if name.endswith("amx") or "depthwise" in name}
+QUICK_SETS |= {name for name in KERNEL_SETS if name.endswith(("amx", "depthwise-training"))}
 
 _SET_OF = {(kernel, "bfloat16" in name): name for name, kernels in KERNEL_SETS.items() for kernel in kernels}
 

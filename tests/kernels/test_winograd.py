@@ -48,7 +48,8 @@ def test_weight_gradient(isa, seed):
     gradient = WeightGrad(op, (groups * outputs, inputs, 3, 3))
     shapes = {"x": x, "dy": op.shapes(x, gradient.weight)[0]}
     graph = Graph(tuple(shapes), {}, (Node("y", gradient, {"x": "x", "dy": "dy"}, ("y",)),), ("y",))
-    assert lower(graph, shapes, Target(isa)).steps[0].kernel == "WinogradWeightGrad" or outputs in (12, 48)
+    expected = "DepthwiseWeightGrad" if outputs == 1 else "WinogradWeightGrad"
+    assert lower(graph, shapes, Target(isa)).steps[0].kernel == expected or outputs in (12, 48)
     assert_op_matches_reference(gradient, isa, 1, 1 + seed % 3, WINOGRAD_TOLERANCE, **shapes)
 
 

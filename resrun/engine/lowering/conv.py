@@ -39,6 +39,7 @@ def geometry(op: Weighted, x: Shape, y: Shape) -> tuple[Geometry, int]:
 def layer(op: Weighted | GatedConv, c: Context) -> None:
     w, groups = geometry(op, c.shape("x"), c.shapes[c.node.output])
     whole = _describe_convolution(c, op, c.input("x"), w, groups, c.input("scale"), ABSENT)
+    whole = replace(whole, activation=Activation.named(op.activation))
     (_emit_adjoint if isinstance(op, ConvTranspose) else _emit)(c, whole)
 
 
@@ -80,8 +81,7 @@ def _describe_convolution(
     dtype = c.output_dtype if isinstance(op, Conv) and writes_bfloat16 else FLOAT
     bias, residual = c.input("bias"), c.cast(c.input("residual"), dtype)
     y, y_strides = c.output(overwriting=("residual",), dtype=dtype), w.output_strides(outputs)
-    activation = Activation.named(op.activation)
-    return Convolution(x, w, weights, y, y_strides, bias, residual, activation, bfloat16, gates=c.input("gate"))
+    return Convolution(x, w, weights, y, y_strides, bias, residual, bfloat16=bfloat16, gates=c.input("gate"))
 
 
 def _emit(c: Context, *products: Convolution) -> None:

@@ -43,13 +43,12 @@ def find_entry(name: str) -> NamedModel:
         return MODELS[name]
     if name.partition(".")[0] in MODELS:  # timm's own spelling, as in resnet50.tv2_in1k
         near = [f"timm/{name}"]
-    elif any(family.variant_named(name.partition(".")[0]) is not None for family in FAMILIES):
-        raise ModelError(
-            f"no model is named {name!r}. Give the Hugging Face id of its weights, "
-            f"timm/{name if '.' in name else f'{name}.TAG'}, or a name that `resrun info` lists"
-        )
     else:
         completions = [known for known in MODELS if name and known.startswith(name.lower())]
         near = completions or difflib.get_close_matches(name.lower(), MODELS, cutoff=0.7)
     advice = f"Did you mean {' or '.join(near)}?" if near else f"The names are {', '.join(MODELS)}."
+    architecture = name.partition(".")[0]
+    if architecture not in MODELS and any(family.variant_named(architecture) is not None for family in FAMILIES):
+        hub_id = f"timm/{name}{'.TAG' * ('.' not in name)}"
+        advice += f" For timm's other weights, give their Hugging Face id, {hub_id}, in full."
     raise ModelError(f"no model is named {name!r}. {advice}")
