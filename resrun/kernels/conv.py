@@ -17,6 +17,15 @@ from resrun.kernels.isa import CACHE_LINE
 from resrun.kernels.pointer import Floats, Ints
 
 
+NARROW_AHEAD = 1024  # floats that a layer with few outputs prefetches ahead
+
+
+@jit
+def _prefetch_run(start: Floats, length: int) -> None:
+    for at in range(0, length, CACHE_LINE):
+        prefetch(start + at)
+
+
 @jit
 def _fill_evenly(table: Ints, value: int, step: int) -> None:
     for row in range(ROWS):
@@ -174,7 +183,7 @@ def convolve(a: ConvArgs, source: Floats, task: int, scratch: Floats) -> None:
     depth_blocks = ceil_div(g.depth, a.block_depth)
     blocks = max(1, ceil_div(taps, a.block_taps) * depth_blocks)  # with no taps, y is still written
     panel_size, is_bfloat16 = layouts.packed_panel(taps * g.depth, PANEL), PER_FLOAT > 1 and present(a.y_bfloat16)
-    is_narrow = 2 * outputs <= PANEL  # then y is written in order, and the hardware prefetches it
+    is_narrow = 2 * outputs <= PANEL  # then a tile of y is a short run, and takes too little time to hide a prefetch
     pace = ceil_div(PANEL, tiles)  # so that, between them, the tiles prefetch one block of weights
     for block in range(blocks):
         first_tap, first_k = block // depth_blocks * a.block_taps, block % depth_blocks * a.block_depth
@@ -197,9 +206,13 @@ def convolve(a: ConvArgs, source: Floats, task: int, scratch: Floats) -> None:
             adds_bfloat16, rounds = adds_residual and is_bfloat16, block == blocks - 1 and is_bfloat16
             for tile in range(tiles):
                 rows = tile_ops.read_rows(targets + tile * ROWS)
+                if is_narrow and taps == 1 and depth * ROWS < NARROW_AHEAD:
+                    _prefetch_run(x + (sources[tile * ROWS] + 2 * NARROW_AHEAD), ROWS * depth)
                 if adds_bfloat16 or rounds:
                     tile_ops.prefetch_bfloat16_tile(residual if adds_bfloat16 else y_bfloat16, rows)
-                if (not is_bfloat16 or blocks > 1) and not is_narrow:
+                if is_narrow and not is_bfloat16:
+                    _prefetch_run(y + (targets[tile * ROWS] + NARROW_AHEAD), ROWS * outputs)
+                elif not is_bfloat16 or blocks > 1:
                     tile_ops.prefetch_tile(a.residual + column if adds_residual and not is_bfloat16 else y, rows)
                 sums = tile_ops.load_tile(a.bias + column if block == 0 else a.zeros, tile_ops.strided_rows(0), count)
                 weights = block_weights

@@ -75,7 +75,7 @@ def _locate_runs(w: Geometry, b: Bands, runs: Ints) -> tuple[int, int]:
 @jit
 def _copy_band(b: Bands, x: Floats, sources: Ints, pixels: int, count: int, staged: Floats, cells: Ints) -> None:
     for first in range(0, pixels, ROWS):  # the tables end in copies, so this needs no remainder
-        rows = tile_ops.read_rows(sources + min(first + 2 * ROWS, pixels))
+        rows = tile_ops.read_rows(sources + min(first + 6 * ROWS, pixels))
         for c in range(0, count, LANES):
             source, target = activation_at(x, c), staged + c // LANES * b.plane
             tile_ops.prefetch_activations(source, rows)
@@ -161,7 +161,7 @@ def depthwise_weight_grad(a: DepthwiseWeightGradArgs, task: int, scratch: Floats
                     x = staged + (line * w.stride_y * w.stride_x * b.width + column) * LANES
                     dy = a.dy + (((image * w.out_height + top + line) * w.out_width + column) * w.channels + first)
                     for c in range(0, count, LANES):
-                        for pixel in range(SEGMENT, 2 * SEGMENT):
+                        for pixel in range(3 * SEGMENT, 4 * SEGMENT):
                             prefetch(dy + (pixel * w.channels + c))
                         own = segment_ops.load_segment(dy + c, w.channels, w.out_width - column, count - c)
                         for run in range(0, 3 * run_count, 3):

@@ -18,7 +18,8 @@ from resrun.kernels.intrinsics.tile_ops import PANEL, ROWS, VECTORS, Tile
 from resrun.kernels.pointer import Floats, Ints
 from resrun.kernels.training_arguments import ScaleGradArgs, UnpackArgs, WeightGradArgs
 
-PIXELS_AHEAD = 6  # how far the copies prefetch; the hardware does not follow strides this long
+# How far the copies prefetch, since the hardware does not follow long strides. Narrow pixels need the second.
+PIXELS_AHEAD, FLOATS_AHEAD = 6, 2048
 
 
 @jit
@@ -36,11 +37,12 @@ def _locate_pixels(w: Geometry, first: int, count: int, corners: Ints) -> None:
 @jit
 def _copy_gradients(dy: Floats, outputs: int, left: int, pixels: int, tiles: int, packed: Floats, size: int) -> None:
     """Pack dy as packed[tile, pixel, row]. A store may overrun into the next pixel, which is written afterwards."""
+    ahead = max(2 * PER_FLOAT, FLOATS_AHEAD // outputs)
     for pixel in range(0, pixels, PER_FLOAT):
         source = dy + pixel * outputs
         for line in range(0, tiles * ROWS, 16):
-            for later in range(2 * PER_FLOAT, 3 * PER_FLOAT):
-                prefetch(source + (later * outputs + line))
+            for later in range(PER_FLOAT):
+                prefetch(source + ((ahead + later) * outputs + line))
         for tile in range(tiles):
             for row in range(0, ROWS, LANES):
                 at = tile * ROWS + row
@@ -55,7 +57,6 @@ def _inputs_at(a: WeightGradArgs, source: Floats, corner: Ints, down: int, acros
     """Load a vector of x from `down` rows and `across` columns past a window's corner, or zeros in the padding."""
     w, y, x = a.window, corner[1] + down, corner[2] + across
     inside = (y >= 0) & (y < w.in_height) & (x >= 0) & (x < w.in_width)
-    prefetch(activation_at(source, corner[0] + PIXELS_AHEAD * w.stride_x * w.channels))
     return load_activations(activation_at(source, corner[0]) if inside else a.zeros, left)
 
 
@@ -69,7 +70,10 @@ def _copy_inputs(a: WeightGradArgs, run: int, vector: int, pixels: int, corners:
     channel = run * c.run_groups * c.group_inputs + k * LANES
     source = activation_at(a.x, (down * w.in_width + across) * w.channels + channel)
     left = c.groups * c.group_inputs - channel
+    ahead = activation_at(source, max(PIXELS_AHEAD, FLOATS_AHEAD // w.channels) * w.stride_x * w.channels)
     for pixel in range(0, pixels, PER_FLOAT):
+        for each in range(PER_FLOAT):
+            prefetch(activation_at(ahead, corners[3 * pixel] + each * w.stride_x * w.channels))
         values = _inputs_at(a, source, corners + 3 * pixel, down, across, left)
         if PER_FLOAT > 1:
             following, is_last = corners + 3 * (pixel + 1), pixel + 1 == pixels
