@@ -16,7 +16,6 @@ from resrun.kernels.intrinsics.tile_ops import PANEL, ROWS, UNROLL, VECTORS, Col
 from resrun.kernels.isa import CACHE_LINE
 from resrun.kernels.pointer import Floats, Ints
 
-
 NARROW_AHEAD = 1024  # floats that a layer with few outputs prefetches ahead
 
 
