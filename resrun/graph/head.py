@@ -7,7 +7,7 @@ from typing import NamedTuple
 from resrun.graph.graph import Graph, Node
 from resrun.graph.layer_ops import Dropout, LayerNorm
 from resrun.graph.ops import BatchNorm, Conv, Dense, GlobalAvgPool, Op, Product, Relu, Shape
-from resrun.graph.tensor_ops import Binary, Reduce, Reshape, Unary
+from resrun.graph.tensor_ops import ACTIVATIONS, Binary, Reduce, Reshape, Unary
 
 
 class Pooled(NamedTuple):
@@ -40,7 +40,7 @@ class Head:
         """Whether the output could be features: it is normalised, or follows an activation, as SqueezeNet's does."""
         after, last = self._tail[:-1], next(reversed(self._tail), None)
         if isinstance(last, Dense):
-            unlike_scores = Binary("divide"), Unary("gelu"), Unary("hardswish"), Unary("clip", 0, 6)
+            unlike_scores = Binary("divide"), *(ACTIVATIONS[name] for name in ("gelu", "hardswish", "relu6"))
             return any(op in unlike_scores or isinstance(op, Relu | BatchNorm | LayerNorm) for op in after)
         return not isinstance(last, Conv) or not all(
             isinstance(op, GlobalAvgPool | Reduce) or (isinstance(op, Unary) and op.function == "linear")

@@ -7,11 +7,11 @@ from typing import Any
 from resrun.errors import ShapeError, checked_count, checked_number
 from resrun.graph.layer_ops import GroupNorm, LayerNorm
 from resrun.graph.ops import AvgPool, BatchNorm, Conv, ConvTranspose, MaxPool, Pair, Shape, Window, require
-from resrun.graph.tensor_ops import Unary
+from resrun.graph.tensor_ops import ACTIVATIONS, Unary
 
 Size = int | Sequence[int]  # one number for both axes, or (height, width)
 
-RELU6 = Unary("clip", 0, 6)
+RELU6 = ACTIVATIONS["relu6"]
 
 
 def pair(name: str, size: object) -> Pair:

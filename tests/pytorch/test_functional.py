@@ -93,18 +93,22 @@ def test_activations(torch, name):
     assert_same_as_torch(torch, name, [np.array([-200, -90, -20, 1e-9, 20, 90, 200], np.float32)])
 
 
+def assert_norm_matches(torch, name, setting, x, weight, bias, dy):
+    x = x + 30  # far from zero, where a careless variance would cancel
+    tensors = [torch.tensor(array.astype(float), requires_grad=True) for array in (x, weight, bias)]
+    y = getattr(torch.nn.functional, name)(tensors[0], setting, *tensors[1:])
+    assert_close(getattr(F, name)(x, setting, weight, bias), y.detach().numpy(), 1e-4)
+    expected = torch.autograd.grad(y, tensors, torch.tensor(dy.astype(float)))
+    for ours, theirs in zip(getattr(F, f"{name}_backward")(dy, x, setting, weight, bias), expected, strict=True):
+        assert_close(ours, theirs.numpy(), 1e-4)
+
+
 @pytest.mark.parametrize(
     ("shape", "groups"), [((3, 12, 5, 7), 3), ((2, 70, 9), 70), ((4, 24), 2), ((1, 6, 3, 2, 5), 1)]
 )
 def test_group_norm(torch, shape, groups):
     x, weight, bias, dy = values(0, shape, shape[1:2], shape[1:2], shape)
-    x += 30  # far from zero, where a careless variance would cancel
-    tensors = [torch.tensor(array.astype(float), requires_grad=True) for array in (x, weight, bias)]
-    y = torch.nn.functional.group_norm(tensors[0], groups, *tensors[1:])
-    assert_close(F.group_norm(x, groups, weight, bias), y.detach().numpy(), 1e-4)
-    expected = torch.autograd.grad(y, tensors, torch.tensor(dy.astype(float)))
-    for ours, theirs in zip(F.group_norm_backward(dy, x, groups, weight, bias), expected, strict=True):
-        assert_close(ours, theirs.numpy(), 1e-4)
+    assert_norm_matches(torch, "group_norm", groups, x, weight, bias, dy)
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((3, 5, 7, 12), 1), ((2, 70, 9), 2), ((24,), 1), ((2, 6, 30, 50), 3)])
@@ -112,10 +116,4 @@ def test_layer_norm(torch, shape, axes):
     last = shape[-axes:]
     x, weight, bias, dy = values(0, shape, last, last, shape)
     assert_same_as_torch(torch, "layer_norm", [x], last, eps=0.1)
-    x += 30  # far from zero, where a careless variance would cancel
-    tensors = [torch.tensor(array.astype(float), requires_grad=True) for array in (x, weight, bias)]
-    y = torch.nn.functional.layer_norm(tensors[0], last, *tensors[1:])
-    assert_close(F.layer_norm(x, last, weight, bias), y.detach().numpy(), 1e-4)
-    expected = torch.autograd.grad(y, tensors, torch.tensor(dy.astype(float)))
-    for ours, theirs in zip(F.layer_norm_backward(dy, x, last, weight, bias), expected, strict=True):
-        assert_close(ours, theirs.numpy(), 1e-4)
+    assert_norm_matches(torch, "layer_norm", last, x, weight, bias, dy)

@@ -7,13 +7,18 @@ from typing import NamedTuple
 from resrun.errors import ModelError
 from resrun.graph.layers import blur_pool, squeeze_excite
 from resrun.graph.ops import Add, AvgPool, BatchNorm, Op, Relu, Window
-from resrun.graph.tensor_ops import Concat, Slice, Unary
+from resrun.graph.tensor_ops import ACTIVATIONS, Concat, Slice
 from resrun.models.families.builder import BodyBuilder, Geometry, Shapes
 from resrun.models.families.designs import design_for
 from resrun.models.families.variant import TENSORFLOW, Variant
 
 TENSORFLOW_EPS = 1e-3
-_ACTIVATIONS: dict[str, Op] = {"r": Relu(), "6": Unary("clip", 0, 6), "h": Unary("hardswish"), "s": Unary("silu")}
+_ACTIVATIONS: dict[str, Op] = {
+    "r": Relu(),
+    "6": ACTIVATIONS["relu6"],
+    "h": ACTIVATIONS["hardswish"],
+    "s": ACTIVATIONS["silu"],
+}
 
 
 class Unit(NamedTuple):

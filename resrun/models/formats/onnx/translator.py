@@ -26,6 +26,7 @@ from resrun.graph.ops import (
     require,
 )
 from resrun.graph.tensor_ops import (
+    ACTIVATIONS,
     Binary,
     Concat,
     Expand,
@@ -54,7 +55,7 @@ TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)  # the orders that move an image'
 Integers = Value | Sequence[int]  # an input in new opsets is often an attribute in old ones
 
 _PYTORCH_ROLES = {"mean": "running_mean", "variance": "running_var"}
-_FUSED_ACTIVATIONS = Unary("clip", 0, math.inf), Unary("clip", 0, 6), Unary("gelu"), Unary("silu"), Unary("hardswish")
+_FUSED_ACTIVATIONS = Unary("clip", 0, math.inf), *ACTIVATIONS.values()
 
 
 class Translator:
