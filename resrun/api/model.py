@@ -165,9 +165,10 @@ class Model:
         exact_jpeg: bool = False,
     ) -> Array:
         """The normalised (N, C, H, W) floats that `model(x)` takes, of all that `classify` takes."""
-        return Predictor(self._session, self._options(fit, image_size, None, exact_jpeg)).inputs(
-            _each_image(images, False)
-        )
+        given, each = images if isinstance(images, list | tuple) else [images], _each_image(images, False)
+        can_list = all(isinstance(image, str | os.PathLike | bytes | Image.Image | np.ndarray) for image in given)
+        predictor = Predictor(self._session, self._options(fit, image_size, None, exact_jpeg))
+        return predictor.inputs(list(each) if can_list else each)  # listing others would hold a copy of each
 
     def features(self, x: ArrayLike, stage: str = "layer4") -> Array:
         """The (N, C, H, W) output of "stem", or of "layer1" to "layer4", for normalised images."""

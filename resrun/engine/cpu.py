@@ -69,7 +69,7 @@ class CpuBackend:
         self._isa, source = tuning.tuned(isa)
         self._may_tune = source == tuning.UNMEASURED and budget.room >= COMPILER_BYTES
         self._weights, self._helpers = weights, Lane(threads)
-        self._kernel_sets = kernel_sets(graph, Target(isa, bfloat16=bfloat16))
+        self._kernel_sets = [*kernel_sets(graph, Target(isa, bfloat16=bfloat16)), "pixels"]
         self._winograd_safe = winograd_safe_weights(graph, weights)
         self._kept: dict[Buffer, Memory] = {}
         # These closures do not refer to `self`, so dropping a model frees its memory at once.

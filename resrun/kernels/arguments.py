@@ -463,3 +463,46 @@ class ReduceArgs(NamedTuple):
     length: int
     inner: int
     tasks: int
+
+
+class Axis(NamedTuple):
+    """One direction of a resize. The range `begin` to `end` of `side` pixels becomes `scaled` pixels."""
+
+    side: int
+    begin: float
+    end: float
+    scaled: int
+    first: int  # of the scaled pixels that are kept ...
+    count: int  # ... and their number
+    most_taps: int  # source pixels that one of them reads
+    most_read: int  # source pixels that they all read
+
+
+class ResizeArgs(NamedTuple):
+    """Addresses are plain numbers here and in `NormalizeArgs`, as these two kernels run outside any plan."""
+
+    picture: int  # rows of 4-byte pixels: red, green, blue and a spare byte
+    kept: int  # rows of 3-byte pixels
+    across: Axis
+    down: Axis
+    radius: int  # of the filter: 1 is bilinear, and 2 is bicubic
+    down_first: int  # the order of the two passes, each of which rounds to bytes
+    mirrored: int
+
+
+class Scaling(NamedTuple):
+    """An output channel is the pixels' byte number `channel`, times `scale`, minus `shift`."""
+
+    channel: int
+    scale: float
+    shift: float
+
+
+class NormalizeArgs(NamedTuple):
+    pixels: int  # of 3 bytes each
+    y: int  # float32
+    count: int
+    channels_last: int
+    first: Scaling
+    second: Scaling
+    third: Scaling

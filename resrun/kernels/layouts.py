@@ -7,7 +7,7 @@ turns the result into pointers. So these functions run in Python and in Numba al
 
 from typing import Any, NamedTuple
 
-from resrun.kernels.arguments import Bands, Blocking, ConvArgs, Geometry
+from resrun.kernels.arguments import Bands, Blocking, ConvArgs, Geometry, ResizeArgs
 from resrun.kernels.isa import CACHE_LINE, MASK_BITS, MATRIX, SQUARE
 from resrun.system.counting import ceil_div
 
@@ -154,3 +154,11 @@ def matrix_weight_grad(words: int, reach: int, row_squares: int, plane_floats: i
     """A matrix that is being transposed; the copied dy; the copied x; each cell's offset in x or dy."""
     rows = row_squares * SQUARE * (words + CACHE_LINE)
     return MATRIX * MATRIX, rows, plane_floats, Table(2 * words + reach + CELLS_AHEAD)
+
+
+def resize(a: ResizeArgs, lanes: int) -> Layout:
+    """Each axis's filters, a transposed band of rows, two tiles, and the picture between the two passes."""
+    across, down = a.across, a.down
+    between = across.most_read * down.count if a.down_first else across.count * down.most_read
+    filters = Table(across.count * (2 + across.most_taps)), Table(down.count * (2 + down.most_taps))
+    return filters[0], filters[1], lanes * (across.most_read + lanes), lanes * lanes, lanes * lanes, between

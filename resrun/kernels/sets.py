@@ -47,6 +47,7 @@ KERNEL_SETS: dict[str, Kernels] = {
         forward.StandardiseArgs: "standardise.standardise",
         training.DropoutArgs: "dropout.dropout",
     },
+    "pixels": {forward.ResizeArgs: "pixels.resize", forward.NormalizeArgs: "pixels.normalize"},
     "weight-gradients": {
         training.WeightGradArgs: "weight_grad.weight_grad",
         training.UnpackArgs: "weight_grad.unpack",
@@ -105,7 +106,7 @@ KERNEL_SETS: dict[str, Kernels] = {
     "bfloat16-training-amx": {training.MatrixWeightGradArgs: "matrix_weight_grad.matrix_weight_grad"},
 }
 # These compile in seconds, usually beside a slower set, so they are not announced in the log.
-QUICK_SETS = {"winograd", "sparse", "tensors", "weight-gradients", "int8-winograd", "bfloat16-activations"}
+QUICK_SETS = {"winograd", "sparse", "tensors", "pixels", "weight-gradients", "int8-winograd", "bfloat16-activations"}
 QUICK_SETS |= {name for name in KERNEL_SETS if name.endswith(("amx", "depthwise-training"))}
 
 _SET_OF = {(kernel, "bfloat16" in name): name for name, kernels in KERNEL_SETS.items() for kernel in kernels}

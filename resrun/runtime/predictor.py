@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
+from operator import length_hint
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from resrun.data.images import pixel_kernels
 from resrun.data.images.loader import ImageSource, load_pixels, source_name
+from resrun.data.images.pixel_kernels import Pixels
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.backend import Array, Backend, Schedule, Workload
 from resrun.engine.partitions import MemoryPlan
@@ -20,6 +22,7 @@ from resrun.engine.scheduling import BATCH, STREAMING_BATCHES
 from resrun.engine.trace import Trace, span
 from resrun.errors import BudgetError, ImageError, ModelError, UsageError
 from resrun.graph.ops import Shape
+from resrun.kernels.isa import current_isa
 from resrun.runtime.session import PROBABILITIES, Session
 from resrun.system.machine import format_bytes
 from resrun.system.pool import ordered_map
@@ -28,7 +31,6 @@ LEAST_DECODE_BYTES = 24_000_000  # room for a camera's JPEG without unpacking th
 USUAL_DECODE_BYTES = 4_000_000  # for each thread, with photos of about a megapixel
 BATCHES_AHEAD = 2  # for each worker: one that runs and one that waits
 
-Pixels = NDArray[np.uint8]
 Outcome = tuple[ImageSource, Array | ImageError]
 T = TypeVar("T")
 
@@ -59,6 +61,13 @@ class PredictOrder:
 def with_helpers(session: Session, task: Callable[[], T]) -> T:
     """Run `task` on rank 0, while the other ranks run their share of its images through their own `session`."""
     return session.runtime.ranks.lead(task, lambda order, images: order.carry_out(session, images))
+
+
+def load_pixel_kernels(session: Session) -> None:
+    """Have this process resize and normalise in kernels. Without room to compile them, Pillow and NumPy do it."""
+    if session.runtime.backend == "CPU" and not pixel_kernels.are_loaded():
+        with suppress(BudgetError):
+            pixel_kernels.use(session.budget.libraries(["pixels"], current_isa())[0].addresses)
 
 
 class NotFiniteError(ModelError):
@@ -118,6 +127,7 @@ class Predictor:
     def run(self, schedule: Schedule, images: Sequence[ImageSource]) -> list[Callable[[], Array]]:
         """One batch, decoded on this thread. For each image, a call that gives its value or raises its own error."""
         backend = self.session.backend
+        load_pixel_kernels(self.session)
         with backend.reserve(len(images) * self.workload(1).bytes_per_image) as room:
             batch = [(image, self._decode(backend, room, image)) for image in images]
             outcomes = self._compute(backend, schedule, batch, _keep_value_only)
@@ -141,20 +151,27 @@ class Predictor:
     def pixels(self, images: Iterable[ImageSource]) -> Generator[Pixels | ImageError, None, None]:
         """Yield each image as the uint8 square that the network would see, without running the network."""
         backend, held = self.session.backend, 3 * self.options.preprocessing.size**2 * (self._threads + 2)
+        load_pixel_kernels(self.session)
         with backend.reserve(held) as room:
-            yield from ordered_map(partial(self._decode, backend, room), images, self._threads, self._threads + 1)
+            decode = partial(self._decode, backend, room)
+            if self._threads == 1 or length_hint(images) == 1:  # handing over to a thread would only add time
+                yield from map(decode, images)
+            else:
+                yield from ordered_map(decode, images, self._threads, self._threads + 1)
 
     def inputs(self, images: Iterable[ImageSource]) -> Array:
-        """The images as one normalised NCHW batch. Raises the first ImageError."""
-        preprocessing = self.options.preprocessing
-
-        def normalised(pixels: Pixels | ImageError) -> Array:
-            if isinstance(pixels, ImageError):
-                raise pixels
-            return preprocessing.normalize(pixels[None]).reshape(preprocessing.shape)
-
+        """The images as one normalised NCHW batch, fastest from a list. Raises the first ImageError."""
+        preprocessing, count = self.options.preprocessing, 0
+        x = np.empty((length_hint(images), *preprocessing.shape), np.float32)
         with closing(self.pixels(images)) as squares:
-            return np.fromiter(map(normalised, squares), np.dtype((np.float32, preprocessing.shape)))
+            for count, pixels in enumerate(squares, 1):
+                if isinstance(pixels, ImageError):
+                    raise pixels
+                if count > len(x):
+                    x.resize((count + count // 4, *preprocessing.shape), refcheck=False)
+                preprocessing.normalize_into(x[count - 1], pixels)
+        x.resize((count, *preprocessing.shape), refcheck=False)
+        return x
 
     def map_here(
         self, images: Iterable[ImageSource], keep: Callable[[Pixels, Array], T]
@@ -168,6 +185,7 @@ class Predictor:
         load = self.workload(len(first))
         schedule = backend.schedule(load)
         backend.prepare()
+        load_pixel_kernels(self.session)
         ahead = BATCHES_AHEAD * schedule.workers
         with backend.reserve(schedule.workers * schedule.batch * load.bytes_per_image) as room:
             decode = partial(self._decode, backend, room)

@@ -20,7 +20,7 @@ from resrun.evaluation.samples import Rows, Samples, Unreadable
 from resrun.evaluation.unseen import digests_of, refuse_unreadable
 from resrun.runtime.answers import embedder
 from resrun.runtime.observer import Observer
-from resrun.runtime.predictor import ImageOptions, NotFiniteError
+from resrun.runtime.predictor import ImageOptions, NotFiniteError, load_pixel_kernels
 from resrun.runtime.session import Session
 from resrun.system.counting import ceil_div
 from resrun.system.pool import ordered_map
@@ -56,6 +56,7 @@ def check_images(
     """
     budget, threads, ranks = session.budget, session.runtime.threads, session.runtime.ranks
     ledger, plain = Ledger(budget.room, 1), Augmentation(None, False)
+    load_pixel_kernels(session)
 
     def check(path: str) -> _Outcome:
         sizes = []

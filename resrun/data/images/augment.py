@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from resrun.data.images.decode import Reserve, open_picture
-from resrun.data.images.guards import quietly, under_our_pixel_limit
+from resrun.data.images.guards import quietly
 from resrun.data.images.loader import least_side
 from resrun.data.images.preprocessing import Preprocessing
-from resrun.data.images.resize import Size, make_square, working_bytes
+from resrun.data.images.resize import Size, make_square, resized, working_bytes
 from resrun.data.images.sources import ImageSource
 
 WIDEST_ASPECT = 4 / 3
@@ -34,13 +34,17 @@ def augmented_pixels(
 ) -> NDArray[np.uint8]:
     """(size, size, 3) RGB bytes, which depend on `random` alone. Reserves no less than `load_pixels` does."""
 
-    def view(picture: Image.Image) -> Image.Image:
-        least_area, resample = augmentation.least_area, Image.Resampling[preprocessing.interpolation.upper()]
-        if least_area is None:
-            return make_square(picture, preprocessing)
-        if preprocessing.fit != "crop":
-            picture, least_area = make_square(picture, preprocessing), max(least_area, LEAST_AREA_OF_SQUARE)
-        return picture.resize((preprocessing.size,) * 2, resample, _random_box(picture.size, least_area, random))
+    def view(picture: Image.Image) -> NDArray[np.uint8]:
+        least_area, box = augmentation.least_area, None
+        if least_area is not None:
+            if preprocessing.fit != "crop":
+                picture = Image.fromarray(make_square(picture, preprocessing))
+                least_area = max(least_area, LEAST_AREA_OF_SQUARE)
+            box = _random_box(picture.size, least_area, random)
+        mirrored = augmentation.flip and random.random() < 0.5
+        if box is None:
+            return make_square(picture, preprocessing, mirrored)
+        return resized(picture, (preprocessing.size,) * 2, preprocessing.interpolation, box, mirrored=mirrored)
 
     def working(size: Size) -> int:
         half_scaled = 4 * preprocessing.size * (math.ceil(WIDEST_ASPECT * min(size)) + preprocessing.size)
@@ -56,9 +60,7 @@ def augmented_pixels(
         ) as picture,
         quietly(),
     ):
-        square = under_our_pixel_limit(lambda: view(picture))
-        mirrors = augmentation.flip and random.random() < 0.5  # here, as a reversed array is slow to normalise
-        return np.array(square.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrors else square)
+        return view(picture)
 
 
 def _random_box(size: Size, least_area: float, random: np.random.Generator) -> tuple[int, int, int, int]:

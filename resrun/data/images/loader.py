@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.data.images.decode import ImageTooLargeError, Reserve, open_picture
-from resrun.data.images.guards import quietly, under_our_pixel_limit
+from resrun.data.images.guards import quietly
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.data.images.resize import make_square, working_bytes
 from resrun.data.images.sources import ImageSource, source_name
@@ -40,4 +40,4 @@ def load_pixels(
         ) as picture,
         quietly(),
     ):
-        return np.array(under_our_pixel_limit(lambda: make_square(picture, preprocessing)))
+        return make_square(picture, preprocessing)

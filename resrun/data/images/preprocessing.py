@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from resrun.data.images import pixel_kernels
 from resrun.errors import UsageError
 from resrun.system.pool import in_parts
 
@@ -87,22 +88,33 @@ class Preprocessing:
         self, pixels: Sequence[NDArray[np.uint8]] | NDArray[np.uint8], threads: int = 1
     ) -> NDArray[np.float32]:
         """N images of (H, W, 3) bytes -> normalised (N, C, H, W), as a view of channels-last memory."""
-        if (channels := len(self.mean)) not in (1, 3):
-            raise UsageError(f"this network takes {channels} channels, and pictures give 3, or 1 as grey")
+        self.require_pictures()
         height, width = pixels[0].shape[:2] if len(pixels) else (self.size, self.size)
-        order = slice(None, None, -1 if self.bgr else 1)
-        mean, std = np.array(self.mean[order]), np.array(self.std[order])
-        # NumPy is slow along an axis of 3.
-        scale, shift = np.tile(np.array([1 / (255 * std), mean / std], np.float32), width)
-        x = np.empty((len(pixels), height, width, channels), np.float32)
+        x = np.empty((len(pixels), height, width, len(self.mean)), np.float32).transpose(0, 3, 1, 2)
 
         def fill(images: slice) -> None:
             for given, image in zip(pixels[images], x[images], strict=True):
-                own = given[..., order]
-                image[...] = own if channels == 3 else (own @ np.array(LUMA, np.float32))[..., None]
-                rows = image.reshape(height, -1)
-                rows *= scale
-                rows -= shift
+                self.normalize_into(image, given)
 
         in_parts(fill, len(pixels), threads)
-        return x.transpose(0, 3, 1, 2)
+        return x
+
+    def normalize_into(self, image: NDArray[np.float32], pixels: NDArray[np.uint8]) -> None:
+        """Fill the (C, H, W) `image`, which may be a view of channels-last memory, from (H, W, 3) bytes."""
+        self.require_pictures()
+        if pixel_kernels.can_normalize(pixels, image):
+            pixel_kernels.normalize(pixels, image, self._scalings)
+            return
+        for plane, (channel, scale, shift) in zip(image, self._scalings, strict=True):
+            values = pixels[..., channel] if len(self.mean) == 3 else pixels @ np.array(LUMA, np.float32)
+            plane[...] = values * np.float32(scale) - np.float32(shift)
+
+    def require_pictures(self) -> None:
+        if (channels := len(self.mean)) not in (1, 3):
+            raise UsageError(f"this network takes {channels} channels, and pictures give 3, or 1 as grey")
+
+    @property
+    def _scalings(self) -> list[tuple[int, float, float]]:
+        """For each of the network's channels: the picture's channel, what multiplies it, and what is then taken off."""
+        scalings = [(k, 1 / (255 * std), self.mean[k] / std) for k, std in enumerate(self.std)]
+        return scalings[::-1] if self.bgr else scalings

@@ -2,9 +2,13 @@
 
 import math
 
+import numpy as np
 from PIL import Image
 
+from resrun.data.images import pixel_kernels
+from resrun.data.images.colour import Box, cut
 from resrun.data.images.footprint import stored_bytes
+from resrun.data.images.pixel_kernels import Pixels
 from resrun.data.images.preprocessing import Preprocessing
 
 Size = tuple[int, int]
@@ -19,29 +23,51 @@ _REDUCING_GAP = 32
 _FILTER_REACH = 3
 
 
-def make_square(picture: Image.Image, preprocessing: Preprocessing) -> Image.Image:
-    size, resample = preprocessing.size, Image.Resampling[preprocessing.interpolation.upper()]
-    width, height = _scaled_size(picture.size, preprocessing)
-    if preprocessing.fit == "crop":
-        left, top = round((width - size) / 2), round((height - size) / 2)
-        if not _is_strip(picture.size):
-            return picture.resize((width, height), resample).crop((left, top, left + size, top + size))
-        x0, x1, box_left, box_right = _window(picture.width, width, left, size)
-        y0, y1, box_top, box_bottom = _window(picture.height, height, top, size)
+def make_square(picture: Image.Image, preprocessing: Preprocessing, mirrored: bool = False) -> Pixels:
+    size, how = preprocessing.size, preprocessing.interpolation
+    scaled = width, height = _scaled_size(picture.size, preprocessing)
+    if preprocessing.fit == "crop" and _is_strip(picture.size):
+        x0, x1, box_left, box_right = _window(picture.width, width, -_centred(width, size), size)
+        y0, y1, box_top, box_bottom = _window(picture.height, height, -_centred(height, size), size)
         # Cut out first: Pillow holds `box` in float32, which is too coarse far along a strip.
-        middle = picture.crop((x0, y0, x1, y1))
-        return middle.resize((size, size), resample, (box_left, box_top, box_right, box_bottom))
-    scaled = picture.resize((width, height), resample, reducing_gap=_REDUCING_GAP)
-    if scaled.size == (size, size):
-        return scaled
-    square = Image.new("RGB", (size, size), preprocessing.mean_colour)
-    square.paste(scaled, (_centred(width, size), _centred(height, size)))
+        box = box_left, box_top, box_right, box_bottom
+        return resized(cut(picture, (x0, y0, x1, y1)), (size, size), how, box, mirrored=mirrored)
+    left, top = _centred(width, size), _centred(height, size)
+    kept = max(0, -left), max(0, -top), min(width, size - left), min(height, size - top)
+    gap = None if preprocessing.fit == "crop" else _REDUCING_GAP
+    part = resized(picture, scaled, how, kept=kept, mirrored=mirrored, reducing_gap=gap)
+    rows, columns, _ = part.shape
+    if rows == columns == size:
+        return part
+    left, top = size - max(0, left) - columns if mirrored else max(0, left), max(0, top)
+    square = np.empty((size, size, 3), np.uint8)
+    square[...] = np.full((size, 3), np.clip(preprocessing.mean_colour, 0, 255), np.uint8)  # by rows, for speed
+    square[top : top + rows, left : left + columns] = part
     return square
+
+
+def resized(
+    picture: Image.Image,
+    size: Size,
+    interpolation: str,
+    box: tuple[float, float, float, float] | None = None,
+    *,
+    kept: Box | None = None,
+    mirrored: bool = False,
+    reducing_gap: int | None = None,
+) -> Pixels:
+    """The bytes of Pillow's `picture.resize(size, interpolation, box, reducing_gap).crop(kept)`, perhaps mirrored."""
+    box, kept = box or (0, 0, *picture.size), kept or (0, 0, *size)
+    reduces = reducing_gap and max(picture.width / size[0], picture.height / size[1]) >= 2 * reducing_gap
+    if not reduces and pixel_kernels.can_resize(picture, interpolation):
+        return pixel_kernels.resize(picture, size, interpolation, box, kept, mirrored)
+    part = cut(picture.resize(size, Image.Resampling[interpolation.upper()], box, reducing_gap), kept)
+    return np.array(part.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else part)
 
 
 def working_bytes(size: Size, preprocessing: Preprocessing) -> int:
     """An upper bound on what `make_square` allocates for a picture of this size, and on copying out its result."""
-    scaled, copied = _scaled_size(size, preprocessing), 0
+    whole, scaled, copied = size, _scaled_size(size, preprocessing), 0
     if preprocessing.fit != "crop":
         reduced = tuple(min(side, 2 * _REDUCING_GAP * target) for side, target in zip(size, scaled, strict=True))
         if reduced != size:
@@ -54,7 +80,8 @@ def working_bytes(size: Size, preprocessing: Preprocessing) -> int:
         copied = stored_bytes("RGB", size)
     half_scaled = 4 * max(scaled[0] * size[1], size[0] * scaled[1])
     filter_tables = 8 * (2 * _FILTER_REACH + 2) * (sum(size) + sum(scaled))
-    return copied + half_scaled + filter_tables + stored_bytes("RGB", scaled) + 16 * preprocessing.size**2
+    band = pixel_kernels.band_bytes(size[0]) if size == whole or preprocessing.fit == "crop" else 0
+    return copied + half_scaled + filter_tables + band + stored_bytes("RGB", scaled) + 16 * preprocessing.size**2
 
 
 def _centred(side: int, size: int) -> int:

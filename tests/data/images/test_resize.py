@@ -28,8 +28,8 @@ def test_a_strip_is_cropped_alike_without_scaling_all_of_it(size, resize, interp
 def test_extreme_shapes_take_little_memory(size, fit):
     preprocessing = Preprocessing(fit=fit)
     square = make_square(Image.new("RGB", size, (10, 200, 90)), preprocessing)
-    assert square.size == (224, 224)
-    assert distance(square.getpixel((111, 111)), (10, 200, 90)) <= 1
+    assert square.shape == (224, 224, 3)
+    assert distance(square[111, 111], (10, 200, 90)) <= 1
     assert working_bytes(size, preprocessing) < 20e6
 
 
