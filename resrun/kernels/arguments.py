@@ -465,7 +465,7 @@ class ReduceArgs(NamedTuple):
     tasks: int
 
 
-class Axis(NamedTuple):
+class ResizeAxis(NamedTuple):
     """One direction of a resize. The range `begin` to `end` of `side` pixels becomes `scaled` pixels."""
 
     side: int
@@ -483,8 +483,8 @@ class ResizeArgs(NamedTuple):
 
     picture: int  # rows of 4-byte pixels: red, green, blue and a spare byte
     kept: int  # rows of 3-byte pixels
-    across: Axis
-    down: Axis
+    across: ResizeAxis
+    down: ResizeAxis
     radius: int  # of the filter: 1 is bilinear, and 2 is bicubic
     down_first: int  # the order of the two passes, each of which rounds to bytes
     mirrored: int

@@ -4,7 +4,7 @@ Each pass is a weighted sum of rows, in vectors. The horizontal pass therefore w
 """
 
 from resrun.kernels import layouts
-from resrun.kernels.arguments import Axis, NormalizeArgs, ResizeArgs, Scaling
+from resrun.kernels.arguments import NormalizeArgs, ResizeArgs, ResizeAxis, Scaling
 from resrun.kernels.intrinsics import pixel_ops
 from resrun.kernels.intrinsics.pixel_ops import FRACTION_BITS, add_weighted, transpose
 from resrun.kernels.intrinsics.primitive import carve, floats_at, jit
@@ -26,7 +26,7 @@ def _weight(distance: float, radius: int) -> float:
 
 
 @jit
-def _fill_filters(filters: Ints, axis: Axis, radius: int, mirrored: int) -> tuple[int, int]:
+def _fill_filters(filters: Ints, axis: ResizeAxis, radius: int, mirrored: int) -> tuple[int, int]:
     """Returns the first source pixel that is read, and how many are. Each filter's START counts from that one.
 
     Rounding decides some weights, so the arithmetic is in Pillow's order, and in float64 but for the box.

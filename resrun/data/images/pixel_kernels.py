@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from resrun.kernels import layouts
-from resrun.kernels.arguments import Axis, NormalizeArgs, ResizeArgs
+from resrun.kernels.arguments import NormalizeArgs, ResizeArgs, ResizeAxis
 
 Pixels = NDArray[np.uint8]
 
@@ -97,12 +97,14 @@ def resize(
     return pixels
 
 
-def _axis(side: int, begin: float, end: float, scaled: int, first: int, last: int, radius: int) -> Axis:
+def _axis(side: int, begin: float, end: float, scaled: int, first: int, last: int, radius: int) -> ResizeAxis:
     if not (0 <= begin < end <= side and 0 <= first < last <= scaled):  # the kernel checks no bounds
         raise ValueError(f"cannot resize {begin} to {end} of {side} pixels, and keep {first} to {last} of {scaled}")
     step = (end - begin) / scaled
     taps = math.ceil(2 * radius * max(step, 1)) + 3  # with room for the kernel's rounding of the box to float32
-    return Axis(side, begin, end, scaled, first, last - first, taps, min(side, math.ceil((last - first) * step) + taps))
+    return ResizeAxis(
+        side, begin, end, scaled, first, last - first, taps, min(side, math.ceil((last - first) * step) + taps)
+    )
 
 
 def can_normalize(pixels: NDArray[Any], image: NDArray[Any]) -> bool:
