@@ -473,7 +473,7 @@ class ResizeAxis(NamedTuple):
     end: float
     scaled: int
     first: int  # of the scaled pixels that are kept ...
-    count: int  # ... and their number
+    kept: int  # ... and their number
     most_taps: int  # source pixels that one of them reads
     most_read: int  # source pixels that they all read
 
@@ -501,7 +501,7 @@ class Scaling(NamedTuple):
 class NormalizeArgs(NamedTuple):
     pixels: int  # of 3 bytes each
     y: int  # float32
-    count: int
+    length: int  # in pixels
     channels_last: int
     first: Scaling
     second: Scaling

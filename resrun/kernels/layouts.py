@@ -159,6 +159,6 @@ def matrix_weight_grad(words: int, reach: int, row_squares: int, plane_floats: i
 def resize(a: ResizeArgs, lanes: int) -> Layout:
     """Each axis's filters, a transposed band of rows, two tiles, and the picture between the two passes."""
     across, down = a.across, a.down
-    between = across.most_read * down.count if a.down_first else across.count * down.most_read
-    filters = Table(across.count * (2 + across.most_taps)), Table(down.count * (2 + down.most_taps))
+    between = across.most_read * down.kept if a.down_first else across.kept * down.most_read
+    filters = Table(across.kept * (2 + across.most_taps)), Table(down.kept * (2 + down.most_taps))
     return filters[0], filters[1], lanes * (across.most_read + lanes), lanes * lanes, lanes * lanes, between

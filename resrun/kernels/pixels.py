@@ -34,11 +34,11 @@ def _fill_filters(filters: Ints, axis: ResizeAxis, radius: int, mirrored: int) -
     step = (axis.end - axis.begin) * 1.0 / axis.scaled
     stretch = max(step, 1.0)
     reach, shrink, origin, end = radius * stretch, 1 / stretch, 0, 0
-    for at in range(axis.count):
+    for at in range(axis.kept):
         centre = axis.begin + (axis.first + at + 0.5) * step
         start, end = max(0, int(centre - reach + 0.5)), min(axis.side, int(centre + reach + 0.5))
         origin = origin if at else start
-        own = filters + (axis.count - 1 - at if mirrored else at) * (WEIGHTS + axis.most_taps)
+        own = filters + (axis.kept - 1 - at if mirrored else at) * (WEIGHTS + axis.most_taps)
         own[START], own[TAPS] = start - origin, end - start
         total = 0.0
         for source in range(start, end):
@@ -79,13 +79,13 @@ def resize(a: ResizeArgs, task: int, scratch: Floats) -> None:
     for turn in range(2):
         kept = a.kept if turn else 0
         if turn != a.down_first:
-            height = a.down.count
+            height = a.down.kept
             for y in range(height):
                 own = down + y * (WEIGHTS + a.down.most_taps)
                 for x in range(0, width, LANES):
                     _put(between, kept, y * width + x, _filtered(source + x, stride, own, width - x), width - x)
         else:
-            read, width = width, a.across.count
+            read, width = width, a.across.kept
             for y in range(0, height, LANES):
                 for x in range(0, read, LANES):
                     transpose(source + (y * stride + x), stride, height - y, read - x, band + x * LANES)
@@ -107,8 +107,8 @@ def _scaled(pixels: Vector, scaling: Scaling) -> Vector:
 @jit
 def normalize(a: NormalizeArgs, task: int, scratch: Floats) -> None:
     """It rounds the product before it subtracts, as NumPy does."""
-    for at in range(0, a.count, LANES):
-        count = a.count - at
+    for at in range(0, a.length, LANES):
+        count = a.length - at
         pixels = pixel_ops.load_rgb(a.pixels + 3 * at, count)
         first, second, third = _scaled(pixels, a.first), _scaled(pixels, a.second), _scaled(pixels, a.third)
         if a.channels_last:
@@ -116,5 +116,5 @@ def normalize(a: NormalizeArgs, task: int, scratch: Floats) -> None:
         else:
             y = floats_at(a.y) + at
             store(y, first, count)
-            store(y + a.count, second, count)
-            store(y + 2 * a.count, third, count)
+            store(y + a.length, second, count)
+            store(y + 2 * a.length, third, count)

@@ -27,6 +27,7 @@ _PILLOW_CHOOSES_ORDER, _TALLEST = int(PIL.__version__.partition(".")[0]) >= 13, 
 
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)  # which releases the GIL
 _RESIZE_WORDS, _NORMALIZE_WORDS = struct.Struct("2q" + "q2d5q" * 2 + "3q"), struct.Struct("4q" + "q2d" * 3)
+_allocator: Any = Image.core  # type: ignore[attr-defined]
 _kernels: dict[type, Callable[[bytes, int, int], None]] = {}
 
 
@@ -66,8 +67,8 @@ def can_resize(picture: Image.Image, interpolation: str) -> bool:
         and interpolation in _RADII
         and picture.mode == "RGB"
         and height <= _TALLEST * width
-        and 0 < 4 * width * height <= Image.core.get_block_size()
-        and Image.core.get_alignment() == 1
+        and 0 < 4 * width * height <= _allocator.get_block_size()
+        and _allocator.get_alignment() == 1
         and not picture.im.readonly
     )
 
@@ -89,9 +90,9 @@ def resize(
     samples = _in_capsule(capsule, b"arrow_array")[0].children[0][0]
     if (samples.length, samples.offset) != (4 * width * height, 0):
         raise AssertionError(f"Pillow exported {samples.length} bytes for {width}x{height} pixels")
-    pixels = np.empty((down.count, across.count, 3), np.uint8)
+    pixels = np.empty((down.kept, across.kept, 3), np.uint8)
     a = ResizeArgs(samples.buffers[1], _address(pixels), across, down, radius, down_first, mirrored)
-    words = sum(2 * part.length if isinstance(part, tuple) else part for part in layouts.resize(a, _MOST_LANES))
+    words = sum(part if isinstance(part, int) else 2 * part.length for part in layouts.resize(a, _MOST_LANES))
     scratch = np.empty(words, np.float32)
     _kernels[ResizeArgs](_RESIZE_WORDS.pack(*a[:2], *across, *down, *a[4:]), 0, _address(scratch))
     return pixels
@@ -102,15 +103,15 @@ def _axis(side: int, begin: float, end: float, scaled: int, first: int, last: in
         raise ValueError(f"cannot resize {begin} to {end} of {side} pixels, and keep {first} to {last} of {scaled}")
     step = (end - begin) / scaled
     taps = math.ceil(2 * radius * max(step, 1)) + 3  # with room for the kernel's rounding of the box to float32
-    return ResizeAxis(
-        side, begin, end, scaled, first, last - first, taps, min(side, math.ceil((last - first) * step) + taps)
-    )
+    read = min(side, math.ceil((last - first) * step) + taps)
+    return ResizeAxis(side, begin, end, scaled, first, last - first, taps, read)
 
 
 def can_normalize(pixels: NDArray[Any], image: NDArray[Any]) -> bool:
     return (
         are_loaded()
-        and (pixels.dtype, image.dtype) == (np.uint8, np.float32)
+        and pixels.dtype == np.uint8
+        and image.dtype == np.float32
         and image.shape == (3, *pixels.shape[:2])
         and pixels.shape[2:] == (3,)
         and pixels.flags.c_contiguous
