@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from resrun.engine.trace import ChromeTrace, Trace
@@ -52,7 +53,9 @@ def classify(request: Classify, observer: Observer) -> int:
         if to.report:  # before the plan, which must leave room for it
             from resrun.jobs.sinks.report import Report, ReportSink
 
-            sinks.append(ReportSink(Report(to.report, session, options, observer), request.inputs.named, least))
+            report = Report(to.report, session, options, observer)
+            predictor = report.watching(count, partial(ranking.predictor, session))
+            sinks.append(ReportSink(report, request.inputs.named, least))
         if plan := predictor.memory_plan(count):
             observer.planned(plan)
         session.backend.prepare()

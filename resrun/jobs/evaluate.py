@@ -15,7 +15,7 @@ from resrun.jobs.sinks.lines import check_text_output, lines_to
 from resrun.jobs.sinks.scores import lines_of, predictions_to
 from resrun.models.sources import unless_built_in
 from resrun.runtime.observer import Observer
-from resrun.runtime.predictor import ImageOptions
+from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.white_level import preprocessing_for
 from resrun.system.outputs import OutputFile
 from resrun.system.text import printable, terminal_width
@@ -45,6 +45,9 @@ def evaluate(request: Evaluate, observer: Observer) -> int:
     report = Report(to.report, session, options, observer) if to.report else None
     samples = samples_for(session, dataset, request.include_trained, observer)
     reserve_scores(session, len(samples))
+    if report:
+        logits = session.network.scoring_graph.outputs[0]
+        options = report.watching(len(samples), partial(Predictor, session, output=logits)).options
     with ExitStack() as stack:
         listeners: list[Listener] = [report.scored] if report else []
         if request.predictions:

@@ -66,26 +66,27 @@ def class_rows(weight: Array | None, channels: int, classes: Collection[int], bi
     return {k: np.eye(1, channels, k, np.float32)[0] if weight is None else weight[k].flatten() for k in classes}
 
 
-def before_neck(rows: Array, neck: Sequence[Node], weights: Mapping[str, Array], features: Array) -> Array:
-    """The classifier's rows, (K, width), as weights for the channels of one image's features, (C, H, W)."""
-    if not neck:
-        return rows
-    *earlier, node = neck
-    x: Exact = features.mean((1, 2), np.float64)[None]
-    for layer in earlier:
-        x = _output(layer, weights, x)
-    if isinstance(node.op, Product):
-        rows = rows @ weights[node.inputs["weight"]].reshape(rows.shape[1], -1)
-    elif isinstance(node.op, LayerNorm):
-        rows = rows * weights[node.inputs["weight"]] / np.float32(math.sqrt(x.var() + node.op.eps))
-        rows = rows - rows.mean(1, keepdims=True)
-    else:  # BatchNorm or an activation, which acts on each channel alone
-        above, below = (_output(node, weights, x + step) for step in (_STEP, -_STEP))
-        rows = rows * ((above - below) / (2 * _STEP)).astype(np.float32)
-    return before_neck(rows, earlier, weights, features)
+def before_neck(rows: Array, neck: Sequence[Node], weights: Mapping[str, Exact], pooled: Exact) -> Array:
+    """The classifier's rows, (K, width), as weights for the channels of the pooled features, (K, C) or (1, C).
+
+    It works in float64, so that a map's bytes do not depend on which images share a batch.
+    """
+    inputs, slopes = [pooled], rows.astype(np.float64)
+    for node in neck[:-1]:
+        inputs.append(_output(node, weights, inputs[-1]))
+    for node, x in reversed(list(zip(neck, inputs, strict=False))):
+        if isinstance(node.op, Product):
+            slopes = slopes @ weights[node.inputs["weight"]].reshape(slopes.shape[1], -1)
+        elif isinstance(node.op, LayerNorm):
+            slopes = slopes * weights[node.inputs["weight"]] / np.sqrt(x.var(1, keepdims=True) + node.op.eps)
+            slopes = slopes - slopes.mean(1, keepdims=True)
+        else:  # BatchNorm or an activation, which acts on each channel alone
+            above, below = (_output(node, weights, x + step) for step in (_STEP, -_STEP))
+            slopes = slopes * (above - below) / (2 * _STEP)
+    return slopes.astype(np.float32)
 
 
-def _output(node: Node, weights: Mapping[str, Array], x: Exact) -> Exact:
+def _output(node: Node, weights: Mapping[str, Exact], x: Exact) -> Exact:
     if not isinstance(node.op, Product):
         return compute(node, {**weights, node.inputs["x"]: x})[node.output]
     weight, bias = weights[node.inputs["weight"]], weights[node.inputs["bias"]] if "bias" in node.inputs else 0
@@ -98,6 +99,8 @@ def activation_maps(features: Array, rows: Sequence[Array]) -> NDArray[np.uint8]
     The others share that scale. Scaled alone, a class with no evidence anywhere would light up the background.
     """
     size = min(features.shape[2], LONGEST_SIDE), min(features.shape[1], LONGEST_SIDE)
-    full = (Image.fromarray(np.einsum("chw,c->hw", features, row)) for row in rows)
-    maps = np.nan_to_num([np.asarray(each.resize(size, Image.Resampling.BOX)) for each in full]).astype(np.float64)
+    each = [np.einsum("chw,c->hw", features, row) for row in rows]
+    if size[::-1] != features.shape[1:]:
+        each = [np.asarray(Image.fromarray(full).resize(size, Image.Resampling.BOX)) for full in each]
+    maps = np.nan_to_num(each).astype(np.float64)
     return np.asarray(np.round(255 * (maps - maps[0].min()) / (np.ptp(maps[0]) or 1)).clip(0, 255), np.uint8)

@@ -17,7 +17,6 @@ from resrun.report.tables import tables
 from resrun.report.tally import BANDS, TalliedImage, Tally
 from resrun.report.text import LONGEST_NAME, LONGEST_PATH, clipped
 from resrun.runtime.observer import Observer
-from resrun.runtime.predictor import ImageOptions
 from resrun.runtime.session import Session
 from resrun.system.atomic import replacing
 from resrun.system.text import counted, printable
@@ -45,7 +44,7 @@ def write_page(
     path: Path,
     contents: Contents,
     session: Session,
-    options: ImageOptions,
+    pictures_of: Callable[[Sequence[TalliedImage]], Pictures],
     observer: Observer,
 ) -> None:
     tally, evaluation = contents.tally, contents.evaluation
@@ -60,7 +59,7 @@ def write_page(
         return int(tally.predicted[int(entry.flagged), entry.predicted])
 
     shown = tally.chosen(cell_size)
-    pictures = Pictures(shown, session, options)
+    pictures = pictures_of(shown)
     epochs = curves.thinned(contents.history) if contents.history else []
     values = {
         "shown": len(shown),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from operator import length_hint
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,17 @@ Outcome = tuple[ImageSource, Array | ImageError]
 T = TypeVar("T")
 
 
+class Onlooker(Protocol):
+    """Sees each batch that runs in this process, on the worker's thread, in no order."""
+
+    @property
+    def value(self) -> str | None:
+        """A graph value that it wants to see too."""
+
+    def see(self, images: Sequence[ImageSource], squares: Sequence[Pixels], scores: Array, value: Array | None) -> None:
+        """The batch's readable images, their pixels, the predictor's output for them, and `value`."""
+
+
 @dataclass(frozen=True)
 class ImageOptions:
     preprocessing: Preprocessing
@@ -45,6 +56,7 @@ class ImageOptions:
     result_bytes: int = 0  # the size of each image's result, if it is large enough to matter
     also: str | None = None  # a second graph value, concatenated after the first
     only: bool = False  # whether the process will run no other images
+    onlooker: Onlooker | None = None
 
 
 @dataclass(frozen=True)
@@ -109,7 +121,7 @@ class Predictor:
 
     def map(self, images: Iterable[ImageSource]) -> Generator[Outcome, None, None]:
         """Yield (image, value or ImageError) in order, in constant memory. Under `with_helpers`, all ranks share it."""
-        session, order = self.session, PredictOrder(replace(self.options, trace=None), self._output)
+        session, order = self.session, PredictOrder(replace(self.options, trace=None, onlooker=None), self._output)
         backend, ranks = session.backend, session.runtime.ranks
         for image, value in ranks.map(
             lambda _, own: self.map_here(own, _keep_value_only), order, images, self._threads
@@ -223,12 +235,15 @@ class Predictor:
         good = [pixels for _, pixels in batch if not isinstance(pixels, ImageError)]
         rows: Iterator[Array] = iter(())
         if good:
-            trace = self.options.trace
+            trace, also, onlooker = self.options.trace, self.options.also, self.options.onlooker
             with span(trace, "infer", "batch", images=len(good)):
                 inputs = {self.session.network.graph.inputs[0]: self._input_batch(good)}
-                outputs = [self._output, *filter(None, [self.options.also])]
+                outputs = [self._output, *filter(None, [also, onlooker.value if onlooker else None])]
                 first, *more = backend.run(inputs, outputs, schedule, trace if trace and trace.layers else None)
-                rows = iter(np.hstack([first, more[0].reshape(len(good), -1)]) if more else first)
+                rows = iter(np.hstack([first, more[0].reshape(len(good), -1)]) if also else first)
+            if onlooker:
+                images = [image for image, pixels in batch if not isinstance(pixels, ImageError)]
+                onlooker.see(images, good, first, more[-1] if onlooker.value else None)
         return [
             (image, pixels if isinstance(pixels, ImageError) else keep(pixels, next(rows))) for image, pixels in batch
         ]

@@ -1,18 +1,19 @@
-"""`--report`: gathering a page from a job's results. It reads the images that it shows itself.
+"""`--report`: gathering a page from a job's results. It reads again the images that it did not see being run.
 
 Import it before the model is opened, so that the budget counts its code.
 """
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from resrun.engine.backend import Array
-from resrun.errors import OutputError, UsageError
+from resrun.errors import BudgetError, OutputError, UsageError
 from resrun.evaluation.samples import Unreadable
 from resrun.jobs.options import Destination
 from resrun.jobs.sinks.delivery import Sink
@@ -20,15 +21,17 @@ from resrun.jobs.sinks.formats import is_unsure
 from resrun.models.results import Evaluation, Result
 from resrun.models.tasks.label_sets import chosen_by
 from resrun.report.page import Contents, write_page
+from resrun.report.pictures import Keeper, Pictures
 from resrun.report.tally import Tally
 from resrun.runtime.observer import Observer
-from resrun.runtime.predictor import ImageOptions
+from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
 from resrun.system.outputs import OutputFile
 from resrun.system.text import counted
 
 log = logging.getLogger("resrun")
 
+SHARE_FOR_PICTURES = 1 / 8  # of the budget's room, so that keeping them seldom takes memory that the job could use
 _SIGNATURE = b'<meta name="generator" content="resrun '
 
 
@@ -57,9 +60,25 @@ class Report:
 
     def __init__(self, path: Path, session: Session, options: ImageOptions, observer: Observer) -> None:
         self._path, self._session, self._observer = path, session, observer
-        self._options = replace(options, batch_size=None, trace=None)
+        self._job_options, self._options = options, replace(options, batch_size=None, trace=None)
         self.tally, self.unreadable = Tally(len(session.network.classes)), Unreadable()
+        self._keeper: Keeper | None = None
         session.reserve("report", self.tally.most_bytes)
+
+    def watching(self, count: int, predictor_with: Callable[[ImageOptions], Predictor]) -> Predictor:
+        """The predictor for a job of `count` images. If memory is ample, it keeps their pictures for the page."""
+        session, options = self._session, self._job_options
+        keeper = Keeper(session.network, options, count)
+        if keeper.most_bytes <= SHARE_FOR_PICTURES * session.budget.room:
+            session.reserve("report's pictures", keeper.most_bytes)
+            predictor = predictor_with(replace(options, onlooker=keeper, result_bytes=keeper.bytes_per_image))
+            with suppress(BudgetError):
+                predictor.schedule(count)
+                self._keeper = keeper
+                return predictor
+            session.reserve("report's pictures", 0)
+            session.release()
+        return predictor_with(options)
 
     def scored(self, path: str, label: Any, logits: Array) -> None:
         """Tally one evaluated image, from its true label and its logits."""
@@ -77,7 +96,8 @@ class Report:
         contents = Contents(kind, subject, self.tally, self.unreadable, evaluation, **more)
         seen = self._options.preprocessing
         facts = {"Model": self._session.name, "Input": f"{seen.size} pixels, by {seen.fit}", **contents.facts}
-        write_page(self._path, replace(contents, facts=facts), self._session, self._options, self._observer)
+        pictures_of = partial(Pictures, session=self._session, options=self._options, keeper=self._keeper)
+        write_page(self._path, replace(contents, facts=facts), self._session, pictures_of, self._observer)
         log.info("Wrote the report %s.", self._path)
 
 
