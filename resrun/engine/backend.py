@@ -1,6 +1,6 @@
 """What the fast backend and the reference backend have in common."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -19,6 +19,21 @@ NamedTensors = Mapping[str, NDArray[Any]]
 
 BACKENDS = "CPU", "Interpreter"
 PRECISIONS = "float32", "bfloat16"
+
+
+@dataclass(frozen=True)
+class Unwritten:
+    """An input that `write` puts straight into the backend's own array, in whatever layout that has."""
+
+    shape: Shape
+    write: Callable[[Array], None]
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        self.write(x := np.empty(self.shape, np.float32))
+        return x
+
+
+Inputs = Mapping[str, Array | Unwritten]
 
 
 @dataclass(frozen=True)
@@ -86,7 +101,7 @@ class Backend(Protocol):
         """The thread pool on which the schedule's workers run."""
 
     def run(
-        self, inputs: Mapping[str, Array], outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None
+        self, inputs: Inputs, outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None
     ) -> list[Array]:
         """Compute the named values, in PyTorch's layouts. With `trace`, record an event for each layer."""
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from resrun.engine import scheduling, tuning
-from resrun.engine.backend import Array, Footprint, NamedTensors, Schedule, Workload
+from resrun.engine.backend import Array, Footprint, Inputs, NamedTensors, Schedule, Unwritten, Workload
 from resrun.engine.budget import Budget
 from resrun.engine.ledger import Ledger
 from resrun.engine.lowering import Target, kernel_sets, lower
@@ -134,14 +134,17 @@ class CpuBackend:
         return self._helpers if schedule.workers == self._threads else Lane(schedule.workers)
 
     def run(
-        self, inputs: Mapping[str, Array], outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None
+        self, inputs: Inputs, outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None
     ) -> list[Array]:
         shapes = tuple((name, x.shape) for name, x in inputs.items())
         plan = self._plan(shapes, tuple(outputs), self._target(schedule))
         process = self._process.get()
         with self._workspace(plan, process) as workspace, reusing_freed_memory() if schedule.once else nullcontext():
             for name, tensor in plan.inputs.items():
-                workspace.fill(tensor, inputs[name])
+                if isinstance(x := inputs[name], Unwritten):
+                    x.write(workspace.view(tensor))
+                else:
+                    workspace.fill(tensor, x)
             in_place = {name: np.require(inputs[name], np.float32, ("C", "A")) for name in inputs.keys() - plan.inputs}
             workspace.run(self._helpers, trace, in_place)
             return [workspace.view(plan.outputs[name]).astype(np.float32, order="C") for name in outputs]

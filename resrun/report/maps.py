@@ -102,5 +102,6 @@ def activation_maps(features: Array, rows: Sequence[Array]) -> NDArray[np.uint8]
     each = [np.einsum("chw,c->hw", features, row) for row in rows]
     if size[::-1] != features.shape[1:]:
         each = [np.asarray(Image.fromarray(full).resize(size, Image.Resampling.BOX)) for full in each]
-    maps = np.nan_to_num(each).astype(np.float64)
+    maps = np.array(each, np.float64)
+    maps[~np.isfinite(maps)] = 0
     return np.asarray(np.round(255 * (maps - maps[0].min()) / (np.ptp(maps[0]) or 1)).clip(0, 255), np.uint8)

@@ -73,7 +73,8 @@ class _Mapper:
         """The classifier's `rows` as weights for the channels of (N, C, H, W) features: of one image, or one each."""
         if not self.source.neck:
             return np.stack(rows)
-        return before_neck(np.stack(rows), self.source.neck, self._neck, features.mean((2, 3), np.float64))
+        pooled = np.einsum("nchw->nc", features, dtype=np.float64) / math.prod(features.shape[2:])
+        return before_neck(np.stack(rows), self.source.neck, self._neck, pooled)
 
 
 class Keeper:

@@ -15,7 +15,7 @@ from resrun.data.images import pixel_kernels
 from resrun.data.images.loader import ImageSource, load_pixels, source_name
 from resrun.data.images.pixel_kernels import Pixels
 from resrun.data.images.preprocessing import Preprocessing
-from resrun.engine.backend import Array, Backend, Schedule, Workload
+from resrun.engine.backend import Array, Backend, Schedule, Unwritten, Workload
 from resrun.engine.partitions import MemoryPlan
 from resrun.engine.plan import FLOAT_BYTES
 from resrun.engine.scheduling import BATCH, STREAMING_BATCHES
@@ -97,7 +97,7 @@ class Predictor:
         if self._output == PROBABILITIES:
             self.session.network.require_classifier()
         size, options = self.options.preprocessing.size, self.options
-        # Each image of a batch is held as floats and stacked, and as bytes in this batch and those that wait.
+        # Each image of a batch may be held as floats, and as bytes in this batch and those that wait.
         held = 3 * size * size * (4 + 1 + 2 * BATCHES_AHEAD)
         held += options.result_bytes * (BATCHES_AHEAD + 2)  # batches that wait, the caller's, and its last
         usual = min(count, self._threads) * USUAL_DECODE_BYTES
@@ -181,7 +181,7 @@ class Predictor:
                     raise pixels
                 if count > len(x):
                     x.resize((count + count // 4, *preprocessing.shape), refcheck=False)
-                preprocessing.normalize_into(x[count - 1], pixels)
+                preprocessing.normalize_into(x[count - 1 : count], [pixels])
         x.resize((count, *preprocessing.shape), refcheck=False)
         return x
 
@@ -222,8 +222,10 @@ class Predictor:
             except ImageError as error:
                 return type(error)(error.name, error.cause)  # without the traceback, which holds the pixels
 
-    def _input_batch(self, squares: list[Pixels]) -> Array:
-        return self.options.preprocessing.normalize(squares)
+    def _input_batch(self, squares: list[Pixels]) -> Array | Unwritten:
+        preprocessing = self.options.preprocessing
+        preprocessing.require_pictures()
+        return Unwritten((len(squares), *preprocessing.shape), partial(preprocessing.normalize_into, pixels=squares))
 
     def _compute(
         self,

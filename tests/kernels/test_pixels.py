@@ -145,7 +145,7 @@ def test_normalize_gives_numpys_bits_and_stays_in_its_buffer(isa, channels_last,
         image = guarded.empty(pixels.shape if channels_last else (3, *pixels.shape[:2]), np.float32)
         image = image.transpose(2, 0, 1) if channels_last else image
         assert pixel_kernels.can_normalize(pixels, image)
-        preprocessing.normalize_into(image, pixels)
+        preprocessing.normalize_into(image[None], [pixels])
         expected = (pixels * np.float32(1 / (255 * std)) - np.float32(mean / std)).transpose(2, 0, 1)
         assert np.array_equal(image, expected[::-1] if preprocessing.bgr else expected)
         guarded.check()

@@ -14,6 +14,7 @@ from PIL import Image
 
 import resrun
 from resrun.report import pictures as second_look
+from resrun.runtime import predictor
 from tests.commands import call, finish, measure, start
 from tests.interrupting import interrupted_after
 from tests.report.pages import Page, write_blotches, write_list, write_model
@@ -55,7 +56,7 @@ def test_a_resumed_job_has_the_whole_jobs_page_even_if_it_stopped_while_writing_
     flags = "--output=out", "--report", REPORT, "--min-probability=0.5"
     with interrupted_after(5):
         assert classify(*flags).status == 130
-    with mock.patch.object(second_look, "thumbnail", side_effect=KeyboardInterrupt):
+    with mock.patch.object(second_look.Pictures, "__iter__", side_effect=KeyboardInterrupt):
         assert classify(*flags, "--resume").status == 130
     assert sorted(os.listdir()) == ["m.safetensors", "out", "out.resume", "photos", "whole.html"]
     assert classify(*flags, "--resume").status == 0
@@ -65,7 +66,28 @@ def test_a_resumed_job_has_the_whole_jobs_page_even_if_it_stopped_while_writing_
     assert [card.texts for card in resumed.cards] == [card.texts for card in whole.cards]
 
 
-def test_an_image_that_has_gone_since_keeps_its_card(classify):
+@pytest.mark.parametrize("command", ["classify", "evaluate"])
+@pytest.mark.parametrize("neck", [False, True])
+def test_kept_pictures_spare_the_second_pass_and_give_its_page(tmp_path, monkeypatch, command, neck):
+    nn, images = resrun.nn, write_blotches(tmp_path / "photos", 12)
+    head = [nn.Linear(6, 6), nn.ReLU()] * neck + [nn.Linear(6, 3)]
+    net = nn.Sequential(nn.Conv2d(3, 6, 4, 4), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), *head)
+    resrun.create(net, image_size=32, seed=0).save("m.safetensors")
+    data = write_list(Path("list.txt"), images, [0, 1, 2] * 4) if command == "evaluate" else "photos"
+    pages, decodes = [], []
+    for kept in 12, 5, 0:
+        monkeypatch.setattr(second_look, "MOST_KEPT", kept)
+        with mock.patch.object(predictor, "load_pixels", wraps=predictor.load_pixels) as load:
+            assert call(command, data, "--model=m.safetensors", "--threads=1", f"--report={kept}.html").status == 0
+        pages.append(Path(f"{kept}.html").read_bytes())
+        decodes.append(load.call_count - 12)
+    assert pages[0] == pages[1] == pages[2]
+    mistakes = [len(card.maps) == 2 for card in Page(Path("0.html")).cards]  # whose label needs a map too
+    assert decodes == [sum(mistakes), sum(mistakes[:5]) + 7, 12]
+
+
+def test_an_image_that_has_gone_since_keeps_its_card(classify, monkeypatch):
+    monkeypatch.setattr(second_look, "MOST_KEPT", 0)
     look = second_look.Pictures.__iter__
     with mock.patch.object(second_look.Pictures, "__iter__", lambda self: os.remove("photos/1.png") or look(self)):
         assert classify("--report", REPORT).status == 0
@@ -105,7 +127,7 @@ def test_the_file_is_checked_before_anything_else(command):
 
 def test_a_failure_leaves_the_old_page(classify):
     REPORT.write_text("mine")
-    with mock.patch.object(second_look, "thumbnail", side_effect=OSError(28, "No space left on device")):
+    with mock.patch.object(second_look.Pictures, "_second_pass", side_effect=OSError(28, "No space left on device")):
         ending = classify("--report", REPORT, "--overwrite")
     assert (ending.status, len(ending.out.splitlines()), REPORT.read_text()) == (1, 12, "mine")
     assert "cannot write r.html: No space left" in ending.err

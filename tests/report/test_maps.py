@@ -98,7 +98,7 @@ def test_rows_pass_through_the_layers_after_the_pool(name, pictures):
     model = resrun.load(state := state_of(case), variant=case["variant"], image_size=64)
     graph = model._session.network.graph
     source, features = map_source(graph, (3, 64, 64)), model.features(IMAGES[:1], "layer4")[0]
-    rows = before_neck(state[source.weight], source.neck, state, features)
+    rows = before_neck(state[source.weight], source.neck, state, features[None].mean((2, 3), np.float64))
 
     def logits(pooled):
         values = state | {"avgpool": pooled[None]}

@@ -34,7 +34,7 @@ def test_images_that_wait_share_batches_and_may_be_cancelled(tiny_file, monkeypa
     model, run, sizes, started, go = resrun.load(tiny_file, 2), CpuBackend.run, [], threading.Event(), threading.Event()
 
     def held_back(self, inputs, *rest):
-        sizes.append(len(inputs["x"]))
+        sizes.append(inputs["x"].shape[0])
         started.set()
         assert go.wait(60)
         return run(self, inputs, *rest)

@@ -92,7 +92,7 @@ def identify(file: IO[bytes], name: str) -> Format:
             raise UnreadableError(cause)
     found = next((known for known in _FORMATS if re.match(known.signature, head, re.DOTALL)), None)
     # Most RAW files are TIFFs, whose first page is only a thumbnail.
-    if is_raw_name(name) and (found is None or found.name == "TIFF"):
+    if (found is None or found.name == "TIFF") and is_raw_name(name):
         raise UnreadableError(CAMERA_RAW)
     if found is None:
         raise UnreadableError("unknown format: we read JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP, GIF and PPM")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.data.images import pixel_kernels
+from resrun.data.images.pixel_kernels import Pixels
 from resrun.errors import UsageError
 from resrun.system.pool import in_parts
 
@@ -84,30 +85,25 @@ class Preprocessing:
         """The largest absolute value that a normalised pixel can have."""
         return max(max(mean, 1 - mean) / std for mean, std in zip(self.mean, self.std, strict=True))
 
-    def normalize(
-        self, pixels: Sequence[NDArray[np.uint8]] | NDArray[np.uint8], threads: int = 1
-    ) -> NDArray[np.float32]:
+    def normalize(self, pixels: Sequence[Pixels] | Pixels, threads: int = 1) -> NDArray[np.float32]:
         """N images of (H, W, 3) bytes -> normalised (N, C, H, W), as a view of channels-last memory."""
         self.require_pictures()
         height, width = pixels[0].shape[:2] if len(pixels) else (self.size, self.size)
         x = np.empty((len(pixels), height, width, len(self.mean)), np.float32).transpose(0, 3, 1, 2)
-
-        def fill(images: slice) -> None:
-            for given, image in zip(pixels[images], x[images], strict=True):
-                self.normalize_into(image, given)
-
-        in_parts(fill, len(pixels), threads)
+        in_parts(lambda images: self.normalize_into(x[images], pixels[images]), len(pixels), threads)
         return x
 
-    def normalize_into(self, image: NDArray[np.float32], pixels: NDArray[np.uint8]) -> None:
-        """Fill the (C, H, W) `image`, which may be a view of channels-last memory, from (H, W, 3) bytes."""
+    def normalize_into(self, x: NDArray[np.float32], pixels: Sequence[Pixels] | Pixels) -> None:
+        """As `normalize`, into `x`. It is fastest if each image's memory is dense, with channels first or last."""
         self.require_pictures()
-        if pixel_kernels.can_normalize(pixels, image):
-            pixel_kernels.normalize(pixels, image, self._scalings)
-            return
-        for plane, (channel, scale, shift) in zip(image, self._scalings, strict=True):
-            values = pixels[..., channel] if len(self.mean) == 3 else pixels @ np.array(LUMA, np.float32)
-            plane[...] = values * np.float32(scale) - np.float32(shift)
+        scalings = self._scalings
+        for image, given in zip(x, pixels, strict=True):
+            if pixel_kernels.can_normalize(given, image):
+                pixel_kernels.normalize(given, image, scalings)
+                continue
+            for plane, (channel, scale, shift) in zip(image, scalings, strict=True):
+                values = given[..., channel] if len(scalings) == 3 else given @ np.array(LUMA, np.float32)
+                plane[...] = values * np.float32(scale) - np.float32(shift)
 
     def require_pictures(self) -> None:
         if (channels := len(self.mean)) not in (1, 3):

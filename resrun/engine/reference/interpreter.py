@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.engine.backend import Array, Footprint, NamedTensors, Schedule, Workload
+from resrun.engine.backend import Array, Footprint, Inputs, NamedTensors, Schedule, Workload
 from resrun.engine.trace import Trace, span
 from resrun.graph.graph import Graph, Node
 from resrun.graph.ops import Op, Shape
@@ -68,9 +68,10 @@ class Interpreter:
         return Lane(schedule.workers)
 
     def run(
-        self, inputs: Mapping[str, Array], outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None
+        self, inputs: Inputs, outputs: Sequence[str], schedule: Schedule, trace: Trace | None = None
     ) -> list[Array]:
-        return interpret(self._graph.with_outputs(outputs), inputs, self._weights, trace)
+        arrays = {name: np.asarray(x) for name, x in inputs.items()}
+        return interpret(self._graph.with_outputs(outputs), arrays, self._weights, trace)
 
 
 def interpret(
