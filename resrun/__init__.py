@@ -23,13 +23,16 @@ if TYPE_CHECKING:
     from resrun import functional, nn
     from resrun.api.evaluation import audit, evaluate
     from resrun.api.model import Model, create, load
+    from resrun.api.optimizing import OptimizationResult, optimize
     from resrun.api.trainer import Trainer
     from resrun.api.training import TrainingResult, train
     from resrun.models.results import ClassScore, Evaluation, Finding, Prediction, Result
+    from resrun.optimization.findings import Candidate
     from resrun.training.history import Epoch
 
 __all__ = [
     "BudgetError",
+    "Candidate",
     "ClassScore",
     "DataError",
     "Epoch",
@@ -39,6 +42,7 @@ __all__ = [
     "ImageError",
     "Model",
     "ModelError",
+    "OptimizationResult",
     "OutputError",
     "Prediction",
     "Result",
@@ -53,6 +57,7 @@ __all__ = [
     "functional",
     "load",
     "nn",
+    "optimize",
     "train",
 ]
 
@@ -71,6 +76,9 @@ _HOMES = {
     "evaluate": "api.evaluation",
     "TrainingResult": "api.training",
     "train": "api.training",
+    "Candidate": "optimization.findings",
+    "OptimizationResult": "api.optimizing",
+    "optimize": "api.optimizing",
     "Trainer": "api.trainer",
 }
 

@@ -37,9 +37,13 @@ def train(
 
     A `model` that is passed in is copied, not changed. Ctrl-C and SIGTERM save, then raise KeyboardInterrupt.
     """
-    refuse_layers(model)
-    source = model._session if isinstance(model, Model) else model
-    session, *facts = job.train(
-        from_names(Train, options | {"data": data, "model": source, "backend": backend}), Observer()
-    )
+    request = from_names(Train, with_sessions(options | {"data": data, "model": model, "backend": backend}))
+    session, *facts = job.train(request, Observer())
     return TrainingResult(Model(session), *facts)  # type: ignore[arg-type]
+
+
+def with_sessions(options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with each loaded model as the session that a job takes."""
+    for name in "model", "teacher":
+        refuse_layers(options.get(name))
+    return {name: value._session if isinstance(value, Model) else value for name, value in options.items()}

@@ -178,6 +178,18 @@ def quantize(request: requests.QuantizeModel, console: Console) -> None:
     _end(failed)
 
 
+@_command("optimize flowers/ --model model.safetensors --unlabelled photos/ --output fast.safetensors", without=_GLOW)
+def optimize(request: requests.Optimize, console: Console) -> None:
+    """Write the fastest model that is about as accurate.
+
+    It tries int8, smaller images, and smaller networks that learn from a teacher, and times each on this CPU.
+    DATA is what the model was trained on. If no candidate is within --max-loss, it writes nothing, and exits with 1.
+    """
+    from resrun.jobs.optimize import optimize
+
+    _end(not optimize(request, console, lambda findings: print(tables.candidates_table(findings))).path)
+
+
 @_command("profile photos/ --model resnet18", without=f"{_PREPROCESSING} accumulate from_scratch lr memory {_GLOW}")
 def profile(request: requests.ProfileLayers, console: Console) -> None:
     """Time each layer, and show the kernel chosen for it."""

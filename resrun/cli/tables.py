@@ -1,4 +1,4 @@
-"""Memory plans and profiles, as text."""
+"""Memory plans, candidates and profiles, as text."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from resrun.system.text import counted, printable, table, terminal_width, wrappe
 if TYPE_CHECKING:
     from resrun.engine.partitions import MemoryPlan, PartitionSummary
     from resrun.engine.profile import LayerProfile, Profile
+    from resrun.optimization.findings import Findings
 
 _SIZES = "inputs", "outputs", "weights", "activations"
 
@@ -47,6 +48,14 @@ def _sizes(partition: "PartitionSummary") -> list[str]:
 
 def _quoted(*lines: str) -> str:
     return '"' + "\\n".join(printable(line).replace("\\", "\\\\").replace('"', '\\"') for line in lines) + '"'
+
+
+def candidates_table(findings: "Findings") -> str:
+    rows = [tuple(map(printable, row)) for row in findings.table()]
+    sentences = findings.method(), "", *findings.conclusion()
+    return "\n".join(
+        [table(rows, right=tuple(range(1, len(rows[0]) - 1))), "", *map(wrapped, map(printable, sentences))]
+    )
 
 
 def profile_tables(result: "Profile", images: int, threads: int) -> str:

@@ -13,12 +13,12 @@ from resrun.data.label_names import names_beside
 from resrun.data.lists.dataset import INTEGER, Dataset, plain_label
 from resrun.data.lists.labels import are_integers, label_indices, multi_hot_labels, spelling_key
 from resrun.data.lists.options import ListOptions
-from resrun.data.lists.packed import Picked
+from resrun.data.lists.packed import Chained, Picked
 from resrun.data.lists.tags import tags_of
 from resrun.evaluation.label_order import AS_WRITTEN, Orders, advice_on, fitting, orders_of
 from resrun.models import imagenet
 from resrun.models.network import Network
-from resrun.models.tasks.task import Labels
+from resrun.models.tasks.task import Labels, label_rows
 from resrun.models.trained_images import Digests
 
 MOST_UNREADABLE = 200  # that are kept by name
@@ -48,6 +48,7 @@ class Samples:
     digests: Digests | None = None  # of their files
     groups: NDArray[np.int64] | None = None  # a number above 0 for each --group-column value
     ids: Rows | None = None  # each image's number among all the images of a training run
+    soft_labels: NDArray[np.float16] | None = None  # (images, classes): probabilities to train on, from a teacher
 
     @classmethod
     def of(cls, dataset: Dataset, network: Network) -> "Samples":
@@ -70,9 +71,7 @@ class Samples:
         groups = np.fromiter(map(_group_number, dataset.groups), np.int64) if dataset.groups else None
         if multi_label:
             multi_hot = multi_hot_labels(dataset, classes, aliases | numbers, advice)
-            by_rarity = np.argsort(multi_hot.sum(0), kind="stable")
-            rarest = np.where(multi_hot.any(1), by_rarity[multi_hot[:, by_rarity].argmax(1)], by_rarity[-1])
-            return cls(dataset.paths, rarest, multi_hot=multi_hot, groups=groups)
+            return cls(dataset.paths, rarest_classes(multi_hot), multi_hot=multi_hot, groups=groups)
         indices = label_indices(dataset, classes, aliases | numbers, advice)
         orders = fitting(orders, labels) if orders and are_integers(list(labels)) else None
         return cls(dataset.paths, indices, orders, groups=groups)
@@ -85,12 +84,26 @@ class Samples:
         """The labels as a task takes them: class indices, or multi-hot rows for a multi-label model."""
         return self.labels if self.multi_hot is None else self.multi_hot
 
+    @property
+    def to_learn(self) -> Labels:
+        return self.truth if self.soft_labels is None else self.soft_labels
+
     def counts(self, classes: int) -> NDArray[np.int64]:
         return np.bincount(self.labels, minlength=classes) if self.multi_hot is None else np.sum(self.multi_hot, 0)
 
     def take(self, rows: Rows) -> "Samples":
         arrays = {name: each[rows] for name, each in vars(self).items() if isinstance(each, np.ndarray)}
         return replace(self, paths=Picked(self.paths, rows), **arrays)  # type: ignore[arg-type]
+
+    def joined(self, other: "Samples") -> "Samples":
+        """These samples and then the others, with the arrays that both have. One without soft labels gets its truth."""
+        parts = [self, other]
+        if soft := [each.soft_labels for each in parts if each.soft_labels is not None]:
+            rows = (label_rows(each.to_learn, soft[0].shape[1]).astype(np.float16, copy=False) for each in parts)
+            parts = [replace(each, soft_labels=own) for each, own in zip(parts, rows, strict=True)]
+        pairs = {name: [getattr(each, name) for each in parts] for name in vars(self)}
+        arrays = {name: np.concatenate(p) for name, p in pairs.items() if all(isinstance(a, np.ndarray) for a in p)}
+        return Samples(Chained(self.paths, other.paths), **arrays)  # type: ignore[arg-type]
 
     def fingerprint(self) -> str:
         """A hash of the labels and file names. It leaves out folders, so moving the data set does not change it."""
@@ -99,6 +112,21 @@ class Samples:
         for path in self.paths:
             digest.update(PurePath(path).name.encode("utf-8", "surrogatepass") + b"\0")
         return digest.hexdigest()
+
+
+def numbered(network: Network, dataset: Dataset, val: Dataset | None) -> list[Samples]:
+    """[data] or [data, val], with `ids` that run through both."""
+    return [
+        replace(Samples.of(each, network), ids=np.arange(first, first + len(each)))
+        for each, first in ((dataset, 0), (val, len(dataset)))
+        if each is not None
+    ]
+
+
+def rarest_classes(multi_hot: NDArray[np.bool_]) -> Labels:
+    """Each image's rarest class. An image with none counts as the commonest."""
+    by_rarity = np.argsort(multi_hot.sum(0), kind="stable")
+    return np.asarray(np.where(multi_hot.any(1), by_rarity[multi_hot[:, by_rarity].argmax(1)], by_rarity[-1]))
 
 
 def for_model(options: ListOptions, network: Network | None) -> ListOptions:

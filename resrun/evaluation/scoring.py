@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,15 @@ from resrun.data.lists.dataset import Dataset
 from resrun.engine.backend import Array
 from resrun.errors import DataError, ImageError
 from resrun.evaluation.label_order import refuse_a_better_order
-from resrun.evaluation.samples import Samples
+from resrun.evaluation.samples import Samples, at_most
 from resrun.evaluation.unseen import refuse_unreadable, without_trained
 from resrun.models.results import Evaluation, Result
 from resrun.models.tasks.task import Metrics
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
+
+IMAGES_TO_SHOW_AN_ORDER = 200
 
 Listener = Callable[[str, Any, Array], None]  # of a path, its label and its logits
 
@@ -31,6 +34,13 @@ def reserve_scores(session: Session, images: int) -> None:
     """Reserve memory for multi-label metrics, which keep every image's scores and labels until the end."""
     each = session.network.task.bytes_per_score
     session.reserve("scores", images * len(session.network.classes) * (each and each + 3))
+
+
+def with_checked_order(session: Session, samples: Samples, observer: Observer) -> Samples:
+    """Raise if integer labels fit the model far better in another order. The result is not checked again."""
+    if samples.orders:
+        score(session, at_most(samples, IMAGES_TO_SHOW_AN_ORDER, np.random.default_rng(0)), None, observer)
+    return replace(samples, orders=None)
 
 
 def score(

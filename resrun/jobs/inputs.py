@@ -17,6 +17,8 @@ from resrun.system.text import counted, printable
 
 log = logging.getLogger("resrun")
 
+LIST_SUFFIXES = ".txt", ".csv", ".tsv", ".lst"
+
 
 class Survey(NamedTuple):
     images: int
@@ -42,7 +44,7 @@ class Images:
             paths, list_file = [path for path in paths if path != "-"], "-"
         if not paths and list_file is None:
             raise UsageError(f"give the images to {verb}: files, folders, or --list FILE. See --help")
-        if len(paths) == 1 and files.is_file(paths[0]) and paths[0].lower().endswith((".txt", ".csv", ".tsv", ".lst")):
+        if len(paths) == 1 and files.is_file(paths[0]) and paths[0].lower().endswith(LIST_SUFFIXES):
             raise UsageError(f"to {verb} the images that a list names, give --list {paths[0]}")
         if list_file is not None:
             from resrun.data.lists.reading import read_paths

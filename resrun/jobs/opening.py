@@ -1,13 +1,16 @@
 """Opening the model that a request names, on every rank that will run its images."""
 
 import logging
+import math
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from resrun.data.images.loader import ImageSource
-from resrun.errors import ModelError, UsageError
+from resrun.errors import ModelError, UsageError, checked_number
 from resrun.jobs.options import ModelChoice, Resources
+from resrun.models.formats.table import ModelSource
 from resrun.models.network import Network
 from resrun.models.overrides import Overrides
 from resrun.models.sources import open_network
@@ -28,6 +31,11 @@ def memory_limit(resources: Resources) -> int | str | None:
 def runtime_of(resources: Resources) -> Runtime:
     settings = resources.threads, memory_limit(resources), resources.backend or "CPU", resources.precision
     return Runtime(*settings, whole_process=resources.whole_process, ranks=resources.ranks)
+
+
+def deadline_of(time_limit: float | None) -> float:
+    """On the monotonic clock."""
+    return time.monotonic() + (math.inf if time_limit is None else checked_number("time_limit", time_limit))
 
 
 def auto_precision(resources: Resources) -> Literal["float32", "bfloat16"]:
@@ -57,10 +65,18 @@ def log_model(choice: ModelChoice, network: Network) -> None:
     log.info("Model: %s, %s, %d pixels.", name, classes, network.preprocessing.size)
 
 
+def open_model(source: Session | ModelSource, overrides: Overrides, runtime: Runtime) -> Network:
+    """A named model, or a copy of one that a Python caller has loaded."""
+    if isinstance(source, Session):
+        overrides.refuse_variant()
+        return overrides.applied_to(replace(source.network, weights=source.copied_weights()))
+    return open_network(source, progress=log.isEnabledFor(logging.INFO), overrides=overrides, budget=runtime.budget)
+
+
 def open_session(choice: ModelChoice, resources: Resources, is_logged: bool = True) -> Session:
     """Load the chosen model into a Session, and have any other ranks (each an `Assistant`) load it too."""
-    overrides, runtime, progress = overrides_of(choice), runtime_of(resources), log.isEnabledFor(logging.INFO)
-    network = open_network(choice.model, progress=progress, overrides=overrides, budget=runtime.budget)
+    overrides, runtime = overrides_of(choice), runtime_of(resources)
+    network = open_model(choice.model, overrides, runtime)
     if is_logged:
         log_model(choice, network)
     if runtime.ranks.size > 1:

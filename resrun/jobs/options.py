@@ -27,6 +27,10 @@ FileOption = partial(Option, metavar="FILE", readable=False)  # the job checks t
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 Resume = Annotated[bool, Option("--resume", help="Carry on the interrupted run that has this --output.")]
+Augment = Annotated[
+    Literal["full", "crop", "none"] | None, recipe(help="full (random crops and flips; the default), crop or none.")
+]
+Seed = Annotated[int | None, recipe(help="Default: 0.")]
 
 
 def _class_weights(text: str) -> str | dict[str, float]:
@@ -50,7 +54,7 @@ class Resources:
     )
     precision: Annotated[
         Literal["float32", "bfloat16", "auto"] | None,
-        resource(help="float32, bfloat16, or auto for the faster. Default: auto to train or audit, else float32."),
+        resource(help="float32, bfloat16, or auto (the faster). Default: auto for train, audit and optimize."),
     ] = None
     cpu_memory: Annotated[int | None, glow(min=0, metavar="KIB", help="--memory, in KiB.")] = field(
         default=None, compare=False
@@ -134,6 +138,18 @@ class Rejection:
 
 
 @dataclass(frozen=True)
+class Teaching:
+    teacher: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="A better model to learn from. With other classes, it is trained first."),
+    ] = None
+    unlabelled: Annotated[
+        list[str] | None,
+        Option(metavar="PATH", help="Images for the teacher (default: convnext_tiny) to label. Repeatable."),
+    ] = None
+
+
+@dataclass(frozen=True)
 class StepChoices:
     """The part of a recipe that decides a step's work and memory. None leaves the choice to `Recipe`."""
 
@@ -180,9 +196,7 @@ class RecipeChoices:
     class_weights: Annotated[
         Any, recipe(metavar="WEIGHTS", parser=_class_weights, help="balanced, or as in cat=2,dog=0.5.")
     ] = None
-    augment: Annotated[
-        Literal["full", "crop", "none"] | None, recipe(help="full (random crops and flips; the default), crop or none.")
-    ] = None
+    augment: Augment = None
     progressive: Annotated[
         bool | None, recipe("--progressive/--no-progressive", help="Start with small images. Default: on.")
     ] = None
@@ -192,7 +206,7 @@ class RecipeChoices:
     calibrate: Annotated[
         bool | None, recipe("--calibrate/--no-calibrate", help="Temperature scaling. Default: on.")
     ] = None
-    seed: Annotated[int | None, recipe(help="Default: 0.")] = None
+    seed: Seed = None
 
 
 def options_of(kind: Any) -> Iterator[Field[Any]]:

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from resrun.errors import UsageError
 from resrun.jobs.options import (
+    Augment,
     Decoding,
     Destination,
     FileOption,
@@ -20,7 +21,9 @@ from resrun.jobs.options import (
     Rejection,
     Resources,
     Resume,
+    Seed,
     StepChoices,
+    Teaching,
     glow,
     recipe,
     resource,
@@ -35,6 +38,9 @@ def _seconds(text: str) -> float:
     if not (match := re.fullmatch(r"([0-9]*\.?[0-9]+) ?(s|m|min|h|d)", text.strip().lower())):
         raise UsageError(f"--time-limit takes a number and a unit, as in 90s, 20m or 2h; not {text!r}")
     return float(match[1]) * _SECONDS[match[2]]
+
+
+TimeLimit = Annotated[Any, Option(metavar="TIME", parser=_seconds, help="Stop after this long, as in 90s, 20m or 2h.")]
 
 
 @dataclass(frozen=True)
@@ -117,10 +123,33 @@ class Train:
         False
     )
     recipe: RecipeChoices
-    time_limit: Annotated[
-        Any, Option(metavar="TIME", parser=_seconds, help="Stop after this long, as in 90s, 20m or 2h.")
-    ] = None
+    teaching: Teaching
+    time_limit: TimeLimit = None
     destination: ModelDestination
+    resources: Resources
+
+
+@dataclass(frozen=True)
+class FastDestination(Destination):
+    output: Annotated[Path | None, FileOption(help="The faster model.")] = Path("fast.safetensors")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimize:
+    inputs: LabelledInputs
+    model: ModelChoice
+    max_loss: Annotated[float, Option(metavar="POINTS", help="The top-1 that may be lost, in percentage points.")] = 1
+    teaching: Teaching
+    val: Annotated[
+        str | None, validation(metavar="DATA", help="Images to compare on. Default: those that the model held out.")
+    ] = None
+    val_split: Annotated[
+        float | None, validation(help="The share of DATA to compare on, if the model saw none of it. Default: 0.2.")
+    ] = None
+    augment: Augment = None
+    seed: Seed = None
+    time_limit: TimeLimit = None
+    destination: FastDestination
     resources: Resources
 
 

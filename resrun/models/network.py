@@ -15,6 +15,7 @@ from resrun.graph.ops import BatchNorm
 from resrun.graph.tensor_ops import Unary
 from resrun.models.imagenet import default_classes
 from resrun.models.ood import OodStatistics
+from resrun.models.refit import Refit
 from resrun.models.signature import Signature
 from resrun.models.tasks.sigmoid import BINARY, MULTI_LABEL
 from resrun.models.tasks.single_label import SINGLE_LABEL
@@ -54,6 +55,7 @@ class Network:
     ood: OodStatistics | None = field(default=None, repr=False)  # dropped when the weights change
     licence: str = field(default="", repr=False)  # of the weights that these are, or descend from, if it limits use
     trained_images: TrainedImages = field(default=TrainedImages(), repr=False)
+    refit: Refit | None = field(default=None, repr=False)  # dropped when the weights change
     label_columns: tuple[str, ...] = field(default=(), repr=False)  # the training list's label columns
     label_numbers: tuple[int, ...] = field(default=(), repr=False)  # each named class's integer label in that list
 

@@ -29,6 +29,14 @@ def chosen_layers(network: Network, shapes: Mapping[str, Shape], keep_float: Col
     return layers
 
 
+def gains_from_int8(network: Network) -> bool:
+    try:
+        chosen_layers(network, network.graph.shapes_for(network.preprocessing.shape), ())
+    except (ModelError, UsageError):
+        return False
+    return True
+
+
 def _require_gain(network: Network, layers: list[Node], shapes: Mapping[str, Shape]) -> None:
     fault = "has no layer to put in int8"
     if layers:
@@ -42,8 +50,9 @@ def _require_gain(network: Network, layers: list[Node], shapes: Mapping[str, Sha
             f"and {shares[1]:.0%} of its weights"
         )
     raise ModelError(
-        f"{network.name} {fault}. int8 needs convolutions that follow a ReLU, are not depthwise, and have channels in "
-        "multiples of 4. Use this model as it is, or train a ResNet, such as resnet18, and quantize that"
+        f"{network.name} {fault}. int8 needs convolutions that follow a ReLU or a LayerNorm, are not depthwise, and "
+        "have channels in multiples of 4. "
+        "Use this model as it is, or train a ResNet, such as resnet18, and quantize that"
     )
 
 

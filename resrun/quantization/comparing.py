@@ -35,8 +35,7 @@ def compare(session: Session, original: Network, small: Network, paths: Sequence
     schedule = Predictor(both[1]).schedule(len(paths) + 1000)
     timed = list(islice(cycle(paths), schedule.workers * schedule.batch))
     both[1].release()
-    rates = [[_images_per_second(each, timed) for each in both] for _ in range(ROUNDS)]
-    before, after = map(max, zip(*rates, strict=True))
+    before, after = images_per_second(both, timed)
     return Comparison(
         len(paths),
         sum(map(eq, classes, small_classes)),
@@ -60,7 +59,12 @@ def _answers(session: Session, paths: Sequence[str]) -> tuple[list[set[int]], li
     return classes, unknown
 
 
-def _images_per_second(session: Session, paths: Sequence[str]) -> float:
+def images_per_second(sessions: Sequence[Session], paths: Sequence[str]) -> list[float]:
+    """Each session's speed on these images, without decoding: the best of a few rounds, taken in turns."""
+    return list(map(max, zip(*([_round(each, paths) for each in sessions] for _ in range(ROUNDS)), strict=True)))
+
+
+def _round(session: Session, paths: Sequence[str]) -> float:
     x = Predictor(session).inputs(paths)
     session(x)  # packs the weights
     start, images = time.perf_counter(), 0

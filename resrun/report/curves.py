@@ -47,9 +47,9 @@ def _chart(
     }
     values = [value for points in series.values() for _, value in points]
     least, most = min(values), max(values)
-    ys = _ticks(least, most) if most - least > 1e-6 * max(most, 1) else _ticks(0, most or scale)
+    ys = ticks(least, most) if most - least > 1e-6 * max(most, 1) else ticks(0, most or scale)
     last = epochs[-1].epoch or 1
-    xs = [tick for tick in _ticks(0, last, least_step=1) if tick <= last]
+    xs = [tick for tick in ticks(0, last, least_step=1) if tick <= last]
 
     def x(epoch: float) -> float:
         return round(WIDTH * epoch / last, 1)
@@ -65,7 +65,7 @@ def _chart(
     return Chart(title, lines, x_ticks, y_ticks, x(saved_epoch(epochs).epoch))
 
 
-def _ticks(least: float, most: float, least_step: float = 0) -> list[float]:
+def ticks(least: float, most: float, least_step: float = 0) -> list[float]:
     """About five round numbers that span the range."""
     rough = max((most - least) / 5, least_step)
     power = 10.0 ** math.floor(math.log10(rough))

@@ -196,7 +196,7 @@ class Session:
             for _ in new.values():  # reading checks them, and holding them all would double the memory
                 pass
             weights = self.mutable_weights()
-            self.network = replace(self.network, ood=None)
+            self.network = replace(self.network, ood=None, refit=None)
             with uninterrupted():
                 for name, tensor in new.items():
                     weights[name][...] = tensor

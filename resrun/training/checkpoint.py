@@ -118,12 +118,16 @@ def read_on_the_leader(path: Path, ranks: Ranks) -> Checkpoint | None:
     def outline() -> Checkpoint | None:
         if not saved:
             return None
-        zeros = partial(_zeros, {**saved.network.graph.parameters, **_optimiser_state_shapes(saved.network.graph)})
-        weights, state = LazyTensors(saved.network.weights, zeros), LazyTensors(saved.state, zeros)
-        return replace(saved, network=replace(saved.network, weights=weights), state=state)
+        state = LazyTensors(saved.state, partial(_zeros, _optimiser_state_shapes(saved.network.graph)))
+        return replace(saved, network=with_zeros(saved.network), state=state)
 
     blank = ranks.lead(outline)
     return saved or blank
+
+
+def with_zeros(network: Network) -> Network:
+    """A copy of a float32 network that is small to send, as its weights are zeros that are made on use."""
+    return replace(network, weights=LazyTensors(network.weights, partial(_zeros, dict(network.graph.parameters))))
 
 
 def _optimiser_state_shapes(graph: Graph) -> dict[str, Shape]:

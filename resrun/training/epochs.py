@@ -51,7 +51,9 @@ def _step(run: Run, pixels: list[NDArray[np.uint8]], rows: Rows) -> None:
     labels = run.feed.samples.truth[rows]
     weights = run.fitter.class_weights[run.feed.samples.labels[rows]] / (sharing * images)
     network = run.session.network
-    targets = network.task.targets(labels, len(network.classes), recipe.label_smoothing, weights)
+    targets = network.task.targets(
+        run.feed.samples.to_learn[rows], len(network.classes), recipe.label_smoothing, weights
+    )
     x = run.feed.preprocessing.normalize(pixels, run.feed.threads)
     keys = dropout_keys(random_for(recipe.seed, Stream.DROPOUT, progress.epoch, progress.step), images)
     loss, logits = run.stepper.step(x, targets, keys[run.ranks.share(images)], sgd, apply=place == sharing - 1)

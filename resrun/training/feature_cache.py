@@ -17,17 +17,23 @@ from resrun.runtime.session import Session
 class FeatureCache:
     """Features by `Samples.ids`, in a temporary file in `folder`. Only rank 0 uses it."""
 
-    def __init__(self, folder: Path, images: int) -> None:
-        self.folder, self._rows = folder, np.full(images, -1)
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._rows = folder, np.full(0, -1)
         self._file: FeatureFile | None = None
+
+    def _make_room_for(self, image: int) -> None:
+        if image >= len(self._rows):
+            self._rows = np.pad(self._rows, (0, image + 1), constant_values=-1)
 
     def add(self, image: int, features: Array) -> None:
         if self._file is None:
             self._file = FeatureFile(self.folder, features.size, 1)
+        self._make_room_for(image)
         self._rows[image] = len(self._file)
         self._file.append(features)
 
-    def clear(self) -> None:
+    def close(self) -> None:
+        """Forget the features. More can be added afterwards."""
         if self._file is not None:
             self._file.close()
             self._file, self._rows[:] = None, -1
@@ -35,6 +41,7 @@ class FeatureCache:
     def features(self, session: Session, samples: Samples) -> Generator[Array, None, None]:
         """Yield each image's features, running only the images that are not cached. Raises ImageError."""
         assert samples.ids is not None
+        self._make_room_for(int(samples.ids.max(initial=0)))
         missing = samples.take(np.flatnonzero(self._rows[samples.ids] < 0))
         predictor = embedder(session, ImageOptions(session.network.preprocessing))[0]
         with closing(predictor.map_or_raise(missing.paths)) as computed:

@@ -92,6 +92,18 @@ def _weight_and_bias(network: Network) -> tuple[Array, Array]:
     return weight.reshape(len(bias), -1), bias
 
 
+def with_head_change(network: Network, change: Array) -> Network:
+    """The network with `change` added to its head. That has a row for each class, with the bias last."""
+    weight, bias = _weight_and_bias(network)
+    head = _as_tensors(network.graph, weight + change[:, :-1], bias + change[:, -1])
+    return replace(network, weights=ChainMap(head, network.weights))  # type: ignore[arg-type]
+
+
+def before_refit(network: Network) -> Network:
+    """The network as it was before its head learned from its held-out images, so that it can be scored on them."""
+    return replace(with_head_change(network, -network.refit.change), refit=None) if network.refit else network
+
+
 def _as_tensors(graph: Graph, weight: Array, bias: Array) -> dict[str, Array]:
     head = _head_inputs(graph)
     return {head["weight"]: weight.reshape(graph.parameters[head["weight"]]), head["bias"]: bias}
@@ -116,7 +128,7 @@ class Fitter:
     _last_fit: tuple[Rows, tuple[Array, Array]] | None = field(default=None, init=False)  # its rows, weight and bias
 
     def forget(self) -> None:
-        self.cache.clear()
+        self.cache.close()
         self._last_fit = None
 
     def logits(self, session: Session, samples: Samples) -> Generator[Array, None, None]:
@@ -136,36 +148,37 @@ class Fitter:
             session.release()
             samples, deadline = self.samples.take(rows), max(deadline, time.monotonic() + GRACE_SECONDS)
 
-            def solve(used: NDArray[np.bool_]) -> tuple[Array, Array]:
-                return self._solve(
-                    network, features, samples.truth, self.class_weights[samples.labels] * used, deadline
-                )
+            weights = self.class_weights[samples.labels]
 
-            estimate = None if folds is None else _k_fold_accuracy(network, features, samples, folds[rows], solve)
-            self._last_fit = rows, (solved := solve(np.ones(len(rows), bool)))
+            def solve_fold(used: NDArray[np.bool_]) -> tuple[Array, Array]:  # soft labels would leak the other folds
+                return self._solve(network, features, samples.truth, weights * used * is_labelled, deadline)
+
+            estimate = None
+            if folds is not None:  # of the labelled images, which come first
+                is_labelled = rows < len(folds)
+                own_folds = np.where(is_labelled, folds.take(rows, mode="clip"), NEVER_SCORED)
+                estimate = _k_fold_accuracy(network, features, samples, own_folds, solve_fold)
+            self._last_fit = rows, (solved := self._solve(network, features, samples.to_learn, weights, deadline))
             return FittedHead(_as_tensors(network.graph, *solved), _ood_statistics(features, samples), estimate)
 
-    def head_with(self, held_out: Samples, session: Session, scale: float, deadline: float) -> dict[str, Array]:
-        """The session's head, plus `scale` times the change in a fitted head when `held_out` joins its images.
+    def change_with(self, held_out: Samples, session: Session, deadline: float) -> Array:
+        """How a fitted head changes when `held_out` joins its images: a row for each class, with its bias last.
 
-        A linear probe thus becomes the fit to all the images, and a fine-tuned head keeps what it has learned.
+        Adding it makes a linear probe the fit to all the images, and a fine-tuned head keeps what it has learned.
         """
         if not self._last_fit:
             self.fitted_head(session, deadline)
         assert self._last_fit
         (rows, before), network = self._last_fit, session.network
-        parts = self.samples.take(rows), held_out
+        both = self.samples.take(rows).joined(held_out)
         with feature_file(self.cache.folder, before[0].shape[1], session.runtime.threads) as features:
-            for part in parts:
-                with closing(self.cache.features(session, part)) as own:
-                    for row in self.observer.over("adding the held-out images", own, len(part)):
-                        features.append(row)
+            with closing(self.cache.features(session, both)) as own:
+                for row in self.observer.over("adding the held-out images", own, len(both)):
+                    features.append(row)
             session.release()
-            labels, truth = (np.concatenate([getattr(part, name) for part in parts]) for name in ("labels", "truth"))
             deadline = max(deadline, time.monotonic() + GRACE_SECONDS)
-            after = self._solve(network, features, truth, self.class_weights[labels], deadline, before)
-        each = zip(_weight_and_bias(network), after, before, strict=True)
-        return _as_tensors(network.graph, *(own + np.float32(scale) * (new - old) for own, new, old in each))
+            after = self._solve(network, features, both.to_learn, self.class_weights[both.labels], deadline, before)
+        return np.column_stack(after) - np.column_stack(before)
 
     def _solve(
         self,

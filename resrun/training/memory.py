@@ -1,6 +1,6 @@
 """Planning the memory of a whole run: its steps, the images in flight, and the scoring between epochs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 
@@ -41,17 +41,19 @@ def plan_run(
 
 
 @contextmanager
-def refusing_whole_run(session: Session, recipe: Recipe, images: int, paths: Iterable[str]) -> Iterator[None]:
+def refusing_whole_run(
+    session: Session, plan: Callable[[Session, int], object], paths: Iterable[str]
+) -> Iterator[None]:
     """If the block runs out of budget, raise an error that names a limit in which the whole run fits.
 
-    That limit is planned for a full batch, since leaving out a few images can make the evened batch that large.
+    `plan` plans that run in a session, given the most bytes that decoding one of the `paths` takes.
     """
     try:
         yield
     except BudgetError:
-        size, path = _largest_decode(session, paths)
+        size, path = largest_decode(session, paths)
         try:
-            plan_run(session, recipe, min(images, recipe.batch_size), images, size)
+            session.fit(lambda each: plan(each, size))
         except BudgetError as error:
             raise with_largest_image(error, size, path) from None
         raise
@@ -62,7 +64,7 @@ def with_largest_image(error: BudgetError, size: int, path: str) -> BudgetError:
     return BudgetError(f"{path} is large, and with room to decode it, {error}") if size > LEAST_DECODE_BYTES else error
 
 
-def _largest_decode(session: Session, paths: Iterable[str]) -> tuple[int, str]:
+def largest_decode(session: Session, paths: Iterable[str]) -> tuple[int, str]:
     """The most bytes that decoding one of the images takes, and that image. Only headers are read."""
 
     def size_of(path: str) -> tuple[int, str]:

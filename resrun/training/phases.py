@@ -6,7 +6,6 @@ and `publish`.
 
 import logging
 import math
-from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -17,13 +16,14 @@ from resrun.evaluation.ood import with_threshold
 from resrun.evaluation.samples import Samples, at_most
 from resrun.models.formats.model_file import save_network
 from resrun.models.network import Network
+from resrun.models.refit import Refit
 from resrun.models.sources import open_network
 from resrun.runtime.predictor import NotFiniteError, with_helpers
 from resrun.runtime.session import Session
 from resrun.system.signals import uninterrupted
 from resrun.training.checkpoint import Phase, Progress
 from resrun.training.epochs import train_epoch
-from resrun.training.head import MOST_OOD_IMAGES, Fitter
+from resrun.training.head import MOST_OOD_IMAGES, Fitter, with_head_change
 from resrun.training.history import Epoch, epochs_since_best, saved_epoch, write_history
 from resrun.training.outputs import Outputs
 from resrun.training.run import Run, TimeIsUp
@@ -160,10 +160,11 @@ def with_held_out(best: Session, fitter: Fitter, held_out: Samples, progress: Pr
     No other layer changes, so the OOD threshold that those images gave still holds.
     """
     share = REFIT_SHARE if saved_epoch(progress.history).epoch else 1  # how much of the head is a regression's
-    network, head = best.network, fitter.head_with(held_out, best, share * progress.scale, deadline)
+    change = np.float32(share * progress.scale) * fitter.change_with(held_out, best, deadline)
+    network, trained = with_head_change(best.network, change), best.network.trained_images
     assert held_out.digests is not None
-    trained_images = network.trained_images.with_more(held_out.digests)
-    return replace(network, weights=ChainMap(head, network.weights), trained_images=trained_images)  # type: ignore[arg-type]
+    refit = Refit.of(held_out.digests[~trained.may_include(held_out.digests)], change)
+    return replace(network, trained_images=trained.with_more(held_out.digests), refit=refit)
 
 
 def publish(network: Network, history: Sequence[Epoch], outputs: Outputs) -> None:

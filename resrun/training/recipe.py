@@ -51,6 +51,7 @@ class Stream(IntEnum):
     ORDER = 2
     VIEW = 3
     DROPOUT = 4
+    UNLABELLED = 5
 
 
 def random_for(seed: int, stream: Stream, epoch: int = 0, place: int = 0) -> np.random.Generator:
@@ -94,6 +95,8 @@ class Recipe:
     include_trained: bool = True  # whether images that the model has seen may be scored
     blend: float = 0  # how much of the pretrained weights to average into the fine-tuned ones (WiSE-FT)
     refit_held_out: bool = False  # whether the head learns from the held-out images at the end
+    teacher: str | None = None
+    unlabelled: list[str] | None = field(default=None, hash=False)  # the paths that were given
 
     def __post_init__(self) -> None:
         counts = {"epochs": (0, 10**6), "batch_size": (1, 10**5), "accumulate": (1, 10**5), "seed": (0, None)}

@@ -1,7 +1,7 @@
 """Which images are trained on, and which give the accuracy."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ log = logging.getLogger("resrun")
 MOST_HELD_OUT = 10_000
 LEAST_HELD_OUT = 20  # fewer would say nothing, and are better spent on training
 ENOUGH_HELD_OUT = 50
+MOST_UNSEEN_SHARE = 0.3
 FOLDS = 5
 LEAST_CROSS_VALIDATED = 10
 MOST_CLASS_SHIFT = 0.25  # in total variation distance
@@ -59,9 +60,29 @@ def split(given: list[Samples], recipe: Recipe, trained_before: TrainedImages) -
             return Split(samples)
     held = _held_out(samples, sizes, is_new, recipe)
     if held.sum() >= LEAST_HELD_OUT or (samples.groups is not None and _is_usable_validation_set(samples, held[first])):
-        training, validation = (samples.take(np.flatnonzero(rows)) for rows in (~held[first], held[first]))
-        return Split(training, validation, f"{len(validation):,} held-out images", is_held_out=True)
+        return _with_held_out(samples, held[first])
     return Split(samples, folds=_folds(samples, first, (sizes > 0) & is_new, recipe) if recipe.val_split else None)
+
+
+def split_off_unseen(samples: Samples, recipe: Recipe, seen: NDArray[np.bool_]) -> Split | None:
+    """Hold out images that a model has not `seen`: all of them, or `val_split` of the data if they are many more.
+
+    None if they are too few, or no fair sample of the classes.
+    """
+    first = _group_representatives([samples], recipe)
+    sizes, is_new = np.bincount(first, minlength=len(samples)), np.bincount(first, seen, len(samples)) == 0
+    held = is_new[first]
+    if not _has_same_class_mix(samples, held):
+        return None
+    if held.mean() > MOST_UNSEEN_SHARE:
+        share = min(0.9, recipe.val_split / held.mean())
+        held = _held_out(samples, sizes, is_new, replace(recipe, val_split=share))[first]
+    return _with_held_out(samples, held) if held.sum() >= LEAST_HELD_OUT else None
+
+
+def _with_held_out(samples: Samples, held: NDArray[np.bool_]) -> Split:
+    training, validation = (samples.take(np.flatnonzero(rows)) for rows in (~held, held))
+    return Split(training, validation, f"{len(validation):,} held-out images", is_held_out=True)
 
 
 def _has_same_class_mix(samples: Samples, rows: NDArray[np.bool_]) -> bool:

@@ -47,7 +47,7 @@ def starting_network(
     require_trainable(network.graph)
     if recipe.keep_head and replace_classes:
         raise UsageError("--keep-head keeps the model's classes, and --replace-classes drops them: give one")
-    given, network = network, replace(network, ood=None)
+    given, network = network, replace(network, ood=None, refit=None)
     if not recipe.keep_head:
         network = _with_new_head(network, dataset, overrides)
     if not (replace_classes or recipe.from_scratch):
@@ -59,6 +59,15 @@ def starting_network(
         weights = fresh_weights(network.graph, recipe.seed, network.weights)
         network = replace(network, weights=weights, licence="", trained_images=TrainedImages())
     return replace(network, label_columns=dataset.columns)
+
+
+def with_classes_of(network: Network, like: Network, keep_head: bool) -> Network:
+    """A network to train on the classes of `like`, which reads lists as that one does."""
+    require_trainable(network.graph)
+    if not keep_head:
+        network = with_classes(network, like.classes, MULTI_LABEL if like.task.multi_label else SINGLE_LABEL)
+    labels = {name: getattr(like, name) for name in ("integer_labels", "label_columns", "label_numbers")}
+    return replace(network, ood=None, refit=None, **labels)
 
 
 def _refuse_lost_classes(given: Network, new: Network, dataset: Dataset) -> None:

@@ -142,7 +142,7 @@ class Stepper:
         return loss, np.concatenate(logits)[: len(x)]
 
     def _increment_batches_tracked(self) -> None:
-        network = self.session.network = replace(self.session.network, ood=None)
+        network = self.session.network = replace(self.session.network, ood=None, refit=None)
         for node in network.graph.nodes:
             if node.name in self._learning.batch_statistics:
                 network.weights[f"{node.name}.num_batches_tracked"][...] += 1

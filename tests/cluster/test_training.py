@@ -125,3 +125,11 @@ def test_version_1_resumes_between_accumulated_batches_where_only_the_leader_has
 def test_ranks_end_together_with_one_message(job, both, own, status, message):
     ending = finish(mpiexec.launch(command(*job, both), command(*job, both, own)))
     assert (ending.status, ending.err.count(message), os.path.exists("model.lock")) == (status, 1, False)
+
+
+def test_ranks_train_a_teacher_and_learn_from_it_as_one_process_does(job, start_file, other_stripes):
+    job = *job, "--teacher", start_file, "--unlabelled", other_stripes, "--epochs=1", "--val-split=0.35", "--lr=0.003"
+    alone, shared = call(*job, "--output=alone.safetensors"), mpiexec.run(2, *job)
+    assert (shared.status, shared.out) == (0, alone.out.replace("alone", "model")), shared.err
+    assert len(os.listdir()) == 4
+    assert_same_run(0.01)  # soft labels are rounded to float16

@@ -68,7 +68,7 @@ def test_one_image_for_each_class_trains_and_has_no_estimate(train):
 def test_a_group_stays_on_one_side(train, patients):
     data = write_noise(5 * patients, lambda n: "xy"[n // 5 % 2], lambda n: f"p{n // 5}")
     with (
-        mock.patch("resrun.jobs.train.run_phases", side_effect=KeyboardInterrupt) as run,
+        mock.patch("resrun.training.finishing.run_phases", side_effect=KeyboardInterrupt) as run,
         pytest.raises(KeyboardInterrupt),
     ):
         train(data, group_column="patient")

@@ -10,8 +10,8 @@ import pytest
 import resrun
 from resrun.data.images import loader
 from resrun.evaluation.scoring import score
-from resrun.jobs.train import run_phases
 from resrun.training import feed
+from resrun.training.phases import run_phases
 from tests.commands import call
 from tests.training.test_accuracy import write_noise
 
@@ -94,7 +94,9 @@ def test_a_probe_decodes_each_image_once_and_writes_only_its_results(train):
     with (
         mock.patch.object(loader, "open_picture", wraps=loader.open_picture) as opened,
         mock.patch.object(feed, "augmented_pixels") as checked,
-        mock.patch("resrun.jobs.train.run_phases", lambda run: run_phases(run) and os.listdir("out") == ["m.lock"]),
+        mock.patch(
+            "resrun.training.finishing.run_phases", lambda run: run_phases(run) and os.listdir("out") == ["m.lock"]
+        ),
     ):
         os.mkdir("out")
         result = train(output="out/m.safetensors")
@@ -103,7 +105,10 @@ def test_a_probe_decodes_each_image_once_and_writes_only_its_results(train):
 
 
 def test_an_interrupted_probe_starts_over(train, caplog):
-    with mock.patch("resrun.jobs.train.with_held_out", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with (
+        mock.patch("resrun.training.finishing.with_held_out", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
         train()
     assert "saved" not in caplog.text
     assert train(resume=True).path.read_bytes() == train().path.read_bytes()

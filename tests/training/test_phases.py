@@ -109,7 +109,7 @@ def test_no_file_is_open_when_it_is_replaced_or_removed(stripes, start_file, req
 def test_a_run_that_stops_at_its_statistics_keeps_those_of_all_the_heads_images(stripes, start_file):
     with mock.patch("resrun.training.head.MOST_OOD_IMAGES", 20):
         unbroken = resrun.train(stripes, start_file, epochs=1, freeze_bn=False, output="unbroken.safetensors")
-        stop = mock.patch("resrun.jobs.train.with_statistics", side_effect=KeyboardInterrupt)
+        stop = mock.patch("resrun.training.finishing.with_statistics", side_effect=KeyboardInterrupt)
         with stop, pytest.raises(KeyboardInterrupt):
             resrun.train(stripes, start_file, epochs=1, freeze_bn=False)
         assert resrun.train(stripes, resume=True).path.read_bytes() == unbroken.path.read_bytes()

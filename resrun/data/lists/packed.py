@@ -68,6 +68,19 @@ class Picked(_Strings):
         return map(self._items.__getitem__, self._indices)
 
 
+class Chained(_Strings):
+    """`[*first, *second]`, without the copy."""
+
+    def __init__(self, first: Sequence[str], second: Sequence[str]) -> None:
+        self._first, self._second = first, second
+
+    def __len__(self) -> int:
+        return len(self._first) + len(self._second)
+
+    def _item(self, index: int) -> str:
+        return self._first[index] if index < len(self._first) else self._second[index - len(self._first)]
+
+
 class Coded(Picked):
     """Strings that repeat, at four bytes a row."""
 

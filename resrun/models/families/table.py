@@ -20,6 +20,7 @@ from resrun.models.families.senet import SENET
 FAMILIES = RESNET, SENET, RES2NET, RESNEST, RESNETV2, REGNET, CONVNEXT, EFFICIENTNET
 MODELS = {model.name: model for family in FAMILIES for model in family.models}
 DEFAULT_MODEL = "resnet50"
+TEACHER_MODEL = "convnext_tiny"
 AUDIT_MODEL = "convnext_tiny"  # its features find the most wrong labels
 
 _NAMINGS = [naming for family in FAMILIES for naming in family.namings]

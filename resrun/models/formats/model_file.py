@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from resrun.models.formats.open_file import COPY_AGAIN
 from resrun.models.formats.tensor_file import TensorFile
 from resrun.models.network import Network, with_implied_task
 from resrun.models.ood import OodStatistics
+from resrun.models.refit import Refit
 from resrun.models.tasks.sigmoid import BINARY
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.models.tasks.table import TASKS
@@ -36,7 +38,7 @@ CHECKPOINT_KEY = "resrun-checkpoint"
 _FIELDS = ("version", "name", "graph", "classes", "integer_labels", "preprocessing")
 _ADDED_IN_2: dict[str, Any] = {"task": SINGLE_LABEL.name, "bgr": False}
 _OPTIONAL_IN_2 = "thresholds", "familiar"
-_OPTIONAL_IN_3 = "white_level", "licence", "label_columns", "label_numbers", "trained_images"
+_OPTIONAL_IN_3 = "white_level", "licence", "label_columns", "label_numbers", "trained_images", "refit"
 _PREPROCESSING_FIELDS = ("size", "resize", "fit", "interpolation", "mean", "std")
 
 
@@ -85,6 +87,7 @@ def describe(network: Network) -> dict[str, Any]:
         "label_columns": network.label_columns,
         "label_numbers": network.label_numbers,
         "trained_images": network.trained_images.to_json(),
+        "refit": network.refit and network.refit.to_json(),
     }
     return {
         "version": FORMAT_VERSION,
@@ -164,6 +167,10 @@ def network_from(description: dict[str, Any], weights: Callable[[Graph], Mapping
         trained_images=TrainedImages.from_json(typed(description.get("trained_images", ""), str, "trained_images")),
     )
     _check_classifier(network)
+    if "refit" in description:
+        head = Head(graph).linear
+        features = graph.parameters[head.inputs["weight"]][1] if head and "bias" in head.inputs else 0
+        network = replace(network, refit=Refit.from_json(description["refit"], len(network.classes), features))
     return with_implied_task(network) if version == 1 and _implies_sigmoids(network) else network
 
 

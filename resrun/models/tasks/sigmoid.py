@@ -13,7 +13,7 @@ from resrun.graph.tensor_ops import Pad, Unary
 from resrun.graph.training_ops import CrossEntropy
 from resrun.models.tasks.label_sets import LabelSets, chosen_by, sigmoid
 from resrun.models.tasks.single_label import LEAST_EXPONENT, SingleLabel
-from resrun.models.tasks.task import Labels, Task
+from resrun.models.tasks.task import Labels, Task, label_rows
 
 
 class _TwoClasses(SingleLabel):
@@ -49,7 +49,7 @@ class _MultiLabel(SingleLabel):
             raise UsageError("each of an image's labels must be a number from 0 to 1")
 
     def targets(self, labels: Labels, classes: int, smoothing: float, weights: float | NDArray[np.float64]) -> Array:
-        present = (1 - smoothing) * _rows(labels, classes).astype(np.float32) + smoothing / 2
+        present = (1 - smoothing) * label_rows(labels, classes).astype(np.float32) + smoothing / 2
         return np.asarray(np.hstack([present, 1 - present]) * (np.reshape(weights, (-1, 1)) / classes), np.float32)
 
     def probabilities(self, logits: Array) -> NDArray[np.float64]:
@@ -65,14 +65,10 @@ class _MultiLabel(SingleLabel):
         return np.asarray((np.logaddexp(0, logits, dtype=np.float64) - label * logits).mean(-1))
 
     def hits(self, logits: Array, labels: Labels) -> int:
-        return int(_rows(labels, logits.shape[1])[np.arange(len(logits)), logits.argmax(1)].sum())
+        return int(label_rows(labels, logits.shape[1])[np.arange(len(logits)), logits.argmax(1)].sum())
 
     def metrics(self, classes: Sequence[str], thresholds: Sequence[float] = ()) -> LabelSets:
         return LabelSets(classes, thresholds, self)
-
-
-def _rows(labels: Labels, classes: int) -> Labels:
-    return labels if labels.ndim == 2 else labels[:, None] == np.arange(classes)
 
 
 BINARY: Task = _TwoClasses()

@@ -43,7 +43,10 @@ class SingleLabel:
 
     def targets(self, labels: Labels, classes: int, smoothing: float, weights: float | NDArray[np.float64]) -> Array:
         targets = np.full((len(labels), classes), smoothing / classes, np.float32)
-        targets[np.arange(len(labels)), labels] += 1 - smoothing
+        if labels.ndim == 2:
+            targets += np.float32(1 - smoothing) * labels
+        else:
+            targets[np.arange(len(labels)), labels] += 1 - smoothing
         targets *= np.reshape(weights, (-1, 1))
         return targets
 

@@ -14,6 +14,11 @@ from resrun.models.results import Evaluation, Result
 Labels = NDArray[Any]  # a class index for each image, or a multi-hot row for a multi-label task
 
 
+def label_rows(labels: Labels, classes: int) -> Labels:
+    """The labels with a column for each class: class indices become one-hot rows."""
+    return labels if labels.ndim == 2 else labels[:, None] == np.arange(classes)
+
+
 class Metrics(Protocol):
     def add(self, label: Any, logits: Array) -> None: ...
 
@@ -43,7 +48,10 @@ class Task(Protocol):
         """Raises UsageError for a caller's labels that do not suit a batch of shape `x`."""
 
     def targets(self, labels: Labels, classes: int, smoothing: float, weights: float | NDArray[np.float64]) -> Array:
-        """The loss's target for each image: a label-smoothed row, times that image's weight."""
+        """The loss's target for each image: a label-smoothed row, times that image's weight.
+
+        `labels` may also be a row of probabilities for each image.
+        """
 
     def probabilities(self, logits: Array) -> NDArray[np.float64]:
         """`activation` in NumPy, for one image."""

@@ -62,7 +62,7 @@ def save_onnx(network: Network, path: str | os.PathLike[str]) -> None:
 
 def _structure(network: Network) -> onnx.ModelProto:
     """The ONNX model without its weights: nodes, inputs, outputs and metadata."""
-    graph, description = network.graph, describe(replace(network, trained_images=TrainedImages()))
+    graph, description = network.graph, describe(replace(network, trained_images=TrainedImages(), refit=None))
     del description["graph"]
     dilates = any(isinstance(node.op, ops.AvgPool) and node.op.window.dilation != (1, 1) for node in graph.nodes)
     writer = _Writer(DILATED_AVERAGE_OPSET if dilates else OPSET, graph)

@@ -1,0 +1,37 @@
+"""The candidates that `optimize` may try."""
+
+from typing import NamedTuple
+
+USUAL_SIZE, SIZE_STEP, LEAST_SIZE = 224, 32, 64
+
+
+class Design(NamedTuple):
+    """How a candidate is made."""
+
+    model: str | None  # a pretrained model's name, or None for the original
+    size: int  # of its images, where the original's are USUAL_SIZE
+    images: int = 0  # that fine-tuning sees, over all epochs. With 0, the weights stay as they are
+    lr: float = 1  # as a multiple of the default
+    freeze: str | None = None
+
+    def size_beside(self, original: int) -> int:
+        if self.size == USUAL_SIZE:
+            return original
+        return min(original, max(LEAST_SIZE, SIZE_STEP * round(self.size * original / USUAL_SIZE / SIZE_STEP)))
+
+
+# Each list runs from the slowest to the fastest.
+UNTRAINED = Design(None, 224), Design(None, 160), Design(None, 128)
+STUDENTS = (
+    Design(None, 160, 3000),
+    Design("convnext_tiny", 128, 3500, 1.5),
+    Design("convnext_tiny", 96, 5000, 2, "layer1"),
+    Design("resnet18", 192, 8000, 2),
+    Design("convnext_atto", 160, 20_000, 2, "layer1"),
+    Design("convnext_atto", 128, 20_000, 2, "layer1"),
+    Design("mobilenetv3_small_100", 160, 20_000, 2),
+)
+# The fastest design that is expected to match a ResNet-50. Past it, a candidate must be shown to be within the limit,
+# since the fastest of several noisy estimates is often a lucky one.
+USUAL_UNTRAINED, USUAL_STUDENT, USUAL_WITH_UNLABELLED = 1, 2, 4
+ENOUGH_FOR_SMALLER = 1500  # training images, with or without labels
