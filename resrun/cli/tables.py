@@ -52,10 +52,9 @@ def _quoted(*lines: str) -> str:
 
 def candidates_table(findings: "Findings") -> str:
     rows = [tuple(map(printable, row)) for row in findings.table()]
-    sentences = findings.method(), "", *findings.conclusion()
-    return "\n".join(
-        [table(rows, right=tuple(range(1, len(rows[0]) - 1))), "", *map(wrapped, map(printable, sentences))]
-    )
+    sentences = [printable(each) for each in (findings.method(), "", *findings.conclusion())]
+    lines = map(wrapped, sentences) if terminal_width() else sentences
+    return "\n".join([table(rows, right=tuple(range(1, len(rows[0]) - 1))), "", *lines])
 
 
 def profile_tables(result: "Profile", images: int, threads: int) -> str:

@@ -111,7 +111,7 @@ def test_the_command_prints_a_table_and_draws_a_report(job):
 
 def test_a_few_labels_cannot_show_one_point(job):
     ending = call(*job, "--max-loss=1")
-    assert ("cannot rule out a loss of" in ending.out, "95% confidence" in ending.out) == (True, False), ending.out
+    assert ("cannot rule out a loss of" in ending.out, "95% confidence" in ending.out) == (True, False)
     assert "blind" not in ending.out  # a faster student is tried only once the last is shown to be good
 
 
