@@ -68,6 +68,8 @@ class CpuBackend:
         self._threads, self._budget, self._bfloat16 = threads, budget, bfloat16
         self._isa, source = tuning.tuned(isa)
         self._may_tune = source == tuning.UNMEASURED and budget.room >= COMPILER_BYTES
+        self._is_prepared = False
+        self._last_schedule: tuple[object, Schedule] | None = None
         self._weights, self._helpers = weights, Lane(threads)
         self._kernel_sets = [*kernel_sets(graph, Target(isa, bfloat16=bfloat16)), "pixels"]
         self._winograd_safe = winograd_safe_weights(graph, weights)
@@ -103,11 +105,15 @@ class CpuBackend:
         def plan(schedule: Schedule) -> PlanSizes:
             return self._sizes(*self._plan_cache_key(load, schedule))
 
+        if (last := self._last_schedule) and last[0] == (load, self._isa):  # as for each image that is served
+            return last[1]
         batch = self.best_batch(load.image)
         if load.in_memory:
             batch = max(batch, host_cores().fitted(scheduling.BATCH))
         choose = partial(scheduling.choose, load, self._threads, batch)
-        return self._fit(lambda budget: choose(budget, plan, self._block_weights))
+        schedule = self._fit(lambda budget: choose(budget, plan, self._block_weights))
+        self._last_schedule = (load, self._isa), schedule
+        return schedule
 
     def schedule_whole(self, shapes: Mapping[str, Shape], in_place: frozenset[str]) -> Footprint:
         """Schedule one run on inputs that cannot be split into batches. Inputs in `in_place` are not copied."""
@@ -166,6 +172,8 @@ class CpuBackend:
 
     def prepare(self) -> None:
         """Load or compile the kernels. On a CPU that is not yet tuned, first time the sparse kernel."""
+        if self._is_prepared:
+            return
         held = self._process.get().ledger.kept
         if self._may_tune:
             self._may_tune = False
@@ -174,6 +182,7 @@ class CpuBackend:
             tuning.tune(self._isa)
             self._isa, _ = tuning.tuned(self._isa)
         self._budget.libraries(self._kernel_sets, self._isa, held=held)
+        self._is_prepared = not self._budget.is_trial
 
     @contextmanager
     def _workspace(self, plan: Plan, process: _Process) -> Iterator[Workspace]:

@@ -23,8 +23,10 @@ INT16_MAX = (1 << 15) - 1
 
 
 @jit
-def _sum_tile(a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floats, totals: Floats) -> None:
-    """Write one tile's int32 sums over all taps and input channels to `totals`."""
+def _sum_tile(
+    a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floats, totals: Floats, ahead: Floats, pace: int
+) -> None:
+    """Write one tile's int32 sums over all taps and input channels to `totals`. Each run prefetches `pace` further."""
     w, g = a.conv.window, a.conv.grouping
     taps, x = w.kernel_height * w.kernel_width, a.conv.x + inputs[0]
     sums = tile_ops.load_tile(weights + taps * g.depth * PANEL, tile_ops.strided_rows(0), PANEL)
@@ -35,6 +37,9 @@ def _sum_tile(a: Int8ConvArgs, sources: Ints, inputs: Ints, weights: Floats, tot
     for tap in range(taps):
         rows = tile_ops.read_rows(sources + tap * ROWS)
         for k in range(0, whole, RUN_QUADS):
+            for line in range(0, PANEL, CACHE_LINE):
+                prefetch(ahead + line)
+            ahead = ahead + pace
             sums = int8_tile.flush_sums16(totals, int8_tile.add_run(sums, x + k, rows, weights + k * PANEL))
         for first in range(whole, g.depth, RUN_QUADS):
             end = min(first + RUN_QUADS, g.depth)
@@ -165,6 +170,23 @@ def _prefetch_epilogue(a: Int8ConvArgs, first: int) -> None:
 
 
 @jit
+def _is_last(a: Int8ConvArgs, task: int) -> bool:
+    """Whether the task is likely to be its thread's last in this step."""
+    return a.turn - 1 <= task <= a.turn
+
+
+@jit
+def _next_weights(a: Int8ConvArgs, task: int) -> Floats:
+    """Those of this thread's likely next task. With few pixels, it would otherwise wait for them to leave memory."""
+    c, g = a.conv, a.conv.grouping
+    if _is_last(a, task) and a.next_size:
+        return a.next_first if task < a.turn else a.next_last
+    column_task = (task + (1 if task < a.turn else -1)) % c.column_tasks
+    first_panel = task_range(ceil_div(g.groups * g.group_outputs, PANEL), column_task, c.column_tasks)[0]
+    return c.weights + first_panel * a.panel_size
+
+
+@jit
 def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
     """One task: for each tile of pixels and each panel of outputs, sum in int32, then apply the epilogue."""
     c, w, g = a.conv, a.conv.window, a.conv.grouping
@@ -182,6 +204,9 @@ def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
 
     lines = ceil_div(w.channels, CACHE_LINE)
     pace = ceil_div(lines, panels)
+    ahead = _next_weights(a, task)
+    runs, wanted = taps * (g.depth // RUN_QUADS), a.next_size if _is_last(a, task) else panels * a.panel_size
+    weight_pace = min(PANEL, ceil_div(wanted, max(1, tiles * panels * runs)))
     for tile in range(tiles):
         rows = min(ROWS, pixels - (first_tile + tile) * ROWS)
         if _checks_runs(a):
@@ -199,7 +224,8 @@ def int8_conv(a: Int8ConvArgs, task: int, scratch: Floats) -> None:
             elif I8MM and _uses_i8mm(g):
                 _sum_matrix_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
             else:
-                _sum_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals)
+                _sum_tile(a, sources + tile * taps * ROWS, own_inputs, weights, totals, ahead, weight_pace)
+                ahead = ahead + runs * weight_pace
             if column + PANEL <= outputs:  # a separate call, so that it compiles without masks
                 int8_epilogue(a, totals, first, rows, column, PANEL)
             else:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from resrun.kernels.arguments import Blocking, ConvArgs, Geometry, Grouping, MaxPoolArgs, WinogradArgs
-from resrun.kernels.pointer import Floats
+from resrun.kernels.pointer import ABSENT, Floats
 
 RUN_QUADS = 8  # a "run" of this many quads cannot overflow int16, given `graph.int8_ops`'s bound on the weights
 SIGNED_ZERO_POINT = 128  # as in `graph.int8_ops`
@@ -21,6 +21,10 @@ class Int8ConvArgs(NamedTuple):
     uint8_y: int
     wide: int
     panel_size: int = 0
+    turn: int = 0  # the task at which the threads that claim from the two ends are expected to meet
+    next_first: Floats = ABSENT  # the weights of the next step's first task
+    next_last: Floats = ABSENT  # and of its last
+    next_size: int = 0  # how much of those to prefetch
 
 
 class Int8MatrixConvArgs(NamedTuple):

@@ -80,9 +80,7 @@ class Findings:
         if high <= self.max_loss:
             claim = f"With 95% confidence, it is within {limit}."
         else:
-            claim = (
-                f"That is an estimate: these images cannot rule out a loss of {high:.1f}. More images narrow that."
-            )
+            claim = f"That is an estimate: these images cannot rule out a loss of {high:.1f}. More images narrow that."
         return [
             f"Saved {self.path}: {chosen.description}, {chosen.speed_up:.1f} times as fast as the original.",
             f"It appears to {change}. {claim}",

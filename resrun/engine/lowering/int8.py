@@ -1,6 +1,7 @@
 """Quantization ops, and the algorithms for int8 convolution."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,15 @@ from resrun.kernels import int8_arguments as kernel
 from resrun.kernels import layouts
 from resrun.kernels.arguments import WinogradArgs
 from resrun.kernels.int8_arguments import RUN_QUADS, WINOGRAD_SUM_BITS, Int8ConvArgs
-from resrun.kernels.pointer import ABSENT
+from resrun.kernels.pointer import ABSENT, Floats
 from resrun.system.counting import ceil_div
 
 QUADS = np.dtype(np.int32)  # four packed weights, or one sum
 TASK_WEIGHT_BYTES = 1 << 17  # a task's weights are read for every tile, so they must stay in L2
+MOST_PREFETCHED_BYTES = 300_000
 TASK_TILES = 256
+TASKS_PER_THREAD = 2  # a layer can take under 100 microseconds, and each task fills its own table
+SHARED_WINOGRAD_PIXELS = 16  # for each channel. With fewer, every thread waits for the same large weights
 
 
 @rule
@@ -77,6 +81,7 @@ def suits_winograd(c: Context, a: Int8ConvArgs) -> bool:
         g.groups == 1
         and w.channels % (2 * c.isa.lanes) == g.outputs % c.isa.panel == 0
         and not (c.isa.dot == "vnni" and w.channels * g.outputs > MAX_FILTERS_IF_DIRECT_IS_FAST)
+        and not (c.isa.dot == "vnni" and c.threads > 1 and w.pixels < SHARED_WINOGRAD_PIXELS * w.channels)
         and (largest_sum < 1 << WINOGRAD_SUM_BITS or c.node.inputs["weight"] in c.target.winograd_safe)
         and winograd.winograd_pays(w, g.outputs, g.groups, images=1)
     )
@@ -91,7 +96,15 @@ def emit_winograd(c: Context, a: Int8ConvArgs) -> None:
     w, g = conv.window._replace(channels=pairs), choose_grouping(isa, 1, pairs, outputs)
     products = WinogradArgs(conv.x, packed, ABSENT, ABSENT, ABSENT, conv.zeros, w, g, False, 0, 0)
     products, scratch = winograd.plan_winograd_tasks(c, products)
+    _prefetch_in_step_before(c, packed, packed, 36 * pairs * outputs)
     c.emit(kernel.Int8WinogradArgs(products, a), products.row_tasks * products.column_tasks, scratch=scratch)
+
+
+def _prefetch_in_step_before(c: Context, first: Floats, last: Floats, size: int) -> None:
+    """Have the last direct convolution prefetch the weights that this layer's first and last tasks read."""
+    if c.is_constant("weight") and c.steps and isinstance(before := c.steps[-1].arguments, Int8ConvArgs):
+        size = min(size, c.cores.fitted(MOST_PREFETCHED_BYTES) // QUADS.itemsize)
+        c.steps[-1] = replace(c.steps[-1], arguments=before._replace(next_first=first, next_last=last, next_size=size))
 
 
 def _pack_weights(c: Context, a: Int8ConvArgs) -> Int8ConvArgs:
@@ -124,7 +137,7 @@ def emit_amx(c: Context, a: Int8ConvArgs) -> None:
 def emit_direct(c: Context, a: Int8ConvArgs) -> None:
     isa, w, a = c.isa.for_int8, a.conv.window, _pack_weights(c, a)
     tiles, panels = ceil_div(w.pixels, isa.tile_rows), ceil_div(a.conv.grouping.outputs, isa.panel)
-    wanted = max(c.wanted_tasks, tiles * isa.tile_rows * panels * a.panel_size // TASK_PRODUCTS)
+    wanted = max(c.tasks_for_all(TASKS_PER_THREAD), tiles * isa.tile_rows * panels * a.panel_size // TASK_PRODUCTS)
     max_tiles = max(1, min(TASK_TILES, TABLE_ENTRIES // (isa.tile_rows * (w.taps + 1))))
     row_tasks, column_tasks = split(tiles, max_tiles, panels, wanted, bands(c, w))
     cached_panels = max(1, c.cores.fitted(TASK_WEIGHT_BYTES) // (QUADS.itemsize * a.panel_size))
@@ -132,4 +145,7 @@ def emit_direct(c: Context, a: Int8ConvArgs) -> None:
     conv = a.conv._replace(row_tasks=row_tasks, column_tasks=column_tasks)
     rows, vectors = ceil_div(tiles, row_tasks) * isa.tile_rows, ceil_div(panels, column_tasks) * isa.tile_vectors
     scratch = layouts.int8_conv(rows, w.taps, vectors, _checked_runs(a), isa.tile_rows * isa.panel)
-    c.emit(a._replace(conv=conv), row_tasks * column_tasks, scratch=scratch)
+    last = conv.weights + (column_tasks - 1) * panels // column_tasks * a.panel_size
+    _prefetch_in_step_before(c, conv.weights, last, panels // column_tasks * a.panel_size)
+    tasks = row_tasks * column_tasks
+    c.emit(a._replace(conv=conv, turn=tasks if c.threads == 1 else ceil_div(tasks, 2)), tasks, scratch=scratch)
