@@ -20,6 +20,8 @@ from resrun.models.network import Network
 from resrun.models.sources import open_network
 from resrun.optimization.findings import Findings
 from resrun.optimization.images import VAL_SPLIT, Images, divide, require_known_history
+from resrun.optimization.judging import Judge
+from resrun.optimization.making import Maker
 from resrun.optimization.search import Search
 from resrun.runtime.observer import Observer
 from resrun.runtime.session import Session
@@ -27,7 +29,7 @@ from resrun.runtime.settings import Runtime
 from resrun.runtime.white_level import preprocessing_for
 from resrun.system.ranks import checksums
 from resrun.system.signals import terminate_as_interrupt
-from resrun.training.distillation import Teacher
+from resrun.training.distillation import Teacher, stored_answers
 from resrun.training.feed import check_images
 from resrun.training.nested import NestedRuns
 from resrun.training.outputs import Outputs, claim
@@ -58,14 +60,15 @@ def optimize(request: Optimize, observer: Observer, show: Callable[[Findings], N
         models = checksums(original.weights), original.preprocessing, teacher and checksums(teacher.network.weights)
         parts = images.sides.training, images.sides.validation, images.to_learn, images.unlabelled
         outputs.open_work(fingerprint_of((models, choices), *parts), to.resume)
-        search = Search(runs, images, max_loss / 100, teacher, TEACHER_MODEL)
+        judge = Judge(images, len(original.classes), runtime, observer)
+        search = Search(Maker(runs, judge, teacher, TEACHER_MODEL, stored_answers(runs)), max_loss / 100)
         try:
             finished = search.run()
             if chosen := search.chosen:
                 save_network(open_network(chosen), outputs.model)
             counts = len(images.labelled or ()), search.unlabelled_images
             rest = *counts, original.task.multi_label, max_loss, runtime.threads, finished
-            findings = Findings(tuple(search.candidates()), outputs.model if chosen else None, *rest)
+            findings = Findings(search.candidates(), outputs.model if chosen else None, *rest)
             show(findings)
             if to.report:
                 write_candidates(to.report, request.inputs.data, findings)

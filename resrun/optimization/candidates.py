@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-USUAL_SIZE, SIZE_STEP, LEAST_SIZE = 224, 32, 64
+USUAL_SIZE, SIZE_STEP, LEAST_SIZE = 224, 16, 64
 
 
 class Design(NamedTuple):
@@ -20,18 +20,20 @@ class Design(NamedTuple):
         return min(original, max(LEAST_SIZE, SIZE_STEP * round(self.size * original / USUAL_SIZE / SIZE_STEP)))
 
 
-# Each list runs from the slowest to the fastest.
+# Each list runs roughly from the slowest to the fastest.
 UNTRAINED = Design(None, 224), Design(None, 160), Design(None, 128)
 STUDENTS = (
     Design(None, 160, 3000),
+    Design("resnet18", 224, 8000, 2),
     Design("convnext_tiny", 128, 3500, 1.5),
-    Design("convnext_tiny", 96, 5000, 2, "layer1"),
-    Design("resnet18", 192, 8000, 2),
+    Design("convnext_tiny", 112, 3500, 1.5),
+    Design("convnext_tiny", 96, 4500, 1.5),
+    Design("mobilenetv3_large_100", 160, 20_000, 2, "none"),
     Design("convnext_atto", 160, 20_000, 2, "layer1"),
     Design("convnext_atto", 128, 20_000, 2, "layer1"),
-    Design("mobilenetv3_small_100", 160, 20_000, 2),
+    Design("mobilenetv3_small_100", 160, 20_000, 2, "none"),
 )
 # The fastest design that is expected to match a ResNet-50. Past it, a candidate must be shown to be within the limit,
 # since the fastest of several noisy estimates is often a lucky one.
-USUAL_UNTRAINED, USUAL_STUDENT, USUAL_WITH_UNLABELLED = 1, 2, 4
-ENOUGH_FOR_SMALLER = 1500  # training images, with or without labels
+USUAL_UNTRAINED, USUAL_STUDENT, USUAL_WITH_MANY = 1, 4, 6
+MANY_IMAGES = 1500  # training images, with or without labels

@@ -29,6 +29,7 @@ class Images:
     to_learn: Samples | None  # unlabelled
     labelled: Samples | None  # to compare on
     unlabelled: Samples | None  # to compare on
+    has_every_class: bool  # whether the training images do
 
     @property
     def compared(self) -> Sequence[str]:
@@ -79,4 +80,7 @@ def divide(given: list[Samples], unlabelled: Samples | None, original: Network, 
         log.warning("No labelled images are new to %s, so only a teacher can estimate the loss.", original.name)
         sides = split(given[:1], replace(recipe, val_split=VAL_SPLIT / 2), TrainedImages())
     to_learn, compared = (unlabelled and unlabelled.take(np.flatnonzero(rows)) for rows in (~is_compared, is_compared))
-    return Images(sides, to_learn or None, labelled, compared or None)
+    missing = int((sides.training.counts(len(original.classes)) == 0).sum())
+    if missing:
+        log.warning("No training image is of %d of the model's classes, so nothing is shown for those.", missing)
+    return Images(sides, to_learn or None, labelled, compared or None, not missing)

@@ -33,6 +33,7 @@ from resrun.training.splitting import Split
 
 log = logging.getLogger("resrun")
 
+TEACHER = "teacher"  # the name of its run
 TEACHERS_SHARE = 0.5  # of a labelled image's soft label
 # Times the OOD threshold. The threshold itself would drop the hardest twentieth of the images that do belong.
 UNKNOWN_FACTOR = 1.5
@@ -99,7 +100,7 @@ class Teacher:
         if not self.recipe:
             return self
         log.info("Training the teacher, %s, on %s.", self.network.name, counted(len(sides.training), "image"))
-        return Teacher(self.runs.train("teacher", self.network, self.recipe, sides, sides.training), None, self.runs)
+        return Teacher(self.runs.train(TEACHER, self.network, self.recipe, sides, sides.training), None, self.runs)
 
     def answers(self, training: Samples, others: Samples | None) -> Answers:
         """Run the teacher on its `training` images and on the `others`, and store its answers for a resumed job."""

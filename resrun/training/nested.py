@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
@@ -54,6 +55,10 @@ class NestedRuns:
         network = with_classes_of(network, self.like, bool(choices.get("keep_head")))
         recipe = Recipe.from_choices(choices, images, network.task)
         return network, self.runtime.ranks.lead(lambda: with_network_defaults(recipe, network, choices, images))
+
+    def check_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise TimeIsUp
 
     def path_of(self, name: str) -> Path:
         return self.work / f"{name}{SUFFIX}"

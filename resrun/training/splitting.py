@@ -77,6 +77,7 @@ def split_off_unseen(samples: Samples, recipe: Recipe, seen: NDArray[np.bool_]) 
     if held.mean() > MOST_UNSEEN_SHARE:
         share = min(0.9, recipe.val_split / held.mean())
         held = _held_out(samples, sizes, is_new, replace(recipe, val_split=share))[first]
+    held &= np.isin(samples.labels, samples.labels[~held])  # a class's only images must train
     return _with_held_out(samples, held) if held.sum() >= LEAST_HELD_OUT else None
 
 

@@ -19,7 +19,7 @@ from resrun.models.initialize import fresh_weights
 from resrun.models.network import Network
 from resrun.models.sources import open_network
 from resrun.models.trained_images import TrainedImages
-from resrun.optimization import candidates, search
+from resrun.optimization import candidates, judging, making, search
 from resrun.optimization.candidates import Design
 from resrun.training import epochs
 from resrun.training.head import before_refit
@@ -56,7 +56,7 @@ def tiny_students(monkeypatch, home):
 
     models = write_network("mid.safetensors", 16), write_network("small.safetensors", 8)
     designs = [Design(name, 224, 200) for name in (*models, write_network("blind.safetensors", 4, blind=True))]
-    monkeypatch.setattr(search, "images_per_second", counted_speed)
+    monkeypatch.setattr(judging, "images_per_second", counted_speed)
     monkeypatch.setattr(candidates, "STUDENTS", (Design(None, 224, 100), *designs))
     monkeypatch.setattr(candidates, "USUAL_STUDENT", 2)
     monkeypatch.setattr("resrun.jobs.optimize.TEACHER_MODEL", str(home / "large.safetensors"))
@@ -125,6 +125,13 @@ def test_if_nothing_qualifies_nothing_is_written(home, job, monkeypatch):
     assert resrun.optimize(job[1], "int8.safetensors").model is None
 
 
+def test_no_student_gets_a_head_that_would_lose_a_class(job):
+    shutil.copytree(job[1], "data", ignore=shutil.ignore_patterns("blank"))
+    ending = call("optimize", "data", *job[2:])
+    assert (ending.status, "Saved fast.safetensors: large at" in ending.out) == (0, True)
+    assert ending.err.count("which a new head would lose") == 3
+
+
 def test_offline_it_uses_the_original(job, monkeypatch):
     for name in "mid", "small", "blind":
         os.remove(f"{name}.safetensors")
@@ -137,7 +144,7 @@ def test_offline_it_uses_the_original(job, monkeypatch):
 def test_a_stopped_search_saves_the_best_so_far_and_resumes(job):
     assert call(*job, "--output=whole.safetensors").status == 0
     assert call(*job, "--time-limit=0s").status == 1
-    with mock.patch.object(search.Search, "_teach", side_effect=search.TimeIsUp):
+    with mock.patch.object(making.Maker, "teach", side_effect=search.TimeIsUp):
         ending = call(*job, "--resume")
     assert (ending.status, "large at 32 pixels, in int8" in ending.out, "--resume" in ending.out) == (0, True, True)
     with interrupted_at(epochs, "_step", 15):
