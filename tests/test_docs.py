@@ -27,7 +27,7 @@ from tests.training.stripes import CLASSES, write_images
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDES = "README", "classifying", "training", "memory", "networks", "cluster", "glow", "int8", "reports", "onnx"
-GUIDES += "bfloat16", "audit"
+GUIDES += "bfloat16", "audit", "optimizing"
 SET_UP = r"python3 scripts/(demo|test)\.py"  # these install the project, so .ci/run runs them
 
 
@@ -45,6 +45,7 @@ def belongings(tmp_path_factory):
     (home / "photos").mkdir()
     for path in sorted(write_images(tmp_path_factory.mktemp("more"), 9, seed=1).glob("*/*.png")):
         Image.open(path).save(home / "photos" / f"{path.stem}.jpg")
+    write_images(home / "unlabelled", 45, seed=4)
     shutil.copy(next(home.glob("photos/*")), home / "cat.jpg")
     (home / "names.txt").write_text("\n".join(CLASSES))
     state = fresh_weights(ResNetSpec("basic", (1, 1), stem_width=8).graph(len(CLASSES)), 0)
@@ -52,7 +53,7 @@ def belongings(tmp_path_factory):
     model.save(home / "model.safetensors")
     model.save(home / "net.onnx")
     (home / "checkpoint.pth").write_bytes(zip_format({name: Tensor.of(array) for name, array in state.items()}))
-    for name in "resnet18", "resnet50":
+    for name in "resnet18", "resnet50", "convnext_tiny":
         repository = home / "hub" / f"models--{MODELS[name].hub_id.replace('/', '--')}"
         (snapshot := repository / "snapshots" / ("0" * 40)).mkdir(parents=True)
         (repository / "refs").mkdir()
@@ -67,12 +68,16 @@ def test_the_commands_run(page, belongings, tmp_path):
     folder = shutil.copytree(belongings, tmp_path / "work")
     if page.stem in ("README", "training"):  # they train it
         (folder / "model.safetensors").unlink()
+    if page.stem == "optimizing":  # its reader has trained it
+        with chdir(folder):
+            resrun.train("flowers", "checkpoint.pth", image_size=32, epochs=0, overwrite=True)
     environment = {"HF_HUB_CACHE": str(folder / "hub"), "HF_HUB_OFFLINE": "1"}
     environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    commands = []
+    environment["PYTHONPATH"], commands = str(ROOT), []
     for language, text in blocks(page, "sh", "python"):
         if language == "sh":
             lines = [line for line in text.replace("\\\n", "").splitlines() if not re.match(SET_UP, line)]
+            lines = [line.replace("resrun optimize", "python -m tests.optimization.counted optimize") for line in lines]
             commands += [["bash", "-o", "pipefail", "-c", line] for line in lines]
         elif text.startswith("import "):  # the others are fragments
             commands.append([sys.executable, "-c", text])

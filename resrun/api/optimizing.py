@@ -49,7 +49,7 @@ def optimize(
             session = Session(network if output else replace(network, weights=dict(network.weights)), runtime)
             del network  # which closes a temporary file
         else:
-            log.warning("%s", " ".join(findings.conclusion()))
+            log.warning("%s", findings.conclusion()[0])
     return OptimizationResult(
         Model(session) if session else None, findings.candidates, findings.path if output else None, findings.finished
     )

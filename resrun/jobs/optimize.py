@@ -6,9 +6,10 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 from resrun.data.lists.layouts import read_for_training
-from resrun.errors import UsageError, checked_number
+from resrun.errors import checked_number
 from resrun.evaluation.samples import Unreadable, for_model, numbered
 from resrun.evaluation.scoring import with_checked_order
 from resrun.jobs.opening import auto_by_default, deadline_of, open_model, overrides_of, runtime_of
@@ -27,6 +28,7 @@ from resrun.runtime.observer import Observer
 from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
 from resrun.runtime.white_level import preprocessing_for
+from resrun.system.outputs import OutputFile
 from resrun.system.ranks import checksums
 from resrun.system.signals import terminate_as_interrupt
 from resrun.training.distillation import Teacher, stored_answers
@@ -50,8 +52,7 @@ def optimize(request: Optimize, observer: Observer, show: Callable[[Findings], N
         check_report(to.report, to, (request.inputs.data, request.val, request.model.class_names))
     runtime = runtime_of(auto_by_default(request.resources))
     with terminate_as_interrupt(), claim(to.output, to.overwrite, to.resume) as outputs:
-        for model in request.model.model, request.teaching.teacher:
-            _refuse_as_output(model, outputs)
+        _refuse_lost_files(outputs, to.resume, request.model.model, request.teaching.teacher)
         choices = {name: value for name in ("seed", "augment") if (value := getattr(request, name)) is not None}
         original, images = _checked_images(request, runtime, observer, choices)
         runs, teacher = NestedRuns(original, choices, runtime, observer, outputs.work, deadline), None
@@ -64,8 +65,7 @@ def optimize(request: Optimize, observer: Observer, show: Callable[[Findings], N
         search = Search(Maker(runs, judge, teacher, TEACHER_MODEL, stored_answers(runs)), max_loss / 100)
         try:
             finished = search.run()
-            if chosen := search.chosen:
-                save_network(open_network(chosen), outputs.model)
+            _save(chosen := search.chosen, outputs)
             counts = len(images.labelled or ()), search.unlabelled_images
             rest = *counts, original.task.multi_label, max_loss, runtime.threads, finished
             findings = Findings(search.candidates(), outputs.model if chosen else None, *rest)
@@ -83,11 +83,21 @@ def optimize(request: Optimize, observer: Observer, show: Callable[[Findings], N
     return findings
 
 
-def _refuse_as_output(model: object, outputs: Outputs) -> None:
-    if isinstance(model, str | os.PathLike):
-        outputs.refuse_as_input(model)
-        if os.path.exists(model) and outputs.model.exists() and outputs.model.samefile(model):
-            raise UsageError(f"{outputs.model} is one of this run's inputs; give another --output")
+def _refuse_lost_files(outputs: Outputs, resume: bool, *models: object) -> None:
+    outputs.refuse_as_input(*models)
+    OutputFile(outputs.model, True).check(os.fspath(each) for each in models if isinstance(each, str | os.PathLike))
+    if resume:
+        outputs.refuse_other_job(outputs.checkpoint, "of train")
+
+
+def _save(chosen: Path | None, outputs: Outputs) -> None:
+    """A resumed search may reject the model that it saved when it stopped, and must not leave that behind."""
+    marker = outputs.work / "saved"
+    if chosen:
+        save_network(open_network(chosen), outputs.model)
+        marker.touch()
+    elif marker.exists():
+        outputs.model.unlink(missing_ok=True)
 
 
 def _checked_images(

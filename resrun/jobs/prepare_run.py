@@ -74,6 +74,8 @@ def prepare(
     runtime = runtime.in_precision(_precision(request.resources, saved))
     network, recipe, given, unlabelled = _start(request, overrides, runtime, saved)
     session, ranks = Session(network, runtime), runtime.ranks
+    if request.destination.resume and not recipe.teacher:
+        ranks.lead(lambda: outputs.refuse_other_job(outputs.work, "of optimize, or of train with a teacher"))
 
     def all_paths() -> Iterator[str]:
         return chain(*(each.paths for each in given), unlabelled)

@@ -138,7 +138,9 @@ class FastDestination(Destination):
 class Optimize:
     inputs: LabelledInputs
     model: ModelChoice
-    max_loss: Annotated[float, Option(metavar="POINTS", help="The top-1 that may be lost, in percentage points.")] = 1
+    max_loss: Annotated[
+        float, Option(metavar="POINTS", help="The points of top-1 (or multi-label F1) that may be lost.")
+    ] = 1
     teaching: Teaching
     val: Annotated[
         str | None, validation(metavar="DATA", help="Images to compare on. Default: those that the model held out.")

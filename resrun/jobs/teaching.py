@@ -8,7 +8,7 @@ from typing import Any
 
 from resrun.data import files
 from resrun.data.lists.packed import PackedPaths
-from resrun.errors import DataError
+from resrun.errors import DataError, UsageError
 from resrun.evaluation.samples import Samples
 from resrun.jobs.inputs import LIST_SUFFIXES, Images
 from resrun.jobs.opening import open_model
@@ -31,8 +31,11 @@ def name_of(model: object) -> str | None:
 def teaching_choices(teaching: Teaching) -> dict[str, Any]:
     """The recipe's settings that the user gave."""
     choices: dict[str, Any] = {"teacher": name_of(teaching.teacher)} if teaching.teacher is not None else {}
-    if given := teaching.unlabelled:
-        choices["unlabelled"] = list(map(os.fspath, [given] if isinstance(given, str | os.PathLike) else given))
+    if (given := teaching.unlabelled) is not None and given != []:
+        paths = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        if not all(isinstance(path, str | os.PathLike) for path in paths):
+            raise UsageError("unlabelled takes the paths of files, folders or lists")
+        choices["unlabelled"] = list(map(os.fspath, paths))
     return choices
 
 
@@ -62,5 +65,6 @@ def fingerprint_of(settings: object, *parts: Samples | None) -> str:
     digest = hashlib.sha256(ascii(settings).encode())
     for each in filter(None, parts):
         assert each.digests is not None
-        digest.update(each.truth.tobytes() + each.digests.tobytes())
+        assert each.ids is not None
+        digest.update(each.truth.tobytes() + each.digests.tobytes() + each.ids.tobytes())  # answers go by id
     return digest.hexdigest()

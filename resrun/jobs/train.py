@@ -1,7 +1,6 @@
 """`resrun train`, and `resrun.train`."""
 
 import logging
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -44,9 +43,8 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
     runtime = runtime_of(request.resources)
     with terminate_as_interrupt(), ExitStack() as held:
         outputs = ranks.lead(lambda: held.enter_context(claim(to.output, to.overwrite, to.resume)))
-        for model in request.model.model, request.teaching.teacher:
-            if isinstance(model, str | os.PathLike) and not to.resume:
-                outputs.refuse_as_input(model)
+        if not to.resume:
+            outputs.refuse_as_input(request.model.model, request.teaching.teacher)
         result = run_to_end(lambda: prepare(request, runtime, observer, outputs, left_out, held), show)
     return result._replace(unreadable=left_out.count)
 

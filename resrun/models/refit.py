@@ -5,6 +5,7 @@ model has not seen, and `resrun optimize` could not compare it with another.
 """
 
 import base64
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,20 @@ import numpy as np
 
 from resrun.engine.backend import Array
 from resrun.errors import ModelError
+from resrun.graph.graph import Graph
+from resrun.graph.head import Head
 from resrun.graph.serialize import record, typed
 from resrun.models.trained_images import Digests, TrainedImages
 
 MOST_FLOATS = 1 << 22  # a larger head gets no record, so that the model's description stays small
+
+
+def is_recorded(graph: Graph) -> bool:
+    """Whether this graph's head is small enough for a record of its change."""
+    head = Head(graph).linear
+    return bool(
+        head and sum(math.prod(graph.parameters[head.inputs[role]]) for role in ("weight", "bias")) <= MOST_FLOATS
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +36,9 @@ class Refit:
 
     @classmethod
     def of(cls, digests: Digests, change: Array) -> "Refit | None":
-        is_storable = change.size <= MOST_FLOATS and np.abs(change).max() < np.finfo(np.float16).max
-        return cls(TrainedImages().with_more(digests), change) if is_storable and len(digests) else None
+        is_storable = change.size <= MOST_FLOATS and len(digests)
+        most = np.finfo(np.float16).max
+        return cls(TrainedImages().with_more(digests), change.clip(-most, most)) if is_storable else None
 
     def to_json(self) -> dict[str, Any]:
         change = base64.b64encode(self.change.astype("<f2").tobytes()).decode()

@@ -38,8 +38,12 @@ class TrainedImages:
         return np.pad(rows, ((0, 0), (0, 8 - DIGEST_BYTES))).view("<u8").ravel()
 
     def with_more(self, digests: Digests) -> "TrainedImages":
-        kept = np.union1d(self._digests, digests)[:MOST_DIGESTS].astype("<u8")
-        return TrainedImages(kept.view(np.uint8).reshape(-1, 8)[:, :DIGEST_BYTES].tobytes())
+        return _packed(np.union1d(self._digests, digests)[:MOST_DIGESTS])
+
+    def without(self, other: "TrainedImages") -> "TrainedImages":
+        """A sample stays whole, since its size is what shows it to be one."""
+        own = self._digests
+        return self if len(own) == MOST_DIGESTS else _packed(own[~other.may_include(own)])
 
     def may_include(self, digests: Digests) -> NDArray[np.bool_]:
         """Which of `digests` were trained on. If only a sample is kept and any match, those beyond it count too."""
@@ -58,3 +62,7 @@ class TrainedImages:
         if len(packed) % DIGEST_BYTES or len(packed) > MOST_DIGESTS * DIGEST_BYTES:
             raise ModelError("its record of the training images is damaged")
         return cls(packed)
+
+
+def _packed(digests: Digests) -> TrainedImages:
+    return TrainedImages(digests.astype("<u8").view(np.uint8).reshape(-1, 8)[:, :DIGEST_BYTES].tobytes())

@@ -28,12 +28,13 @@ STUDENTS = (
     Design("convnext_tiny", 128, 3500, 1.5),
     Design("convnext_tiny", 112, 3500, 1.5),
     Design("convnext_tiny", 96, 4500, 1.5),
-    Design("mobilenetv3_large_100", 160, 20_000, 2, "none"),
     Design("convnext_atto", 160, 20_000, 2, "layer1"),
-    Design("convnext_atto", 128, 20_000, 2, "layer1"),
+    Design("convnext_atto", 128, 24_000, 2, "layer1"),
     Design("mobilenetv3_small_100", 160, 20_000, 2, "none"),
 )
 # The fastest design that is expected to match a ResNet-50. Past it, a candidate must be shown to be within the limit,
 # since the fastest of several noisy estimates is often a lucky one.
 USUAL_UNTRAINED, USUAL_STUDENT, USUAL_WITH_MANY = 1, 4, 6
+MOST_STUDENTS = 4  # in a search, which then takes under six times as long as training a ResNet-50
+LOSS_PER_STEP = 0.02  # a student that is this much further over the limit skips one more design
 MANY_IMAGES = 1500  # training images, with or without labels

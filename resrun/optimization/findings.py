@@ -7,7 +7,7 @@ from typing import Literal
 from resrun.system.machine import format_bytes
 from resrun.system.text import counted
 
-Verdict = Literal["original", "chosen", "within", "not shown", "too lossy", "no faster"]
+Verdict = Literal["original", "chosen", "within", "unproven", "too lossy", "no faster"]
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,12 @@ class Findings:
     def method(self) -> str:
         counts = (self.labelled, "labelled image"), (self.unlabelled, "unlabelled image")
         images = " and ".join(counted(*each) for each in counts if each[0])
+        has_unproven = any(each.verdict == "unproven" for each in self.candidates)
         has_teacher = self.candidates[0].agreement is not None
         return (
-            f"The loss is in points of {self.measure}, on {images} that no model here was trained on. "
+            f"The loss is in points of {self.measure}, on {images} that no model in the table had learned from. "
+            + "A head that then learns from held-out images is compared as it was before. " * bool(self.labelled)
+            + "'unproven' is within the limit, but not its whole interval. " * has_unproven
             + "'teacher' is the agreement with the teacher on the unlabelled ones. " * has_teacher
             + f"Speeds are of this CPU on {counted(self.threads, 'thread')}, without decoding."
         )
@@ -73,8 +76,9 @@ class Findings:
         stopped = [] if self.finished else ["The search stopped at its time limit. --resume carries it on."]
         if not (chosen := next((each for each in self.candidates if each.verdict == "chosen"), None)):
             advice = "A larger --max-loss, or more images, with labels or --unlabelled, may let one qualify."
-            advice *= any(each.verdict in ("too lossy", "not shown") for each in self.candidates)
-            return [f"No faster model is within {limit}, so none was saved. {advice}".strip(), *stopped]
+            advice *= any(each.verdict in ("too lossy", "unproven") for each in self.candidates)
+            cause = f"No faster model is within {limit}" if self.candidates[1:] else "No candidate was made"
+            return [f"{cause}, so none was saved. {advice}".strip(), *stopped]
         high = chosen.loss_interval[1]
         change = f"{'lose' if chosen.loss >= 0 else 'gain'} {abs(chosen.loss):.1f} points"
         if high <= self.max_loss:

@@ -20,7 +20,7 @@ from resrun.training.splitting import LEAST_HELD_OUT, MOST_HELD_OUT, Split, spli
 log = logging.getLogger("resrun")
 
 VAL_SPLIT = 0.2  # twice a training run's, as a difference between two models needs more images
-UNLABELLED_SHARE, LEAST_UNLABELLED, MOST_UNLABELLED = 0.2, 100, 5000  # that are compared on
+COMPARED_SHARE, LEAST_COMPARED, MOST_COMPARED = 0.2, 100, 5000  # of the unlabelled images
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,12 @@ def divide(given: list[Samples], unlabelled: Samples | None, original: Network, 
     is_compared = np.zeros(len(unlabelled or ()), bool)
     if unlabelled:
         unseen = random.permutation(np.flatnonzero(~_is_seen(unlabelled, original)))
-        count = min(MOST_UNLABELLED, max(LEAST_UNLABELLED, round(UNLABELLED_SHARE * len(unlabelled))))
+        count = min(MOST_COMPARED, max(LEAST_COMPARED, round(COMPARED_SHARE * len(unlabelled))))
         is_compared[unseen[:count]] = len(unseen) >= count
     if len(labelled or ()) < LEAST_HELD_OUT and not is_compared.any():
         raise DataError(
             f"too few of the images are new to {original.name}, so no other model can be compared with it. "
-            f"Give --val with {LEAST_HELD_OUT} or more that it has not seen, or --unlabelled with {LEAST_UNLABELLED}"
+            f"Give --val with {LEAST_HELD_OUT} or more that it has not seen, or --unlabelled with {LEAST_COMPARED}"
         )
     if not (sides and labelled):
         log.warning("No labelled images are new to %s, so only a teacher can estimate the loss.", original.name)
@@ -82,5 +82,5 @@ def divide(given: list[Samples], unlabelled: Samples | None, original: Network, 
     to_learn, compared = (unlabelled and unlabelled.take(np.flatnonzero(rows)) for rows in (~is_compared, is_compared))
     missing = int((sides.training.counts(len(original.classes)) == 0).sum())
     if missing:
-        log.warning("No training image is of %d of the model's classes, so nothing is shown for those.", missing)
+        log.warning("No training image is of %d of the model's classes, so their accuracy is not measured.", missing)
     return Images(sides, to_learn or None, labelled, compared or None, not missing)

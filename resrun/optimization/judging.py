@@ -44,15 +44,18 @@ class Judge:
         return images_per_second([self.session(network)], self.training_paths(TIMED_IMAGES))[0]
 
     def decisions(self, network: Network) -> Decisions:
+        """Without the model's own thresholds, which may have been chosen on these very images."""
         paths = self.images.compared
         rows = Predictor(self.session(before_refit(network))).map_or_raise(paths)
         scored = self.observer.over(f"{network.name}: scoring", rows, len(paths))
-        return [tuple(network.task.decision(row, network.thresholds)) for _, row in scored]
+        return [tuple(network.task.decision(row, ())) for _, row in scored]
 
     def evidence(self, answers: Answers | None) -> Evidence:
         labelled, unlabelled = self.images.labelled, self.images.unlabelled
         labels = label_rows(labelled.truth, self.classes) if labelled else np.empty((0, self.classes), bool)
         if not (answers and unlabelled):
+            return Evidence(labels)
+        if labelled and answers.is_trained[labelled.ids].any():  # then the labels cannot measure the teacher's bias
             return Evidence(labels)
         ids = np.concatenate([each.ids for each in (labelled, unlabelled) if each and each.ids is not None])
         is_known = answers.is_known[ids] | (np.arange(len(ids)) < len(labels))

@@ -48,9 +48,11 @@ class Evidence:
     def loss(self, original: Decisions, candidate: Decisions) -> Loss:
         differs = np.array([a != b for a, b in zip(original, candidate, strict=True)], float)
         differs = differs if self.is_known is None else differs[self.is_known]
-        most = min(1, _wilson_upper(differs))  # a model can lose or gain only where its answer differs
         count, by_labels = len(self.labels), _f1(original, self.labels) - _f1(candidate, self.labels)
         by_teacher = self._with_teacher(original) - self._with_teacher(candidate)
+        if count and not (_are_alike(differs, count) and _are_alike(by_teacher, count)):
+            differs, by_teacher = differs[:count], by_teacher[:0]  # such as a camera's dump that is mostly one class
+        most = min(1, _wilson_upper(differs))  # a model can lose or gain only where its answer differs
         if not count:  # without labels, nothing else is shown
             return Loss(float((by_teacher if len(by_teacher) else differs).mean()), -most, most)
         centre, variance = _mean_and_variance(by_labels)
@@ -80,6 +82,14 @@ def _mean_and_variance(differences: NDArray[np.float64]) -> tuple[float, float]:
     """
     mean, count = float(differences.mean()), len(differences)
     return mean, (float(np.square(differences - mean).sum()) + 1) / count**2
+
+
+def _are_alike(values: NDArray[np.float64], labelled: int) -> bool:
+    """Whether the labelled images' values and the others' could have one mean."""
+    if len(values) <= labelled:
+        return True
+    (first, first_variance), (second, second_variance) = map(_mean_and_variance, np.split(values, [labelled]))
+    return abs(first - second) <= Z * math.sqrt(first_variance + second_variance)
 
 
 def _wilson_upper(hits: NDArray[np.float64]) -> float:

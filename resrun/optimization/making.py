@@ -9,6 +9,7 @@ from resrun.evaluation.samples import Samples
 from resrun.graph.int8_ops import is_int8
 from resrun.models.network import Network
 from resrun.models.overrides import Overrides
+from resrun.models.refit import is_recorded
 from resrun.models.sources import open_network
 from resrun.optimization.candidates import Design
 from resrun.optimization.judging import Judge
@@ -46,7 +47,7 @@ class Maker:
             return self._in_int8(original, CALIBRATION_IMAGES)
         if not design.model and (is_int8(original.graph) or any(original.fixed_sides)):
             return None
-        source = Overrides(image_size=size).applied_to(self._weights_for(design.model))
+        source = self._weights_for(design.model, size)
         keeps_head = (source.classes, source.task) == (original.classes, original.task)
         if not (keeps_head or self.judge.images.has_every_class):
             raise ModelError("DATA lacks some of the original's classes, which a new head would lose")
@@ -55,25 +56,37 @@ class Maker:
             if self.judge.images_per_second(self._in_int8(source, 2)) < least_rate:
                 return None
             training = self.teach().taught(training, self._unlabelled_to_learn)
-            source = Overrides(image_size=size).applied_to(self._weights_for(design.model))  # perhaps the teacher's
+            source = self._weights_for(design.model, size)  # which may now be the teacher's
             keeps_head = keeps_head and not self.judge.images.has_every_class
             wanted = max(design.images, LEAST_LABELLED_EPOCHS * len(sides.training))
             epochs = min(MOST_EPOCHS, max(LEAST_EPOCHS, round(wanted / len(training))))
-        choices = {"epochs": epochs, "keep_head": keeps_head, "calibrate": True, "progressive": False, "blend": 0}
+        choices = {"epochs": epochs, "keep_head": keeps_head, "calibrate": True, "progressive": False}
         network, recipe = self.runs.start(source, len(training), **choices, freeze=design.freeze)
+        if recipe.refit_held_out and (self._records_compared(source) or not is_recorded(network.graph)):
+            recipe = replace(recipe, refit_held_out=False)  # it could not be undone for the comparison
         recipe = replace(recipe, lr=design.lr * recipe.lr, relative_lr=design.lr * recipe.lr)
         how = f": {epochs} epochs on {len(training):,} images" if epochs else ""
         log.info("Trying %s at %d pixels%s.", name, size, how)
         return self._in_int8(self.runs.train(stem, network, recipe, sides, training), CALIBRATION_IMAGES)
 
-    def _weights_for(self, model: str | None) -> Network:
+    def _weights_for(self, model: str | None, size: int) -> Network:
         """A student of the original's or the teacher's own kind starts from their weights, which know the task."""
         original, trained = self.runs.like, self.runs.path_of(TEACHER)
-        if model in (None, original.name):
-            return before_refit(original)
-        assert model
         teacher = open_network(trained) if self.answers and trained.exists() else None
-        return teacher if teacher and teacher.name == model else self.runs.open(model)
+        if model is None or model == original.name:
+            network = before_refit(original)
+        elif teacher and teacher.name == model and not self._records_compared(teacher):
+            network = teacher
+        else:
+            network = self.runs.open(model)
+        return Overrides(image_size=size).applied_to(network)
+
+    def _records_compared(self, network: Network) -> bool:
+        """Whether its record of training images has any that are compared on."""
+        parts = filter(None, (self.judge.images.labelled, self.judge.images.unlabelled))
+        return any(
+            each.digests is not None and network.trained_images.may_include(each.digests).any() for each in parts
+        )
 
     def _in_int8(self, network: Network, images: int) -> Network:
         """The network in int8, unless it would gain little."""

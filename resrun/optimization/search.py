@@ -1,10 +1,12 @@
 """Trying candidates, cheapest first, and choosing the fastest whose loss is within the limit."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from resrun.errors import BudgetError, ModelError, ShapeError
+from resrun.errors import BudgetError, ModelError, ShapeError, TrainingError
 from resrun.graph.int8_ops import is_int8, parameter_bytes
 from resrun.models.formats.model_file import save_network
 from resrun.models.network import Network
@@ -35,6 +37,17 @@ class Tried:
     must_be_shown: bool
 
 
+@contextmanager
+def _skipping(what: str) -> Iterator[None]:
+    """One model's failure must not lose the others."""
+    try:
+        yield
+    except (ModelError, BudgetError, ShapeError) as error:
+        log.warning("%s: %s", what, error)
+    except TrainingError:  # whose advice is for `train`
+        log.warning("%s: its training diverged.", what)
+
+
 @dataclass
 class Search:
     maker: Maker
@@ -50,7 +63,8 @@ class Search:
                 if place <= table.USUAL_UNTRAINED or self._is_shown(self.tried[-1]):
                     self._try(design, place > table.USUAL_UNTRAINED)
             if self.maker.judge.images.unlabelled:
-                self.maker.teach()
+                with _skipping("The teacher is not used"):
+                    self.maker.teach()
             self._try_students()
         except TimeIsUp:
             return False
@@ -61,15 +75,16 @@ class Search:
         images = self.maker.judge.images
         has_many = len(images.sides.training) + len(images.to_learn or ()) >= table.MANY_IMAGES
         usual = table.USUAL_WITH_MANY if has_many else table.USUAL_STUDENT
-        last = first = self._try(table.STUDENTS[usual], False)
-        for design in table.STUDENTS[usual + 1 :]:
-            if last and not self._is_shown(last):
+        students: list[Tried] = []
+        for place in range(usual, len(table.STUDENTS)):
+            if students and (len(students) == table.MOST_STUDENTS or not self._is_shown(students[-1])):
                 break
-            last = self._try(design, True) or last
-        for design in reversed(table.STUDENTS[:usual]):
-            if any(each and self._verdict(each) == "within" for each in (first, last)):
-                break
-            last = self._try(design, False)
+            students += filter(None, [self._try(table.STUDENTS[place], place > usual)])
+        place, last = usual, students[0] if students else None
+        while place and len(students) < table.MOST_STUDENTS and "within" not in map(self._verdict, students):
+            steps = round((self._loss(last).estimate - self.max_loss) / table.LOSS_PER_STEP) if last else 1
+            place = max(0, place - max(1, steps))
+            students += filter(None, [last := self._try(table.STUDENTS[place], False)])
 
     def _try(self, design: Design, must_be_shown: bool) -> Tried | None:
         """Make and judge a candidate. None if it cannot be made, or would be no faster than the best so far."""
@@ -80,7 +95,7 @@ class Search:
         path = runs.path_of(f"{stem}-done")
         if any(each.path == path for each in self.tried):  # designs meet at a small original's sizes
             return None
-        try:
+        with _skipping(f"{name} at {size} pixels is not tried"):
             if not path.exists():
                 runs.check_time()
                 if not (network := self.maker.make(design, name, stem, LEAST_SPEED_UP * self._best().rate)):
@@ -88,12 +103,10 @@ class Search:
                 save_network(network, path)
                 del network
             tried = self._add(name, open_network(path), path, must_be_shown)
-        except (ModelError, BudgetError, ShapeError) as error:
-            log.warning("%s at %d pixels is not tried: %s", name, size, error)
-            return None
-        loss = [100 * share for share in self._loss(tried)]
-        log.info("Speed-up %.1fx; loss %.1f points (%.1f to %.1f).", tried.rate / self.tried[0].rate, *loss)
-        return tried
+            loss = [100 * share for share in self._loss(tried)]
+            log.info("Speed-up %.1fx; loss %.1f points (%.1f to %.1f).", tried.rate / self.tried[0].rate, *loss)
+            return tried
+        return None
 
     def _add(self, name: str, network: Network, path: Path | None, must_be_shown: bool) -> Tried:
         judge, file_bytes = self.maker.judge, path.stat().st_size if path else parameter_bytes(network.graph)
@@ -117,7 +130,7 @@ class Search:
         if round(self._loss(tried).estimate, 9) > self.max_loss:
             return "too lossy"
         if tried.must_be_shown and not self._is_shown(tried):
-            return "not shown"
+            return "unproven"
         return "within" if tried.rate >= LEAST_SPEED_UP * self.tried[0].rate else "no faster"
 
     def _best(self) -> Tried:

@@ -25,7 +25,7 @@ from resrun.runtime.session import Session
 from resrun.system.text import counted
 from resrun.training.feature_cache import FeatureCache
 from resrun.training.feed import even_batch_size
-from resrun.training.head import Fitter
+from resrun.training.head import Fitter, before_refit
 from resrun.training.memory import plan_run
 from resrun.training.nested import NestedRuns
 from resrun.training.recipe import Recipe
@@ -47,6 +47,7 @@ class Answers:
 
     probabilities: NDArray[np.float16]
     is_known: NDArray[np.bool_]  # whether the image is like some class
+    is_trained: NDArray[np.bool_]  # whether the teacher was trained on it
 
     def known(self, unlabelled: Samples, multi_label: bool) -> Samples:
         """Those of the images that are like some class, with the teacher's labels."""
@@ -77,12 +78,13 @@ class Teacher:
 
     @classmethod
     def of(cls, network: Network, runs: NestedRuns, images: int) -> "Teacher":
+        """One with the job's classes teaches as it was before it saw its held-out images, often the job's too."""
         like = runs.like
         has_classes = sorted(map(plain_label, network.classes)) == sorted(map(plain_label, like.classes))
         if has_classes and network.task.multi_label == like.task.multi_label:
             network.require_scores()
             white_level = network.preprocessing.white_level or like.preprocessing.white_level
-            return cls(Overrides(white_level=white_level).applied_to(network), None, runs)
+            return cls(Overrides(white_level=white_level).applied_to(before_refit(network)), None, runs)
         if network.preprocessing.size < like.preprocessing.size and not network.fits_one_size:
             network = Overrides(image_size=like.preprocessing.size).applied_to(network)
         return cls(*runs.start(network, images, refit_held_out=False), runs)  # the held-out images must stay unseen
@@ -105,6 +107,7 @@ class Teacher:
     def answers(self, training: Samples, others: Samples | None) -> Answers:
         """Run the teacher on its `training` images and on the `others`, and store its answers for a resumed job."""
         session = Session(self.network, self.runs.runtime)
+        session.reserve("answers", SOFT_LABEL_BYTES * (len(training) + len(others or ())) * len(self.network.classes))
         answers = with_helpers(session, lambda: self._answers(session, training, others))
         session.release()
         gc.collect()  # the next budget is measured from what the process then holds
@@ -121,8 +124,10 @@ class Teacher:
         is_same_order = network.classes == runs.like.classes  # ImageNet has two cranes
         columns = np.arange(len(network.classes)) if is_same_order else [own[plain_label(c)] for c in runs.like.classes]
         assert samples.ids is not None
+        assert samples.digests is not None
         count = int(samples.ids.max()) + 1
-        answers = Answers(np.zeros((count, len(columns)), np.float16), np.ones(count, bool))
+        answers = Answers(np.zeros((count, len(columns)), np.float16), *np.ones((2, count), bool))
+        answers.is_trained[samples.ids] = network.trained_images.may_include(samples.digests)
         predictor = Ranking(network, None, bool(ood)).predictor(session, ImageOptions(network.preprocessing))
         rows = zip(predictor.map_or_raise(samples.paths), samples.ids, strict=True)
         for (_, row), image in runs.observer.over("running the teacher", rows, len(samples)):

@@ -101,7 +101,10 @@ def with_head_change(network: Network, change: Array) -> Network:
 
 def before_refit(network: Network) -> Network:
     """The network as it was before its head learned from its held-out images, so that it can be scored on them."""
-    return replace(with_head_change(network, -network.refit.change), refit=None) if network.refit else network
+    if not (refit := network.refit):
+        return network
+    unseen = network.trained_images.without(refit.images)
+    return replace(with_head_change(network, -refit.change), trained_images=unseen, refit=None)
 
 
 def _as_tensors(graph: Graph, weight: Array, bias: Array) -> dict[str, Array]:

@@ -72,15 +72,25 @@ class Outputs:
     def files(self) -> tuple[Path, ...]:
         return self.checkpoint, self.start, self.best, self.model, self.history
 
-    def refuse_as_input(self, model: str | os.PathLike[str]) -> None:
-        if any(Path(model).resolve().is_relative_to(own.resolve()) for own in (self.start, self.best, self.work)):
-            raise UsageError(f"this run would write over {model}. Rename that file first, or give another --output")
+    def refuse_as_input(self, *models: object) -> None:
+        for model in models:
+            if isinstance(model, str | os.PathLike) and any(
+                Path(model).resolve().is_relative_to(own.resolve()) for own in (self.start, self.best, self.work)
+            ):
+                raise UsageError(f"this run would write over {model}. Rename that file first, or give another --output")
 
     def remove_progress(self) -> None:
         for path in self.checkpoint, self.start, self.best:  # without the first, the run has finished
             path.unlink(missing_ok=True)
         if self._work_fingerprint.exists():
             shutil.rmtree(self.work)
+
+    def refuse_other_job(self, progress: Path, job: str) -> None:
+        """Raise if `progress` exists, as a resumed job of this kind would discard it."""
+        if progress.exists():
+            raise UsageError(
+                f"the unfinished run at {self.model} is {job}. Repeat its command, or give another --output"
+            )
 
     def open_work(self, fingerprint: str, resume: bool) -> None:
         """Make the `work` folder. A resumed job keeps it, if its images and settings have this `fingerprint`."""

@@ -49,3 +49,11 @@ def test_equal_answers_on_a_few_images_show_little():
 def test_with_several_labels_accuracy_is_each_images_f1():
     labels = np.array([[1, 1, 0], [0, 0, 0], [0, 0, 0], [1, 0, 0]], bool)
     assert Evidence(labels).accuracy([(0,), (), (2,), (0, 1, 2)]) == pytest.approx((2 / 3 + 1 + 0 + 2 / 4) / 4)
+
+
+def test_easy_unlabelled_images_do_not_hide_a_loss_that_the_labels_show():
+    truth = np.r_[np.arange(400) % CLASSES, np.zeros(1000, int)]
+    candidate, rows = (truth + (np.arange(1400) < 24)) % CLASSES, np.eye(CLASSES, dtype=np.float16)[truth]
+    for teacher in (rows, np.ones(1400, bool)), ():
+        loss = Evidence(rows[:400] > 0, *teacher).loss(decisions(truth), decisions(candidate))
+        assert 0.03 < loss.low < loss.estimate == pytest.approx(0.06)

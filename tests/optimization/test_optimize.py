@@ -11,7 +11,6 @@ import pytest
 
 import resrun
 from resrun.data.images.preprocessing import Preprocessing
-from resrun.graph.graph import multiply_adds
 from resrun.graph.int8_ops import is_int8
 from resrun.models.families.resnet import ResNetSpec
 from resrun.models.formats.model_file import save_network
@@ -26,6 +25,7 @@ from resrun.training.head import before_refit
 from resrun.training.setup import Setup
 from tests.commands import call
 from tests.jobs.test_several_labels import write_tinted
+from tests.optimization.counted import counted_speed
 from tests.training.stripes import CLASSES, write_images
 from tests.training.test_distillation import interrupted_at
 
@@ -49,11 +49,6 @@ def home(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def tiny_students(monkeypatch, home):
-    def counted_speed(sessions, _):
-        graph = (network := sessions[0].network).graph
-        shapes = graph.shapes_for(network.preprocessing.shape)
-        return [(1 + is_int8(graph)) * 1e9 / sum(multiply_adds(node, shapes) for node in graph.nodes)]
-
     models = write_network("mid.safetensors", 16), write_network("small.safetensors", 8)
     designs = [Design(name, 224, 200) for name in (*models, write_network("blind.safetensors", 4, blind=True))]
     monkeypatch.setattr(judging, "images_per_second", counted_speed)
@@ -178,3 +173,48 @@ def test_several_labels_keep_their_thresholds(home):
     assert ("small", "chosen") in verdicts(result)
     assert len(open_network(result.path).thresholds) == 3
     assert resrun.evaluate(test, result.path).map > 0.95
+
+
+def test_a_student_of_the_originals_weights_is_compared_as_it_was_before_its_own_refit(job, monkeypatch):
+    monkeypatch.setattr(candidates, "STUDENTS", (Design(None, 224, 100),))
+    monkeypatch.setattr(candidates, "UNTRAINED", ())
+    monkeypatch.setattr(candidates, "USUAL_STUDENT", 0)
+    assert "large, fine-tuned at 32 pixels" in call(*job).out
+    assert len(open_network("fast.safetensors").refit.images) == 30
+
+
+def test_a_teacher_that_saw_the_labelled_images_gives_no_verdict(home, job, monkeypatch):
+    monkeypatch.setattr(search.Search, "_try_students", lambda _: None)
+    saw_all = resrun.train(job[1], home / "large.safetensors", epochs=0, val_split=0).model
+    agreements = [
+        resrun.optimize(job[1], job[3], teacher=teacher, unlabelled=home / "photos").candidates[0].agreement
+        for teacher in (saw_all, job[3])  # the second saw them only in its head's last fit, which is undone
+    ]
+    assert agreements[0] is None
+    assert agreements[1] > 0.9
+    with pytest.raises(resrun.UsageError, match="takes the paths"):
+        resrun.optimize(job[1], job[3], unlabelled=[np.zeros((4, 4, 3), np.uint8)])
+
+
+def test_one_students_failure_does_not_end_the_search(job):
+    with mock.patch.object(epochs, "_step", side_effect=resrun.TrainingError("too high")):
+        ending = call(*job, "--teacher", job[3])
+    assert (ending.status, "its training diverged" in ending.err, "too high" in ending.err) == (0, True, False)
+
+
+def test_resuming_keeps_other_jobs_files_and_drops_a_model_that_it_rejects(job, start_file):
+    train = "train", job[1], "--model", start_file, "--epochs=1", "--resume"
+    assert call(*train, "--output=t.safetensors", "--time-limit=0s").status == 0
+    shutil.copytree(job[1], "data")
+    Path("data/across/a.png").write_bytes(b"")
+    job = "optimize", "data", *job[2:], "--resume"
+    with mock.patch.object(making.Maker, "teach", side_effect=search.TimeIsUp):
+        assert call(*job).status == 0
+    files = sorted(Path().rglob("*"))
+    assert call(*job, "--output=t.safetensors").status == call(*train, "--output=fast.safetensors").status == 2
+    assert sorted(Path().rglob("*")) == files
+    os.rename("data/across/a.png", "a.png")  # which renumbers the images that the teacher's answers are for
+    assert "not those that the run began with" in call(*job).err
+    os.rename("a.png", "data/across/a.png")
+    with mock.patch.multiple(search.Search, _verdict=lambda *_: "too lossy", _try_students=lambda _: None):
+        assert (call(*job).status, os.path.exists("fast.safetensors")) == (1, False)
