@@ -1,6 +1,6 @@
 """Time resrun beside PyTorch, ONNX Runtime and OpenVINO. Needs `pip install '.[benchmark]'`.
 
-    speed.py infer resnet50 PHOTOS --batch 16 [--int8 | --bfloat16]
+    speed.py infer resnet50 PHOTOS --batch 16 [--int8 | --bfloat16] [--instead MODEL]
     speed.py train resnet50 PHOTOS --batch 32 [--bfloat16]
     speed.py start resnet50 PHOTOS
     speed.py files resnet50 PHOTOS --images 600 [--megapixels 12]
@@ -11,7 +11,8 @@ that time divided by resrun's. The range of the single rounds' ratios, in bracke
 
 With --int8, resrun's int8 model races its own float32 one, and ONNX Runtime's int8 model in the peers and in
 resrun. Both are calibrated on the photos that follow the batch. With --bfloat16 it also races its own float32;
-OpenVINO takes bfloat16 too, and PyTorch runs under autocast.
+OpenVINO takes bfloat16 too, and PyTorch runs under autocast. With --instead, resrun runs that other model, at
+its own image size, and the answers are not compared.
 """
 
 import argparse
@@ -239,11 +240,15 @@ def race_engines(options: argparse.Namespace, folder: str) -> None:
         engines = int8_engines(case, np.array(list(islice(photos, CALIBRATION_IMAGES))), folder)
     else:
         engines = {name: partial(make, case) for name, make in ENGINES[options.mode].items()}
+    if options.instead:
+        own = resrun.load(options.instead).preprocess(islice(cycle(find_images([options.photos])), options.batch))
+        engines["resrun"] = partial(with_resrun, replace(case, weights=options.instead, x=own))
     if options.bfloat16:
         engines["resrun float32"] = partial(ENGINES[options.mode]["resrun"], replace(case, bfloat16=False))
     engines = {name: make for name, make in engines.items() if name not in options.without}
     near = partial(nearly_equal, within=BFLOAT16_AGREEMENT if options.bfloat16 else AGREEMENT)
-    race_in_processes(engines, options.rounds, options.batch, correlated if options.int8 else near)
+    agree = (lambda *_: True) if options.instead else correlated if options.int8 else near
+    race_in_processes(engines, options.rounds, options.batch, agree)
 
 
 def race_in_processes(
@@ -341,6 +346,7 @@ def main() -> None:
     parser.add_argument("--memory", help="a budget for resrun; the peers have none")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--fresh", action="store_true", help="use random weights, and download nothing")
+    parser.add_argument("--instead", metavar="MODEL")
     parser.add_argument("--without", action="append", default=[], metavar="PEER", help="leave a peer out")
     options = parser.parse_args()
     if options.int8 and options.mode != "infer":
