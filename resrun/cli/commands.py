@@ -178,7 +178,7 @@ def quantize(request: requests.QuantizeModel, console: Console) -> None:
     _end(failed)
 
 
-@_command("optimize flowers/ --model model.safetensors --unlabelled photos/ --output fast.safetensors", without=_GLOW)
+@_command("optimize flowers/ --model model.safetensors --unlabelled photos/", without=_GLOW)
 def optimize(request: requests.Optimize, console: Console) -> None:
     """Write the fastest model that is about as accurate.
 

@@ -13,6 +13,7 @@ from resrun.jobs.requests import Train
 from resrun.models.families.table import DEFAULT_MODEL
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
+from resrun.runtime.session import Session
 from resrun.system.atomic import remove_drafts
 from resrun.system.signals import terminate_as_interrupt
 from resrun.training.finishing import BestEpoch, Trained, run_to_end
@@ -46,7 +47,8 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
         if not to.resume:
             outputs.refuse_as_input(request.model.model, request.teaching.teacher)
         result = run_to_end(lambda: prepare(request, runtime, observer, outputs, left_out, held), show)
-    return result._replace(unreadable=left_out.count)
+    session = Session(result.session.network, runtime, result.session.budget)  # not in training's default precision
+    return result._replace(session=session, unreadable=left_out.count)
 
 
 def _write_report(

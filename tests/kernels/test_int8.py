@@ -274,7 +274,8 @@ SHORTS = [name for name, isa in PATHS.items() if isa.has_fast_int16]
 
 @pytest.mark.parametrize("isa", SHORTS, indirect=True)
 @pytest.mark.parametrize("seed", range(9))
-def test_winograd_with_any_size_padding_and_ending(isa, seed):
+def test_winograd_with_any_size_padding_and_ending(isa, seed, monkeypatch):
+    monkeypatch.setattr("resrun.engine.lowering.int8.SHARED_WINOGRAD_PIXELS", 0)  # so that threads share small maps
     rng = np.random.default_rng(seed)
     inputs, outputs = rng.choice([32, 96, 128]), rng.choice([64, 128])
     op = Int8Conv(Window((3, 3), padding=tuple(rng.integers(0, 3, 4).tolist())), 1, RESULTS[seed % 3])
