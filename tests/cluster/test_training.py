@@ -132,4 +132,4 @@ def test_ranks_train_a_teacher_and_learn_from_it_as_one_process_does(job, start_
     alone, shared = call(*job, "--output=alone.safetensors"), mpiexec.run(2, *job)
     assert (shared.status, shared.out) == (0, alone.out.replace("alone", "model")), shared.err
     assert len(os.listdir()) == 4
-    assert_same_run(2e-3)  # soft labels are rounded to float16
+    assert_same_run(0.01)  # the teacher's twenty epochs amplify the ranks' rounding
