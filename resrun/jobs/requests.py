@@ -67,6 +67,7 @@ class Classify:
         Option(help="table, csv, jsonl or glow. Default: by the suffix of --output."),
     ] = None
     destination: Destination
+    append: Annotated[bool, Option("--append", help="Add to --output only the images that it lacks.")] = False
     decoding: Decoding
     resources: Resources
     glow: GlowFlags
@@ -208,6 +209,12 @@ class PlanMemory:
 class Export:
     model: ModelChoice
     output: Annotated[Path, FileOption(help="Its suffix gives the format: .onnx or .safetensors.")]
+    standalone: Annotated[
+        bool, Option("--standalone", help="ONNX that takes uint8 pixels, and gives probabilities.")
+    ] = False
+    min_probability: Annotated[
+        float | None, Option(metavar="P", help="Store this in the model, as every consumer's default. 0 removes it.")
+    ] = None
     overwrite: Overwrite = False
     resources: Resources
 
