@@ -11,6 +11,7 @@ from itertools import chain
 from resrun.data import files
 from resrun.data.images.discovery import find_images
 from resrun.data.lists import names
+from resrun.data.lists.corrections import corrected
 from resrun.data.lists.dataset import Dataset, plain_label
 from resrun.data.lists.folders import read_folder
 from resrun.data.lists.labels import are_integers, spelling_key
@@ -53,9 +54,8 @@ Sources = dict[str, Source]  # by split. A data set with no splits has a trainin
 
 def read_dataset(source: DataPath, options: ListOptions = DEFAULT_OPTIONS) -> Dataset:
     """Images to score on: the test split if it has labels, else the validation split, else all there is."""
-    dataset = _Download(source, options).for_scoring(TEST, VAL)
-    _refuse_needless_columns(options, [dataset])
-    return dataset
+    download = _Download(source, options)
+    return _finished(options, [download.for_scoring(TEST, VAL)], [download])[0]
 
 
 def read_for_training(
@@ -69,10 +69,19 @@ def read_for_training(
     dataset, *rest = download.finish(uses)
     if options.group_column and not dataset.groups:
         raise DataError(f"{dataset.source} has no column {options.group_column!r} for --group-column")
+    downloads = [download]
     if val is not None:
-        rest = [_Download(val, replace(options, remembered_columns=dataset.columns)).for_scoring(VAL, TEST)]
-    _refuse_needless_columns(options, [dataset, *rest])
+        downloads.append(_Download(val, replace(options, remembered_columns=dataset.columns)))
+        rest = [downloads[1].for_scoring(VAL, TEST)]
+    dataset, *rest = _finished(options, [dataset, *rest], downloads)
     return dataset, rest[0] if rest else None
+
+
+def _finished(options: ListOptions, datasets: list[Dataset], downloads: list["_Download"]) -> list[Dataset]:
+    """The data sets that will be used, with any corrections."""
+    _refuse_needless_columns(options, datasets)
+    every_split = (part.dataset for download in downloads for part in download.parts.values() if part.read)
+    return corrected(options.corrections, datasets, every_split) if options.corrections else datasets
 
 
 def _refuse_needless_columns(options: ListOptions, datasets: list[Dataset]) -> None:

@@ -40,11 +40,15 @@ class ListOptions:
     group_column: Annotated[
         str | None, _option(metavar="COLUMN", help="Rows with the same value stay on one side of the hold-out.")
     ] = None
+    corrections: Annotated[
+        str | None, _option(metavar="FILE.csv", help="Rows of path,label to apply. An empty label drops the image.")
+    ] = None
     multi_label: bool = False
     remembered_columns: tuple[str, ...] = ()  # the label columns that the model remembers
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "root", self.root and os.fspath(self.root))
+        for name in "root", "corrections":
+            object.__setattr__(self, name, getattr(self, name) and os.fspath(getattr(self, name)))
         for name in "label_column", "ignore":
             given = getattr(self, name)
             values = given if isinstance(given, list | tuple) else [] if given is None else [given]
@@ -63,7 +67,8 @@ class ListOptions:
     def ignores(self, name: str) -> bool:
         """Whether --ignore names this column, sheet or path. The end of a path is enough, and `*` is any text."""
         whole = f"/{os.path.abspath(name)}"
-        return any(
+        is_corrections = self.corrections and os.path.abspath(name) == os.path.abspath(self.corrections)
+        return bool(is_corrections) or any(
             name == each or whole.endswith(os.path.abspath(each)) or fnmatchcase(whole, f"*/{os.path.normpath(each)}")
             for each in self.ignore or ()
         )

@@ -113,7 +113,8 @@ def _separator_of(dataset: Dataset, cells: Set[str]) -> str:
     counts = Counter(dataset.labels)
 
     def labels_using(mark: str) -> set[str]:
-        return {each for each in counts if (each in cells or JOINER in each) and re.search(mark, each.strip("|;,"))}
+        loose = (each for each in counts if each in cells or (JOINER in each and not each.startswith(WHOLE)))
+        return {each for each in loose if re.search(mark, each.strip("|;,"))}
 
     marks = [mark for mark in _SEPARATORS if labels_using(mark) and not (mark == JOINER and tagged(cells))]
     odd = labels_using(marks[0]) if len(marks) > 1 else set()
