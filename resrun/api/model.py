@@ -98,15 +98,17 @@ class Model:
         batch_size: int | None = None,
         exact_jpeg: bool = False,
         reject_unknown: bool = False,
+        min_probability: float | None = None,
     ) -> list[Result]:
         """The likeliest classes of each image: a path, folder or zip, an open file, bytes, a PIL image or an array.
 
         An image that cannot be read raises ImageError, or with `errors="keep"` fills its result's `error`.
         `topk=None` gives each class that reaches its threshold, in a model that was trained on several labels.
-        With that or `reject_unknown`, a result also has `unsure`.
+        With that, `reject_unknown` or a `min_probability` (default: the model's), results have `unsure` and `reason`.
         """
         settings = {"fit": fit, "image_size": image_size, "batch_size": batch_size, "exact_jpeg": exact_jpeg}
-        return list(self.classify_stream(images, topk, errors=errors, reject_unknown=reject_unknown, **settings))  # type: ignore[arg-type]
+        settings |= {"reject_unknown": reject_unknown, "min_probability": min_probability}  # type: ignore[dict-item]
+        return list(self.classify_stream(images, topk, errors=errors, **settings))  # type: ignore[arg-type]
 
     def classify_stream(
         self,
@@ -119,20 +121,20 @@ class Model:
         batch_size: int | None = None,
         exact_jpeg: bool = False,
         reject_unknown: bool = False,
+        min_probability: float | None = None,
     ) -> Iterator[Result]:
         """As `classify`, but yields each result as it is ready. Memory stays flat however many images there are."""
         if errors not in ("raise", "keep"):
             raise UsageError(f'errors must be "raise" or "keep", not {errors!r}')
-        ranking, keep = self._ranking(topk, reject_unknown), errors == "keep"
+        ranking, keep = self._ranking(topk, reject_unknown, min_probability), errors == "keep"
         predictor = ranking.predictor(self._session, self._options(fit, image_size, batch_size, exact_jpeg))
         outcomes = (predictor.map if keep else predictor.map_or_raise)(_each_image(images, keep))
         return (ranking(image, y) for image, y in outcomes)
 
-    def _ranking(self, topk: int | None, reject_unknown: bool = False) -> Ranking:
+    def _ranking(self, topk: int | None, reject_unknown: bool = False, min_probability: float | None = None) -> Ranking:
         self._session.network.require_scores()
-        return Ranking(
-            self._session.network, None if topk is None else checked_count("topk", topk), bool(reject_unknown)
-        )
+        count = None if topk is None else checked_count("topk", topk)
+        return Ranking(self._session.network, count, bool(reject_unknown), min_probability)
 
     def submit(self, image: ImageSource, topk: int | None = 5) -> Future[Result]:
         """Start classifying one image, in a batch with other callers'. A bad one's future raises ImageError."""

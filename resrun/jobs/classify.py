@@ -16,10 +16,10 @@ from resrun.jobs.requests import Classify
 from resrun.jobs.sinks import journal
 from resrun.jobs.sinks.delivery import Delivery, Sink
 from resrun.jobs.sinks.fingerprint import fingerprint
-from resrun.jobs.sinks.formats import AFTER_PATH, UNSURE, Formatter
+from resrun.jobs.sinks.formats import AFTER_PATH, JUDGED_COLUMNS, Formatter
 from resrun.jobs.sinks.lines import check_text_output
 from resrun.jobs.sinks.rows import ResumableRows, StreamedRows
-from resrun.models.results import Result
+from resrun.models.results import Result, reason_of
 from resrun.runtime.answers import Ranking
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
@@ -31,18 +31,21 @@ log = logging.getLogger("resrun")
 
 def classify(request: Classify, observer: Observer) -> int:
     """Classify the images, and write the results to each requested output. Returns how many images failed."""
-    to, glow, least, sort_into = request.destination, request.glow, request.rejection.min_probability, request.sort_into
+    to, glow, rejection, sort_into = request.destination, request.glow, request.rejection, request.sort_into
     resumable = _validate_request(request)
     images = replace(Images.given("classify", request.inputs), most=glow.max_images, copies=sort_into)
     count, widest = images.survey()
     session = open_session(request.model, request.resources)
     network = session.network
     network.require_scores()
-    ranking = Ranking(network, None if request.topk == 1 else request.topk, request.rejection.reject_unknown)
-    least = 0 if least is None and ranking.judges else least  # so that every sink has a place for the unsure
-    width = None if to.output else _path_width(widest, least)
+    topk = None if request.topk == 1 else request.topk
+    ranking = Ranking(network, topk, rejection.reject_unknown, rejection.min_probability)
+    least = (ranking.min_probability or 0) if ranking.judges else None
+    width = None if to.output else _path_width(widest, ranking.judges)
     numbers = network.classes if network.integer_labels else network.label_numbers
-    formatter = Formatter(request.format or "table", width, numbers, least, ranking.uses_thresholds)
+    formatter = Formatter(
+        request.format or "table", width, numbers, JUDGED_COLUMNS * ranking.judges, ranking.uses_thresholds
+    )
     with ExitStack() as stack:
         resuming = resumable and stack.enter_context(journal.claim(resumable))
         trace = stack.enter_context(_tracing(glow.trace_path, bool(glow.auto_instrument)))
@@ -65,14 +68,16 @@ def classify(request: Classify, observer: Observer) -> int:
         if resumable:
             settings = fingerprint(predictor) | {"--format": request.format, "--topk": request.topk}
             settings |= {"--min-probability": least, "--sort-into": sort_into and os.path.realpath(sort_into)}
-            settings |= {"--reject-unknown": request.rejection.reject_unknown}
-            rows = ResumableRows(formatter, resumable.path, settings)
-            earlier = rows.text.earlier(images, network.classes) if resuming else earlier
+            settings |= {"--reject-unknown": rejection.reject_unknown}
+            rows = ResumableRows(formatter, resumable.path, settings, bool(resuming))
+            if resuming:
+                recalled = rows.text.earlier(images, network.classes)
+                earlier = (ranking.judged(each, bool(reason_of(each))) for each in recalled)
         sinks.insert(0, rows)
         if sort_into:
             from resrun.jobs.sinks.sorting import sorting_into
 
-            sorting = sorting_into(sort_into, network.classes, least, images.paths, ranking.uses_thresholds)
+            sorting = sorting_into(sort_into, network.classes, images.paths, ranking.uses_thresholds)
             sinks.insert(0, stack.enter_context(sorting))
         delivery = Delivery(sinks, count, observer)
         delivery.recall(earlier)
@@ -108,9 +113,9 @@ def _validate_request(request: Classify) -> OutputFile | None:
     return resumable
 
 
-def _path_width(widest: int, min_probability: float | None) -> int | None:
+def _path_width(widest: int, judges: bool) -> int | None:
     """The width of the table's path column, cut to fit the terminal. None if the output is no terminal."""
-    beside = AFTER_PATH + (0 if min_probability is None else len(UNSURE) + 2)
+    beside = AFTER_PATH + judges * len("  unsure: below-thresholds")
     return min(widest, width - beside) if (width := terminal_width()) else None
 
 

@@ -130,7 +130,7 @@ class Destination:
 @dataclass(frozen=True)
 class Rejection:
     min_probability: Annotated[
-        float | None, Option(metavar="P", help="Call an image unsure if its best class is less likely than this.")
+        float | None, Option(metavar="P", help="Below this, an image is unsure. Default: the model's, if any.")
     ] = None
     reject_unknown: Annotated[
         bool, Option("--reject-unknown", help="Call an image unsure if it is unlike the training images.")

@@ -52,6 +52,7 @@ class Network:
     why_no_classes: str = field(default="it is a backbone, with no head", repr=False)
     doubt: Doubt | None = field(default=None, repr=False)
     thresholds: tuple[float, ...] = field(default=(), repr=False)  # multi-label: each class's decision threshold
+    min_probability: float | None = field(default=None, repr=False)  # every consumer's default
     ood: OodStatistics | None = field(default=None, repr=False)  # dropped when the weights change
     licence: str = field(default="", repr=False)  # of the weights that these are, or descend from, if it limits use
     trained_images: TrainedImages = field(default=TrainedImages(), repr=False)

@@ -1,7 +1,14 @@
 """What classifying and scoring give."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+# Why a result is unsure. If several hold, the first is given.
+Reason = Literal[
+    "below-thresholds",  # no class of a multi-label model has reached its threshold
+    "unknown",  # the image is unlike the training images
+    "low-probability",  # the best class is less likely than min_probability
+]
 
 
 class _Fields:
@@ -37,12 +44,21 @@ class Result(_Fields):
 
 @dataclass(frozen=True)
 class JudgedResult(Result):
-    """`unsure` says that the image is unlike those of training, or that no class has reached its threshold."""
+    """A result that may be `unsure`, and then has a `reason`."""
 
-    unsure: bool = False
+    unsure: bool = field(init=False)
+    reason: Reason | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "unsure", self.reason is not None)
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"unsure": self.unsure}
+        return super().to_dict() | {"unsure": self.unsure} | ({"reason": self.reason} if self.reason else {})
+
+
+def reason_of(result: Result) -> Reason | None:
+    """Why any result is unsure, or None if it is not."""
+    return result.reason if isinstance(result, JudgedResult) else None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from itertools import cycle, islice
 from operator import eq
 
 from resrun.models.network import Network
+from resrun.models.results import reason_of
 from resrun.runtime.answers import Ranking
 from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
@@ -48,11 +49,11 @@ def compare(session: Session, original: Network, small: Network, paths: Sequence
 def _answers(session: Session, paths: Sequence[str]) -> tuple[list[set[int]], list[bool]]:
     """The classes that `classify` gives each image, and whether it is unknown, if the network can tell."""
     network, classes, unknown = session.network, [], []
-    ranking, ood = Ranking(network, None), network.ood
+    ranking, ood = Ranking(network, None, min_probability=0), network.ood
     predictor = replace(ranking, rejects_unknown=bool(ood)).predictor(session, ImageOptions(network.preprocessing))
     for path, y in ProgressLog(f"running {session.name}", total=len(paths)).over(predictor.map_or_raise(paths)):
         result = ranking(path, y)
-        classes.append(set() if getattr(result, "unsure", False) else {each.index for each in result.predictions})
+        classes.append(set() if reason_of(result) else {each.index for each in result.predictions})
         if ood:
             unknown.append(bool(ood.distances(y[len(network.classes) :]) > ood.limit))
     session.release()

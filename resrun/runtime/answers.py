@@ -8,10 +8,10 @@ import numpy as np
 
 from resrun.data.images.loader import ImageSource
 from resrun.engine.backend import Array
-from resrun.errors import ImageError, ModelError
+from resrun.errors import ImageError, ModelError, checked_number
 from resrun.graph.head import Head
 from resrun.models.network import Network
-from resrun.models.results import JudgedResult, Prediction, Result
+from resrun.models.results import JudgedResult, Prediction, Reason, Result
 from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
 
@@ -23,11 +23,17 @@ class Ranking:
     network: Network
     topk: int | None
     rejects_unknown: bool = False
+    min_probability: float | None = None  # default: the network's
+
+    def __post_init__(self) -> None:
+        given = self.min_probability
+        least = self.network.min_probability if given is None else checked_number("min_probability", given, most=1)
+        object.__setattr__(self, "min_probability", least)
 
     @property
     def judges(self) -> bool:
-        """Whether results carry an `unsure` flag, from out-of-distribution rejection or per-class thresholds."""
-        return self.rejects_unknown or self.uses_thresholds
+        """Whether results say if they are `unsure`."""
+        return self.rejects_unknown or self.uses_thresholds or self.min_probability is not None
 
     @property
     def uses_thresholds(self) -> bool:
@@ -56,13 +62,21 @@ class Ranking:
             order[(probabilities >= network.thresholds)[order]] if self.uses_thresholds else order[: self.topk or 1]
         )
         indices = chosen.tolist() or [int(order[0])]
-        best = (Prediction(k, network.classes[k], float(probabilities[k])) for k in indices)
-        if not self.judges:
-            return Result(path, tuple(best))
         ood = network.ood if self.rejects_unknown else None
-        return JudgedResult(
-            path, tuple(best), unsure=not len(chosen) or bool(ood and ood.distances(features) > ood.limit)
-        )
+        best = tuple(Prediction(k, network.classes[k], float(probabilities[k])) for k in indices)
+        return self.judged(Result(path, best), bool(ood and ood.distances(features) > ood.limit))
+
+    def judged(self, result: Result, is_unknown: bool) -> Result:
+        """The result, with the reason for which it is unsure, if this ranking judges."""
+        if not (self.judges and result.predictions):
+            return result
+        best = result.predictions[0]
+        holds: dict[Reason, bool] = {
+            "below-thresholds": self.uses_thresholds and best.probability < self.network.thresholds[best.index],
+            "unknown": is_unknown,
+            "low-probability": best.probability < (self.min_probability or 0),
+        }
+        return JudgedResult(result.path, result.predictions, reason=next((why for why in holds if holds[why]), None))
 
 
 def embedder(session: Session, options: ImageOptions) -> tuple[Predictor, int]:

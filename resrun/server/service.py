@@ -12,10 +12,9 @@ import numpy as np
 from resrun.data.images.loader import ImageSource
 from resrun.engine.backend import Array
 from resrun.engine.scheduling import BATCH
-from resrun.errors import Error, ShapeError, checked_count, checked_number
+from resrun.errors import Error, ShapeError, checked_count
 from resrun.graph.ops import Shape
 from resrun.jobs.requests import Serve
-from resrun.jobs.sinks.formats import Formatter
 from resrun.runtime.answers import Ranking, embedder
 from resrun.runtime.predictor import ArrayPredictor, ImageOptions, Predictor
 from resrun.runtime.session import Session
@@ -64,12 +63,10 @@ class Service:
         network, rejection = self._network, self._request.rejection
         least = rejection.min_probability if min_probability is None else min_probability
         count = (1 if network.thresholds else DEFAULT_TOPK) if topk is None else checked_count("topk", topk)
-        ranking = Ranking(network, None if count == 1 else count, rejection.reject_unknown)
-        least = None if least is None else checked_number("min_probability", least, most=1)
-        formatter = Formatter("jsonl", min_probability=least)
+        ranking = Ranking(network, None if count == 1 else count, rejection.reject_unknown, least)  # type: ignore[arg-type]
 
         def answer(name: str | None, value: Array) -> str:
-            return next(formatter.lines(0, replace(ranking(b"", value), path=name)))
+            return json.dumps(replace(ranking(b"", value), path=name).to_dict())
 
         listed = len(network.classes) if ranking.uses_thresholds else min(count, len(network.classes))
         return Query(self._classifier, answer, listed * self._class_bytes)

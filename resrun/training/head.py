@@ -73,6 +73,7 @@ def with_classes(network: Network, classes: tuple[str, ...], task: Task = SINGLE
     zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     weights = network.weights | zeros if isinstance(network.weights, dict) else ChainMap(zeros, network.weights)  # type: ignore[arg-type]
     network = replace(network, task=task, thresholds=(), ood=None, doubt=None, label_columns=(), label_numbers=())
+    network = replace(network, min_probability=network.min_probability if classes == network.classes else None)
     return replace(network, graph=graph, weights=weights, classes=classes, integer_labels=are_integers(classes))
 
 

@@ -66,7 +66,9 @@ def with_classes_of(network: Network, like: Network, keep_head: bool) -> Network
     require_trainable(network.graph)
     if not keep_head:
         network = with_classes(network, like.classes, MULTI_LABEL if like.task.multi_label else SINGLE_LABEL)
-    labels = {name: getattr(like, name) for name in ("integer_labels", "label_columns", "label_numbers")}
+    labels = {
+        name: getattr(like, name) for name in ("integer_labels", "label_columns", "label_numbers", "min_probability")
+    }
     return replace(network, ood=None, refit=None, **labels)
 
 

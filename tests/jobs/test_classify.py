@@ -14,6 +14,8 @@ from resrun import Prediction, Result
 from resrun.cli import main
 from resrun.jobs.sinks.formats import Formatter
 from resrun.models.formats.model_file import save_network
+from resrun.models.results import JudgedResult
+from resrun.models.sources import open_network
 from tests.commands import call, finish, start
 from tests.hub_models import require_model
 from tests.models.tiny import tiny_network
@@ -231,10 +233,26 @@ def test_each_format_marks_the_unsure(runtime, pictures, expected):
     def marked(format, mark):
         assert lines(format, "--min-probability", least) == [mark(*pair) for pair in enumerate(lines(format))]
 
-    marked("table", lambda n, line: line + "\tunsure" * unsure[n])
+    marked("table", lambda n, line: line + "\tlow-probability\tunsure" * unsure[n])
     marked("glow", lambda n, line: line[:-1] + "unsure" if unsure[n] else line)
-    marked("jsonl", lambda n, line: json.dumps(json.loads(line) | ({"unsure": unsure[n]} if n < 5 else {})))
-    column = ["unsure", *(json.dumps(flag) for flag in unsure for _ in range(2)), ""]
+    fields = [{"unsure": True, "reason": "low-probability"} if flag else {"unsure": False} for flag in unsure] + [{}]
+    marked("jsonl", lambda n, line: json.dumps(json.loads(line) | fields[n]))
+    column = [
+        "unsure,reason",
+        *("true,low-probability" if flag else "false," for flag in unsure for _ in range(2)),
+        ",",
+    ]
     marked("csv", lambda n, line: f"{line},{column[n]}")
-    guesses = Result("a.png", (Prediction(1, "cat", 0.5), Prediction(0, "dog", 0.25)))
-    assert [line.split()[-1] for line in Formatter("table", 20, False, 0.6).lines(0, guesses)] == ["unsure", "25.0%"]
+    guesses = JudgedResult("a.png", (Prediction(1, "cat", 0.5), Prediction(0, "dog", 0.25)), reason="unknown")
+    assert [line.split("  ")[-1] for line in Formatter("table", 20).lines(0, guesses)] == ["unsure: unknown", "25.0%"]
+
+
+def test_a_stored_min_probability_is_the_default_of_the_command_and_of_python(runtime, tiny_file, pictures, tmp_path):
+    save_network(replace(open_network(tiny_file), min_probability=0.999), stored := tmp_path / "strict.safetensors")
+    for flags, options, reason in ([], {}, "low-probability"), (["--min-probability=0"], {"min_probability": 0}, None):
+        lines = runtime(pictures, "--model", stored, "--format=jsonl", *flags).out.splitlines()
+        assert {json.loads(line).get("reason") for line in lines} == {reason}
+        results = resrun.load(stored).classify(pictures, **options)
+        assert {(each.unsure, each.reason) for each in results} == {(bool(reason), reason)}
+    with pytest.raises(resrun.UsageError, match="min_probability"):
+        resrun.load(stored).classify(pictures, min_probability=80)

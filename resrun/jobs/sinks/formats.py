@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from resrun.models.results import JudgedResult, Result
+from resrun.models.results import Result, reason_of
 from resrun.system.text import printable
 
 CSV_HEADER = "path", "rank", "index", "label", "probability", "error"
 UNSURE = "unsure"
+JUDGED_COLUMNS = UNSURE, "reason"
 LABEL_WIDTH, NARROWEST_PATH = 24, 20
 AFTER_PATH = LABEL_WIDTH + 10  # columns
 
@@ -19,44 +20,37 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?[0-9.]+")
 
 
-def is_unsure(result: Result, min_probability: float | None) -> bool:
-    if isinstance(result, JudgedResult) and result.unsure:
-        return True
-    return any(best.probability < (min_probability or 0) for best in result.predictions[:1])
-
-
 @dataclass(frozen=True)
 class Formatter:
-    """Formats results as table, csv, jsonl or glow lines. With `min_probability`, it marks the unsure images."""
+    """Formats results as table, csv, jsonl or glow lines."""
 
     name: str
     path_width: int | None = None  # given for a terminal, where the table is aligned
     numbers: Sequence[object] = ()  # each class's integer label, if it was trained on such
-    min_probability: float | None = None
+    judged_columns: tuple[str, ...] = ()  # a CSV's last columns, if results can be unsure
     multi_label: bool = False  # whether every prediction is an answer, and not only the first
 
     def header(self) -> list[str]:
-        added = [] if self.min_probability is None else [UNSURE]
-        return [csv_line([*CSV_HEADER, *added])] if self.name == "csv" else []
+        return [csv_line([*CSV_HEADER, *self.judged_columns])] if self.name == "csv" else []
 
     def lines(self, number: int, result: Result) -> Iterator[str]:
         """One image's lines of output. A failed image has a line in csv and jsonl only."""
-        path, unsure = printable(result.path or ""), is_unsure(result, self.min_probability)
-        judged = self.min_probability is not None and result.error is None
+        path, reason = printable(result.path or ""), reason_of(result)
         if self.name == "jsonl":
-            yield json.dumps(result.to_dict() | ({UNSURE: unsure} if judged else {}))
+            yield json.dumps(result.to_dict())
         elif self.name == "csv":
-            added = [] if self.min_probability is None else [str(unsure).lower() if judged else ""]
+            verdict = "" if result.error is not None else "true" if reason else "false"
+            added = (verdict, reason or "")[: len(self.judged_columns)]
             yield from (csv_line([*row, *added]) for row in _csv_rows(result))
         elif result.error is not None:
             return
         elif self.name == "glow":
             chosen = result.predictions[: None if self.multi_label else 1]
             answer = " ".join(str(self.numbers[best.index] if self.numbers else best.index) for best in chosen)
-            yield f"({number}) {path}: {UNSURE if unsure else answer}"
+            yield f"({number}) {path}: {UNSURE if reason else answer}"
         elif self.path_width is None:
             guesses = (f"{printable(p.label)}\t{p.probability:.4f}" for p in result.predictions)
-            yield "\t".join([path, *guesses, *[UNSURE] * unsure])
+            yield "\t".join([path, *guesses, *([reason, UNSURE] if reason else [])])
         else:
             width = max(self.path_width, NARROWEST_PATH)
             if len(path) > width:  # it takes a line of its own, so that it stays whole
@@ -64,7 +58,7 @@ class Formatter:
                 path = ""
             for rank, p in enumerate(result.predictions):
                 line = f"{'' if rank else path:{width}}  {printable(p.label):{LABEL_WIDTH}} {p.probability:6.1%}"
-                yield f"{line}  {UNSURE}" if unsure and not rank else line
+                yield f"{line}  {UNSURE}: {reason}" if reason and not rank else line
 
 
 def csv_path(path: str) -> str:

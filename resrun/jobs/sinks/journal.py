@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 
 from resrun.data import files
 from resrun.errors import DataError, UsageError, writing
-from resrun.models.results import JudgedResult, Prediction, Result
+from resrun.models.results import JudgedResult, Prediction, Result, reason_of
 from resrun.system.atomic import remove_drafts, replacing
 from resrun.system.outputs import OutputFile
 from resrun.system.text import printable
@@ -33,7 +33,7 @@ class _Entry(NamedTuple):
     text: int  # and one of its text
     length: int
     best: int  # the likeliest class
-    probability: float  # with a minus sign if the image was judged unsure
+    probability: float  # with a minus sign if the image is unknown, or below its thresholds
 
 
 def journal_of(output: Path) -> Path:
@@ -64,7 +64,10 @@ class JournaledText:
         self._text_kept = self._journal_kept = 0  # the bytes that `earlier` found sound
 
     def earlier(self, images: Iterable[str], classes: Sequence[str]) -> Iterator[Result]:
-        """Yield the results that the interrupted run wrote. Raises UsageError if settings, inputs or text differ."""
+        """Yield the results that the interrupted run wrote. Raises UsageError if settings, inputs or text differ.
+
+        The journal holds no reasons, so `Ranking.judged` must settle each one.
+        """
         images = iter(images)
         with self._journal.open("rb") as journal, self._path.open("rb") as text:
             self._check_settings(journal.readline(_LONGEST_SETTINGS))
@@ -82,7 +85,7 @@ class JournaledText:
                 self._text_kept, self._journal_kept = text.tell(), journal.tell()
                 best = (Prediction(entry.best, classes[entry.best], abs(entry.probability)),) if entry.best >= 0 else ()
                 error = "failed before the run was interrupted" if entry.best == _FAILED else None
-                yield JudgedResult(path, best, error, math.copysign(1, entry.probability) < 0)
+                yield JudgedResult(path, best, error, "unknown" if math.copysign(1, entry.probability) < 0 else None)
 
     def refusal(self, cause: str) -> UsageError:
         return UsageError(f"cannot resume {self._output}: {cause}. To start anew, give --overwrite and not --resume")
@@ -129,7 +132,7 @@ class JournaledText:
                 data, best, probability = lines.encode(), _NO_CLASS if result.error is None else _FAILED, 0.0
                 if result.predictions:
                     best, probability = result.predictions[0].index, result.predictions[0].probability
-                    probability *= -1 if isinstance(result, JudgedResult) and result.unsure else 1
+                    probability *= 1 if reason_of(result) in (None, "low-probability") else -1
                 _put(text, data)
                 entry = _ENTRY.pack(*_file_checksums(result.path or ""), zlib.crc32(data), len(data), best, probability)
                 _put(journal, entry + _checksum(entry))

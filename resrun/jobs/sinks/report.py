@@ -17,8 +17,7 @@ from resrun.errors import BudgetError, OutputError, UsageError
 from resrun.evaluation.samples import Unreadable
 from resrun.jobs.options import Destination
 from resrun.jobs.sinks.delivery import Sink
-from resrun.jobs.sinks.formats import is_unsure
-from resrun.models.results import Evaluation, Result
+from resrun.models.results import Evaluation, Result, reason_of
 from resrun.models.tasks.label_sets import chosen_by
 from resrun.report.page import Contents, write_page
 from resrun.report.pictures import Keeper, Pictures
@@ -117,7 +116,7 @@ class ReportSink(Sink[Result]):
             self._report.unreadable.add(str(result.path), result.error)
         else:
             predictions = [(each.index, each.probability) for each in result.predictions]
-            self._report.tally.add_classified(str(result.path), predictions, is_unsure(result, self._min_probability))
+            self._report.tally.add_classified(str(result.path), predictions, bool(reason_of(result)))
 
     @contextmanager
     def opened(self) -> Iterator[None]:

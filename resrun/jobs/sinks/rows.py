@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from resrun.jobs.sinks.delivery import Sink
-from resrun.jobs.sinks.formats import Formatter
+from resrun.jobs.sinks.formats import CSV_HEADER, UNSURE, Formatter, csv_line
 from resrun.jobs.sinks.journal import JournaledText
 from resrun.jobs.sinks.lines import lines_to
 from resrun.models.results import Result
@@ -30,7 +31,9 @@ class StreamedRows(Sink[Result]):
 
 
 class ResumableRows(Sink[Result]):
-    def __init__(self, formatter: Formatter, output: Path, settings: dict[str, object]) -> None:
+    def __init__(self, formatter: Formatter, output: Path, settings: dict[str, object], resuming: bool) -> None:
+        if resuming and _lacks_reasons(output):
+            formatter = replace(formatter, judged_columns=formatter.judged_columns[:1])
         self._formatter = formatter
         self.text = JournaledText(output, "".join(f"{line}\n" for line in formatter.header()), settings)
 
@@ -41,3 +44,10 @@ class ResumableRows(Sink[Result]):
 
     def take(self, number: int, result: Result) -> None:
         self._append(result, "".join(f"{line}\n" for line in self._formatter.lines(number, result)))
+
+
+def _lacks_reasons(output: Path) -> bool:
+    """Whether this is a CSV that 0.1.0 began, whose last column is `unsure`."""
+    header = f"{csv_line([*CSV_HEADER, UNSURE])}\n".encode()
+    with output.open("rb") as file:
+        return file.read(len(header)) == header

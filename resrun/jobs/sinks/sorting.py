@@ -16,9 +16,9 @@ from resrun.data import files
 from resrun.errors import OutputError, UsageError, writing
 from resrun.jobs.sinks.class_folders import LONGEST_NAME, clipped, file_name, folded, folder_names, storable, utf8
 from resrun.jobs.sinks.delivery import Sink
-from resrun.jobs.sinks.formats import UNSURE, is_unsure
+from resrun.jobs.sinks.formats import UNSURE
 from resrun.jobs.sinks.manifest import Manifest, file_digest
-from resrun.models.results import Result
+from resrun.models.results import Result, reason_of
 from resrun.system.locking import locked
 from resrun.system.text import counted, printable
 
@@ -39,7 +39,6 @@ def check_destination(folder: Path, inputs: Sequence[str]) -> None:
 def sorting_into(
     folder: Path,
     classes: Sequence[str],
-    min_probability: float | None,
     inputs: Iterable[str],
     multi_label: bool = False,
 ) -> Iterator["Sorter"]:
@@ -55,7 +54,7 @@ def sorting_into(
         class_folders = sorted({*names, UNSURE, *manifest.folders()})
         _check_class_folders(folder, class_folders, inputs)
         manifest.scan(class_folders)
-        sorter = Sorter(folder, names, min_probability, tables, manifest, multi_label)
+        sorter = Sorter(folder, names, tables, manifest, multi_label)
         try:
             yield sorter
         finally:
@@ -94,13 +93,12 @@ class Sorter(Sink[Result]):
         self,
         folder: Path,
         names: Sequence[str],
-        min_probability: float | None,
         claims: sqlite3.Connection,
         manifest: Manifest,
         multi_label: bool,
     ) -> None:
         self._most, self._manifest = None if multi_label else 1, manifest
-        self._folder, self._names, self._min_probability, self._claims = folder, names, min_probability, claims
+        self._folder, self._names, self._claims = folder, names, claims
         self.moved = self.left = 0
 
     def recall(self, number: int, result: Result) -> None:
@@ -113,7 +111,7 @@ class Sorter(Sink[Result]):
         if result.path is None or result.error is not None:
             return
         names = [self._names[each.index] for each in result.predictions[: self._most]]
-        names = [UNSURE] if is_unsure(result, self._min_probability) else names
+        names = [UNSURE] if reason_of(result) else names
         try:
             self._place(_Source(result.path), names, recalled)
         except (OSError, sqlite3.Error) as error:

@@ -38,7 +38,15 @@ CHECKPOINT_KEY = "resrun-checkpoint"
 _FIELDS = ("version", "name", "graph", "classes", "integer_labels", "preprocessing")
 _ADDED_IN_2: dict[str, Any] = {"task": SINGLE_LABEL.name, "bgr": False}
 _OPTIONAL_IN_2 = "thresholds", "familiar"
-_OPTIONAL_IN_3 = "white_level", "licence", "label_columns", "label_numbers", "trained_images", "refit"
+_OPTIONAL_IN_3 = (
+    "white_level",
+    "licence",
+    "label_columns",
+    "label_numbers",
+    "trained_images",
+    "refit",
+    "min_probability",
+)
 _PREPROCESSING_FIELDS = ("size", "resize", "fit", "interpolation", "mean", "std")
 
 
@@ -81,6 +89,7 @@ def describe(network: Network) -> dict[str, Any]:
     network.require_storable()
     optional = {
         "thresholds": network.thresholds,
+        "min_probability": network.min_probability,
         "familiar": network.ood and network.ood.to_json(),
         "white_level": network.preprocessing.white_level,
         "licence": network.licence,
@@ -160,6 +169,7 @@ def network_from(description: dict[str, Any], weights: Callable[[Graph], Mapping
         thresholds=tuple(
             number(each, "a threshold", 0, 1) for each in typed(description.get("thresholds", []), list, "thresholds")
         ),
+        min_probability=number(description.get("min_probability", 0), "min_probability", 0, 1) or None,
         ood=OodStatistics.from_json(description["familiar"]) if "familiar" in description else None,
         licence=typed(description.get("licence", ""), str, "the licence"),
         label_columns=listed(description.get("label_columns", []), str, "the label columns"),

@@ -55,6 +55,18 @@ def test_either_file_may_be_cut_anywhere(classify, out, format):
         assert sorted(os.listdir()) == ["out", "pictures"]
 
 
+def test_a_csv_that_was_begun_without_reasons_is_finished_without(classify, out, monkeypatch):
+    flags = "--format=csv", "--min-probability=0.5"
+    with monkeypatch.context() as release:
+        release.setattr("resrun.jobs.classify.JUDGED_COLUMNS", ("unsure",))
+        classify(*flags)
+        whole = out.read_bytes()
+        with interrupted_after(4):
+            classify(*flags, "--overwrite")
+    assert "Resuming after 4" in classify(*flags, "--resume").err
+    assert out.read_bytes() == whole
+
+
 def test_only_the_rest_is_computed_and_earlier_failures_count(classify, pictures, tmp_path):
     (pictures / "sub" / "z-bad.png").unlink()
     with interrupted_after(3):
