@@ -244,7 +244,7 @@ def test_each_format_marks_the_unsure(runtime, pictures, expected):
     ]
     marked("csv", lambda n, line: f"{line},{column[n]}")
     guesses = JudgedResult("a.png", (Prediction(1, "cat", 0.5), Prediction(0, "dog", 0.25)), reason="unknown")
-    assert [line.split("  ")[-1] for line in Formatter("table", 20).lines(0, guesses)] == ["unsure: unknown", "25.0%"]
+    assert [line.split("  ")[-1] for line in Formatter("table", 20).lines(0, guesses)] == ["unsure: unknown", " 25.0%"]
 
 
 def test_a_stored_min_probability_is_the_default_of_the_command_and_of_python(runtime, tiny_file, pictures, tmp_path):
