@@ -1,11 +1,14 @@
 """`evaluate` and `audit`."""
 
+import os
+from dataclasses import replace
 from typing import Any
 
 from resrun.api.model import Model, load
 from resrun.api.options import taking_options
 from resrun.data.lists.layouts import DataPath, read_dataset, read_for_training
 from resrun.data.lists.options import ListOptions
+from resrun.evaluation.changes import Comparison
 from resrun.evaluation.samples import for_model
 from resrun.evaluation.scoring import samples_for, score
 from resrun.jobs.audit import findings_in
@@ -26,18 +29,27 @@ def evaluate(
     fit: str | None = None,
     image_size: int | None = None,
     include_trained: bool = False,
+    against: Model | ModelSource | None = None,
     **options: Any,
 ) -> Evaluation:
     """Score a model on an image list, a folder with a subfolder for each class, or a downloaded data set.
 
     Images that the model was trained on are left out, unless `include_trained`.
+    With an earlier model as `against`, the result's `changes` says which answers were fixed and which broke.
     """
     session = (model if isinstance(model, Model) else load(model))._session
     dataset = read_dataset(data, for_model(ListOptions(**options), session.network))
     session.network.require_scores()
     images = ImageOptions(preprocessing_for(session, dataset.paths).adjusted(image_size, fit))
     samples = samples_for(session, dataset, include_trained, Observer())
-    return score(session, samples, images, Observer())
+    if against is None:
+        return score(session, samples, images, Observer())
+    old = (against if isinstance(against, Model) else load(against))._session
+    name = os.fspath(against) if isinstance(against, str | os.PathLike) else old.name
+    comparison = Comparison(session.network, old.network, name)
+    samples = comparison.run_old(old, samples, include_trained, False, Observer())
+    result = score(session, samples, images, Observer(), comparison)
+    return replace(result, changes=comparison.changes())
 
 
 @taking_options(ListOptions, without="group_column label_order")

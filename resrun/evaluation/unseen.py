@@ -25,13 +25,15 @@ def digests_of(paths: Sequence[str], threads: int, observer: Observer) -> Digest
     return np.fromiter(observer.over("reading images", digests, len(paths)), np.uint64)
 
 
-def without_trained(samples: Samples, network: Network, threads: int, observer: Observer) -> Samples:
+def without_trained(
+    samples: Samples, network: Network, threads: int, observer: Observer, name: str = "the model"
+) -> Samples:
     if not network.trained_images:
         if network.ood:  # as an ONNX export, or a model of 0.1.0
-            log.warning("This model file does not record its training images. Scoring any inflates the accuracy.")
+            log.warning("The file of %s does not record its training images. Scoring any inflates the accuracy.", name)
         return samples
     digests = digests_of(samples.paths, threads, observer)
-    return without_seen(samples, network.trained_images.may_include(digests), "that the model was trained on")
+    return without_seen(samples, network.trained_images.may_include(digests), f"that {name} was trained on")
 
 
 def without_seen(samples: Samples, seen: NDArray[np.bool_], cause: str) -> Samples:

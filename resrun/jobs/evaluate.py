@@ -3,13 +3,16 @@
 import logging
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
 
 from resrun.data.lists.layouts import read_dataset
 from resrun.errors import UsageError
+from resrun.evaluation.changes import Comparison
 from resrun.evaluation.samples import for_model
 from resrun.evaluation.scoring import Listener, reserve_scores, samples_for, score
 from resrun.jobs.opening import open_session
+from resrun.jobs.options import ModelChoice
 from resrun.jobs.requests import Evaluate
 from resrun.jobs.sinks.lines import check_text_output, lines_to
 from resrun.jobs.sinks.scores import lines_of, predictions_to
@@ -26,7 +29,7 @@ log = logging.getLogger("resrun")
 def evaluate(request: Evaluate, observer: Observer) -> int:
     """Score the model on a labelled data set, and write the metrics. Returns how many images failed."""
     to, data = request.destination, request.inputs.data
-    inputs = data, request.model.model, request.model.class_names
+    inputs = data, request.model.model, request.model.class_names, request.against
     if to.output:
         check_text_output(OutputFile(to.output, to.overwrite), inputs)
     if to.report:
@@ -41,18 +44,26 @@ def evaluate(request: Evaluate, observer: Observer) -> int:
     lists = for_model(request.inputs.lists, unless_built_in(request.model.model, lambda: opened().network))
     dataset, session = read_dataset(data, lists), opened()
     session.network.require_scores()
+    samples, comparison = samples_for(session, dataset, request.include_trained, observer), None
+    if request.against:
+        old = open_session(ModelChoice(request.against), request.resources, is_logged=False)
+        comparison = Comparison(session.network, old.network, request.against)
+        samples = comparison.run_old(old, samples, request.include_trained, request.decoding.exact_jpeg, observer)
+        del old
+        session = open_session(request.model, request.resources, is_logged=False)  # on every rank, in the memory left
     options = ImageOptions(preprocessing_for(session, dataset.paths), **vars(request.decoding))
     report = Report(to.report, session, options, observer) if to.report else None
-    samples = samples_for(session, dataset, request.include_trained, observer)
     reserve_scores(session, len(samples))
     if report:
         logits = session.network.scoring_graph.outputs[0]
         options = report.watching(len(samples), partial(Predictor, session, output=logits)).options
     with ExitStack() as stack:
         listeners: list[Listener] = [report.scored] if report else []
+        listeners += [comparison] if comparison else []
         if request.predictions:
-            listeners.append(stack.enter_context(predictions_to(request.predictions, session.network)))
+            listeners.append(stack.enter_context(predictions_to(request.predictions, session.network, comparison)))
         result = score(session, samples, options, observer, *listeners)
+    result = replace(result, changes=comparison.changes() if comparison else None)
     for failed in result.errors:
         log.error("%s", printable(f"{failed.path}: {failed.error}"))
     format = request.format or (to.output.suffix.lower()[1:] if to.output else "")

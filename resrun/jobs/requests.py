@@ -97,6 +97,9 @@ class Evaluate:
     include_trained: Annotated[
         bool, Option("--include-trained", help="Also score images that the model was trained on.")
     ] = False
+    against: Annotated[
+        str | None, Option(metavar="MODEL", help="An earlier model. Show which of its answers were fixed or broken.")
+    ] = None
     destination: Destination
     decoding: Decoding
     resources: Resources

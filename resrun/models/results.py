@@ -83,6 +83,42 @@ class ClassScore:
 
 
 @dataclass(frozen=True)
+class ChangedAnswer(_Fields):
+    """An image that only one of two models gets right. Several classes are joined by |."""
+
+    path: str
+    label: str
+    before: str
+    after: str
+    change: Literal["fixed", "broken"]
+
+
+@dataclass(frozen=True)
+class ClassChange(_Fields):
+    """For a multi-label model, `fixed` and `broken` count the decisions on this class, in all the images."""
+
+    index: int
+    label: str
+    images: int
+    fixed: int
+    broken: int
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What changed from the model `against`. `before` and `after` are the fractions of right answers."""
+
+    against: str
+    before: float
+    after: float
+    fixed: int
+    broken: int
+    p_value: float  # of McNemar's test
+    classes: tuple[ClassChange, ...] = field(repr=False)
+    answers: tuple[ChangedAnswer, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """A model's metrics. Accuracies are fractions of `images`, which counts the images that could be read."""
 
@@ -96,6 +132,7 @@ class Evaluation:
     ece: float = 0.0  # the expected calibration error, over 15 equal bins
     thresholds: tuple[Coverage, ...] = field(default=(), repr=False)
     map: float | None = None  # the mean average precision of a multi-label model, which has no confusions
+    changes: Changes | None = field(default=None, repr=False)  # with `against`
 
     @property
     def accuracy(self) -> float:
