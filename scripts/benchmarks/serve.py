@@ -1,6 +1,6 @@
 """Measure `resrun serve` on loopback: beside the folder job, beside `model.classify`, and overloaded. Linux only.
 
-The clients run here too, so their work counts against the server.
+The clients run here too, so their work counts against the server's rate, but not in its CPU time.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import asyncio
 import io
 import itertools
 import json
+import os
 import random
 import re
 import subprocess
@@ -19,11 +20,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import psutil
 from PIL import Image
 
 import resrun
+from resrun.engine.scheduling import BATCH
+from resrun.system.machine import usable_threads
 
 RESRUN = sys.executable, "-m", "resrun"
 CLIENTS, OVERLOAD = 16, 10
@@ -75,7 +79,12 @@ async def once(port: int, path: str, body: bytes | None = None) -> tuple[int, by
         connection.writer.transport.abort()
 
 
-async def served_rate(port: int, photos: list[bytes]) -> float:
+class Speed(NamedTuple):
+    rate: float  # images a second
+    cpu: float  # seconds of the process's CPU time for each image
+
+
+async def served_speed(server: psutil.Process, port: int, photos: list[bytes]) -> Speed:
     async def client() -> None:
         connection = await Connection().open(port)
         for photo in left:
@@ -83,24 +92,42 @@ async def served_rate(port: int, photos: list[bytes]) -> float:
             assert status == 200
         connection.writer.close()
 
-    left, start = iter(photos), time.perf_counter()
+    left, start, cpu = iter(photos), time.perf_counter(), sum(server.cpu_times()[:2])
     await asyncio.gather(*(client() for _ in range(CLIENTS)))
-    return len(photos) / (time.perf_counter() - start)
+    return Speed(len(photos) / (time.perf_counter() - start), (sum(server.cpu_times()[:2]) - cpu) / len(photos))
 
 
-def folder_rate(paths: list[Path], model: str) -> float:
-    """Its start is left out, by taking away the time of a job of one photo."""
+def folder_speed(paths: list[Path], flags: list[str]) -> Speed:
+    """Its start is left out, by taking away a short job: one that is long enough to make the same plans."""
 
-    def seconds(some: list[Path]) -> float:
+    def seconds(some: list[Path]) -> tuple[float, float]:
         with tempfile.TemporaryDirectory() as folder:
             for number, path in enumerate(some):
                 Path(folder, f"{number}{path.suffix}").symlink_to(path.resolve())
-            start = time.perf_counter()
-            job = "classify", folder, "--model", model, "--topk=5", "--format=jsonl", "--quiet"
+            start, cpu = time.perf_counter(), sum(os.times()[2:4])
+            job = "classify", folder, *flags, "--topk=5", "--format=jsonl", "--quiet"
             subprocess.run([*RESRUN, *job], stdout=subprocess.DEVNULL, check=True)
-            return time.perf_counter() - start
+            return time.perf_counter() - start, sum(os.times()[2:4]) - cpu
 
-    return (len(paths) - 1) / (seconds(paths) - seconds(paths[:1]))
+    first = paths[: BATCH * max(4, usable_threads())]
+    (long, long_cpu), (short, short_cpu) = seconds(first + paths), seconds(first)
+    return Speed(len(paths) / (long - short), (long_cpu - short_cpu) / len(paths))
+
+
+def compare_with_folder_job(
+    server: psutil.Process, port: int, paths: list[Path], flags: list[str], rounds: int
+) -> float:
+    """Print the medians of alternating rounds, and return the server's rate."""
+    photos = [path.read_bytes() for path in paths]
+    pairs = [(asyncio.run(served_speed(server, port, photos)), folder_speed(paths, flags)) for _ in range(rounds)]
+    served, folder = (Speed(*map(median, zip(*speeds, strict=True))) for speeds in zip(*pairs, strict=True))
+    by_clock, by_cpu = median(a.rate / b.rate for a, b in pairs), sorted(b.cpu / a.cpu for a, b in pairs)
+    print(f"{CLIENTS} clients: {served.rate:.1f} images/s, folder job {folder.rate:.1f}; median ratio {by_clock:.2f}")
+    print(
+        f"CPU time for an image: server {1000 * served.cpu:.2f} ms, folder job {1000 * folder.cpu:.2f} ms; "
+        f"median ratio of speeds {median(by_cpu):.2f} ({by_cpu[0]:.2f} to {by_cpu[-1]:.2f})"
+    )
+    return served.rate
 
 
 async def lone_seconds(port: int, photos: list[bytes], model: resrun.Model) -> tuple[float, float]:
@@ -178,17 +205,12 @@ def main() -> None:
     paths = list(itertools.islice(itertools.cycle(found), options.images))
     photos = [path.read_bytes() for path in paths]
 
-    with serving("--model", options.model) as (_, port):
-        rounds = [
-            (asyncio.run(served_rate(port, photos)), folder_rate(paths, options.model)) for _ in range(options.rounds)
-        ]
-        rate, folder = map(median, zip(*rounds, strict=True))
-        share = median(served / job for served, job in rounds)
-        print(f"{CLIENTS} clients: {rate:.1f} images/s, folder job {folder:.1f}; median ratio {share:.2f}")
+    with serving(*(flags := ["--model", options.model])) as (server, port):
+        rate = compare_with_folder_job(server, port, paths, flags, options.rounds)
         direct, added = asyncio.run(lone_seconds(port, photos[:150], resrun.load(options.model)))
         print(f"One client: model.classify {1000 * direct:.1f} ms, and the server {1000 * added:+.1f} ms", flush=True)
     if options.overload_seconds:
-        with serving("--model", options.model, "--memory", options.memory) as (server, port):
+        with serving(*flags, "--memory", options.memory) as (server, port):
             asyncio.run(overload(server, port, photos[:100], OVERLOAD * rate, options.overload_seconds))
 
 
