@@ -110,7 +110,7 @@ def serve(request: requests.Serve, console: Console) -> None:
     """Classify over HTTP.
 
     It takes uploads, speaks the Open Inference Protocol, and has a page to drop photos on.
-    With RESRUN_API_KEY set, requests need that as a bearer token.
+    With RESRUN_API_KEY set, requests need that as a bearer token. SIGHUP reloads the model.
     """
     if not all(map(find_spec, SERVER_PACKAGES)):
         raise Error(

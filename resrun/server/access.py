@@ -13,7 +13,7 @@ from resrun.errors import UsageError
 from resrun.jobs.requests import Serve
 
 KEY_VARIABLE = "RESRUN_API_KEY"
-HEALTH_PATHS = "/v2/health/live", "/v2/health/ready"  # open to all: a probe has no key, and any Host
+HEALTH_PATHS = "/health", "/v2/health/live", "/v2/health/ready"  # open to all: a probe has no key, and any Host
 _PRIVATE_DOMAINS = ".internal", ".local", ".svc"  # not in the public DNS, so no web site can own a name in them
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _AUTHORITY = r"(?P<name>[a-z0-9_.-]+|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}))?"

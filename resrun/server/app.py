@@ -22,6 +22,7 @@ from resrun.server.access import Access
 from resrun.server.limits import unavailable
 from resrun.server.protocol import HEADER_LENGTH
 from resrun.server.routes import Endpoint, Routes
+from resrun.server.service import DIGEST_HEADER
 
 log = logging.getLogger("resrun")
 
@@ -44,7 +45,7 @@ class Application:
                 allow_methods=["GET", "POST"],
                 allow_headers=["*"],
                 allow_private_network=True,
-                expose_headers=["Retry-After", HEADER_LENGTH],
+                expose_headers=["Retry-After", HEADER_LENGTH, DIGEST_HEADER],
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -65,12 +65,10 @@ async def whole_body(request: Request, share: Share) -> bytes:
 
 
 async def uploads(request: Request, share: Share) -> bytes | list[FileBytes]:
-    """One file's bytes, or the files of a form."""
+    """The files of a form, counted as load; or any other body's bytes."""
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind.lower() != b"multipart/form-data":
-        body = await whole_body(request, share)
-        share.take(images=1)
-        return body
+        return await whole_body(request, share)
     if not (boundary := options.get(b"boundary")):
         raise UsageError("the form's Content-Type has no boundary. Leave that header to the client's library")
     try:

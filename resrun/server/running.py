@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
@@ -13,20 +13,17 @@ from pathlib import Path
 
 import uvicorn
 
-from resrun.engine.plan_memory import INFERENCE_PLANS, MOST_PLANS, inference_plans_bytes
 from resrun.errors import Error, UsageError
-from resrun.jobs.opening import open_session
 from resrun.jobs.requests import Serve
 from resrun.runtime.observer import Observer
 from resrun.server.access import Access, require_key_for
 from resrun.server.app import Application
 from resrun.server.connections import BoundedConnection
-from resrun.server.limits import CONNECTIONS_SHARE, REQUESTS_SHARE, Limits
+from resrun.server.loading import Loader
 from resrun.server.routes import Routes
-from resrun.server.service import Service
 from resrun.system.machine import format_bytes
 from resrun.system.pool import Lane
-from resrun.system.signals import terminate_as_success
+from resrun.system.signals import noting_hangups, terminate_as_success
 
 log = logging.getLogger("resrun")
 
@@ -36,16 +33,19 @@ _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.-]+")
 
 def serve(request: Serve, observer: Observer) -> None:
     name, access = _name(request), Access.of(request)
-    with terminate_as_success(), _listening(request, access) as listener:
+    with terminate_as_success(), noting_hangups() as hangups, _listening(request, access) as listener:
         address, port = listener.getsockname()[:2]
-        session = open_session(request.model, request.resources)
-        session.reserve(INFERENCE_PLANS, inference_plans_bytes(session.network.graph, MOST_PLANS))
-        limits = Limits.within(session.budget.room, session.runtime.threads, request)
-        session.reserve("requests", limits.bytes, growth=REQUESTS_SHARE + CONNECTIONS_SHARE)
-        service = Service(session, request)
-        if plan := service.warm_up_inputs()[0][0].memory_plan(limits.queue):
+        loader = Loader(request)
+        switch, limits = loader.switch, loader.limits
+        if plan := switch.service.memory_plan(limits.queue):
             observer.planned(plan)
-        routes = Routes(service, name, limits)
+        routes = Routes(switch, name, limits, needs_key=bool(access.key))
+
+        def reload_if_asked() -> None:
+            if hangups:
+                hangups.clear()  # first, so that a signal during this reload causes another
+                routes.metrics.count_reload(loader.reload(), switch.service.digest)
+
         logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # clients must not fill the log
         config = uvicorn.Config(
             Application(routes, access),
@@ -65,16 +65,17 @@ def serve(request: Serve, observer: Observer) -> None:
         if access.origins:
             log.info("Pages from %s may call it.", ", ".join(access.origins))
         with _running(uvicorn.Server(config), listener) as ended:
-            service.warm_up()
+            switch.service.warm_up()
             routes.is_ready = True
+            log.info("Digest: %s", switch.service.digest)
             log.info("Serving %s at %s", name, url)
-            _await(ended)
+            _await(ended, reload_if_asked)
 
 
-def _await(ended: Future[None]) -> None:
+def _await(ended: Future[None], between: Callable[[], None] = lambda: None) -> None:
     """Wait for `ended` in short spells, since Python runs signal handlers only when the main thread wakes."""
     while not wait([ended], SIGNAL_SECONDS).done:
-        pass
+        between()
     ended.result()
 
 

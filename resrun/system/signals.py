@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, taken at safe moments."""
+"""Ctrl-C, SIGTERM and SIGHUP, taken at safe moments."""
 
 import signal
 import sys
@@ -9,10 +9,13 @@ from typing import Any
 
 
 @contextmanager
-def _temporary_handler(signals: Iterable[int], handler: Callable[[int, Any], object]) -> Iterator[None]:
+def _temporary_handler(
+    signals: Iterable[int], handler: Callable[[int, Any], object], even_if_ignored: bool = False
+) -> Iterator[None]:
     ours = threading.current_thread() is threading.main_thread()  # no other thread receives signals
     before = {number: signal.getsignal(number) for number in signals if ours}
-    before = {number: earlier for number, earlier in before.items() if earlier not in (None, signal.SIG_IGN)}
+    kept = [None] if even_if_ignored else [None, signal.SIG_IGN]
+    before = {number: earlier for number, earlier in before.items() if earlier not in kept}
     try:
         for number in before:
             signal.signal(number, handler)
@@ -41,6 +44,15 @@ def terminate_as_interrupt() -> AbstractContextManager[None]:
 def terminate_as_success() -> AbstractContextManager[None]:
     """Exit with status 0 on SIGTERM, which is how a service normally ends."""
     return _temporary_handler([signal.SIGTERM], lambda *_: sys.exit(0))
+
+
+@contextmanager
+def noting_hangups() -> Iterator[set[int]]:
+    """Yield a set that each SIGHUP adds to, under nohup too. Windows has no such signal."""
+    received = set[int]()
+    signals = [] if sys.platform == "win32" else [signal.SIGHUP]
+    with _temporary_handler(signals, lambda number, _: received.add(number), even_if_ignored=True):
+        yield received
 
 
 class NotedSignals:

@@ -59,6 +59,7 @@ def form(*files):
 class Client:
     def __init__(self, port):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
+        self.headers = {}  # of every request
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), PATIENCE)
@@ -68,6 +69,7 @@ class Client:
         fields = (
             {"Host": f"127.0.0.1:{self.port}"}
             | ({} if body is None else {"Content-Length": len(body)})
+            | self.headers
             | (headers or {})
         )
         lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items() if value is not None)

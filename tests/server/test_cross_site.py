@@ -1,5 +1,6 @@
 """Other sites' pages, in headless Chromium. It maps the .test names to loopback, and resolves no others."""
 
+import base64
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -8,8 +9,8 @@ import pytest
 
 from resrun.server.protocol import HEADER_LENGTH
 from tests.chromium import start_chromium
-from tests.server.serving import served, until
-from tests.server.test_page import give, texts
+from tests.server.serving import served
+from tests.server.test_page import ending, give, texts
 
 FETCH = """
 const [url, bytes, options, header, done] = arguments;
@@ -78,6 +79,10 @@ def test_an_allowed_page_reads_answers_and_errors(browser, site, tiny_file, phot
             200,
             server.call("/classify", photo, headers).body.decode(),
         ]
+        images = json.dumps({"images": [base64.b64encode(photo).decode()]}).encode()
+        digest = server.call("/classify", photo, headers).headers["Model-Digest"]
+        as_json = headers | {"Content-Type": "application/json"}
+        assert post(browser, url, images, "Model-Digest", headers=as_json) == [200, digest]
         assert post(browser, url, b"text")[0] == (401 if key else 400)
         status, length = post(browser, f"{server.url}/v2/models/tiny/infer", infer, HEADER_LENGTH, headers=headers)
         assert (status, length.isdigit()) == (200, True)
@@ -89,5 +94,5 @@ def test_the_servers_page_works_under_an_allowed_name(browser, tiny_file, photo)
     with served("--model", tiny_file, "--allow-origin=http://photos.test") as server:
         browser.get(f"http://photos.test:{server.port}")
         give(browser, "paste", "a.jpg", photo)
-        until(lambda: texts(browser, "#status") == ["Done"])
+        ending(browser, 1)
         assert len(texts(browser, "ol bdi")) == 3

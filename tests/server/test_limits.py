@@ -127,6 +127,7 @@ def test_bodies_in_flight_are_bounded_in_bytes(tiny_file, photo):
             assert server.call("/classify", b"", {"Content-Length": 10**6}).status == 503
             assert server.call("/classify", photo).status == 200
         until(lambda: server.metric("resrun_queue_bytes") == 0)
+        assert server.call("/classify", b"[" * 20_000).refusal.startswith("413 this request and its answer")
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from tests.server.serving import held, reply_on, served, spawned, until
 
 def test_it_is_live_while_it_warms_up_but_not_ready(tiny_file, photo):
     with held() as (_, release), served("--model", tiny_file, "--name=m", wait=False) as server:
-        paths = "/v2/health/live", "/v2/health/ready", "/v2/models/m/ready"
-        assert [server.call(path).status for path in paths] == [200, 400, 400]
+        paths = "/v2/health/live", "/v2/health/ready", "/v2/models/m/ready", "/health"
+        assert [server.call(path).status for path in paths] == [200, 400, 400, 503]
         assert server.call("/classify", b"", {"Content-Length": 9}).headers["Retry-After"] == "1"
         release()
         until(lambda: server.call("/v2/models/m/ready").status == 200)
@@ -27,10 +27,12 @@ def test_it_is_live_while_it_warms_up_but_not_ready(tiny_file, photo):
 
 def test_the_key_guards_all_but_health_and_the_page(tiny_file, photo, monkeypatch):
     monkeypatch.setenv("RESRUN_API_KEY", "sesame")
-    guarded = dict.fromkeys(["/metrics", "/v2", "/v2/models/tiny", "/v2/models/tiny/ready"])
+    guarded = dict.fromkeys(
+        ["/metrics", "/openapi.json", "/v2", "/v2/models/tiny/config", "/v2/models/tiny", "/v2/models/tiny/ready"]
+    )
     guarded |= {"/classify": photo, "/embed": photo}
     with served("--model", tiny_file) as server:
-        assert {server.call(path).status for path in ("/", "/v2/health/live", "/v2/health/ready")} == {200}
+        assert {server.call(path).status for path in ("/", "/health", "/v2/health/live", "/v2/health/ready")} == {200}
         for path, body in guarded.items():
             for wrong in None, "Bearer sesam", "Bearer sésame", "Basic sesame", "Bearer":
                 reply = server.call(path, body, {"Authorization": wrong})

@@ -1,5 +1,6 @@
 """/classify and /embed, against the commands' answers for the same files."""
 
+import base64
 import gzip
 import json
 import zlib
@@ -45,6 +46,26 @@ def test_a_body_that_is_one_file(server, tiny_file, pictures, encoding, pack):
     for row in by_command(pictures, "--model", tiny_file, "--topk=2"):
         reply = server.call("/classify?topk=2", pack(Path(row["path"]).read_bytes()), {"Content-Encoding": encoding})
         assert reply.json == [row | {"path": None}]
+
+
+def in_json(*texts, **more):
+    return json.dumps({"images": texts} | more).encode()
+
+
+@pytest.mark.parametrize("kind", ["application/json", "text/plain", "application/x-www-form-urlencoded"])
+def test_json_with_base64_as_clients_write_it(server, photo, pictures, kind):
+    plain = base64.b64encode(photo).decode()
+    wrapped, url_safe = base64.encodebytes(photo).decode(), base64.urlsafe_b64encode(photo).decode().rstrip("=")
+    good, bad = (plain, wrapped, url_safe, f"data:image/jpeg;base64,{plain}"), (str(pictures / "a.png"), "é", "", "A")
+    for path in "/classify?topk=2", "/embed":
+        rows = server.call(path, in_json(*good, *bad).replace(b"/", rb"\/"), {"Content-Type": kind}).json
+        assert rows[:4] == server.call(path, photo, {"Content-Type": kind}).json * 4
+        assert [sorted(row) for row in rows[4:]] == [["error", "path"]] * 4
+        assert rows[4]["error"].startswith("it is not base64")
+
+
+def test_json_may_have_as_many_images_as_a_form(server, photo):
+    assert len(server.call("/classify", in_json(*[base64.b64encode(photo).decode()] * 64)).json) == 64
 
 
 def test_each_of_many_clients_gets_its_own_answer(server, tiny_file, pictures):
@@ -121,7 +142,8 @@ def test_a_path_is_never_opened(server, pictures):
         ("topk=many", "topk"),
         ("min_probability=nan", "min_probability"),
         ("min_probability=80", "min_probability"),
-        ("top_k=3", "takes topk and min_probability"),
+        ("top_k=3", "takes topk, min_probability"),
+        ("thumbnail=big", "thumbnail must be true or false"),
     ],
 )
 def test_a_wrong_option_is_named(server, photo, query, cause):
@@ -139,6 +161,12 @@ def test_a_wrong_option_is_named(server, photo, query, cause):
         (form(("a", b"x"), ("b", b"b.jpg"))[0].replace(b'; filename="b"', b""), form()[1], "400 the form has text"),
         (b"x", {"Content-Type": "multipart/form-data"}, "400 the form's Content-Type has no boundary"),
         (b'--edge\r\nContent-Disposition: form-data; name="topk"\r\n\r\n3\r\n--edge--', form()[1], "400 give topk in"),
+        (b'{"images": ["', {}, "400 the request is not valid JSON"),
+        (b'["AAAA"]', {}, "400 a JSON body must be"),
+        (in_json(), {}, "400 a JSON body must be"),
+        (in_json({"b64": "AAAA"}), {}, "400 a JSON body must be"),
+        (in_json("AAAA", topk=3), {}, '400 a JSON body has only "images". Give options in the URL'),
+        (in_json(*["AAAA"] * 65), {}, "413 a request may have at most 64 images"),
         (b"plain", {"Content-Encoding": "gzip"}, "400 the body is not valid gzip"),
         (gzip.compress(b"plain", mtime=0)[:-4], {"Content-Encoding": "gzip"}, "400 the body is not valid gzip"),
         (b"x", {"Content-Encoding": "br"}, "415 "),
