@@ -16,7 +16,7 @@ from resrun.cli import tables
 from resrun.jobs.options import glow
 from resrun.jobs.sinks.lines import lines_to, write_line
 from resrun.runtime.observer import Observer
-from resrun.system.progress import ProgressLog
+from resrun.system.progress import ProgressLog, progress_bar
 from resrun.system.text import printable, wrapped
 
 if TYPE_CHECKING:
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("resrun")
 
 GRAPHVIZ_FILE = Path("partitions.dot")
-# A bar spans the whole run, so that the time left is the run's.
-_TASK_BAR = "{desc} {percentage:3.0f}%|{bar}| {rate_noinv_fmt}, {remaining} left{postfix}"
 
 
 def write_if_possible(line: str, *, results: bool = False) -> None:
@@ -94,21 +92,15 @@ class Console(Observer):
     @contextmanager
     def working(self, task: str, images: int, done: int = 0) -> Iterator[Callable[..., Any]]:
         """A bar on a terminal, and elsewhere a line now and then."""
-        lines, bar = ProgressLog(task or "working", total=images, done=done), None
-        if images > 1 and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
-            from tqdm import tqdm
+        lines = ProgressLog(task or "working", total=images, done=done)
+        has_bar = images > 1 and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        with progress_bar(task, images, done) if has_bar else nullcontext() as bar:
 
-            style: dict[str, Any] = {"desc": task, "bar_format": _TASK_BAR, "smoothing": 0.1} if task else {}
-            bar = tqdm(total=images, initial=done, unit=" images", leave=False, dynamic_ncols=True, **style)
+            def advance(images: int, loss: float | None = None) -> None:
+                if loss is not None:
+                    log.debug("%s: loss so far %.4f", task, loss)
+                bar(images, loss) if bar else lines.advance(images)
 
-        def advance(images: int, loss: float | None = None) -> None:
-            if loss is not None:
-                log.debug("%s: loss so far %.4f", task, loss)
-                if bar is not None:
-                    bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-            (lines.advance if bar is None else bar.update)(images)
-
-        with nullcontext() if bar is None else bar:
             yield advance
 
 

@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 from resrun.cli.console import PlanningConsole, log, write_if_possible
 from resrun.cli.glow import Aliases
 from resrun.jobs.options import given, glow
+from resrun.runtime.epoch_table import EpochTable
 from resrun.runtime.observer import ScoredEpoch
 from resrun.system.text import printable
 
 if TYPE_CHECKING:
     from resrun.jobs.train import Trained
-
-_ROW = "{:>7}  {:>5}  {:>6}  {:>8}  {:>8}  {:>9}  {}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +23,7 @@ class TrainingConsole(PlanningConsole):
     aliases: Aliases
     verbose: Annotated[bool, glow("--verbose/--no-verbose", help="Log the settings and every step.")] = False
     has_one_dash: bool = False  # as Glow's flags do
-    _rows: list[ScoredEpoch] = field(default_factory=list, compare=False)
+    _table: EpochTable = field(default_factory=EpochTable, compare=False)
     _started: float = field(default_factory=time.monotonic, compare=False)
 
     @property
@@ -47,23 +46,9 @@ class TrainingConsole(PlanningConsole):
     def epoch_scored(self, epoch: ScoredEpoch) -> None:
         if self._is_as_glow:
             super().epoch_scored(epoch)
-        elif epoch.epochs:
-            self._show_row(epoch)
-
-    def _show_row(self, epoch: ScoredEpoch) -> None:
-        if not (self._rows or epoch.score or epoch.number):
-            return  # it has nothing to show
-        if not self._rows:
-            scores = ("val loss", f"val {epoch.measure}") if epoch.score else ("", "")
-            log.info("\n%s", _ROW.format("epoch", "size", "loss", "images/s", *scores, "").rstrip())
-        training = (epoch.size, f"{epoch.loss:.3f}", f"{epoch.images_per_second:.1f}") if epoch.number else ("",) * 3
-        scores = (f"{epoch.score[0]:.3f}", f"{epoch.score[1]:.1%}") if epoch.score else ("", "")
-        note = "before fine-tuning" if not epoch.number else "kept" * bool(epoch.kept and epoch.score)
-        first = self._rows[0] if self._rows else epoch
-        if epoch.score and first.score and epoch.size < first.size and epoch.score[1] < first.score[1]:
-            note = "dips on small images"  # early epochs train on those, and are scored on full ones
-        log.info("%s", _ROW.format(f"{epoch.number:.4g}/{epoch.epochs}", *training, *scores, note).rstrip())
-        self._rows.append(epoch)
+        else:
+            for line in self._table.lines(epoch):
+                log.info("%s", line)
 
     def trained(self, result: "Trained") -> None:
         if result.unreadable:

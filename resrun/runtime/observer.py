@@ -1,7 +1,7 @@
 """What a long job tells whoever is watching. The commands draw progress bars from it."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -24,6 +24,7 @@ class ScoredEpoch(NamedTuple):
     measure: str  # "top-1" or "mAP"
     score: tuple[float, float] | None  # the loss and the accuracy, unless they would be of training images, unasked
     kept: bool
+    record: Any = None  # the history's `Epoch`
 
 
 class Observer:
@@ -49,7 +50,7 @@ class Observer:
         """Yields `advance(images, loss=None)`. A job's only task needs no name."""
         yield lambda images, loss=None: None
 
-    def over(self, task: str, items: Iterable[T], images: int) -> Iterator[T]:
+    def over(self, task: str, items: Iterable[T], images: int) -> Generator[T, None, None]:
         """Yield `items`, advancing the task's progress by one image for each.
 
         Loop over the call itself: if a variable held it, a traceback would keep the progress bar open.

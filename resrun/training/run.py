@@ -203,7 +203,7 @@ class Run:
         rate = progress.images / progress.seconds if progress.images else None
         shown = (val_loss, epoch.accuracy) if self.unseen or not self.recipe.val_split else None
         self.observer.epoch_scored(
-            ScoredEpoch(number, self.recipe.epochs, size, loss, rate, epoch.measure, shown, kept)
+            ScoredEpoch(number, self.recipe.epochs, size, loss, rate, epoch.measure, shown, kept, epoch)
         )
 
     def save(self) -> None:
