@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.data.images.copies import Hashes
+from resrun.data.images.rows import RowImage
 from resrun.data.label_names import names_beside
 from resrun.data.lists.dataset import INTEGER, Dataset, plain_label
 from resrun.data.lists.labels import are_integers, label_indices, multi_hot_labels, spelling_key
@@ -106,11 +107,16 @@ class Samples:
         return Samples(Chained(self.paths, other.paths), **arrays)  # type: ignore[arg-type]
 
     def fingerprint(self) -> str:
-        """A hash of the labels and file names. It leaves out folders, so moving the data set does not change it."""
+        """A hash of the labels and file names. It leaves out folders, so moving the data set does not change it.
+
+        A row's number says nothing of its image, so that image's digest stands for it.
+        """
         digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
         digest.update(b"" if self.multi_hot is None else self.multi_hot.tobytes())
-        for path in self.paths:
-            digest.update(PurePath(path).name.encode("utf-8", "surrogatepass") + b"\0")
+        for row, path in enumerate(self.paths):
+            is_row = isinstance(path, RowImage) and self.digests is not None
+            name = str(self.digests[row]) if is_row else PurePath(path).name  # type: ignore[index]
+            digest.update(name.encode("utf-8", "surrogatepass") + b"\0")
         return digest.hexdigest()
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from resrun.data.files import sha256_of
+from resrun.data.images.rows import sha256_of
 from resrun.errors import DataError, ImageError, ModelError
 
 DIGEST_BYTES = 6  # of SHA-256. One image in a billion is then mistaken for one of the most that are kept

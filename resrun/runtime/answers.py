@@ -1,12 +1,12 @@
 """What a predictor's values mean to a user: the likeliest classes, or a vector of features."""
 
 import math
-import os
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from resrun.data.images.loader import ImageSource
+from resrun.data.images.sources import path_of
 from resrun.engine.backend import Array
 from resrun.errors import ImageError, ModelError, checked_number
 from resrun.graph.head import Head
@@ -53,7 +53,7 @@ class Ranking:
         return Predictor(session, replace(options, also=features))
 
     def __call__(self, image: ImageSource, value: Array | ImageError) -> Result:
-        path, network = os.fspath(image) if isinstance(image, str | os.PathLike) else None, self.network
+        path, network = path_of(image), self.network
         if isinstance(value, ImageError):
             return Result(path, error=value.cause)
         probabilities, features = np.split(value, [len(network.classes)])

@@ -10,6 +10,7 @@ from dataclasses import replace
 from resrun.data.images.decode import white_level_evidence
 from resrun.data.images.depth import NEARLY_BLACK, OPTION, Extent
 from resrun.data.images.preprocessing import Preprocessing
+from resrun.data.images.rows import RowImage
 from resrun.engine.ledger import Ledger
 from resrun.errors import DataError, ImageError
 from resrun.runtime.session import Session
@@ -62,6 +63,10 @@ def preprocessing_for(session: Session, paths: Iterable[str], *, for_new_model: 
     return replace(preprocessing, white_level=float(white))
 
 
+def _may_be_deep(path: str) -> bool:
+    return path.column.may_be_deep(path.row) if isinstance(path, RowImage) else path.lower().endswith(_DEEP_SUFFIXES)
+
+
 def _pixel_value_ranges(session: Session, paths: Iterable[str]) -> Iterator[tuple[str, Extent]]:
     budget, threads = session.budget, session.runtime.threads
     ledger = Ledger(budget.room, 1)
@@ -76,7 +81,5 @@ def _pixel_value_ranges(session: Session, paths: Iterable[str]) -> Iterator[tupl
         except ImageError:  # the job itself will name it
             return path, None
 
-    measured = ordered_map(
-        measure, (path for path in paths if path.lower().endswith(_DEEP_SUFFIXES)), threads, 4 * threads
-    )
+    measured = ordered_map(measure, filter(_may_be_deep, paths), threads, 4 * threads)
     return ((path, extent) for path, extent in ProgressLog("finding the white level").over(measured) if extent)

@@ -37,10 +37,18 @@ def snapshot(source: Any) -> Any:
     return twin
 
 
+def unread_file(image: Image.Image) -> bytes | None:
+    """The file of a PIL image whose pixels are not loaded, and so cannot have been changed. Otherwise None."""
+    with quietly():
+        twin: Any = _reopened(image)
+    return None if twin is None else twin.fp.getvalue()
+
+
 def _reopened(image: Any) -> Image.Image | None:
     """A second lazy PIL image on a copy of the file's bytes, so that decoding waits. None if that is impossible."""
     with suppress(Exception), lock_for(image):
-        if image.tile and not getattr(image, "is_animated", False):
+        is_unread = image.tile or image._im is None  # noqa: SLF001  # WebP and AVIF have no tiles until they load
+        if is_unread and not getattr(image, "is_animated", False):
             position, _ = image.fp.tell(), image.fp.seek(0)
             data = image.fp.read()
             image.fp.seek(position)

@@ -20,6 +20,7 @@ from resrun.data.images.depth import DeepImage
 from resrun.data.images.footprint import decoder_bytes, stored_bytes
 from resrun.data.images.formats import TRUNCATED, Format, UnreadableError, check_size, identify
 from resrun.data.images.guards import lock_for, under_our_pixel_limit
+from resrun.data.images.rows import RowImage
 from resrun.data.images.streams import FileBytes, captured, stream_name
 from resrun.errors import DataError
 
@@ -49,7 +50,7 @@ class Header:
 def source_name(source: object) -> str:
     """What an error message calls this image."""
     if isinstance(source, str | os.PathLike):
-        return os.fsdecode(source)
+        return str(os.fsdecode(source))  # an error must not keep a row's data set alive
     if isinstance(source, Image.Image):
         return os.fsdecode(getattr(source, "filename", "")) or f"<PIL image {source.width}x{source.height}>"
     if isinstance(source, np.ndarray):
@@ -57,8 +58,17 @@ def source_name(source: object) -> str:
     return stream_name(source)
 
 
+def path_of(source: object) -> str | None:
+    """As a plain string, which keeps no data set alive. None for an image in memory."""
+    return (
+        str(os.fsdecode(source)) if isinstance(source, str | os.PathLike) and not isinstance(source, RowImage) else None
+    )
+
+
 def unpacked_bytes(source: object) -> int:
-    """The memory that an image's file takes once it is unpacked from a zip. 0 for any other source."""
+    """The memory that an image's file takes once it is unpacked from a zip, or copied from its row. Otherwise 0."""
+    if isinstance(source, RowImage):
+        return source.column.copied_bytes(source.row)
     with suppress(DataError):  # `read_header` reports it
         if isinstance(source, str | os.PathLike) and (found := files.member(os.fsdecode(source))):
             return found.info.file_size * 9 // 8  # a buffer grows by an eighth at a time
@@ -66,6 +76,8 @@ def unpacked_bytes(source: object) -> int:
 
 
 def read_header(source: object, least_side: int | None, cleanup: ExitStack) -> Header:
+    if isinstance(source, RowImage):
+        source = source.column.image(source.row)
     if isinstance(source, str | os.PathLike):
         path = os.fsdecode(source)
         return _file_header(cleanup.enter_context(_open_regular_file(path)), path, least_side)
@@ -168,18 +180,23 @@ def _image_header(image: Image.Image) -> Header:
             return _as_deep_image_if_over_8_bits(pixels), _orientation(image)
 
     file, pixel_bytes = getattr(image, "fp", None), stored_bytes(image.mode, image.size)
-    copied = pixel_bytes * (image.mode in _DEEP_MODES)
+    copied = pixel_bytes * (is_deep := image.mode in _DEEP_MODES)
     if file is None or getattr(file, "closed", False):
         is_final = _orientation(image) == 1 and colour.is_plain_rgb(image)
-        return Header(image.size, image.size, copied, 0, is_final, decode)
-    return Header(image.size, image.size, pixel_bytes + copied, decoder_bytes(image, file_size(file)), False, decode)
+        return Header(image.size, image.size, copied, 0, is_final, decode, is_deep=is_deep)
+    working = decoder_bytes(image, file_size(file))
+    return Header(image.size, image.size, pixel_bytes + copied, working, False, decode, is_deep=is_deep)
 
 
-def _array_header(array: NDArray[np.uint8]) -> Header:
+def check_array(array: NDArray[Any]) -> None:
     if array.dtype != np.uint8:
         raise UnreadableError(f"an array must hold uint8 values from 0 to 255, not {array.dtype}")
     if array.ndim != 2 and not (array.ndim == 3 and array.shape[2] in (1, 3, 4)):
         raise UnreadableError("an array must be (height, width) or (height, width, channels), with 1, 3 or 4 channels")
+
+
+def _array_header(array: NDArray[np.uint8]) -> Header:
+    check_array(array)
     size = array.shape[1], array.shape[0]
     check_size(*size)
     is_rgb = array.shape[2:] == (3,)

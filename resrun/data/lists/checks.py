@@ -10,7 +10,7 @@ import numpy as np
 from resrun.data.lists.dataset import JOINER, Dataset
 from resrun.data.lists.labels import spelling_key
 from resrun.data.lists.packed import Coded
-from resrun.data.lists.problems import quoted
+from resrun.data.lists.problems import NoLabelsError, quoted
 from resrun.data.lists.tags import ONE_LABEL
 from resrun.errors import DataError
 from resrun.system.text import counted
@@ -27,7 +27,7 @@ def clean_rows(dataset: Dataset, path_hashes: Sequence[int], missing: Set[str], 
     if missing:
         labelled = np.fromiter((label not in missing for label in dataset.labels), bool, len(dataset))
         if not labelled.any():
-            raise DataError(f"{dataset.source} gives no image a label. --label-column chooses another column")
+            raise NoLabelsError(f"{dataset.source} gives no image a label. --label-column chooses another column")
         left_out, first = counted(len(dataset) - int(labelled.sum()), "row"), dataset.where(int(labelled.argmin()))
         log.warning("%s: left out %s with no label, such as %s", dataset.source, left_out, first)
         dataset, hashes = dataset.subset(np.flatnonzero(labelled)), hashes[labelled]

@@ -41,6 +41,7 @@ class Dataset:
     wrappers: tuple[str, ...] = ()  # the names of the folders that were passed through to reach the classes
     groups: Sequence[str] | None = None  # each row's --group-column
     names_files: tuple[str, ...] = ()  # beside it, which may name its classes
+    unit: str = "line"  # what `lines` count. A Python object has rows
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -59,7 +60,7 @@ class Dataset:
 
     def where(self, index: int) -> str:
         """A row's place, for a message: its line, or in a folder its path."""
-        return quoted(self.paths[index]) if self.lines is None else f"line {self.lines[index]}"
+        return quoted(self.paths[index]) if self.lines is None else f"{self.unit} {self.lines[index]}"
 
 
 def missing_among(cells: Collection[str]) -> set[str]:

@@ -3,10 +3,12 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import chain
+from typing import Protocol
 
 from resrun.data import files
 from resrun.data.images.discovery import find_images
@@ -18,9 +20,10 @@ from resrun.data.lists.labels import are_integers, spelling_key
 from resrun.data.lists.names import SPLITS, TEST, TRAIN, TRAIN_AND_VAL, VAL, has_suffix, meaning, stem_of, suffix_of
 from resrun.data.lists.options import DEFAULT_OPTIONS, ListOptions
 from resrun.data.lists.packed import Coded
+from resrun.data.lists.problems import NoLabelsError
 from resrun.data.lists.reading import paths_in
 from resrun.data.lists.survey import Folder, Listing, names_files_in, refuse_unused
-from resrun.errors import DataError, UsageError
+from resrun.errors import DataError
 
 log = logging.getLogger("resrun")
 
@@ -52,17 +55,28 @@ class Source:
 Sources = dict[str, Source]  # by split. A data set with no splits has a training part alone
 
 
-def read_dataset(source: DataPath, options: ListOptions = DEFAULT_OPTIONS) -> Dataset:
+class InMemory(Protocol):
+    """A Python object that holds a data set."""
+
+    name: str
+
+    def sources(self, options: ListOptions) -> Sources: ...
+
+
+Data = DataPath | InMemory
+
+
+def read_dataset(source: Data, options: ListOptions = DEFAULT_OPTIONS) -> Dataset:
     """Images to score on: the test split if it has labels, else the validation split, else all there is."""
-    download = _Download(source, options)
+    download = _opened(source, options)
     return _finished(options, [download.for_scoring(TEST, VAL)], [download])[0]
 
 
 def read_for_training(
-    source: DataPath, val: DataPath | None, options: ListOptions, holds_out: bool
+    source: Data, val: Data | None, options: ListOptions, holds_out: bool
 ) -> tuple[Dataset, Dataset | None]:
     """The training images, and those of `val`, or else of a validation split unless the user `holds_out` a share."""
-    download = _Download(source, options)
+    download = _opened(source, options)
     uses = {"training on": download.training()}
     if val is None and not holds_out and (found := download.separate_split(VAL) or download.marked_split(VAL)):
         uses["validating on"] = found
@@ -71,7 +85,7 @@ def read_for_training(
         raise DataError(f"{dataset.source} has no column {options.group_column!r} for --group-column")
     downloads = [download]
     if val is not None:
-        downloads.append(_Download(val, replace(options, remembered_columns=dataset.columns)))
+        downloads.append(_opened(val, replace(options, remembered_columns=dataset.columns)))
         rest = [downloads[1].for_scoring(VAL, TEST)]
     dataset, *rest = _finished(options, [dataset, *rest], downloads)
     return dataset, rest[0] if rest else None
@@ -80,7 +94,7 @@ def read_for_training(
 def _finished(options: ListOptions, datasets: list[Dataset], downloads: list["_Download"]) -> list[Dataset]:
     """The data sets that will be used, with any corrections."""
     _refuse_needless_columns(options, datasets)
-    every_split = (part.dataset for download in downloads for part in download.parts.values() if part.read)
+    every_split = (dataset for download in downloads for dataset in download.labelled_splits())
     return corrected(options.corrections, datasets, every_split) if options.corrections else datasets
 
 
@@ -94,14 +108,16 @@ class _Download:
     """A list, or a folder with all that is in it."""
 
     def __init__(self, source: DataPath, options: ListOptions) -> None:
-        if not isinstance(source, str | os.PathLike):
-            kind = type(source).__name__
-            raise UsageError(f"labelled images are given as the path of a list or a folder, not as {kind}")
         self.path = os.fspath(source)
         self.is_folder = files.is_folder(self.path)
         self.top = Folder(self.path if self.is_folder else os.path.dirname(self.path), options)
         listing = Listing(self.path, options)
         self.parts = _match(self.top) if self.is_folder else {TRAIN: Source(self.path, listing.read)}
+
+    def labelled_splits(self) -> Iterator[Dataset]:
+        for part in self.parts.values():
+            with suppress(NoLabelsError):
+                yield from [part.dataset] if part.read else []
 
     def training(self) -> Dataset:
         if not (dataset := self.parts.get(TRAIN) and self.parts[TRAIN].dataset):
@@ -159,6 +175,29 @@ class _Download:
             log.info("%s", f"In {self.path}: {'; '.join(words)}.")
         names_files = names_files_in(self.top.seen_files if self.is_folder else self.top.other_files, used)
         return [replace(dataset, names_files=names_files) for dataset in uses.values()]
+
+
+class _Object(_Download):
+    """A Python object, which has no files beside it."""
+
+    def __init__(self, source: InMemory, options: ListOptions) -> None:
+        self.path, self.parts = source.name, source.sources(options)
+
+    def separate_split(self, split: str) -> Dataset | None:
+        try:
+            return super().separate_split(split)
+        except NoLabelsError:
+            log.info("%s has no labels, and is left alone.", self.parts[split].path)
+            return None
+
+    def finish(self, uses: dict[str, Dataset]) -> list[Dataset]:
+        if [dataset.source for dataset in uses.values()] != [self.path]:
+            log.info("In %s: %s.", self.path, "; ".join(f"{use} {dataset.source}" for use, dataset in uses.items()))
+        return list(uses.values())
+
+
+def _opened(source: Data, options: ListOptions) -> _Download:
+    return _Download(source, options) if isinstance(source, str | os.PathLike) else _Object(source, options)
 
 
 def _match(folder: Folder) -> Sources:

@@ -21,9 +21,11 @@ ARCHIVE = re.compile(r".+\.(tar|tgz|tbz2?|txz|gz|bz2|xz|zst|7z|rar)(\.\d+)?", re
 LIST_SUFFIXES = ".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".ndjson", ".json", ".xlsx", ".xlsm"
 # How to turn each format that we do not read into one that we do.
 UNREAD_FORMATS = {
-    ".parquet": "Save its paths and labels as CSV: pandas.read_parquet(FILE).to_csv(...). "
-    "If it holds the pictures themselves, write those to a folder for each class",
-    **dict.fromkeys((".npz", ".npy", ".h5", ".pkl"), "Write its arrays as image files, in a folder for each class"),
+    ".parquet": "In Python, give datasets.Dataset.from_parquet(FILE) or pandas.read_parquet(FILE) in place of the path",
+    **dict.fromkeys(
+        (".npz", ".npy", ".h5", ".pkl"),
+        "In Python, give its arrays as (images, labels). Or write them as image files, in a folder for each class",
+    ),
     **dict.fromkeys((".xls", ".ods", ".numbers"), "Save it as .xlsx or CSV"),
     ".mat": "Load it with scipy.io.loadmat, and write its paths and labels as CSV",
 }

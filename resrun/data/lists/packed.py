@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import overload
 
 
-class _Strings(Sequence[str]):
+class Strings(Sequence[str]):
     @abstractmethod
     def _item(self, index: int) -> str: ...
 
@@ -27,7 +27,7 @@ class _Strings(Sequence[str]):
         return f"[{', '.join(map(repr, self[:3]))}{f', ... {len(self):,} in all' if len(self) > 3 else ''}]"
 
 
-class PackedPaths(_Strings):
+class PackedPaths(Strings):
     """Paths end to end in one buffer. Those that are relative come out joined to a base that is stored once."""
 
     def __init__(self, base: str = "") -> None:
@@ -51,7 +51,7 @@ class PackedPaths(_Strings):
         return os.path.join(self._base, path)
 
 
-class Picked(_Strings):
+class Picked(Strings):
     """`[items[i] for i in indices]`, without the copy."""
 
     def __init__(self, items: Sequence[str], indices: Sequence[int]) -> None:
@@ -68,7 +68,7 @@ class Picked(_Strings):
         return map(self._items.__getitem__, self._indices)
 
 
-class Chained(_Strings):
+class Chained(Strings):
     """`[*first, *second]`, without the copy."""
 
     def __init__(self, first: Sequence[str], second: Sequence[str]) -> None:

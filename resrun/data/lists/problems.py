@@ -14,20 +14,24 @@ class AmbiguityError(DataError):
     """A list finds its images in two ways."""
 
 
+class NoLabelsError(DataError):
+    """No image has a label, as in a competition's test split."""
+
+
 class Problems:
     """Keeps the first few dozen faults, and counts the rest."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, unit: str = "line") -> None:
         self.count = 0
-        self._source = source
+        self._source, self._unit = source, unit
         self._shown: list[str] = []
         self._advice: dict[str, None] = {}
 
     def add(self, place: int | str, cause: str, advice: str = "") -> None:
-        """`place` is a line's number, or any words."""
+        """`place` is a line's or a row's number, or any words."""
         self.count += 1
         if len(self._shown) < MOST_SHOWN:
-            self._shown.append(f"  {'line ' * isinstance(place, int)}{place}: {cause}")
+            self._shown.append(f"  {f'{self._unit} ' * isinstance(place, int)}{place}: {cause}")
             self._advice |= {advice: None} if advice else {}
 
     def raise_if_any(self, advice: str = "") -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from functools import cache, lru_cache, partial
 from itertools import takewhile
 
@@ -41,14 +41,17 @@ def read_paths(source: str, options: ListOptions = DEFAULT_OPTIONS) -> Sequence[
 
 def paths_in(table: Table, must_exist: bool = False) -> Sequence[str]:
     paths = PackedPaths(table.reading.locator.base)
-    for _, _, file in _rows_with_files(table, Problems(table.name), must_exist):
+    for _, _, file in _rows_with_files(table, Problems(table.name, table.unit), must_exist):
         paths.append(file)
     return paths
 
 
-def read_list(table: Table, roles: Roles, options: ListOptions) -> Dataset:
-    """The images and labels of a table. One DataError reports all missing files and bad lines."""
-    problems, base = Problems(table.name), table.reading.locator.base
+def read_list(table: Table, roles: Roles, options: ListOptions, missing: Set[str] | None = None) -> Dataset:
+    """The images and labels of a table. One DataError reports all missing files and bad lines.
+
+    `missing` are the cells that stand for no label, if those are known.
+    """
+    problems, base = Problems(table.name, table.unit), table.reading.locator.base
     _log_table(table)
     _log_roles(table, roles)
     paths, cells_read, splits, lines, hashes = PackedPaths(base), Coded(), Coded(), array("I"), array("q")
@@ -70,7 +73,7 @@ def read_list(table: Table, roles: Roles, options: ListOptions) -> Dataset:
         raise DataError(
             f"{table.name} is not UTF-8, and in Windows-1252 it has the label {quoted(odd)}. Save it as UTF-8"
         )
-    missing = missing_among(cells_read.distinct)
+    missing = missing_among(cells_read.distinct) if missing is None else missing
     texts, had_boxes = names_in_cells(cells_read.distinct, missing, options)
     names = [plain_label(text) for text in texts]
     # Among several labels, an empty cell is an image that has none.
@@ -81,7 +84,9 @@ def read_list(table: Table, roles: Roles, options: ListOptions) -> Dataset:
     is_remembered = options.label_column or (table.header and not roles.classes)
     columns = tuple(map(table.title, roles.labels)) if is_remembered else ()
     several_splits = splits if len(splits.distinct) > 1 else None
-    dataset = Dataset(table.name, paths, labels, lines, several_splits, options, columns, groups=groups or None)
+    dataset = Dataset(
+        table.name, paths, labels, lines, several_splits, options, columns, groups=groups or None, unit=table.unit
+    )
     return clean_rows(dataset, hashes, missing, has_boxes=had_boxes or roles.has_boxes or roles.presence is not None)
 
 
@@ -107,7 +112,8 @@ def _rows_with_files(table: Table, problems: Problems, must_exist: bool) -> Iter
     """Each row's line, cells and file, relative to the list's base. At the end it raises all `problems`."""
     locator, line = table.reading.locator, None
     where = f"Relative paths were looked up in {os.path.abspath(locator.base)}; --root names another folder."
-    where += "" if table.reading.found or not must_exist else advice_on_unread(os.path.dirname(table.name))
+    if must_exist and table.reading.rows and not table.reading.found:
+        where += advice_on_unread(os.path.dirname(table.name))
     for line, cells in table.rows(problems):
         if len(found := locator.matches(written := cells[table.path_column])) > 1:
             advice = f"Give each path in full. For subfolders as classes, name their folder with --ignore {table.name}"

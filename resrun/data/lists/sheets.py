@@ -26,7 +26,7 @@ def texts_of(source: str) -> list[ListText]:
     titles = list(dict.fromkeys(title for record in _records(text) for title in record))
     if len(titles) > _MOST_COLUMNS:
         raise DataError(f"{text.name} has over {_MOST_COLUMNS:,} keys; a list has the same few in each record")
-    return [_as_tab_separated(source, chain([titles], (map(record.get, titles) for record in _records(text))))]
+    return [as_tab_separated(source, chain([titles], (map(record.get, titles) for record in _records(text))))]
 
 
 def _sheets(source: str) -> list[ListText]:
@@ -37,7 +37,7 @@ def _sheets(source: str) -> list[ListText]:
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which hold no cells
             for sheet in load_workbook(data, read_only=True, data_only=True).worksheets:
                 sheet.reset_dimensions()  # some writers state too few rows
-                texts.append(_as_tab_separated(source, chain([()], sheet.iter_rows(values_only=True)), sheet.title))
+                texts.append(as_tab_separated(source, chain([()], sheet.iter_rows(values_only=True)), sheet.title))
     except Exception as error:  # openpyxl lets through whatever zipfile and its XML parser raise
         raise DataError(f"cannot read the workbook {source}: {error}. Save it again, as .xlsx or CSV") from error
     return texts
@@ -73,7 +73,7 @@ def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _as_tab_separated(source: str, rows: Iterable[Iterable[object]], sheet: str = "") -> ListText:
+def as_tab_separated(source: str, rows: Iterable[Iterable[object]], sheet: str = "") -> ListText:
     text = io.TextIOWrapper(data := io.BytesIO(), "utf_8", "replace", newline="")
     writer = csv.writer(text, delimiter="\t")
     for row in rows:

@@ -23,6 +23,8 @@ _COMMENT_MARKS = "#", "```"
 class Table:
     """Columns count from 0. The header gives the width; with no header, the usual row does."""
 
+    unit = "line"  # what a message calls a row
+
     def __init__(self, text: ListText, reading: Reading, options: ListOptions) -> None:
         self.name, self.text, self.reading, self.path_column = text.name, text, reading, reading.column
         self.sample = [row.cells for row in reading.rows if row.names_an_image]

@@ -1,8 +1,10 @@
 """Cells that hold more than a label: several tags, or a label and its box."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence, Set
+from contextlib import suppress
 
 from resrun.data.lists.dataset import JOINER, WHOLE, Dataset, plain_label
 from resrun.data.lists.options import NO_SEPARATOR, ListOptions
@@ -57,6 +59,9 @@ def _is_boxed(cell: str) -> bool:
 
 
 def _listed_items(cell: str) -> list[str]:
+    if cell.startswith('["'):
+        with suppress(ValueError, RecursionError):  # only JSON has escapes
+            return list(map(str, json.loads(cell)))
     return ["".join(groups) for groups in _LISTED.findall(cell.strip("[](){}"))]
 
 

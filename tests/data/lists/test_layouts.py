@@ -366,7 +366,9 @@ def test_other_archives_are_to_be_unpacked(suffix, source, texts):
         training(source.format(suffix))
 
 
-@pytest.mark.parametrize(("suffix", "advice"), [("parquet", "to_csv"), ("npz", "as image files"), ("xls", ".xlsx")])
+@pytest.mark.parametrize(
+    ("suffix", "advice"), [("parquet", "from_parquet"), ("npz", "as image files"), ("xls", ".xlsx")]
+)
 @pytest.mark.parametrize("source", ["d", "d/labels.{}"])
 def test_a_format_that_is_not_read_gets_its_own_advice(source, suffix, advice):
     make(f"1.png 2.png labels.{suffix}")
