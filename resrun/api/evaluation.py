@@ -4,9 +4,12 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from resrun.api.data import LabelledImages, as_data
 from resrun.api.model import Model, load
 from resrun.api.options import taking_options
-from resrun.data.lists.layouts import DataPath, read_dataset, read_for_training
+from resrun.api.progress import Progress
+from resrun.api.tables import Findings
+from resrun.data.lists.layouts import read_dataset, read_for_training
 from resrun.data.lists.options import ListOptions
 from resrun.evaluation.changes import Comparison
 from resrun.evaluation.samples import for_model
@@ -14,8 +17,7 @@ from resrun.evaluation.scoring import samples_for, score
 from resrun.jobs.audit import findings_in
 from resrun.models.families.table import AUDIT_MODEL, DEFAULT_MODEL
 from resrun.models.formats.table import ModelSource
-from resrun.models.results import Evaluation, Finding
-from resrun.runtime.observer import Observer
+from resrun.models.results import Evaluation
 from resrun.runtime.predictor import ImageOptions
 from resrun.runtime.session import Session
 from resrun.runtime.white_level import preprocessing_for
@@ -23,51 +25,58 @@ from resrun.runtime.white_level import preprocessing_for
 
 @taking_options(ListOptions, without="group_column")
 def evaluate(
-    data: DataPath,
+    data: LabelledImages,
     model: Model | ModelSource = DEFAULT_MODEL,
     *,
     fit: str | None = None,
     image_size: int | None = None,
     include_trained: bool = False,
     against: Model | ModelSource | None = None,
+    progress: bool | None = None,
     **options: Any,
 ) -> Evaluation:
-    """Score a model on an image list, a folder with a subfolder for each class, or a downloaded data set.
+    """Score a model on labelled images. `data` and `progress` are as in `train`.
 
     Images that the model was trained on are left out, unless `include_trained`.
     With an earlier model as `against`, the result's `changes` says which answers were fixed and which broke.
     """
     session = (model if isinstance(model, Model) else load(model))._session
-    dataset = read_dataset(data, for_model(ListOptions(**options), session.network))
+    observer = Progress(progress)
+    dataset = read_dataset(as_data(data, "data", observer), for_model(ListOptions(**options), session.network))
     session.network.require_scores()
     images = ImageOptions(preprocessing_for(session, dataset.paths).adjusted(image_size, fit))
-    samples = samples_for(session, dataset, include_trained, Observer())
+    samples = samples_for(session, dataset, include_trained, observer)
     if against is None:
-        return score(session, samples, images, Observer())
+        return score(session, samples, images, observer)
     old = (against if isinstance(against, Model) else load(against))._session
     name = os.fspath(against) if isinstance(against, str | os.PathLike) else old.name
     comparison = Comparison(session.network, old.network, name)
-    samples = comparison.run_old(old, samples, include_trained, False, Observer())
-    result = score(session, samples, images, Observer(), comparison)
+    samples = comparison.run_old(old, samples, include_trained, False, observer)
+    result = score(session, samples, images, observer, comparison)
     return replace(result, changes=comparison.changes())
 
 
 @taking_options(ListOptions, without="group_column label_order")
 def audit(
-    data: DataPath,
+    data: LabelledImages,
     model: Model | ModelSource = AUDIT_MODEL,
     *,
-    val: DataPath | None = None,
+    val: LabelledImages | None = None,
     precision: str | None = None,
+    progress: bool | None = None,
     **options: Any,
-) -> list[Finding]:
+) -> Findings:
     """Likely wrong labels, duplicates, images that are in `val` too, strays and unreadable files.
 
-    `precision` defaults to any that `model` was loaded with, or else to "auto".
+    `precision` defaults to any that `model` was loaded with, or else to "auto". `data`, `val` and `progress` are as
+    in `train`.
     """
-    dataset, validation = read_for_training(data, val, ListOptions(**options), holds_out=False)
+    observer = Progress(progress)
+    given = as_data(data, "data", observer), None if val is None else as_data(val, "val", observer)
+    dataset, validation = read_for_training(*given, ListOptions(**options), holds_out=False)
     own = (model if isinstance(model, Model) else load(model))._session
     runtime = own.runtime.in_precision(precision or own.runtime.precision or "auto")
     with own.turn.get():
         own.release()
-        return findings_in(dataset, validation, Session(own.network, runtime, own.budget), Observer())
+        found = findings_in(dataset, validation, Session(own.network, runtime, own.budget), observer)
+    return Findings._of(found, dataset)

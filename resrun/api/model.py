@@ -11,10 +11,14 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from resrun.api.options import taking_options
+from resrun.api.tables import Results
 from resrun.data.images.discovery import find_images
 from resrun.data.images.loader import ImageSource
 from resrun.data.images.snapshots import snapshot
 from resrun.data.images.streams import captured, is_stream
+from resrun.data.objects.kinds import is_table
+from resrun.data.objects.reading import Objects
+from resrun.data.objects.values import is_encoded, stored_image
 from resrun.engine.backend import Array
 from resrun.errors import DataError, ImageError, ModelError, UsageError, checked_count
 from resrun.jobs.options import ModelChoice
@@ -29,6 +33,7 @@ from resrun.nn import Layer
 from resrun.runtime.answers import Ranking, embedder
 from resrun.runtime.arrays import checked_images
 from resrun.runtime.batcher import Batcher
+from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions, Predictor
 from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
@@ -99,7 +104,7 @@ class Model:
         exact_jpeg: bool = False,
         reject_unknown: bool = False,
         min_probability: float | None = None,
-    ) -> list[Result]:
+    ) -> Results:
         """The likeliest classes of each image: a path, folder or zip, an open file, bytes, a PIL image or an array.
 
         An image that cannot be read raises ImageError, or with `errors="keep"` fills its result's `error`.
@@ -108,7 +113,7 @@ class Model:
         """
         settings = {"fit": fit, "image_size": image_size, "batch_size": batch_size, "exact_jpeg": exact_jpeg}
         settings |= {"reject_unknown": reject_unknown, "min_probability": min_probability}  # type: ignore[dict-item]
-        return list(self.classify_stream(images, topk, errors=errors, **settings))  # type: ignore[arg-type]
+        return Results(self.classify_stream(images, topk, errors=errors, **settings))  # type: ignore[arg-type]
 
     def classify_stream(
         self,
@@ -289,10 +294,15 @@ def create(
 
 
 def _each_image(images: Any, keep_errors: bool) -> Iterator[ImageSource]:
+    if is_table(images):
+        yield from Objects(images, "images", Observer().over).images(must_exist=False) if len(images) else ()
+        return
     alone = isinstance(images, str | os.PathLike | Image.Image) or is_stream(images) or not isinstance(images, Iterable)
+    alone = alone or is_encoded(images)
     # An iterator may yield one object again and again. A list's images all exist at once, and need no copies.
     take = captured if alone or isinstance(images, list | tuple | np.ndarray) else snapshot
     for image in [images] if alone or (isinstance(images, np.ndarray) and images.ndim < 4) else images:
+        image = stored_image(image)
         try:
             yield from find_images([os.fspath(image)]) if isinstance(image, str | os.PathLike) else [take(image)]
         except DataError:

@@ -110,7 +110,7 @@ def _checked_images(
     dataset, val = read_for_training(request.inputs.data, request.val, lists, request.val_split is not None)
     require_known_history(original, val is not None, request.val_split)
     folders = teaching_choices(request.teaching).get("unlabelled", [])
-    unlabelled, given = find_unlabelled(folders), numbered(original, dataset, val)
+    unlabelled, given = find_unlabelled(folders, request.teaching, lists), numbered(original, dataset, val)
     share = VAL_SPLIT if request.val_split is None else request.val_split
     recipe = Recipe.from_choices({"model": original.name, "val_split": share, **choices}, len(dataset), original.task)
     session, left_out = Session(original, runtime), Unreadable()

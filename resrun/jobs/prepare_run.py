@@ -211,7 +211,7 @@ def _start(
         lists = replace(lists, multi_label=False)  # a new head need not be of the old one's kind
         dataset, val = ranks.lead(lambda: read_for_training(inputs.data, request.val, lists, holds_out))
     folders = (saved.recipe.unlabelled if saved else choices.get("unlabelled")) or []
-    unlabelled = ranks.lead(lambda: find_unlabelled(folders))
+    unlabelled = ranks.lead(lambda: find_unlabelled(folders, request.teaching, lists))
     files.read_indexes([*(each.paths[0] for each in (dataset, val) if each), *folders])  # on every rank
     images = len(dataset) + len(unlabelled)
     if saved:

@@ -7,7 +7,9 @@ from itertools import islice
 from typing import Any
 
 from resrun.data import files
+from resrun.data.lists.options import ListOptions
 from resrun.data.lists.packed import PackedPaths
+from resrun.data.objects.reading import Objects
 from resrun.errors import DataError, UsageError
 from resrun.evaluation.samples import Samples
 from resrun.jobs.inputs import LIST_SUFFIXES, Images
@@ -21,6 +23,7 @@ from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
 
 MOST_UNLABELLED = 2_000_000
+IN_MEMORY = "<in memory>"  # how a recipe records unlabelled images that have no path
 
 
 def name_of(model: object) -> str | None:
@@ -31,11 +34,8 @@ def name_of(model: object) -> str | None:
 def teaching_choices(teaching: Teaching) -> dict[str, Any]:
     """The recipe's settings that the user gave."""
     choices: dict[str, Any] = {"teacher": name_of(teaching.teacher)} if teaching.teacher is not None else {}
-    if (given := teaching.unlabelled) is not None and given != []:
-        paths = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-        if not all(isinstance(path, str | os.PathLike) for path in paths):
-            raise UsageError("unlabelled takes the paths of files, folders or lists")
-        choices["unlabelled"] = list(map(os.fspath, paths))
+    if given := teaching.unlabelled:
+        choices["unlabelled"] = [IN_MEMORY] if isinstance(given, Objects) else list(map(os.fspath, given))
     return choices
 
 
@@ -47,16 +47,27 @@ def open_teacher(source: Session | ModelSource, runtime: Runtime) -> Network:
     return source.network if isinstance(source, Session) else open_model(source, NO_OVERRIDES, runtime)
 
 
-def find_unlabelled(given: Iterable[str]) -> Sequence[str]:
-    """The images in these files, folders and lists."""
+def find_unlabelled(given: Sequence[str], teaching: Teaching, lists: ListOptions) -> Sequence[str]:
+    """The images in the files, folders and lists that a recipe names, or in the object that the request has."""
+    in_memory: object = teaching.unlabelled
+    if isinstance(in_memory, Objects):
+        paths = in_memory.images(ListOptions(root=lists.root, path_column=lists.path_column))
+    elif IN_MEMORY in given:
+        raise UsageError("this run began with unlabelled images from Python. To resume it, give the same unlabelled=")
+    else:
+        paths = _images_in(given)
+    if len(paths) > MOST_UNLABELLED:
+        raise DataError(f"--unlabelled takes up to {MOST_UNLABELLED:,} images. Give a part of them")
+    return paths
+
+
+def _images_in(given: Iterable[str]) -> Sequence[str]:
     paths = PackedPaths()
     for each in given:
         is_list = files.is_file(each) and each.lower().endswith(LIST_SUFFIXES)
         images = Images.given("learn from", Inputs(list_file=each) if is_list else Inputs([each]))
         for path in islice(images, MOST_UNLABELLED + 1 - len(paths)):
             paths.append(path)
-        if len(paths) > MOST_UNLABELLED:
-            raise DataError(f"--unlabelled takes up to {MOST_UNLABELLED:,} images. Give a part of them")
     return paths
 
 

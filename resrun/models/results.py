@@ -1,7 +1,9 @@
 """What classifying and scoring give."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
+
+from resrun.system.display import MOST_SHOWN, data_frame, html_table
 
 # Why a result is unsure. If several hold, the first is given.
 Reason = Literal[
@@ -117,6 +119,16 @@ class Changes:
     classes: tuple[ClassChange, ...] = field(repr=False)
     answers: tuple[ChangedAnswer, ...] = field(repr=False)
 
+    def to_pandas(self) -> Any:
+        """A row for each of `answers`."""
+        return data_frame([each.name for each in fields(ChangedAnswer)], map(vars, self.answers))
+
+    def _repr_html_(self) -> str:
+        caption = f"Against {self.against}: {self.fixed:,} fixed and {self.broken:,} broken, "
+        caption += f"from {self.before:.1%} to {self.after:.1%} right (p = {self.p_value:.2g})."
+        worst = sorted(self.classes, key=lambda each: each.fixed - each.broken)
+        return html_table(caption, [vars(each) for each in worst if each.fixed or each.broken][:MOST_SHOWN])
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -144,6 +156,19 @@ class Evaluation:
         indices = [score.index for score in self.classes]
         return [[self.confusions.get((true, predicted), 0) for predicted in indices] for true in indices]
 
+    def to_pandas(self) -> Any:
+        """A row for each of `classes`."""
+        return data_frame([each.name for each in fields(ClassScore)], map(vars, self.classes))
+
+    def _repr_html_(self) -> str:
+        scores = f"Top-1 {self.top1:.1%}, top-5 {self.top5:.1%}"
+        scores = scores if self.map is None else f"Mean average precision {self.map:.1%}"
+        caption = f"{scores} on {self.images:,} images. Loss {self.loss:.3f}, calibration error {self.ece:.1%}."
+        caption += f" Unreadable images left out: {len(self.errors):,}." * bool(self.errors)
+        weakest = sorted(self.classes, key=lambda each: (not each.images, each.f1))
+        changes = self.changes._repr_html_() if self.changes else ""
+        return html_table(f"{caption} Classes, lowest F1 first:", list(map(vars, weakest))) + changes
+
 
 @dataclass(frozen=True)
 class Finding(_Fields):
@@ -155,3 +180,11 @@ class Finding(_Fields):
     score: float  # from 0 to 1, and only to be compared within a kind
     suggested: str = ""
     other: str = ""
+
+
+@dataclass(frozen=True)
+class RowFinding(Finding):
+    """A finding in a Python object. Rows are positions, as `iloc` takes them."""
+
+    row: int | None = None  # None for an image of another object, such as `val`
+    other_row: int | None = None  # a leak's is in the validation images
