@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from resrun.data.images.preprocessing import Preprocessing
 from resrun.engine.backend import Array
 from resrun.errors import ShapeError
 from resrun.graph.graph import Graph, Node
@@ -67,18 +68,24 @@ class Signature:
     all_outputs: AllOutputs | None = None  # if the file outputs more than the activation of the logits
     takes_integers: bool = False  # the input may be integers, or the same numbers as floats
     sides: tuple[int | None, ...] = (None, None)  # the input's height and width, where the file fixes them
+    normalisation: Preprocessing | None = None  # what a standalone export does to its RGB pixels, before the graph
 
     def branches_of(self, graph: Graph) -> AllOutputs | None:
         """The file's outputs, if `graph` is still its classifier. None after quantizing, or with a new head."""
         return self.all_outputs if self.all_outputs and self.all_outputs.classifier == graph else None
 
     def channels_first(self, x: Array, channels: int) -> Array:
+        channels = 3 if self.normalisation else channels
         if self.channels_last and x.shape[3] != channels:
             raise ShapeError(f"the input must be (N, H, W, {channels}), not {x.shape}")
+        if self.normalisation:
+            return self.normalisation.normalize(x)  # type: ignore[arg-type]
         return x.transpose(0, 3, 1, 2) if self.channels_last else x
 
     def result(self, y: Array) -> Array:
         """The file's output from the logits `y`, which are overwritten: apply the activation, then reshape."""
+        if self.normalisation and self.activation == "Softmax" and y.shape[1] == 1:
+            y = np.pad(y, ((0, 0), (1, 0)))  # a binary model's standalone export scores both classes
         if self.activation == "Sigmoid":
             y = np.exp(-np.logaddexp(0, -y))
         elif self.activation:
