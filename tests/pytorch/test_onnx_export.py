@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import onnx
 import pytest
@@ -6,12 +8,15 @@ import resrun
 from resrun.api.model import Model
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.graph.graph import Builder
-from resrun.graph.ops import AvgPool, Dense, GlobalAvgPool, MaxPool, Window
+from resrun.graph.ops import AvgPool, Conv, Dense, GlobalAvgPool, MaxPool, Window
 from resrun.models.network import Network
 from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
 from tests.graphs import add_conv, assert_close, seeded
+from tests.models.formats.onnx.test_qdq import WIDE
 from tests.nets import convnext_layers, every_layer, tensor_graph
+from tests.quantization.lively import X, error_beside_spread, in_int8, lively_state
+from tests.quantization.test_signed import convnext
 
 pytestmark = pytest.mark.pytorch
 
@@ -42,6 +47,25 @@ def test_a_convnext_block(torch, tmp_path):
     model = resrun.create(convnext_layers())
     model.load_state_dict(seeded({name: value.shape for name, value in model.state_dict().items()}))
     assert_onnx_runtime_agrees(model, seeded({"x": (2, 3, 20, 28)})["x"], tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("family", ["resnet", "convnext"])
+def test_onnx_runtime_runs_every_int8_layer_in_int8(torch, family):
+    import onnxruntime
+
+    model = convnext() if family == "convnext" else resrun.load(lively_state(WIDE), image_size=32)
+    (small := model.quantize(X[:16])).save("q.onnx")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = "fused.onnx"
+    (y,) = onnxruntime.InferenceSession("q.onnx", options).run(None, {"x": X[16:]})
+    assert error_beside_spread(y, small(X[16:])) < error_beside_spread(small(X[16:]), model(X[16:]))
+    kinds = Counter(node.op_type for node in onnx.load("fused.onnx").graph.node)
+    floats = sum(type(node.op) is Conv for node in small._session.network.graph.nodes)
+    assert kinds["Conv"] + kinds["FusedConv"] == floats
+    assert kinds["QLinearConv"] + kinds["MatMulIntegerToFloat"] >= len(in_int8(small))
+    assert kinds["QLinearAdd"] == (2 if family == "resnet" else 0)
+    assert not kinds.keys() & {"MatMul", "MatMulNBits", "FusedMatMul"}
 
 
 def rare_windows():

@@ -4,12 +4,12 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from resrun.engine.budget import Budget
-from resrun.errors import ModelError, UsageError
+from resrun.errors import ModelError, UsageError, checked_number
 from resrun.models.formats.model_file import read_network, save_network
 from resrun.models.formats.open_file import COPY_AGAIN
 from resrun.models.formats.tensor_file import state_dict_in
@@ -34,7 +34,6 @@ class FileFormat:
     tensors: Callable[[Path, str, str], SavedTensors] | None = None
     # The network, if the file describes its own. The second text is the #KEY.
     network: Callable[[Path, str, str, Overrides, Callable[[], Budget]], Network | None] = lambda *_: None
-    save: Callable[[Network, str | os.PathLike[str]], None] | None = None
 
 
 def _open_model_file(
@@ -52,20 +51,14 @@ def _open_onnx(path: Path, remedy: str, part: str, overrides: Overrides, budget:
     return open_classifier(path, part, overrides, budget)
 
 
-def _save_onnx(network: Network, path: str | os.PathLike[str]) -> None:
-    from resrun.models.formats.onnx.export import save_onnx
-
-    save_onnx(network, path)
-
-
 FORMATS = (
-    FileFormat((".onnx",), lambda path: path.suffix.lower() == ".onnx", network=_open_onnx, save=_save_onnx),
+    FileFormat((".onnx",), lambda path: path.suffix.lower() == ".onnx", network=_open_onnx),
     FileFormat((".pth", ".pt", ".bin", ".ckpt", ".tar"), is_torch_file, TorchFile),
     # Last, since its reader says what a file of no known format seems to be.
-    FileFormat((".safetensors",), lambda _: True, state_dict_in, _open_model_file, save_network),
+    FileFormat((".safetensors",), lambda _: True, state_dict_in, _open_model_file),
 )
 SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
-SAVERS = {suffix: each.save for each in FORMATS if each.save for suffix in each.suffixes}
+SAVED_SUFFIXES = ".onnx", ".safetensors"
 
 
 def format_of_file(path: Path) -> FileFormat:
@@ -96,12 +89,31 @@ def open_tensors(source: ModelSource) -> Tensors:
         return file_tensors(path, COPY_AGAIN, part)
 
 
-def save_by_suffix(network: Network, path: str | os.PathLike[str]) -> None:
+def save_by_suffix(
+    network: Network,
+    path: str | os.PathLike[str],
+    *,
+    standalone: bool = False,
+    min_probability: float | None = None,
+    overwrite: bool = False,
+) -> None:
+    """`min_probability` replaces the network's own, and 0 removes it. `overwrite` is for an ONNX file's NAME.json."""
     if (suffix := Path(path).suffix.lower()) in (".pt", ".pth"):
         raise UsageError(f"cannot write {path}: resrun saves .safetensors and .onnx files")
+    if standalone and suffix != ".onnx":
+        raise UsageError(f"only an ONNX file can be standalone: name it {Path(path).stem}.onnx")
+    if standalone or min_probability:
+        network.require_scores()
+    if min_probability is not None:
+        network = replace(network, min_probability=checked_number("min_probability", min_probability, most=1) or None)
     if not network.classes:
         log.warning("%s gets only the backbone, which gives features and no classes.", path)
-    SAVERS.get(suffix, save_network)(network, path)
+    if suffix == ".onnx":
+        from resrun.models.formats.onnx.export import save_onnx
+
+        save_onnx(network, path, standalone, overwrite)
+    else:
+        save_network(network, path)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from resrun.errors import DataError, ModelError, UsageError
 from resrun.graph.serialize import typed
 from resrun.models.formats.configs import Json, timm_classes, timm_preprocessing
 from resrun.models.formats.onnx.pixel_range import PixelRange
+from resrun.models.formats.onnx.sidecar import PRODUCER, sidecar_path, sidecar_preprocessing
 from resrun.models.formats.onnx.stated import Stated, read_settings
 from resrun.models.formats.processor import processor_preprocessing
 from resrun.models.notes import class_lists_in, notes_in, says_multi_label
@@ -38,6 +39,8 @@ def _read_json_object(path: Path | None) -> Json | None:
 
 def read_configs(path: Path) -> Stated:
     """What the config files beside an ONNX file state. Any architecture's will do, as the graph has the layers."""
+    if (sidecar := read_sidecar(sidecar_path(path))) is not None:
+        return replace(_of_sidecar(sidecar), source=str(sidecar_path(path)))
     paths = [
         next((folder / name for folder in _folders(path) if (folder / name).is_file()), None)
         for name in (_CONFIG, _PROCESSOR)
@@ -62,6 +65,33 @@ def read_configs(path: Path) -> Stated:
     return stated if stated == Stated() else replace(stated, source=" and ".join(str(each) for each in paths if each))
 
 
+def read_sidecar(path: Path) -> Json | None:
+    """The contents of `path`, if resrun wrote it beside an export."""
+    contents = _read_json_object(path if path.is_file() else None)
+    return contents if contents and contents.get("producer") == PRODUCER else None
+
+
+def _of_sidecar(sidecar: Json) -> Stated:
+    """What is known of an export after another tool has dropped its metadata."""
+    try:
+        preprocessing = sidecar_preprocessing(sidecar)
+    except (ModelError, UsageError) as error:
+        return Stated(fault=f"resrun cannot follow the JSON file beside it: {error}")
+    classes = _class_names(sidecar)
+    return replace(
+        _stating(preprocessing, len(preprocessing.mean)),
+        bgr=preprocessing.bgr,
+        classes=classes,
+        class_count=len(classes) or None,
+        multi_label=says_multi_label(sidecar),
+    )
+
+
+def _stating(preprocessing: Preprocessing, channels: int) -> Stated:
+    pixels = PixelRange("its config's pixels", preprocessing.mean, preprocessing.std, preprocessing.bgr)
+    return Stated(geometry=preprocessing, pixels=pixels, channels=channels)
+
+
 def _pretrained(config: Json) -> Json:
     """timm's `pretrained_cfg`, which early configs keep at their top level."""
     settings = config.get("pretrained_cfg", config if config.keys() >= {"architecture", "input_size"} else {})
@@ -78,11 +108,8 @@ def _stated_preprocessing(config: Json, processor: Json | None) -> Stated:
         preprocessing = timm_preprocessing(pretrained)
     else:
         return read_settings(config)
-    pixels = PixelRange("its config's pixels", preprocessing.mean, preprocessing.std, preprocessing.bgr)
     channels = config.get("num_channels")
-    return Stated(
-        geometry=preprocessing, pixels=pixels, channels=channels if channels in (1, 3) else len(preprocessing.mean)
-    )
+    return _stating(preprocessing, channels if channels in (1, 3) else len(preprocessing.mean))
 
 
 def _class_names(config: Json) -> tuple[str, ...]:

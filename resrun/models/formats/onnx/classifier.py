@@ -23,6 +23,7 @@ from resrun.models.formats.model_file import METADATA_KEY, description_in, netwo
 from resrun.models.formats.onnx.allowance import Allowance
 from resrun.models.formats.onnx.beside import misfit, read_configs
 from resrun.models.formats.onnx.classes import with_classes_of
+from resrun.models.formats.onnx.embedded import embedded_graph
 from resrun.models.formats.onnx.file import OnnxFile, read_file
 from resrun.models.formats.onnx.fixed_size import may_hold_its_size, pinned
 from resrun.models.formats.onnx.indexing import with_plain_gathers
@@ -34,6 +35,7 @@ from resrun.models.formats.onnx.rules.own_int8 import with_own_layers
 from resrun.models.formats.onnx.same_padding import is_same_at, pads_unevenly, with_same_padding
 from resrun.models.formats.onnx.scores import NotAClassifier, Scores, find_scores
 from resrun.models.formats.onnx.specialise import Translation, known_inputs, require_known_ops, specialise
+from resrun.models.formats.onnx.standalone import STANDALONE_KEY, for_whole_graph, standalone_signature
 from resrun.models.formats.onnx.stated import Stated, read_metadata
 from resrun.models.formats.onnx.translator import TO_FIRST
 from resrun.models.formats.onnx.values import Activation, Constant
@@ -72,6 +74,8 @@ def open_classifier(path: Path, output: str, overrides: Overrides, budget: Calla
     if output and output not in file.body.outputs:
         raise ModelError(f"it has no output {shown(output)}, only {shown(', '.join(file.body.outputs), 1000)}")
     file = replace(file, body=file.body.only([output])) if output else file
+    if embedded := embedded_graph(file):
+        return _embedded_network(file, *embedded, overrides)
     file = replace(file, body=with_plain_gathers(file.body))
     require_known_ops(file)
     file = replace(file, body=with_own_layers(file.body)) if METADATA_KEY in file.metadata else file
@@ -94,6 +98,17 @@ def open_classifier(path: Path, output: str, overrides: Overrides, budget: Calla
     raise NoClassifierError(file, reason)
 
 
+def _embedded_network(file: OnnxFile, graph: Graph, constants: Mapping[str, Constant], overrides: Overrides) -> Network:
+    """The network that resrun exported to this file, which nothing has changed since."""
+    description = description_in(file.metadata) or {}
+    is_standalone = description.pop(STANDALONE_KEY, False)
+    if overrides.scores not in (None, kind := "probabilities" if is_standalone else "logits"):
+        raise ModelError(f"its graph gives {kind}, not {overrides.scores}. Leave out --scores")
+    weights = Weights(_Tensors(constants, file.path), graph)
+    network = network_from({**description, "graph": graph_to_json(graph)}, lambda _: weights)
+    return replace(network, signature=standalone_signature(network)) if is_standalone else network
+
+
 def _first_importable_output(file: OnnxFile, overrides: Overrides, budget: Callable[[], Budget]) -> str:
     for name in file.body.outputs[:MOST_TRIED]:
         with suppress(ModelError, ShapeError, NotAClassifier):
@@ -108,6 +123,7 @@ def _import_network(file: OnnxFile, overrides: Overrides, allowance: Allowance, 
     """Translate the file, and attach its weights, preprocessing and class names from its metadata and configs."""
     images = _image_input(file, overrides)
     description = description_in(file.metadata)
+    description = for_whole_graph(description) if description and STANDALONE_KEY in description else description
     configs = read_configs(file.path) if use_configs and not description else Stated()
     stated = read_metadata(file.metadata).over(configs)
     size = overrides.image_size or (stated.geometry or Preprocessing()).size

@@ -1,58 +1,65 @@
-"""Writing a network as an ONNX file, with its class names and preprocessing in the metadata."""
+"""Writing a network as an ONNX file, with its class names and preprocessing in the metadata and in NAME.json."""
 
 import json
+import logging
 import os
-from collections.abc import Callable, Mapping
+from collections import ChainMap
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from resrun.errors import ModelError
-from resrun.graph import layer_ops, ops, tensor_ops
-from resrun.graph.flattened import is_flat
-from resrun.graph.graph import Graph, Node
-from resrun.graph.int8_ops import SIGNED_ZERO_POINT, Int8Conv, Quantize, Requantize, Unfold, parameter_bytes
+from resrun.graph.int8_ops import is_int8, parameter_bytes
 from resrun.models.formats.model_file import METADATA_KEY, describe, model_draft
-from resrun.models.formats.onnx.translator import TO_FIRST, TO_LAST
+from resrun.models.formats.onnx.beside import read_sidecar
+from resrun.models.formats.onnx.embedded import EMBEDDED_KEY, embedded_text
+from resrun.models.formats.onnx.file import needed_layers, read_layer
+from resrun.models.formats.onnx.qdq import QdqWriter
+from resrun.models.formats.onnx.sidecar import PRODUCER, sidecar_path, sidecar_text
+from resrun.models.formats.onnx.standalone import PIXELS, STANDALONE_KEY, standalone_graph
 from resrun.models.network import Network
 from resrun.models.trained_images import TrainedImages
 
-OPSET = 17  # old enough for most runtimes
-DILATED_AVERAGE_OPSET = 19
+log = logging.getLogger("resrun")
+
 IR_VERSION = 9
 MOST_INLINE_BYTES = 2_000_000_000  # protobuf stops at 2 GiB
 DATA_ALIGNMENT = 4096  # so that a runtime can map each tensor
-END = np.iinfo(np.int64).max
-
-_PLAIN = {
-    "abs": "Abs",
-    "exp": "Exp",
-    "log": "Log",
-    "sigmoid": "Sigmoid",
-    "tanh": "Tanh",
-    "erf": "Erf",
-    "hardswish": "HardSwish",
-}
-_BINARY = dict(zip(tensor_ops.BINARY, ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min"), strict=True))
 
 
-def save_onnx(network: Network, path: str | os.PathLike[str]) -> None:
-    """Replace `path` with the whole file. Weights over 2 GB go beside it, in a file whose name adds `.data`."""
+def unrelated_json(path: Path) -> Path | None:
+    """The file in the way of this export's NAME.json, unless an earlier export wrote it."""
+    sidecar = sidecar_path(path)
+    return sidecar if sidecar.exists() and read_sidecar(sidecar) is None else None
+
+
+def save_onnx(
+    network: Network, path: str | os.PathLike[str], standalone: bool = False, overwrite: bool = False
+) -> None:
+    """Replace `path` with the whole file. Weights over 2 GB go beside it, in a file whose name adds `.data`.
+
+    NAME.json replaces an unrelated file only with `overwrite`.
+    """
     graph, data = network.graph, Path(f"{os.fspath(path)}.data")
     with ExitStack() as files:
         draft = files.enter_context(model_draft(path))
-        model = _structure(network)
+        model, tensors = _structure(network, standalone)
+        if not overwrite and (other := unrelated_json(Path(path))):
+            log.warning("%s gets no classes and preprocessing beside it, since %s is another file.", path, other)
+        else:
+            files.enter_context(model_draft(sidecar_path(Path(path)))).write_text(
+                sidecar_text(network, model, standalone)
+            )
         external = parameter_bytes(graph) > MOST_INLINE_BYTES
         file = files.enter_context(files.enter_context(model_draft(data)).open("wb")) if external else None
-        for name in graph.parameters:
-            tensor = numpy_helper.from_array(network.weights[name], name)
-            if file:
+        for name in dict.fromkeys(name for node in model.graph.node for name in node.input if name in tensors):
+            tensor = numpy_helper.from_array(tensors[name], name)
+            if file and name in graph.parameters:
                 offset = file.seek(-file.tell() % DATA_ALIGNMENT, os.SEEK_CUR)
                 onnx.external_data_helper.set_external_data(tensor, data.name, offset, file.write(tensor.raw_data))
                 tensor.ClearField("raw_data")
@@ -60,218 +67,37 @@ def save_onnx(network: Network, path: str | os.PathLike[str]) -> None:
         draft.write_bytes(model.SerializeToString())
 
 
-def _structure(network: Network) -> onnx.ModelProto:
-    """The ONNX model without its weights: nodes, inputs, outputs and metadata."""
-    graph, description = network.graph, describe(replace(network, trained_images=TrainedImages(), refit=None))
+def _structure(network: Network, standalone: bool) -> tuple[onnx.ModelProto, Mapping[str, NDArray[Any]]]:
+    """The ONNX model without its initializers, and the tensors that they come from."""
+    description = describe(replace(network, trained_images=TrainedImages(), refit=None))
     del description["graph"]
-    dilates = any(isinstance(node.op, ops.AvgPool) and node.op.window.dilation != (1, 1) for node in graph.nodes)
-    writer = _Writer(DILATED_AVERAGE_OPSET if dilates else OPSET, graph)
+    graph = standalone_graph(network) if standalone else network.graph
+    writer = QdqWriter(graph, network.weights)
+    if standalone:
+        description[STANDALONE_KEY] = True
+        writer.write_normalisation(PIXELS, graph.inputs[0], network.preprocessing)
     for node in graph.nodes:
         writer.write(node)
-    image = helper.make_tensor_value_info(graph.inputs[0], onnx.TensorProto.FLOAT, _input_shape(network))
-    logits = helper.make_tensor_value_info(graph.outputs[0], onnx.TensorProto.FLOAT, ["batch", network.width])
+    used = {layer.outputs[0] for layer in needed_layers([read_layer(node) for node in writer.nodes], graph.outputs)[0]}
+    nodes = [node for node in writer.nodes if node.output[0] in used]
+    width = len(network.classes) if standalone else network.width
+    scores = helper.make_tensor_value_info(graph.outputs[0], onnx.TensorProto.FLOAT, ["batch", width])
     model = helper.make_model(
-        helper.make_graph(writer.nodes, network.name or "network", [image], [logits], writer.constants),
+        helper.make_graph(nodes, network.name or "network", [_input(network, standalone)], [scores]),
         opset_imports=[helper.make_opsetid("", writer.opset)],
         ir_version=IR_VERSION,
-        producer_name="resrun",
+        producer_name=PRODUCER,
     )
-    helper.set_model_props(model, {METADATA_KEY: json.dumps(description)})
-    return model
+    metadata = {METADATA_KEY: json.dumps(description)}
+    if standalone or is_int8(graph):
+        metadata[EMBEDDED_KEY] = embedded_text(network, model.graph, writer.constants)
+    helper.set_model_props(model, metadata)
+    return model, ChainMap(writer.constants, network.weights)  # type: ignore[arg-type]
 
 
-def _input_shape(network: Network) -> list[str | int]:
+def _input(network: Network, standalone: bool) -> onnx.ValueInfoProto:
     channels, size, _ = network.preprocessing.shape
-    return ["batch", channels, size, size] if network.fits_one_size else ["batch", channels, "height", "width"]
-
-
-def _window(window: ops.Window) -> dict[str, Any]:
-    attributes: dict[str, Any] = {"kernel_shape": window.kernel, "strides": window.stride}
-    attributes |= {"auto_pad": f"SAME_{window.same.upper()}"} if window.same else {"pads": window.padding}
-    attributes |= {"dilations": window.dilation} if window.dilation != (1, 1) else {}
-    return attributes | ({"ceil_mode": 1} if window.ceil else {})
-
-
-class _Writer:
-    def __init__(self, opset: int, graph: Graph) -> None:
-        self.opset, self._parameters, self._layers = opset, graph.parameters, graph.producers
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
-
-    def write(self, node: Node) -> None:
-        self._name = node.name
-        (self._tensor_op if isinstance(node.op, tensor_ops.TensorOp) else self._layer)(node)
-        self.nodes[-1].name, self.nodes[-1].output[0] = node.name, node.output
-
-    def _add(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{self._name}/{kind}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
-        return name
-
-    def _constant(self, value: ArrayLike, dtype: Callable[..., Any] = np.int64) -> str:
-        self.constants.append(numpy_helper.from_array(np.asarray(dtype(value)), f"{self._name}/{len(self.constants)}"))
-        return self.constants[-1].name
-
-    def _real(self, value: float) -> str:
-        return self._constant(value, np.float32)
-
-    def _layer(self, node: Node) -> None:
-        roles = "x", "other", "weight", "bias", "mean", "variance"
-        inputs = [node.inputs[role] for role in roles if role in node.inputs]
-        match op := node.op:
-            case ops.Conv():
-                if len(self._parameters.get(inputs[1], ())) == 2:
-                    inputs[1] = self._reshaped(inputs[1], *self._parameters[inputs[1]], 1, 1)
-                self._add("Conv", *inputs, group=op.groups, **_window(op.window))
-            case ops.ConvTranspose():
-                self._add(
-                    "ConvTranspose", *inputs, group=op.groups, output_padding=op.output_padding, **_window(op.window)
-                )
-            case ops.Dense():
-                inputs[1] = self._add("Flatten", inputs[1]) if op.as_filters else inputs[1]
-                self._add("Gemm", *inputs, transB=1)
-            case ops.BatchNorm():
-                self._add("BatchNormalization", *inputs, epsilon=op.eps, momentum=1.0 - op.momentum)
-            case ops.MaxPool():
-                self._add("MaxPool", *inputs, **_window(op.window))
-            case ops.AvgPool():
-                self._add("AveragePool", *inputs, count_include_pad=int(op.count_padding), **_window(op.window))
-            case ops.GlobalAvgPool():
-                self._add("Flatten", self._add("GlobalAveragePool", *inputs))
-            case layer_ops.Gate():
-                self._add("Mul", *inputs, self._reshaped(node.inputs["scale"], 0, 0, 1, 1))
-            case layer_ops.GroupNorm():
-                self._group_norm(op, *inputs)
-            case layer_ops.LayerNorm() if not is_flat(inputs[0], self._layers):
-                pixels = self._add("Transpose", inputs[0], perm=TO_LAST)
-                y = self._add("LayerNormalization", pixels, *inputs[1:], epsilon=op.eps)
-                self._add("Transpose", y, perm=TO_FIRST)
-            case layer_ops.LayerNorm():
-                self._add("LayerNormalization", *inputs, epsilon=op.eps)
-            case layer_ops.LayerScale():
-                x, weight = inputs
-                self._add(
-                    "Mul", x, self._reshaped(weight, -1) if is_flat(x, self._layers) else self._per_channel(weight)
-                )
-            case layer_ops.GlobalResponseNorm():
-                self._response_norm(op, *inputs)
-            case layer_ops.ChannelConv():
-                reach = self._parameters[inputs[1]][-1] // 2
-                self._add(
-                    "Flatten", self._add("Conv", self._reshaped(inputs[0], 0, 1, -1), inputs[1], pads=[reach] * 2)
-                )
-            case layer_ops.Standardise():
-                centred = self._add("Sub", *inputs, self._reduced("mean", inputs[0], (1, 2, 3)))
-                variance = self._reduced("mean", self._add("Mul", centred, centred), (1, 2, 3))
-                self._add("Div", centred, self._add("Sqrt", self._add("Add", variance, self._real(op.eps))))
-            case layer_ops.Dropout():
-                self._add("Identity", *inputs)
-            case Quantize():
-                self._quantize(self._add("Mul", node.inputs["x"], self._per_channel(node.inputs["scale"])))
-            case Unfold():
-                x = self._add("Mul", node.inputs["x"], self._per_channel(node.inputs["scale"]))
-                picks = self._constant(op.picks(self._parameters[node.inputs["scale"]][0]), np.float32)
-                self._quantize(self._add("Conv", x, picks, **_window(op.window)), SIGNED_ZERO_POINT)
-            case Int8Conv():
-                sums = self._add(
-                    "ConvInteger", node.inputs["x"], node.inputs["weight"], group=op.groups, **_window(op.window)
-                )
-                self._int8_epilogue(sums, node.inputs, op.result)
-            case Requantize():
-                self._int8_epilogue(node.inputs["x"], node.inputs, op.result)
-            case ops.Relu() | ops.Add() | ops.Softmax():
-                self._add(type(op).__name__, *inputs)
-            case _:
-                raise ModelError(f"layer {node.name} is a {type(op).__name__}, which has no ONNX form")
-
-    def _reshaped(self, x: str, *sizes: int) -> str:
-        return self._add("Reshape", x, self._constant(sizes))
-
-    def _per_channel(self, vector: str) -> str:
-        return self._reshaped(vector, -1, 1, 1)
-
-    def _reduced(self, function: str, x: str, axes: tuple[int, ...]) -> str:
-        if function == "sum" or self.opset >= 18:
-            return self._add(f"Reduce{function.title()}", x, self._constant(axes))
-        return self._add(f"Reduce{function.title()}", x, axes=axes)
-
-    def _group_norm(self, op: layer_ops.GroupNorm, x: str, weight: str, bias: str) -> None:
-        """GroupNorm through InstanceNormalization, as PyTorch exports it: most runtimes lack ONNX's own op."""
-        ones, zeros = (self._constant([value] * op.groups, np.float32) for value in (1, 0))
-        groups = self._add("InstanceNormalization", self._reshaped(x, 0, op.groups, -1), ones, zeros, epsilon=op.eps)
-        y = self._add("Mul", self._add("Reshape", groups, self._add("Shape", x)), self._per_channel(weight))
-        self._add("Add", y, self._per_channel(bias))
-
-    def _response_norm(self, op: layer_ops.GlobalResponseNorm, x: str, weight: str, bias: str) -> None:
-        norms = self._reduced("L2", x, (2, 3))
-        shares = self._add("Div", norms, self._add("Add", self._reduced("mean", norms, (1,)), self._real(op.eps)))
-        y = self._add("Mul", self._add("Mul", x, shares), self._per_channel(weight))
-        self._add("Add", x, self._add("Add", y, self._per_channel(bias)))
-
-    def _quantize(self, x: str, zero: int = 0) -> None:
-        self._add("QuantizeLinear", x, self._real(1), self._constant(zero, np.uint8))
-
-    def _int8_epilogue(self, sums: str, inputs: Mapping[str, str], result: str) -> None:
-        """Write the scale, bias, residual and output conversion. `rules.own_int8` matches exactly these nodes."""
-
-        def scaled(x: str, role: str) -> str:
-            return self._add("Mul", self._add("Cast", x, to=onnx.TensorProto.FLOAT), self._per_channel(inputs[role]))
-
-        y = self._add("Add", scaled(sums, "scale"), self._per_channel(inputs["bias"]))
-        if "residual" in inputs:
-            y = self._add("Add", y, scaled(inputs["residual"], "residual_scale"))
-        if result == "codes":
-            self._quantize(y)
-        elif result == "rectified":
-            self._add("Relu", y)
-
-    def _tensor_op(self, node: Node) -> None:
-        x = node.inputs.get("x", "")
-        match op := node.op:
-            case tensor_ops.Unary():
-                self._unary(op, x)
-            case tensor_ops.Binary():
-                self._add(_BINARY[op.function], x, node.inputs["other"])
-            case tensor_ops.Reduce() if not op.axes:
-                self._add("Identity", x)
-            case tensor_ops.Reduce():
-                self._reduced(op.function, x, op.axes)
-            case tensor_ops.FLATTEN:
-                self._add("Flatten", x)
-            case tensor_ops.Reshape() | tensor_ops.Expand():
-                self._add(type(op).__name__, x, self._constant(op.sizes))
-            case tensor_ops.Transpose():
-                self._add("Transpose", x, perm=op.order)
-            case tensor_ops.Slice():
-                first, last = (0, END) if op.step > 0 else (END, -END)
-                bounds = first if op.start is None else op.start, last if op.stop is None else op.stop
-                self._add("Slice", x, *(self._constant([each]) for each in (*bounds, op.axis, op.step)))
-            case tensor_ops.Take():
-                self._add("Gather", x, self._constant(op.indices), axis=op.axis)
-            case tensor_ops.Concat():
-                self._add("Concat", *(node.inputs[role] for role in op.roles(len(node.inputs))), axis=op.axis)
-            case tensor_ops.Pad():
-                self._add("Pad", x, self._constant(op.before + op.after), self._real(op.value))
-
-    def _unary(self, op: tensor_ops.Unary, x: str) -> None:
-        match op.function:
-            case "linear":
-                self._add("Add", self._add("Mul", x, self._real(op.alpha)), self._real(op.beta))
-            case "power":
-                self._add("Pow", x, self._real(op.alpha))
-            case "leaky_relu":
-                self._add("LeakyRelu", x, alpha=float(op.alpha))
-            case "round":
-                grid = self._real(op.alpha), self._constant(-op.beta, np.uint8)
-                self._add("DequantizeLinear", self._add("QuantizeLinear", x, *grid), *grid)
-            case "silu":
-                self._add("Mul", x, self._add("Sigmoid", x))
-            case "hardsigmoid":
-                self._add("HardSigmoid", x, alpha=1 / 6)
-            case "gelu":
-                share = self._add("Add", self._add("Erf", self._add("Div", x, self._real(2**0.5))), self._real(1))
-                self._add("Mul", self._add("Mul", x, share), self._real(0.5))
-            case "clip":
-                self._add("Clip", x, self._real(op.alpha), self._real(op.beta))
-            case _:
-                self._add(_PLAIN[op.function], x)
+    if standalone:
+        return helper.make_tensor_value_info(PIXELS, onnx.TensorProto.UINT8, ["batch", size, size, 3])
+    sides = (size, size) if network.fits_one_size else ("height", "width")
+    return helper.make_tensor_value_info(network.graph.inputs[0], onnx.TensorProto.FLOAT, ["batch", channels, *sides])

@@ -65,7 +65,7 @@ class Body:
 
     def only(self, outputs: Sequence[str]) -> "Body":
         """The subgraph that computes `outputs`."""
-        layers, needed = _needed(self.layers, outputs)
+        layers, needed = needed_layers(self.layers, outputs)
         constants = {name: constant for name, constant in self.constants.items() if name in needed}
         return Body(constants, layers, tuple(outputs), frozenset(needed - constants.keys()))
 
@@ -120,15 +120,18 @@ def _input(entry: ValueInfoProto) -> Input:
 
 
 def _body(graph: GraphProto, storage: TensorStore) -> Body:
-    layers, outputs = [_layer(node, storage) for node in graph.node], tuple(text(entry.name) for entry in graph.output)
-    kept, needed = _needed(_running_order(layers), outputs)
+    layers, outputs = (
+        [read_layer(node, storage) for node in graph.node],
+        tuple(text(entry.name) for entry in graph.output),
+    )
+    kept, needed = needed_layers(_running_order(layers), outputs)
     constants = {
         name: storage.constant(tensor) for tensor in graph.initializer if (name := text(tensor.name)) in needed
     }
     return Body(constants, kept, outputs, frozenset(needed - constants.keys()))
 
 
-def _needed(layers: Sequence[OnnxNode], outputs: Sequence[str]) -> tuple[tuple[OnnxNode, ...], set[str]]:
+def needed_layers(layers: Sequence[OnnxNode], outputs: Sequence[str]) -> tuple[tuple[OnnxNode, ...], set[str]]:
     """The layers that lead to the outputs, and the names that those read from elsewhere."""
     needed, kept = set(outputs), []
     for layer in reversed(layers):
@@ -158,18 +161,19 @@ def _running_order(layers: list[OnnxNode]) -> list[OnnxNode]:
         raise ModelError(f"it is damaged: layer {layers[cycle.args[1][0]].name} depends on its own output") from None
 
 
-def _layer(node: NodeProto, storage: TensorStore) -> OnnxNode:
+def read_layer(node: NodeProto, storage: TensorStore | None = None) -> OnnxNode:
+    """`storage` is needed for attributes that hold tensors or graphs."""
     op = text(node.op_type) if node.domain in _STANDARD_DOMAINS else f"{text(node.domain)}.{text(node.op_type)}"
     attributes = {text(entry.name): _attribute(entry, storage) for entry in node.attribute}
     attributes.pop("consumed_inputs", None)  # a hint to the first runtimes
     return OnnxNode(layer_name(node), op, tuple(map(text, node.input)), tuple(map(text, node.output)), attributes)
 
 
-def _attribute(entry: AttributeProto, storage: TensorStore) -> Any:
+def _attribute(entry: AttributeProto, storage: TensorStore | None) -> Any:
     match entry.type:
-        case AttributeProto.TENSOR:
+        case AttributeProto.TENSOR if storage:
             return storage.constant(entry.t)
-        case AttributeProto.GRAPH:
+        case AttributeProto.GRAPH if storage:
             return _body(entry.g, storage)
         case AttributeProto.STRING:
             return text(entry.s)

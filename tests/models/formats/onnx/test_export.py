@@ -49,7 +49,7 @@ def test_weights_too_large_for_protobuf_go_beside_the_file(tiny_file, tmp_path, 
     monkeypatch.setattr(export, "MOST_INLINE_BYTES", 100)
     model = resrun.load(tiny_file)
     model.save(tmp_path / "m.onnx")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.json", "m.onnx", "m.onnx.data"]
     onnx.checker.check_model(tmp_path / "m.onnx")
     for tensor in onnx.load(tmp_path / "m.onnx").graph.initializer:
         np.testing.assert_array_equal(onnx.numpy_helper.to_array(tensor), model.state_dict()[tensor.name])

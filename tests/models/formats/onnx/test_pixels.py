@@ -224,6 +224,7 @@ def test_a_batch_norm_that_the_exporter_kept_shows_the_range(path):
         state = trained_on(pictures_of(colour, 0.27), 0, 1 / 255)
         resrun.load(state, mean=0, std=1).save(path)
         (file := onnx.load(path)).ClearField("metadata_props")
+        path.with_suffix(".json").unlink()
         return saved(file, path)
 
     assert_takes(resrun.load(export(MEAN.ravel()), image_size=16, resize=16), BYTES)

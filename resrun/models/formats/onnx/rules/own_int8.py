@@ -1,4 +1,4 @@
-"""Recognising the standard ONNX ops that `export` writes for an int8 layer, and fusing them into that layer again."""
+"""Recognising the ConvInteger form in which releases exported an int8 layer, and fusing it into that layer again."""
 
 from collections.abc import Mapping
 from dataclasses import replace
