@@ -228,9 +228,15 @@ class Model:
         with loading("the state dict" if isinstance(source, Mapping) else source):
             session.load_weights(tensors)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the network, its weights, class names and preprocessing: as ONNX for .onnx, else as safetensors."""
-        save_by_suffix(self._session.network, path)
+    def save(
+        self, path: str | os.PathLike[str], *, standalone: bool = False, min_probability: float | None = None
+    ) -> None:
+        """Write the network, its weights, class names and preprocessing: as ONNX for .onnx, else as safetensors.
+
+        ONNX gets NAME.json beside it. If `standalone`, it takes uint8 pixels and gives probabilities.
+        `min_probability` is stored as every consumer's default, and 0 removes the model's own.
+        """
+        save_by_suffix(self._session.network, path, standalone=bool(standalone), min_probability=min_probability)
 
 
 @taking_options(ModelChoice, without="model")
