@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterable
 from resrun.errors import UsageError
 from resrun.jobs.original import open_with_original
 from resrun.jobs.requests import Export
-from resrun.models.formats.table import SAVED_SUFFIXES, save_by_suffix
+from resrun.models.formats.table import SAVERS, save_by_suffix
 from resrun.system.outputs import OutputFile
 
 log = logging.getLogger("resrun")
 
 
 def export(request: Export) -> None:
-    check_model_output(OutputFile(request.output, request.overwrite), SAVED_SUFFIXES)
+    check_model_output(OutputFile(request.output, request.overwrite), SAVERS)
     written = [request.output]
     if request.output.suffix.lower() == ".onnx":
         from resrun.models.formats.onnx.export import unrelated_json  # deferred, as onnx is slow to import

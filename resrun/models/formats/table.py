@@ -34,6 +34,7 @@ class FileFormat:
     tensors: Callable[[Path, str, str], SavedTensors] | None = None
     # The network, if the file describes its own. The second text is the #KEY.
     network: Callable[[Path, str, str, Overrides, Callable[[], Budget]], Network | None] = lambda *_: None
+    save: Callable[..., None] | None = None  # takes the network, the path and the format's own options
 
 
 def _open_model_file(
@@ -51,14 +52,20 @@ def _open_onnx(path: Path, remedy: str, part: str, overrides: Overrides, budget:
     return open_classifier(path, part, overrides, budget)
 
 
+def _save_onnx(network: Network, path: str | os.PathLike[str], **options: bool) -> None:
+    from resrun.models.formats.onnx.export import save_onnx
+
+    save_onnx(network, path, **options)
+
+
 FORMATS = (
-    FileFormat((".onnx",), lambda path: path.suffix.lower() == ".onnx", network=_open_onnx),
+    FileFormat((".onnx",), lambda path: path.suffix.lower() == ".onnx", network=_open_onnx, save=_save_onnx),
     FileFormat((".pth", ".pt", ".bin", ".ckpt", ".tar"), is_torch_file, TorchFile),
     # Last, since its reader says what a file of no known format seems to be.
-    FileFormat((".safetensors",), lambda _: True, state_dict_in, _open_model_file),
+    FileFormat((".safetensors",), lambda _: True, state_dict_in, _open_model_file, save_network),
 )
 SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
-SAVED_SUFFIXES = ".onnx", ".safetensors"
+SAVERS = {suffix: each.save for each in FORMATS if each.save for suffix in each.suffixes}
 
 
 def format_of_file(path: Path) -> FileFormat:
@@ -108,12 +115,8 @@ def save_by_suffix(
         network = replace(network, min_probability=checked_number("min_probability", min_probability, most=1) or None)
     if not network.classes:
         log.warning("%s gets only the backbone, which gives features and no classes.", path)
-    if suffix == ".onnx":
-        from resrun.models.formats.onnx.export import save_onnx
-
-        save_onnx(network, path, standalone, overwrite)
-    else:
-        save_network(network, path)
+    options = {"standalone": standalone, "overwrite": overwrite} if suffix == ".onnx" else {}
+    SAVERS.get(suffix, save_network)(network, path, **options)
 
 
 @contextmanager
