@@ -1,11 +1,11 @@
 """Names for a data set's integer labels: from --class-names, or from a file of names that lies beside it."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from resrun.data.class_names import NamesFile, read_names_file
-from resrun.data.lists.dataset import NUMBER, Dataset
+from resrun.data.lists.dataset import INTEGER, NUMBER, Dataset, plain_label
 from resrun.data.lists.labels import are_integers
 from resrun.data.lists.names import has_suffix
 from resrun.errors import DataError, UsageError
@@ -51,6 +51,18 @@ def names_beside(dataset: Dataset, labels: Collection[str]) -> dict[str, str]:
         log.info("The classes are named by %s (--ignore leaves it out)", next(iter(found)))
         return next(iter(found.values()))
     return {}
+
+
+def declared_numbers(dataset: Dataset, classes: Sequence[str]) -> tuple[int, ...]:
+    """Each class's integer in the data set's ClassLabel, unless those are the classes' indices anyway.
+
+    The same rows have only the integers once pandas reads them, and a model must not take those for its indices.
+    """
+    number_of = {plain_label(name): number for number, name in enumerate(dataset.declared_classes)}
+    if any(INTEGER.fullmatch(name) or name not in number_of for name in classes):
+        return ()
+    numbers = tuple(map(number_of.__getitem__, classes))
+    return () if numbers == tuple(range(len(classes))) else numbers
 
 
 def _readings(labels: Collection[str], file: NamesFile) -> list[dict[str, str]]:

@@ -50,4 +50,5 @@ def _escaped(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     text = html.escape(printable("" if value is None else str(value), keep="\n"))
-    return text.replace("\n", "<br>").replace("$", "<span>$</span>")
+    text = text.replace("$", "<span>$</span>")
+    return f'<span style="white-space: pre">{text}</span>' if "\n" in text else text

@@ -42,6 +42,7 @@ class Dataset:
     groups: Sequence[str] | None = None  # each row's --group-column
     names_files: tuple[str, ...] = ()  # beside it, which may name its classes
     unit: str = "line"  # what `lines` count. A Python object has rows
+    declared_classes: tuple[str, ...] = ()  # a ClassLabel's names, in the order of its integers
 
     def __len__(self) -> int:
         return len(self.paths)

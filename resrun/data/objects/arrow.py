@@ -8,7 +8,7 @@ import numpy as np
 
 from resrun.data.images.rows import JPEG_START
 from resrun.data.images.streams import FileBytes
-from resrun.data.objects.rows import SAMPLED_ROWS, Rows
+from resrun.data.objects.rows import SAMPLED_ROWS, ClassLabel, Rows
 from resrun.data.objects.values import holds_image, image_in, text_of
 from resrun.errors import UsageError
 from resrun.system.mapped_files import MappedFiles
@@ -45,7 +45,9 @@ class ArrowRows(Rows):
             if None not in map(text_of, sample) and at not in holding
         }
         self.class_labels = {
-            at: hasattr(feature, "feature") for at, feature in enumerate(features) if _class_names(feature) is not None
+            at: ClassLabel(tuple(names), holds_lists=hasattr(feature, "feature"))
+            for at, feature in enumerate(features)
+            if (names := _class_names(feature)) is not None
         }
         self._files: list[Any] = []  # the bytes of each batch's images
         self._sizes = np.zeros(len(dataset), np.int64)

@@ -23,7 +23,7 @@ def _is(value: Any, library: str, name: str) -> bool:
 
 
 def is_table(value: Any) -> bool:
-    return _is(value, "pandas", "DataFrame") or _is(value, "datasets", "Dataset")
+    return _is(value, "pandas", "DataFrame") or any(_is(value, "datasets", name) for name in ("Dataset", "DatasetDict"))
 
 
 def splits_of(value: Any, name: str) -> dict[str, tuple[str, Any]]:
@@ -49,7 +49,8 @@ def rows_of(value: Any, name: str, options: ListOptions) -> Rows:
     if _is(value, "datasets", "IterableDataset"):
         raise UsageError(
             f"{name} is an IterableDataset, and resrun reads each image many times, in any order. "
-            "Load it without streaming=True, or store a part: datasets.Dataset.from_generator(stream.take(N).__iter__)"
+            "Load it without streaming=True, or store a part of it: "
+            f"datasets.Dataset.from_generator({name}.take(N).__iter__, {name}.features)"
         )
     if isinstance(value, bytes | bytearray | str) or not (isinstance(value, Iterable) or _is_indexable(value)):
         raise UsageError(f"{name} cannot be {type(value).__name__}. {KINDS}")

@@ -65,13 +65,15 @@ class Objects:
             raise NoLabelsError(
                 f"{table.name} has no column of labels; it has {quoted_list(table.header)}. label_column chooses one"
             )
-        if len(roles.labels) == 1 and source.class_labels.get(roles.labels[0]) is False:  # each name is one class
+        declared = source.class_labels.get(roles.labels[0]) if len(roles.labels) == 1 else None
+        if declared and not declared.holds_lists:  # each name is one class
             dataset = read_list(table, roles, replace(options, tag_separator=NO_SEPARATOR), missing={UNLABELLED})
         else:
             dataset = read_list(table, roles, options)
         assert dataset.lines is not None
         columns = dataset.columns if source.is_titled else ()
-        return replace(dataset, paths=RowNames(table, dataset.paths, dataset.lines), columns=columns)
+        paths, names = RowNames(table, dataset.paths, dataset.lines), declared.names if declared else ()
+        return replace(dataset, paths=paths, columns=columns, declared_classes=names)
 
 
 def _with_class_label(table: RowTable, options: ListOptions) -> ListOptions:

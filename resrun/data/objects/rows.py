@@ -5,7 +5,7 @@ from abc import abstractmethod
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -30,6 +30,13 @@ KINDS = (
 )
 
 
+class ClassLabel(NamedTuple):
+    """What a column declares of its labels."""
+
+    names: tuple[str, ...]
+    holds_lists: bool
+
+
 class Rows(ImageColumn):
     """A table of any values. `image_column` is None if no column holds images, so that one must hold paths."""
 
@@ -38,7 +45,7 @@ class Rows(ImageColumn):
     image_column: int | None
     count: int | None = None  # if it is known before the rows are read
     is_titled = True  # or else it has an image and perhaps a label in each row, and no roles to find
-    class_labels: Mapping[int, bool] = {}  # columns that declare their classes, and whether each holds lists of them
+    class_labels: Mapping[int, ClassLabel] = {}  # by column
 
     @abstractmethod
     def scan(self) -> Iterator[tuple[int, Sequence[Any]]]:
@@ -69,7 +76,9 @@ def require_image(value: Any, name: str) -> None:
     """Refuse at the first row what would make every row unreadable, such as a transform's float tensors."""
     if hasattr(value, "ndim") and path_in(value) is None:
         try:
-            check_array(np.asarray(value))
+            if isinstance(image := image_in(value), FileBytes):
+                raise UnreadableError(image.fault)
+            check_array(image)
         except UnreadableError as error:
             raise UsageError(
                 f"{name} has the shape {tuple(value.shape)}, but {error}. "
@@ -77,6 +86,23 @@ def require_image(value: Any, name: str) -> None:
             ) from None
     elif not (holds_image(value) or is_stream(value) or is_missing(value) or path_in(value) is not None):
         raise UsageError(f"{name} has {type(value).__name__} in place of an image. {KINDS}")
+
+
+class _ReadOnce:
+    """Keeps the bytes of open files that cannot be rewound, such as HTTP responses."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, Any] = {}
+        self._lock = threading.Lock()
+
+    def image(self, row: int, value: Any) -> Any:
+        if not (is_stream(value) and hasattr(value, "read")):
+            return image_in(value)
+        with self._lock:
+            if row in self._kept:
+                return self._kept[row]
+            can_rewind = not getattr(value, "closed", False) and getattr(value, "seekable", bool)()
+            return image_in(value) if can_rewind else self._kept.setdefault(row, image_in(value))
 
 
 class Columns(Rows):
@@ -89,7 +115,7 @@ class Columns(Rows):
         holding = [at for at, column in enumerate(columns) if any(holds_image(column[row]) for row in rows)]
         self.image_column = self.find_image_column(holding, wanted) if titles else 0
         self._images = columns[self.image_column or 0]
-        self._mapped = MappedFiles()
+        self._mapped, self._streams = MappedFiles(), _ReadOnce()
         is_array = isinstance(self._images, np.ndarray) and self._images.ndim > 1
         self._is_mapped = is_array and bool(self._mapped.pages_of(byte_bounds(self._images)))
 
@@ -98,7 +124,7 @@ class Columns(Rows):
 
     def image(self, row: int) -> Any:
         if not self._is_mapped:
-            return image_in(self._images[row])
+            return self._streams.image(row, self._images[row])
         copy = np.array(view := self._images[row])
         self._mapped.release(self._mapped.pages_of(byte_bounds(view)))
         return copy
@@ -144,13 +170,13 @@ class Listed(_Items):
 
     def __init__(self, name: str, items: Sequence[Any], wanted: str | None) -> None:
         super().__init__(name, items[0], wanted)
-        self._items, self.count = items, len(items)
+        self._items, self.count, self._streams = items, len(items), _ReadOnce()
 
     def scan(self) -> Iterator[tuple[int, Sequence[Any]]]:
         return ((row, self._values(item, row)) for row, item in enumerate(self._items))
 
     def image(self, row: int) -> Any:
-        return self._held(self._values(self._items[row], row))
+        return self._streams.image(row, self._values(self._items[row], row)[self.image_column or 0])
 
 
 class Indexed(_Items):

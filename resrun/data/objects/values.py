@@ -68,7 +68,10 @@ def image_in(value: Any) -> Any:
         return FileBytes("", data) if data and _is_image_file(data[:64]) else value
     if is_missing(value):
         return FileBytes("", fault="the row has no image")
-    return np.asarray(value) if hasattr(value, "__array__") else captured(value)
+    try:
+        return np.asarray(value) if hasattr(value, "__array__") else captured(value)
+    except (TypeError, RuntimeError) as error:  # as for a tensor on a GPU
+        return FileBytes("", fault=f"NumPy cannot read it ({error})")
 
 
 def text_of(value: Any) -> str | None:

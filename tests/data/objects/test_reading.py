@@ -86,6 +86,11 @@ class Indexable:
         return self.item(row)
 
 
+class Pipe:
+    def __init__(self, data):
+        self.read = io.BytesIO(data).read
+
+
 def one_buffer(buffer=np.empty_like(ARRAYS[0])):  # noqa: B008
     def item(row):
         buffer[:] = ARRAYS[row]
@@ -126,6 +131,7 @@ KINDS = {
     "paths": lambda: pairs(map(Path, saved())),
     "bytes": lambda: pairs(FILES),
     "open files": lambda: pairs(map(io.BytesIO, FILES)),
+    "pipes": lambda: pairs(map(Pipe, FILES)),
     "PIL": lambda: pairs(map(Image.fromarray, ARRAYS)),
     "mixed": lambda: pairs([saved()[0], FILES[1], ARRAYS[2], Image.open("3.png"), STORED[4], Path("5.png")]),
     "generator of one buffer": lambda: map(one_buffer(), range(6)),
@@ -162,6 +168,7 @@ KINDS = {
 def test_each_kind_gives_its_images_and_labels(kind):
     dataset = read(KINDS[kind]())
     assert_rows(dataset, range(6))
+    assert_rows(dataset, range(6))  # as in the next epoch
     assert [path.row for path in dataset.paths] == list(range(6))
 
 
