@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from resrun.data.class_names import NamesFile
-from resrun.data.label_names import given_names, names_beside
+from resrun.data.label_names import declared_numbers, given_names, names_beside
 from resrun.data.lists.dataset import Dataset, plain_label
 from resrun.data.lists.labels import are_integers, new_classes, spelling_key
 from resrun.data.lists.problems import quoted, quoted_list
@@ -99,4 +99,5 @@ def _with_new_head(network: Network, dataset: Dataset, overrides: Overrides) -> 
         names = names_beside(dataset, labels)
     task = MULTI_LABEL if dataset.options.multi_label else SINGLE_LABEL
     network = with_classes(network, tuple(names.get(label, label) for label in labels), task)
-    return replace(network, label_numbers=tuple(map(int, labels)), integer_labels=False) if names else network
+    numbers = tuple(map(int, labels)) if names else declared_numbers(dataset, labels)
+    return replace(network, label_numbers=numbers, integer_labels=False) if numbers else network

@@ -85,6 +85,15 @@ def test_val_and_unlabelled_take_objects_too(stripes, other_stripes, photos, sta
         assert_same_model(result.model, expected)
 
 
+def test_a_model_reads_the_integers_of_the_class_label_that_it_learned(stripes, other_stripes, start_file):
+    frame = hub_dataset(other_stripes).to_pandas()
+    assert frame.label[0] == 2
+    result = resrun.train(hub_dataset(stripes), start_file, val=frame, epochs=0)
+    assert result.model.classes == CLASSES
+    assert result.accuracy > 0.8
+    assert resrun.evaluate(frame, result.model) == resrun.evaluate(other_stripes, result.model)
+
+
 def test_trained_arrays_are_known_again_as_pil_images(stripes, other_stripes, start_file, caplog):
     model = resrun.train(pairs_in(stripes, array_of), start_file, epochs=0).model
     pictures = [pairs_in(each, lambda path: Image.fromarray(array_of(path))) for each in (other_stripes, stripes)]
@@ -168,6 +177,8 @@ def test_classify_takes_tables_and_their_columns(photos, from_files):
         assert [each.predictions for each in results] == [each.predictions for each in expected]
         assert {each.path for each in results} == {None}
     assert model.classify(pd.DataFrame({"file": [each.path for each in expected]})) == expected
+    with pytest.raises(resrun.UsageError, match=r"Give one, such as images\['train'\]"):
+        model.classify(datasets.DatasetDict(train=dataset, test=dataset))
 
 
 def test_a_result_does_not_keep_the_images(stripes, start_file):
