@@ -36,7 +36,8 @@ def affordable_passes(graph: Graph, image: Shape, classes: int, width: int, shar
 class Regression:
     """A linear probe. Features are centred and share one scale, as a scale each would amplify nearly dead ones.
 
-    Rows whose `weights` are zero are not read.
+    Rows whose `weights` are zero are not read. With an `offset`, which is a layer's weight and bias, the solution is
+    a change to that layer. It leaves alone any `frozen` classes.
     """
 
     def __init__(
@@ -48,7 +49,10 @@ class Regression:
         smoothing: float,
         task: Task,
         penalty: float = PENALTY,
+        offset: tuple[Array, Array] | None = None,
+        frozen: NDArray[np.bool_] | None = None,
     ) -> None:
+        self._offset, self._frozen = offset, np.zeros(classes, bool) if frozen is None else frozen
         self._features, self._labels, self._used = features, labels, weights > 0
         self._classes, self._smoothing, self._task = classes, smoothing, task
         images, width = max(1, int(self._used.sum())), features.width
@@ -57,7 +61,7 @@ class Regression:
         variance = sum(features.map(lambda _, x: float(np.square(x - self._mean).sum()), self._used)) / (images * width)
         self._scale, self._penalty = variance**-0.5 if variance > 1e-12 else 0.0, penalty * width / images
         self._solution = np.zeros((classes, width + 1), np.float32)  # with the biases last
-        if task.loss.sigmoids:  # most labels are absent, which would take many steps to learn
+        if task.loss.sigmoids and not offset:  # most labels are absent, which would take many steps to learn
             shares = (labels[self._used].sum(0) + 0.5) / (images + 1)
             self._solution[:, -1] = np.log(shares / (1 - shares))
 
@@ -72,7 +76,10 @@ class Regression:
             x = np.ones((len(rows), w.shape[1]), np.float32)
             np.multiply(features - self._mean, self._scale, out=x[:, :-1])
             targets = self._task.targets(self._labels[rows], self._classes, self._smoothing, self._weights[rows])
-            loss, errors = self._task.loss_and_gradient(x @ w.T, targets)
+            logits = x @ w.T
+            if self._offset:
+                logits += features @ self._offset[0].T + self._offset[1]
+            loss, errors = self._task.loss_and_gradient(logits, targets)
             return loss, errors.T @ x
 
         gradient = self._penalty * w
@@ -81,6 +88,7 @@ class Regression:
         for own_loss, own_gradient in self._features.map(of_chunk, self._used, self._classes):
             loss += own_loss
             gradient += own_gradient
+        gradient[self._frozen] = 0
         return loss, gradient
 
     def passes(self, start: tuple[Array, Array] | None = None) -> Iterator[None]:

@@ -16,6 +16,7 @@ from resrun.data.lists.tags import shows_several
 from resrun.errors import ModelError, TrainingError, UsageError
 from resrun.evaluation.samples import Samples, Unreadable, for_model, numbered
 from resrun.evaluation.scoring import reserve_scores, with_checked_order
+from resrun.evaluation.unseen import digests_of
 from resrun.graph.int8_ops import parameter_bytes
 from resrun.jobs import options
 from resrun.jobs.opening import auto_precision, deadline_of, open_model, overrides_of
@@ -42,6 +43,7 @@ from resrun.runtime.settings import Runtime
 from resrun.runtime.white_level import preprocessing_for
 from resrun.system.ranks import OTHER_MODEL, checksums
 from resrun.training import head
+from resrun.training.added_classes import has_old_images, ready_for_replay, with_added_classes
 from resrun.training.checkpoint import Checkpoint, read_on_the_leader
 from resrun.training.distillation import LEFT_BY_TEACHER_BYTES, SOFT_LABEL_BYTES, Teacher, stored_answers
 from resrun.training.feature_cache import FeatureCache
@@ -72,7 +74,7 @@ def prepare(
     deadline, overrides = deadline_of(request.time_limit), overrides_of(request.model)
     saved = _checkpoint_to_resume(request, overrides, runtime, outputs) if request.destination.resume else None
     runtime = runtime.in_precision(_precision(request.resources, saved))
-    network, recipe, given, unlabelled = _start(request, overrides, runtime, saved)
+    network, recipe, given, unlabelled = _start(request, overrides, runtime, saved, observer)
     session, ranks = Session(network, runtime), runtime.ranks
     if request.destination.resume and not recipe.teacher:
         ranks.lead(lambda: outputs.refuse_other_job(outputs.work, "of optimize, or of train with a teacher"))
@@ -193,7 +195,7 @@ def _checkpoint_to_resume(
 
 
 def _start(
-    request: Train, overrides: Overrides, runtime: Runtime, saved: Checkpoint | None
+    request: Train, overrides: Overrides, runtime: Runtime, saved: Checkpoint | None, observer: Observer
 ) -> tuple[Network, Recipe, list[Samples], Sequence[str]]:
     """The network, the recipe, the data set with any validation images, and the unlabelled images."""
     ranks, inputs, choices = runtime.ranks, request.inputs, _choices(request)
@@ -204,10 +206,15 @@ def _start(
     holds_out = "val_split" in choices or bool(saved and saved.recipe.val_split != VAL_SPLIT)
     # For a new head, the class names are those of the labels.
     of_model = overrides if keeps_head else replace(overrides, classes=None)
+    if request.add_classes:
+        _check_adding(request, choices)
+        of_model = replace(of_model, multi_label=False)
     opened = cache(partial(_open_starting_network, source, of_model, bool(choices.get("from_scratch")), runtime))
     lists = for_model(inputs.lists, saved.network if saved else unless_built_in(source, opened))
     dataset, val = ranks.lead(lambda: read_for_training(inputs.data, request.val, lists, holds_out))
-    if lists.multi_label and not (saved or inputs.lists.multi_label or keeps_head or shows_several(dataset)):
+    if lists.multi_label and not (
+        saved or inputs.lists.multi_label or keeps_head or request.add_classes or shows_several(dataset)
+    ):
         lists = replace(lists, multi_label=False)  # a new head need not be of the old one's kind
         dataset, val = ranks.lead(lambda: read_for_training(inputs.data, request.val, lists, holds_out))
     folders = (saved.recipe.unlabelled if saved else choices.get("unlabelled")) or []
@@ -217,11 +224,20 @@ def _start(
     if saved:
         network, recipe = replace(saved.network, ood=None), saved.recipe
     else:
-        choices = {**choices, "keep_head": True} if not keeps_head and needs_old_head(dataset, opened) else choices
+        if not (keeps_head or request.add_classes) and needs_old_head(dataset, opened):
+            choices = {**choices, "keep_head": True}
         choices = with_default_teacher(_applicable(choices, opened()))
         task = MULTI_LABEL if lists.multi_label else SINGLE_LABEL
         recipe = Recipe.from_choices({"model": DEFAULT_MODEL, **choices}, images, task)
-        network = starting_network(opened(), recipe, dataset, overrides, request.replace_classes)
+        if request.add_classes:
+            network = with_added_classes(old := opened(), dataset, overrides)
+            digests = partial(digests_of, dataset.paths, runtime.threads, observer)
+            if not ranks.lead(lambda: has_old_images(old, network, dataset, digests)):
+                recipe, network = recipe.for_replay(len(old.classes), choices), ready_for_replay(old, network)
+                choices = {**choices, "epochs": 0}
+                log.info("Most of the model's training images are not here, so only its head will learn.")
+        else:
+            network = starting_network(opened(), recipe, dataset, overrides, request.replace_classes)
         if not recipe.from_scratch and (other := ranks.unlike_the_leader(lambda: checksums(network.weights))):
             raise ModelError(f"{OTHER_MODEL} ({other})")
     opened.cache_clear()
@@ -233,6 +249,14 @@ def _start(
     if not saved:
         recipe = ranks.lead(lambda: with_network_defaults(recipe, network, choices, images))
     return network, recipe, given, unlabelled
+
+
+def _check_adding(request: Train, choices: Mapping[str, Any]) -> None:
+    if request.model.model is None and not request.destination.resume:
+        raise UsageError("--add-classes needs the model to add them to: give --model")
+    others = {**choices, "replace_classes": request.replace_classes}
+    for name in filter(others.get, ("replace_classes", "keep_head", "from_scratch")):
+        raise UsageError(f"--add-classes and --{name.replace('_', '-')} each say what becomes of the head: give one")
 
 
 def _open_starting_network(

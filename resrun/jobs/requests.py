@@ -123,6 +123,9 @@ class Train:
     inputs: LabelledInputs
     model: StartingModel
     val: Annotated[str | None, validation(metavar="DATA", help="Images to score on. Default: a held-out share.")] = None
+    add_classes: Annotated[bool, recipe("--add-classes", help="Keep the model's classes, and add DATA's new ones.")] = (
+        False
+    )
     replace_classes: Annotated[bool, recipe("--replace-classes", help="Drop the model's classes that DATA lacks.")] = (
         False
     )

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from resrun.engine.budget import WEIGHTS
 from resrun.evaluation.samples import Samples
 from resrun.models.sources import open_network
@@ -65,11 +67,16 @@ def run_to_end(prepare: Callable[[], Run], saved: Callable[[Trained, BestEpoch],
             log.warning("%s keeps the old model until the run finishes.", outputs.model)
             result = result._replace(path=outputs.best)
         else:
-            best.network = with_statistics(best, fitter, unseen) if finished else best.network
+            typical = None if recipe.replayed_classes else unseen  # a few classes cannot set every class's threshold
+            best.network = with_statistics(best, fitter, typical) if finished else best.network
             final = with_held_out(best, fitter, held_out, progress, deadline) if held_out else best.network
             publish(final, history, outputs)
             del final
         scored_on = result.scored_on + ", before the head was refitted with them" * bool(held_out)
+        if recipe.replayed_classes and (present := np.count_nonzero(scored.counts(len(best.network.classes)))) < len(
+            best.network.classes
+        ):
+            scored_on += f", in {present:,} of the {len(best.network.classes):,} classes"
         result = result._replace(session=Session(open_network(result.path), runtime, budget), scored_on=scored_on)
         saved(result, BestEpoch(best, recipe, scored, unseen is not None, progress.estimate))
     except KeyboardInterrupt:

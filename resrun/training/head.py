@@ -88,14 +88,16 @@ def cache_bytes(graph: Graph, images: int, validation_images: int) -> int:
     return 4 * rows * graph.parameters[_head_inputs(graph)["weight"]][1]
 
 
-def _weight_and_bias(network: Network) -> tuple[Array, Array]:
-    weight, bias = (network.weights[_head_inputs(network.graph)[role]] for role in ("weight", "bias"))
+def weight_and_bias(network: Network) -> tuple[Array, Array]:
+    head = _head_inputs(network.graph)
+    weight = network.weights[head["weight"]]
+    bias = network.weights[head["bias"]] if "bias" in head else np.zeros(len(weight), np.float32)
     return weight.reshape(len(bias), -1), bias
 
 
 def with_head_change(network: Network, change: Array) -> Network:
     """The network with `change` added to its head. That has a row for each class, with the bias last."""
-    weight, bias = _weight_and_bias(network)
+    weight, bias = weight_and_bias(network)
     head = _as_tensors(network.graph, weight + change[:, :-1], bias + change[:, -1])
     return replace(network, weights=ChainMap(head, network.weights))  # type: ignore[arg-type]
 
@@ -137,7 +139,7 @@ class Fitter:
 
     def logits(self, session: Session, samples: Samples) -> Generator[Array, None, None]:
         """The network's logits, by way of the cache, so that the features are there for a later fit."""
-        weight, bias = _weight_and_bias(session.network)
+        weight, bias = weight_and_bias(session.network)
         with closing(self.cache.features(session, samples)) as rows:
             for row in rows:
                 with np.errstate(over="ignore", invalid="ignore"):
@@ -163,7 +165,7 @@ class Fitter:
                 own_folds = np.where(is_labelled, folds.take(rows, mode="clip"), NEVER_SCORED)
                 estimate = _k_fold_accuracy(network, features, samples, own_folds, solve_fold)
             self._last_fit = rows, (solved := self._solve(network, features, samples.to_learn, weights, deadline))
-            return FittedHead(_as_tensors(network.graph, *solved), _ood_statistics(features, samples), estimate)
+            return FittedHead(_as_tensors(network.graph, *solved), self._ood_statistics(features, samples), estimate)
 
     def change_with(self, held_out: Samples, session: Session, deadline: float) -> Array:
         """How a fitted head changes when `held_out` joins its images: a row for each class, with its bias last.
@@ -194,9 +196,18 @@ class Fitter:
         start: tuple[Array, Array] | None = None,
     ) -> tuple[Array, Array]:
         """The weight and bias of a logistic regression on the rows whose `weights` are not zero."""
-        classes = len(network.classes)
-        most = affordable_passes(network.graph, network.preprocessing.shape, classes, features.width)
-        problem = Regression(features, truth, weights, classes, self.smoothing, network.task)
+        problem = Regression(features, truth, weights, len(network.classes), self.smoothing, network.task)
+        return self._solution(network, problem, features, deadline, start)
+
+    def _solution(
+        self,
+        network: Network,
+        problem: Regression,
+        features: FeatureFile,
+        deadline: float,
+        start: tuple[Array, Array] | None = None,
+    ) -> tuple[Array, Array]:
+        most = affordable_passes(network.graph, network.preprocessing.shape, len(network.classes), features.width)
         with self.observer.working("solving for the head", most * len(features)) as advance:
             for _ in islice(problem.passes(start), most):
                 advance(len(features))
@@ -212,7 +223,14 @@ class Fitter:
             return None
         most = max(MOST_OOD_IMAGES, 3 * len(session.network.classes))
         with self._ordered_features(session, "out-of-distribution statistics", most, math.inf) as (features, rows):
-            return _ood_statistics(features, self.samples.take(rows))
+            return self._ood_statistics(features, self.samples.take(rows))
+
+    def _ood_statistics(self, features: FeatureFile, samples: Samples) -> OodStatistics | None:
+        """OOD statistics with a provisional threshold, from the last fifth of the images held out of a trial fit."""
+        early = np.arange(len(samples)) < 0.8 * len(samples)
+        whole = fit_ood_statistics(features, samples.labels, np.ones_like(early))
+        trial = fit_ood_statistics(features, samples.labels, early) or whole
+        return with_threshold(whole, UNSEEN_FACTOR * distances_of(trial, features, ~early)) if whole and trial else None
 
     @contextmanager
     def _ordered_features(
@@ -247,11 +265,3 @@ def _k_fold_accuracy(
             for label, logits in zip(samples.truth[rows], x @ weight.T + bias, strict=True):
                 metrics.add(label, logits)
     return metrics.evaluation(()).accuracy if len(scored) else None
-
-
-def _ood_statistics(features: FeatureFile, samples: Samples) -> OodStatistics | None:
-    """OOD statistics with a provisional threshold, from the last fifth of the images held out of a trial fit."""
-    early = np.arange(len(samples)) < 0.8 * len(samples)
-    whole = fit_ood_statistics(features, samples.labels, np.ones_like(early))
-    trial = fit_ood_statistics(features, samples.labels, early) or whole
-    return with_threshold(whole, UNSEEN_FACTOR * distances_of(trial, features, ~early)) if whole and trial else None

@@ -52,6 +52,7 @@ class Stream(IntEnum):
     VIEW = 3
     DROPOUT = 4
     UNLABELLED = 5
+    REPLAY = 6
 
 
 def random_for(seed: int, stream: Stream, epoch: int = 0, place: int = 0) -> np.random.Generator:
@@ -97,6 +98,7 @@ class Recipe:
     refit_held_out: bool = False  # whether the head learns from the held-out images at the end
     teacher: str | None = None
     unlabelled: list[str] | None = field(default=None, hash=False)  # the paths that were given
+    replayed_classes: int = 0  # the model's first classes, which feature replay keeps without their images
 
     def __post_init__(self) -> None:
         counts = {"epochs": (0, 10**6), "batch_size": (1, 10**5), "accumulate": (1, 10**5), "seed": (0, None)}
@@ -172,6 +174,15 @@ class Recipe:
             "refit_held_out": not (scratch or keeps_head),
         }
         return cls(**(defaults | dict(choices)))
+
+    def for_replay(self, classes: int, choices: Mapping[str, Any]) -> "Recipe":
+        """Only the head learns. It keeps its calibration, since images of a few classes would give a biased one."""
+        if given := [name for name in ("epochs", "unlabelled", "teacher", "calibrate") if choices.get(name)]:
+            raise UsageError(
+                f"--{given[0]} needs the images that the model was trained on, or it would forget its classes. "
+                f"Add those images, or leave out --{given[0]}"
+            )
+        return replace(self, replayed_classes=classes, epochs=0, calibrate=False, refits_head=False)
 
     @property
     def frozen(self) -> str | None:

@@ -26,6 +26,7 @@ from resrun.training.head import Fitter
 from resrun.training.memory import plan_run, with_largest_image
 from resrun.training.outputs import Outputs
 from resrun.training.recipe import UNTRAINED_RATE, Recipe
+from resrun.training.replay import ReplayFitter
 from resrun.training.run import Run
 from resrun.training.splitting import Split
 from resrun.training.stepper import Stepper
@@ -85,14 +86,13 @@ class Setup:
             plan.stepper.prepare((len(ranks.share(batch)), *network.preprocessing.shape))
         session.backend.prepare()
 
-        weights = _class_weights(recipe, network.classes, training)
         how = recipe.augmentation, batch, recipe.seed, runtime.threads, plan.decode_bytes, ranks.share(batch)
         run = Run(
             stepper=plan.stepper,
             recipe=recipe,
             feed=Feed(training, network.preprocessing, *how),
             split=sides,
-            fitter=Fitter(training, weights, recipe.label_smoothing, recipe.seed, self.cache, self.observer),
+            fitter=self._fitter(network, training),
             outputs=self.outputs,
             observer=self.observer,
             fingerprint=fingerprint,
@@ -102,6 +102,11 @@ class Setup:
         if self.saved:
             _resume(run, self.saved)
         return run
+
+    def _fitter(self, network: Network, training: Samples) -> Fitter:
+        recipe, weights = self.recipe, _class_weights(self.recipe, network.classes, training)
+        fitter = Fitter(training, weights, recipe.label_smoothing, recipe.seed, self.cache, self.observer)
+        return ReplayFitter.of(fitter, network, recipe) if recipe.replayed_classes else fitter
 
 
 def with_network_defaults(recipe: Recipe, network: Network, choices: Mapping[str, Any], images: int) -> Recipe:

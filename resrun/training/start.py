@@ -79,11 +79,9 @@ def _refuse_lost_classes(given: Network, new: Network, dataset: Dataset) -> None
     lost = [name for name in lost if name not in map(str, new.label_numbers)]  # an integer that has got its name
     is_same_task = 2 * len(new_keys.keys() & old_keys.keys()) >= len(new_keys) and len(old_keys) < imagenet.CLASS_COUNT
     if lost and (given.trained_images or given.ood or (is_same_task and not given.is_unnamed)):
-        is_subset = new_keys.keys() <= old_keys.keys()
         raise DataError(
             f"{dataset.source} has no images of the model's classes {quoted_list(lost)}. "
-            "To keep those classes, add images of them"
-            f"{'; --keep-head keeps them too, but the model may forget them' * is_subset}. "
+            f"To keep those classes, {'give --add-classes' if given.ood else 'add images of them'}. "
             "To drop them, give --replace-classes"
         )
 
