@@ -1,6 +1,6 @@
 """What classifying and scoring give."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from resrun.system.display import MOST_SHOWN, data_frame, html_table
@@ -41,7 +41,7 @@ class Result(_Fields):
         """The object that `--format jsonl` prints."""
         if self.error is not None:
             return {"path": self.path, "error": self.error}
-        return {"path": self.path, "predictions": [asdict(prediction) for prediction in self.predictions]}
+        return {"path": self.path, "predictions": [vars(prediction).copy() for prediction in self.predictions]}
 
 
 @dataclass(frozen=True)
