@@ -56,7 +56,8 @@ class Batcher:
         future.add_done_callback(queue.start)  # which finds it waiting only if it was cancelled
         with queue.lock:
             queue.waiting[future] = _Submission(predictor, image, finish)
-            if not queue.is_scheduled:
+            # With no thread free, the next batch to end will see this image, so the dispatcher can sleep.
+            if not queue.is_scheduled and queue.threads < self._threads:
                 self._dispatcher.submit(self._dispatch_scheduled, queue)
                 queue.is_scheduled = True
         return future

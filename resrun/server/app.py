@@ -61,8 +61,7 @@ class Application:
             if message["type"] != "http.response.start":
                 return await send({**message, "more_body": True})
             route = self._patterns.get(scope.get("endpoint"), "other")  # the client's own text would grow the metrics
-            self._metrics.requests.labels(route, message["status"]).inc()
-            self._metrics.seconds.labels(route).observe(time.perf_counter() - start)
+            self._metrics.count_request(route, message["status"], time.perf_counter() - start)
             is_closing = "connection" in Headers(raw=message["headers"])
             return await send({**message, "headers": [*message["headers"], (b"x-content-type-options", b"nosniff")]})
 

@@ -1,6 +1,7 @@
 """Each route's work."""
 
 import asyncio
+import itertools
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
@@ -222,11 +223,24 @@ def _as_client_error(ask: Callable[[Any], T], argument: object) -> T:
 
 async def _unless_client_leaves(request: Request, futures: Sequence[Future[Any]]) -> None:
     """Wait for `futures`. If the client disconnects, cancel those not yet started, wait for the rest, and raise."""
-    done = asyncio.gather(*map(asyncio.wrap_future, futures), return_exceptions=True)
+    loop, done, finished = asyncio.get_running_loop(), asyncio.Event(), itertools.count(1)
     leaving = asyncio.ensure_future(request.receive())  # after the body, the only message is the disconnection
-    await asyncio.wait([done, leaving], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
-    if not leaving.cancel():
-        for future in futures:
+
+    def count(_: object) -> None:
+        if next(finished) == len(futures):  # waking the loop takes a system call, so only the last future does it
+            with suppress(RuntimeError):  # a second Ctrl-C has closed the loop
+                loop.call_soon_threadsafe(done.set)
+
+    def cancel_if_left(_: object) -> None:
+        for future in [] if leaving.cancelled() else futures:
             future.cancel()
-        await done
+
+    leaving.add_done_callback(cancel_if_left)
+    for future in futures:
+        future.add_done_callback(count)
+    try:
+        await done.wait()
+    finally:
+        has_left = not leaving.cancel()
+    if has_left:
         raise ClientDisconnect
