@@ -1,7 +1,6 @@
 """A model whose weights no other program can change, and the digest that names it."""
 
 import hashlib
-import json
 import os
 import tempfile
 import threading
@@ -15,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.errors import OutputError
-from resrun.graph.serialize import graph_to_json
 from resrun.models.formats.model_file import METADATA_KEY, save_network
 from resrun.models.formats.open_file import OpenFile
 from resrun.models.formats.table import format_of_file
@@ -29,7 +27,8 @@ _PIECE_BYTES = 1 << 20
 def private_copy(source: str, open_source: Callable[[], Network]) -> tuple[Network, str]:
     """The network of `source`, and its digest. The backend reads weights long after loading, so they are copied."""
     path = Path(os.path.expanduser(source))
-    file = OpenFile(path, held=False) if path.is_file() else None  # its reads fail if the path changes from now on
+    # Its reads fail if the path changes from now on.
+    file = OpenFile(path, held=False) if os.path.isfile(path) else None
     network = open_source()
     signature = network.signature and replace(network.signature, all_outputs=None)  # side branches are never served
     network = replace(network, weights=_Spool(network.weights).tensors(), signature=signature)
@@ -48,8 +47,8 @@ def _digest_of_file(file: OpenFile) -> str:
 def _digest_of_contents(network: Network) -> str:
     """For other formats, whose configs, class names and weights may lie in several files."""
     judging = network.thresholds, network.min_probability, network.ood and network.ood.to_json()
-    described = graph_to_json(network.graph), network.classes, vars(network.preprocessing), network.task.name, judging
-    digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
+    described = network.graph.nodes, network.classes, network.preprocessing, network.task.name, judging
+    digest = hashlib.sha256(ascii(described).encode())
     for name in sorted(network.graph.parameters):
         digest.update(network.weights[name].data)
     return f"sha256:{digest.hexdigest()}"

@@ -223,11 +223,11 @@ def _as_client_error(ask: Callable[[Any], T], argument: object) -> T:
 
 async def _unless_client_leaves(request: Request, futures: Sequence[Future[Any]]) -> None:
     """Wait for `futures`. If the client disconnects, cancel those not yet started, wait for the rest, and raise."""
-    loop, done, finished = asyncio.get_running_loop(), asyncio.Event(), itertools.count(1)
+    loop, done, others = asyncio.get_running_loop(), asyncio.Event(), itertools.count(len(futures) - 1, -1)
     leaving = asyncio.ensure_future(request.receive())  # after the body, the only message is the disconnection
 
     def count(_: object) -> None:
-        if next(finished) == len(futures):  # waking the loop takes a system call, so only the last future does it
+        if not next(others):  # waking the loop takes a system call, so only the last future does it
             with suppress(RuntimeError):  # a second Ctrl-C has closed the loop
                 loop.call_soon_threadsafe(done.set)
 

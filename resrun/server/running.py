@@ -66,6 +66,7 @@ def serve(request: Serve, observer: Observer) -> None:
             log.info("Pages from %s may call it.", ", ".join(access.origins))
         with _running(uvicorn.Server(config), listener) as ended:
             switch.service.warm_up()
+            switch.service.warm_up_batches()
             routes.is_ready = True
             log.info("Digest: %s", switch.service.digest)
             log.info("Serving %s at %s", name, url)

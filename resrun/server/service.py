@@ -148,16 +148,22 @@ class Service:
         return set(self._samples)
 
     def memory_plan(self, images: int) -> MemoryPlan | None:
-        """The plan with that many images queued. Raises BudgetError if one of the routes does not fit."""
-        for predictor, _ in self._samples.values():
+        """Make the usual plans, and describe that for `images` in the queue. Raises BudgetError if one does not fit."""
+        predictors = [predictor for predictor, _ in self._samples.values()]
+        for predictor in predictors:
             predictor.memory_plan(1)
-        return next(iter(self._samples.values()))[0].memory_plan(images)
+        for batch in range(1, BATCH):
+            predictors[0].memory_plan(batch * self.session.runtime.threads)
+        return predictors[0].memory_plan(images)
 
     def warm_up(self) -> None:
-        """Compile, pack the weights, and make the plans that the first requests would otherwise wait for."""
+        """Compile, pack the weights, and run each route once. Raises if the outputs are not finite."""
         self.session.backend.prepare()
         for predictor, image in self._samples.values():
             predictor.run(predictor.schedule(1), [image])[0]()
+
+    def warm_up_batches(self) -> None:
+        """Make the workspaces that the first concurrent requests would otherwise wait for."""
         predictor, image = next(iter(self._samples.values()))
         busy = predictor.schedule(BATCH * self.session.runtime.threads)
         for count in range(1, min(BATCH, busy.batch) + 1):

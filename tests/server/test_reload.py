@@ -18,9 +18,11 @@ import pytest
 from safetensors.numpy import save_file
 
 import resrun
+from resrun.data.images.preprocessing import Preprocessing
 from resrun.models.families.resnet import ResNetSpec
 from resrun.models.formats.model_file import save_network
 from resrun.models.initialize import fresh_weights
+from resrun.models.network import Network
 from resrun.server import private_copy
 from tests.commands import call, finish, start
 from tests.models.tiny import seeded_state, tiny_network
@@ -42,17 +44,20 @@ def reloaded(process):
     return next(line for line in process.stderr if re.match("Reloaded|error", line))
 
 
+def peak_of(process):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024
+
+
 def answer_of(path, photo):
     return [resrun.load(path).classify(photo, topk=5)[0].to_dict()]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_ten_reloads_under_16_clients_lose_nothing_and_keep_to_the_cap(photo):
-    """The cap has no room for two of these models, which take 28 MB each."""
     expected = {}
     for seed, classes in enumerate(["abc", "defg"]):
-        graph = ResNetSpec("basic", (1, 1), stem_width=288).graph(len(classes))
-        network = replace(tiny_network(), graph=graph, weights=fresh_weights(graph, seed), classes=tuple(classes))
+        graph = ResNetSpec("basic", (5,), stem_width=288).graph(len(classes))
+        network = Network("wide", graph, fresh_weights(graph, seed), tuple(classes), Preprocessing().adjusted(16))
         save_network(network, path := Path(f"{seed}.safetensors"))
         model = resrun.load(path)
         expected[digest_of(path)] = model.classify(photo)[0].predictions, model(model.preprocess([photo]))[0]
@@ -76,6 +81,8 @@ def test_ten_reloads_under_16_clients_lose_nothing_and_keep_to_the_cap(photo):
     with spawned(*flags, f"--memory={cap}MB") as (process, server, _), ThreadPoolExecutor(16) as pool:
         clients = [pool.submit(client, number) for number in range(16)]
         try:
+            until(lambda: answered.total() >= 100 or any(each.done() for each in clients))
+            with_one_model = peak_of(process)
             for turn in range(1, 11):
                 shutil.copyfile(f"{turn % 2}.safetensors", LIVE)  # in place, as cp does
                 answered[digest := digest_of(LIVE)] = 0
@@ -86,8 +93,8 @@ def test_ten_reloads_under_16_clients_lose_nothing_and_keep_to_the_cap(photo):
         for each in clients:
             each.result()
         assert server.metric("resrun_reloads_total", outcome="succeeded") == 10
-        peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024
-    assert peak <= cap * 10**6
+        assert peak_of(process) <= cap * 10**6
+        assert peak_of(process) - with_one_model < 0.7 * LIVE.stat().st_size  # two were never in memory
 
 
 def test_a_bad_file_leaves_the_old_model_and_a_good_one_brings_its_own_threshold(tiny_file, photo):

@@ -6,7 +6,8 @@ const GATEWAY_STATUSES = [502, 503, 504];
 const [target, choose, files, chooseFolder, folder, login, keyBox, status, retry, notice, results] =
   "target choose files choose-folder folder login key status retry notice results"
     .split(" ").map(id => document.getElementById(id));
-const options = [...new URLSearchParams(location.search)].filter(([name]) => ["topk", "min_probability"].includes(name));
+const options = [...new URLSearchParams(location.search)]
+  .filter(([name]) => ["topk", "min_probability"].includes(name));
 const cards = [], queue = [], sending = new Set();
 let key = "";
 let server = "unknown";  // or "probing", "away", "locked" or "ready"
@@ -129,7 +130,7 @@ async function classify(card) {
 
 function resultOf(response, text, file) {
   const size = `${(file.size / 1e6).toFixed(1)} MB`;
-  if (!response) throw Error(`the connection broke ${BROKEN_TRIES} times. Its ${size} may be too much for this link or a proxy`);
+  if (!response) throw Error(`the connection kept breaking. Its ${size} may be too much for this link or a proxy`);
   let answer;
   try {
     answer = JSON.parse(text);
@@ -151,7 +152,7 @@ login.onsubmit = event => {
   choose.focus();
   advance();
 };
-addEventListener("paste", ({clipboardData}) => clipboardData.files.length && dropped(clipboardData).then(add));
+addEventListener("paste", ({clipboardData}) => clipboardData.files.length && add(named(clipboardData.files)));
 addEventListener("dragover", event => { event.preventDefault(); target.classList.add("over"); });
 addEventListener("dragleave", () => target.classList.remove("over"));
 addEventListener("drop", event => {
