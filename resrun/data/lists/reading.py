@@ -30,12 +30,12 @@ _UNLABELLED = "N/A"
 _MOST_CACHED = 1024
 
 
-def read_paths(source: str, options: ListOptions = DEFAULT_OPTIONS) -> Sequence[str]:
-    """The images that a list names, in order; `-` is standard input.
+def read_paths(source: str, options: ListOptions = DEFAULT_OPTIONS, piped: bytes | None = None) -> Sequence[str]:
+    """The images that a list names, in order; `-` is standard input, whose text may be given as `piped`.
 
     Labels are ignored. A missing file is returned like any other, so that loading reports it by name.
     """
-    _log_table(table := parse_table(source, options))
+    _log_table(table := parse_table(source, options, piped))
     return paths_in(table)
 
 

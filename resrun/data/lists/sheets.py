@@ -16,11 +16,11 @@ _JSON_SUFFIXES = ".json", ".jsonl", ".ndjson"
 _MOST_COLUMNS = 100_000
 
 
-def texts_of(source: str) -> list[ListText]:
+def texts_of(source: str, piped: bytes | None = None) -> list[ListText]:
     """A list as the text of a table: one text for each sheet of a workbook, and one for any other file."""
     if suffix_of(source) in (".xlsx", ".xlsm"):
         return _sheets(source)
-    text = ListText(source)
+    text = ListText(source, piped=piped)
     if suffix_of(source) not in _JSON_SUFFIXES and not next(_json_lines(text), "").startswith('{"'):
         return [text]
     titles = list(dict.fromkeys(title for record in _records(text) for title in record))

@@ -150,9 +150,11 @@ class Table:
         return None if is_columns and (combine or options.label_column) else (start + before, after)
 
 
-def parse_table(source: str, options: ListOptions) -> Table:
+def parse_table(source: str, options: ListOptions, piped: bytes | None = None) -> Table:
     """The table in a list, or in the sheet of a workbook that names images. `-` is standard input."""
-    texts = [text for text in texts_of(source) if text.sample and not (text.sheet and options.ignores(text.sheet))]
+    texts = [
+        text for text in texts_of(source, piped) if text.sample and not (text.sheet and options.ignores(text.sheet))
+    ]
     if not texts:
         raise DataError(f"{'standard input' if source == '-' else source} lists no images")
     tables = [Table(text, find_paths(text, options), options) for text in texts]

@@ -25,11 +25,15 @@ class ListText:
     """The text of a list. It is decoded a line at a time on each pass, and kept in memory only if it is no plain file.
 
     `converted` stands for a file that is no text table. It is UTF-8 with tabs, and its first line has the number 0.
+    `piped` is the text of standard input, if the caller has read it.
     """
 
-    def __init__(self, source: str, converted: bytes | None = None, sheet: str = "") -> None:
+    def __init__(
+        self, source: str, converted: bytes | None = None, sheet: str = "", piped: bytes | None = None
+    ) -> None:
         self.name, self.sheet = "standard input" if source == "-" else source, sheet
-        data = read_bytes(source, self.name) if converted is None else converted
+        data = converted if piped is None else piped
+        data = read_bytes(source, self.name) if data is None else data
         self.encoding = _find_encoding(data, self.name) if converted is None else "utf_8"
         self._length = max(data.count(b"\n"), data.count(b"\r"))
         self._bytes = None if converted is None and source != "-" and os.path.isfile(source) else data
