@@ -2,10 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from resrun.engine.trace import ChromeTrace, Trace
@@ -18,23 +19,28 @@ from resrun.jobs.sinks.delivery import Delivery, Sink
 from resrun.jobs.sinks.fingerprint import fingerprint
 from resrun.jobs.sinks.formats import AFTER_PATH, JUDGED_COLUMNS, Formatter
 from resrun.jobs.sinks.lines import check_text_output
-from resrun.jobs.sinks.rows import ResumableRows, StreamedRows
+from resrun.jobs.sinks.rows import ResumableRows, StreamedRows, continuing
 from resrun.models.results import Result, reason_of
 from resrun.runtime.answers import Ranking
 from resrun.runtime.observer import Observer
 from resrun.runtime.predictor import ImageOptions
 from resrun.system.outputs import OutputFile
-from resrun.system.text import terminal_width
+from resrun.system.text import counted, terminal_width
 
 log = logging.getLogger("resrun")
+
+LIVE_COUNT, LIVE_PATH_WIDTH = 10**6, 48  # what is planned for, while standard input is still coming
 
 
 def classify(request: Classify, observer: Observer) -> int:
     """Classify the images, and write the results to each requested output. Returns how many images failed."""
     to, glow, rejection, sort_into = request.destination, request.glow, request.rejection, request.sort_into
     resumable = _validate_request(request)
-    images = replace(Images.given("classify", request.inputs), most=glow.max_images, copies=sort_into)
+    may_be_live = request.append or not (resumable and to.resume and resumable.is_unfinished)
+    images = replace(Images.given("classify", request.inputs, may_be_live), copies=sort_into)
+    images = images if request.append else replace(images, most=glow.max_images)
     count, widest = images.survey()
+    count, widest = (LIVE_COUNT, max(widest, LIVE_PATH_WIDTH)) if images.live else (count, widest)
     session = open_session(request.model, request.resources)
     network = session.network
     network.require_scores()
@@ -48,10 +54,12 @@ def classify(request: Classify, observer: Observer) -> int:
     )
     with ExitStack() as stack:
         resuming = resumable and stack.enter_context(journal.claim(resumable))
+        if resumable and (resuming or request.append) and resumable.path.exists():
+            formatter = continuing(formatter, resumable.path)
         trace = stack.enter_context(_tracing(glow.trace_path, bool(glow.auto_instrument)))
         batch_size = request.decoding.batch_size or (1 if glow.num_devices else None)
         options = ImageOptions(network.preprocessing, request.decoding.exact_jpeg, batch_size, glow.num_devices, trace)
-        options = replace(options, only=not to.report)
+        options = replace(options, only=not (to.report or images.live or request.append))
         predictor, sinks = ranking.predictor(session, options), list[Sink[Result]]()
         if to.report:  # before the plan, which must leave room for it
             from resrun.jobs.sinks.report import Report, ReportSink
@@ -63,13 +71,30 @@ def classify(request: Classify, observer: Observer) -> int:
             observer.planned(plan)
         session.backend.prepare()
 
+        def classifying(paths: Iterable[str]) -> Iterator[Result]:
+            return (ranking(*each) for each in predictor.map(paths))
+
         rows: Sink[Result] = StreamedRows(formatter, to.output)
         earlier: Iterator[Result] = iter(())
         if resumable:
             settings = fingerprint(predictor) | {"--format": request.format, "--topk": request.topk}
-            settings |= {"--min-probability": least, "--sort-into": sort_into and os.path.realpath(sort_into)}
-            settings |= {"--reject-unknown": rejection.reject_unknown}
-            rows = ResumableRows(formatter, resumable.path, settings, bool(resuming))
+            settings |= {"--min-probability": least, "--reject-unknown": rejection.reject_unknown}
+        if resumable and request.append:
+            from resrun.jobs.sinks.appending import appending_to
+
+            rows = appended = stack.enter_context(
+                appending_to(resumable.path, formatter, settings, ranking, classifying)
+            )
+            images = replace(images, is_wanted=appended.lacks, most=glow.max_images)
+            if not images.live:
+                count = sum(1 for _ in images)
+                log.info("%s to add to %s.", counted(count, "image"), resumable.path)
+            for report_sink in sinks:
+                for number, result in enumerate(appended.earlier()):
+                    report_sink.take(number, result)
+        elif resumable:
+            settings |= {"--sort-into": sort_into and os.path.realpath(sort_into)}
+            rows = ResumableRows(formatter, resumable.path, settings)
             if resuming:
                 recalled = rows.text.earlier(images, network.classes)
                 earlier = (ranking.judged(each, bool(reason_of(each))) for each in recalled)
@@ -79,10 +104,10 @@ def classify(request: Classify, observer: Observer) -> int:
 
             sorting = sorting_into(sort_into, network.classes, images.paths, ranking.uses_thresholds)
             sinks.insert(0, stack.enter_context(sorting))
-        delivery = Delivery(sinks, count, observer)
+        carry_on = "Repeat the command" if request.append else "Give --resume"
+        delivery = Delivery(sinks, 0 if images.live else count, observer, carry_on)
         delivery.recall(earlier)
-        outcomes = predictor.map(images.after(delivery.done))
-        delivery.deliver((ranking(*each) for each in outcomes), "Classified", to.output)
+        delivery.deliver(chain.from_iterable(map(classifying, images.bursts(delivery.done))), "Classified", to.output)
     return delivery.failed
 
 
@@ -95,9 +120,15 @@ def _validate_request(request: Classify) -> OutputFile | None:
     if request.rejection.min_probability is not None:
         checked_number("--min-probability", request.rejection.min_probability, most=1)
     inputs = request.model.model, request.model.class_names, *request.inputs.named
-    if output := to.output and journal.journaled(to.output, to.overwrite, to.resume):
+    if request.append and to.overwrite:
+        raise UsageError("--append keeps the output, and --overwrite replaces it: give one of them")
+    if output := to.output and journal.journaled(
+        to.output, to.overwrite or request.append, to.resume and not request.append
+    ):
         check_text_output(output, inputs)
     resumable = output if output and journal.can_keep_journal(output.path) else None
+    if request.append and not (resumable and request.format in ("csv", "jsonl")):
+        raise UsageError("--append needs an --output that is a .csv or .jsonl file, in a folder that can be written")
     if to.resume and not resumable:
         raise UsageError("--resume needs the --output of the run to carry on: a file, in a folder that can be written")
     if trace_path:
@@ -105,7 +136,9 @@ def _validate_request(request: Classify) -> OutputFile | None:
     if to.report:
         from resrun.jobs.sinks.report import check_report
 
-        check_report(to.report, to, inputs, to.output, trace_path, request.sort_into)
+        check_report(
+            to.report, replace(to, resume=to.resume or request.append), inputs, to.output, trace_path, request.sort_into
+        )
     if request.sort_into:
         from resrun.jobs.sinks.sorting import check_destination
 

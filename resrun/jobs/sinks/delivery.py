@@ -33,10 +33,15 @@ class Sink(Generic[R]):
 
 
 class Delivery(Generic[R]):
-    """Hands each image's result to the sinks in turn. A sink that cannot `recall` must precede the output's."""
+    """Hands each image's result to the sinks in turn. A sink that cannot `recall` must precede the output's.
 
-    def __init__(self, sinks: Sequence[Sink[R]], count: int, observer: Observer) -> None:
-        self._sinks, self._count, self._observer = sinks, count, observer
+    `count` is 0 if it is unknown. `carry_on` says how to continue an interrupted output.
+    """
+
+    def __init__(
+        self, sinks: Sequence[Sink[R]], count: int, observer: Observer, carry_on: str = "Give --resume"
+    ) -> None:
+        self._sinks, self._count, self._observer, self._carry_on = sinks, count, observer, carry_on
         self.done = self.failed = 0
 
     def recall(self, earlier: Iterable[Result]) -> None:
@@ -63,8 +68,9 @@ class Delivery(Generic[R]):
                     self._tally(result)
                     advance(1)
         except KeyboardInterrupt:
-            advice = " Give --resume to carry on." if output and output.is_file() else ""
-            log.warning("Interrupted after %s of %s images.%s", f"{self.done:,}", f"{self._count:,}", advice)
+            advice = f" {self._carry_on} to carry on." if output and output.is_file() else ""
+            share = f"{self.done:,} of {self._count:,} images" if self._count else counted(self.done, "image")
+            log.warning("Interrupted after %s.%s", share, advice)
             raise
         summary = f"{did} {self.done - self.failed:,} of {self.done:,} in {time.perf_counter() - start:.1f} s"
         if self.done > 1 or output:

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Mapping
 from dataclasses import asdict
 
 import numpy as np
@@ -33,3 +34,16 @@ def fingerprint(predictor: Predictor) -> dict[str, object]:
         "--backend": predictor.session.runtime.backend,
         "--precision bfloat16": predictor.session.runtime.bfloat16,
     }
+
+
+def changes(before: Mapping[str, object], now: Mapping[str, object]) -> str:
+    """How settings differ from those that were stored as JSON, in words. Empty if they do not."""
+    return "; ".join(
+        f"{name} was {_shown(before.get(name))} and is now {_shown(value)}"
+        for name, value in json.loads(json.dumps(now)).items()
+        if _shown(before.get(name)) != _shown(value)  # a switch that an older release lacked was off
+    )
+
+
+def _shown(value: object) -> str:
+    return "not given" if value is None or value is False else "given" if value is True else str(value)

@@ -16,6 +16,7 @@ JUDGED_COLUMNS = UNSURE, "reason"
 LABEL_WIDTH, NARROWEST_PATH = 24, 20
 AFTER_PATH = LABEL_WIDTH + 10  # columns
 
+_KEPT_IN_CSV = "\t\n\r"
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?[0-9.]+")
 
@@ -32,6 +33,16 @@ class Formatter:
 
     def header(self) -> list[str]:
         return [csv_line([*CSV_HEADER, *self.judged_columns])] if self.name == "csv" else []
+
+    def header_text(self) -> str:
+        return "".join(f"{line}\n" for line in self.header())
+
+    def text(self, number: int, result: Result) -> str:
+        return "".join(f"{line}\n" for line in self.lines(number, result))
+
+    def written_path(self, path: str) -> str:
+        """The path as a reader of csv or jsonl gets it back."""
+        return printable(csv_path(path), keep=_KEPT_IN_CSV) if self.name == "csv" else path
 
     def lines(self, number: int, result: Result) -> Iterator[str]:
         """One image's lines of output. A failed image has a line in csv and jsonl only."""
@@ -76,7 +87,7 @@ def _csv_rows(result: Result) -> Iterator[tuple[object, ...]]:
 
 def csv_line(cells: Iterable[object]) -> str:
     """One row, in which a spreadsheet finds no formula."""
-    texts = (printable(str(cell), keep="\t\n\r") for cell in cells)
+    texts = (printable(str(cell), keep=_KEPT_IN_CSV) for cell in cells)
     line = io.StringIO()
     csv.writer(line).writerow(f"'{t}" if _FORMULA.match(t) and not _NUMBER.fullmatch(t) else t for t in texts)
     return line.getvalue().removesuffix("\r\n")

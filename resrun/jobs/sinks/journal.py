@@ -16,6 +16,7 @@ from typing import IO, Any, NamedTuple
 
 from resrun.data import files
 from resrun.errors import DataError, UsageError, writing
+from resrun.jobs.sinks.fingerprint import changes
 from resrun.models.results import JudgedResult, Prediction, Result, reason_of
 from resrun.system.atomic import remove_drafts, replacing
 from resrun.system.outputs import OutputFile
@@ -60,7 +61,7 @@ class JournaledText:
     def __init__(self, path: Path, header: str, settings: Mapping[str, Any], output: Path | None = None) -> None:
         self._path, self._header, self._output = path, header.encode(), output or path
         self._journal = journal_of(self._output)
-        self._settings = json.loads(json.dumps(settings))
+        self._settings = settings
         self._text_kept = self._journal_kept = 0  # the bytes that `earlier` found sound
 
     def earlier(self, images: Iterable[str], classes: Sequence[str]) -> Iterator[Result]:
@@ -95,13 +96,8 @@ class JournaledText:
             before = dict(json.loads(line))
         except (ValueError, TypeError):
             raise self.refusal(f"{self._journal.name} is damaged") from None
-        changes = [
-            f"{name} was {_shown(before.get(name))} and is now {_shown(value)}"
-            for name, value in self._settings.items()
-            if _shown(before.get(name)) != _shown(value)  # a switch that an older release lacked was off
-        ]
-        if changes:
-            raise self.refusal("; ".join(changes))
+        if changed := changes(before, self._settings):
+            raise self.refusal(changed)
 
     def _checked_image(self, path: str | None, number: int, entry: _Entry) -> str:
         if path is None:
@@ -163,7 +159,3 @@ def _file_checksums(path: str) -> tuple[int, int]:
 def _put(file: IO[bytes], data: bytes) -> None:
     file.write(data)
     file.flush()
-
-
-def _shown(value: object) -> str:
-    return "not given" if value is None or value is False else "given" if value is True else str(value)

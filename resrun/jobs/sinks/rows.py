@@ -31,11 +31,9 @@ class StreamedRows(Sink[Result]):
 
 
 class ResumableRows(Sink[Result]):
-    def __init__(self, formatter: Formatter, output: Path, settings: dict[str, object], resuming: bool) -> None:
-        if resuming and _lacks_reasons(output):
-            formatter = replace(formatter, judged_columns=formatter.judged_columns[:1])
+    def __init__(self, formatter: Formatter, output: Path, settings: dict[str, object]) -> None:
         self._formatter = formatter
-        self.text = JournaledText(output, "".join(f"{line}\n" for line in formatter.header()), settings)
+        self.text = JournaledText(output, formatter.header_text(), settings)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -43,11 +41,12 @@ class ResumableRows(Sink[Result]):
             yield
 
     def take(self, number: int, result: Result) -> None:
-        self._append(result, "".join(f"{line}\n" for line in self._formatter.lines(number, result)))
+        self._append(result, self._formatter.text(number, result))
 
 
-def _lacks_reasons(output: Path) -> bool:
-    """Whether this is a CSV that 0.1.0 began, whose last column is `unsure`."""
+def continuing(formatter: Formatter, output: Path) -> Formatter:
+    """The formatter for more rows of `output`. In a CSV that 0.1.0 began, the last column is `unsure`."""
     header = f"{csv_line([*CSV_HEADER, UNSURE])}\n".encode()
     with output.open("rb") as file:
-        return file.read(len(header)) == header
+        lacks_reasons = file.read(len(header)) == header
+    return replace(formatter, judged_columns=formatter.judged_columns[:1]) if lacks_reasons else formatter
