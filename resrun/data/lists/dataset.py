@@ -3,8 +3,8 @@
 import re
 import unicodedata
 from array import array
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
 from resrun.data.lists.names import NO_LABEL
@@ -43,6 +43,7 @@ class Dataset:
     names_files: tuple[str, ...] = ()  # beside it, which may name its classes
     unit: str = "line"  # what `lines` count. A Python object has rows
     declared_classes: tuple[str, ...] = ()  # a ClassLabel's names, in the order of its integers
+    corrections: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of any split. No label drops the path
 
     def __len__(self) -> int:
         return len(self.paths)
