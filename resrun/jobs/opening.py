@@ -59,10 +59,14 @@ class _OpenOrder:
     checksums: dict[str, int]
 
 
+def model_name(source: object, network: Network) -> str:
+    """A fine-tuned network keeps its architecture's name, so only its file tells it from the others."""
+    return network.name if source == network.name else f"{source} ({network.name})"
+
+
 def log_model(choice: ModelChoice, network: Network) -> None:
-    name = choice.model if choice.model == network.name else f"{choice.model} ({network.name})"
     classes = f"{len(network.classes):,} classes" if network.classes else "no classifier"
-    log.info("Model: %s, %s, %d pixels.", name, classes, network.preprocessing.size)
+    log.info("Model: %s, %s, %d pixels.", model_name(choice.model, network), classes, network.preprocessing.size)
 
 
 def open_model(source: Session | ModelSource, overrides: Overrides, runtime: Runtime) -> Network:
@@ -82,7 +86,7 @@ def open_session(choice: ModelChoice, resources: Resources, is_logged: bool = Tr
     if runtime.ranks.size > 1:
         order = _OpenOrder(choice.model, overrides, checksums(network.weights))
         list(runtime.ranks.map(lambda _, nothing: nothing, order, (), 1))
-    return Session(network, runtime)
+    return Session(network, runtime, name=model_name(choice.model, network))
 
 
 class Assistant:

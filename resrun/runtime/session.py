@@ -44,8 +44,8 @@ T = TypeVar("T")
 class Session:
     """A network with its backend and memory budget. Thread-safe. Given a `budget`, it shares another session's."""
 
-    def __init__(self, network: Network, runtime: Runtime, budget: Budget | None = None) -> None:
-        self.network, self.runtime = network, runtime
+    def __init__(self, network: Network, runtime: Runtime, budget: Budget | None = None, name: str = "") -> None:
+        self.network, self.runtime, self._name = network, runtime, name
         self._budget = budget or self._measured_budget()
         self._reservations: dict[str, Reservation] = {}
         self.turn = PerProcess(threading.RLock)  # held through a training step, so that a new call waits for it
@@ -95,7 +95,7 @@ class Session:
 
     @property
     def name(self) -> str:
-        return self.network.name
+        return self._name or self.network.name
 
     @property
     def summary(self) -> str:
