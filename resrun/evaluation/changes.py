@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from resrun.data.lists.dataset import plain_label
 from resrun.data.lists.labels import spelling_key
@@ -20,6 +20,15 @@ from resrun.runtime.session import Session
 from resrun.runtime.white_level import preprocessing_for
 
 BYTES_PER_IMAGE = 400  # its path, and the old model's answer
+
+
+class Difference(NamedTuple):
+    """How one image's answer differs from the old model's."""
+
+    before: str
+    change: Literal["fixed", "broken"] | None  # of the whole answer
+    fixed: tuple[int, ...]  # the classes under which it counts as fixed
+    broken: tuple[int, ...]
 
 
 class Comparison:
@@ -71,12 +80,22 @@ class Comparison:
             self._answers.append(
                 ChangedAnswer(path, self._joined(true), self._joined(before), self._joined(after), change)
             )
+        if difference := self._difference(true, before, after):
+            self._fixed.update(difference.fixed)
+            self._broken.update(difference.broken)
+
+    def difference(self, path: str, label: Any, logits: Array) -> Difference | None:
+        """None if nothing was fixed or broken in this image."""
+        return self._difference(*self._sets(path, label, logits)) if path in self._before else None
+
+    def _difference(self, true: set[int], before: set[int], after: set[int]) -> Difference | None:
+        change, changed = _change(true, before, after), before ^ after
         if self._network.task.multi_label:
-            changed = {index for index in before ^ after if index < len(self._network.classes)}
-            self._fixed.update(changed - (after ^ true))
-            self._broken.update(changed & (after ^ true))
-        elif change:
-            (self._fixed if change == "fixed" else self._broken).update(true)
+            changed = {index for index in changed if index < len(self._network.classes)}
+        else:
+            changed &= true
+        fixed, broken = tuple(changed - (after ^ true)), tuple(changed & (after ^ true))
+        return Difference(self._joined(before), change, fixed, broken) if change or changed else None
 
     def cells(self, path: str, label: Any, logits: Array) -> tuple[str, str]:
         """An image's old answer and its change, for a CSV."""

@@ -129,6 +129,11 @@ class Changes:
         worst = sorted(self.classes, key=lambda each: each.fixed - each.broken)
         return html_table(caption, [vars(each) for each in worst if each.fixed or each.broken][:MOST_SHOWN])
 
+    @property
+    def could_be_chance(self) -> bool:
+        """Whether the models differ in accuracy, but not significantly at the 5% level."""
+        return self.fixed != self.broken and self.p_value > 0.05
+
 
 @dataclass(frozen=True)
 class Evaluation:

@@ -19,7 +19,6 @@ from resrun.system.text import counted, printable, table
 
 MOST_ROWS = 20  # that a terminal shows at once
 LARGEST_MATRIX = 2000
-SIGNIFICANT = 0.05
 _COLUMNS = "index", "label", "images", "precision", "recall", "f1"
 
 
@@ -82,7 +81,7 @@ def _changes(changes: Changes, width: int | None) -> str:
         f"Against {printable(changes.against)}: {changes.fixed:,} fixed and {changes.broken:,} broken. "
         f"Right answers went from {changes.before:.1%} to {changes.after:.1%}."
     )
-    if changes.fixed != changes.broken and changes.p_value > SIGNIFICANT:
+    if changes.could_be_chance:
         lines.append(f"That difference could be chance (McNemar's p = {changes.p_value:.2f}).")
     return "\n".join(lines)
 
