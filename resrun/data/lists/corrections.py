@@ -31,7 +31,8 @@ class Correction(NamedTuple):
     label: str  # empty to drop the image
 
 
-def read_corrections(file: str) -> list[Correction]:
+def read_corrections(file: str, classes: Set[str]) -> list[Correction]:
+    """A label such as `N/A` is empty, unless it is one of the `classes`."""
     text, problems = ListText(file), Problems(file)
     for delimiter in ",;\t":
         rows = text.rows(delimiter)
@@ -51,14 +52,16 @@ def read_corrections(file: str) -> list[Correction]:
             problems.add(line, f"{quoted(written.strip())} is not a path and a label", advice)
         elif [cell.lower() for cell in cells] != COLUMNS:  # the header comes again where files were concatenated
             label = _ESCAPED_FORMULA.sub("", "".join(cells[1:]))
-            corrections.append(Correction(line, cells[0], "" if missing_among([label]) else plain_label(label)))
+            corrections.append(
+                Correction(line, cells[0], "" if missing_among([label]) - classes else plain_label(label))
+            )
     problems.raise_if_any()
     return corrections
 
 
 def corrected(file: str, used: Sequence[Dataset], splits: Iterable[Dataset]) -> list[Dataset]:
     """The `used` data sets with their corrections. A row may also name an image of their other `splits`."""
-    corrections, problems = read_corrections(file), Problems(file)
+    corrections, problems = read_corrections(file, set(chain(*(each.labels for each in used)))), Problems(file)
     matches = _matches(corrections, used, file)
     if any(os.path.abspath(each.path) not in map(os.path.abspath, matches[each]) for each in corrections):
         matches = _matches(corrections, [*used, *splits], file)
