@@ -25,21 +25,27 @@ log = logging.getLogger("resrun")
 
 COLUMNS = tuple(column.name for column in fields(Finding))
 
+Classes = tuple[tuple[str, ...], tuple[str, ...]]  # of the training images, and of the validation images
+
 
 def audit(request: Audit, observer: Observer) -> None:
-    to, inputs = request.destination, (request.inputs.data, request.val, request.model.model)
+    to = request.destination
+    inputs = request.inputs.data, request.val, request.model.model, request.inputs.lists.corrections
     if to.output:
         check_text_output(OutputFile(to.output, to.overwrite), inputs)
     if to.report:
         from resrun.jobs.sinks.report import check_report
-        from resrun.report.findings import write_findings
+        from resrun.report.findings import Audited, write_findings
 
         check_report(to.report, to, inputs, to.output)
     dataset, val = read_for_training(request.inputs.data, request.val, request.inputs.lists, holds_out=False)
     session = open_session(request.model, auto_by_default(request.resources))
-    found = findings_in(dataset, val, session, observer)
+    classes = _classes_of(dataset, val)
+    found = findings_in(dataset, val, session, observer, classes)
     counts = ", ".join(f"{kind} {count:,}" for kind, count in Counter(each.finding for each in found).items())
     log.info("Findings among %s: %s.", counted(len(dataset), "image"), counts or "none")
+    if not val:
+        log.info("Leaks: not checked, as there is no validation set. Give one with --val.")
     try:
         with lines_to(to.output) as write:
             if to.output:
@@ -50,13 +56,25 @@ def audit(request: Audit, observer: Observer) -> None:
                 write(table([COLUMNS, *(tuple(printable(str(cell)) for cell in astuple(each)) for each in found)]))
     finally:
         if to.report:  # even if the reader of those lines has gone, as `head` does
-            write_findings(to.report, request.inputs.data, len(dataset), found, session, observer)
+            names = list(dict.fromkeys(chain(*classes)))
+            audited = Audited(request.inputs.data, len(dataset), names, found, bool(val), dataset.corrections)
+            write_findings(to.report, audited, _corrections_row, session, observer)
             log.info("Wrote the report %s.", to.report)
 
 
-def findings_in(dataset: Dataset, val: Dataset | None, session: Session, observer: Observer) -> list[Finding]:
+def _corrections_row(path: str, label: str) -> str:
+    return csv_line([csv_path(path), label])
+
+
+def _classes_of(dataset: Dataset, val: Dataset | None) -> Classes:
+    return new_classes(dataset), new_classes(val) if val else ()
+
+
+def findings_in(
+    dataset: Dataset, val: Dataset | None, session: Session, observer: Observer, both_classes: Classes | None = None
+) -> list[Finding]:
     """Audit the training and validation images with the model. Each set numbers its own classes."""
-    classes, val_classes = new_classes(dataset), new_classes(val) if val else ()
+    classes, val_classes = both_classes or _classes_of(dataset, val)
     preprocessing = preprocessing_for(session, chain(dataset.paths, val.paths if val else ()))
     session.network = replace(session.network, preprocessing=preprocessing)
     held = Samples(val.paths, label_indices(val, val_classes, {})) if val else None

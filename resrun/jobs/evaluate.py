@@ -58,7 +58,7 @@ def evaluate(request: Evaluate, observer: Observer) -> int:
         logits = session.network.scoring_graph.outputs[0]
         options = report.watching(len(samples), partial(Predictor, session, output=logits)).options
     with ExitStack() as stack:
-        listeners: list[Listener] = [report.scored] if report else []
+        listeners: list[Listener] = [partial(report.scored, comparison=comparison)] if report else []
         listeners += [comparison] if comparison else []
         if request.predictions:
             listeners.append(stack.enter_context(predictions_to(request.predictions, session.network, comparison)))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from resrun.evaluation.samples import Unreadable
 from resrun.evaluation.scoring import score
-from resrun.jobs.opening import runtime_of
+from resrun.jobs.opening import model_name, runtime_of
 from resrun.jobs.prepare_run import prepare
 from resrun.jobs.requests import Train
 from resrun.models.families.table import DEFAULT_MODEL
@@ -17,7 +17,7 @@ from resrun.runtime.session import Session
 from resrun.system.atomic import remove_drafts
 from resrun.system.signals import terminate_as_interrupt
 from resrun.training.finishing import BestEpoch, Trained, run_to_end
-from resrun.training.history import saved_epoch
+from resrun.training.history import saved_epoch, why_saved
 from resrun.training.outputs import claim
 
 __all__ = ["Trained", "train"]
@@ -35,6 +35,8 @@ def train(request: Train, observer: Observer, saved: Callable[[Trained], None] =
         ranks.lead(lambda: check_report(page, to, inputs))
 
     def show(result: Trained, best: BestEpoch) -> None:
+        if why := why_saved(result.history, len(best.scored), best.is_unseen):
+            log.info("%s", why)
         saved(result._replace(unreadable=left_out.count))
         if to.report:
             _write_report(to.report, request.inputs.data, result, best, left_out, observer)
@@ -62,7 +64,9 @@ def _write_report(
     # Scored once more, since the best epoch need not be the last, nor even of this process.
     evaluation = score(best.session, best.scored, None, observer, report.scored)
     facts = {
-        "Saved": f"{result.path}, after epoch {saved_epoch(result.history).epoch:g} of {best.recipe.epochs:,}",
+        "Model": model_name(result.path, best.session.network),
+        "Started from": f"{best.recipe.model}{', with random weights' * best.recipe.from_scratch}",
+        "Saved": f"after epoch {saved_epoch(result.history).epoch:.4g} of {best.recipe.epochs:,}",
         "Learning rate": f"{best.recipe.lr:.3g}",
         "Scored on": result.scored_on,
     } | ({"Teacher": best.recipe.teacher} if best.recipe.teacher else {})
@@ -71,4 +75,5 @@ def _write_report(
         headline = {} if best.estimate is None else {"Cross-validated": best.estimate}
         notes += ["Too few images could be held out, so all that follows is of training images."]
     notes += [] if result.finished else ["The run stopped at its time limit. --resume carries it on."]
-    report.write("Trained on", subject, evaluation, history=result.history, headline=headline, facts=facts, notes=notes)
+    run = {"history": result.history, "why_saved": why_saved(result.history, len(best.scored), best.is_unseen)}
+    report.write("Trained on", subject, evaluation, headline=headline, facts=facts, notes=notes, **run)

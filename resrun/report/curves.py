@@ -35,7 +35,10 @@ def thinned(history: Sequence[Epoch]) -> list[Epoch]:
 
 def charts(epochs: Sequence[Epoch]) -> list[Chart]:
     losses, shares = [(e.train_loss, e.val_loss) for e in epochs], [(e.train_top1, e.val_top1) for e in epochs]
-    return [_chart("Loss", epochs, losses, 1, ""), _chart("Top-1 accuracy", epochs, shares, 100, "%")]
+    if epochs[0].val_map is None:
+        return [_chart("Loss", epochs, losses, 1, ""), _chart("Top-1 accuracy", epochs, shares, 100, "%")]
+    precisions = [(None, e.accuracy) for e in epochs]
+    return [_chart("Loss", epochs, losses, 1, ""), _chart("Mean average precision", epochs, precisions, 100, "%")]
 
 
 def _chart(

@@ -14,16 +14,17 @@ from resrun.report import curves
 from resrun.report.pictures import Pictures
 from resrun.report.policy import assets, in_base64
 from resrun.report.tables import tables
-from resrun.report.tally import BANDS, TalliedImage, Tally
-from resrun.report.text import LONGEST_NAME, LONGEST_PATH, clipped
+from resrun.report.tally import BANDS, OUTCOMES, TalliedImage, Tally
+from resrun.report.text import LONGEST_NAME, shown_class, shown_text
 from resrun.runtime.observer import Observer
 from resrun.runtime.session import Session
 from resrun.system.atomic import replacing
-from resrun.system.text import counted, printable
+from resrun.system.text import counted
 from resrun.training.history import Epoch, saved_epoch
 from resrun.version import __version__
 
-_SCRIPTS = "job.js", "cards.js", "gallery.js", "classes.js", "matrix.js"  # each uses those before it
+# Each uses those before it.
+_SCRIPTS = "helpers.js", "address.js", "job.js", "cards.js", "gallery.js", "classes.js", "matrix.js", "changes.js"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Contents:
     min_probability: float | None = None
     facts: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    why_saved: str = ""  # if the saved epoch is not the one with the best score
     headline: Mapping[str, float] | None = None  # shown in place of the evaluation's scores, if those are inflated
 
 
@@ -51,12 +53,12 @@ def write_page(
     classes = session.network.classes  # Jinja's reference cycles would keep the session, and its file, open
 
     def class_name(index: int) -> str:
-        return _text(classes[index], LONGEST_NAME)
+        return shown_class(classes[index], index)
 
     def cell_size(entry: TalliedImage) -> int:
         if evaluation and entry.label is not None:
             return evaluation.confusions.get((entry.label, entry.predicted), 0)
-        return int(tally.predicted[int(entry.flagged), entry.predicted])
+        return int(tally.predicted[OUTCOMES.index(entry.outcome), entry.predicted])
 
     shown = tally.chosen(cell_size)
     pictures = pictures_of(shown)
@@ -71,18 +73,21 @@ def write_page(
         "saved": saved_epoch(epochs) if epochs else None,
         "charts": curves.charts(epochs) if epochs else [],
     }
-    write_template(path, "page.html", vars(contents) | values, class_name=class_name)
+    write_template(path, "page.html", vars(contents) | values, _SCRIPTS, class_name=class_name)
 
 
-def write_template(path: Path, name: str, values: Mapping[str, Any], **filters: Callable[..., Any]) -> None:
-    own = assets("resrun.report", _SCRIPTS, "img-src data:")
-    stream = _environment(text=_text, **filters).get_template(name).generate(**values, **own, version=__version__)
+def write_template(
+    path: Path,
+    name: str,
+    values: Mapping[str, Any],
+    scripts: Sequence[str] = (),
+    allowed: str = "img-src data:",
+    **filters: Callable[..., Any],
+) -> None:
+    own = assets("resrun.report", scripts, allowed)
+    stream = _environment(text=shown_text, **filters).get_template(name).generate(**values, **own, version=__version__)
     with writing(path), replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         file.writelines(stream)
-
-
-def _text(value: str, most: int = LONGEST_PATH) -> str:
-    return clipped(printable(clipped(value, most)), most)
 
 
 def _environment(**filters: Callable[..., Any]) -> Environment:

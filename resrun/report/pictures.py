@@ -44,7 +44,7 @@ Maps = tuple[NDArray[np.uint8], ...]
 class Picture:
     entry: TalliedImage
     jpeg: bytes = b""  # the square that the model saw
-    maps: Maps = ()  # class activation maps: the prediction's, then a mistake's label's
+    maps: Maps = ()  # class activation maps: those of the entry's `mapped_classes`
     error: str = ""  # why an image that the job read cannot be read now
 
 
@@ -111,7 +111,7 @@ class Keeper:
         """None if the image was not kept, or needs another class's map."""
         if kept := self._kept.get(_key(entry.path)):
             jpeg, index, maps = kept
-            if not maps or _mapped_classes(entry) == (index,):
+            if not maps or entry.mapped_classes == (index,):
                 return Picture(entry, jpeg, maps)
         return None
 
@@ -139,7 +139,7 @@ class Pictures:
 
     def _planned(self, mapper: _Mapper) -> tuple[_Mapper, dict[int, Array], Predictor]:
         session, source = self._session, mapper.source
-        classes = {index for entry in self._missing for index in _mapped_classes(entry)}
+        classes = {index for entry in self._missing for index in entry.mapped_classes}
         budget = session.budget.reserve("class rows", FLOAT_BYTES * len(classes) * source.width + mapper.neck_bytes)
         budget.require(mapper.classifier_bytes, "the classifier", "")
         options = replace(self._options, result_bytes=source.feature_bytes + 3 * self._options.preprocessing.size**2)
@@ -166,7 +166,7 @@ class Pictures:
                 yield self._picture(entry, seen)
             else:
                 pixels, features = seen
-                weights = mapper.for_channels([rows[index] for index in _mapped_classes(entry)], features[None])
+                weights = mapper.for_channels([rows[index] for index in entry.mapped_classes], features[None])
                 yield self._picture(entry, pixels, *activation_maps(features, [*weights]))
 
     def _picture(self, entry: TalliedImage, pixels: Pixels | ImageError, *maps: NDArray[np.uint8]) -> Picture:
@@ -178,10 +178,6 @@ class Pictures:
 def _key(path: str) -> bytes:
     """A path itself may take kilobytes."""
     return hashlib.blake2b(path.encode("utf-8", "surrogatepass"), digest_size=16).digest()
-
-
-def _mapped_classes(entry: TalliedImage) -> tuple[int, ...]:
-    return (entry.predicted, entry.label) if entry.flagged and entry.label is not None else (entry.predicted,)
 
 
 def _thumbnail_among(count: int, pixels: Pixels) -> bytes:

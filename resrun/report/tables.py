@@ -7,25 +7,23 @@ from typing import Any
 import numpy as np
 
 from resrun.models.results import Evaluation
-from resrun.report.tally import TalliedImage, Tally
+from resrun.report.tally import PLAIN, TalliedImage, Tally
 
-MOST_CLASSES = 2500  # above the two for each picture that are always listed
+MOST_CLASSES = 2500  # above the two for each single-label picture, which are always listed
 MOST_CELLS = 20_000
 
 
 def tables(
     tally: Tally, evaluation: Evaluation | None, shown: Sequence[TalliedImage], name: Callable[[int], str]
 ) -> dict[str, Any]:
-    """What the page's scripts read. `flagged` counts the mistaken or unsure among a class's `predicted`."""
-    predicted = tally.predicted.sum(0)
-    labelled = np.zeros_like(predicted)
-    for score in evaluation.classes if evaluation else ():
-        labelled[score.index] = score.images
-    sizes = predicted + labelled
-    needed = [index for entry in shown for index in (entry.predicted, entry.label) if index is not None]
+    """What the page's scripts read. `bands`, and a class's `labelled` and `predicted`, are split by `outcomes`."""
+    outcomes = {row: each for row, (each, count) in enumerate(tally.outcomes.items()) if count or each == PLAIN}
+    rows, sizes = list(outcomes), tally.predicted.sum(0) + tally.labelled.sum(0)
+    needed = [index for entry in shown for index in (*entry.answers, *entry.labels)]
     largest = [index for index in np.argsort(-sizes, kind="stable")[:MOST_CLASSES].tolist() if sizes[index]]
     listed = set(list(dict.fromkeys(needed + largest))[:MOST_CLASSES])
 
+    changes = {each.index: each for each in evaluation.changes.classes} if evaluation and evaluation.changes else {}
     confusions = evaluation.confusions if evaluation else {}
     pictured = {(entry.label, entry.predicted) for entry in shown}
     mistakes = (cell for cell in confusions if cell[0] != cell[1] and listed.issuperset(cell))
@@ -33,16 +31,19 @@ def tables(
     cells.sort(key=lambda cell: (-confusions[cell], cell))
     return {
         "labelled": evaluation is not None,
-        "multiLabel": evaluation is not None and evaluation.map is not None,
-        "bands": tally.bands.tolist(),
+        "multiLabel": tally.multi_label,
+        "outcomes": list(outcomes.values()),
+        "bands": tally.bands[rows].tolist(),
         "classes": [
             {
                 "index": index,
                 "name": name(index),
-                "labelled": int(labelled[index]),
-                "predicted": int(predicted[index]),
-                "flagged": int(tally.predicted[1, index]),
+                "labelled": tally.labelled[rows, index].tolist(),
+                "predicted": tally.predicted[rows, index].tolist(),
+                "right": int(tally.right[index]),
             }
+            | ({} if tally.thresholds is None else {"threshold": float(tally.thresholds[index])})
+            | ({"fixed": changes[index].fixed, "broken": changes[index].broken} if index in changes else {})
             for index in sorted(listed)
         ],
         "classesInJob": int(np.count_nonzero(sizes)),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from resrun.errors import writing
 from resrun.system.atomic import replacing
+from resrun.system.text import counted
 
 
 @dataclass(frozen=True)
@@ -58,3 +59,17 @@ def epochs_since_best(history: Sequence[Epoch]) -> float:
 def saved_epoch(history: Sequence[Epoch]) -> Epoch:
     """The last epoch whose weights were saved as the best so far."""
     return next(epoch for epoch in reversed(history) if epoch.kept)
+
+
+def why_saved(history: Sequence[Epoch], images: int, is_unseen: bool) -> str:
+    """Why the saved epoch was chosen over one that scored higher on these `images`. Empty if none did."""
+    saved, best = saved_epoch(history), max(history, key=lambda epoch: epoch.accuracy)
+    if saved.accuracy >= best.accuracy:
+        return ""
+    choice = f"Epoch {saved.epoch:.4g} is saved, though epoch {best.epoch:.4g} scored higher"
+    if not is_unseen:
+        return f"{choice}: scores on training images cannot choose an epoch, so only a collapse rules one out."
+    return (
+        f"{choice} ({best.measure} {best.accuracy:.1%} against {saved.accuracy:.1%}): on {counted(images, 'image')} "
+        "that gap is within the noise, and the later epoch has trained longer."
+    )

@@ -44,8 +44,9 @@ def test_the_command_writes_the_same_rows_and_a_page(flawed, start_file):
     assert header == ["path", "label", "finding", "score", "suggested", "other"]
     assert rows == [list(map(str, astuple(each))) for each in resrun.audit(flawed, start_file, val="val")]
     page = Path("found.html").read_text()
-    assert "=&lt;b&gt;wrong.png" in page
-    assert page.count("<img") == sum(1 + bool(row[-1]) for row in rows if row[2] != "unreadable")
+    assert "=\\u003cb\\u003ewrong.png" in page
+    pictured = {path for row in rows if row[2] != "unreadable" for path in (row[0], row[-1]) if path}
+    assert page.count("data:image/jpeg") == len(pictured)
     assert "two labels.png" in call(*job).out
     assert call(*job, "--output=found.csv").status == 2
     assert before == {path: path.read_bytes() for path in flawed.glob("*/*")}

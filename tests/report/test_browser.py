@@ -1,7 +1,6 @@
-"""The page in headless Chromium. After each test, it must have logged nothing and asked for nothing."""
+"""The page in headless Chromium."""
 
 import io
-import json
 import os
 import shutil
 import sys
@@ -14,63 +13,12 @@ import numpy as np
 import pytest
 from PIL import Image
 from selenium.webdriver import Keys
-from selenium.webdriver.support.select import Select
 
 import resrun
 from resrun.report import tables, tally
-from tests.chromium import set_window
 from tests.commands import call
 from tests.report.pages import HOSTILE, SHOWN, Page, write_blotches, write_list, write_model
 from tests.training.stripes import write_images, write_start_model
-
-
-class Tab:
-    def __init__(self, browser):
-        self.browser, self.run, self.opened = browser, browser.execute_script, set()
-
-    def open(self, path, width=1280):
-        self.opened.add(url := Path(path).resolve().as_uri())
-        set_window(self.browser, width, 900)
-        self.browser.get(url)
-
-    def find(self, selector):
-        return self.browser.find_element("css selector", selector)
-
-    def click(self, selector):
-        self.run("arguments[0].scrollIntoView({block: 'center'})", self.find(selector))  # from under the fixed bar
-        self.find(selector).click()
-
-    def texts(self, selector):
-        return self.run("return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)", selector)
-
-    def paths(self, section):
-        """Of all of its cards, the later ones too."""
-        while self.find(f"{section} .more").is_displayed():
-            self.click(f"{section} .more")
-        return self.texts(f"{section} .card .path")
-
-    def choose(self, name, value):
-        Select(self.find(f"select[name={name}], select#{name}")).select_by_value(str(value))
-
-    def matrix(self):
-        script = "return [...document.getElementById('matrix').rows].map(r => [...r.cells].map(c => c.textContent))"
-        (_, *names), *rows = self.run(script)
-        return {(row[0], name): text for row in rows for name, text in zip(names, row[1:], strict=False) if text != "·"}
-
-    def requests(self):
-        events = (json.loads(entry["message"])["message"] for entry in self.browser.get_log("performance"))
-        urls = {e["params"]["request"]["url"] for e in events if e["method"] == "Network.requestWillBeSent"}
-        return {url for url in urls if not url.startswith("data:")}
-
-
-@pytest.fixture
-def tab(chromium):
-    tab = Tab(chromium)
-    chromium.get("about:blank")
-    tab.requests(), chromium.get_log("browser")
-    yield tab
-    assert chromium.get_log("browser") == []
-    assert tab.requests() == tab.opened
 
 
 def evaluated(folder, classes, images, labels):
@@ -107,7 +55,7 @@ def test_filters(tab, small):
     common = Counter(row.predicted for row in rows).most_common()[0][0]
     tab.choose("predicted", common)
     check(lambda row: row.predicted == common)
-    tab.choose("flagged", 1)
+    tab.choose("outcome", "flagged")
     check(lambda row: row.predicted == common != row.label)
     tab.click("[name=clear]")
     tab.choose("label", 2)
@@ -236,3 +184,72 @@ def test_training_fits_the_window_whatever_the_names(tab, tmp_path, width):
     tab.open("r.html", width)
     assert tab.run("return document.documentElement.scrollWidth") == width
     assert tab.find("#curves svg .scored polyline").size["width"] > 200
+
+
+def test_back_and_a_reload_keep_to_the_view(tab, small):
+    tab.open(small[0])
+
+    def view():
+        fields = [tab.find(f"[name={name}]").get_property("value") for name in ("label", "least")]
+        marks = tab.find("#maps").is_selected(), tab.find("dialog").is_displayed()
+        return *fields, *marks, tab.texts("#cell h3, #matching, .card .path")
+
+    views = [view()]
+    for act in (
+        lambda: tab.click("#matrix .plain"),
+        lambda: tab.click("#classes [title^='Class 3']"),
+        lambda: tab.find("[name=least]").send_keys(Keys.RIGHT * 7),
+        lambda: tab.click("#maps"),
+        lambda: tab.click("#pictures .card"),
+    ):
+        act()
+        assert view() not in views
+        views.append(view())
+    tab.browser.refresh()
+    for expected in reversed(views[1:]):
+        assert view() == expected
+        tab.browser.back()
+    assert view() == views[0]
+    tab.choose("label", 1)
+    tab.click("nav [href='#classes']")
+    tab.browser.refresh()
+    assert view()[0] == "1"
+    tab.browser.get(f"{small[0].as_uri()}#label=99&cell=7,x&image=999&least=no&order=3&outcome=x")  # of another job
+    tab.find("[name=least]").send_keys(Keys.HOME)
+    assert view() == views[0]
+
+
+def test_the_keyboards_focus_follows_to_the_pictures_and_comes_back(tab, small):
+    tab.open(small[0])
+    for control, section in ("#matrix .plain", "#cell"), ("#classes .link", "#pictures"):
+        tab.find(control).send_keys(Keys.ENTER)
+        assert tab.is_focused(f"{section} .card")
+        address = tab.browser.current_url
+        tab.press(Keys.ENTER)
+        assert tab.texts("dialog .path") == tab.texts(f"{section} .card .path")[:1]
+        tab.press(Keys.ESCAPE)
+        tab.until(lambda address=address: tab.browser.current_url == address)
+        assert tab.is_focused(f"{section} .card")
+        tab.browser.back()
+        assert tab.is_focused(control)
+    tab.find("#pictures .more").send_keys(Keys.ENTER)
+    assert tab.is_focused("#pictures .card:nth-child(61)")
+    names = [tab.find(f"[name={name}]").accessible_name for name in ("least", "most")]
+    assert names == ["Confidence from 0%", "Confidence up to 100%"]
+
+
+def test_on_a_phone_what_was_tapped_for_is_in_view_and_long_names_are_whole(tab, tmp_path):
+    names = [f"Organic whole milk {size} litres in a carton with a screw cap" for size in range(10)]
+    names += [f"{'long ' * 20}{word}{' name' * 20}" for word in ("first", "other")]
+    page, _ = evaluated(tmp_path, names, 24, lambda number, _: number % 12)
+    tab.open(page, 360, 640)
+    assert len(set(tab.texts("#matrix [scope=row]"))) == len(names)
+    is_cut = "e => e.scrollWidth > e.clientWidth + 1 || e.scrollHeight > e.clientHeight + 1"
+    script = f"return [...document.querySelectorAll(arguments[0])].filter({is_cut}).length"
+    assert tab.run(script, "#matrix th span, .card li bdi, .card .verdict span") == 0
+    assert tab.run("return document.documentElement.scrollWidth") == 360
+    tab.click("#matrix .flagged")
+    assert tab.is_in_view("#cell .card .square")
+    tab.click("#cell .card")
+    assert tab.run("const d = document.querySelector('dialog'); d.scrollTop = 1e4; return d.scrollTop") > 100
+    assert tab.is_in_view("dialog .close")

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,7 @@ from PIL import Image
 import resrun
 from resrun.report import pictures as second_look
 from resrun.runtime import predictor
+from resrun.training import run
 from tests.commands import call, finish, measure, start
 from tests.interrupting import interrupted_after
 from tests.report.pages import Page, write_blotches, write_list, write_model
@@ -40,7 +42,7 @@ def test_classify_shows_what_it_prints(classify):
     assert {row["unsure"] for row in rows} == {False, True}
     for row, card in zip(rows, page.cards, strict=True):
         guesses = [text for p in row["predictions"] for text in (p["label"], f"{p['probability']:.1%}")]
-        assert card.texts == [*guesses, *["unsure"] * row["unsure"], row["path"]]
+        assert card.texts == [*guesses, *["unsure: below 50%"] * row["unsure"], row["path"]]
     assert [page.by_id[name] for name in ("images", "flagged", "failed")] == ["12", str(ending.out.count("true")), "1"]
     assert f"{bad['path']} {bad['error']}" in page.text
 
@@ -152,6 +154,19 @@ def test_training_shows_the_saved_model_across_a_resume(tmp_path):
     assert (page.tags.count("svg"), page.tags.count("circle")) == (2, 2 * (4 + 3))
     assert "bad.png" in page.text
     assert "time limit" not in page.text
+
+
+@pytest.mark.parametrize(("scores", "is_best"), [((0.8, 0.92, 0.9), False), ((0.8, 0.9, 0.9), True)])
+def test_training_names_its_file_and_says_why_an_epoch_that_is_not_the_best_was_saved(tmp_path, scores, is_best):
+    data, val = write_images(tmp_path / "data", 4, 0), write_images(tmp_path / "val", 8, 1)
+    job = "train", data, "--val", val, "--model", write_start_model(tmp_path / "start.safetensors"), "--epochs=2"
+    real, shares = run.score, iter(scores)
+    with mock.patch.object(run, "score", lambda *a, **k: replace(real(*a, **k), top1=next(shares))):
+        ending = call(*job, "--output=mine.safetensors", "--report", REPORT)
+    why = "Epoch 2 is saved, though epoch 1 scored higher (top-1 92.0% against 90.0%): on 24 images that gap is within"
+    assert "Model mine.safetensors (tiny)" in Page(REPORT).text
+    for text in ending.err, Page(REPORT).text:
+        assert "is saved, though" not in text if is_best else why in text
 
 
 def test_the_worst_job_stays_under_20_megabytes(tmp_path):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from resrun.report.curves import HEIGHT, MOST_EPOCHS, WIDTH, charts, thinned
@@ -31,3 +33,10 @@ def test_flat_and_extreme_runs_stay_inside_the_plot(losses):
     for chart in charts(history(losses)):
         assert 2 <= len(chart.y_ticks) <= 7
         assert all(0 <= p.x <= WIDTH and 0 <= p.y <= HEIGHT for line in chart.lines.values() for p in line)
+
+
+def test_several_labels_draw_the_measure_that_chooses_the_epoch():
+    epochs = [replace(epoch, val_map=share) for epoch, share in zip(history([2, 1]), (0.6, 0.75), strict=True)]
+    _, chart = charts(epochs)
+    assert chart.title == "Mean average precision"
+    assert [point.text for point in chart.lines["scored"]] == ["Epoch 0: 60%", "Epoch 1: 75%"]

@@ -27,7 +27,11 @@ def test_a_shortlist_is_what_sorting_the_whole_stream_gives_in_any_order():
 def test_a_rare_class_and_the_least_confident_survive_a_flood():
     tally, confidences = Tally(3), np.random.default_rng(0).uniform(0.4, 1, 20_000)
     for number, confidence in enumerate(confidences.tolist()):
-        tally.add_classified(f"{number}.jpg", [(1 if number % 5000 == 17 else 0, confidence)], confidence < 0.5)
+        tally.add_classified(
+            f"{number}.jpg",
+            [(1 if number % 5000 == 17 else 0, confidence)],
+            "low-probability" if confidence < 0.5 else None,
+        )
     chosen = tally.chosen(lambda entry: 1)
     numbers = [entry.number for entry in chosen]
     assert (len(numbers), numbers) == (MOST_PICTURES, sorted(set(numbers)))
@@ -53,7 +57,7 @@ def test_with_a_thousand_classes_the_commonest_and_surest_mistakes_have_pictures
     chosen = tally.chosen(lambda entry: cells[entry.label, entry.predicted])
     assert {(label, label + 1) for label in range(30)} <= {(entry.label, entry.predicted) for entry in chosen}
     assert [entry.number for entry in tally.notable()] == sorted(sureness, key=sureness.get, reverse=True)[:100]
-    assert set(tally.notable()) <= set(chosen)
+    assert all(entry in chosen for entry in tally.notable())
 
 
 def test_the_longest_paths_stay_within_what_is_set_aside():
@@ -61,7 +65,7 @@ def test_the_longest_paths_stay_within_what_is_set_aside():
     tally, unreadable = Tally(10_000), Unreadable()
     for number in range(8000):
         path = f"😀{number}".ljust(4090, "x")
-        tally.add_classified(path, [(number, 0.5 + rank / 100) for rank in range(5)], False)
+        tally.add_classified(path, [(number, 0.5 + rank / 100) for rank in range(5)], None)
         unreadable.add(path, path)
     tally.chosen(lambda entry: 1)
     peak = tracemalloc.get_traced_memory()[1]

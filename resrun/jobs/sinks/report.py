@@ -12,13 +12,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from resrun.engine.backend import Array
 from resrun.errors import BudgetError, OutputError, UsageError
+from resrun.evaluation.changes import Comparison
 from resrun.evaluation.samples import Unreadable
 from resrun.jobs.options import Destination
 from resrun.jobs.sinks.delivery import Sink
 from resrun.models.results import Evaluation, Result, reason_of
-from resrun.models.tasks.label_sets import chosen_by
+from resrun.models.tasks.label_sets import USUAL_THRESHOLD
 from resrun.report.page import Contents, write_page
 from resrun.report.pictures import Keeper, Pictures
 from resrun.report.tally import Tally
@@ -60,7 +63,9 @@ class Report:
     def __init__(self, path: Path, session: Session, options: ImageOptions, observer: Observer) -> None:
         self._path, self._session, self._observer = path, session, observer
         self._job_options, self._options = options, replace(options, batch_size=None, trace=None)
-        self.tally, self.unreadable = Tally(len(session.network.classes)), Unreadable()
+        network, classes = session.network, len(session.network.classes)
+        thresholds = np.full(classes, network.thresholds or USUAL_THRESHOLD) if network.task.multi_label else None
+        self.tally, self.unreadable = Tally(classes, thresholds), Unreadable()
         self._keeper: Keeper | None = None
         session.reserve("report", self.tally.most_bytes)
 
@@ -79,14 +84,10 @@ class Report:
             session.release()
         return predictor_with(options)
 
-    def scored(self, path: str, label: Any, logits: Array) -> None:
+    def scored(self, path: str, label: Any, logits: Array, comparison: Comparison | None = None) -> None:
         """Tally one evaluated image, from its true label and its logits."""
-        network = self._session.network
-        probabilities = network.task.probabilities(logits)
-        if network.task.multi_label:
-            self.tally.add_tagged(path, label, probabilities, chosen_by(network.thresholds, probabilities))
-        else:
-            self.tally.add_scored(path, label, probabilities)
+        difference = comparison.difference(path, label, logits) if comparison else None
+        self.tally.add_scored(path, label, self._session.network.task.probabilities(logits), difference)
 
     def write(self, kind: str, subject: str, evaluation: Evaluation | None = None, **more: Any) -> None:
         """Write the HTML page, headed by `kind` and `subject`. `more` are further fields of `Contents`."""
@@ -116,7 +117,7 @@ class ReportSink(Sink[Result]):
             self._report.unreadable.add(str(result.path), result.error)
         else:
             predictions = [(each.index, each.probability) for each in result.predictions]
-            self._report.tally.add_classified(str(result.path), predictions, bool(reason_of(result)))
+            self._report.tally.add_classified(str(result.path), predictions, reason_of(result))
 
     @contextmanager
     def opened(self) -> Iterator[None]:

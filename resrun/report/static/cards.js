@@ -37,59 +37,47 @@ function paint(canvas) {
   canvas.getContext("2d").putImageData(image, 0, 0);
 }
 
-function paintMaps() {
-  document.body.classList.toggle("maps", Boolean(mapSwitch?.checked));
-  if (mapSwitch?.checked) document.querySelectorAll(".card canvas:first-of-type").forEach(paint);
-}
+const paintFirstMap = (card) => mapSwitch?.checked && card.querySelectorAll("canvas:first-of-type").forEach(paint);
 
-function copyOf(node) {
-  const copy = node.cloneNode(true);
+function cardCopy(card) {
+  const copy = card.cloneNode(true);
   copy.querySelectorAll("canvas").forEach((canvas) => canvas.removeAttribute("width")); // a copy is blank
+  copy.onclick = () => navigate({ image: card.dataset.number });
+  paintFirstMap(copy);
   return copy;
-}
-
-// Fill a section's grid with the first of these cards. Its button adds more, twice as many each time.
-function showCards(section, chosen, count) {
-  const more = section.querySelector(".more");
-  section.querySelector(".cards").replaceChildren(...chosen.slice(0, count).map(copyOf));
-  more.hidden = chosen.length <= count;
-  more.textContent = `Show more (${number(chosen.length - count)} left)`;
-  more.onclick = () => showCards(section, chosen, 3 * count);
-  paintMaps();
 }
 
 const detail = document.getElementById("detail");
 
-function showDetail(card) {
-  const copy = copyOf(card);
+function fillDetail(imageNumber) {
+  const card = cards.find((each) => Number(each.dataset.number) === imageNumber);
+  if (!card) return false;
+  const copy = cardCopy(card);
   const square = copy.querySelector(".square");
   const maps = [...square.querySelectorAll("canvas")].map((canvas) => square.removeChild(canvas));
-  const names = [card.dataset.predicted, card.dataset.label].map((index) => classes.get(Number(index))?.name);
-  const figure = (caption, view) => element("figure", {}, view, element("figcaption", {}, caption));
+  const figure = (caption, picture) => element("figure", {}, picture, element("figcaption", {}, caption));
   const views = maps.map((canvas, place) => {
-    const view = square.cloneNode(true);
-    paint(view.appendChild(canvas));
-    return figure(`Evidence for ${names[place]}${place ? ", on the same scale" : ""}`, view);
+    const picture = square.cloneNode(true);
+    paint(picture.appendChild(canvas));
+    return figure(`Evidence for ${canvas.dataset.name}${place ? ", on the same scale" : ""}`, picture);
   });
   const squares = element("div", { className: "views" }, figure("What the model saw", square), ...views);
-  detail.dataset.flagged = card.dataset.flagged;
+  detail.dataset.outcome = card.dataset.outcome;
   detail.querySelector(".body").replaceChildren(squares, ...copy.children);
-  detail.showModal();
+  return true;
 }
 
-mapSwitch?.addEventListener("change", paintMaps);
-document.addEventListener("click", ({ target }) => {
-  if (target.closest(".card")) showDetail(target.closest(".card"));
-  else if (target === detail || target.matches(".close")) detail.close();
-});
-document.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || !event.target.matches(".card")) return;
-  event.preventDefault(); // or the same key would press the dialog's button
-  showDetail(event.target);
-});
+watchDialog(detail, "image", fillDetail);
+if (mapSwitch) {
+  mapSwitch.addEventListener("change", () => navigate({ maps: mapSwitch.checked ? "on" : undefined }));
+  watch(["maps"], (value) => {
+    mapSwitch.checked = document.body.classList.toggle("maps", value === "on");
+    document.querySelectorAll(".card").forEach(paintFirstMap);
+  });
+}
 
 const notable = document.getElementById("notable");
 if (notable) {
   const ranked = cards.filter((card) => card.dataset.rank).sort((a, b) => a.dataset.rank - b.dataset.rank);
-  showCards(notable, ranked, 12);
+  showCards(notable, ranked, 12, cardCopy);
 }

@@ -2,24 +2,24 @@
 
 const classTable = document.querySelector("#classes table");
 const percent = (share) => (Number.isNaN(share) ? "–" : `${(100 * share).toFixed(1)}%`);
-const imagesInJob = sum(job.bands.flat());
 
 // Each has a heading, a class's value, and that value as text.
 const columns = job.labelled
   ? [
-      ["Images", (entry) => entry.labelled, number],
-      ["Missed", (entry) => entry.labelled - rightOf(entry), number],
-      ["Precision", (entry) => rightOf(entry) / entry.predicted, percent],
-      ["Recall", (entry) => rightOf(entry) / entry.labelled, percent],
+      ["Images", (entry) => total(entry.labelled), number],
+      ["Missed", (entry) => total(entry.labelled) - entry.right, number],
+      ["Precision", (entry) => entry.right / total(entry.predicted), percent],
+      ["Recall", (entry) => entry.right / total(entry.labelled), percent],
     ]
   : [
-      ["Images", (entry) => entry.predicted, number],
-      ["Share", (entry) => entry.predicted / imagesInJob, percent],
-      ...(flag ? [["Unsure", (entry) => entry.flagged, number]] : []),
+      ["Images", (entry) => total(entry.predicted), number],
+      ["Share", (entry) => total(entry.predicted) / imagesInJob, percent],
+      ...(flag ? [["Unsure", (entry) => total(entry.predicted, "flagged"), number]] : []),
     ];
+if (job.multiLabel) columns.push(["Threshold", (entry) => entry.threshold, percent]);
 
 function classRow(entry) {
-  const onclick = () => goToPictures({ [entry.labelled ? "label" : "predicted"]: entry.index });
+  const onclick = () => goToPictures({ [total(entry.labelled) ? "label" : "predicted"]: entry.index });
   const name = element("button", { className: "link", title: `Class ${entry.index}: ${entry.name}`, onclick }, entry.name);
   const cells = [name, ...columns.map(([, value, text]) => text(value(entry)))];
   return element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
@@ -42,9 +42,10 @@ const headings = [["Class", (entry) => -entry.index], ...columns].map(([title, v
 classTable.tHead.rows[0].append(...headings);
 headings[job.labelled ? 2 : 1].firstChild.click();
 
-const tallest = Math.max(...job.bands[0].map((plain, band) => plain + job.bands[1][band]));
-job.bands[0].forEach((plain, band) => {
-  const flagged = job.bands[1][band];
+const bars = job.bands[0].map((_, band) => job.bands.map((row) => row[band]));
+const tallest = Math.max(...bars.map(sum));
+bars.forEach((counts, band) => {
+  const [plain, flagged] = [total(counts, "plain"), total(counts, "flagged")];
   const range = `${percentOfBand(band)} to ${percentOfBand(band + 1)}`;
   const title = `${range}: ${counted(plain + flagged, "image")}${flag ? `; ${flag}: ${number(flagged)}` : ""}`;
   const bar = element("button", { title, onclick: () => goToPictures({ least: band, most: band + 1 }) });
