@@ -9,6 +9,7 @@ import sys
 from contextlib import chdir
 from pathlib import Path
 
+import cv2
 import pytest
 from PIL import Image
 from safetensors.numpy import save_file
@@ -27,7 +28,7 @@ from tests.training.stripes import CLASSES, write_images
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDES = "README", "classifying", "training", "memory", "networks", "cluster", "glow", "int8", "reports", "onnx"
-GUIDES += "bfloat16", "audit", "optimizing"
+GUIDES += "bfloat16", "audit", "optimizing", "improving"
 SET_UP = r"python3 scripts/(demo|test)\.py"  # these install the project, so .ci/run runs them
 
 
@@ -47,6 +48,12 @@ def belongings(tmp_path_factory):
         Image.open(path).save(home / "photos" / f"{path.stem}.jpg")
     write_images(home / "unlabelled", 45, seed=4)
     shutil.copy(next(home.glob("photos/*")), home / "cat.jpg")
+    clip = cv2.VideoWriter(str(home / "clip.mp4"), cv2.VideoWriter_fourcc(*"mp4v"), 10, (64, 48))
+    for path in sorted(home.glob("photos/*")):
+        clip.write(cv2.resize(cv2.imread(str(path)), (64, 48)))
+    clip.release()
+    shutil.copytree(home / "photos", home / "more/spots")
+    (home / "corrections.csv").write_text(f"path,label\n{min(home.glob('flowers/*/*.png')).relative_to(home)},\n")
     (home / "names.txt").write_text("\n".join(CLASSES))
     state = fresh_weights(ResNetSpec("basic", (1, 1), stem_width=8).graph(len(CLASSES)), 0)
     model = resrun.load(state, class_names=CLASSES, image_size=32)
@@ -134,7 +141,7 @@ def test_links_lead_somewhere(page):
 def test_the_options_that_are_named_exist():
     commands = get_command(build_app(None)).commands.values()
     real = {name for command in commands for each in command.params for name in each.opts + each.secondary_opts}
-    pages = [page for page in PAGES if page.stem in (*GUIDES, "serving") or page.parent.name == "reference"]
+    pages = [page for page in PAGES if page.stem in (*GUIDES, "serving", "exporting") or page.parent.name == "reference"]
     spans = [span for page in pages for span in re.findall(r"`((?:resrun |--)[^`\n]*)`", page.read_text("utf-8"))]
     named = set(re.findall(r"--[a-z][\w-]*", " ".join(spans)))
     assert len(named) > 40
