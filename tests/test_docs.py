@@ -141,7 +141,9 @@ def test_links_lead_somewhere(page):
 def test_the_options_that_are_named_exist():
     commands = get_command(build_app(None)).commands.values()
     real = {name for command in commands for each in command.params for name in each.opts + each.secondary_opts}
-    pages = [page for page in PAGES if page.stem in (*GUIDES, "serving", "exporting") or page.parent.name == "reference"]
+    pages = [
+        page for page in PAGES if page.stem in (*GUIDES, "serving", "exporting") or page.parent.name == "reference"
+    ]
     spans = [span for page in pages for span in re.findall(r"`((?:resrun |--)[^`\n]*)`", page.read_text("utf-8"))]
     named = set(re.findall(r"--[a-z][\w-]*", " ".join(spans)))
     assert len(named) > 40
