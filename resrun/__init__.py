@@ -26,13 +26,14 @@ if TYPE_CHECKING:
     from resrun.api.optimizing import OptimizationResult, optimize
     from resrun.api.trainer import Trainer
     from resrun.api.training import TrainingResult, train
-    from resrun.models.results import ClassScore, Evaluation, Finding, Prediction, Result
+    from resrun.models.results import Changes, ClassScore, Evaluation, Finding, Prediction, Result
     from resrun.optimization.findings import Candidate
     from resrun.training.history import Epoch
 
 __all__ = [
     "BudgetError",
     "Candidate",
+    "Changes",
     "ClassScore",
     "DataError",
     "Epoch",
@@ -69,6 +70,7 @@ _HOMES = {
     "Prediction": "models.results",
     "Result": "models.results",
     "Epoch": "training.history",
+    "Changes": "models.results",
     "ClassScore": "models.results",
     "Evaluation": "models.results",
     "Finding": "models.results",

@@ -20,6 +20,7 @@ from resrun.jobs.sinks.fingerprint import fingerprint
 from resrun.jobs.sinks.formats import AFTER_PATH, JUDGED_COLUMNS, Formatter
 from resrun.jobs.sinks.lines import check_text_output
 from resrun.jobs.sinks.rows import ResumableRows, StreamedRows, continuing
+from resrun.models.network import Network
 from resrun.models.results import Result, reason_of
 from resrun.runtime.answers import Ranking
 from resrun.runtime.observer import Observer
@@ -47,11 +48,7 @@ def classify(request: Classify, observer: Observer) -> int:
     topk = None if request.topk == 1 else request.topk
     ranking = Ranking(network, topk, rejection.reject_unknown, rejection.min_probability)
     least = (ranking.min_probability or 0) if ranking.judges else None
-    width = None if to.output else _path_width(widest, ranking.judges)
-    numbers = network.classes if network.integer_labels else network.label_numbers
-    formatter = Formatter(
-        request.format or "table", width, numbers, JUDGED_COLUMNS * ranking.judges, ranking.uses_thresholds
-    )
+    formatter = _formatter(request, network, ranking, widest)
     with ExitStack() as stack:
         resuming = resumable and stack.enter_context(journal.claim(resumable))
         if resumable and (resuming or request.append) and resumable.path.exists():
@@ -144,6 +141,13 @@ def _validate_request(request: Classify) -> OutputFile | None:
 
         check_destination(request.sort_into, request.inputs.paths or [])
     return resumable
+
+
+def _formatter(request: Classify, network: Network, ranking: Ranking, widest: int) -> Formatter:
+    width = None if request.destination.output else _path_width(widest, ranking.judges)
+    numbers = network.classes if network.integer_labels else network.label_numbers
+    columns = JUDGED_COLUMNS * ranking.judges
+    return Formatter(request.format or "table", width, numbers, columns, ranking.uses_thresholds)
 
 
 def _path_width(widest: int, judges: bool) -> int | None:
