@@ -98,7 +98,7 @@ def test_the_commands_run(page, belongings, tmp_path):
         assert not re.search(r"^(Traceback|error:)", done.stderr, re.M), done.stderr
         written = re.findall(r"""(?:(?:-output|-report|-sort-into|-trace-path)[ =]|\.save\(")([\w./-]+)""", text)
         for path in map(folder.joinpath, written):
-            assert any(path.glob("*/*.jpg")) if path.is_dir() else path.stat().st_size, f"{text}: {path} is empty"
+            assert any(path.glob("*/*.*")) if path.is_dir() else path.stat().st_size, f"{text}: {path} is empty"
         if re.search(r"(resnet-runtime|resrun classify) photos/", text) and "-max-images" not in text:
             results = done.stdout + "".join(
                 (folder / name).read_text() for name in written if name.endswith((".csv", ".jsonl"))

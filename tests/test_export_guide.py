@@ -8,6 +8,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.conftest import skip_or_fail
@@ -15,7 +16,10 @@ from tests.export_guide import GUIDE, export_as_in_the_guide, raw_photos
 from tests.test_docs import blocks
 
 PAGE = """<script type="importmap">{"imports": {"onnxruntime-web/wasm": "./dist/ort.wasm.bundle.min.mjs"}}</script>
-<input type="file">"""
+<input type="file"><script>
+const context = OffscreenCanvasRenderingContext2D.prototype, read = context.getImageData;
+context.getImageData = function (...box) { return window.drawn = read.apply(this, box) };
+</script>"""
 CLASSIFY = """import("./guide.js").then(guide => guide.classify(document.querySelector("input").files[0]))
     .catch(String).then(arguments[0])"""
 
@@ -48,8 +52,12 @@ def test_the_guides_javascript_classifies_a_raw_photo(chromium, site, shared_dat
     chromium.get(site)
     for photo in raw_photos(shared_data):
         chromium.find_element("css selector", "input").send_keys(str(photo))
-        answer, (result,) = chromium.execute_async_script(CLASSIFY), model.classify(photo)
-        print(answer, result.predictions[:2])
-        assert answer["label"] == result.predictions[0].label
-        assert answer["probability"] == pytest.approx(result.predictions[0].probability, abs=0.1)
+        answer = chromium.execute_async_script(CLASSIFY)
+        drawn = np.reshape(chromium.execute_script("return Array.from(drawn.data)"), (224, 224, 4))[..., :3]
+        mean, std = 255 * np.array([0.485, 0.456, 0.406]), 255 * np.array([0.229, 0.224, 0.225])
+        ours = model.preprocess(photo)[0].transpose(1, 2, 0) * std + mean
+        assert np.abs(drawn - ours).mean() < 3  # the browser's own filter; a shift of one pixel gives far more
+        exponentials = np.exp(model(((drawn - mean) / std).transpose(2, 0, 1)[None].astype(np.float32))[0])
+        assert answer["label"] == model.classes[exponentials.argmax()]
+        assert answer["probability"] == pytest.approx(exponentials.max() / exponentials.sum(), abs=1e-4)
         assert answer["unsure"] == (answer["probability"] < 0.8)

@@ -6,7 +6,7 @@ import os
 import platform
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,7 +30,7 @@ _neighbours = Counter[Claim]()  # how many other ranks of this job have each cla
 
 def claims() -> set[Claim]:
     """The cores, cgroups and host memory that this process draws on."""
-    return {*_cores(), *_cgroups("cpu"), *_cgroups("memory"), _MEMORY}
+    return {*allowed_cores(), *_cgroups("cpu"), *_cgroups("memory"), _MEMORY}
 
 
 def share_with(neighbours: Iterable[set[Claim]]) -> None:
@@ -43,13 +43,13 @@ def _own_share(claim: Claim, amount: float = 1) -> float:
     return amount / (1 + _neighbours[claim])
 
 
-def _cores() -> Iterable[int]:
+def allowed_cores() -> Collection[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
 
 
 def usable_threads() -> int:
     """The cores that CPU affinity and the cgroup quota allow."""
-    cores = sum(map(_own_share, _cores()))
+    cores = sum(map(_own_share, allowed_cores()))
     for folder in _cgroups("cpu"):
         quota = _read_ints(folder / "cpu.max") or _read_ints(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0] > 0:

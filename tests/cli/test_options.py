@@ -44,7 +44,7 @@ def test_train_has_its_common_options_first_and_glows_last():
 def test_python_takes_the_commands_options_and_no_others():
     keywords, flags = inspect.signature(resrun.train).parameters, flags_of("train")
     for_the_terminal = {"report", "quiet", "version", *(n for n, f in flags.items() if f.rich_help_panel == "Glow")}
-    assert keywords.keys() - {"backend"} == flags.keys() - for_the_terminal
+    assert keywords.keys() - {"backend", "on_epoch", "progress"} == flags.keys() - for_the_terminal
     assert flags["epochs"].help in resrun.train.__doc__
     with pytest.raises(TypeError, match="epoch"):
         resrun.train("list.txt", epoch=3)

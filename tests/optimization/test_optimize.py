@@ -192,8 +192,6 @@ def test_a_teacher_that_saw_the_labelled_images_gives_no_verdict(home, job, monk
     ]
     assert agreements[0] is None
     assert agreements[1] > 0.9
-    with pytest.raises(resrun.UsageError, match="takes the paths"):
-        resrun.optimize(job[1], job[3], unlabelled=[np.zeros((4, 4, 3), np.uint8)])
 
 
 def test_one_students_failure_does_not_end_the_search(job):

@@ -186,10 +186,11 @@ def test_many_unreadable_images_are_refused(train, stripes, broken, cause):
 def test_training_again_on_some_classes_is_refused_until_they_are_kept_or_dropped(train, stripes, other_stripes):
     first = train(stripes).model
     shutil.copytree(other_stripes, "later", ignore=lambda *_: ["blank"])
-    with pytest.raises(resrun.DataError, match=r"classes 'blank'.*--keep-head.*--replace-classes"):
+    with pytest.raises(resrun.DataError, match=r"classes 'blank'.*--add-classes.*--replace-classes"):
         train("later", first)
     assert (
-        train("later", first, keep_head=True, epochs=1).model.classes
+        train("later", first, add_classes=True).model.classes
+        == train("later", first, keep_head=True, epochs=1).model.classes
         == train(other_stripes, first).model.classes
         == CLASSES
     )

@@ -9,12 +9,15 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
+from resrun.system.machine import allowed_cores
+
 # Plugins imported on first use, tables, read buffers, and the tiles that colours are converted in.
 FIXED_BYTES = 6 << 20
 # Pillow allocates in blocks of this size. A freed one can stay resident while the next image is allocated.
 BLOCK_BYTES = 16 << 20
 # A video codec's code, threads and contexts.
-_CODEC_BYTES = 16 << 20
+_HEVC_BYTES = 16 << 20
+_DAV1D_BYTES, _DAV1D_THREAD_BYTES = 8 << 20, 300 << 10
 
 
 def stored_bytes(mode: str, size: tuple[int, int]) -> int:
@@ -54,13 +57,14 @@ def _webp_decoder_bytes(image: Any, file_bytes: int) -> float:
 def _avif_decoder_bytes(image: Any, file_bytes: int) -> float:
     # The planes, dav1d's own data on each block, and two copies in RGB.
     pixel = 1.5 * _plane_bytes(image) + 1 + len(image.mode)
-    return float(pixel * (image.width + 128) * (image.height + 128) + 2 * file_bytes + _CODEC_BYTES)
+    codec = _DAV1D_BYTES + _DAV1D_THREAD_BYTES * len(allowed_cores())  # Pillow starts a thread for each core
+    return float(pixel * (image.width + 128) * (image.height + 128) + 2 * file_bytes + codec)
 
 
 def _heic_decoder_bytes(image: Any, file_bytes: int) -> float:
     # The planes in libde265 and in libheif, and the steps from there to RGB.
     pixel = 2 * _plane_bytes(image) + len(image.mode)
-    return float(pixel * (image.width + 64) * (image.height + 64) + 3 * file_bytes + _CODEC_BYTES)
+    return float(pixel * (image.width + 64) * (image.height + 64) + 3 * file_bytes + _HEVC_BYTES)
 
 
 def _plane_bytes(image: Image.Image) -> float:

@@ -142,7 +142,7 @@ def _applied(by_path: dict[str, list[str]], dataset: Dataset, file: str) -> Data
         *(file, counted(changed, "image"), dataset.source, f"{len(dataset) - len(kept):,}"),
         f". Its new classes are {quoted_list(sorted(new))}" if new else "",
     )
-    return replace(dataset, labels=labels, corrections=by_path).subset(kept)
+    return replace(dataset, labels=labels, corrections=by_path, uncorrected=dataset).subset(kept)
 
 
 def _tags(cell: str, known: Set[str], dataset: Dataset) -> list[str]:

@@ -44,6 +44,7 @@ class Dataset:
     unit: str = "line"  # what `lines` count. A Python object has rows
     declared_classes: tuple[str, ...] = ()  # a ClassLabel's names, in the order of its integers
     corrections: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of any split. No label drops the path
+    uncorrected: "Dataset | None" = None  # as it was read, if it has corrections
 
     def __len__(self) -> int:
         return len(self.paths)

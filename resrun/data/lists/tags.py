@@ -99,17 +99,18 @@ def shows_several(dataset: Dataset) -> bool:
 
 def tags_of(dataset: Dataset, known: Collection[str] = ()) -> dict[str, tuple[str, ...]]:
     """The tags in each of its labels. A `known` class stays whole, as does a folder's name."""
-    cells = {label: label.split(JOINER) for label in set(dataset.labels)}
-    loose = {cell for own in cells.values() for cell in own if cell not in known and not cell.startswith(WHOLE)}
+    listed = dataset.uncorrected or dataset  # a correction must not change how the other rows are read
+    cells = {cell for label in set(listed.labels) for cell in label.split(JOINER)}
+    loose = {cell for cell in cells if cell not in known and not cell.startswith(WHOLE)}
     given = NO_SEPARATOR if dataset.lines is None else dataset.options.tag_separator
-    separator = JOINER if given == NO_SEPARATOR else re.escape(given) if given else _separator_of(dataset, loose)
+    separator = JOINER if given == NO_SEPARATOR else re.escape(given) if given else _separator_of(listed, loose)
 
     def split(cell: str) -> list[str]:
         return re.split(separator, cell.strip("|;,")) if cell in loose else [cell.removeprefix(WHOLE)]
 
     return {
-        label: tuple(sorted({plain_label(tag) for cell in own for tag in split(cell)} - {""}))
-        for label, own in cells.items()
+        label: tuple(sorted({plain_label(tag) for cell in label.split(JOINER) for tag in split(cell)} - {""}))
+        for label in set(dataset.labels)
     }
 
 
@@ -118,8 +119,7 @@ def _separator_of(dataset: Dataset, cells: Set[str]) -> str:
     counts = Counter(dataset.labels)
 
     def labels_using(mark: str) -> set[str]:
-        loose = (each for each in counts if each in cells or (JOINER in each and not each.startswith(WHOLE)))
-        return {each for each in loose if re.search(mark, each.strip("|;,"))}
+        return {each for each in counts if (each in cells or JOINER in each) and re.search(mark, each.strip("|;,"))}
 
     marks = [mark for mark in _SEPARATORS if labels_using(mark) and not (mark == JOINER and tagged(cells))]
     odd = labels_using(marks[0]) if len(marks) > 1 else set()
