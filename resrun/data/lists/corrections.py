@@ -6,11 +6,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 from resrun.data.lists.dataset import JOINER, WHOLE, Dataset, missing_among, plain_label
 from resrun.data.lists.labels import spelling_key
+from resrun.data.lists.names import has_suffix
 from resrun.data.lists.options import NO_SEPARATOR
 from resrun.data.lists.packed import Coded
 from resrun.data.lists.problems import Problems, quoted, quoted_list
@@ -22,6 +23,7 @@ from resrun.system.text import counted, printable
 log = logging.getLogger("resrun")
 
 COLUMNS = ["path", "label"]
+_MOST_TITLE_ROWS = 20
 _ESCAPED_FORMULA = re.compile(r"^'(?=\s*[=+\-@])")  # as resrun writes a label that a spreadsheet would run
 
 
@@ -34,19 +36,11 @@ class Correction(NamedTuple):
 def read_corrections(file: str, classes: Set[str]) -> list[Correction]:
     """A label such as `N/A` is empty, unless it is one of the `classes`."""
     text, problems = ListText(file), Problems(file)
-    for delimiter in ",;\t":
-        rows = text.rows(delimiter)
-        if (header := _filled([cell.lower() for cell in next(rows, (0, "", None))[2] or ()])) == COLUMNS:
-            break
-        if "finding" in header:
-            raise DataError(
-                f"{file} holds an audit's findings. Decide on them in the audit's --report, which saves corrections"
-            )
-    else:
-        raise DataError(f"{file} must start with the line {','.join(COLUMNS)}, and have no other columns")
+    rows, header = _below_header(text, file)
     corrections = []
     for line, written, fields in rows:
         cells = _filled(fields or [])
+        cells = cells if header == COLUMNS or len(cells) > 2 else [*cells, "", ""][1::-1]
         if not (0 < len(cells) <= 2 and cells[0]):
             advice = "Put quotes round a path or a label that holds the separator."
             problems.add(line, f"{quoted(written.strip())} is not a path and a label", advice)
@@ -57,6 +51,22 @@ def read_corrections(file: str, classes: Set[str]) -> list[Correction]:
             )
     problems.raise_if_any()
     return corrections
+
+
+def _below_header(text: ListText, file: str) -> tuple[Iterator[tuple[int, str, list[str] | None]], list[str]]:
+    """The rows below the header, and the header. A third column is refused, since it might hold the new labels."""
+    for delimiter in ",;\t":
+        rows = text.rows(delimiter)
+        for _, written, fields in islice(rows, _MOST_TITLE_ROWS):
+            if sorted(header := _filled([cell.lower() for cell in fields or ()])) == sorted(COLUMNS):
+                return rows, header
+            if "finding" in header:
+                raise DataError(
+                    f"{file} holds an audit's findings. Decide on them in the audit's --report, which saves corrections"
+                )
+            if any(map(has_suffix, written.strip(PADDING).split(delimiter))):  # a correction, which is no title
+                break
+    raise DataError(f"{file} must start with the line {','.join(COLUMNS)}, and have no other columns")
 
 
 def corrected(file: str, used: Sequence[Dataset], splits: Iterable[Dataset]) -> list[Dataset]:

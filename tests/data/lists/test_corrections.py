@@ -55,6 +55,8 @@ def test_a_folder_a_list_and_a_zip_are_relabelled_and_stay_as_they_were(data, st
         ("Path;Label;\r\npets\\cat\\1.png;Dog;\r\n\r\n3.png;;\r\n", "utf-8-sig"),
         ('path\tlabel\n"cat/1.png"\t dog \ndog/3.png\tN/A\n', "utf-16"),
         ("path,label\ncat/1.png,dog\npath,label\ncat/1.png,dog\ndog/3.png", "utf-8"),
+        ("label,path\ndog,cat/1.png\n,dog/3.png\n", "utf-8"),
+        ("sep=;\nChecked in May;\n\npath;label\ncat/1.png;dog\ndog/3.png;\n", "utf-8"),
     ],
 )
 def test_corrections_as_people_save_them(text, encoding):
@@ -76,6 +78,8 @@ def test_paths_and_labels_as_the_audit_writes_them():
         ("path,label\n1.png,dog\n", "could be 'pets/cat/1.png', 'pets/dog/1.png'"),
         ("path,label\n2.png,dog\ncat/2.png,\n", "line 3: line 2 corrects 'cat/2.png' in another way"),
         ("path,label\n2.png,dog,cat\n", "is not a path and a label"),
+        ("cat/1.png,dog\npath,label\n2.png,dog\n", "must start with the line path,label"),
+        ("path,label,new\ncat/1.png,cat,dog\n", "no other columns"),
         ("cat/1.png,dog\n", "must start with the line path,label"),
         ("path,label,finding,score,suggested,other\ncat/1.png,cat,label,1,dog,\n", "holds an audit's findings"),
         ("path,label\n" + "\n".join(FILES), "drops every image"),
