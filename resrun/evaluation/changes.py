@@ -31,6 +31,11 @@ class Difference(NamedTuple):
     broken: tuple[int, ...]
 
 
+def old_predictor(old: Session, images: int, options: ImageOptions | None = None) -> Predictor:
+    old.reserve("comparison", BYTES_PER_IMAGE * images)
+    return Predictor(old, options, old.network.scoring_graph.outputs[0])
+
+
 class Comparison:
     """A scoring listener for `network`, which first needs the answers of the `old` one: see `run_old`.
 
@@ -60,9 +65,8 @@ class Comparison:
         network = old.network
         if not include_trained:
             samples = without_trained(samples, network, old.runtime.threads, observer, self._name)
-        old.reserve("comparison", BYTES_PER_IMAGE * len(samples))
         options = ImageOptions(preprocessing_for(old, samples.paths), exact_jpeg)
-        outcomes = Predictor(old, options, network.scoring_graph.outputs[0]).map(samples.paths)
+        outcomes = old_predictor(old, len(samples), options).map(samples.paths)
         for path, logits in observer.over(f"running {self._name}", outcomes, len(samples)):
             if not isinstance(logits, ImageError):
                 self._before[str(path)] = tuple(self._index_of[index] for index in _decision(network, logits))

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import astuple, fields, replace
 from itertools import chain
 
+from resrun.data.label_names import names_beside
 from resrun.data.lists.dataset import Dataset
 from resrun.data.lists.labels import label_indices, new_classes
 from resrun.data.lists.layouts import read_for_training
@@ -56,8 +57,9 @@ def audit(request: Audit, observer: Observer) -> None:
                 write(table([COLUMNS, *(tuple(printable(str(cell)) for cell in astuple(each)) for each in found)]))
     finally:
         if to.report:  # even if the reader of those lines has gone, as `head` does
-            names = list(dict.fromkeys(chain(*classes)))
-            audited = Audited(request.inputs.data, len(dataset), names, found, bool(val), dataset.corrections)
+            labels = list(dict.fromkeys(chain(*classes)))
+            names = names_beside(dataset, labels)
+            audited = Audited(request.inputs.data, len(dataset), labels, found, bool(val), dataset.corrections, names)
             write_findings(to.report, audited, _corrections_row, session, observer)
             log.info("Wrote the report %s.", to.report)
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable
 
-from resrun.errors import UsageError
+from resrun.errors import UsageError, checked_number
 from resrun.jobs.original import open_with_original
 from resrun.jobs.requests import Export
 from resrun.models.formats.table import SAVERS, save_by_suffix
@@ -14,6 +14,8 @@ log = logging.getLogger("resrun")
 
 def export(request: Export) -> None:
     check_model_output(OutputFile(request.output, request.overwrite), SAVERS)
+    if request.min_probability is not None:
+        checked_number("--min-probability", request.min_probability, most=1)
     written = [request.output]
     if request.output.suffix.lower() == ".onnx":
         from resrun.models.formats.onnx.export import unrelated_json  # deferred, as onnx is slow to import

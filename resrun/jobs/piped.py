@@ -38,7 +38,7 @@ def read_piped(options: ListOptions) -> tuple[Sequence[str], "LiveList | None"]:
     pipe, head, text = _Pipe(sys.stdin.fileno()), b"", ""
     for _ in range(MOST_TITLE_LINES):
         head += (line := pipe.line())
-        if not line or any(map(has_suffix, _DELIMITERS.split(text := _stripped(line)))):
+        if not line or any(map(has_suffix, _DELIMITERS.split(text := _stripped(line)))) or files.is_file(text):
             break
     if not pipe.ends_within(WHOLE_LIST_SECONDS):
         if (live := LiveList(pipe, head, options)).starts_with_path(text):
@@ -62,7 +62,7 @@ class LiveList:
         """Whether the first entry, `text`, is all path. A missing one may start a search below --root instead."""
         with suppress(DataError):
             path = self._as_path(text)
-            is_whole = has_suffix(text) and self._parsed(self._head)[-1] == path
+            is_whole = (has_suffix(text) or files.is_file(path)) and self._parsed(self._head)[-1] == path
             return is_whole and (self._options.root is None or files.is_file(path))
         return False
 

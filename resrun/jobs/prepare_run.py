@@ -43,7 +43,7 @@ from resrun.runtime.settings import Runtime
 from resrun.runtime.white_level import preprocessing_for
 from resrun.system.ranks import OTHER_MODEL, checksums
 from resrun.training import head
-from resrun.training.added_classes import has_old_images, ready_for_replay, with_added_classes
+from resrun.training.added_classes import has_old_images, ready_for_replay, refuse_reused_numbers, with_added_classes
 from resrun.training.checkpoint import Checkpoint, read_on_the_leader
 from resrun.training.distillation import LEFT_BY_TEACHER_BYTES, SOFT_LABEL_BYTES, Teacher, stored_answers
 from resrun.training.feature_cache import FeatureCache
@@ -232,7 +232,10 @@ def _start(
         if request.add_classes:
             network = with_added_classes(old := opened(), dataset, overrides)
             digests = partial(digests_of, dataset.paths, runtime.threads, observer)
-            if not ranks.lead(lambda: has_old_images(old, network, dataset, digests)):
+            if ranks.lead(lambda: has_old_images(old, network, dataset, digests)):
+                log.info("The model's training images are here, so the whole network will learn.")
+            else:
+                refuse_reused_numbers(old, dataset, overrides)
                 recipe, network = recipe.for_replay(len(old.classes), choices), ready_for_replay(old, network)
                 choices = {**choices, "epochs": 0}
                 log.info("Most of the model's training images are not here, so only its head will learn.")

@@ -50,7 +50,8 @@ def _chart(
     }
     values = [value for points in series.values() for _, value in points]
     least, most = min(values), max(values)
-    ys = ticks(least, most) if most - least > 1e-6 * max(most, 1) else ticks(0, most or scale)
+    least, most = (least, most) if most - least > 1e-6 * max(most, 1) else (0, most or scale)
+    ys = ticks(least, most, least_step=scale / 100)  # more digits would not fit beside the axis
     last = epochs[-1].epoch or 1
     xs = [tick for tick in ticks(0, last, least_step=1) if tick <= last]
 

@@ -45,6 +45,7 @@ class Audited:
     findings: Sequence[Finding]
     has_validation: bool
     corrections: Mapping[str, Sequence[str]]  # that were applied before the audit: each path's labels, or none to drop
+    names: Mapping[str, str]  # to show for integer labels. The corrections keep the integers
 
 
 def write_findings(
@@ -75,7 +76,10 @@ def write_findings(
             "counts": Counter(each.finding for each in findings),
             "model": session.name,
             "key": _key(audited),
-            "class_rows": [(shown_class(name, index), csv_row("", name)[1:]) for name, index in classes.items()],
+            "class_rows": [
+                (shown_class(audited.names.get(name, name), index), csv_row("", name)[1:])
+                for name, index in classes.items()
+            ],
             "image_rows": (
                 (shown_text(image), csv_row(image, ""), "" if number in unreadable else next(pictures))
                 for number, image in enumerate(paths)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.errors import OutputError
-from resrun.models.formats.model_file import METADATA_KEY, save_network
+from resrun.models.formats.model_file import read_network, save_network, verify_checksum
 from resrun.models.formats.open_file import OpenFile
 from resrun.models.formats.table import format_of_file
 from resrun.models.formats.tensor_file import TensorFile
@@ -32,8 +32,10 @@ def private_copy(source: str, open_source: Callable[[], Network]) -> tuple[Netwo
     network = open_source()
     signature = network.signature and replace(network.signature, all_outputs=None)  # side branches are never served
     network = replace(network, weights=_Spool(network.weights).tensors(), signature=signature)
-    if file and format_of_file(path).save is save_network and METADATA_KEY in TensorFile(path).metadata:
-        return network, _digest_of_file(file)
+    if file and format_of_file(path).save is save_network and (stored := read_network(path)):
+        verify_checksum(TensorFile(path))
+        if _described(stored) == _described(network):  # or else an option, such as --class-names, has changed it
+            return network, _digest_of_file(file)
     return network, _digest_of_contents(network)
 
 
@@ -44,11 +46,15 @@ def _digest_of_file(file: OpenFile) -> str:
     return f"sha256:{digest.hexdigest()}"
 
 
+def _described(network: Network) -> str:
+    """All but the weights that decides an answer."""
+    judging = network.thresholds, network.min_probability, network.ood and network.ood.to_json()
+    return ascii((network.graph.nodes, network.classes, network.preprocessing, network.task.name, judging))
+
+
 def _digest_of_contents(network: Network) -> str:
     """For other formats, whose configs, class names and weights may lie in several files."""
-    judging = network.thresholds, network.min_probability, network.ood and network.ood.to_json()
-    described = network.graph.nodes, network.classes, network.preprocessing, network.task.name, judging
-    digest = hashlib.sha256(ascii(described).encode())
+    digest = hashlib.sha256(_described(network).encode())
     for name in sorted(network.graph.parameters):
         digest.update(network.weights[name].data)
     return f"sha256:{digest.hexdigest()}"

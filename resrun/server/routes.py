@@ -206,7 +206,7 @@ def _options(request: Request, **kinds: Callable[[str], object]) -> dict[str, ob
     """The URL's query parameters, converted by `kinds`. A malformed value stays text, and is refused later."""
     options = dict[str, object](request.query_params)
     if options.keys() - kinds:
-        raise UsageError(f"{request.url.path} takes {', '.join(kinds) or 'no options'} in its URL, and nothing else")
+        raise UsageError(f"{request.url.path} takes {'only ' + ', '.join(kinds) if kinds else 'no options'} in its URL")
     for name, text in request.query_params.items():
         with suppress(ValueError):
             options[name] = kinds[name](text)

@@ -37,13 +37,12 @@ def with_added_classes(network: Network, dataset: Dataset, overrides: Overrides)
     labels = new_classes(dataset, dataset.options.multi_label)
     if network.label_numbers and are_integers(labels):
         added, new_numbers = _new_by_number(network, dataset, labels, overrides)
+        numbers = (*network.label_numbers, *new_numbers)
     elif overrides.classes:
         raise UsageError("with --add-classes, the labels name the new classes. Leave out --class-names")
     else:
         added = _new_by_name(network, dataset, labels)
-        first = max(network.label_numbers, default=0) + 1
-        new_numbers = list(range(first, first + len(added)))
-    numbers = network.label_numbers and (*network.label_numbers, *new_numbers)
+        numbers = _numbers_with(network, added, dataset)
     log.info("New classes: %s.", quoted_list(added) or "none")
     task = MULTI_LABEL if network.task.multi_label else SINGLE_LABEL
     wider = with_classes(network, (*network.classes, *added), task)
@@ -56,13 +55,40 @@ def with_added_classes(network: Network, dataset: Dataset, overrides: Overrides)
     )
 
 
+def _numbers_with(network: Network, added: Sequence[str], dataset: Dataset) -> tuple[int, ...]:
+    """Each class's integer label. New classes keep those of their ClassLabel if they are free, or take the next."""
+    own = network.label_numbers or tuple(range(len(network.classes)))
+    declared = {plain_label(name): number for number, name in enumerate(dataset.declared_classes)}
+    new = [declared[name] for name in added if declared.get(name, own[0]) not in own]
+    numbers = (*own, *(new if len(new) == len(added) else range(max(own) + 1, max(own) + 1 + len(added))))
+    return numbers if network.label_numbers or numbers != tuple(range(len(numbers))) else ()
+
+
+def _names_of_numbers(dataset: Dataset, labels: Sequence[str], overrides: Overrides) -> dict[str, str]:
+    file = overrides.classes and NamesFile(overrides.classes, overrides.class_numbers)
+    return given_names(labels, file) if file else names_beside(dataset, labels)
+
+
+def refuse_reused_numbers(old: Network, dataset: Dataset, overrides: Overrides) -> None:
+    """A list of only new photos may number its classes from the start again, and so reuse the model's integers."""
+    labels, own = (
+        new_classes(dataset, dataset.options.multi_label),
+        dict(zip(old.label_numbers, old.classes, strict=False)),
+    )
+    reused = [label for label in labels if int(label) in own] if are_integers(labels) else []
+    if reused and not _names_of_numbers(dataset, labels, overrides):
+        raise DataError(
+            f"in {dataset.source}, the label {reused[0]} could be the model's class {quoted(own[int(reused[0])])}, "
+            "or a new class. Write class names in place of the numbers"
+        )
+
+
 def _new_by_number(
     network: Network, dataset: Dataset, labels: Sequence[str], overrides: Overrides
 ) -> tuple[list[str], list[int]]:
     """The new classes' names and numbers, for a model whose classes have both."""
     new = [label for label in labels if int(label) not in network.label_numbers]
-    file = overrides.classes and NamesFile(overrides.classes, overrides.class_numbers)
-    names = given_names(labels, file) if file else names_beside(dataset, labels)
+    names = _names_of_numbers(dataset, labels, overrides)
     own = dict(zip(map(str, network.label_numbers), map(_key, network.classes), strict=True))
     for label, name in names.items():
         if own.get(label) != (_key(name) if _key(name) in own.values() else None):
@@ -105,9 +131,9 @@ def ready_for_replay(old: Network, wider: Network) -> Network:
     has_every_mean = old.ood and (old.task.multi_label or len(old.ood.means) == len(old.classes))
     if not (has_every_mean and Head(old.graph).linear):
         raise ModelError(
-            f"without its old images, {old.name} cannot learn more classes. That needs its own size, fit and other "
-            "preprocessing, and the class statistics that a finished run of `resrun train` stores. "
-            "Add images of every old class, and train on them all, without --add-classes"
+            "without its old images, the model can learn more classes only from the class statistics that a finished "
+            "run of `resrun train` stores, and those are for its own size, fit and other preprocessing. Leave out any "
+            "option that changes them. Or add images of every old class, and train without --add-classes"
         )
     rows, added = np.column_stack(weight_and_bias(old)), len(wider.classes) - len(old.classes)
     rows = np.pad(rows, ((len(old.classes) - len(rows), 0), (0, 0)))  # a binary model's logit is the second class's

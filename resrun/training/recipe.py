@@ -177,7 +177,9 @@ class Recipe:
 
     def for_replay(self, classes: int, choices: Mapping[str, Any]) -> "Recipe":
         """Only the head learns. It keeps its calibration, since images of a few classes would give a biased one."""
-        if given := [name for name in ("epochs", "unlabelled", "teacher", "calibrate") if choices.get(name)]:
+        if given := [
+            name for name in ("epochs", "lr", "freeze", "unlabelled", "teacher", "calibrate") if choices.get(name)
+        ]:
             raise UsageError(
                 f"--{given[0]} needs the images that the model was trained on, or it would forget its classes. "
                 f"Add those images, or leave out --{given[0]}"

@@ -22,7 +22,7 @@ from resrun.training.head import Fitter, weight_and_bias
 from resrun.training.recipe import Recipe, Stream, random_for
 
 SAMPLES_PER_CLASS, LEAST_PER_CLASS, MOST_SAMPLES = 100, 10, 20_000
-OLD_CLASS_WEIGHT = 2  # an old class's samples count as this many times a new class's images
+OLD_CLASS_WEIGHT = 4  # an old class's samples count as this many times a new class's images
 
 
 def sampled_features(ood: OodStatistics, norms: Array, random: np.random.Generator) -> Iterator[Array]:

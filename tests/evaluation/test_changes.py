@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +12,9 @@ import resrun
 from resrun.evaluation.changes import mcnemar
 from resrun.models.formats.model_file import save_network
 from resrun.models.sources import open_network
-from tests.commands import call
+from tests.commands import call, measure
 from tests.jobs.test_several_labels import write_tinted
+from tests.training.stripes import CLASSES
 
 
 def rows_of(path):
@@ -63,6 +65,23 @@ def test_images_that_only_the_old_model_was_trained_on_are_left_out(models, star
     ending = call("evaluate", other_stripes, "--model=new.safetensors", "--against=old.safetensors")
     assert (ending.status, "that old.safetensors was trained on" in ending.err) == (1, True)
     assert len(compared(other_stripes, "--include-trained")[1]) == 30
+
+
+def test_the_budget_that_a_refusal_names_is_enough_for_both_models_and_the_report(other_stripes):
+    for seed, name in enumerate(("old", "new")):
+        resrun.create("resnet18", classes=list(CLASSES), seed=seed).save(f"{name}.safetensors")
+    command = (
+        "evaluate",
+        other_stripes,
+        "--model=new.safetensors",
+        "--against=old.safetensors",
+        "--report=r.html",
+        "--overwrite",
+    )
+    assert call(*command).status == 0  # compiles
+    least = int(re.search(r"needs at least (\d+)MB", measure(*command, "--memory=150MB").err)[1])
+    ending = measure(*command, f"--memory={least}MB")
+    assert (ending.status, ending.peak <= least * 10**6) == (0, True), ending.err
 
 
 def test_a_model_of_other_classes_is_refused(models, start_file, other_stripes):

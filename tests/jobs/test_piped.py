@@ -31,7 +31,7 @@ def piping(data):
 @pytest.fixture
 def inside(pictures, monkeypatch):
     monkeypatch.chdir(pictures)
-    for name in "my photo, 1.png", "é.png":
+    for name in "my photo, 1.png", "é.png", "upload1", "upload2":
         shutil.copy("a.png", name)
 
 
@@ -56,6 +56,7 @@ def test_each_path_is_answered_before_the_next_is_sent(tiny_file, pictures):
         (b'\xef\xbb\xbfpath\n# photos\na.png\n# more\npath\n"b.jpg"\nsub\\d.png\nc.png,3\n', True),
         (b"my photo, 1.png\n\xe9.png\n", True),
         (b"sub\nsub/d.png\nsub/e.bmp\n", True),
+        (b"upload1\nupload2\ngone\na.png\n", True),
         (b"a.png,0\nb.jpg,1\n", False),
         (b"cat a.png\ndog b.jpg\n", False),
         (b"label,path\ncat,a.png\n", False),

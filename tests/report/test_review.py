@@ -148,6 +148,17 @@ def test_any_class_by_keyboard_is_one_step_and_the_images_own_class_is_no_correc
     assert audit("--corrections=second/corrections.csv") == rows
 
 
+def test_integer_labels_are_shown_by_name_and_saved_as_integers(tab, audit):
+    Path("classes.txt").write_text("\n".join(CLASSES))
+    Path("list.txt").write_text(
+        "".join(f"{path},{CLASSES.index(path.parent.name)}\n" for path in Path("data").glob("*/*"))
+    )
+    review(tab, audit(data="list.txt"), "data/blank/down0.png", "label")
+    assert "labelled blank" in tab.find("dialog").text.lower()
+    tab.press("s")
+    assert saved(tab, "first") == {"data/blank/down0.png": str(CLASSES.index("down"))}
+
+
 def test_a_second_round_keeps_the_first_rounds_corrections(tab, audit):
     write_images(Path("val"), 2, 1)
     earlier = "path,label\ndown0.png,\nblank/blank7.png,down\ndown/across0.png,across\nval/down/down1.png,\n"

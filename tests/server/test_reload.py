@@ -103,6 +103,7 @@ def test_a_bad_file_leaves_the_old_model_and_a_good_one_brings_its_own_threshold
     overflowing = replace(tiny, weights={name: 1e30 * np.abs(x) if x.ndim == 4 else x for name, x in state.items()})
     faults = {
         "is damaged": lambda: LIVE.write_bytes(tiny_file.read_bytes()[:-100]),
+        "match its checksum": lambda: LIVE.write_bytes(tiny_file.read_bytes()[:-100] + bytes(100)),
         "cannot read": LIVE.unlink,
         "holds NaN": lambda: save_file(state | {"fc.bias": np.full(3, np.nan, np.float32)}, LIVE),
         "of memory, but the budget is 300 MB": lambda: save_network(huge, LIVE),
@@ -154,6 +155,14 @@ def test_the_digest_of_another_format_covers_its_weights_and_the_files_beside_it
         return resrun.load("bare.safetensors", class_names=list(names))._session.network
 
     assert digest(0, "abc") == digest(0, "abc") not in (digest(1, "abc"), digest(0, "abd"))
+
+
+def test_options_that_change_the_answers_change_the_digest(tiny_file):
+    def digest(**options):
+        return private_copy.private_copy(str(tiny_file), lambda: resrun.load(tiny_file, **options)._session.network)[1]
+
+    assert digest() == digest_of(tiny_file)
+    assert len({digest(), digest(class_names=list("xyz")), digest(class_names=list("zyx")), digest(fit="pad")}) == 4
 
 
 def test_a_file_that_is_replaced_while_it_loads_gets_no_digest_of_another(tiny_file):

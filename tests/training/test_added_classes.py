@@ -2,6 +2,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 
@@ -121,7 +122,8 @@ def test_numbers_and_spellings(old, stripes, own, label, classes, numbers):
         (["--replace-classes"], "give one"),
         (["--keep-head"], "give one"),
         (["--multi-label"], "cannot take --multi-label"),
-        (["--image-size=48"], "needs its own size"),
+        (["--image-size=48"], "its own size"),
+        (["--lr=0.1"], "--lr needs the images"),
         (["--unlabelled=old"], "--unlabelled needs the images"),
         (["--model=bare.safetensors"], "the class statistics"),
     ],
@@ -137,6 +139,21 @@ def test_integers_beside_names_are_ambiguous(old, stripes):
     Path("new.txt").write_text("".join(f"{path},0\n" for path in (stripes / "across").iterdir()))
     with pytest.raises(resrun.DataError, match="could be new classes or the indices"):
         resrun.train("new.txt", old, add_classes=True)
+
+
+def test_a_list_of_new_photos_may_not_reuse_the_models_numbers(old, stripes):
+    save_network(replace(open_network(old), label_numbers=(0, 1)), "own.safetensors")
+    Path("new.txt").write_text("".join(f"{path},0\n" for path in (stripes / "across").iterdir()))
+    with pytest.raises(resrun.DataError, match="could be the model's class 'blank', or a new class"):
+        resrun.train("new.txt", "own.safetensors", add_classes=True)
+
+
+@pytest.mark.parametrize(("names", "numbers"), [(["across"], ()), (["a", "b", "c", "across"], (0, 1, 3))])
+def test_a_new_class_keeps_its_class_labels_integer_if_that_is_free(old, stripes, names, numbers):
+    paths = sorted(map(str, (stripes / "across").iterdir()))
+    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=names))
+    new = datasets.Dataset.from_dict({"image": paths, "label": ["across"] * len(paths)}, features)
+    assert open_network(resrun.train(new, old, add_classes=True).path).label_numbers == numbers
 
 
 def test_samples_have_the_mean_and_covariance_of_the_features():

@@ -9,12 +9,14 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
+from resrun.data import files
 from resrun.data.lists.dataset import JOINER, WHOLE, Dataset, missing_among, plain_label
-from resrun.data.lists.labels import spelling_key
+from resrun.data.lists.labels import are_integers, spelling_key
 from resrun.data.lists.names import has_suffix
 from resrun.data.lists.options import NO_SEPARATOR
 from resrun.data.lists.packed import Coded
 from resrun.data.lists.problems import Problems, quoted, quoted_list
+from resrun.data.lists.sheets import texts_of
 from resrun.data.lists.tags import tags_of
 from resrun.data.lists.text import PADDING, ListText
 from resrun.errors import DataError
@@ -35,7 +37,7 @@ class Correction(NamedTuple):
 
 def read_corrections(file: str, classes: Set[str]) -> list[Correction]:
     """A label such as `N/A` is empty, unless it is one of the `classes`."""
-    text, problems = ListText(file), Problems(file)
+    text, problems = texts_of(file)[0], Problems(file)
     rows, header = _below_header(text, file)
     corrections = []
     for line, written, fields in rows:
@@ -69,22 +71,34 @@ def _below_header(text: ListText, file: str) -> tuple[Iterator[tuple[int, str, l
     raise DataError(f"{file} must start with the line {','.join(COLUMNS)}, and have no other columns")
 
 
-def corrected(file: str, used: Sequence[Dataset], splits: Iterable[Dataset]) -> list[Dataset]:
-    """The `used` data sets with their corrections. A row may also name an image of their other `splits`."""
+def corrected(file: str, used: Sequence[Dataset], splits: Iterable[Dataset], is_scoring: bool) -> list[Dataset]:
+    """The `used` data sets with their corrections. A row may also name an image of their other `splits`.
+
+    One file corrects an audit's training and validation images, so scoring takes only its own share of the rows.
+    """
     corrections, problems = read_corrections(file, set(chain(*(each.labels for each in used)))), Problems(file)
     matches = _matches(corrections, used, file)
     if any(os.path.abspath(each.path) not in map(os.path.abspath, matches[each]) for each in corrections):
         matches = _matches(corrections, [*used, *splits], file)
+    others = {each for each in corrections if not matches[each] and files.is_file(each.path)}
+    if is_scoring and others and any(matches.values()):
+        log.warning("%s: left out %s for images that are not in %s.", file, counted(len(others), "row"), used[0].source)
+        corrections = [each for each in corrections if each not in others]
+    is_numbered = all(are_integers(list(_classes(dataset))) for dataset in used)
     labels: dict[str, dict[str, Correction]] = defaultdict(dict)
     for each in corrections:
         if not matches[each]:
             advice = f"Write each path as the data set has it, such as {quoted(used[0].paths[0])}, or remove its row."
+            advice += " If it is a validation image, give its data set as --val." * (each in others and not is_scoring)
             sources = " or ".join(dataset.source for dataset in used)
             problems.add(each.line, f"{quoted(each.path)} is no labelled image of {sources}", advice)
         elif len(set(map(os.path.abspath, matches[each]))) > 1:
             problems.add(
                 each.line, f"{quoted(each.path)} could be {quoted_list(matches[each])}", "Give its whole path."
             )
+        elif is_numbered and re.search(r"[^\d\s|;,+-]", each.label):
+            advice = f"The labels of {used[0].source} are integers, so write each class's number."
+            problems.add(each.line, f"{quoted(each.label)} is a name", advice)
         for path in matches[each]:
             own = labels[path]
             own.setdefault(spelling_key(each.label), each)
@@ -130,9 +144,13 @@ def _as_written(path: str) -> str:
     return os.path.normpath(printable(path).strip(PADDING).replace("\\", "/")).replace(os.sep, "/")
 
 
+def _classes(dataset: Dataset) -> set[str]:
+    return set(chain(*tags_of(dataset).values())) if dataset.options.multi_label else set(dataset.labels)
+
+
 def _applied(by_path: dict[str, list[str]], dataset: Dataset, file: str) -> Dataset:
     is_multi_label = dataset.options.multi_label
-    known = set(chain(*tags_of(dataset).values())) if is_multi_label else set(dataset.labels)
+    known = _classes(dataset)
     # A label with a control character was escaped when it was written.
     spelled = {spelling_key(plain_label(printable(name))): name for name in known}
     labels, kept, new, changed = Coded(), [], set[str](), 0

@@ -69,7 +69,7 @@ Data = DataPath | InMemory
 def read_dataset(source: Data, options: ListOptions = DEFAULT_OPTIONS) -> Dataset:
     """Images to score on: the test split if it has labels, else the validation split, else all there is."""
     download = _opened(source, options)
-    return _finished(options, [download.for_scoring(TEST, VAL)], [download])[0]
+    return _finished(options, [download.for_scoring(TEST, VAL)], [download], is_scoring=True)[0]
 
 
 def read_for_training(
@@ -91,11 +91,13 @@ def read_for_training(
     return dataset, rest[0] if rest else None
 
 
-def _finished(options: ListOptions, datasets: list[Dataset], downloads: list["_Download"]) -> list[Dataset]:
+def _finished(
+    options: ListOptions, datasets: list[Dataset], downloads: list["_Download"], is_scoring: bool = False
+) -> list[Dataset]:
     """The data sets that will be used, with any corrections."""
     _refuse_needless_columns(options, datasets)
     every_split = (dataset for download in downloads for dataset in download.labelled_splits())
-    return corrected(options.corrections, datasets, every_split) if options.corrections else datasets
+    return corrected(options.corrections, datasets, every_split, is_scoring) if options.corrections else datasets
 
 
 def _refuse_needless_columns(options: ListOptions, datasets: list[Dataset]) -> None:

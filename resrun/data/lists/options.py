@@ -48,7 +48,9 @@ class ListOptions:
 
     def __post_init__(self) -> None:
         for name in "root", "corrections":
-            object.__setattr__(self, name, getattr(self, name) and os.fspath(getattr(self, name)))
+            if not isinstance(path := getattr(self, name), str | os.PathLike | None):
+                raise UsageError(f"{name} must be a path, not a {type(path).__name__}")
+            object.__setattr__(self, name, path and os.fspath(path))
         for name in "label_column", "ignore":
             given = getattr(self, name)
             values = given if isinstance(given, list | tuple) else [] if given is None else [given]
@@ -67,11 +69,18 @@ class ListOptions:
     def ignores(self, name: str) -> bool:
         """Whether --ignore names this column, sheet or path. The end of a path is enough, and `*` is any text."""
         whole = f"/{os.path.abspath(name)}"
-        is_corrections = self.corrections and os.path.abspath(name) == os.path.abspath(self.corrections)
+        is_corrections = self.corrections and (
+            is_named_as_corrections(name) or os.path.abspath(name) == os.path.abspath(self.corrections)
+        )
         return bool(is_corrections) or any(
             name == each or whole.endswith(os.path.abspath(each)) or fnmatchcase(whole, f"*/{os.path.normpath(each)}")
             for each in self.ignore or ()
         )
+
+
+def is_named_as_corrections(path: str) -> bool:
+    """As the audit's page saves them, or a browser saves them again: `corrections (1).csv`."""
+    return fnmatchcase(os.path.basename(path).lower(), "corrections*.csv")
 
 
 DEFAULT_OPTIONS = ListOptions()

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -16,7 +17,7 @@ from resrun.data.lists import names
 from resrun.data.lists.dataset import Dataset
 from resrun.data.lists.locating import Locator, home_of
 from resrun.data.lists.names import TRAIN, Meaning, each_visible, has_suffix, meaning, stem_of, suffix_of, visible
-from resrun.data.lists.options import ListOptions
+from resrun.data.lists.options import ListOptions, is_named_as_corrections
 from resrun.data.lists.problems import AmbiguityError
 from resrun.data.lists.reading import paths_in, read_list
 from resrun.data.lists.roles import Roles, find_roles
@@ -162,7 +163,8 @@ class Folder:
         self.seen_files += found
         here = os.path.normpath(self.path)
         own = (path for path in found if path in self.other_files or os.path.normpath(home_of(path)) == here)
-        return [Listing(path, self.options) for path in own if suffix_of(path) in names.LIST_SUFFIXES]
+        lists = (path for path in own if suffix_of(path) in names.LIST_SUFFIXES and not is_named_as_corrections(path))
+        return [Listing(path, self.options) for path in lists]
 
     def _data_files(self, folder: str) -> list[str]:
         """The files that may be about all the images, and not about one. Excel's lock files start with ~$."""
@@ -220,14 +222,18 @@ def refuse_unused(top: Folder, used: Collection[str], datasets: list[Dataset]) -
         stem, listing = stem_of(path), Listing(path, top.options)
         if path in used or (os.path.splitext(path)[0] in twins and not listing.finds_images):
             continue
-        if use := names.UNREAD_FORMATS.get(suffix_of(path)):
+        if is_in_doubt := is_named_as_corrections(path):
+            use: str | None = f"To apply it, give --corrections {shlex.quote(path)}"
+        elif use := names.UNREAD_FORMATS.get(suffix_of(path)):
             is_in_doubt = _is_named_for_labels(listing.said) or bool(_SPLITS_FILE.fullmatch(stem))
         elif is_in_doubt := listing.is_lost:
             use = "Its images are not found: to see why, name it in place of the folder"
         elif is_in_doubt := bool(_SPLITS_FILE.fullmatch(stem)) or _adds_labels_or_splits(listing, datasets):
             use = f"To use it, {_advice_on_using(listing)}"
         if is_in_doubt and not names.TRAIN_AND_VAL.search(stem):
-            raise DataError(f"{path} may label or split these images, and was not used. {use}. Or give --ignore {path}")
+            raise DataError(
+                f"{path} may label or split these images, and was not used. {use}. Or give --ignore {shlex.quote(path)}"
+            )
 
 
 def _advice_on_using(listing: Listing) -> str:

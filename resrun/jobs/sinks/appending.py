@@ -10,6 +10,7 @@ import logging
 import os
 import sqlite3
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
@@ -91,19 +92,24 @@ class AppendedRows(Sink[Result]):
         with self._output.open("rb") as file:
             start = file.read(len(self._header))
         if start != self._header:
+            if start.endswith(b"\r") or start.startswith(BOM_UTF8):
+                cause = "another program has saved it, with Windows line ends or a byte-order mark"
+                raise self._refusal(cause, "Restore the file that resrun wrote")
             if not self._header.startswith(start):
                 raise self._refusal(f"its first line is not {self._header.decode().strip()}, as this run's would be")
             return
-        self._kept, has_relative_paths = self._kept.followed_by(start), False
+        self._kept, relative = self._kept.followed_by(start), None
         for written in self._written():
             if last:
                 self._keep(last)
-            last, has_relative_paths = written, has_relative_paths or not os.path.isabs(written.path)
+            last, relative = written, relative if os.path.isabs(written.path) else written.path
         if last and self._is_whole(last, record.get("length", 0)):
             self._keep(last)
-        if has_relative_paths and record.get("folder", self._folder) != self._folder:
+        if relative and record.get("folder", self._folder) != self._folder:
             folder = os.path.normpath(self._record.parent / record["folder"])
-            raise self._refusal(f"its paths are relative to {folder}", "Run from that folder")
+            if files.is_file(os.path.join(folder, relative)) or not files.is_file(relative):
+                raise self._refusal(f"its paths are relative to {folder}", "Run from that folder")
+            record = {}  # the output has been moved, and its images have not
         if self._has_results and record and (changed := changes(record["settings"], self._settings)):
             raise self._refusal(changed)
         if self._has_results and not record:
@@ -127,6 +133,8 @@ class AppendedRows(Sink[Result]):
             remove_drafts(self._record)
             journal_of(self._output).unlink(missing_ok=True)  # --resume would cut off what is added now
             with self._output.open("ab") as self._file:
+                if self._file.tell() < self._kept.length:  # the last row has no line end
+                    self._file.write(b"\n")
                 self._file.truncate(self._kept.length)
                 self._write(b"" if self._kept.length else self._header)
                 self._vouch_for(self._kept)

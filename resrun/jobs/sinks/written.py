@@ -3,10 +3,11 @@
 import csv
 import json
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from contextlib import suppress
+from typing import NamedTuple, get_args
 
 from resrun.jobs.sinks.formats import CSV_HEADER, UNSURE, Formatter
-from resrun.models.results import Prediction, Result
+from resrun.models.results import Prediction, Reason, Result
 
 _JSON_START = b'{"path": '
 _LONGEST_ROW = 1 << 16
@@ -19,7 +20,7 @@ class Written(NamedTuple):
     predictions: tuple[Prediction, ...]  # none, if the image failed
     unsure: bool | None
     reason: str | None
-    text: bytes
+    text: bytes  # with a line end, even if the file's last line has none
 
 
 def read_written(lines: Iterable[bytes], formatter: Formatter) -> Iterator[Written]:
@@ -37,18 +38,23 @@ def as_written(result: Result, formatter: Formatter) -> Written:
 
 def _from_jsonl(lines: Iterable[bytes]) -> Iterator[Written]:
     for line in lines:
-        if not line.endswith(b"\n") and _JSON_START.startswith(line[: len(_JSON_START)]):
+        try:
+            fields = json.loads(line)
+        except ValueError:
+            if line.endswith(b"\n") or not _JSON_START.startswith(line[: len(_JSON_START)]):
+                raise
             return
-        fields = json.loads(line)
         given = () if "error" in fields else fields["predictions"]
         predictions = tuple(Prediction(int(each["index"]), each["label"], float(each["probability"])) for each in given)
-        yield Written(str(fields["path"]), predictions, fields.get(UNSURE), fields.get("reason"), line)
+        yield Written(str(fields["path"]), predictions, fields.get(UNSURE), fields.get("reason"), _ended(line))
 
 
 def _from_csv(lines: Iterable[bytes], judged_columns: int) -> Iterator[Written]:
     image: Written | None = None
-    for text in _whole_rows(lines):
-        (cells,) = csv.reader([text.decode()], strict=True)
+    for text in _rows(lines):
+        if not (text.endswith(b"\n") or _is_complete(text, judged_columns)):
+            break
+        (cells,) = csv.reader([(text := _ended(text)).decode()], strict=True)
         if len(cells) != len(CSV_HEADER) + judged_columns:
             raise ValueError(cells)
         path, rank, index, label, probability, _, unsure, reason, *_ = *cells, "", ""
@@ -63,7 +69,20 @@ def _from_csv(lines: Iterable[bytes], judged_columns: int) -> Iterator[Written]:
     yield from filter(None, [image])
 
 
-def _whole_rows(lines: Iterable[bytes]) -> Iterator[bytes]:
+def _ended(row: bytes) -> bytes:
+    return row.removesuffix(b"\n") + b"\n"
+
+
+def _is_complete(row: bytes, judged_columns: int) -> bool:
+    """Whether a prediction's row lacks only its line end, as some editors save a file."""
+    with suppress(ValueError, csv.Error):
+        (cells,) = csv.reader([row.decode()], strict=True)
+        endings = [["false", ""], *(["true", reason] for reason in get_args(Reason))]
+        return cells[len(CSV_HEADER) - 1 :] in [["", *each[:judged_columns]] for each in endings] and bool(cells[1])
+    return False
+
+
+def _rows(lines: Iterable[bytes]) -> Iterator[bytes]:
     """The rows, whose quoted cells may hold line ends. A quote that is never closed is no sign of a cut."""
     row = b""
     for line in lines:
@@ -75,3 +94,4 @@ def _whole_rows(lines: Iterable[bytes]) -> Iterator[bytes]:
             raise ValueError(row)
     if row.endswith(b"\n"):
         raise ValueError(row)
+    yield from filter(None, [row])

@@ -3,12 +3,15 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
@@ -46,6 +49,7 @@ _OPTIONAL_IN_3 = (
     "trained_images",
     "refit",
     "min_probability",
+    "checksum",
 )
 _PREPROCESSING_FIELDS = ("size", "resize", "fit", "interpolation", "mean", "std")
 
@@ -64,8 +68,23 @@ def write_described(
 ) -> None:
     """Write the weights and `more_tensors`, with the network's description wrapped and stored under `key`."""
     with model_draft(path) as draft:
-        description = json.dumps(wrap(describe(network)), separators=(",", ":"))
-        save_file(_checked_tensors(network) | dict(more_tensors), draft, {key: description})
+        description, tensors = describe(network), _checked_tensors(network)
+        description |= {"checksum": _checksum(tensors, tensors.__getitem__)} if key == METADATA_KEY else {}
+        save_file(tensors | dict(more_tensors), draft, {key: json.dumps(wrap(description), separators=(",", ":"))})
+
+
+def _checksum(names: Iterable[str], read: Callable[[str], Any]) -> int:
+    return reduce(lambda crc, name: zlib.crc32(np.ascontiguousarray(read(name)).data, crc), sorted(names), 0)
+
+
+def verify_checksum(file: TensorFile) -> None:
+    """Refuse a file of the right length that is only partly written. It reads every tensor, so loading leaves it out."""
+    stored = (description_in(file.metadata) or {}).get("checksum")
+    if stored is not None and stored != _checksum(file.layouts, file.read):
+        raise ModelError(
+            f"{file.path} is damaged: its weights do not match its checksum. Copy it again. "
+            "If you changed the weights on purpose, write it anew with resrun export"
+        )
 
 
 @contextmanager

@@ -2,6 +2,7 @@ import os
 import shutil
 from pathlib import Path
 
+import openpyxl
 import pytest
 from PIL import Image
 
@@ -110,3 +111,37 @@ def test_several_labels_leave_the_other_rows_as_they_were_read(rows):
     expected = [("big", "dog"), ("cat", "small"), ("big", "dog"), ("dog", "small")]
     assert [tags_of(dataset)[label] for label in dataset.labels] == expected
     assert new_classes(dataset, True) == ("big", "cat", "dog", "small")
+
+
+def test_a_file_left_in_the_folder_is_never_taken_for_its_labels():
+    for name in "corrections.csv", "corrections (1).csv":
+        Path("pets", name).write_text("path,label\ncat/1.png,dog\ndog/3.png,\n")
+    with pytest.raises(DataError, match=r"To apply it, give --corrections 'pets/corrections \(1\).csv'"):
+        read_dataset("pets")
+    assert labels(read_dataset("pets", ListOptions(corrections="pets/corrections (1).csv"))) == EXPECTED
+
+
+def test_scoring_takes_its_share_of_an_audits_corrections():
+    add_images("held", FILES)
+    given = options("path,label\npets/cat/2.png,dog\nheld/cat/1.png,dog\nheld/dog/3.png,\n")
+    assert labels(read_dataset("held", given)) == EXPECTED
+    with pytest.raises(DataError, match="give its data set as --val"):
+        read_for_training("pets", None, given, holds_out=False)
+    for rows in "pets/cat/2.png,dog", "held/cat/1.png,dog\nheld/cat/9.png,dog":
+        with pytest.raises(DataError, match="is no labelled image"):
+            read_dataset("held", options(f"path,label\n{rows}\n"))
+
+
+def test_a_name_among_integers_is_refused_where_it_was_written():
+    Path("numbers.txt").write_text("".join(f"pets/{name},{int('dog' in name)}\n" for name in FILES))
+    with pytest.raises(DataError, match=r"(?s)fix.csv.*line 2: 'dog' is a name.*write each class's number"):
+        read_dataset("numbers.txt", options("path,label\ncat/1.png,dog\n"))
+    assert list(read_dataset("numbers.txt", options("path,label\ncat/1.png,1\n")).labels) == list("1011")
+
+
+def test_a_workbook_of_corrections():
+    book = openpyxl.Workbook()
+    for row in ("path", "label"), ("cat/1.png", "dog"), ("dog/3.png", None):
+        book.active.append(row)
+    book.save("fix.xlsx")
+    assert labels(read_dataset("pets", ListOptions(corrections="fix.xlsx"))) == EXPECTED

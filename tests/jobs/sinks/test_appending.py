@@ -222,3 +222,31 @@ def test_new_images_are_sorted_and_the_report_covers_all(classify):
 def test_a_wrong_call_is_refused(tiny_file, pictures, options):
     ending = call("classify", pictures, "--model", tiny_file, "--append", *options)
     assert (ending.status, "--append" in ending.err, os.listdir()) == (2, True, ["pictures"])
+
+
+@pytest.mark.parametrize("options", [[], ["--topk=2", "--min-probability=0.99"], ["--min-probability=0.01"]])
+def test_a_last_row_that_an_editor_saved_without_its_line_end_is_kept(classify, out, options):
+    classify("--append", *options)
+    before = out.read_bytes()
+    out.write_bytes(before[:-1])
+    add("new.png")
+    assert classify("--append", *options, images="pictures/new.png").status == 0
+    assert out.read_bytes().startswith(before)
+    assert rows(out) == plain_rows(classify, out, *options)
+
+
+def test_an_output_may_be_moved_away_from_its_images(classify, out):
+    classify("--append")
+    os.mkdir("results")
+    for path in out, appending.record_of(out):
+        shutil.move(path, "results")
+    add("new.png")
+    assert classify("--append", output="results" / out).status == 0
+    assert rows("results" / out) == plain_rows(classify, out)
+
+
+@pytest.mark.parametrize("out", [Path("out.csv")])
+def test_windows_line_ends_are_named(classify, out):
+    classify("--append")
+    out.write_bytes(out.read_bytes().replace(b"\n", b"\r\n"))
+    assert_refused(classify("--append"), out, out.read_bytes(), "Windows line ends")

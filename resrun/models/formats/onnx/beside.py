@@ -9,7 +9,7 @@ from pathlib import Path
 from resrun.data.class_names import names_in, read_class_names
 from resrun.data.images.preprocessing import Preprocessing
 from resrun.errors import DataError, ModelError, UsageError
-from resrun.graph.serialize import typed
+from resrun.graph.serialize import number, typed
 from resrun.models.formats.configs import Json, timm_classes, timm_preprocessing
 from resrun.models.formats.onnx.pixel_range import PixelRange
 from resrun.models.formats.onnx.sidecar import PRODUCER, sidecar_path, sidecar_preprocessing
@@ -75,6 +75,10 @@ def _of_sidecar(sidecar: Json) -> Stated:
     """What is known of an export after another tool has dropped its metadata."""
     try:
         preprocessing = sidecar_preprocessing(sidecar)
+        least = number(sidecar.get("min_probability") or 0, "min_probability", 0, 1) or None
+        thresholds = [
+            number(each, "a threshold", 0, 1) for each in typed(sidecar.get("thresholds") or [], list, "thresholds")
+        ]
     except (ModelError, UsageError) as error:
         return Stated(fault=f"resrun cannot follow the JSON file beside it: {error}")
     classes = _class_names(sidecar)
@@ -84,6 +88,9 @@ def _of_sidecar(sidecar: Json) -> Stated:
         classes=classes,
         class_count=len(classes) or None,
         multi_label=says_multi_label(sidecar),
+        min_probability=least,
+        thresholds=tuple(thresholds),
+        white_level=preprocessing.white_level,
     )
 
 

@@ -172,9 +172,15 @@ def _import_network(file: OnnxFile, overrides: Overrides, allowance: Allowance, 
         preprocessing = preprocessing_of(
             file, shape, stated, read_prologue, partial(stem_statistics, unpinned, weights), overrides
         )
+        preprocessing = replace(preprocessing, white_level=stated.white_level)
         network = Network(file.path.stem, graph, weights, default_classes(width), preprocessing, signature=signature)
-        network = with_classes_of(network, file, stated, scores, overrides)
-    return replace(with_sigmoids(network) if signature.activation == "Sigmoid" else network, signature=signature)
+        network = replace(
+            with_classes_of(network, file, stated, scores, overrides), min_probability=stated.min_probability
+        )
+    network = with_sigmoids(network) if signature.activation == "Sigmoid" else network
+    if network.task.multi_label and len(stated.thresholds) == width:
+        network = replace(network, thresholds=stated.thresholds)
+    return replace(network, signature=signature)
 
 
 class _ImageInput(NamedTuple):

@@ -66,4 +66,6 @@ def sidecar_preprocessing(sidecar: Mapping[str, Any]) -> Preprocessing:
     given: dict[str, Any] = {key: settings.get(key) for key in ("size", "resize", "fit", "interpolation")}
     for key in "mean", "std":
         given[key] = tuple(number(item, key) for item in typed(settings.get(key), list, key))
+    if settings.get("white_level") is not None:
+        given["white_level"] = number(settings["white_level"], "the white level")
     return Preprocessing(**given, bgr=settings.get("channel_order") == "BGR")

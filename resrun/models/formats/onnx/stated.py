@@ -40,6 +40,9 @@ class Stated:
     multi_label: bool = False
     is_regression: bool = False
     licence: str = ""
+    min_probability: float | None = None
+    thresholds: tuple[float, ...] = ()
+    white_level: float | None = None
 
     def over(self, other: "Stated") -> "Stated":
         """These statements, with any that are missing taken from `other`."""

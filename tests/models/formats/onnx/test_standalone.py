@@ -118,6 +118,20 @@ def test_the_json_file_stands_in_for_lost_metadata(kind, standalone):
     np.testing.assert_allclose(probabilities(again, photos), probabilities(model, photos), atol=1e-5)
 
 
+def test_the_json_file_keeps_the_limits_and_the_white_level():
+    network = network_of("multi-label")
+    thresholds, preprocessing = (0.9,) * len(network.classes), replace(network.preprocessing, white_level=4095)
+    save_network(
+        replace(network, thresholds=thresholds, min_probability=0.95, preprocessing=preprocessing), "m.safetensors"
+    )
+    resrun.load("m.safetensors").save("m.onnx")
+    file = onnx.load("m.onnx")
+    del file.metadata_props[:]
+    onnx.save(file, "m.onnx")
+    again = resrun.load("m.onnx")._session.network
+    assert (again.thresholds, again.min_probability, again.preprocessing) == (thresholds, 0.95, preprocessing)
+
+
 def test_a_graph_with_its_own_pixels_and_probabilities_is_exported():
     (model := saved("plain")).save("m.onnx")
     file, names = onnx.load("m.onnx"), {"x": "pixels", "fc": "probabilities"}
