@@ -75,4 +75,4 @@ def ticks(least: float, most: float, least_step: float = 0) -> list[float]:
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= rough)
     first, last = math.floor(round(least / step, 6)), math.ceil(round(most / step, 6))
-    return [number * step for number in range(first, last + 1)]
+    return [number * step for number in range(first, max(last, first + 1) + 1)]

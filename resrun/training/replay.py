@@ -22,7 +22,8 @@ from resrun.training.head import Fitter, weight_and_bias
 from resrun.training.recipe import Recipe, Stream, random_for
 
 SAMPLES_PER_CLASS, LEAST_PER_CLASS, MOST_SAMPLES = 100, 10, 20_000
-OLD_CLASS_WEIGHT = 4  # an old class's samples count as this many times a new class's images
+# An old class weighs as much as its training images did, but from 2 to 4 times as much as a new class.
+OLD_CLASS_WEIGHTS = 2, 4
 
 
 def sampled_features(ood: OodStatistics, norms: Array, random: np.random.Generator) -> Iterator[Array]:
@@ -45,6 +46,7 @@ class ReplayFitter(Fitter):
     ood: OodStatistics
     start: tuple[Array, Array]  # its weight and bias
     old_classes: int
+    old_images: float  # that the old model was trained on; infinite if it does not say
     scale: float  # of the old head's calibrated logits, over those that label smoothing gives
 
     @classmethod
@@ -57,6 +59,7 @@ class ReplayFitter(Fitter):
             ood=network.ood,
             start=(weight, bias),
             old_classes=recipe.replayed_classes,
+            old_images=len(network.trained_images) or np.inf,
             scale=recipe.expected_scale,
         )
 
@@ -80,7 +83,8 @@ class ReplayFitter(Fitter):
                 both.append(x)
                 labels.append(self._old_answers(network, x))
             listed = counts[self.old_classes :] if classes > self.old_classes else counts[counts > 0]
-            replayed, total = len(both) - len(weights), OLD_CLASS_WEIGHT * listed.mean() * len(self.ood.means)
+            least, most = np.multiply(OLD_CLASS_WEIGHTS, listed.mean() * len(self.ood.means))
+            replayed, total = len(both) - len(weights), np.clip(self.old_images, least, most)
             weights = np.append(weights, np.full(replayed, total / replayed))
             problem = Regression(
                 *(both, np.concatenate(labels), weights, classes, self.smoothing, task),

@@ -162,7 +162,7 @@ def test_options_that_change_the_answers_change_the_digest(tiny_file):
         return private_copy.private_copy(str(tiny_file), lambda: resrun.load(tiny_file, **options)._session.network)[1]
 
     assert digest() == digest_of(tiny_file)
-    assert len({digest(), digest(class_names=list("xyz")), digest(class_names=list("zyx")), digest(fit="pad")}) == 4
+    assert len({digest(), digest(class_names=list("xyz")), digest(class_names=list("zyx")), digest(image_size=48)}) == 4
 
 
 def test_a_file_that_is_replaced_while_it_loads_gets_no_digest_of_another(tiny_file):

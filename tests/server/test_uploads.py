@@ -142,7 +142,7 @@ def test_a_path_is_never_opened(server, pictures):
         ("topk=many", "topk"),
         ("min_probability=nan", "min_probability"),
         ("min_probability=80", "min_probability"),
-        ("top_k=3", "takes topk, min_probability"),
+        ("top_k=3", "takes only topk, min_probability"),
         ("thumbnail=big", "thumbnail must be true or false"),
     ],
 )

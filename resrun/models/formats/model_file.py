@@ -78,7 +78,7 @@ def _checksum(names: Iterable[str], read: Callable[[str], Any]) -> int:
 
 
 def verify_checksum(file: TensorFile) -> None:
-    """Refuse a file of the right length that is only partly written. It reads every tensor, so loading leaves it out."""
+    """Refuse a partly written file of the full length. Too slow for every load, as it reads each tensor."""
     stored = (description_in(file.metadata) or {}).get("checksum")
     if stored is not None and stored != _checksum(file.layouts, file.read):
         raise ModelError(

@@ -86,7 +86,9 @@ def test_an_unknown_task_is_refused():
 
 def test_version_1_of_a_lone_logit_or_of_sigmoids_gets_no_softmax():
     def as_version_1(**changes):
-        return lambda old: {k: v for k, v in old.items() if k not in ("task", "bgr")} | {"version": 1} | changes
+        return lambda old: (
+            {k: v for k, v in old.items() if k not in ("task", "bgr", "checksum")} | {"version": 1} | changes
+        )
 
     (binary := opened(1)).save("one.safetensors")
     again = resrun.load(rewritten("one.safetensors", as_version_1(classes=["0"])))
