@@ -22,8 +22,9 @@ from resrun.training.head import Fitter, weight_and_bias
 from resrun.training.recipe import Recipe, Stream, random_for
 
 SAMPLES_PER_CLASS, LEAST_PER_CLASS, MOST_SAMPLES = 100, 10, 20_000
-# An old class weighs as much as its training images did, but from 2 to 4 times as much as a new class.
-OLD_CLASS_WEIGHTS = 2, 4
+# Training images lie closer to their class's mean than new photos do, and so do the samples. To make up for that, they
+# count as more images than the model was trained on, within limits that are multiples of a new class's images.
+OLD_IMAGE_WEIGHT, OLD_CLASS_LIMITS = 2, (2, 6)
 
 
 def sampled_features(ood: OodStatistics, norms: Array, random: np.random.Generator) -> Iterator[Array]:
@@ -83,8 +84,8 @@ class ReplayFitter(Fitter):
                 both.append(x)
                 labels.append(self._old_answers(network, x))
             listed = counts[self.old_classes :] if classes > self.old_classes else counts[counts > 0]
-            least, most = np.multiply(OLD_CLASS_WEIGHTS, listed.mean() * len(self.ood.means))
-            replayed, total = len(both) - len(weights), np.clip(self.old_images, least, most)
+            least, most = np.multiply(OLD_CLASS_LIMITS, listed.mean() * len(self.ood.means))
+            replayed, total = len(both) - len(weights), np.clip(OLD_IMAGE_WEIGHT * self.old_images, least, most)
             weights = np.append(weights, np.full(replayed, total / replayed))
             problem = Regression(
                 *(both, np.concatenate(labels), weights, classes, self.smoothing, task),
