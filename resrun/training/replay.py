@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from resrun.engine.backend import Array
 from resrun.evaluation.features import FeatureFile, feature_file
+from resrun.evaluation.ood import LEAST_IMAGES, distances_of, with_threshold
 from resrun.evaluation.regression import PENALTY, Regression
 from resrun.evaluation.samples import Samples
 from resrun.models.network import Network
@@ -111,4 +112,10 @@ class ReplayFitter(Fitter):
         for own, x in features.map(lambda own, x: (own, unit_rows(x)), rows):
             np.add.at(sums, np.searchsorted(added, samples.labels[own]), x)
         means = (sums / np.bincount(samples.labels)[added, None]).astype(np.float16)  # as they are stored
-        return replace(self.ood, means=np.concatenate([self.ood.means, means]))
+        ood, sizes = replace(self.ood, means=np.concatenate([self.ood.means, means])), np.bincount(samples.labels)
+        if (rows := rows & (sizes[samples.labels] > 1)).sum() < LEAST_IMAGES:
+            return ood
+        # The frozen layers have not drawn a new class together, so it widens the limit by its share of the classes.
+        left_out = np.square(sizes[samples.labels[rows]] / (sizes[samples.labels[rows]] - 1))  # of their class's mean
+        own = with_threshold(ood, distances_of(ood, features, rows) * left_out).limit
+        return replace(ood, limit=ood.limit + max(0, own - ood.limit) * len(added) / len(ood.means))
