@@ -117,5 +117,5 @@ class ReplayFitter(Fitter):
             return ood
         # The frozen layers have not drawn a new class together, so it widens the limit by its share of the classes.
         left_out = np.square(sizes[samples.labels[rows]] / (sizes[samples.labels[rows]] - 1))  # of their class's mean
-        own = with_threshold(ood, distances_of(ood, features, rows) * left_out).limit
-        return replace(ood, limit=ood.limit + max(0, own - ood.limit) * len(added) / len(ood.means))
+        limit = with_threshold(ood, distances_of(ood, features, rows) * left_out).limit
+        return replace(ood, limit=ood.limit + max(0.0, limit - ood.limit) * len(added) / len(ood.means))
