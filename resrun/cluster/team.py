@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from resrun.cluster import work_queue
 from resrun.cluster.channel import Channel
 from resrun.cluster.mailbox import wait
+from resrun.system.checksums import checksums
 from resrun.system.pool import Lane
-from resrun.system.ranks import Ranks, Work, checksums
+from resrun.system.ranks import Ranks, Work
 from resrun.system.signals import NotedSignals
 
 T = TypeVar("T")

@@ -17,7 +17,8 @@ from resrun.models.sources import open_network
 from resrun.runtime.predictor import PredictOrder
 from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime, is_faster_in_bfloat16
-from resrun.system.ranks import OTHER_MODEL, checksums
+from resrun.system.checksums import checksums
+from resrun.system.ranks import OTHER_MODEL
 
 log = logging.getLogger("resrun")
 

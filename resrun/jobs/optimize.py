@@ -28,8 +28,8 @@ from resrun.runtime.observer import Observer
 from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
 from resrun.runtime.white_level import preprocessing_for
+from resrun.system.checksums import checksums
 from resrun.system.outputs import OutputFile
-from resrun.system.ranks import checksums
 from resrun.system.signals import terminate_as_interrupt
 from resrun.training.distillation import Teacher, stored_answers
 from resrun.training.feed import check_images

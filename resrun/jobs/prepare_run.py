@@ -41,7 +41,8 @@ from resrun.runtime.observer import Observer
 from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
 from resrun.runtime.white_level import preprocessing_for
-from resrun.system.ranks import OTHER_MODEL, checksums
+from resrun.system.checksums import checksums
+from resrun.system.ranks import OTHER_MODEL
 from resrun.training import head
 from resrun.training.added_classes import has_old_images, ready_for_replay, refuse_reused_numbers, with_added_classes
 from resrun.training.checkpoint import Checkpoint, read_on_the_leader

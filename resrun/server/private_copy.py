@@ -14,10 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resrun.errors import OutputError
-from resrun.models.formats.model_file import read_network, save_network, verify_checksum
+from resrun.models.formats.model_file import read_network, save_network
 from resrun.models.formats.open_file import OpenFile
 from resrun.models.formats.table import format_of_file
-from resrun.models.formats.tensor_file import TensorFile
 from resrun.models.network import Network
 from resrun.models.weights import LazyTensors
 
@@ -32,10 +31,9 @@ def private_copy(source: str, open_source: Callable[[], Network]) -> tuple[Netwo
     network = open_source()
     signature = network.signature and replace(network.signature, all_outputs=None)  # side branches are never served
     network = replace(network, weights=_Spool(network.weights).tensors(), signature=signature)
-    if file and format_of_file(path).save is save_network and (stored := read_network(path)):
-        verify_checksum(TensorFile(path))
-        if _described(stored) == _described(network):  # or else an option, such as --class-names, has changed it
-            return network, _digest_of_file(file)
+    stored = file and format_of_file(path).save is save_network and read_network(path)
+    if file and stored and _described(stored) == _described(network):  # an option such as --class-names can change it
+        return network, _digest_of_file(file)
     return network, _digest_of_contents(network)
 
 

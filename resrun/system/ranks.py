@@ -3,7 +3,6 @@
 Rank 0 is the leader: it alone reads lists, logs and writes files. All ranks must make the same calls in one order.
 """
 
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -71,7 +70,3 @@ class Ranks:
 
 ALONE = Ranks()
 OTHER_MODEL = "every rank must have the same model, but the weights are not those of rank 0"
-
-
-def checksums(tensors: Mapping[str, "NDArray[Any]"]) -> dict[str, int]:
-    return {name: zlib.crc32(tensors[name].reshape(-1).view("u1").data) for name in sorted(tensors)}

@@ -17,7 +17,8 @@ from resrun.errors import Error, ImageError
 from resrun.models.tasks.single_label import SINGLE_LABEL
 from resrun.runtime.session import Session
 from resrun.runtime.settings import Runtime
-from resrun.system.ranks import ALONE, checksums
+from resrun.system.checksums import checksums
+from resrun.system.ranks import ALONE
 from resrun.training import shared_stepper
 from resrun.training.freezing import what_learns
 from resrun.training.shared_stepper import SharedStepper

@@ -3,15 +3,12 @@
 import json
 import os
 import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
@@ -33,6 +30,7 @@ from resrun.models.tasks.table import TASKS
 from resrun.models.trained_images import TrainedImages
 from resrun.models.weights import StateDict, Weights
 from resrun.system.atomic import replacing
+from resrun.system.checksums import checksums
 
 FORMAT_VERSION = 3  # the only one that is written. Every earlier version is still read
 METADATA_KEY = "resrun"  # the only key: safetensors orders several at random, and equal models should be equal files
@@ -49,7 +47,7 @@ _OPTIONAL_IN_3 = (
     "trained_images",
     "refit",
     "min_probability",
-    "checksum",
+    "checksums",
 )
 _PREPROCESSING_FIELDS = ("size", "resize", "fit", "interpolation", "mean", "std")
 
@@ -69,22 +67,8 @@ def write_described(
     """Write the weights and `more_tensors`, with the network's description wrapped and stored under `key`."""
     with model_draft(path) as draft:
         description, tensors = describe(network), _checked_tensors(network)
-        description |= {"checksum": _checksum(tensors, tensors.__getitem__)} if key == METADATA_KEY else {}
+        description |= {"checksums": checksums(tensors)} if key == METADATA_KEY else {}
         save_file(tensors | dict(more_tensors), draft, {key: json.dumps(wrap(description), separators=(",", ":"))})
-
-
-def _checksum(names: Iterable[str], read: Callable[[str], Any]) -> int:
-    return reduce(lambda crc, name: zlib.crc32(np.ascontiguousarray(read(name)).data, crc), sorted(names), 0)
-
-
-def verify_checksum(file: TensorFile) -> None:
-    """Refuse a partly written file of the full length. Too slow for every load, as it reads each tensor."""
-    stored = (description_in(file.metadata) or {}).get("checksum")
-    if stored is not None and stored != _checksum(file.layouts, file.read):
-        raise ModelError(
-            f"{file.path} is damaged: its weights do not match its checksum. Copy it again. "
-            "If you changed the weights on purpose, write it anew with resrun export"
-        )
 
 
 @contextmanager
@@ -145,6 +129,7 @@ def read_network(path: Path, remedy: str = COPY_AGAIN) -> Network | None:
     """None for a .safetensors file that is not resrun's. Raises ModelError or UsageError, without the file's name."""
     file = TensorFile(path, remedy)
     if (description := description_in(file.metadata)) is not None:
+        file.unverified = dict(typed(description.get("checksums", {}), dict, "the checksums"))
         return network_from(description, lambda graph: Weights(file, graph))
     if CHECKPOINT_KEY in file.metadata:
         raise ModelError("it is a training checkpoint, which --resume reads. The model is the file beside it")

@@ -12,6 +12,7 @@ from resrun.errors import ModelError
 from resrun.models.formats.open_file import COPY_AGAIN, GIT_LFS_POINTER, OpenFile
 from resrun.models.formats.unwrap import unwrap
 from resrun.models.weights import Renamed, SavedTensors, TensorLayout
+from resrun.system.checksums import checksum
 
 _DTYPES = {
     "F16": "float16",
@@ -41,6 +42,7 @@ class TensorFile:
         except (SafetensorError, OSError) as error:
             raise self._unreadable(self._open_file.first_bytes(64), error) from None
         self._file = opened
+        self.unverified: dict[str, int] = {}  # the checksums of tensors that have not been read yet
         self.metadata: Mapping[str, str] = self._file.metadata() or {}
         self.layouts: Mapping[str, TensorLayout] = {name: self._layout(name) for name in self._file.offset_keys()}
         if any(layout.dtype == "bfloat16" for layout in self.layouts.values()):
@@ -83,6 +85,12 @@ class TensorFile:
             raise self.damaged(f"{name} cannot be read ({error})") from None
         finally:  # the true cause of any damage that the read met
             self._open_file.require_unchanged()
+        if (expected := self.unverified.get(name)) is not None and checksum(tensor) != expected:
+            raise ModelError(
+                f"{self.path} is damaged: {name} does not match its checksum. {self._remedy}. "
+                'If you changed the weights on purpose, delete "checksums" from the JSON in its metadata'
+            )
+        self.unverified.pop(name, None)
         return tensor
 
 

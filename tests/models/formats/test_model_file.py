@@ -110,6 +110,29 @@ def test_a_flipped_header_byte_never_escapes_as_another_error(tmp_path):
     assert refused > 180
 
 
+def test_a_changed_weight_byte_is_refused_on_every_use(tmp_path):
+    save_network(tiny_network(), path := tmp_path / "m")
+    whole, random = path.read_bytes(), np.random.default_rng(0)
+    for place in random.integers(8 + int.from_bytes(whole[:8], "little"), len(whole), size=30):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        network = open_network(path)
+        for _ in range(2):
+            with pytest.raises(ModelError, match=r"m is damaged: \S+ does not match its checksum"):
+                dict(network.weights)
+
+
+def test_edited_weights_open_once_the_checksums_are_deleted(tmp_path):
+    save_network(tiny_network(), path := tmp_path / "m")
+    description, edited = json.loads(safe_open(path, "numpy").metadata()["resrun"]), load_file(path)
+    edited["fc.bias"] = edited["fc.bias"] + 1
+    save_file(edited, path, {"resrun": json.dumps(description)})
+    with pytest.raises(ModelError, match='delete "checksums"'):
+        dict(open_network(path).weights)
+    del description["checksums"]
+    save_file(edited, path, {"resrun": json.dumps(description)})
+    assert_same_weights(open_network(path).weights, edited)
+
+
 def test_a_network_that_would_not_load_leaves_the_old_file(tmp_path):
     (path := tmp_path / "m").write_bytes(b"old")
     diverged = tiny_network()

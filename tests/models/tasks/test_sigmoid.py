@@ -87,7 +87,7 @@ def test_an_unknown_task_is_refused():
 def test_version_1_of_a_lone_logit_or_of_sigmoids_gets_no_softmax():
     def as_version_1(**changes):
         return lambda old: (
-            {k: v for k, v in old.items() if k not in ("task", "bgr", "checksum")} | {"version": 1} | changes
+            {k: v for k, v in old.items() if k not in ("task", "bgr", "checksums")} | {"version": 1} | changes
         )
 
     (binary := opened(1)).save("one.safetensors")
