@@ -44,7 +44,8 @@ def fit_ood_statistics(
     variances, turn = np.linalg.eigh(axes.T @ product)
     rest = max(1e-12, (total - variances.sum()) / (width - count))
     shortened = (axes @ turn * np.sqrt(1 - np.sqrt(rest / np.maximum(variances, rest)))).T
-    means, shortened = (rows.astype(np.float16).astype(np.float32) for rows in (means, shortened))  # as they are stored
+    # As they are loaded from a file, in C order too, since BLAS rounds differently in another.
+    means, shortened = (rows.astype(np.float16).astype(np.float32, "C") for rows in (means, shortened))
     return OodStatistics(means, shortened, 0.0)
 
 

@@ -123,8 +123,9 @@ def test_a_teacher_with_other_classes_is_trained_without_the_held_out_images(str
     assert sides is own_sides
     assert not {*of_teacher.paths, *of_student.paths} & set(sides.validation.paths)
     assert sorted(os.listdir()) == ["model.history.csv", "model.safetensors"]
+    unlabelled = [(path, Path(path).parent.name) for path in of_student.paths if Path(path).is_relative_to(photos)]
     with pytest.raises(resrun.DataError, match="trained on"):  # they would flatter it
-        resrun.evaluate(Path(of_student.paths[-1]).parents[1], "model.safetensors")
+        resrun.evaluate(unlabelled, "model.safetensors")
 
 
 def interrupted_at(module, name, number):
