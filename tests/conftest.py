@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -17,6 +18,10 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Keeps the kernels of instruction sets that only the tests use out of the user's cache.
 os.environ.setdefault("RESRUN_CACHE", str(Path(__file__).resolve().parents[1] / ".pytest_cache" / "kernels"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or else each `gc.collect` in resrun would walk every test and every imported library
 
 
 def skip_or_fail(reason):
