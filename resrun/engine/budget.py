@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from resrun.errors import BudgetError
 from resrun.kernels.isa import InstructionSet
-from resrun.kernels.library import COMPILER_BYTES, Library, is_compiled, load_libraries, target_machine
+from resrun.kernels.library import COMPILER_BYTES, Library, compiler_bytes, is_compiled, load_libraries, target_machine
 from resrun.system import machine
 from resrun.system.machine import format_bytes
 
@@ -115,9 +115,10 @@ class Budget:
         `held` bytes of the room are in use already. A trial only checks that one compiler would fit.
         """
         wanted = list(product(kernel_sets, isas))
-        if self.room < COMPILER_BYTES and not all(starmap(is_compiled, wanted)):
+        each = max((compiler_bytes(name) for name, _ in wanted), default=COMPILER_BYTES)
+        if self.room < each and not all(starmap(is_compiled, wanted)):
             advice = "That happens once: run with more memory the first time, and later runs need less."
-            self.require(COMPILER_BYTES, "compiling the kernels", advice)
+            self.require(each, "compiling the kernels", advice)
         if self.is_trial:
             return []
-        return load_libraries(wanted, compilers=max(1, min(self.threads, (self.room - held) // COMPILER_BYTES)))
+        return load_libraries(wanted, compilers=max(1, min(self.threads, (self.room - held) // each)))

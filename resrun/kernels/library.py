@@ -31,7 +31,7 @@ log = logging.getLogger("resrun")
 RUNNER = "resrun_run"
 SOURCES = Path(__file__).parent
 COMPILER = sys.executable, "-P", "-m", "resrun.kernels.compiler"
-COMPILER_BYTES = 240_000_000  # the peak memory of one compiler process
+COMPILER_BYTES, DEPTHWISE_COMPILER_BYTES = 240_000_000, 340_000_000  # the peak memory of one compiler process
 DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -71,6 +71,10 @@ def load_libraries(wanted: Sequence[Request], compilers: int) -> list[Library]:
 
 def is_compiled(kernel_set: str, isa: InstructionSet) -> bool:
     return (kernel_set, isa_for(kernel_set, isa)) in _LOADED or _read(cache_file(kernel_set, isa)) is not None
+
+
+def compiler_bytes(kernel_set: str) -> int:
+    return DEPTHWISE_COMPILER_BYTES if kernel_set.endswith("depthwise") else COMPILER_BYTES
 
 
 def symbol_name(kernel: type[Arguments]) -> str:

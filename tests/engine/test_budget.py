@@ -139,10 +139,13 @@ def test_a_budget_too_small_for_the_compiler_is_refused_by_that_name(resnet50, d
     assert "compiling the kernels needs at least" in ending.err
 
 
-@pytest.mark.parametrize("job", [["classify"], ["train", "--epochs=1", "--image-size=32"]])
-def test_a_refusal_counts_the_compiler_that_has_yet_to_run(data, tmp_path, job):
-    resrun.create("regnetx_002", classes=3).save("small.safetensors")
-    job, cold = [*job, data, "--model=small.safetensors"], {"RESRUN_CACHE": str(tmp_path / "kernels")}
+@pytest.mark.parametrize(
+    ("network", "job"),
+    [("regnetx_002", "classify"), ("mobilenetv2_100", "classify"), ("regnetx_002", "train --epochs=1 --image-size=32")],
+)
+def test_a_refusal_counts_the_compiler_that_has_yet_to_run(data, tmp_path, job, network):
+    resrun.create(network, classes=3).save("small.safetensors")
+    job, cold = [*job.split(), data, "--model=small.safetensors"], {"RESRUN_CACHE": str(tmp_path / "kernels")}
     least = smallest(*job, env=cold)
     with start(*job, f"--memory={least}MB", env=cold) as process:
         outcome = next(line for line in process.stderr if "Compiling" in line or "error" in line)

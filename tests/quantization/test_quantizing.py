@@ -193,6 +193,7 @@ def test_a_file_that_would_overflow_or_misread_is_refused(saved, change, message
     with safe_open(saved, "numpy") as file:
         description, tensors = json.loads(file.metadata()["resrun"]), load_file(saved)
     change(description["graph"]["nodes"], tensors)
+    del description["checksums"]
     save_file(tensors, saved.with_stem("bad"), {"resrun": json.dumps(description)})
     with pytest.raises(resrun.ModelError, match=message):
         resrun.load(saved.with_stem("bad"))(X[:1])
