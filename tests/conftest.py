@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from resrun.engine.profile import _Stopwatch
-from resrun.kernels.isa import INSTRUCTION_SETS
+from resrun.kernels.isa import INSTRUCTION_SETS, current_isa
 from resrun.models.formats.model_file import save_network
 from tests.models.tiny import tiny_network
 from tests.training.stripes import write_images, write_start_model
@@ -46,8 +46,9 @@ def chromium():
         yield browser
 
 
-@pytest.fixture(params=INSTRUCTION_SETS)
+@pytest.fixture(params=[name for name, isa in INSTRUCTION_SETS.items() if isa.lanes <= current_isa().lanes])
 def isa(request):
+    """Each instruction set up to this CPU's vector width, or RESRUN_ISA's. Wider ones take minutes to compile."""
     return INSTRUCTION_SETS[request.param]
 
 

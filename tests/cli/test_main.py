@@ -12,6 +12,7 @@ import pytest
 import typer.core
 
 import resrun
+from resrun import nn
 from resrun.jobs.sinks.lines import lines_to
 from tests.commands import call, finish, measure, start
 
@@ -48,7 +49,9 @@ def test_two_first_runs_compile_once_and_later_runs_need_no_numba(tiny_file, pic
 
 
 @posix
-def test_a_home_that_cannot_be_written(tiny_file, pictures):
+def test_a_home_that_cannot_be_written(pictures):
+    layers = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 3))  # which need the fewest kernels
+    resrun.create(layers, classes=3).save(tiny_file := "linear.safetensors")
     home = str(pictures / "a.png")  # not even root can make a folder below a file
     env = {"HOME": home, "XDG_CACHE_HOME": "", "RESRUN_CACHE": ""}
     ending = finish(start("classify", pictures, "--model", tiny_file, env=env))

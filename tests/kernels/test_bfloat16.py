@@ -32,7 +32,7 @@ def isa(request):
         INSTRUCTION_SETS["avx512"] if request.param == "amx" else current_isa().plain, bfloat16_dot=request.param
     )
     if isa.bfloat16_dot not in bfloat16_dot_products(isa.name):
-        emulate([name for name in KERNEL_SETS if "bfloat16" in name], isa)
+        emulate([name for name in KERNEL_SETS if "bfloat16" in name and "depthwise" not in name], isa)
     return isa
 
 

@@ -86,7 +86,8 @@ def test_sets_compile_side_by_side_as_far_as_threads_and_memory_go(compilations,
 
     monkeypatch.setattr(library, "_output", compile_with_the_others)
     monkeypatch.setattr(library, "Library", lambda code, name: name)
-    names, budget = list(KERNEL_SETS)[:6], Budget(int(room * library.COMPILER_BYTES), True, threads=threads)
+    names = list(KERNEL_SETS)[:6]
+    budget = Budget(int(room * max(map(library.compiler_bytes, names))), True, threads=threads)
     assert budget.libraries(names, ISA) == names
 
 

@@ -13,6 +13,7 @@ import pytest
 
 import resrun
 from tests.commands import call
+from tests.training.stripes import write_images
 
 OUTPUT = Path("out/m.safetensors")
 KILLED = 137
@@ -44,7 +45,9 @@ def run_until(operation, arguments):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_run_that_is_killed_at_any_file_operation_resumes_to_the_same_bytes(stripes, start_file):
+def test_a_run_that_is_killed_at_any_file_operation_resumes_to_the_same_bytes(start_file, tmp_path):
+    stripes = write_images(tmp_path / "stripes", 8, seed=0)  # few, since the run is repeated for each operation
+
     def begin():
         shutil.rmtree("out", ignore_errors=True)
         os.mkdir("out")
