@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 from resrun.engine.profile import _Stopwatch
 from resrun.kernels.isa import INSTRUCTION_SETS, current_isa
 from resrun.models.formats.model_file import save_network
+from resrun.system.cores import supports_amx
 from tests.models.tiny import tiny_network
 from tests.training.stripes import write_images, write_start_model
 
@@ -18,6 +20,24 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Keeps the kernels of instruction sets that only the tests use out of the user's cache.
 os.environ.setdefault("RESRUN_CACHE", str(Path(__file__).resolve().parents[1] / ".pytest_cache" / "kernels"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow-until", type=float, default=float("inf"), help="start no slow test after this Unix time")
+
+
+def pytest_collection_modifyitems(items):
+    """The slow tests come last. They include those that compile kernels for another CPU than this one."""
+    other_cpus = INSTRUCTION_SETS.keys() - {current_isa().name} | (set() if supports_amx() else {"amx"})
+    for item in items:
+        if hasattr(item, "callspec") and other_cpus & set(str(item.callspec.params.get("isa")).split("-")):
+            item.add_marker("slow")
+    items.sort(key=lambda item: item.get_closest_marker("slow") is not None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and time.time() > item.config.getoption("slow_until"):
+        pytest.skip("no time is left for slow tests")
 
 
 def pytest_collection_finish():
@@ -46,9 +66,8 @@ def chromium():
         yield browser
 
 
-@pytest.fixture(params=[name for name, isa in INSTRUCTION_SETS.items() if isa.lanes <= current_isa().lanes])
+@pytest.fixture(params=INSTRUCTION_SETS)
 def isa(request):
-    """Each instruction set up to this CPU's vector width, or RESRUN_ISA's. Wider ones take minutes to compile."""
     return INSTRUCTION_SETS[request.param]
 
 

@@ -176,6 +176,7 @@ def test_a_refusal_allows_for_the_larger_batch_that_an_unreadable_image_leaves(r
     assert "batch 12" in run_within(smallest(*job), *job).err
 
 
+@pytest.mark.slow
 def test_a_deep_network_trains_within_the_smallest_budget(data):
     """Planning takes memory for each layer, and this network has 391 light ones. The whole sweep runs five more."""
     script = Path(resrun.__file__).parents[1] / "scripts" / "tools" / "memory_sweep.py"

@@ -181,6 +181,7 @@ def assert_gradients(isa, op, x, weight, threads):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for another x86 CPU")
+@pytest.mark.slow
 def test_zen_4_gets_its_instructions():
     text = compiled("bfloat16", replace(INSTRUCTION_SETS["avx512"], bfloat16_dot="vdpbf16ps"), "znver4").decode()
     assert len(re.findall(r"vdpbf16ps.*zmm", text)) > 100

@@ -263,6 +263,7 @@ def test_codes_round_to_even_and_clip(isa):
         ("avx2", "vnni", "alderlake", r"{vex}\s+vpdpbusd.*ymm"),
     ],
 )
+@pytest.mark.slow
 def test_other_cpus_get_their_instruction(record, dot, cpu, instruction):
     isa = replace(INSTRUCTION_SETS[record], dot=dot)
     found = re.findall(instruction, compiled("int8", isa, cpu).decode())

@@ -44,6 +44,7 @@ def run_until(operation, arguments):
         os._exit(1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_run_that_is_killed_at_any_file_operation_resumes_to_the_same_bytes(start_file, tmp_path):
     stripes = write_images(tmp_path / "stripes", 8, seed=0)  # few, since the run is repeated for each operation
