@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from resrun.errors import BudgetError
 from resrun.kernels.isa import InstructionSet
-from resrun.kernels.library import COMPILER_BYTES, Library, compiler_bytes, is_compiled, load_libraries, target_machine
+from resrun.kernels.library import Library, compiler_bytes, is_compiled, load_libraries, target_machine
 from resrun.system import machine
 from resrun.system.machine import format_bytes
 
@@ -115,7 +115,7 @@ class Budget:
         `held` bytes of the room are in use already. A trial only checks that one compiler would fit.
         """
         wanted = list(product(kernel_sets, isas))
-        each = max((compiler_bytes(name) for name, _ in wanted), default=COMPILER_BYTES)
+        each = compiler_bytes(name for name, _ in wanted)
         if self.room < each and not all(starmap(is_compiled, wanted)):
             advice = "That happens once: run with more memory the first time, and later runs need less."
             self.require(each, "compiling the kernels", advice)

@@ -28,7 +28,7 @@ from resrun.graph.passes.bfloat16 import bfloat16_dtypes
 from resrun.graph.passes.fusion import for_inference
 from resrun.graph.passes.gating import with_gates_fused
 from resrun.kernels.isa import InstructionSet, strip_widths
-from resrun.kernels.library import COMPILER_BYTES, Library
+from resrun.kernels.library import Library, compiler_bytes
 from resrun.system.cores import host_cores
 from resrun.system.machine import reusing_freed_memory
 from resrun.system.pool import Lane, PerProcess
@@ -67,11 +67,11 @@ class CpuBackend:
     ) -> None:
         self._threads, self._budget, self._bfloat16 = threads, budget, bfloat16
         self._isa, source = tuning.tuned(isa)
-        self._may_tune = source == tuning.UNMEASURED and budget.room >= COMPILER_BYTES
+        self._kernel_sets = [*kernel_sets(graph, Target(isa, bfloat16=bfloat16)), "pixels"]
+        self._may_tune = source == tuning.UNMEASURED and budget.room >= compiler_bytes(self._kernel_sets)
         self._is_prepared = False
         self._last_schedule: tuple[object, Schedule] | None = None
         self._weights, self._helpers = weights, Lane(threads)
-        self._kernel_sets = [*kernel_sets(graph, Target(isa, bfloat16=bfloat16)), "pixels"]
         self._winograd_safe = winograd_safe_weights(graph, weights)
         self._kept: dict[Buffer, Memory] = {}
         # These closures do not refer to `self`, so dropping a model frees its memory at once.

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -73,8 +73,9 @@ def is_compiled(kernel_set: str, isa: InstructionSet) -> bool:
     return (kernel_set, isa_for(kernel_set, isa)) in _LOADED or _read(cache_file(kernel_set, isa)) is not None
 
 
-def compiler_bytes(kernel_set: str) -> int:
-    return DEPTHWISE_COMPILER_BYTES if kernel_set.endswith("depthwise") else COMPILER_BYTES
+def compiler_bytes(kernel_sets: Iterable[str]) -> int:
+    """The memory that one compiler process needs for any of these sets."""
+    return DEPTHWISE_COMPILER_BYTES if any(name.endswith("depthwise") for name in kernel_sets) else COMPILER_BYTES
 
 
 def symbol_name(kernel: type[Arguments]) -> str:

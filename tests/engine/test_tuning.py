@@ -5,9 +5,10 @@ import pytest
 from resrun.engine import tuning
 from resrun.engine.budget import Budget
 from resrun.engine.cpu import CpuBackend
-from resrun.graph.ops import Affine
+from resrun.graph.ops import Affine, Conv, Window
 from resrun.kernels.isa import current_isa, strip_widths
-from tests.graphs import single
+from resrun.kernels.library import COMPILER_BYTES
+from tests.graphs import seeded, single
 
 
 @pytest.fixture
@@ -66,3 +67,13 @@ def test_a_damaged_file_is_measured_again(file, text, monkeypatch):
         CpuBackend(single(Affine()), {}, 1, Budget(10**10, chosen=True), current_isa()).prepare()
         assert [min(times.values()) > 0 for times in trials] == [True, True]
         assert json.loads(file.read_text()) == tuning.agreed(*map(choose, trials))
+
+
+def test_a_budget_too_small_for_the_models_compiler_does_not_tune(file, monkeypatch):
+    """Tuning may compile, and a refusal would stop a run whose own kernels are cached."""
+    graph = single(Conv(Window.square(3, 1, 1), 32), weight=(32, 1, 3, 3))
+    monkeypatch.setattr(Budget, "libraries", lambda *_, **__: [])
+    monkeypatch.setattr(tuning, "tune", lambda _: pytest.fail("it tuned"))
+    budget = Budget(int(1.2 * COMPILER_BYTES), chosen=True)
+    assert budget.room > COMPILER_BYTES
+    CpuBackend(graph, seeded(graph.parameters), 1, budget, current_isa()).prepare()

@@ -87,7 +87,7 @@ def test_sets_compile_side_by_side_as_far_as_threads_and_memory_go(compilations,
     monkeypatch.setattr(library, "_output", compile_with_the_others)
     monkeypatch.setattr(library, "Library", lambda code, name: name)
     names = list(KERNEL_SETS)[:6]
-    budget = Budget(int(room * max(map(library.compiler_bytes, names))), True, threads=threads)
+    budget = Budget(int(room * library.compiler_bytes(names)), True, threads=threads)
     assert budget.libraries(names, ISA) == names
 
 
