@@ -51,10 +51,10 @@ def test_two_first_runs_compile_once_and_later_runs_need_no_numba(tiny_file, pic
 @posix
 def test_a_home_that_cannot_be_written(pictures):
     layers = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 3))  # which need the fewest kernels
-    resrun.create(layers, classes=3).save(tiny_file := "linear.safetensors")
+    resrun.create(layers, classes=3).save("linear.safetensors")
     home = str(pictures / "a.png")  # not even root can make a folder below a file
     env = {"HOME": home, "XDG_CACHE_HOME": "", "RESRUN_CACHE": ""}
-    ending = finish(start("classify", pictures, "--model", tiny_file, env=env))
+    ending = finish(start("classify", pictures, "--model=linear.safetensors", env=env))
     assert (ending.status, len(ending.out.splitlines())) == (0, 5)
     assert "Set RESRUN_CACHE" in ending.err
 
